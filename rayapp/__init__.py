@@ -1,0 +1,26 @@
+"""From text files to a trained language model, on Ray. docs/python.md describes the names here."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from rayapp.errors import Stopped, UserError
+
+if TYPE_CHECKING:
+    from rayapp.api.generate import generate
+    from rayapp.api.peek import peek
+    from rayapp.api.plan import plan
+    from rayapp.api.prepare import prepare
+    from rayapp.api.train import train
+
+__all__ = ["Stopped", "UserError", "generate", "peek", "plan", "prepare", "train"]
+
+
+def __getattr__(name: str) -> Any:
+    # Every Ray process imports this package, and most need none of the verbs.
+    if name in __all__:
+        return getattr(importlib.import_module(f"rayapp.api.{name}"), name)
+    raise AttributeError(f"module 'rayapp' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,153 @@
+"""What every verb that reads a recipe does first: find the run, check the recipe, get the shards."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from rayapp import storage
+from rayapp.cluster import Cluster, connect
+from rayapp.data.corpus import Corpus, SourceShards
+from rayapp.data.files import find_sources
+from rayapp.data.preparation import Preparation, cut_sources
+from rayapp.data.shards import shard_name
+from rayapp.data.tokenizer import store_trained
+from rayapp.data.tokenizing import write_shard
+from rayapp.errors import UserError, brief
+from rayapp.models.preflight import preflight
+from rayapp.recipe import Recipe, TrainedTokenizer
+from rayapp.report.progress import Progress
+from rayapp.runs.changes import require_same_model
+from rayapp.runs.folder import Checkpoint, Frozen, RunFolder, find_branch_point, locate_model
+
+# Starting Ray takes longer than tokenizing this much.
+_PREVIEW_IN_PROCESS_BYTES = 128 << 20
+
+
+@dataclass(frozen=True)
+class Start:
+    """Where a recipe's training would begin."""
+
+    run: RunFolder
+    checkpoint: Checkpoint | None = None
+    owner: RunFolder | None = None
+    """The run that the checkpoint is in: this one, or the one that it branches from."""
+    frozen: Frozen | None = None
+
+    @classmethod
+    def of(cls, recipe: Recipe) -> "Start":
+        run = RunFolder.of(recipe)
+        if checkpoint := run.checkpoint():
+            return cls(run, checkpoint, run, run.frozen())
+        if recipe.train.init_from:
+            parent, checkpoint = find_branch_point(recipe.train.init_from, run.storage_root)
+            frozen = parent.frozen()
+            require_same_model(frozen.recipe, recipe)
+            return cls(run, checkpoint, parent, frozen)
+        return cls(run)
+
+    @property
+    def taken(self) -> int:
+        return self.checkpoint.step if self.checkpoint else 0
+
+
+def with_located_models(recipe: Recipe) -> Recipe:
+    """Folders as absolute paths, for processes that do not share this one's working folder."""
+    model = recipe.model
+    if model.pretrained:
+        model = model.model_copy(update={"pretrained": locate_model(model.pretrained)})
+    tokenizer = locate_model(recipe.tokenizer) if isinstance(recipe.tokenizer, str) else recipe.tokenizer
+    return recipe.model_copy(update={"model": model, "tokenizer": tokenizer})
+
+
+class Inputs:
+    """A recipe's data, checked as far as it can be before Ray starts. What a run has frozen stays as it is."""
+
+    def __init__(self, recipe: Recipe, start: Start, progress: Progress) -> None:
+        self._recipe, self._progress = recipe, progress
+        run, frozen = start.run, start.frozen
+        if frozen and (frozen.recipe.tokenizer, frozen.recipe.model) != (recipe.tokenizer, recipe.model):
+            frozen = None
+        self._frozen = _unchanged_sources(frozen, recipe) if frozen else {}
+        present = set(storage.list_names(run.tokens_folder))
+        self._present = {name: shards for name, shards in self._frozen.items() if _all_in(shards, present)}
+        files = find_sources(
+            recipe.data, [name for name in recipe.data.sources if name not in self._present], run.storage_root
+        )
+
+        tokenizer = frozen.corpus.tokenizer if frozen else None
+        if not (tokenizer and storage.exists(storage.join(run.tokens_folder, tokenizer.folder))):
+            tokenizer = preflight(with_located_models(recipe), run.tokens_folder)
+        pieces = cut_sources(recipe.data, files, run.tokens_folder)
+        if tokenizer is None:
+            assert isinstance(recipe.tokenizer, TrainedTokenizer)
+            samples = [listed for (_, part), listed in pieces.items() if part == "train"]
+            tokenizer = store_trained(samples, recipe.tokenizer.train.vocab_size, run.tokens_folder)
+        if frozen and tokenizer.fingerprint != frozen.corpus.tokenizer.fingerprint:
+            raise _lost("tokenizer", run)
+        self._run, self._tokenizer = run, tokenizer
+        self._preparation = Preparation(pieces, tokenizer, run.tokens_folder)
+        self.pending_shards = len(self._preparation.pending)
+        self.pending_bytes = sum(task.piece.size for task in self._preparation.pending)
+
+    def corpus(self, cluster: Cluster) -> Corpus:
+        """Tokenizes what is missing."""
+        written = []
+        if self.pending_shards:
+            self._progress.note(
+                f"Tokenizing {self.pending_bytes / 1e6:,.1f} MB into {self._run.tokens_folder}"
+            )
+            self._progress.begin("shard", self.pending_shards)
+            for shard in cluster.map(write_shard, self._preparation.pending):
+                written.append(shard)
+                self._progress.advance(len(written))
+            self._progress.end()
+        sources = self._preparation.finish(written) | self._present
+        for note in self._preparation.skip_notes:
+            self._progress.note(note)
+        for name, shards in self._frozen.items():
+            if _ids(sources[name]) != _ids(shards):
+                raise _lost(f"shards of {name}", self._run)
+        return Corpus(self._tokenizer, {name: sources[name] for name in self._recipe.data.sources})
+
+
+def preview_corpus(recipe: Recipe, start: Start, progress: Progress, local: bool) -> Corpus:
+    """For commands that only look: Ray is started only if much is left to tokenize."""
+    inputs = Inputs(recipe, start, progress)
+    local = local or inputs.pending_bytes <= _PREVIEW_IN_PROCESS_BYTES
+    with connect(recipe.cluster, start.run.path("logs"), local) as cluster:
+        return inputs.corpus(cluster)
+
+
+@contextmanager
+def storage_faults_explained() -> Iterator[None]:
+    """A folder that is read-only, full or gone is for the user to mend."""
+    try:
+        yield
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise UserError(f"Cannot use the storage: {brief(error)}.") from error
+
+
+def _unchanged_sources(frozen: Frozen, recipe: Recipe) -> dict[str, SourceShards]:
+    before = frozen.recipe.data.sources
+    return {
+        name: frozen.corpus.sources[name]
+        for name, source in recipe.data.sources.items()
+        if name in before and before[name].reads_like(source)
+    }
+
+
+def _ids(source: SourceShards) -> list[str]:
+    return [shard.id for shard in (*source.train, *source.validation)]
+
+
+def _all_in(source: SourceShards, names: set[str]) -> bool:
+    return all(shard_name(shard_id) in names for shard_id in _ids(source))
+
+
+def _lost(what: str, run: RunFolder) -> UserError:
+    return UserError(
+        f"{run.tokens_folder} no longer holds the {what} that this run began with, and the input has changed "
+        "since. Restore one or the other, or choose another name to start afresh."
+    )

@@ -1,0 +1,92 @@
+"""`plan`: what a run would consume and need."""
+
+import sys
+from dataclasses import dataclass
+
+from rayapp.api.inputs import Start, preview_corpus, storage_faults_explained, with_located_models
+from rayapp.data.order import Order
+from rayapp.imports import quick_imports
+from rayapp.recipe import Overrides, RecipeLike, load_recipe
+from rayapp.report.progress import Progress
+
+# For a recipe that asks for GPUs, planned on a machine without one.
+_ASSUMED_GPU_BYTES = 80 << 30
+
+
+@dataclass(frozen=True)
+class SourcePlan:
+    tokens: int
+    """That it has for training."""
+    share: float
+    """Of the run's rows."""
+    repeats: float
+    """How many times the run goes through it."""
+    validation_tokens: int
+
+
+@dataclass(frozen=True)
+class Plan:
+    sources: dict[str, SourcePlan]
+    steps: int
+    tokens: int
+    parameters: int
+    workers: int
+    """With `cluster.workers: auto`, as on this machine."""
+    accelerator: str
+    precision: str
+    micro_batch_size: int
+    memory_per_worker: int
+    """Bytes, estimated."""
+    checkpoint_size: int
+    """Bytes."""
+
+
+def plan(recipe: RecipeLike, overrides: Overrides = (), *, local: bool = False) -> Plan:
+    """Tokenizes what is missing, since shares and repeats are counted in tokens. Trains nothing."""
+    checked = load_recipe(recipe, overrides)
+    with storage_faults_explained(), Progress(sys.stdout) as progress:
+        corpus = preview_corpus(checked, Start.of(checked), progress, local)
+    order, length = Order(checked, corpus), checked.data.sequence_length
+    rows = order.rows_by_source()
+    sources = {
+        name: SourcePlan(
+            tokens=source.train_rows * length,
+            share=rows[name] / order.total_rows,
+            repeats=rows[name] / source.train_rows,
+            validation_tokens=source.validation_rows * length,
+        )
+        for name, source in order.sources.items()
+    }
+
+    with quick_imports():
+        import torch
+
+        from rayapp.models import build
+        from rayapp.models.config import fitted_config
+        from rayapp.models.footprint import Footprint
+        from rayapp.training.hardware import compute_dtype, memory_bytes
+    settings, precision = checked.cluster, checked.train.precision
+    gpus = 0 if settings.accelerator == "cpu" else torch.cuda.device_count()
+    device = torch.device("cuda" if gpus or settings.accelerator == "gpu" else "cpu")
+    workers = max(1, gpus) if settings.workers == "auto" else settings.workers
+    if device.type == "cuda" and not gpus:
+        memory, bfloat16 = _ASSUMED_GPU_BYTES, precision != "float32"
+    else:
+        memory, bfloat16 = memory_bytes(device, 1), compute_dtype(precision, device) == torch.bfloat16
+    build.silence_transformers()
+    located = with_located_models(checked)
+    model = build.create(fitted_config(located, corpus.tokenizer), located.model, "meta")
+    footprint = Footprint.of(model, checked, bfloat16)
+    micro_rows = footprint.micro_batch_rows(checked, workers, device.type, memory)
+    return Plan(
+        sources=sources,
+        steps=order.steps,
+        tokens=order.total_rows * length,
+        parameters=footprint.parameters,
+        workers=workers,
+        accelerator="gpu" if device.type == "cuda" else "cpu",
+        precision="bfloat16" if bfloat16 else "float32",
+        micro_batch_size=micro_rows,
+        memory_per_worker=footprint.bytes_for(micro_rows),
+        checkpoint_size=footprint.checkpoint_bytes,
+    )

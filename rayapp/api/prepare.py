@@ -1,0 +1,41 @@
+"""`prepare`: tokenize, and nothing else."""
+
+import sys
+from dataclasses import dataclass
+
+from rayapp.api.inputs import Inputs, Start, storage_faults_explained
+from rayapp.cluster import connect
+from rayapp.recipe import Overrides, RecipeLike, load_recipe
+from rayapp.report.progress import Progress
+
+
+@dataclass(frozen=True)
+class PreparedSource:
+    """Counts include the source's validation files."""
+
+    tokens: int
+    documents: int
+    shards: int
+    skipped_records: int
+
+
+def prepare(
+    recipe: RecipeLike, overrides: Overrides = (), *, local: bool = False
+) -> dict[str, PreparedSource]:
+    """Tokenize whatever has no shard yet, and count what each source holds."""
+    checked = load_recipe(recipe, overrides)
+    with storage_faults_explained(), Progress(sys.stdout) as progress:
+        start = Start.of(checked)
+        inputs = Inputs(checked, start, progress)
+        with connect(checked.cluster, start.run.path("logs"), local) as cluster:
+            corpus = inputs.corpus(cluster)
+    shards = {name: [*source.train, *source.validation] for name, source in corpus.sources.items()}
+    return {
+        name: PreparedSource(
+            tokens=sum(shard.tokens for shard in listed),
+            documents=sum(shard.documents for shard in listed),
+            shards=len(listed),
+            skipped_records=sum(shard.skipped for shard in listed),
+        )
+        for name, listed in shards.items()
+    }

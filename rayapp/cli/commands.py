@@ -1,0 +1,123 @@
+"""Parse arguments, call the verb, print."""
+
+import json
+from dataclasses import asdict
+from typing import Annotated
+
+import typer
+
+import rayapp
+from rayapp.report.text import printable, table
+
+app = typer.Typer(
+    help="From text files to a trained language model, on Ray.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+Recipe = Annotated[str, typer.Argument(metavar="RECIPE", help="A YAML file.")]
+Overrides = Annotated[
+    list[str] | None, typer.Argument(metavar="[KEY.PATH=VALUE]...", help="Replace keys of the recipe.")
+]
+Local = Annotated[bool, typer.Option("--local", help="Work in this process, without Ray.")]
+
+
+def _say(text: str) -> None:
+    print(printable(text))
+
+
+@app.command()
+def train(recipe: Recipe, overrides: Overrides = None, local: Local = False) -> None:
+    """Tokenize what is missing, train or resume, and export the model."""
+    result = rayapp.train(recipe, overrides or (), local=local)
+    _say(
+        f"Trained for {result.steps:,} steps on {result.tokens:,} tokens. The model is in {result.folder}/model"
+    )
+    if losses := result.validation_loss_by_source:
+        _say(table(["source", "held-out loss"], [[name, f"{loss:.3f}"] for name, loss in losses.items()]))
+
+
+@app.command()
+def prepare(recipe: Recipe, overrides: Overrides = None, local: Local = False) -> None:
+    """Tokenize the recipe's sources into shards."""
+    rows = [
+        [
+            name,
+            *(
+                f"{count:,}"
+                for count in (source.tokens, source.documents, source.shards, source.skipped_records)
+            ),
+        ]
+        for name, source in rayapp.prepare(recipe, overrides or (), local=local).items()
+    ]
+    _say(table(["source", "tokens", "documents", "shards", "skipped"], rows))
+
+
+@app.command()
+def plan(recipe: Recipe, overrides: Overrides = None, local: Local = False) -> None:
+    """Show what a run would consume and need."""
+    run = rayapp.plan(recipe, overrides or (), local=local)
+    rows = [
+        [
+            name,
+            f"{source.tokens:,}",
+            f"{source.share:.1%}",
+            f"{source.repeats:,.2f}",
+            f"{source.validation_tokens:,}",
+        ]
+        for name, source in run.sources.items()
+    ]
+    _say(table(["source", "tokens", "share", "repeats", "validation tokens"], rows))
+    _say(f"\nTraining    {run.steps:,} steps, {run.tokens:,} tokens")
+    _say(f"Model       {run.parameters:,} parameters, {run.precision}")
+    _say(f"Workers     {run.workers} on {run.accelerator.upper()}, {run.micro_batch_size} rows a pass")
+    _say(f"Memory      about {run.memory_per_worker / 2**30:,.1f} GiB for each worker")
+    _say(f"Checkpoint  {run.checkpoint_size / 2**20:,.0f} MiB each")
+
+
+@app.command()
+def peek(
+    recipe: Recipe,
+    overrides: Overrides = None,
+    step: Annotated[int, typer.Option(help="Counted from 1.")] = 1,
+    as_json: Annotated[bool, typer.Option("--json", help="Print token ids too, as JSON.")] = False,
+    local: Local = False,
+) -> None:
+    """Show the text of a step, with its files and lines."""
+    batch = rayapp.peek(recipe, overrides or (), step=step, local=local)
+    if as_json:
+        print(json.dumps(asdict(batch)))
+        return
+    _say(f"step {step:,}, batch_hash {batch.batch_hash}")
+    for number, row in enumerate(batch.rows, 1):
+        more = f" and {len(row.origins) - 4} more" if len(row.origins) > 4 else ""
+        _say(f"\n--- row {number}, {row.source}: {', '.join(row.origins[:4])}{more}\n{row.text}")
+
+
+@app.command()
+def generate(
+    model: Annotated[
+        str, typer.Argument(metavar="MODEL", help="A run's folder, a model's folder or a hub name.")
+    ],
+    prompt: Annotated[str, typer.Option("--prompt", "-p", help="The text to continue.")] = "",
+    max_new_tokens: int = 100,
+    temperature: Annotated[float, typer.Option(help="0 always takes the likeliest token.")] = 0.8,
+    top_p: float = 0.95,
+    seed: int = 0,
+    trust_remote_code: Annotated[
+        bool, typer.Option("--trust-remote-code", help="Run the model's own code.")
+    ] = False,
+) -> None:
+    """Continue a text with a trained model."""
+    text = rayapp.generate(
+        model,
+        prompt,
+        max_new_tokens=max_new_tokens,
+        temperature=temperature,
+        top_p=top_p,
+        seed=seed,
+        trust_remote_code=trust_remote_code,
+    )
+    _say(prompt + text)

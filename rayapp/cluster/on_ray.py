@@ -1,0 +1,110 @@
+"""A connection to Ray: the job's cluster, the one in RAY_ADDRESS, or else an embedded one."""
+
+import math
+import os
+import tempfile
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, redirect_stderr, redirect_stdout
+from typing import Any
+
+from rayapp import storage
+from rayapp.cluster.interface import Item, Result, Worker
+from rayapp.cluster.placement import EMBEDDED_WORKERS_PER_CORE, Placement, place, too_many
+from rayapp.errors import UserError, brief
+from rayapp.imports import quick_imports
+from rayapp.recipe.schema import Cluster as Settings
+
+_DEFAULTS = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_CHDIR_TO_TRIAL_DIR": "0",
+    "RAY_DATA_DISABLE_PROGRESS_BARS": "1",
+    "RAY_COLOR_PREFIX": "0",
+}
+
+
+class RayCluster(ExitStack):
+    def __init__(self, settings: Settings, log_folder: str) -> None:
+        super().__init__()
+        self._settings, self._log_folder = settings, log_folder
+        self._connected = False
+
+    def map(self, function: Callable[[Item], Result], items: Sequence[Item]) -> Iterator[Result]:
+        self._connect()
+        with quick_imports():
+            from rayapp.cluster.pipelines import map_items
+        return map_items(function, items)
+
+    def check_capacity(self) -> None:
+        self._place()
+
+    def fit(
+        self, function: Callable[[Worker], Result], on_event: Callable[[Any], None], stop: threading.Event
+    ) -> Result:
+        placement = self._place()
+        with quick_imports():
+            from rayapp.cluster.trainer import fit
+        return fit(function, placement, self._log_folder, on_event, stop)
+
+    def _place(self) -> Placement:
+        self._connect()
+        import ray
+
+        return place(self._settings, [node["Resources"] for node in ray.nodes() if node["Alive"]], _ceiling())
+
+    def _connect(self) -> None:
+        if self._connected:
+            return
+        self._connected = True
+        for name, value in _DEFAULTS.items():
+            os.environ.setdefault(name, value)
+        self._divert_output()
+        with quick_imports():
+            import ray
+        if ray.is_initialized():  # The calling program's own connection, which is not ours to end.
+            return
+        address = os.environ.get("RAY_ADDRESS") or "local"
+        self.callback(ray.shutdown)
+        if address == "local":  # Without an address Ray would join any cluster on this machine.
+            ray.init("local", include_dashboard=False, num_cpus=_embedded_cpus(self._settings))
+            return
+        try:
+            ray.init(address)
+        except (ConnectionError, ValueError) as error:
+            raise UserError(f"Cannot join the Ray cluster at RAY_ADDRESS={address}: {brief(error)}") from None
+
+    def _divert_output(self) -> None:
+        """What Ray and its workers print goes to a file. The progress display keeps the real stream."""
+        folder = self._log_folder
+        if not storage.is_local(folder):
+            folder = self.enter_context(tempfile.TemporaryDirectory(prefix="rayapp-"))
+            self.callback(storage.upload_folder, folder, self._log_folder)
+        os.makedirs(folder, exist_ok=True)
+        # Left open: loggers that are set up meanwhile keep writing to it.
+        log = open(os.path.join(folder, "ray.log"), "a", buffering=1, encoding="utf-8")  # noqa: SIM115
+        self.enter_context(redirect_stdout(log))
+        self.enter_context(redirect_stderr(log))
+
+
+def _embedded_cpus(settings: Settings) -> int:
+    from ray._private.accelerators import NvidiaGPUAcceleratorManager
+    from ray._private.utils import get_num_cpus
+
+    cores, workers = get_num_cpus(), 1 if settings.workers == "auto" else settings.workers
+    most = EMBEDDED_WORKERS_PER_CORE * cores
+    if workers > max(most, NvidiaGPUAcceleratorManager.get_current_node_num_accelerators()):
+        raise too_many(workers, "CPU", f"this machine's {cores} cores hold {most} at most")
+    return max(cores, workers)
+
+
+def _ceiling() -> dict[str, float] | None:
+    """Ray has no public call for an autoscaler's limits; these are what Ray Train and `ray status` read."""
+    from ray._private.ray_constants import DEBUG_AUTOSCALING_STATUS
+    from ray._private.state import state
+    from ray.experimental.internal_kv import _internal_kv_get
+
+    if limits := state.get_max_resources_from_cluster_config():
+        return limits
+    status = _internal_kv_get(DEBUG_AUTOSCALING_STATUS)
+    # The older autoscaler says that it is there, but not how far it may go.
+    return {"CPU": math.inf} if status and b"autoscaler_report" in status else None

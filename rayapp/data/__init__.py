@@ -1,0 +1,1 @@
+"""From files to the rows of a step: records, tokenizers, shards and their order. No Ray and no torch."""

@@ -1,0 +1,120 @@
+"""Rows as arrays: what one worker consumes in one step. B: rows, T: tokens per row."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import xxhash
+
+from rayapp.data.corpus import Corpus, read_tokens
+from rayapp.data.order import Order, Row
+from rayapp.recipe import Recipe
+
+HASH_MODULUS = 1 << 64
+
+
+@dataclass(frozen=True)
+class Batch:
+    first_row: int
+    """Position of its first row among the rows of all workers."""
+    input_ids_BT: np.ndarray
+    trained_BT: np.ndarray
+    """Whether the token is predicted from those before it."""
+    lengths_B: np.ndarray
+    """Tokens before the padding."""
+    position_ids_BT: np.ndarray | None = None
+    """Restart at each document, when documents are isolated."""
+
+    def __len__(self) -> int:
+        return len(self.input_ids_BT)
+
+    @property
+    def tokens(self) -> int:
+        return int(self.lengths_B.sum())
+
+    @property
+    def loss_terms(self) -> int:
+        return int(self.trained_BT.sum())
+
+    def part(self, start: int, end: int) -> "Batch":
+        """Some rows; past the last, one short row without loss, so that a worker can keep step with others."""
+        if start >= len(self):
+            blank = np.zeros((1, min(8, self.input_ids_BT.shape[1])), np.int64)
+            return Batch(self.first_row + start, blank, blank.astype(bool), np.zeros(1, np.int64))
+        rows = slice(start, end)
+        positions = None if self.position_ids_BT is None else self.position_ids_BT[rows]
+        return Batch(
+            self.first_row + start,
+            self.input_ids_BT[rows],
+            self.trained_BT[rows],
+            self.lengths_B[rows],
+            positions,
+        )
+
+    def row_hash_sum(self) -> int:
+        """Adds up over workers to the same number however a step's rows are divided."""
+        return (
+            sum(
+                xxhash.xxh3_64_intdigest(
+                    ids.astype("<u4").tobytes() + trained.tobytes(), seed=self.first_row + index
+                )
+                for index, (ids, trained) in enumerate(zip(self.input_ids_BT, self.trained_BT, strict=True))
+            )
+            % HASH_MODULUS
+        )
+
+
+def format_hash(row_hash_sum: int) -> str:
+    return f"{row_hash_sum % HASH_MODULUS:016x}"
+
+
+def share_of(rows: int, rank: int, workers: int) -> range:
+    """A worker's contiguous slice. Slices differ by at most one row, and may be empty."""
+    return range(rows * rank // workers, rows * (rank + 1) // workers)
+
+
+class BatchReader:
+    """Reads one worker's slice of any step, with no state between steps."""
+
+    def __init__(
+        self, recipe: Recipe, corpus: Corpus, tokens_folder: str, rank: int = 0, workers: int = 1
+    ) -> None:
+        self.order = Order(recipe, corpus)
+        self._recipe, self._corpus, self._tokens_folder = recipe, corpus, tokens_folder
+        self._rank, self._workers = rank, workers
+
+    def read_steps(self, steps: range) -> list[Batch]:
+        share = share_of(self.order.batch_size, self._rank, self._workers)
+        return list(self._read([(share.start, self.order.rows(step, share)) for step in steps]))
+
+    def read_validation(self) -> dict[str, Batch]:
+        """For each source that holds any rows out, this worker's share of those that are scored."""
+        groups = {}
+        for name, source in self.order.sources.items():
+            if rows := min(source.validation_rows, self._recipe.train.eval_rows):
+                share = share_of(rows, self._rank, self._workers)
+                groups[name] = share.start, [source.validation_row(index) for index in share]
+        return dict(zip(groups, self._read(list(groups.values())), strict=True))
+
+    def _read(self, groups: list[tuple[int, list[Row]]]) -> Iterator[Batch]:
+        slices = [
+            part for _, rows in groups for row in rows for part in row.stream.slices(row.start, row.end)
+        ]
+        tokens = read_tokens(slices, self._corpus, self._tokens_folder)
+        for first_row, rows in groups:
+            lengths_B = np.array([row.end - row.start for row in rows], np.int64)
+            own, tokens = np.split(tokens, [lengths_B.sum()])
+            yield self._assemble(first_row, own, lengths_B)
+
+    def _assemble(self, first_row: int, tokens: np.ndarray, lengths_B: np.ndarray) -> Batch:
+        data, end_id = self._recipe.data, self._corpus.tokenizer.end_id
+        column_T = np.arange(data.sequence_length, dtype=np.int32)
+        is_token_BT = column_T < lengths_B[:, None]
+        input_ids_BT = np.full(is_token_BT.shape, end_id, tokens.dtype)
+        input_ids_BT[is_token_BT] = tokens
+        if not data.isolate_documents:
+            return Batch(first_row, input_ids_BT, is_token_BT & (column_T > 0), lengths_B)
+        # Text never yields the end-of-text id, so it marks exactly the ends of documents.
+        follows_end_BT = np.roll(input_ids_BT == end_id, 1, axis=1)
+        positions_BT = column_T - np.maximum.accumulate(np.where(follows_end_BT, column_T, 0), axis=1)
+        return Batch(first_row, input_ids_BT, is_token_BT & (positions_BT > 0), lengths_B, positions_BT)

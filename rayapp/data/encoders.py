@@ -1,0 +1,178 @@
+"""Text to token ids: the reference tokenizer, and faster libraries that must prove that they agree."""
+
+import functools
+import itertools
+import json
+import re
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+
+from rayapp import storage
+from rayapp.data.tokenizer import StoredTokenizer, load_pretrained
+
+Input = TypeVar("Input")
+Output = TypeVar("Output")
+
+_SAMPLE_DOCUMENTS = 4
+_SAMPLE_CHARS = 2048
+_AWKWARD_TEXTS = (
+    "It's 12,345.678 o'clock; THEY'LL   pay\t$5!\n\n\n  def f(x):\r\n\treturn x  \n",
+    " e\u0301 \u00e9 \ufb01 \u00a0\u2028\ufeff\u200d\x04\x1f\x85 \u0663\u00b2 ß İ Ελλάς Привет 你好。 สวัสดี नमस्ते 👩\u200d🔬",
+)
+
+
+class Encoded(NamedTuple):
+    ids: np.ndarray
+    """Of all the texts, end to end."""
+    lengths: np.ndarray
+
+
+Encode = Callable[[list[str]], Encoded]
+
+
+class Disagreement(Exception):
+    """A fast library failed, or gave other ids than the reference."""
+
+
+class Reference:
+    """Hugging Face's own tokenizer, made to treat the spelling of a special token as text."""
+
+    def __init__(self, tokenizer: StoredTokenizer, tokens_folder: str) -> None:
+        folder = storage.join(tokens_folder, tokenizer.folder)
+        self._encode: Callable[[list[str]], list[list[int]]]
+        self.decode: Callable[[list[int]], str]
+        if tokenizer.standalone:
+            from tokenizers import Tokenizer
+
+            rust = Tokenizer.from_buffer(storage.read_bytes(storage.join(folder, "tokenizer.json")))
+            rust.no_truncation()
+            rust.no_padding()
+            rust.encode_special_tokens = True
+            self._encode = lambda texts: [
+                one.ids for one in rust.encode_batch_fast(texts, add_special_tokens=False)
+            ]
+            self.decode = lambda ids: rust.decode(ids, skip_special_tokens=False)
+            added = rust.get_added_tokens_decoder()
+        else:
+            python = load_pretrained(folder, tokenizer.trust_remote_code)
+            options = {"add_special_tokens": False, "split_special_tokens": True, "verbose": False}
+            self._encode = lambda texts: python(texts, **options)["input_ids"]
+            self.decode = python.decode
+            added = python.added_tokens_decoder
+        self.added_spellings = [token.content for token in added.values()]
+        special = {number: token.content for number, token in added.items() if token.special}
+        self._special_ids = set(special)
+        self._special_spelling = re.compile("|".join(map(re.escape, special.values())) or "(?!)")
+
+    def __call__(self, texts: list[str]) -> Encoded:
+        encoded = [self._as_text(text, ids) for text, ids in zip(texts, self._encode(texts), strict=True)]
+        ids = np.fromiter(itertools.chain.from_iterable(encoded), np.uint32)
+        return Encoded(ids, np.array([len(one) for one in encoded], np.int64))
+
+    def _as_text(self, text: str, ids: list[int]) -> list[int]:
+        # Unigram vocabularies hold their special tokens as ordinary pieces too: break the spelling.
+        if self._special_ids.isdisjoint(ids):
+            return ids
+        cuts = [0, *(match.start() + 1 for match in self._special_spelling.finditer(text)), len(text)]
+        if len(cuts) == 2:
+            return ids
+        return [
+            number
+            for part in self._encode([text[a:b] for a, b in itertools.pairwise(cuts)])
+            for number in part
+        ]
+
+
+@functools.lru_cache(maxsize=2)
+def reference(tokenizer: StoredTokenizer, tokens_folder: str) -> Reference:
+    return Reference(tokenizer, tokens_folder)
+
+
+def encoders(tokenizer: StoredTokenizer, tokens_folder: str) -> Iterator[tuple[str, Encode]]:
+    """Back ends by name, fastest first. All but the last, the reference, may raise Disagreement."""
+    for name in FAST_LIBRARIES if tokenizer.standalone else ():
+        if encode := _fast_encoder(name, tokenizer, tokens_folder):
+            yield name, encode
+    yield "reference", reference(tokenizer, tokens_folder)
+
+
+def _gigatoken(definition: str) -> Encode:
+    import awkward
+    import gigatoken
+
+    tokenizer = gigatoken.Tokenizer.from_json(definition)
+
+    def encode(texts: list[str]) -> Encoded:
+        ragged = tokenizer.encode_batch(texts, parallel=False)
+        return Encoded(np.asarray(awkward.flatten(ragged)), np.asarray(awkward.num(ragged)))
+
+    return encode
+
+
+def _fastokens(definition: str) -> Encode:
+    import fastokens
+
+    tokenizer = fastokens.Tokenizer.from_json_str(definition)
+
+    def encode(texts: list[str]) -> Encoded:
+        ids, offsets = tokenizer.encode_batch_flat(texts)
+        return Encoded(np.frombuffer(ids, "<u4"), np.diff(np.frombuffer(offsets, "<i8")))
+
+    return encode
+
+
+FAST_LIBRARIES: dict[str, Callable[[str], Encode]] = {"gigatoken": _gigatoken, "fastokens": _fastokens}
+
+
+@functools.lru_cache(maxsize=4)
+def _fast_encoder(name: str, tokenizer: StoredTokenizer, tokens_folder: str) -> Encode | None:
+    """None if the library is not installed, refuses this tokenizer, or fails on awkward text."""
+    definition = storage.read_json(storage.join(tokens_folder, tokenizer.folder, "tokenizer.json"))
+    # A library that knows no special tokens cannot find one inside a document.
+    definition["added_tokens"] = [token for token in definition["added_tokens"] if not token["special"]]
+    definition |= {"truncation": None, "padding": None, "post_processor": None}
+    truth = reference(tokenizer, tokens_folder)
+    try:
+        unchecked = _guarded(FAST_LIBRARIES[name], json.dumps(definition))
+        probes = [*_AWKWARD_TEXTS, *(f"a {token} b{token}c" for token in truth.added_spellings[:2048])]
+        _compare(probes, _guarded(unchecked, probes), range(len(probes)), truth)
+    except Disagreement:
+        return None
+
+    def encode(texts: list[str]) -> Encoded:
+        encoded = _guarded(unchecked, texts)
+        _compare(texts, encoded, _sample(texts), truth)
+        return encoded
+
+    return encode
+
+
+def _guarded(call: Callable[[Input], Output], argument: Input) -> Output:
+    try:
+        return call(argument)
+    except (KeyboardInterrupt, SystemExit):
+        raise
+    except BaseException as error:  # A Rust panic is no Exception.
+        raise Disagreement from error
+
+
+def _sample(texts: list[str]) -> Sequence[int]:
+    """Evenly spread, and one beyond ASCII, where libraries differ most."""
+    spread = np.linspace(0, len(texts) - 1, _SAMPLE_DOCUMENTS, dtype=int).tolist()
+    return sorted({*spread, next((index for index, text in enumerate(texts) if not text.isascii()), 0)})
+
+
+def _compare(texts: list[str], encoded: Encoded, sample: Sequence[int], truth: Reference) -> None:
+    if len(encoded.lengths) != len(texts):
+        raise Disagreement
+    ends = np.cumsum(encoded.lengths)
+    for index in sample:
+        ids = encoded.ids[ends[index] - encoded.lengths[index] : ends[index]]
+        expected = truth([texts[index][:_SAMPLE_CHARS]]).ids
+        if len(texts[index]) > _SAMPLE_CHARS:  # Ids near the cut rightly differ.
+            expected = expected[: len(expected) * 3 // 4]
+            ids = ids[: len(expected)]
+        if not np.array_equal(ids, expected):
+            raise Disagreement

@@ -1,0 +1,164 @@
+"""Which files a recipe's paths name, and what kind each is."""
+
+import fnmatch
+import glob
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from rayapp import storage
+from rayapp.data import demo
+from rayapp.errors import UserError, brief
+from rayapp.recipe import Data, Source
+
+_COMPRESSIONS = {".gz": "gzip", ".gzip": "gzip", ".zst": "zstd", ".zstd": "zstd"}
+_FORMATS = {
+    ".jsonl": "jsonl",
+    ".ndjson": "jsonl",
+    ".json": "json",
+    ".csv": "csv",
+    ".tsv": "tsv",
+    ".parquet": "parquet",
+    ".pq": "parquet",
+}
+_CLUTTER = {"__pycache__", "__MACOSX", "_SUCCESS", "Thumbs.db", "desktop.ini"}
+_CONTENT_TAGS = ("ETag", "etag", "md5Hash", "blob_id")
+
+
+@dataclass(frozen=True, slots=True)
+class InputFile:
+    uri: str
+    name: str
+    """As the user would write it, for messages."""
+    inner_path: str
+    """Below the folder that was searched, so the same in every copy of that folder."""
+    size: int
+    format: str
+    compression: str | None
+    content_tag: str | None
+    """What a remote store says of the content."""
+    stamp: str | None
+    """Changes whenever a local file is written."""
+
+
+@dataclass(frozen=True)
+class SourceFiles:
+    train: list[InputFile]
+    validation: list[InputFile]
+
+
+def find_sources(data: Data, names: list[str], storage_root: str) -> dict[str, SourceFiles]:
+    """The files of the named sources. No source trains on a file that any of them validates on."""
+
+    def find(name: str, key: str) -> list[InputFile]:
+        source = data.sources[name]
+        found: dict[str, InputFile] = {}
+        for pattern in getattr(source, key):
+            matches = _match(pattern, source, storage_root)
+            if not matches:
+                raise UserError(f"data.sources.{name}.{key}: {pattern} matches no file{_where(pattern)}.")
+            found |= {file.uri: file for file in matches}
+        return list(found.values())
+
+    validation = {name: find(name, "validation") for name in names}
+    held_out = {file.uri for files in validation.values() for file in files}
+    sources = {}
+    for name in names:
+        train = [file for file in find(name, "path") if file.uri not in held_out]
+        if not train:
+            raise UserError(f"data.sources.{name}: every file in 'path' is also a validation file.")
+        if not any(file.size for file in train):
+            raise UserError(f"data.sources.{name} is empty: {train[0].name} holds nothing.")
+        sources[name] = SourceFiles(train, validation[name])
+    return sources
+
+
+def _where(pattern: str) -> str:
+    if not storage.is_local(pattern) or os.path.isabs(pattern):
+        return ""
+    job = ", the job's copy of its working folder, without git-ignored files" if storage.in_ray_job() else ""
+    return f" (looked in {os.getcwd()}{job})"
+
+
+def _match(pattern: str, source: Source, storage_root: str) -> list[InputFile]:
+    location = demo.write_corpus(pattern, storage_root) if pattern.startswith(demo.PREFIX) else pattern
+    fs, path = storage.filesystem(location)
+    local = storage.is_local(location)
+    try:
+        entries = sorted(_walk(fs, path, storage_root), key=lambda entry: entry[0])
+    except OSError as error:
+        raise UserError(f"Cannot list {pattern}: {brief(error)}.") from None
+
+    here = os.path.join(os.getcwd(), "")
+    files = []
+    for inner_path, info in entries:
+        if any(_excludes(excluded, inner_path) for excluded in source.exclude):
+            continue
+        uri = info["name"] if local else fs.unstrip_protocol(info["name"])
+        format, compression = _kind(inner_path)
+        files.append(
+            InputFile(
+                uri=uri,
+                name=pattern if location != pattern else uri.removeprefix(here),
+                inner_path=inner_path,
+                size=info["size"] or 0,
+                format=format if source.format == "auto" else source.format,
+                compression=compression,
+                content_tag=next((str(info[tag]) for tag in _CONTENT_TAGS if info.get(tag)), None),
+                stamp=f"{info['size']}/{info['mtime']}/{info['created']}/{info['ino']}" if local else None,
+            )
+        )
+    if any(file.format != "text" for file in files):  # A data set's card is not part of its data.
+        files = [file for file in files if file.inner_path.lower() != "readme.md"]
+    return files
+
+
+def _excludes(pattern: str, inner_path: str) -> bool:
+    pattern = pattern.strip("/")
+    return any(fnmatch.fnmatch(f"/{inner_path}", form) for form in (f"*/{pattern}", f"*/{pattern}/*"))
+
+
+def _kind(path: str) -> tuple[str, str | None]:
+    stem, extension = os.path.splitext(path.lower().partition("?")[0])
+    compression = _COMPRESSIONS.get(extension)
+    return _FORMATS.get(os.path.splitext(stem)[1] if compression else extension, "text"), compression
+
+
+def _walk(fs: Any, path: str, storage_root: str) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Every file that a file name, folder or glob stands for, with its path below the search's root."""
+    if fs.isfile(path):
+        yield path.rpartition("/")[2], fs.info(path)
+        return
+    root = path.rstrip("/")
+    if fs.isdir(path):
+        pending = list(fs.find(path, detail=True).values())
+    elif glob.has_magic(path):
+        while glob.has_magic(root):
+            root = root.rpartition("/")[0]
+        pending = list(fs.glob(path, detail=True).values())
+        if path.endswith(("**", "**/*")):  # The folders' files are matched already.
+            pending = [info for info in pending if info["type"] != "directory"]
+    else:
+        return
+    # Our own output may lie inside the folder that is searched.
+    output = storage.join(storage_root, "")
+    skip_output = not storage.join(root, "").startswith(output)
+    followed: set[str] = set()
+    while pending:
+        info = pending.pop()
+        inner_path = info["name"][len(root) + 1 :]
+        if any(part.startswith(".") or part in _CLUTTER for part in inner_path.split("/")):
+            continue
+        if skip_output and info["name"].startswith(output):
+            continue
+        if info.get("islink"):
+            target = os.path.realpath(info["name"])
+            if target in followed or f"{os.path.realpath(root)}/".startswith(f"{target}/"):
+                continue  # A loop of links.
+            followed.add(target)
+            info = fs.info(info["name"])
+        if info["type"] == "file":
+            yield inner_path, info
+        elif info["type"] == "directory":
+            pending += fs.ls(info["name"], detail=True)

@@ -1,0 +1,293 @@
+"""One parser for each text-based format: a stream of text in, records with their line numbers out."""
+
+import csv
+import json
+import re
+from collections.abc import Iterator, Sequence
+from typing import IO, Any, NamedTuple
+
+import pydantic_core
+
+from rayapp.errors import brief
+
+MAX_RECORD_CHARS = 32 << 20
+# A longer text file becomes several documents: tokenizers need many times a document's size in memory.
+MAX_DOCUMENT_CHARS = 4 << 20
+
+TOO_LONG = f"this record is longer than the limit of {MAX_RECORD_CHARS:,} characters"
+_NOT_TEXT = "this is not UTF-8 text. Save the file as UTF-8, or leave it out with the source's 'exclude'"
+_UNDECODED = re.compile("[\ud800-\udfff]")
+
+
+class Document(NamedTuple):
+    line: int
+    text: str
+
+
+class BadRecord(NamedTuple):
+    line: int
+    cause: str
+
+
+class BadFile(Exception):
+    """A fault that leaves the rest of the file unreadable, so that it cannot be skipped."""
+
+    def __init__(self, line: int, cause: str) -> None:
+        super().__init__(line, cause)
+        self.line, self.cause = line, cause
+
+
+Records = Iterator[Document | BadRecord]
+
+
+def text_files(stream: IO[str]) -> Records:
+    line = 1
+    while block := stream.read(MAX_DOCUMENT_CHARS):
+        rest = "" if block.endswith("\n") else _read_line(stream)
+        if rest is None:
+            line += block.count("\n")
+            head = block[: block.rfind("\n") + 1]
+            yield _passage(line - head.count("\n"), head)
+            yield BadRecord(line, TOO_LONG)
+            _skip_line(stream)
+            line += 1
+        else:
+            block += rest
+            yield _passage(line, block)
+            line += block.count("\n")
+
+
+def text_lines(stream: IO[str]) -> Records:
+    for record in _lines(stream):
+        yield _passage(*record) if isinstance(record, Document) else record
+
+
+def text_paragraphs(stream: IO[str]) -> Records:
+    first, lines, size = 0, [], 0
+    for record in _lines(stream):
+        if isinstance(record, BadRecord):
+            yield record
+        elif not record.text.isspace():
+            if not size:
+                first = record.line
+            if size <= MAX_RECORD_CHARS:
+                lines.append(record.text)
+                if (size := size + len(record.text)) > MAX_RECORD_CHARS:
+                    lines = []
+                    yield BadRecord(first, TOO_LONG)
+        else:
+            yield _passage(first, "".join(lines))
+            lines, size = [], 0
+    yield _passage(first, "".join(lines))
+
+
+def json_lines(stream: IO[str], column: str) -> Records:
+    for record in _lines(stream):
+        if isinstance(record, BadRecord):
+            yield record
+            continue
+        number, line = record
+        if line.isspace():
+            continue
+        try:
+            # Files joined with `cat` carry their byte-order marks into the middle.
+            yield _field(number, pydantic_core.from_json(line.lstrip("\ufeff"), cache_strings="keys"), column)
+        except (ValueError, TypeError) as error:
+            cause = re.sub(r"line \d+ ", "", brief(error))
+            yield BadRecord(number, _NOT_TEXT if _binary_at(line) >= 0 else f"not valid JSON ({cause})")
+
+
+def json_values(stream: IO[str], column: str) -> Records:
+    """The items of an array, or values one after another, without holding the file in memory."""
+    window = _JsonWindow(stream)
+    while window.peek():
+        if not window.take("["):
+            yield _checked(_field(window.line, window.value(), column))
+            continue
+        while not window.take("]"):
+            yield _checked(_field(window.line, window.value(), column))
+            if not window.take(",") and window.peek() != "]":
+                raise BadFile(window.line, "not valid JSON (expected ',' or ']')")
+
+
+def table_rows(stream: IO[str], column: str, delimiter: str) -> Records:
+    csv.field_size_limit(MAX_RECORD_CHARS)
+    lines = _lines(stream)
+
+    def text_of(record: Document | BadRecord) -> str:
+        if isinstance(record, BadRecord):
+            raise BadFile(*record)
+        return record.text
+
+    heading = next((record for record in lines if text_of(record).strip(",;\t \n")), None)
+    if heading is None:
+        return
+    number = heading.line + 1
+    try:
+        dialect, names, index = _read_header(heading.line, text_of(heading), column, delimiter)
+        reader = csv.reader(map(text_of, lines), strict=True, **dialect)
+        for row in reader:
+            if len(row) >= len(names) and not any(cell.strip() for cell in row[len(names) :]):
+                yield _checked(Document(number, row[index]))
+            elif any(cell.strip() for cell in row):
+                cause = f"this row has {len(row)} fields and the header has {len(names)}"
+                yield BadRecord(number, f"{cause}. Quote text that holds {dialect['delimiter']!r}")
+            number = heading.line + reader.line_num + 1
+    except csv.Error as error:
+        cause = TOO_LONG if "field limit" in str(error) else f"a quotation mark is out of place ({error})"
+        raise BadFile(number, cause) from None
+
+
+def find_column(names: Sequence[str], column: str) -> int | None:
+    if column in names:
+        return names.index(column)
+    alike = [index for index, name in enumerate(names) if name.strip().casefold() == column.casefold()]
+    return alike[0] if len(alike) == 1 else None
+
+
+def no_column(names: Sequence[str], column: str) -> str:
+    found = ", ".join(repr(name[:40]) for name in names[:12]) or "none"
+    return f"there is no column {column!r} (found: {found}). Set the source's 'column' to the one with text"
+
+
+def cell(line: int, value: Any, column: str) -> Document | BadRecord:
+    if isinstance(value, str | None):
+        return Document(line, value or "")
+    return BadRecord(line, f"{column!r} should hold text, not {value!r:.60}")
+
+
+def _read_header(line: int, text: str, column: str, usual: str) -> tuple[dict[str, Any], list[str], int]:
+    """The delimiter is the one under which the header names the column: spreadsheets differ by country."""
+    if _binary_at(text) >= 0:
+        raise BadFile(line, _NOT_TEXT)
+    for delimiter in (usual, ",", ";", "\t", "|"):
+        dialect: dict[str, Any] = {"delimiter": delimiter, "skipinitialspace": f"{delimiter} " in text}
+        names = next(csv.reader([text], **dialect))
+        while names and not names[-1].strip():
+            names.pop()
+        if (index := find_column(names, column)) is not None:
+            if names.count(names[index]) > 1:
+                raise BadFile(line, f"the header names {column!r} twice")
+            return dialect, names, index
+    names = next(csv.reader([text], delimiter=usual))
+    raise BadFile(line, f"{no_column(names, column)}. The first line must be the header")
+
+
+def _field(line: int, record: Any, column: str) -> Document | BadRecord:
+    if isinstance(record, str):
+        return Document(line, record)
+    if not isinstance(record, dict):
+        return BadRecord(line, f"a record should be an object with {column!r}, not {record!r:.60}")
+    if column in record:
+        return cell(line, record[column], column)
+    names = list(record)
+    index = find_column(names, column)
+    return (
+        BadRecord(line, no_column(names, column))
+        if index is None
+        else cell(line, record[names[index]], column)
+    )
+
+
+def _passage(line: int, text: str) -> Document | BadRecord:
+    """Plain text without the blank lines around it. Its first line keeps its indentation."""
+    if (position := _binary_at(text)) >= 0:
+        return BadRecord(line + text.count("\n", 0, position), _NOT_TEXT)
+    start = text.rfind("\n", 0, len(text) - len(text.lstrip())) + 1
+    end = text.find("\n", len(text.rstrip()))
+    return Document(line + text.count("\n", 0, start), text[start : end if end >= 0 else None])
+
+
+def _checked(record: Document | BadRecord) -> Document | BadRecord:
+    if isinstance(record, Document) and not record.text.isascii() and _UNDECODED.search(record.text):
+        return BadRecord(record.line, _NOT_TEXT)
+    return record
+
+
+def _binary_at(text: str) -> int:
+    """Where a byte that did not decode, or a NUL as in UTF-16, first stands; else -1."""
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        return error.start
+    return text.find("\0")
+
+
+def _lines(stream: IO[str]) -> Records:
+    number = 0
+    while (line := _read_line(stream)) != "":
+        number += 1
+        if line is None:
+            yield BadRecord(number, TOO_LONG)
+            _skip_line(stream)
+        else:
+            yield Document(number, line)
+
+
+def _read_line(stream: IO[str]) -> str | None:
+    """The next line, or None once it proves to be past the limit."""
+    line = stream.readline(MAX_RECORD_CHARS + 1)
+    return line if len(line) <= MAX_RECORD_CHARS or line.endswith("\n") else None
+
+
+def _skip_line(stream: IO[str]) -> None:
+    while (part := stream.readline(1 << 20)) and not part.endswith("\n"):
+        pass
+
+
+class _JsonWindow:
+    """A position in a JSON text, of which only the current value and a little more is in memory."""
+
+    _SPACE = re.compile(r"\s*")
+    _READ_CHARS = 1 << 20
+
+    def __init__(self, stream: IO[str]) -> None:
+        self._stream, self._text, self._position, self._line = stream, "", 0, 1
+        self._decoder = json.JSONDecoder()
+
+    @property
+    def line(self) -> int:
+        self.peek()
+        return self._line
+
+    def peek(self) -> str:
+        while True:
+            self._advance(self._SPACE.match(self._text, self._position).end())  # type: ignore[union-attr]
+            if self._position < len(self._text) or not self._read_more():
+                return self._text[self._position : self._position + 1]
+
+    def take(self, mark: str) -> bool:
+        found = self.peek() == mark
+        self._position += found
+        return found
+
+    def value(self) -> Any:
+        self.peek()
+        while True:
+            try:
+                value, end = self._decoder.raw_decode(self._text, self._position)
+            except json.JSONDecodeError as error:
+                cut_off = error.pos > len(self._text) - 16 or error.msg.startswith("Unterminated")
+                if cut_off and len(self._text) - self._position > MAX_RECORD_CHARS:
+                    raise BadFile(self._line, TOO_LONG) from None
+                if cut_off and self._read_more():
+                    continue
+                binary = _binary_at(self._text[error.pos : error.pos + 4]) >= 0
+                line = self._line + self._text.count("\n", self._position, error.pos)
+                raise BadFile(line, _NOT_TEXT if binary else f"not valid JSON ({error.msg})") from None
+            except (RecursionError, ValueError) as error:
+                raise BadFile(self._line, f"not usable JSON ({brief(error)})") from None
+            self._advance(end)
+            return value
+
+    def _advance(self, position: int) -> None:
+        self._line += self._text.count("\n", self._position, position)
+        self._position = position
+
+    def _read_more(self) -> bool:
+        # Doubling keeps the cost of parsing a long value again and again linear.
+        pending = len(self._text) - self._position
+        more = self._stream.read(max(self._READ_CHARS, min(pending, MAX_RECORD_CHARS + 1 - pending)))
+        if more:
+            self._text, self._position = self._text[self._position :] + more, 0
+        return bool(more)

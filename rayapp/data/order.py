@@ -1,0 +1,101 @@
+"""The rows of step N, as a pure function of the recipe, the shards and N."""
+
+import math
+from collections import Counter
+from fractions import Fraction
+from typing import NamedTuple
+
+from rayapp.data.blend import Blend
+from rayapp.data.corpus import Corpus, SourceShards, TokenStream
+from rayapp.data.permutation import key_of, permute
+from rayapp.errors import UserError
+from rayapp.recipe import Data, Recipe
+
+# Not the seed: runs that differ in it are then scored on the same held-out rows.
+_SPLIT_KEY = key_of("split")
+
+
+class Row(NamedTuple):
+    source: str
+    stream: TokenStream
+    start: int
+    end: int
+
+
+class SourceRows:
+    """A source cut into rows that do not overlap, each of them for training, validation or test."""
+
+    def __init__(self, name: str, shards: SourceShards, data: Data) -> None:
+        self._name, self._length = name, data.sequence_length
+        self._stream = TokenStream(shards.train)
+        self._own_validation = TokenStream(shards.validation) if shards.validation else None
+        self._rows = self._stream.tokens // self._length
+        if not self._rows:
+            raise UserError(
+                f"data.sources.{name} holds {self._stream.tokens:,} tokens, less than one row of "
+                f"{self._length:,}. Add text or lower data.sequence_length."
+            )
+        if self._own_validation:
+            self.train_rows = self._rows
+            # A last, short row counts if it has a token to predict.
+            self.validation_rows = math.ceil(Fraction(self._own_validation.tokens - 1, self._length))
+        else:
+            _, validation, test = data.split_shares
+            self.validation_rows = min(math.ceil(validation * self._rows), self._rows - 1)
+            self.train_rows = max(1, self._rows - self.validation_rows - math.floor(test * self._rows))
+
+    def train_row(self, taken: int, seed: int) -> Row:
+        """The row that follows `taken` others from this source."""
+        epoch, position = divmod(taken, self.train_rows)
+        return self._split_row(permute(position, self.train_rows, key_of(seed, self._name, epoch)))
+
+    def validation_row(self, index: int) -> Row:
+        if self._own_validation is None:
+            return self._split_row(self.train_rows + index)
+        start = permute(index, self.validation_rows, _SPLIT_KEY) * self._length
+        return Row(
+            self._name, self._own_validation, start, min(start + self._length, self._own_validation.tokens)
+        )
+
+    def _split_row(self, index: int) -> Row:
+        # Held-out rows are spread over the source, whose files are often sorted by topic or language.
+        start = permute(index, self._rows, _SPLIT_KEY) * self._length
+        return Row(self._name, self._stream, start, start + self._length)
+
+
+class Order:
+    def __init__(self, recipe: Recipe, corpus: Corpus) -> None:
+        data, train = recipe.data, recipe.train
+        self._seed, self.batch_size = recipe.seed, train.batch_size
+        self.sources = {name: SourceRows(name, corpus.sources[name], data) for name in data.sources}
+        sizes = {name: source.train_rows for name, source in self.sources.items()}
+        # Weighted by size, a pass of sum(sizes) rows takes exactly one epoch from every source.
+        phases = weight_phases(data) if data.weighted else {0: sizes}
+        self._blend = Blend(
+            {steps * self.batch_size: weights for steps, weights in phases.items()}, self._seed
+        )
+        if train.steps:
+            self.total_rows = train.steps * self.batch_size
+        else:
+            self.total_rows = math.ceil(Fraction(str(train.epochs)) * sum(sizes.values()))
+        self.steps = -(-self.total_rows // self.batch_size)
+
+    def rows(self, step: int, positions: range | None = None) -> list[Row]:
+        """Of a step, counted from 1: all, or those at some positions. The last step of `epochs` may lack some."""
+        first = (step - 1) * self.batch_size
+        wanted = range(self.batch_size) if positions is None else positions
+        located = (
+            self._blend.locate(first + position) for position in wanted if first + position < self.total_rows
+        )
+        return [self.sources[name].train_row(taken, self._seed) for name, taken in located]
+
+    def rows_by_source(self) -> Counter[str]:
+        return self._blend.counts(self.total_rows)
+
+
+def weight_phases(data: Data) -> dict[int, dict[str, float]]:
+    """Steps already taken, to every source's weight from then on."""
+    return {
+        start: {name: source.weight_after(start) for name, source in data.sources.items()}
+        for start in data.phase_starts
+    }

@@ -1,0 +1,38 @@
+"""From a row back to the files and lines that its text came from."""
+
+import functools
+from collections.abc import Iterator
+
+import numpy as np
+
+from rayapp import storage
+from rayapp.data import shards
+from rayapp.data.corpus import Corpus, Shard, read_tokens
+from rayapp.data.encoders import reference
+from rayapp.data.order import Row
+
+
+class Origins:
+    def __init__(self, corpus: Corpus, tokens_folder: str) -> None:
+        self._corpus, self._tokens_folder = corpus, tokens_folder
+        self._documents = functools.lru_cache(maxsize=8)(shards.read_documents)
+        decode = reference(corpus.tokenizer, tokens_folder).decode
+        self._line_breaks = functools.cache(lambda token: decode([token]).count("\n"))
+
+    def of(self, row: Row) -> Iterator[str]:
+        """`file:line` for each document in the row, in order."""
+        for shard, start, end in row.stream.slices(row.start, row.end):
+            documents = self._documents(storage.join(self._tokens_folder, shards.shard_name(shard.id)))
+            first, last = np.searchsorted(documents["start"], [start, end - 1], side="right") - 1
+            for document_start, line, file in documents[first : last + 1].tolist():
+                if shard.plain_text[file] and document_start < start:
+                    line += self._lines_between(shard, document_start, start)
+                yield f"{shard.files[file]}:{shard.lines_before + line}"
+
+    def _lines_between(self, shard: Shard, start: int, end: int) -> int:
+        tokens = read_tokens([(shard, start, end)], self._corpus, self._tokens_folder)
+        distinct, counts = np.unique(tokens, return_counts=True)
+        return sum(
+            self._line_breaks(token) * count
+            for token, count in zip(distinct.tolist(), counts.tolist(), strict=True)
+        )

@@ -1,0 +1,39 @@
+"""A shuffle that is computed one position at a time, and so needs no index."""
+
+from rayapp import storage
+
+_MASK = (1 << 64) - 1
+_ROUNDS = 6
+# Narrower halves give a Feistel network too few distinct shuffles of a small set.
+_MIN_HALF_BITS = 3
+
+
+def key_of(*parts: object) -> int:
+    """64 bits from a seed and names. Stored runs depend on this staying as it is."""
+    return int(storage.digest(*parts)[:16], 16)
+
+
+def permute(position: int, size: int, key: int) -> int:
+    """Where a keyed shuffle of range(size) sends `position`: a Feistel network with cycle walking."""
+    if not 0 <= position < size:
+        raise IndexError(f"{position} is outside range({size})")
+    half_bits = max(_MIN_HALF_BITS, ((size - 1).bit_length() + 1) // 2)
+    half_mask = (1 << half_bits) - 1
+    while True:
+        left, right = position >> half_bits, position & half_mask
+        for round_number in range(1, _ROUNDS + 1):
+            left, right = (
+                right,
+                left ^ (_mix(key + (right << 3 | round_number) * 0x9E3779B97F4A7C15) & half_mask),
+            )
+        position = left << half_bits | right
+        if position < size:
+            return position
+
+
+def _mix(value: int) -> int:
+    """SplitMix64's finaliser."""
+    value &= _MASK
+    value = (value ^ value >> 30) * 0xBF58476D1CE4E5B9 & _MASK
+    value = (value ^ value >> 27) * 0x94D049BB133111EB & _MASK
+    return value ^ value >> 31

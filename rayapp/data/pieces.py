@@ -1,0 +1,77 @@
+"""Cut input into units of work by the data alone, so that every cluster makes the same shards."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import xxhash
+
+from rayapp import storage
+from rayapp.data.files import InputFile
+from rayapp.data.records import Reading, Span, row_group_sizes
+
+PIECE_BYTES = 32 << 20
+# Opening a file costs about as much as reading this many bytes of it.
+_FILE_OVERHEAD_BYTES = 16 << 10
+
+
+@dataclass(frozen=True)
+class Piece:
+    spans: tuple[Span, ...]
+    reading: Reading
+    fingerprint: str
+
+    @property
+    def size(self) -> int:
+        return sum(span.size for span in self.spans)
+
+
+def cut_into_pieces(files: list[InputFile], fingerprints: list[str], reading: Reading) -> list[Piece]:
+    content = {file.uri: fingerprint for file, fingerprint in zip(files, fingerprints, strict=True)}
+
+    def identity(span: Span) -> list[object]:
+        file = span.file
+        option = reading.documents if file.format == "text" else reading.column
+        return [content[file.uri], file.size, file.format, file.compression, option, span.start, span.end]
+
+    return [
+        Piece(tuple(spans), reading, storage.digest([identity(span) for span in spans]))
+        for spans in _groups(files)
+    ]
+
+
+def _groups(files: list[InputFile]) -> Iterator[list[Span]]:
+    """Runs of neighbours. A path's hash decides where a run ends, so a new file disturbs only its own."""
+    group: list[Span] = []
+    group_cost = 0
+    for file in files:
+        large = file.size > PIECE_BYTES
+        cost = file.size + _FILE_OVERHEAD_BYTES
+        if not large:
+            group.append(Span(file, file.size))
+            group_cost += cost
+        ends_group = xxhash.xxh3_64_intdigest(file.inner_path.encode(errors="replace")) % PIECE_BYTES < cost
+        if group and (large or ends_group or group_cost > 4 * PIECE_BYTES):
+            yield group
+            group, group_cost = [], 0
+        if large:
+            yield from ([span] for span in _split(file))
+    if group:
+        yield group
+
+
+def _split(file: InputFile) -> Iterator[Span]:
+    if file.compression is None and file.format in ("text", "jsonl"):
+        for start in range(0, file.size, PIECE_BYTES):
+            end = min(start + PIECE_BYTES, file.size)
+            yield Span(file, end - start, start, end)
+    elif file.compression is None and file.format == "parquet":
+        sizes = row_group_sizes(file)
+        total = max(1, sum(sizes))
+        start = size = 0
+        for end, group_size in enumerate(sizes, 1):
+            size += group_size
+            if size >= PIECE_BYTES or end == len(sizes):
+                yield Span(file, file.size * size // total, start, end)
+                start, size = end, 0
+    else:
+        yield Span(file, file.size)

@@ -1,0 +1,124 @@
+"""From the files of some sources to their shards: what is there already, and what is left to do."""
+
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+
+from rayapp import storage
+from rayapp.data import shards
+from rayapp.data.corpus import Shard, SourceShards
+from rayapp.data.files import SourceFiles
+from rayapp.data.fingerprints import fingerprint_files
+from rayapp.data.pieces import Piece, cut_into_pieces
+from rayapp.data.records import Reading, SpanReader
+from rayapp.data.tokenizer import StoredTokenizer
+from rayapp.data.tokenizing import ShardTask
+from rayapp.errors import UserError
+from rayapp.recipe import Data
+
+Pieces = dict[tuple[str, str], list[Piece]]
+"""By source, and by 'train' or 'validation'."""
+
+
+def cut_sources(data: Data, files: dict[str, SourceFiles], tokens_folder: str) -> Pieces:
+    _refuse_partial_overlap(data, files)
+    pieces = {}
+    for name, found in sorted(files.items()):
+        source = data.sources[name]
+        reading = Reading(source.column, source.documents, data.on_bad_record == "skip")
+        for part, listed, patterns in (
+            ("train", found.train, source.path),
+            ("validation", found.validation, source.validation),
+        ):
+            cache = storage.join(
+                tokens_folder, "fingerprints", f"{storage.digest(patterns, source.exclude)}.json"
+            )
+            pieces[name, part] = cut_into_pieces(listed, fingerprint_files(listed, cache), reading)
+        _try_first_record(name, pieces[name, "train"])
+    return pieces
+
+
+def _try_first_record(name: str, pieces: list[Piece]) -> None:
+    """A wrong column or an empty source is found here, before a cluster is started for it."""
+    readers = (SpanReader(span, piece.reading) for piece in pieces for span in piece.spans)
+    if not any(next(iter(reader), None) for reader in readers):
+        raise UserError(f"data.sources.{name} is empty: its files hold no text.")
+
+
+def _refuse_partial_overlap(data: Data, files: dict[str, SourceFiles]) -> None:
+    """Each source is split on its own, so a shared file could be held out by one and trained on by another."""
+    splits = {name: not found.validation and data.holds_out for name, found in files.items()}
+    contents = {
+        name: storage.digest([file.uri for file in found.train], data.sources[name].documents, splits[name])
+        for name, found in files.items()
+    }
+    owners: dict[tuple[str, str], str] = {}
+    for name, found in files.items():
+        for file in found.train:
+            other = owners.setdefault((file.uri, data.sources[name].column), name)
+            if contents[other] != contents[name] and (splits[name] or splits[other]):
+                raise UserError(
+                    f"{file.name} is in the sources {other} and {name}, so one would train on what the other "
+                    "holds out. Leave it out of one with 'exclude', or give both their own 'validation' files."
+                )
+
+
+class Preparation:
+    """Holds the tasks that are still to run, and lists the sources' shards when none are."""
+
+    def __init__(self, pieces: Pieces, tokenizer: StoredTokenizer, tokens_folder: str) -> None:
+        self._tasks = {
+            key: [ShardTask(piece, tokenizer, tokens_folder) for piece in listed]
+            for key, listed in pieces.items()
+        }
+        unique = {task.shard_id: task for listed in self._tasks.values() for task in listed}
+        present = set(storage.list_names(tokens_folder))
+        finished = [task for shard_id, task in unique.items() if shards.shard_name(shard_id) in present]
+        with ThreadPoolExecutor(16) as pool:
+            footers = pool.map(shards.read_footer, [task.uri for task in finished])
+        # A shard that skipped records does not serve a recipe that wants to hear of them.
+        self._footers = {
+            task.shard_id: footer
+            for task, footer in zip(finished, footers, strict=True)
+            if task.piece.reading.skip_bad_records or not footer.skipped
+        }
+        self.pending = [task for shard_id, task in unique.items() if shard_id not in self._footers]
+        self.skip_notes: list[str] = []
+
+    def finish(self, written: Iterable[tuple[str, shards.Footer]]) -> dict[str, SourceShards]:
+        self._footers.update(written)
+        names = dict.fromkeys(name for name, _ in self._tasks)
+        return {
+            name: SourceShards(self._list(name, "train"), self._list(name, "validation")) for name in names
+        }
+
+    def _list(self, name: str, part: str) -> list[Shard]:
+        listed, lines_before, first_skipped = [], 0, None
+        for task in self._tasks[name, part]:
+            footer, spans = self._footers[task.shard_id], task.piece.spans
+            lines_before = lines_before if spans[0].start else 0
+            names = [span.file.name for span in spans]
+            plain_text = [span.file.format == "text" for span in spans]
+            listed.append(
+                Shard(
+                    task.shard_id,
+                    footer.tokens,
+                    footer.documents,
+                    footer.skipped,
+                    names,
+                    plain_text,
+                    lines_before,
+                )
+            )
+            if footer.first_skipped and not first_skipped:
+                file, line, cause = footer.first_skipped
+                first_skipped = f"{names[file]}:{lines_before + line}: {cause}."
+            lines_before += footer.lines
+        if first_skipped:
+            count = sum(shard.skipped for shard in listed)
+            self.skip_notes.append(f"{name}: skipped {count:,} bad records. The first: {first_skipped}")
+        if listed and not any(shard.tokens for shard in listed):
+            key = "validation" if part == "validation" else "path"
+            raise UserError(
+                f"data.sources.{name}.{key} is empty: its files hold no text. {first_skipped or ''}".strip()
+            )
+        return listed

@@ -1,0 +1,163 @@
+"""The one reader: part of a file in, documents with their line numbers out."""
+
+import io
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import IO, Any
+
+from rayapp import storage
+from rayapp.data import formats
+from rayapp.data.files import InputFile
+from rayapp.data.formats import BadFile, BadRecord, Document, Records
+from rayapp.errors import UserError, brief
+
+_TEXT_PARSERS = {"file": formats.text_files, "paragraph": formats.text_paragraphs, "line": formats.text_lines}
+# Enough bytes to hold more than the longest record, in any script.
+_SEARCH_BYTES = 4 * (formats.MAX_RECORD_CHARS + 1)
+
+
+@dataclass(frozen=True)
+class Reading:
+    column: str = "text"
+    documents: str = "file"
+    skip_bad_records: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Span:
+    """A whole file, or from `start` to `end`: row groups of Parquet, bytes of anything else."""
+
+    file: InputFile
+    size: int
+    start: int = 0
+    end: int | None = None
+
+
+class SpanReader:
+    """Iterates over the records that begin in a span. Lines count from the span's first."""
+
+    def __init__(self, span: Span, reading: Reading) -> None:
+        self._span, self._reading = span, reading
+        self._first_byte = 0
+        self.lines = 0
+        """After reading a byte range, its number of lines, by which the next range's are offset."""
+
+    def __iter__(self) -> Records:
+        """Documents that hold text, and bad records only if they are to be skipped."""
+        if not self._span.file.size:
+            return
+        try:
+            with _opened(self._span.file) as raw:
+                for record in self._parse(raw):
+                    if isinstance(record, Document):
+                        if record.text and not record.text.isspace():
+                            yield record
+                    elif self._reading.skip_bad_records:
+                        yield record
+                    else:
+                        remedy = "To skip and count bad records, set data.on_bad_record=skip"
+                        raise BadFile(record.line, f"{record.cause}. {remedy}")
+        except BadFile as fault:
+            raise UserError(f"{self._span.file.name}:{self._file_line(fault.line)}: {fault.cause}.") from None
+
+    def _parse(self, raw: IO[bytes]) -> Records:
+        span, column = self._span, self._reading.column
+        if span.file.format == "parquet":
+            return _parquet_rows(raw, span, column)
+        if span.end is not None:
+            raw = io.BytesIO(self._whole_records(raw, span.start, span.end))
+        # Bytes that do not decode are kept, so that the parser can name their line.
+        text = io.TextIOWrapper(raw, "utf-8" if span.start else "utf-8-sig", errors="surrogateescape")
+        match span.file.format:
+            case "jsonl":
+                return formats.json_lines(text, column)
+            case "json":
+                return formats.json_values(text, column)
+            case "csv" | "tsv":
+                return formats.table_rows(text, column, "," if span.file.format == "csv" else "\t")
+            case _:
+                return _TEXT_PARSERS[self._reading.documents](text)
+
+    def _whole_records(self, raw: IO[bytes], start: int, end: int) -> bytes:
+        self._first_byte = self._next_record(raw, start, give_up=end)
+        if self._first_byte >= end:
+            return b""
+        last_byte = self._next_record(raw, end, give_up=end + _SEARCH_BYTES)
+        raw.seek(self._first_byte)
+        content = raw.read(last_byte - self._first_byte)
+        self.lines = content.count(b"\n")
+        return content
+
+    def _next_record(self, raw: IO[bytes], offset: int, give_up: int) -> int:
+        """Where the next span takes over. Both neighbours compute it from the same offset."""
+        if offset == 0:
+            return 0
+        raw.seek(offset - 1)
+        lines = io.BufferedReader(_Borrowed(raw))
+        position = offset - 1 + len(lines.readline(give_up - offset + 1))
+        if self._span.file.format == "text" and self._reading.documents == "paragraph":
+            while position < give_up and (line := lines.readline(give_up - position)):
+                position += len(line)
+                if line.isspace():
+                    break
+        return position
+
+    def _file_line(self, line: int) -> int:
+        with storage.open_file(self._span.file.uri) as raw:
+            while block := raw.read(min(1 << 24, self._first_byte - raw.tell())):
+                line += block.count(b"\n")
+        return line
+
+
+class _Borrowed(io.RawIOBase):
+    """Gives any fsspec file a bounded `readline`, and leaves it open."""
+
+    def __init__(self, file: Any) -> None:
+        self.readinto = file.readinto
+
+    def readable(self) -> bool:
+        return True
+
+
+def row_group_sizes(file: InputFile) -> list[int]:
+    with _opened(file) as raw:
+        metadata = _parquet_file(raw, file).metadata
+        return [metadata.row_group(index).total_byte_size for index in range(metadata.num_row_groups)]
+
+
+@contextmanager
+def _opened(file: InputFile) -> Iterator[IO[bytes]]:
+    try:
+        with storage.open_file(file.uri) as raw:
+            if file.compression:
+                import pyarrow
+
+                yield pyarrow.CompressedInputStream(raw, file.compression)
+            else:
+                yield raw
+    except (OSError, ValueError) as error:  # Arrow raises both for damaged files.
+        raise UserError(f"Cannot read {file.name}: {brief(error).rstrip('.')}.") from None
+
+
+def _parquet_file(raw: IO[bytes], file: InputFile) -> Any:
+    import pyarrow.parquet
+
+    # Parquet is read from its end, which a compressed stream cannot seek to.
+    source = io.BytesIO(raw.read()) if file.compression else raw
+    return pyarrow.parquet.ParquetFile(source, buffer_size=1 << 22, pre_buffer=False)
+
+
+def _parquet_rows(raw: IO[bytes], span: Span, column: str) -> Records:
+    """A row's number in the whole file stands for its line."""
+    file = _parquet_file(raw, span.file)
+    names = file.schema_arrow.names
+    if (index := formats.find_column(names, column)) is None:
+        raise BadFile(1, formats.no_column(names, column))
+    row = sum(file.metadata.row_group(group).num_rows for group in range(span.start))
+    groups = range(span.start, file.num_row_groups if span.end is None else span.end)
+    for batch in file.iter_batches(256, row_groups=groups, columns=[names[index]], use_threads=False):
+        for value in batch.column(0).to_pylist():
+            row += 1
+            too_long = isinstance(value, str) and len(value) > formats.MAX_RECORD_CHARS
+            yield BadRecord(row, formats.TOO_LONG) if too_long else formats.cell(row, value, column)

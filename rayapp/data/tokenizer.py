@@ -1,0 +1,148 @@
+"""Tokenizers as rayapp keeps them: a Hugging Face folder beside the shards, named by its content."""
+
+import json
+import tempfile
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from rayapp import storage
+from rayapp.data.formats import Document
+from rayapp.data.pieces import Piece
+from rayapp.data.records import SpanReader
+from rayapp.errors import UserError, brief
+
+END_OF_TEXT = "<|endoftext|>"
+_SAMPLE_CHARS = 32 << 20
+_SAMPLE_PIECES = 32
+
+
+@dataclass(frozen=True)
+class StoredTokenizer:
+    folder: str
+    """Relative to the folder of shards."""
+    fingerprint: str
+    """Of all that decides the ids."""
+    vocab_size: int
+    prefix_ids: tuple[int, ...]
+    """Put before each document, as the tokenizer's own template does."""
+    end_id: int
+    bos_id: int | None
+    standalone: bool
+    """Whether tokenizer.json alone gives the ids; if not, they take transformers."""
+    trust_remote_code: bool = False
+
+    @classmethod
+    def from_json(cls, content: dict[str, Any]) -> "StoredTokenizer":
+        return cls(**{**content, "prefix_ids": tuple(content["prefix_ids"])})
+
+
+def load_pretrained(name: str, trust_remote_code: bool) -> Any:
+    from transformers import AutoTokenizer
+
+    try:
+        with storage.local_folder(name) as folder:
+            return AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    except Exception as error:  # Each tokenizer class fails in its own way.
+        raise UserError(f"Cannot load the tokenizer {name}: {explain_load_failure(error)}") from None
+
+
+def explain_load_failure(error: Exception) -> str:
+    if "trust_remote_code" in str(error):
+        return "it comes with code of its own. If you trust that code, set model.trust_remote_code=true."
+    return brief(error)
+
+
+def store_pretrained(name: str, trust_remote_code: bool, tokens_folder: str) -> StoredTokenizer:
+    tokenizer = load_pretrained(name, trust_remote_code)
+    end_id = tokenizer.sep_token_id if tokenizer.eos_token_id is None else tokenizer.eos_token_id
+    bare, wrapped = tokenizer.encode("a", add_special_tokens=False), tokenizer.encode("a")
+    if not bare:  # Given a model's folder without tokenizer files, transformers makes an empty one.
+        raise UserError(f"{name} holds no tokenizer. Name one with the recipe's 'tokenizer' key.")
+    if end_id is None:
+        raise UserError(f"The tokenizer {name} has no end-of-text token to put between documents.")
+    with tempfile.TemporaryDirectory() as folder:
+        tokenizer.save_pretrained(folder)
+        settings_file = Path(folder, "tokenizer_config.json")
+        settings = json.loads(settings_file.read_bytes())
+        for how_it_was_loaded in ("is_local", "local_files_only"):
+            settings.pop(how_it_was_loaded, None)
+        settings_file.write_text(json.dumps(settings, indent=2, sort_keys=True))
+        return _store(
+            folder,
+            tokens_folder,
+            vocab_size=max(tokenizer.get_vocab().values()) + 1,
+            prefix_ids=tuple(wrapped[: wrapped.index(bare[0])]),
+            end_id=end_id,
+            bos_id=tokenizer.bos_token_id,
+            standalone=tokenizer.is_fast and "auto_map" not in settings,
+            trust_remote_code=trust_remote_code,
+        )
+
+
+def store_trained(sources: list[list[Piece]], vocab_size: int, tokens_folder: str) -> StoredTokenizer:
+    """A byte-level BPE, trained once on an even sample of the sources, whatever their weights."""
+    key = storage.digest(vocab_size, [[piece.fingerprint for piece in pieces] for pieces in sources])
+    note = storage.join(tokens_folder, "tokenizers", f"trained-{key}.json")
+    if storage.exists(note):
+        return StoredTokenizer.from_json(storage.read_json(note))
+
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=vocab_size,
+        special_tokens=[END_OF_TEXT],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    share = _SAMPLE_CHARS // len(sources)
+    tokenizer.train_from_iterator([text for pieces in sources for text in _sample(pieces, share)], trainer)
+    end_id = tokenizer.token_to_id(END_OF_TEXT)
+    settings = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "bos_token": END_OF_TEXT,
+        "eos_token": END_OF_TEXT,
+    }
+    with tempfile.TemporaryDirectory() as folder:
+        tokenizer.save(f"{folder}/tokenizer.json")
+        Path(folder, "tokenizer_config.json").write_text(json.dumps(settings, indent=2))
+        stored = _store(
+            folder,
+            tokens_folder,
+            vocab_size=tokenizer.get_vocab_size(),
+            prefix_ids=(),
+            end_id=end_id,
+            bos_id=end_id,
+            standalone=True,
+        )
+    storage.write_json(note, asdict(stored))
+    return stored
+
+
+def _sample(pieces: list[Piece], chars: int) -> Iterator[str]:
+    chosen = pieces[:: -(-len(pieces) // _SAMPLE_PIECES)]
+    allowance = 0
+    for piece in chosen:
+        allowance += chars // len(chosen)
+        for record in (record for span in piece.spans for record in SpanReader(span, piece.reading)):
+            if isinstance(record, Document):
+                # The trainer's time grows with the square of an unbroken word's length.
+                text = record.text[:allowance]
+                yield from (text[start : start + 4096] for start in range(0, len(text), 4096))
+                if (allowance := allowance - len(text)) <= 0:
+                    break
+
+
+def _store(local: str, tokens_folder: str, **facts: Any) -> StoredTokenizer:
+    files = {file.name: xxhash.xxh3_128_hexdigest(file.read_bytes()) for file in Path(local).glob("*.*")}
+    folder = f"tokenizers/{storage.digest(files)}"
+    if not files.keys() <= set(storage.list_names(storage.join(tokens_folder, folder))):
+        storage.upload_folder(local, storage.join(tokens_folder, folder))
+    rules = files["tokenizer.json"] if facts["standalone"] else files
+    return StoredTokenizer(folder, storage.digest(rules, facts["prefix_ids"], facts["end_id"]), **facts)

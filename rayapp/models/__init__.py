@@ -1,0 +1,1 @@
+"""Hugging Face models, unmodified: configure, build, size, export and sample."""

@@ -1,0 +1,112 @@
+"""A recipe's model as a Hugging Face config, checked against the tokenizer and the rows. Needs no torch."""
+
+import difflib
+import inspect
+import re
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoConfig
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as CAUSAL_MODELS
+
+from rayapp import storage
+from rayapp.data.tokenizer import StoredTokenizer, explain_load_failure
+from rayapp.errors import UserError, brief
+from rayapp.recipe import Model, Recipe
+from rayapp.recipe.schema import unknown_key
+
+_CONTEXT_KEYS = ("n_positions", "max_position_embeddings", "max_seq_len", "max_target_positions")
+_DERIVED_KEYS = {"rope_theta", "rope_scaling", "torch_dtype", "attn_implementation"}
+
+
+def load_config(recipe: Recipe) -> Any:
+    model, length = recipe.model, recipe.data.sequence_length
+    config = _from_architecture(model.architecture) if model.architecture else _from_pretrained(model)
+    key, context = context_length(config)
+    if context and length > context:
+        remedy = f", or raise model.architecture.{key}" if model.architecture else ""
+        raise UserError(
+            f"data.sequence_length is {length:,}, but the model's context is {context:,} tokens. Lower it{remedy}."
+        )
+    return config
+
+
+def context_length(config: Any) -> tuple[str, int | None]:
+    """The key that limits a row's length, and its value if there is a limit."""
+    text = config.get_text_config()
+    limits = ((key, getattr(text, key, None)) for key in _CONTEXT_KEYS)
+    return next(((key, limit) for key, limit in limits if isinstance(limit, int) and limit > 0), ("", None))
+
+
+def require_room(config: Any, model: Model, tokenizer_size: int) -> None:
+    room = config.get_text_config().vocab_size
+    if _has_own_vocab_size(model) and tokenizer_size > room:
+        remedy = (
+            "Use the model's own tokenizer" if model.pretrained else "Remove vocab_size to have it follow"
+        )
+        raise UserError(
+            f"The tokenizer has {tokenizer_size:,} tokens, but the model's vocab_size is {room:,}. {remedy}."
+        )
+
+
+def fitted_config(recipe: Recipe, tokenizer: StoredTokenizer) -> Any:
+    """A model that starts from scratch takes its vocabulary and special ids from the tokenizer."""
+    config = load_config(recipe)
+    require_room(config, recipe.model, tokenizer.vocab_size)
+    if given := recipe.model.architecture:
+        text = config.get_text_config()
+        if not _has_own_vocab_size(recipe.model):
+            text.vocab_size = tokenizer.vocab_size
+        text.bos_token_id, text.eos_token_id = tokenizer.bos_id, tokenizer.end_id
+        # An architecture's default pad id would freeze the embedding of some ordinary token.
+        text.pad_token_id = given.get("pad_token_id")
+    return config
+
+
+def _has_own_vocab_size(model: Model) -> bool:
+    given = model.architecture
+    return given is None or "vocab_size" in given or "vocab_size" in (given.get("text_config") or {})
+
+
+def _from_pretrained(model: Model) -> Any:
+    assert model.pretrained
+    try:
+        with storage.local_folder(model.pretrained) as folder:
+            config = AutoConfig.from_pretrained(folder, trust_remote_code=model.trust_remote_code)
+    except Exception as error:  # The hub, the file system and each config class fail in their own ways.
+        raise UserError(f"Cannot load the model {model.pretrained}: {explain_load_failure(error)}") from None
+    if "AutoModelForCausalLM" in getattr(config, "auto_map", {}) and model.trust_remote_code:
+        return config
+    if config.model_type not in CAUSAL_MODELS:
+        raise UserError(f"{model.pretrained} is a {config.model_type} model, not a causal language model.")
+    return config
+
+
+def _from_architecture(architecture: dict[str, Any]) -> Any:
+    settings = dict(architecture)
+    model_type = settings.pop("model_type")
+    if model_type not in CAUSAL_MODELS:
+        nearest = difflib.get_close_matches(model_type.lower(), CAUSAL_MODELS, n=1)
+        raise UserError(
+            f"model.architecture.model_type: transformers has no causal language model {model_type!r}."
+            + (f" Did you mean {nearest[0]!r}?" if nearest else "")
+        )
+    try:
+        default = AutoConfig.for_model(model_type)
+        _refuse_unknown_keys(settings, default)
+        return AutoConfig.for_model(model_type, **settings)
+    except UserError:
+        raise
+    except Exception as error:
+        raise UserError(f"model.architecture: {brief(error)}") from None
+
+
+def _refuse_unknown_keys(settings: dict[str, Any], default: Any) -> None:
+    """transformers accepts any key, so a misspelt width would silently give a model of 7B parameters."""
+    known = {*default.to_dict(), *default.attribute_map, *_DERIVED_KEYS}
+    for key in settings.keys() - known:
+        # Some keys are declared nowhere, and read by name.
+        folder = Path(inspect.getfile(type(default))).parent
+        read_by_name = re.compile(rf"(getattr|hasattr|pop|get)\((\w+(\.\w+)?, )?\"{re.escape(key)}\"")
+        if not any(read_by_name.search(file.read_text("utf-8")) for file in folder.glob("*.py")):
+            raise UserError(f"model.architecture: {unknown_key(key, known)}")

@@ -1,0 +1,64 @@
+"""Check a recipe's model and store its tokenizer, within seconds.
+
+transformers imports torch whenever it can, which takes longer than all the rest. So unless it is
+imported already, the work is done in a child process that hides torch.
+"""
+
+import gc
+import json
+import os
+import subprocess
+import sys
+from dataclasses import asdict
+
+from rayapp.data.tokenizer import StoredTokenizer, store_pretrained
+from rayapp.errors import UserError
+from rayapp.recipe import Recipe, TrainedTokenizer
+
+
+def preflight(recipe: Recipe, tokens_folder: str) -> StoredTokenizer | None:
+    """The tokenizer, or None if it is still to be trained."""
+    if "transformers" in sys.modules or recipe.model.trust_remote_code:
+        return _check(recipe, tokens_folder)
+    child = subprocess.run(
+        [sys.executable, "-P", "-m", __name__, tokens_folder],
+        input=recipe.model_dump_json().encode(),
+        capture_output=True,
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+    )
+    if child.returncode:
+        raise RuntimeError(f"Checking the model failed:\n{child.stderr.decode(errors='replace')}")
+    answer = json.loads(child.stdout.splitlines()[-1])
+    if isinstance(answer, str):
+        raise UserError(answer)
+    return answer and StoredTokenizer.from_json(answer)
+
+
+def _check(recipe: Recipe, tokens_folder: str) -> StoredTokenizer | None:
+    from rayapp.models.config import load_config, require_room
+
+    config = load_config(recipe)
+    if isinstance(recipe.tokenizer, TrainedTokenizer):
+        require_room(config, recipe.model, recipe.tokenizer.train.vocab_size)
+        return None
+    assert recipe.tokenizer
+    tokenizer = store_pretrained(recipe.tokenizer, recipe.model.trust_remote_code, tokens_folder)
+    require_room(config, recipe.model, tokenizer.vocab_size)
+    return tokenizer
+
+
+def _answer_parent() -> None:
+    gc.disable()
+    sys.modules["torch"] = None  # type: ignore[assignment]
+    answer: object
+    try:
+        tokenizer = _check(Recipe.model_validate_json(sys.stdin.buffer.read()), sys.argv[1])
+        answer = tokenizer and asdict(tokenizer)
+    except (UserError, OSError) as error:
+        answer = str(error)
+    print(f"\n{json.dumps(answer)}", flush=True)
+    os._exit(0)  # Unloading transformers takes a good part of a second.
+
+
+if __name__ == "__main__":
+    _answer_parent()

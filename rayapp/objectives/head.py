@@ -1,0 +1,111 @@
+"""The output layer and its cross-entropy in one, a chunk of positions at a time.
+
+N: trained positions, C: positions in a chunk, H: hidden width, V: vocabulary.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_CHUNK_POSITIONS = {"cpu": 256, "cuda": 4096}
+
+
+@dataclass(frozen=True)
+class LogitTransform:
+    """cap * tanh(scale * logit / cap), or scale * logit without a cap."""
+
+    scale: float = 1.0
+    cap: float | None = None
+
+    def __call__(self, logits: Tensor) -> Tensor:
+        return self.cap * torch.tanh(logits * (self.scale / self.cap)) if self.cap else logits * self.scale
+
+
+def chunk_loss(
+    logits_CV: Tensor, targets_C: Tensor, transform: LogitTransform, want_gradient: bool
+) -> Tensor:
+    """The summed loss. Overwrites the logits, with their gradient if that is wanted."""
+    work_CV = logits_CV.float()
+    slope: Tensor | float = transform.scale
+    if transform.cap:
+        work_CV.mul_(transform.scale / transform.cap).tanh_()
+        slope = (1 - work_CV.square()) * transform.scale
+        work_CV.mul_(transform.cap)
+    elif transform.scale != 1:
+        work_CV.mul_(transform.scale)
+    torch.log_softmax(work_CV, 1, out=work_CV)
+    picked_C1 = work_CV.gather(1, targets_C[:, None])
+    if want_gradient:
+        work_CV.exp_().scatter_(1, targets_C[:, None], picked_C1.expm1())
+        if transform.cap or transform.scale != 1:
+            work_CV.mul_(slope)
+        if logits_CV.dtype != torch.float32:
+            logits_CV.copy_(work_CV)
+    return -picked_C1.sum()
+
+
+class FusedHead:
+    def __init__(self, layer: torch.nn.Linear, transform: LogitTransform) -> None:
+        self.layer, self.transform = layer, transform
+        self.chunk_loss: Callable[..., Tensor] = chunk_loss
+
+    def compile(self) -> None:
+        self.chunk_loss = torch.compile(chunk_loss)
+
+    def loss(self, hidden_NH: Tensor, targets_N: Tensor, dtype: torch.dtype) -> Tensor:
+        """Summed over positions. The matrix products run in `dtype`, the softmax and the sums in float32."""
+        layer = self.layer
+        return _Loss.apply(
+            hidden_NH, layer.weight, layer.bias, targets_N, self, dtype, torch.is_grad_enabled()
+        )
+
+
+class _Loss(torch.autograd.Function):
+    """Takes each chunk's gradients while its logits are at hand, so that none are kept or recomputed."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden_NH: Tensor,
+        weight_VH: Tensor,
+        bias_V: Tensor | None,
+        targets_N: Tensor,
+        head: FusedHead,
+        dtype: torch.dtype,
+        training: bool,
+    ) -> Tensor:
+        d_hidden_NH, d_weight_VH, d_bias_V = ctx.gradients = [
+            torch.zeros_like(tensor) if training and needed and tensor is not None else None
+            for tensor, needed in zip((hidden_NH, weight_VH, bias_V), ctx.needs_input_grad, strict=False)
+        ]
+        hidden_NH, weight_VH = hidden_NH.to(dtype), weight_VH.to(dtype)
+        size = _CHUNK_POSITIONS[hidden_NH.device.type]
+        buffer_CV = hidden_NH.new_empty(min(size, len(hidden_NH)), len(weight_VH))
+        total = hidden_NH.new_zeros((), dtype=torch.float32)
+        for start in range(0, len(hidden_NH), size):
+            chunk = slice(start, start + size)
+            hidden_CH = hidden_NH[chunk]
+            logits_CV = torch.mm(hidden_CH, weight_VH.T, out=buffer_CV[: len(hidden_CH)])
+            if bias_V is not None:
+                logits_CV += bias_V
+            total += head.chunk_loss(logits_CV, targets_N[chunk], head.transform, training)
+            d_logits_CV = logits_CV
+            if d_hidden_NH is not None:
+                d_hidden_NH[chunk] = d_logits_CV @ weight_VH
+            if d_weight_VH is not None and d_weight_VH.dtype == dtype:
+                d_weight_VH.addmm_(d_logits_CV.T, hidden_CH)
+            elif d_weight_VH is not None:
+                d_weight_VH += d_logits_CV.T @ hidden_CH
+            if d_bias_V is not None:
+                d_bias_V += d_logits_CV.sum(0, dtype=torch.float32)
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, d_total: Tensor) -> tuple[Tensor | None, ...]:
+        # Handed over, not kept: autograd then takes the weight's gradient without copying it.
+        gradients = ctx.gradients
+        del ctx.gradients
+        return *(None if one is None else one.mul_(d_total) for one in gradients), None, None, None, None

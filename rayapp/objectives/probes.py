@@ -1,0 +1,62 @@
+"""Facts about a model that no config states reliably, found by running it on a few tokens."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rayapp.objectives.head import FusedHead, LogitTransform
+
+_TOKENS = 6
+
+
+@torch.no_grad()
+def find_fused_head(model: Any) -> FusedHead | None:
+    """Feeds known values out of the output layer and sees what the model makes of them.
+
+    None unless that is a scale and a cap, in which case the model's own logits must be used.
+    """
+    layer = model.get_output_embeddings()
+    if type(layer) is not torch.nn.Linear:
+        return None
+    tiny, huge = 2.0**-12, 2.0**40
+    known = torch.linspace(-90, 90, _TOKENS * layer.out_features, device=model.device).view(1, _TOKENS, -1)
+    known[0, 0, 0], known[0, 1, 0] = tiny, huge
+    shapes = []
+
+    def replace(_: Any, inputs: Any, output: Tensor) -> Tensor:
+        shapes.append(output.shape)
+        return known.clone() if output.shape == known.shape else output
+
+    with layer.register_forward_hook(replace):
+        logits = _logits(model, range(_TOKENS))
+    if shapes != [known.shape] or logits.shape != known.shape:
+        return None
+    scale, largest = logits[0, 0, 0].item() / tiny, logits[0, 1, 0].item()
+    transform = LogitTransform(scale, largest if largest < scale * huge / 2 else None)
+    return FusedHead(layer, transform) if torch.allclose(transform(known), logits, 1e-5, 1e-5) else None
+
+
+@torch.no_grad()
+def is_causal(model: Any) -> bool:
+    first, second = (_logits(model, [1, 2, 3, *ending])[:, :3] for ending in ([4, 5, 6], [7, 8, 9]))
+    return _alike(first, second)
+
+
+@torch.no_grad()
+def isolates_documents(model: Any) -> bool:
+    """Whether restarting the positions makes a document's logits those it would have alone."""
+    positions = torch.tensor([[0, 1, 2, 0, 1, 2]], device=model.device)
+    try:
+        packed = _logits(model, [1, 2, 3, 4, 5, 6], position_ids=positions)
+    except (TypeError, ValueError):
+        return False
+    return _alike(packed[:, 3:], _logits(model, [4, 5, 6]))
+
+
+def _logits(model: Any, ids: Any, **options: Any) -> Tensor:
+    return model(input_ids=torch.tensor([list(ids)], device=model.device), use_cache=False, **options).logits
+
+
+def _alike(first: Tensor, second: Tensor) -> bool:
+    return bool((first - second).abs().max() <= 2e-5 * first.abs().max())

@@ -1,0 +1,144 @@
+"""YAML and `key.path=value` overrides to a checked recipe, or to one clear message."""
+
+import json
+import os
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import PurePath
+from typing import Any
+
+import yaml
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from rayapp import storage
+from rayapp.errors import UserError, brief
+from rayapp.recipe.schema import Recipe
+
+MAX_RECIPE_BYTES = 1 << 22
+
+RecipeLike = str | os.PathLike[str] | Mapping[str, Any]
+Overrides = Sequence[str] | Mapping[str, Any]
+
+
+class _Loader(yaml.SafeLoader):
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        # PyYAML lets a repeated key silently replace the first.
+        node = super().compose_mapping_node(anchor)
+        seen = set()
+        for key, _ in node.value:
+            if (name := str(key.value)) in seen:
+                raise yaml.MarkedYAMLError(problem=f"{name!r} is given twice", problem_mark=key.start_mark)
+            seen.add(name)
+        return node
+
+
+class _Dumper(yaml.SafeDumper):
+    pass
+
+
+# YAML 1.1 reads 1e-4 as text, and 2026-01-01 as a date, which no key takes.
+for _dialect in (_Loader, _Dumper):
+    _dialect.add_implicit_resolver(
+        "tag:yaml.org,2002:float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+.0123456789")
+    )
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_yaml_str)
+
+
+def load_recipe(recipe: RecipeLike, overrides: Overrides = ()) -> Recipe:
+    if isinstance(recipe, Mapping):
+        origin, content = "recipe", _plain(recipe)
+    else:
+        origin = os.fspath(recipe)
+        content = {"name": re.sub(r"[^\w.-]+", "-", PurePath(origin).stem).lstrip(".-")} | _read(origin)
+    for key, value in _override_pairs(overrides):
+        _assign(content, key, value)
+    try:
+        return Recipe.model_validate(content).with_defaults()
+    except ValidationError as error:
+        # For a key that takes several forms, the deepest complaint is about the form that was meant.
+        problem = max(error.errors(), key=lambda found: (found["type"] == "value_error", len(found["loc"])))
+        raise UserError(f"{origin}: {_describe(problem)}") from None
+
+
+def dump_recipe(recipe: Recipe) -> str:
+    return yaml.dump(recipe.model_dump(), Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+
+
+def _plain(content: Any) -> Any:
+    """A private copy with text keys, paths as text, and no part shared through a YAML anchor."""
+
+    def convert(value: Any) -> Any:
+        return dict(value) if isinstance(value, Mapping) else os.fspath(value)
+
+    parts, size = [], 0
+    try:
+        for part in json.JSONEncoder(default=convert).iterencode(content):
+            parts.append(part)
+            if (size := size + len(part)) > MAX_RECIPE_BYTES:
+                raise ValueError(f"it expands to over {MAX_RECIPE_BYTES >> 20} MiB")
+    except (TypeError, ValueError) as error:
+        raise UserError(f"A recipe holds only text, numbers, lists and mappings: {brief(error)}.") from None
+    return json.loads("".join(parts))
+
+
+def _read(path: str) -> dict[str, Any]:
+    try:
+        with storage.open_file(path) as file:
+            source = file.read(MAX_RECIPE_BYTES + 1)
+    except OSError as error:
+        raise UserError(f"Cannot read the recipe {path}: {error.strerror or brief(error)}.") from None
+    if len(source) > MAX_RECIPE_BYTES:
+        raise UserError(f"{path} is over {MAX_RECIPE_BYTES >> 20} MiB, too large to be a recipe.")
+    content = _parse(source, path)
+    if not isinstance(content, dict):
+        raise UserError(f"{path}: a recipe is a YAML mapping with at least 'model' and 'data'.")
+    return content
+
+
+def _parse(source: str | bytes, origin: str) -> Any:
+    try:
+        return _plain(yaml.load(source, _Loader))
+    except yaml.MarkedYAMLError as error:
+        line = f":{error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise UserError(f"{origin}{line}: not valid YAML: {error.problem}.") from None
+    except (yaml.YAMLError, RecursionError) as error:
+        raise UserError(f"{origin}: not valid YAML in UTF-8: {brief(error)}.") from None
+
+
+def _override_pairs(overrides: Overrides) -> list[tuple[str, Any]]:
+    if isinstance(overrides, Mapping):
+        return list(_plain(overrides).items())
+    pairs = []
+    for override in [overrides] if isinstance(overrides, str) else overrides:
+        key, equals, value = override.partition("=")
+        if not (key and equals):
+            raise UserError(f"{override!r} is not an override. Write key.path=value, as in train.steps=100.")
+        pairs.append((key, _parse(value, f"override {key}")))
+    return pairs
+
+
+def _assign(content: dict[str, Any], key: str, value: Any) -> None:
+    *parents, last = key.split(".")
+    for depth, name in enumerate(parents):
+        child = content.get(name)
+        if parents[:depth] == ["data", "sources"] and isinstance(child, str | list):
+            child = {"path": child}
+        if not isinstance(child, dict | None):
+            raise UserError(f"Cannot set {key}: {name} is {child!r}, which has no keys. Set {name} whole.")
+        content[name] = content = child or {}
+    content[last] = value
+
+
+def _describe(problem: ErrorDetails) -> str:
+    # pydantic also names the member of a union that it tried, such as "function-before[…]".
+    key = ".".join(str(part) for part in problem["loc"] if not re.search(r"\[|^constrained-", str(part)))
+    if problem["type"] == "missing":
+        return f"{key} is required."
+    if problem["type"] == "value_error":
+        cause = str(problem["ctx"]["error"])
+    elif problem["type"] in ("model_type", "dict_type"):
+        cause = f"should be a mapping of keys to values, not {problem['input']!r:.80}."
+    else:
+        cause = f"{problem['msg'].removeprefix('Input ')}, not {problem['input']!r:.80}."
+    return f"{key}: {cause}" if key else cause

@@ -1,0 +1,20 @@
+"""The learning rate as a function of the step."""
+
+import math
+
+from rayapp.recipe.schema import Train
+
+
+def learning_rate(train: Train, step: int, steps: int) -> float:
+    """Of a step, counted from 1, in a run of `steps`. The last step has the final rate."""
+    warmup = min(100, steps // 10) if train.warmup_steps is None else train.warmup_steps
+    if step <= warmup:
+        return train.learning_rate * step / warmup
+    decay_start = warmup
+    if train.schedule == "constant_then_decay":
+        decay_start = max(warmup, steps - round(train.decay_fraction * steps))
+    if step <= decay_start:
+        return train.learning_rate
+    progress = (step - decay_start) / (steps - decay_start)
+    decayed = (1 - math.cos(math.pi * progress)) / 2 if train.schedule == "cosine" else progress
+    return train.learning_rate * (1 - (1 - train.final_learning_rate_fraction) * decayed)

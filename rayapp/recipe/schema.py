@@ -1,0 +1,262 @@
+"""Every recipe key, with its type and default. docs/recipe.md describes them."""
+
+import difflib
+import math
+import re
+from collections.abc import Iterable
+from fractions import Fraction
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
+
+DEFAULT_STEPS = 1000
+DEFAULT_VOCAB_SIZE = 4096
+
+Format = Literal["text", "jsonl", "json", "csv", "tsv", "parquet"]
+Share = Annotated[float, Field(ge=0, le=1)]
+Beta = Annotated[float, Field(ge=0, lt=1)]
+Text = Annotated[str, Field(min_length=1)]
+Paths = Annotated[list[Text], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
+
+
+def unknown_key(key: str, known: Iterable[str]) -> str:
+    nearest = difflib.get_close_matches(key, list(known), n=1, cutoff=0.5)
+    return f"unknown key {key!r}." + (f" Did you mean {nearest[0]!r}?" if nearest else "")
+
+
+def _auto_or_count(value: Any) -> Any:
+    if value != "auto" and not (type(value) is int and value > 0):
+        raise ValueError(f"must be 'auto' or a whole number above 0, not {value!r}.")
+    return value
+
+
+def _plain_name(name: str) -> str:
+    if not re.fullmatch(r"\w[\w .+=,-]{0,199}", name) or name.lower() == "tokens":
+        raise ValueError(
+            f"{name!r} cannot name a run folder. Use letters, digits, '-', '_' and '.', "
+            "and not 'tokens', which holds the shards."
+        )
+    return name
+
+
+AutoOrCount = Annotated[int | Literal["auto"], BeforeValidator(_auto_or_count)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(frozen=True, coerce_numbers_to_str=True, allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _only_known_keys(cls, content: Any) -> Any:
+        if content is None:  # A heading with nothing under it.
+            return {}
+        for key in content if isinstance(content, dict) else ():
+            if key not in cls.model_fields:
+                raise ValueError(unknown_key(str(key), cls.model_fields))
+        return content
+
+
+class TokenizerTraining(Section):
+    vocab_size: Annotated[int, Field(ge=257, le=1_000_000)] = DEFAULT_VOCAB_SIZE
+
+
+class TrainedTokenizer(Section):
+    train: TokenizerTraining
+
+
+class Model(Section):
+    pretrained: Text | None = None
+    architecture: dict[str, Any] | None = None
+    trust_remote_code: bool = False
+
+    @model_validator(mode="after")
+    def _one_origin(self) -> Self:
+        if (self.pretrained is None) == (self.architecture is None):
+            raise ValueError("give either 'pretrained' (a hub name or folder) or 'architecture' (a config).")
+        if self.architecture is not None and not isinstance(self.architecture.get("model_type"), str):
+            raise ValueError("'architecture' needs a 'model_type', such as llama or gpt2.")
+        return self
+
+
+class Source(Section):
+    path: Annotated[Paths, Field(min_length=1)]
+    validation: Paths = []
+    exclude: Paths = []
+    weight: float | dict[int, float] | None = None
+    column: Text = "text"
+    format: Literal["auto", Format] = "auto"
+    documents: Literal["file", "paragraph", "line"] = "file"
+
+    @field_validator("weight", mode="before")
+    @classmethod
+    def _number_or_schedule(cls, weight: Any) -> Any:
+        if weight is None:
+            return None
+        schedule = weight if isinstance(weight, dict) else {0: weight}
+        for step, value in schedule.items():
+            if not str(step).isdecimal():
+                raise ValueError(f"a schedule's keys are step counts, not {step!r}.")
+            if type(value) not in (int, float) or not 0 <= value < math.inf:
+                raise ValueError(f"a weight is a number of 0 or more, not {value!r}.")
+        if 0 not in map(int, schedule):
+            raise ValueError("a schedule starts at step 0, as in {0: 1, 800: 3}.")
+        return weight
+
+    @property
+    def weight_schedule(self) -> dict[int, float]:
+        """Steps already taken, to the weight from then on."""
+        if isinstance(self.weight, dict):
+            return self.weight
+        return {0: 1 if self.weight is None else self.weight}
+
+    def weight_after(self, steps: int) -> float:
+        schedule = self.weight_schedule
+        return schedule[max(start for start in schedule if start <= steps)]
+
+    def reads_like(self, other: "Source") -> bool:
+        return self.model_dump(exclude={"weight"}) == other.model_dump(exclude={"weight"})
+
+
+class Data(Section):
+    sources: Annotated[dict[Text, Source], Field(min_length=1)]
+    sequence_length: Annotated[int, Field(ge=2)] = 256
+    split: str = "990,9,1"
+    isolate_documents: bool = False
+    on_bad_record: Literal["error", "skip"] = "error"
+
+    @field_validator("sources", mode="before")
+    @classmethod
+    def _path_shorthand(cls, sources: Any) -> Any:
+        if not isinstance(sources, dict):
+            raise ValueError("name each source, as in {stories: {path: data/stories}}.")
+        return {
+            name: {"path": source} if isinstance(source, str | list) else source
+            for name, source in sources.items()
+        }
+
+    @field_validator("split", mode="before")
+    @classmethod
+    def _three_shares(cls, split: Any) -> str:
+        parts = [str(part).strip() for part in (split if isinstance(split, list) else str(split).split(","))]
+        if not (1 <= len(parts) <= 3 and all(re.fullmatch(r"\d+(\.\d+)?", part) for part in parts)):
+            raise ValueError(f"give the train, validation and test shares, as in '990,9,1', not {split!r}.")
+        if float(parts[0]) == 0:
+            raise ValueError("the first share is for training and must be above 0.")
+        return ",".join([*parts, "0", "0"][:3])
+
+    @model_validator(mode="after")
+    def _something_to_train_on(self) -> Self:
+        for start in self.phase_starts:
+            if not any(source.weight_after(start) for source in self.sources.values()):
+                raise ValueError(f"every source has weight 0 from step {start + 1} on.")
+        return self
+
+    @property
+    def split_shares(self) -> list[Fraction]:
+        shares = [Fraction(part) for part in self.split.split(",")]
+        return [share / sum(shares) for share in shares]
+
+    @property
+    def holds_out(self) -> bool:
+        return self.split_shares[0] < 1
+
+    @property
+    def weighted(self) -> bool:
+        return any(source.weight is not None for source in self.sources.values())
+
+    @property
+    def phase_starts(self) -> list[int]:
+        return sorted({start for source in self.sources.values() for start in source.weight_schedule})
+
+
+class Train(Section):
+    objective: Literal["pretrain"] = "pretrain"
+    steps: PositiveInt | None = None
+    epochs: PositiveFloat | None = None
+    batch_size: PositiveInt = 32
+    micro_batch_size: AutoOrCount = "auto"
+    optimizer: Literal["muon", "adamw"] = "muon"
+    learning_rate: PositiveFloat = 3e-3
+    schedule: Literal["cosine", "linear", "constant_then_decay"] = "cosine"
+    warmup_steps: NonNegativeInt | None = None
+    decay_fraction: Share = 0.2
+    final_learning_rate_fraction: Share = 0.1
+    weight_decay: NonNegativeFloat = 0.1
+    betas: tuple[Beta, Beta] = (0.9, 0.95)
+    max_grad_norm: PositiveFloat | None = 1.0
+    precision: Literal["auto", "float32", "bfloat16"] = "auto"
+    compile: Literal["auto", True, False] = "auto"
+    activation_checkpointing: bool = False
+    checkpoint_every: PositiveInt | None = None
+    checkpoint_minutes: PositiveFloat | None = 15
+    eval_every: PositiveInt | None = 100
+    eval_rows: PositiveInt = 128
+    init_from: str | None = None
+
+    @field_validator("init_from")
+    @classmethod
+    def _run_at_step(cls, origin: str | None) -> str | None:
+        if origin is not None and not re.fullmatch(r".+@\d+", origin):
+            raise ValueError(f"give a run and one of its checkpoints, as in 'stories@800', not {origin!r}.")
+        return origin
+
+    @model_validator(mode="after")
+    def _one_length(self) -> Self:
+        if self.steps is not None and self.epochs is not None:
+            raise ValueError("give 'steps' or 'epochs', not both (train.steps=null removes one).")
+        return self
+
+
+class Cluster(Section):
+    workers: AutoOrCount = "auto"
+    accelerator: Literal["auto", "cpu", "gpu"] = "auto"
+    parallelism: Literal["ddp"] = "ddp"
+
+
+class Recipe(Section):
+    name: Annotated[str, AfterValidator(_plain_name)] = "run"
+    storage: Text = "runs"
+    seed: NonNegativeInt = 0
+    tokenizer: Text | TrainedTokenizer | None = None
+    model: Model
+    data: Data
+    train: Train = Train()
+    cluster: Cluster = Cluster()
+    sweep: dict[str, Any] | None = None
+
+    @model_validator(mode="after")
+    def _sections_agree(self) -> Self:
+        if self.train.epochs is not None and self.data.weighted:
+            raise ValueError(
+                "train.epochs sees every row equally often, so it takes no weights. "
+                "Remove the weights from data.sources, or give train.steps."
+            )
+        if self.model.pretrained and isinstance(self.tokenizer, TrainedTokenizer):
+            raise ValueError(
+                "a newly trained tokenizer means nothing to a pretrained model. "
+                "Remove 'tokenizer' to use the model's own."
+            )
+        return self
+
+    def with_defaults(self) -> "Recipe":
+        """Fill in the defaults that depend on other keys."""
+        train: dict[str, Any] = {}
+        if self.train.steps is None and self.train.epochs is None:
+            train["steps"] = DEFAULT_STEPS
+        if self.model.pretrained:
+            gentle = {"optimizer": "adamw", "learning_rate": 5e-5}
+            train |= {key: value for key, value in gentle.items() if key not in self.train.model_fields_set}
+        tokenizer = self.tokenizer or self.model.pretrained or TrainedTokenizer(train=TokenizerTraining())
+        return self.model_copy(update={"tokenizer": tokenizer, "train": self.train.model_copy(update=train)})

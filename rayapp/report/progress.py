@@ -1,0 +1,79 @@
+"""A live bar on a terminal, and plain lines anywhere else."""
+
+import time
+from typing import IO, Self
+
+from rich.console import Console
+from rich.progress import BarColumn, TextColumn
+from rich.progress import Progress as Bar
+
+from rayapp.report.text import duration, printable
+from rayapp.training.events import Started, StepDone
+
+_SECONDS_BETWEEN_LINES = 30
+
+
+class Progress:
+    def __init__(self, stream: IO[str]) -> None:
+        self._stream = stream
+        self._bar: Bar | None = None
+        self._title, self._total, self._first = "", 0, 0
+        self._began = self._printed = 0.0
+        self.training = False
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.end()
+
+    def note(self, text: str) -> None:
+        if self._bar:
+            self._bar.console.out(printable(text), highlight=False)
+        else:
+            print(printable(text), file=self._stream, flush=True)
+        self._printed = time.monotonic()
+
+    def begin(self, title: str, total: int, done: int = 0) -> None:
+        self.end()
+        self._title, self._total, self._first = title, total, done
+        self._began = self._printed = time.monotonic()
+        if self._stream.isatty():
+            columns = TextColumn("{task.description}"), BarColumn(20), TextColumn("{task.fields[detail]}")
+            self._bar = Bar(
+                *columns,
+                console=Console(file=self._stream),
+                transient=True,
+                refresh_per_second=4,
+                redirect_stdout=False,
+                redirect_stderr=False,
+            )
+            self._bar.add_task(f"{title} {done:,}/{total:,}", total=total, completed=done, detail="")
+            self._bar.start()
+
+    def advance(self, done: int, detail: str = "", always_print: bool = False) -> None:
+        now = time.monotonic()
+        left = (now - self._began) / (done - self._first) * (self._total - done)
+        count, detail = f"{self._title} {done:,}/{self._total:,}", f"{detail}  {duration(left)} left".strip()
+        if self._bar:
+            self._bar.update(self._bar.task_ids[0], description=count, completed=done, detail=detail)
+        elif always_print or now - self._printed >= _SECONDS_BETWEEN_LINES:
+            self.note(f"{count}  {detail}")
+
+    def end(self) -> None:
+        if self._bar:
+            self._bar.stop()
+            self._bar = None
+
+    def show(self, event: Started | StepDone) -> None:
+        if isinstance(event, Started):
+            self.training = True
+            resumed = f", from step {event.taken:,}" if event.taken else ""
+            self.note(f"Training {event.description}{resumed}")
+            self.begin("step", event.steps, event.taken)
+            return
+        detail = f"loss {event.loss:.3f}  {event.tokens_per_second:,.0f} tokens/s"
+        self.advance(event.step, detail, always_print=event.step in (self._first + 1, self._total))
+        if event.validation_loss_by_source and event.step < self._total:
+            losses = "  ".join(f"{name} {loss:.3f}" for name, loss in event.validation_loss_by_source.items())
+            self.note(f"step {event.step:,}/{self._total:,}  validation loss: {losses}")

@@ -1,0 +1,33 @@
+"""What the loop tells its reporter. Plain values, so that a driver without torch can read them."""
+
+from dataclasses import dataclass
+from statistics import fmean
+
+
+@dataclass(frozen=True)
+class Started:
+    taken: int
+    steps: int
+    description: str
+
+
+@dataclass(frozen=True)
+class StepDone:
+    step: int
+    loss: float
+    learning_rate: float
+    workers: int
+    tokens_per_second: float
+    batch_hash: str
+    grad_norm: float
+    data_wait_seconds: float
+    validation_loss_by_source: dict[str, float] | None = None
+
+    @property
+    def validation_loss(self) -> float | None:
+        return mean_loss(self.validation_loss_by_source)
+
+
+def mean_loss(by_source: dict[str, float] | None) -> float | None:
+    """Every source counts alike, so that the figure does not move with the blend."""
+    return fmean(by_source.values()) if by_source else None

@@ -1,0 +1,71 @@
+"""The one training loop."""
+
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Protocol
+
+from rayapp.data.batches import Batch
+from rayapp.recipe import Train
+from rayapp.recipe.schedule import learning_rate
+from rayapp.training.events import StepDone
+from rayapp.training.learner import Learner
+
+
+@dataclass(frozen=True)
+class Position:
+    """All that a run must remember besides its tensors."""
+
+    step: int = 0
+    tokens: int = 0
+
+
+class Reporter(Protocol):
+    def step_done(self, done: StepDone) -> None: ...
+
+    def stop_requested(self) -> bool: ...
+
+
+def train(
+    learner: Learner,
+    batches: Iterator[Batch],
+    validation: dict[str, Batch],
+    reporter: Reporter,
+    save: Callable[[Position], None],
+    settings: Train,
+    position: Position,
+    steps: int,
+) -> tuple[Position, dict[str, float] | None]:
+    """Returns the saved position at which it ended, and that step's validation losses if they were taken."""
+    losses = None
+    saved_at = time.monotonic()
+    for step in range(position.step + 1, steps + 1):
+        began = time.monotonic()
+        batch = next(batches)
+        waited = time.monotonic() - began
+
+        # Clocks and signals differ between workers, so they decide together, within the step.
+        overdue = bool(settings.checkpoint_minutes and began - saved_at >= 60 * settings.checkpoint_minutes)
+        rate = learning_rate(settings, step, steps)
+        totals = learner.step(step, batch, rate, flags=[reporter.stop_requested(), overdue])
+        stop, overdue = totals.flags
+        speed = totals.tokens / (time.monotonic() - began)
+        position = Position(step, position.tokens + totals.tokens)
+
+        losses = learner.evaluate(validation) if step == steps or _due(step, settings.eval_every) else None
+        size = learner.group.size
+        reporter.step_done(
+            StepDone(
+                step, totals.loss, rate, size, speed, totals.batch_hash, totals.grad_norm, waited, losses
+            )
+        )
+        if stop or overdue or step == steps or _due(step, settings.checkpoint_every):
+            save(position)
+            saved_at = time.monotonic()
+        if stop:
+            break
+    return position, losses
+
+
+def _due(step: int, interval: int | None) -> bool:
+    return interval is not None and step % interval == 0
