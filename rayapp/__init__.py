@@ -1,4 +1,4 @@
-"""From text files to a trained language model, on Ray. docs/python.md describes the names here."""
+"""From text files to a trained language model, on Ray. docs/commands.md describes the names here."""
 
 import importlib
 from typing import TYPE_CHECKING, Any

@@ -27,7 +27,7 @@ class RayCluster(ExitStack):
     def __init__(self, settings: Settings, log_folder: str) -> None:
         super().__init__()
         self._settings, self._log_folder = settings, log_folder
-        self._connected = False
+        self._connected = self._embedded = False
 
     def map(self, function: Callable[[Item], Result], items: Sequence[Item]) -> Iterator[Result]:
         self._connect()
@@ -44,7 +44,7 @@ class RayCluster(ExitStack):
         placement = self._place()
         with quick_imports():
             from rayapp.cluster.trainer import fit
-        return fit(function, placement, self._log_folder, on_event, stop)
+        return fit(function, placement, self._log_folder, self._embedded, on_event, stop)
 
     def _place(self) -> Placement:
         self._connect()
@@ -66,6 +66,9 @@ class RayCluster(ExitStack):
         address = os.environ.get("RAY_ADDRESS") or "local"
         self.callback(ray.shutdown)
         if address == "local":  # Without an address Ray would join any cluster on this machine.
+            self._embedded = True
+            # One more process to start, for notices that only a cloud's autoscaler gives.
+            os.environ.setdefault("RAY_TRAIN_ENABLE_PREEMPTION_WATCHER", "0")
             ray.init("local", include_dashboard=False, num_cpus=_embedded_cpus(self._settings))
             return
         try:

@@ -37,17 +37,26 @@ class _NoTorchConfig(BackendConfig):
     backend_cls = _SharedGpus
 
 
+class _EmbeddedTrainer(DataParallelTrainer):
+    """An embedded Ray ends with its driver, so it needs no process that cleans up after a dead one."""
+
+    def _create_default_callbacks(self) -> list[Any]:
+        callbacks = super()._create_default_callbacks()
+        return [one for one in callbacks if type(one).__name__ != "PlacementGroupCleanerCallback"]
+
+
 def fit(
     function: Callable[[Worker], Result],
     placement: Placement,
     log_folder: str,
+    embedded: bool,
     on_event: Callable[[Any], None],
     stop: threading.Event,
 ) -> Result:
     here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
     mailbox = ray.remote(Mailbox).options(num_cpus=0, label_selector=here).remote()
     fs, path = storage.filesystem(log_folder)
-    trainer = DataParallelTrainer(
+    trainer = (_EmbeddedTrainer if embedded else DataParallelTrainer)(
         lambda: _work(function, placement, mailbox),
         backend_config=_NoTorchConfig(),
         scaling_config=ray.train.ScalingConfig(

@@ -1,7 +1,12 @@
-"""What a device can do."""
+"""What a device can do, and how to get the most from it."""
+
+import ctypes
+import platform
 
 import psutil
 import torch
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def compute_dtype(precision: str, device: torch.device) -> torch.dtype:
@@ -20,3 +25,11 @@ def memory_bytes(device: torch.device, workers_on_node: int) -> int:
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory
     return psutil.virtual_memory().total // workers_on_node
+
+
+def keep_freed_memory() -> None:
+    """glibc returns each pass's activations to the kernel, and the next pass faults them in again."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_TRIM_THRESHOLD, 1 << 30)
+        libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)

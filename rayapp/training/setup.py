@@ -12,7 +12,7 @@ from rayapp.models.footprint import Footprint
 from rayapp.objectives.next_token import NextToken
 from rayapp.recipe import Recipe
 from rayapp.training.group import Group
-from rayapp.training.hardware import compute_dtype, memory_bytes
+from rayapp.training.hardware import compute_dtype, keep_freed_memory, memory_bytes
 from rayapp.training.learner import Learner
 from rayapp.training.optimizer import Optimizer
 
@@ -26,6 +26,8 @@ class Setup(NamedTuple):
 def set_up(recipe: Recipe, tokenizer: StoredTokenizer, group: Group, workers_on_node: int = 1) -> Setup:
     train, device = recipe.train, group.device
     build.silence_transformers()
+    if device.type == "cpu":
+        keep_freed_memory()
     config = fitted_config(recipe, tokenizer)
     dtype = compute_dtype(train.precision, device)
     footprint = Footprint.of(build.create(config, recipe.model, "meta"), recipe, dtype == torch.bfloat16)

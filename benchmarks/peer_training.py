@@ -1,0 +1,34 @@
+"""Hand a recipe's model, settings and batches to transformers.Trainer."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.measure import Measured, run
+from rayapp.api.inputs import Start, preview_corpus
+from rayapp.data.batches import BatchReader
+from rayapp.recipe import load_recipe
+from rayapp.report.progress import Progress
+
+
+def run_trainer(recipe_path: Path, *overrides: str) -> Measured:
+    recipe = load_recipe(recipe_path, overrides)
+    start = Start.of(recipe)
+    with (recipe_path.parent / "peer.log").open("a") as log:
+        corpus = preview_corpus(recipe, start, Progress(log), local=True)
+    reader = BatchReader(recipe, corpus, start.run.tokens_folder)
+    batches = reader.read_steps(range(1, reader.order.steps + 1))
+    validation = {
+        f"validation-{name}": batch.input_ids_BT for name, batch in reader.read_validation().items()
+    }
+    rows = recipe_path.parent / "rows.npz"
+    np.savez(rows, train=np.concatenate([batch.input_ids_BT for batch in batches]), **validation)
+    settings = {
+        "rows": str(rows),
+        "architecture": {**(recipe.model.architecture or {}), "vocab_size": corpus.tokenizer.vocab_size},
+        "steps": reader.order.steps,
+        "batch_size": recipe.train.batch_size,
+        "learning_rate": recipe.train.learning_rate,
+    }
+    return run("benchmarks.peers.hf_trainer", json.dumps(settings))

@@ -1,0 +1,68 @@
+"""Tokens a second and the worker's peak memory, through Ray, beside transformers.Trainer."""
+
+import argparse
+import statistics
+import tempfile
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from benchmarks.measure import llama, read_metrics, report, run, write_recipe
+from benchmarks.peer_training import run_trainer
+
+ROWS, LENGTH, WARM_UP_STEPS = 8, 256, 2
+
+
+class WorkerPeak(threading.Thread):
+    """The kernel's record of the Ray Train worker's peak resident memory, checkpoint and export included."""
+
+    bytes = 0
+
+    def run(self) -> None:
+        while True:
+            time.sleep(0.5)
+            for child in psutil.Process().children(recursive=True):
+                with suppress(psutil.Error, OSError, IndexError):
+                    if child.name().startswith("ray::RayTrain"):
+                        peak_kib = Path(f"/proc/{child.pid}/status").read_text().split("VmHWM:")[1].split()[0]
+                        self.bytes = max(self.bytes, int(peak_kib) * 1024)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--steps", type=int, default=14)
+    parser.add_argument("--repeats", type=int, default=3)
+    options = parser.parse_args()
+    speeds, peer_speeds, peaks, peer_peaks, waits = [], [], [], [], []
+    worker = WorkerPeak(daemon=True)
+    worker.start()
+    with tempfile.TemporaryDirectory() as folder:
+        recipe = write_recipe(
+            Path(folder),
+            tokenizer="HuggingFaceTB/SmolLM2-135M",
+            model={"architecture": llama(256)},
+            data={"sequence_length": LENGTH, "split": "1", "sources": {"docs": "demo:docs"}},
+            train={"steps": options.steps, "batch_size": ROWS, "optimizer": "adamw", "precision": "float32"},
+        )
+        for repeat in range(options.repeats):
+            peer = run_trainer(recipe).answer
+            peer_speeds.append(ROWS * LENGTH / statistics.fmean(peer["step_seconds"][WARM_UP_STEPS:]))
+            peer_peaks.append(peer["peak_bytes"] / 1e6)
+            worker.bytes = 0
+            run("rayapp", "train", recipe, f"name=run{repeat}")
+            steps = read_metrics(Path(folder, "runs", f"run{repeat}"))
+            seconds = [ROWS * LENGTH / step["tokens_per_second"] for step in steps]
+            speeds.append(ROWS * LENGTH / statistics.fmean(seconds[WARM_UP_STEPS:]))
+            peaks.append(worker.bytes / 1e6)
+            waits.append(100 * sum(step["data_wait_seconds"] for step in steps) / sum(seconds))
+    speed = report("rayapp, tokens/s", speeds, 0) / report("Trainer, tokens/s", peer_speeds, 0)
+    memory = report("rayapp worker, peak MB", peaks, 0) / report("Trainer, peak MB", peer_peaks, 0)
+    report("waiting for data, %", waits, 3)
+    print(f"speed {speed:.2f}x, memory {memory:.2f}x")
+
+
+if __name__ == "__main__":
+    main()

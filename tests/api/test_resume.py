@@ -1,0 +1,152 @@
+import json
+import shutil
+import signal
+from pathlib import Path
+
+import pytest
+
+import rayapp
+from rayapp import UserError
+from tests.helpers import curve, jsonl, python, sentences
+
+KILLED = """
+import os, signal, sys, rayapp
+from rayapp import storage
+from rayapp.data import shards
+
+owner, name, count = {"shard": (shards.ShardWriter, "finish", 2), "marker": (storage, "write_json", 2)}[sys.argv[2]]
+real = getattr(owner, name)
+
+def dying(first, *rest, **options):
+    global count
+    count -= owner is not storage or first.endswith("checkpoint.json")
+    if not count:
+        os.kill(os.getpid(), signal.SIGKILL)
+    return real(first, *rest, **options)
+
+setattr(owner, name, dying)
+rayapp.train(sys.argv[1], local=True)
+"""
+
+
+def weights(run_folder):
+    return Path(run_folder, "model/model.safetensors").read_bytes()
+
+
+@pytest.fixture
+def interrupted(recipe):
+    """A run whose newest checkpoint is of step 8 of 12."""
+    run = Path(rayapp.train(recipe, local=True).folder)
+    shutil.rmtree(next(run.glob("checkpoints/step-00000012-*")))
+    (run / "summary.json").unlink()
+    return run
+
+
+def test_sigkill_while_tokenizing_and_while_saving(recipe, tmp_path, unbroken):
+    assert python("-c", KILLED, recipe, "shard").returncode == -signal.SIGKILL
+    (finished,) = (tmp_path / "runs/tokens").glob("*.shard")
+    written = finished.stat().st_mtime_ns
+    assert python("-c", KILLED, recipe, "marker").returncode == -signal.SIGKILL
+    (torn,) = (tmp_path / "runs/tiny/checkpoints").glob("step-00000008-*")
+    assert [file.suffix for file in torn.iterdir()] == [".safetensors"]
+
+    result = rayapp.train(recipe, local=True)
+    assert curve(result.folder) == curve(unbroken.folder)
+    assert weights(result.folder) == weights(unbroken.folder)
+    assert finished.stat().st_mtime_ns == written
+
+
+def test_data_that_changes_later_does_not_disturb_a_resume(recipe, interrupted, tmp_path, unbroken, capsys):
+    (tmp_path / "a.jsonl").write_text(jsonl(sentences(300, seed=9)), "utf-8")
+    (tmp_path / "b.txt").unlink()
+    assert rayapp.train(recipe, local=True).tokens == unbroken.tokens
+    assert "from step 8" in capsys.readouterr().out
+    assert curve(interrupted) == curve(unbroken.folder)
+
+
+def test_deleted_shards_are_rebuilt_if_the_input_is_the_same(recipe, interrupted, tmp_path, unbroken):
+    shutil.rmtree(tmp_path / "runs/tokens")
+    assert weights(rayapp.train(recipe, local=True).folder) == weights(unbroken.folder)
+
+
+def test_deleted_shards_of_changed_input_stop_a_resume(recipe, interrupted, tmp_path):
+    for shard in (tmp_path / "runs/tokens").glob("*.shard"):
+        shard.unlink()
+    (tmp_path / "b.txt").write_text("Other text. " * 99)
+    with pytest.raises(UserError, match="no longer holds the shards of b"):
+        rayapp.train(recipe, local=True)
+
+
+def test_a_kill_between_the_last_checkpoint_and_the_export(recipe, unbroken):
+    run = Path(rayapp.train(recipe, local=True).folder)
+    (run / "summary.json").unlink()
+    shutil.rmtree(run / "model")
+    assert rayapp.train(recipe, local=True).validation_loss == unbroken.validation_loss
+    assert (weights(run), curve(run)) == (weights(unbroken.folder), curve(unbroken.folder))
+
+
+@pytest.mark.parametrize(
+    "override",
+    [
+        "seed=1",
+        "train.learning_rate=0.1",
+        "train.batch_size=4",
+        "train.steps=20",
+        "train.steps=3",
+        "train.schedule=linear",
+        "data.sequence_length=16",
+        "data.sources.a.weight={0: 3, 7: 1}",
+        "data.sources.b.documents=line",
+        "model.architecture.hidden_size=64",
+    ],
+)
+def test_a_change_to_past_steps_is_refused_by_key(recipe, interrupted, override):
+    before = (interrupted / "run.json").read_bytes()
+    with pytest.raises(UserError, match=f"Changing {override.partition('=')[0]} from"):
+        rayapp.train(recipe, [override], local=True)
+    assert (interrupted / "run.json").read_bytes() == before
+
+
+def test_future_phases_and_cluster_settings_may_change(recipe, interrupted, tmp_path, unbroken):
+    (tmp_path / "c.txt").write_text("\n".join(sentences(50, seed=7)), "utf-8")
+    overrides = {"data.sources.c": {"path": tmp_path / "c.txt", "weight": {0: 0, 8: 5}}, "cluster.workers": 4}
+    assert "c" in rayapp.train(recipe, overrides, local=True).validation_loss_by_source
+    assert curve(interrupted)[:8] == curve(unbroken.folder)[:8]
+    assert (
+        curve(interrupted)[8][-1]
+        == rayapp.peek(recipe, overrides, step=9).batch_hash
+        != curve(unbroken.folder)[8][-1]
+    )
+
+
+def test_a_branch_continues_its_parent(recipe, interrupted, unbroken):
+    same = rayapp.train(recipe, ["name=same", "train.init_from=tiny@4"], local=True)
+    assert (curve(same.folder), weights(same.folder)) == (curve(unbroken.folder), weights(unbroken.folder))
+    other = rayapp.train(
+        recipe, ["name=other", "train.init_from=tiny@4", "train.optimizer=adamw"], local=True
+    )
+    assert curve(other.folder)[:5] == curve(unbroken.folder)[:5]
+    assert curve(other.folder)[5] != curve(unbroken.folder)[5]
+    with pytest.raises(UserError, match=r"no checkpoint of step 5\. Its newest is of step 8"):
+        rayapp.train(recipe, ["name=none", "train.init_from=tiny@5"], local=True)
+
+
+def test_checkpoints_by_the_clock(recipe):
+    result = rayapp.train(
+        recipe, ["train.checkpoint_every=null", "train.checkpoint_minutes=1e-9"], local=True
+    )
+    assert len(list(Path(result.folder, "checkpoints").iterdir())) >= 11
+
+
+def test_a_damaged_checkpoint_is_never_loaded(recipe, interrupted):
+    file = next(interrupted.glob("checkpoints/step-00000008-*/*.safetensors"))
+    file.write_bytes(file.read_bytes()[:-4] + b"oops")
+    with pytest.raises(UserError, match="is damaged"):
+        rayapp.train(recipe, local=True)
+
+
+def test_a_run_from_a_later_release_is_not_misread(recipe, interrupted):
+    state = json.loads((interrupted / "run.json").read_text())
+    (interrupted / "run.json").write_text(json.dumps(state | {"format": 99}))
+    with pytest.raises(UserError, match="has format 99"):
+        rayapp.train(recipe, local=True)

@@ -1,0 +1,166 @@
+"""Whole commands on real Ray: one shared `ray start` cluster, and an embedded one."""
+
+import contextlib
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import uuid
+from pathlib import Path
+
+import psutil
+import pytest
+
+import rayapp
+from tests.helpers import ROOT, cli, curve, environment, jsonl, make_project, metrics, sentences, wait_for
+
+pytestmark = pytest.mark.ray
+FIFTY_STEPS = ["train.steps=50", "train.checkpoint_every=25", "train.learning_rate=1e-3"]
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def marked_processes(mark):
+    found = []
+    for process in psutil.process_iter():
+        with contextlib.suppress(psutil.Error):
+            if process.environ().get("RAYAPP_TEST_MARK") == mark and process.status() != psutil.STATUS_ZOMBIE:
+                found.append(process)
+    return found
+
+
+@contextlib.contextmanager
+def started(*command, **variables):
+    """A process in a group of its own, as in a terminal. It and all that it started end with the block."""
+    mark = uuid.uuid4().hex
+    # Ray would overwrite the environment, by which its processes are found, with their titles.
+    variables = environment(RAYAPP_TEST_MARK=mark, SPT_NOENV="1", **variables)
+    with tempfile.TemporaryFile("a+") as output:
+        process = subprocess.Popen(
+            list(map(str, command)), env=variables, stdout=output, stderr=output, start_new_session=True
+        )
+        process.output = lambda: os.pread(output.fileno(), 1 << 20, 0).decode()
+        process.family = lambda: marked_processes(mark)
+        try:
+            yield process
+        finally:
+            for member in process.family():
+                with contextlib.suppress(psutil.Error):
+                    member.kill()
+            process.wait()
+
+
+@pytest.fixture(scope="module")
+def head():
+    """Three logical CPUs, and a home folder of its own."""
+    port, dashboard = free_port(), free_port()
+    with tempfile.TemporaryDirectory(
+        dir="/tmp", ignore_cleanup_errors=True
+    ) as home:  # Socket paths must be short.
+        options = (
+            f"--port={port} --dashboard-port={dashboard} --temp-dir={home}/ray --num-cpus=3 --num-gpus=0"
+        )
+        options += f" --dashboard-agent-listen-port={free_port()} --ray-client-server-port={free_port()}"
+        variables = {"HOME": home, "PYTHONUNBUFFERED": "1"}
+        with started("ray", "start", "--head", "--block", *options.split(), **variables) as process:
+            wait_for(lambda: "Ray runtime started" in process.output() or process.poll() is not None)
+            assert process.poll() is None, process.output()
+            yield {
+                "RAY_ADDRESS": f"127.0.0.1:{port}",
+                "DASHBOARD": f"http://127.0.0.1:{dashboard}",
+                **variables,
+            }
+
+
+@pytest.fixture(scope="module")
+def reference(tmp_path_factory):
+    return rayapp.train(make_project(tmp_path_factory.mktemp("reference")), FIFTY_STEPS, local=True).folder
+
+
+def assert_same_run(folder, reference, workers):
+    assert metrics(folder, "step", "batch_hash") == metrics(reference, "step", "batch_hash")
+    assert set(metrics(folder, "workers")) == {(workers,)}
+    losses = [[line["loss"] for line in metrics(run)] for run in (folder, reference)]
+    assert losses[0] == pytest.approx(losses[1], abs=1e-4)
+
+
+@pytest.mark.parametrize(("entry", "workers"), [("-m rayapp train", 2), ("jobs/pretrain.py", 3)])
+def test_a_submitted_job_matches_a_local_run_and_outlives_its_folder(
+    head, reference, tmp_path, entry, workers
+):
+    recipe = make_project(tmp_path)
+    recipe.write_text(recipe.read_text().replace(f"{tmp_path}/", ""))
+    shutil.copytree(ROOT / "jobs", tmp_path / "jobs")
+    submit = ["ray", "job", "submit", "--address", head["DASHBOARD"], "--working-dir", ".", "--", "python"]
+    arguments = [*entry.split(), "tiny.yaml", f"name=on{workers}", f"cluster.workers={workers}", *FIFTY_STEPS]
+    variables = environment(HOME=head["HOME"])
+    done = subprocess.run(
+        submit + arguments, cwd=tmp_path, env=variables, capture_output=True, text=True, timeout=400
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    run = Path(head["HOME"], "rayapp-jobs/runs", f"on{workers}")
+    assert f"Run folder: {run}" in done.stdout
+    assert "step 50/50  loss" in done.stdout
+    assert_same_run(run, reference, workers)
+    assert (run / "model/model.safetensors").exists()
+
+
+def test_sigkill_while_ray_tokenizes_then_one_worker(head, reference, recipe, tmp_path):
+    tokens, overrides = (
+        tmp_path / "runs/tokens",
+        [*FIFTY_STEPS, f"tokenizer={reference}", "cluster.workers=1"],
+    )
+    for number in range(60):  # Unused, but each is a task.
+        (tmp_path / f"{number}.jsonl").write_text(jsonl(sentences(500, seed=10 + number)), "utf-8")
+        overrides.append(f"data.sources.extra{number}={{path: {tmp_path}/{number}.jsonl, weight: 0}}")
+    with started(sys.executable, "-m", "rayapp", "train", recipe, *overrides, **head) as process:
+        wait_for(lambda: any(tokens.glob("*.shard")) or process.poll() is not None)
+        process.kill()
+    finished = {shard: shard.stat().st_mtime_ns for shard in tokens.glob("*.shard")}
+    assert 0 < len(finished) < 62, process.output()
+    done = cli("train", recipe, *overrides, **head)
+    assert done.returncode == 0, done.stderr
+    assert_same_run(tmp_path / "runs/tiny", reference, 1)
+    assert finished == {shard: shard.stat().st_mtime_ns for shard in finished}
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("cluster.workers=4", "4 workers need a CPU each, but the cluster has 3"),
+        ("data.sources.a.path=bad.jsonl", "bad.jsonl:41: not valid JSON"),
+        ("train.learning_rate=1e30", "training diverged"),
+    ],
+)
+def test_a_mistake_found_on_the_cluster_is_one_line(head, reference, recipe, tmp_path, override, message):
+    (tmp_path / "bad.jsonl").write_text(jsonl(sentences(40)) + "{oops\n", "utf-8")
+    done = cli("train", recipe, f"tokenizer={reference}", override, cwd=tmp_path, **head)
+    assert (done.returncode, len(done.stderr.splitlines())) == (2, 1), done.stderr
+    assert message in done.stderr
+
+
+def test_ctrl_c_on_an_embedded_ray_saves_and_leaves_no_process(recipe, tmp_path):
+    run, steady = tmp_path / "runs/tiny", ["train.warmup_steps=0", "train.final_learning_rate_fraction=1"]
+    with started(sys.executable, "-m", "rayapp", "train", recipe, "train.steps=1e6", *steady) as process:
+        wait_for(lambda: "step 1/" in process.output() or process.poll() is not None)
+        assert any("raylet" in member.name() for member in process.family()), process.output()
+        os.killpg(process.pid, signal.SIGINT)
+        assert process.wait(120) == 130, process.output()
+        wait_for(lambda: not process.family(), seconds=15)
+        shown = process.output()
+    taken = len(metrics(run))
+    assert f"Stopped after step {taken}" in shown
+    assert len(shown.splitlines()) < 12
+    assert "Started a local Ray instance" in (run / "logs/ray.log").read_text("utf-8")
+
+    longer = [*steady, f"train.steps={taken + 5}"]
+    rayapp.train(recipe, longer, local=True)
+    unbroken = rayapp.train(recipe, [*longer, "name=unbroken"], local=True).folder
+    assert metrics(run, "batch_hash") == metrics(unbroken, "batch_hash")
+    assert curve(run)[-1][1] == pytest.approx(curve(unbroken)[-1][1], abs=1e-4)

@@ -1,0 +1,33 @@
+import io
+
+from rayapp.report.progress import Progress
+from rayapp.training.events import Started, StepDone
+
+
+def shown_on(stream):
+    with Progress(stream) as progress:
+        progress.show(Started(0, 100, "a model"))
+        for step in range(1, 101):
+            progress.show(
+                StepDone(step, 2.5, 0.1, 1, 1234.0, "", 1.0, 0.0, {"[red]a": 3.0} if step == 50 else None)
+            )
+    return stream.getvalue()
+
+
+def test_a_log_gets_a_few_plain_lines():
+    assert shown_on(io.StringIO()).splitlines() == [
+        "Training a model",
+        "step 1/100  loss 2.500  1,234 tokens/s  0:00 left",
+        "step 50/100  validation loss: [red]a 3.000",
+        "step 100/100  loss 2.500  1,234 tokens/s  0:00 left",
+    ]
+
+
+def test_a_terminal_gets_a_bar(monkeypatch):
+    class Terminal(io.StringIO):
+        def isatty(self):
+            return True
+
+    monkeypatch.setenv("TERM", "xterm")
+    shown = shown_on(Terminal())
+    assert all(part in shown for part in ("━", "1,234 tokens/s", "left", "[red]a 3.000"))

@@ -1,0 +1,22 @@
+"""Runs saved by earlier releases resume and see the batches that they would have seen."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+import rayapp
+from tests.helpers import metrics
+
+
+@pytest.mark.parametrize(
+    "sample", sorted(Path(__file__).with_name("stored").iterdir()), ids=lambda path: path.name
+)
+def test_a_stored_run_resumes(sample, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(shutil.copytree(sample, tmp_path / "copy"))
+    result = rayapp.train("runs/tiny/recipe.yaml", local=True)
+    assert "from step 4" in capsys.readouterr().out
+    assert metrics(result.folder, "step", "batch_hash") == metrics("expected", "step", "batch_hash")
+    losses = [[line["loss"] for line in metrics(folder)] for folder in (result.folder, "expected")]
+    assert losses[0] == pytest.approx(losses[1], abs=1e-4)
+    assert rayapp.peek("runs/tiny/recipe.yaml", step=9).rows[0].origins[0].startswith(("a.jsonl:", "b.txt:"))

@@ -1,0 +1,70 @@
+"""`python gloo_workers.py RECIPE SCENARIOS` trains on several processes, with no Ray."""
+
+import json
+import multiprocessing
+import sys
+import threading
+from contextlib import ExitStack, contextmanager
+
+import rayapp
+import rayapp.api.attempt  # Imported before forking, so only once.
+from rayapp.api import train as verb
+from rayapp.cluster.local import LocalCluster, _LocalWorker
+from rayapp.training.optimizer import Optimizer
+
+FORK = multiprocessing.get_context("fork")
+
+
+class ForkedCluster(LocalCluster):
+    def __init__(self, workers, scenario):
+        self.workers, self.scenario = workers, scenario
+
+    def fit(self, function, on_event, stop):
+        rendezvous = FORK.Queue()
+        processes = [
+            FORK.Process(target=self.work, args=(function, rank, rendezvous)) for rank in range(self.workers)
+        ]
+        for process in processes:
+            process.start()
+        for process in processes:
+            process.join()
+        assert [process.exitcode for process in processes] == [0] * self.workers
+
+    def work(self, function, rank, rendezvous):
+        stop = threading.Event()
+
+        def on_event(event):
+            if getattr(event, "step", 0) + 1 == self.scenario.get("stop_at"):
+                stop.set()
+
+        def from_first(value):
+            for _ in range(self.workers if rank == 0 else 0):
+                rendezvous.put(value)
+            return rendezvous.get()
+
+        worker = _LocalWorker("cpu", on_event, stop, ExitStack())
+        worker.rank, worker.workers, worker.threads, worker.from_first = rank, self.workers, 1, from_first
+        if rank == 0 and "gradients" in self.scenario:
+            keep_first_gradients(self.scenario["gradients"])
+        function(worker)
+
+
+def keep_first_gradients(path):
+    from safetensors.torch import save_file
+
+    def step(self, rate):
+        save_file({name: weight.grad.clone() for weight, name in self._names.items()}, path)
+        Optimizer.step = real
+        real(self, rate)
+
+    real, Optimizer.step = Optimizer.step, step
+
+
+if __name__ == "__main__":
+    for scenario in json.loads(sys.argv[2]):
+        cluster = ForkedCluster(scenario["workers"], scenario)
+        verb.connect = contextmanager(lambda *_, cluster=cluster: iter([cluster]))
+        try:
+            rayapp.train(sys.argv[1], scenario["overrides"])
+        except rayapp.Stopped:
+            assert "stop_at" in scenario
