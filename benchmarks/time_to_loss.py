@@ -56,9 +56,9 @@ def main() -> None:
             print(f"rayapp, {steps} steps at {rate}: {loss:.4f}", flush=True)
             return loss
 
-        peer_rate = tune(peer_loss, 4e-3)
+        peer_rate = tune(peer_loss, 8e-3)
         # Each length is a whole run, with its own decay.
-        steps = options.steps // 2
+        steps = options.steps * 2 // 5
         rate = tune(functools.partial(our_loss, steps), 8e-3)
         while our_loss(steps, rate) > peer_loss(peer_rate):
             steps += options.steps // 20

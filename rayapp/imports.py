@@ -1,18 +1,20 @@
 """Importing large libraries faster."""
 
 import gc
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 
 @contextmanager
 def quick_imports() -> Iterator[None]:
-    """Ray, torch and transformers create a million lasting objects, which the collector would scan again and again."""
-    was_enabled = gc.isenabled()
+    """Pauses the collector, which would scan the million lasting objects of Ray or torch again and again."""
+    was_enabled, modules = gc.isenabled(), len(sys.modules)
     gc.disable()
     try:
         yield
     finally:
-        if was_enabled:
+        if len(sys.modules) > modules:  # Frozen garbage is never freed, so not on every call.
             gc.freeze()
+        if was_enabled:
             gc.enable()

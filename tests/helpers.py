@@ -10,7 +10,23 @@ import pytest
 import yaml
 
 ROOT = Path(__file__).parent.parent
-WORDS = ["the", "a", "cat", "dog", "bird", "sees", "likes", "chases", "finds", "red", "small", "quick", "old", "naïve", "東京"]
+WORDS = [
+    "the",
+    "a",
+    "cat",
+    "dog",
+    "bird",
+    "sees",
+    "likes",
+    "chases",
+    "finds",
+    "red",
+    "small",
+    "quick",
+    "old",
+    "naïve",
+    "東京",
+]
 LLAMA = {
     "model_type": "llama",
     "hidden_size": 32,

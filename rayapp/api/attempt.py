@@ -17,53 +17,53 @@ from rayapp.runs.folder import RunFolder, RunResult
 from rayapp.runs.metrics import MetricsLog
 from rayapp.training import checkpoints, loop
 from rayapp.training.events import Started, StepDone, mean_loss
-from rayapp.training.group import join
+from rayapp.training.group import Group, join
 from rayapp.training.setup import set_up
 
 
 def attempt(assignment: Assignment, worker: Worker, reader: BatchReader, batches: Iterator[Batch]) -> int:
-    recipe, run, tokenizer = assignment.recipe, assignment.run, assignment.corpus.tokenizer
-    steps = reader.order.steps
     if worker.threads:
         torch.set_num_threads(worker.threads)
     with join(
         worker.rank, worker.workers, torch.device(worker.device()), worker.host, worker.from_first
     ) as group:
-        learner, model, description = set_up(recipe, tokenizer, group, worker.workers_on_node)
-        position = loop.Position()
-        if assignment.checkpoint:
-            position = checkpoints.load(
-                assignment.checkpoint.uri, learner.state(), group, assignment.branching
-            )
-        validation = reader.read_validation()
-        reporter = (
-            _Recorder(worker, run, Started(position.step, steps, description))
-            if group.rank == 0
-            else _Silent()
-        )
+        return _train_in(group, assignment, worker, reader, batches)
 
-        def save(reached: loop.Position) -> None:
-            reporter.flush()
-            checkpoints.save(
-                group.from_first(run.new_checkpoint(reached.step)), learner.state(), reached, group
-            )
 
-        try:
-            with closing(reporter):
-                position, losses = loop.train(
-                    learner, batches, validation, reporter, save, recipe.train, position, steps
-                )
-        except torch.OutOfMemoryError:
-            raise UserError(
-                f"Out of memory with {description}. Lower train.micro_batch_size, which changes no batch, "
-                "or set train.activation_checkpointing=true."
-            ) from None
-        if position.step == steps:
-            if losses is None:  # An earlier attempt took the last step.
-                losses = learner.evaluate(validation)
-            if group.rank == 0:
-                export(model, storage.join(run.tokens_folder, tokenizer.folder), run.path("model"))
-                run.finish(RunResult(run.uri, steps, position.tokens, mean_loss(losses), losses))
+def _train_in(
+    group: Group, assignment: Assignment, worker: Worker, reader: BatchReader, batches: Iterator[Batch]
+) -> int:
+    recipe, run, tokenizer = assignment.recipe, assignment.run, assignment.corpus.tokenizer
+    steps = reader.order.steps
+    learner, model, description = set_up(recipe, tokenizer, group, worker.workers_on_node)
+    position = loop.Position()
+    if assignment.checkpoint:
+        position = checkpoints.load(assignment.checkpoint.uri, learner.state(), group, assignment.branching)
+    validation = reader.read_validation()
+    reporter = (
+        _Recorder(worker, run, Started(position.step, steps, description)) if group.rank == 0 else _Silent()
+    )
+
+    def save(reached: loop.Position) -> None:
+        reporter.flush()
+        checkpoints.save(group.from_first(run.new_checkpoint(reached.step)), learner.state(), reached, group)
+
+    try:
+        with closing(reporter):
+            position, losses = loop.train(
+                learner, batches, validation, reporter, save, recipe.train, position, steps
+            )
+    except torch.OutOfMemoryError:
+        raise UserError(
+            f"Out of memory with {description}. Lower train.micro_batch_size, which changes no batch, "
+            "or set train.activation_checkpointing=true."
+        ) from None
+    if position.step == steps:
+        if losses is None:  # An earlier attempt took the last step.
+            losses = learner.evaluate(validation)
+        if group.rank == 0:
+            export(model, storage.join(run.tokens_folder, tokenizer.folder), run.path("model"))
+            run.finish(RunResult(run.uri, steps, position.tokens, mean_loss(losses), losses))
     return position.step
 
 

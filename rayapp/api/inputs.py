@@ -16,7 +16,7 @@ from rayapp.errors import UserError, brief
 from rayapp.models.preflight import preflight
 from rayapp.recipe import Recipe, TrainedTokenizer
 from rayapp.report.progress import Progress
-from rayapp.runs.changes import require_same_model
+from rayapp.runs.changes import model_change
 from rayapp.runs.folder import Checkpoint, Frozen, RunFolder, find_branch_point, locate_model
 
 # Starting Ray takes longer than tokenizing this much.
@@ -28,26 +28,28 @@ class Start:
     """Where a recipe's training would begin."""
 
     run: RunFolder
+    taken: int = 0
     checkpoint: Checkpoint | None = None
     owner: RunFolder | None = None
-    """The run that the checkpoint is in: this one, or the one that it branches from."""
+    """The run that took those steps: this one, or the one that it branches from."""
     frozen: Frozen | None = None
 
     @classmethod
     def of(cls, recipe: Recipe) -> "Start":
         run = RunFolder.of(recipe)
-        if checkpoint := run.checkpoint():
-            return cls(run, checkpoint, run, run.frozen())
+        checkpoint, result = run.checkpoint(), run.result()
+        if result:  # Its checkpoints may have been deleted since.
+            return cls(run, result.steps, run.checkpoint(result.steps), run, run.frozen())
+        if checkpoint:
+            return cls(run, checkpoint.step, checkpoint, run, run.frozen())
         if recipe.train.init_from:
             parent, checkpoint = find_branch_point(recipe.train.init_from, run.storage_root)
             frozen = parent.frozen()
-            require_same_model(frozen.recipe, recipe)
-            return cls(run, checkpoint, parent, frozen)
+            if change := model_change(frozen.recipe, recipe):
+                key, before, after = change
+                raise UserError(f"train.init_from: {key} is {before!r} there, and cannot become {after!r}.")
+            return cls(run, checkpoint.step, checkpoint, parent, frozen)
         return cls(run)
-
-    @property
-    def taken(self) -> int:
-        return self.checkpoint.step if self.checkpoint else 0
 
 
 def with_located_models(recipe: Recipe) -> Recipe:
@@ -65,7 +67,7 @@ class Inputs:
     def __init__(self, recipe: Recipe, start: Start, progress: Progress) -> None:
         self._recipe, self._progress = recipe, progress
         run, frozen = start.run, start.frozen
-        if frozen and (frozen.recipe.tokenizer, frozen.recipe.model) != (recipe.tokenizer, recipe.model):
+        if frozen and model_change(frozen.recipe, recipe):
             frozen = None
         self._frozen = _unchanged_sources(frozen, recipe) if frozen else {}
         present = set(storage.list_names(run.tokens_folder))

@@ -37,6 +37,8 @@ def train(recipe: RecipeLike, overrides: Overrides = (), *, local: bool = False)
             if (result := run.result()) and result.steps == Order(same_data, start.frozen.corpus).steps:
                 progress.note(f"The run in {run.uri} has finished already.")
                 return result
+            if not start.checkpoint:
+                raise UserError(f"{run.uri} cannot be extended: its last checkpoint has been deleted.")
         inputs = Inputs(checked, start, progress)
         why_there = " (outside the job's temporary folder)" if storage.in_ray_job() else ""
         progress.note(f"Run folder: {run.uri}{why_there}")

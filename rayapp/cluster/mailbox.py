@@ -8,9 +8,10 @@ class Mailbox:
         self._events: list[Any] = []
         self._stop = False
 
-    def post(self, event: Any) -> bool:
-        """Returns whether the driver wants the run to stop."""
+    def post(self, event: Any) -> None:
         self._events.append(event)
+
+    def stop_requested(self) -> bool:
         return self._stop
 
     def collect(self, stop: bool) -> list[Any]:

@@ -2,11 +2,12 @@
 
 import math
 import os
+import sys
 import tempfile
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, redirect_stderr, redirect_stdout
-from typing import Any
+from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
+from typing import IO, Any
 
 from rayapp import storage
 from rayapp.cluster.interface import Item, Result, Worker
@@ -69,11 +70,12 @@ class RayCluster(ExitStack):
             self._embedded = True
             # One more process to start, for notices that only a cloud's autoscaler gives.
             os.environ.setdefault("RAY_TRAIN_ENABLE_PREEMPTION_WATCHER", "0")
-            ray.init("local", include_dashboard=False, num_cpus=_embedded_cpus(self._settings))
+            with _native_errors_to(sys.stderr):
+                ray.init("local", include_dashboard=False, num_cpus=_embedded_cpus(self._settings))
             return
         try:
             ray.init(address)
-        except (ConnectionError, ValueError) as error:
+        except (ConnectionError, ValueError, ray.exceptions.AuthenticationError) as error:
             raise UserError(f"Cannot join the Ray cluster at RAY_ADDRESS={address}: {brief(error)}") from None
 
     def _divert_output(self) -> None:
@@ -87,6 +89,18 @@ class RayCluster(ExitStack):
         log = open(os.path.join(folder, "ray.log"), "a", buffering=1, encoding="utf-8")  # noqa: SIM115
         self.enter_context(redirect_stdout(log))
         self.enter_context(redirect_stderr(log))
+
+
+@contextmanager
+def _native_errors_to(log: IO[str]) -> Iterator[None]:
+    """Until it has log files of its own, Ray's C++ writes straight to the terminal."""
+    terminal = os.dup(2)
+    os.dup2(log.fileno(), 2)
+    try:
+        yield
+    finally:
+        os.dup2(terminal, 2)
+        os.close(terminal)
 
 
 def _embedded_cpus(settings: Settings) -> int:

@@ -2,6 +2,7 @@
 
 import os
 import threading
+import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 from contextlib import ExitStack, closing
@@ -22,7 +23,7 @@ from rayapp.cluster.placement import Placement
 from rayapp.cluster.prefetch import Prefetcher, chunks
 from rayapp.errors import UserError
 
-_POLL_SECONDS = 0.25
+_POLL_SECONDS = 0.5
 # Beyond this, the one coordinator that every Ray Data pipeline registers with is the bottleneck.
 _MAX_RAY_DATA_WORKERS = 64
 
@@ -102,7 +103,7 @@ def _in_background(function: Callable[[], Result]) -> Future[Result]:
         except BaseException as error:
             future.set_exception(error)
 
-    threading.Thread(target=run, name="fit", daemon=True).start()
+    threading.Thread(target=run, daemon=True).start()
     return future
 
 
@@ -128,8 +129,8 @@ class _RayWorker:
         real_cores = max(1, (os.cpu_count() or 1) // self.workers_on_node)
         self.threads: int | None = min(real_cores, int(placement.resources.get("CPU", 4)))
         self._mailbox, self._cleanup = mailbox, cleanup
-        self._latest_post: Future[bool] | None = None
-        self._stop = False
+        self._latest_post: Any = None
+        self._stop = _in_background(self._wait_for_stop) if self.rank == 0 else Future()
 
     def device(self) -> str:
         if not (own := ray.get_gpu_ids()):
@@ -140,19 +141,18 @@ class _RayWorker:
         return broadcast_from_rank_zero(value)
 
     def post(self, event: Any) -> None:
-        self._latest_post = self._mailbox.post.remote(event).future()
-        self._latest_post.add_done_callback(self._note_answer)
-
-    def _note_answer(self, answer: Future[bool]) -> None:
-        # With the driver gone, the run saves and ends too.
-        self._stop = self._stop or answer.exception() is not None or answer.result()
+        self._latest_post = self._mailbox.post.remote(event)
 
     def flush(self) -> None:
         if self._latest_post:
-            wait([self._latest_post])
+            ray.wait([self._latest_post])
 
     def stop_requested(self) -> bool:
-        return self._stop
+        return self._stop.done()  # Also by an error: with the driver gone, the run saves and ends.
+
+    def _wait_for_stop(self) -> None:
+        while not ray.get(self._mailbox.stop_requested.remote()):
+            time.sleep(_POLL_SECONDS)
 
     def stream(
         self, read: Callable[[range], list[Item]], steps: range, steps_per_read: int

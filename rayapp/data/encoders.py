@@ -19,7 +19,8 @@ _SAMPLE_DOCUMENTS = 4
 _SAMPLE_CHARS = 2048
 _AWKWARD_TEXTS = (
     "It's 12,345.678 o'clock; THEY'LL   pay\t$5!\n\n\n  def f(x):\r\n\treturn x  \n",
-    " e\u0301 \u00e9 \ufb01 \u00a0\u2028\ufeff\u200d\x04\x1f\x85 \u0663\u00b2 ß İ Ελλάς Привет 你好。 สวัสดี नमस्ते 👩\u200d🔬",
+    " e\u0301 \u00e9 \ufb01 \u00a0\u2028\ufeff\u200d\x85 \u0663\u00b2 ß İ Ελλάς Привет 你好。 สวัสดี नमस्ते 👩\u200d🔬",
+    "\x00 \x04 \x1c\x1f \x7f",
 )
 
 
@@ -33,7 +34,7 @@ Encode = Callable[[list[str]], Encoded]
 
 
 class Disagreement(Exception):
-    """A fast library failed, or gave other ids than the reference."""
+    """A fast library gave other ids than the reference."""
 
 
 class Reference:
@@ -128,34 +129,39 @@ FAST_LIBRARIES: dict[str, Callable[[str], Encode]] = {"gigatoken": _gigatoken, "
 
 @functools.lru_cache(maxsize=4)
 def _fast_encoder(name: str, tokenizer: StoredTokenizer, tokens_folder: str) -> Encode | None:
-    """None if the library is not installed, refuses this tokenizer, or fails on awkward text."""
+    """None if the library is not installed, refuses this tokenizer, or is wrong on awkward text."""
     definition = storage.read_json(storage.join(tokens_folder, tokenizer.folder, "tokenizer.json"))
     # A library that knows no special tokens cannot find one inside a document.
     definition["added_tokens"] = [token for token in definition["added_tokens"] if not token["special"]]
     definition |= {"truncation": None, "padding": None, "post_processor": None}
     truth = reference(tokenizer, tokens_folder)
-    try:
-        unchecked = _guarded(FAST_LIBRARIES[name], json.dumps(definition))
-        probes = [*_AWKWARD_TEXTS, *(f"a {token} b{token}c" for token in truth.added_spellings[:2048])]
-        _compare(probes, _guarded(unchecked, probes), range(len(probes)), truth)
-    except Disagreement:
+    unchecked = _attempt(FAST_LIBRARIES[name], json.dumps(definition))
+    if unchecked is None:
         return None
 
-    def encode(texts: list[str]) -> Encoded:
-        encoded = _guarded(unchecked, texts)
-        _compare(texts, encoded, _sample(texts), truth)
+    def encode(texts: list[str], sample: Callable[[list[str]], Sequence[int]] = _sample) -> Encoded:
+        # Refusing a text, such as one with a byte that the vocabulary lacks, is no reason for distrust.
+        if (encoded := _attempt(unchecked, texts)) is None:
+            return truth(texts)
+        _compare(texts, encoded, sample(texts), truth)
         return encoded
 
+    spellings = [f"a {token} b{token}c" for token in truth.added_spellings[:2048]]
+    try:
+        for probes in filter(None, [*([text] for text in _AWKWARD_TEXTS), spellings]):
+            encode(probes, sample=lambda texts: range(len(texts)))
+    except Disagreement:
+        return None
     return encode
 
 
-def _guarded(call: Callable[[Input], Output], argument: Input) -> Output:
+def _attempt(call: Callable[[Input], Output], argument: Input) -> Output | None:
     try:
         return call(argument)
     except (KeyboardInterrupt, SystemExit):
         raise
-    except BaseException as error:  # A Rust panic is no Exception.
-        raise Disagreement from error
+    except BaseException:  # A Rust panic is no Exception.
+        return None
 
 
 def _sample(texts: list[str]) -> Sequence[int]:

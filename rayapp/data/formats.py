@@ -15,7 +15,7 @@ MAX_RECORD_CHARS = 32 << 20
 MAX_DOCUMENT_CHARS = 4 << 20
 
 TOO_LONG = f"this record is longer than the limit of {MAX_RECORD_CHARS:,} characters"
-_NOT_TEXT = "this is not UTF-8 text. Save the file as UTF-8, or leave it out with the source's 'exclude'"
+_NOT_TEXT = "this is not UTF-8 text, or holds a NUL. Save the file as UTF-8, or leave it out with 'exclude'"
 _UNDECODED = re.compile("[\ud800-\udfff]")
 
 
@@ -93,8 +93,10 @@ def json_lines(stream: IO[str], column: str) -> Records:
             # Files joined with `cat` carry their byte-order marks into the middle.
             yield _field(number, pydantic_core.from_json(line.lstrip("\ufeff"), cache_strings="keys"), column)
         except (ValueError, TypeError) as error:
-            cause = re.sub(r"line \d+ ", "", brief(error))
-            yield BadRecord(number, _NOT_TEXT if _binary_at(line) >= 0 else f"not valid JSON ({cause})")
+            cause = "not valid JSON ({})".format(re.sub(r"line \d+ ", "", brief(error)))
+            if line.strip() in ("[", "{"):
+                cause += ". For JSON that is spread over lines, set the source's 'format' to json"
+            yield BadRecord(number, _NOT_TEXT if _binary_at(line) >= 0 else cause)
 
 
 def json_values(stream: IO[str], column: str) -> Records:

@@ -39,7 +39,6 @@ class SpanReader:
 
     def __init__(self, span: Span, reading: Reading) -> None:
         self._span, self._reading = span, reading
-        self._first_byte = 0
         self.lines = 0
         """After reading a byte range, its number of lines, by which the next range's are offset."""
 
@@ -80,33 +79,31 @@ class SpanReader:
                 return _TEXT_PARSERS[self._reading.documents](text)
 
     def _whole_records(self, raw: IO[bytes], start: int, end: int) -> bytes:
-        self._first_byte = self._next_record(raw, start, give_up=end)
-        if self._first_byte >= end:
-            return b""
-        last_byte = self._next_record(raw, end, give_up=end + _SEARCH_BYTES)
-        raw.seek(self._first_byte)
-        content = raw.read(last_byte - self._first_byte)
-        self.lines = content.count(b"\n")
-        return content
+        first = self._next_record(raw, start, give_up=end)
+        last = end if first >= end else self._next_record(raw, end, give_up=end + _SEARCH_BYTES)
+        raw.seek(start)
+        content = raw.read(last - start)
+        self.lines = content.count(b"\n", 0, end - start)
+        # The end of the previous span's last record becomes blank lines, which keep the count right.
+        return b"\n" * content.count(b"\n", 0, first - start) + memoryview(content)[first - start :]
 
     def _next_record(self, raw: IO[bytes], offset: int, give_up: int) -> int:
-        """Where the next span takes over. Both neighbours compute it from the same offset."""
+        """The first start of a line from `offset` on; for paragraphs, of a blank line."""
         if offset == 0:
             return 0
         raw.seek(offset - 1)
         lines = io.BufferedReader(_Borrowed(raw))
         position = offset - 1 + len(lines.readline(give_up - offset + 1))
         if self._span.file.format == "text" and self._reading.documents == "paragraph":
-            while position < give_up and (line := lines.readline(give_up - position)):
+            while position < give_up and (line := lines.readline(_SEARCH_BYTES)).strip():
                 position += len(line)
-                if line.isspace():
-                    break
         return position
 
     def _file_line(self, line: int) -> int:
-        with storage.open_file(self._span.file.uri) as raw:
-            while block := raw.read(min(1 << 24, self._first_byte - raw.tell())):
-                line += block.count(b"\n")
+        if self._span.file.format != "parquet":
+            with storage.open_file(self._span.file.uri) as raw:
+                while block := raw.read(min(1 << 24, self._span.start - raw.tell())):
+                    line += block.count(b"\n")
         return line
 
 

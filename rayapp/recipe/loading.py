@@ -132,7 +132,11 @@ def _assign(content: dict[str, Any], key: str, value: Any) -> None:
 
 def _describe(problem: ErrorDetails) -> str:
     # pydantic also names the member of a union that it tried, such as "function-before[…]".
-    key = ".".join(str(part) for part in problem["loc"] if not re.search(r"\[|^constrained-", str(part)))
+    key = ".".join(
+        str(part)
+        for part in problem["loc"]
+        if not re.search(r"\[|^constrained-|^TrainedTokenizer$", str(part))
+    )
     if problem["type"] == "missing":
         return f"{key} is required."
     if problem["type"] == "value_error":

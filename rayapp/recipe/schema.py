@@ -23,6 +23,7 @@ from pydantic import (
 
 DEFAULT_STEPS = 1000
 DEFAULT_VOCAB_SIZE = 4096
+MIN_VOCAB_SIZE = 257  # Every byte, and the end of a text.
 
 Format = Literal["text", "jsonl", "json", "csv", "tsv", "parquet"]
 Share = Annotated[float, Field(ge=0, le=1)]
@@ -69,7 +70,7 @@ class Section(BaseModel):
 
 
 class TokenizerTraining(Section):
-    vocab_size: Annotated[int, Field(ge=257, le=1_000_000)] = DEFAULT_VOCAB_SIZE
+    vocab_size: Annotated[int, Field(ge=MIN_VOCAB_SIZE, le=1_000_000)] = DEFAULT_VOCAB_SIZE
 
 
 class TrainedTokenizer(Section):
@@ -258,5 +259,8 @@ class Recipe(Section):
         if self.model.pretrained:
             gentle = {"optimizer": "adamw", "learning_rate": 5e-5}
             train |= {key: value for key, value in gentle.items() if key not in self.train.model_fields_set}
-        tokenizer = self.tokenizer or self.model.pretrained or TrainedTokenizer(train=TokenizerTraining())
+        room = (self.model.architecture or {}).get("vocab_size")
+        fitting = room if room in range(MIN_VOCAB_SIZE, DEFAULT_VOCAB_SIZE) else DEFAULT_VOCAB_SIZE
+        trained = TrainedTokenizer(train=TokenizerTraining(vocab_size=fitting))
+        tokenizer = self.tokenizer or self.model.pretrained or trained
         return self.model_copy(update={"tokenizer": tokenizer, "train": self.train.model_copy(update=train)})

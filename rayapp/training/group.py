@@ -1,5 +1,6 @@
 """The workers of a run, and the little that they say to each other outside DDP."""
 
+import gc
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -65,5 +66,8 @@ def join(
         backend, store=store or dist.TCPStore(first_host, port, size), rank=rank, world_size=size
     )
     yield Group(rank, size, device)
+    # DDP must be freed first. As the group's last owner it would hold the GIL while it waits for
+    # gloo's threads, which need the GIL to end.
+    gc.collect()
     # Not after a failure: NCCL would wait for the other workers' pending operations.
     dist.destroy_process_group()

@@ -1,7 +1,7 @@
 """One worker's part in a step or an evaluation, giving the same result on any number of workers."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
 
@@ -48,10 +48,13 @@ class Learner:
         optimizer = {f"optimizer.{name}": tensor for name, tensor in self._optimizer.state().items()}
         return dict(unique.values()) | optimizer
 
-    def step(self, step: int, batch: Batch, learning_rate: float, flags: list[bool]) -> StepTotals:
+    def step(
+        self, step: int, batch: Batch, learning_rate: float, flags: Callable[[], list[bool]]
+    ) -> StepTotals:
+        """`flags` is asked as late as possible, and its answer rides on the step's all-reduce."""
         own_loss = self._accumulate_gradients(step, batch)
         # The hash travels in halves, which float64 adds exactly.
-        own = [own_loss, batch.loss_terms, batch.tokens, *divmod(batch.row_hash_sum(), 1 << 32), *flags]
+        own = [own_loss, batch.loss_terms, batch.tokens, *divmod(batch.row_hash_sum(), 1 << 32), *flags()]
         loss_sum, terms, tokens, hash_high, hash_low, *raised = self.group.sum(own)
         terms = max(terms, 1)
         # DDP averaged the workers' sums; the mean over the step's terms is what is wanted.

@@ -1,5 +1,6 @@
 """The one training loop."""
 
+import math
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -39,15 +40,19 @@ def train(
     """Returns the saved position at which it ended, and that step's validation losses if they were taken."""
     losses = None
     saved_at = time.monotonic()
+
+    def wishes() -> list[bool]:
+        """Clocks and signals differ between workers, so they decide together, within a step."""
+        minutes = (time.monotonic() - saved_at) / 60
+        return [reporter.stop_requested(), minutes >= (settings.checkpoint_minutes or math.inf)]
+
     for step in range(position.step + 1, steps + 1):
         began = time.monotonic()
         batch = next(batches)
         waited = time.monotonic() - began
 
-        # Clocks and signals differ between workers, so they decide together, within the step.
-        overdue = bool(settings.checkpoint_minutes and began - saved_at >= 60 * settings.checkpoint_minutes)
         rate = learning_rate(settings, step, steps)
-        totals = learner.step(step, batch, rate, flags=[reporter.stop_requested(), overdue])
+        totals = learner.step(step, batch, rate, wishes)
         stop, overdue = totals.flags
         speed = totals.tokens / (time.monotonic() - began)
         position = Position(step, position.tokens + totals.tokens)

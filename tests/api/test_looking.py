@@ -68,10 +68,10 @@ def test_a_large_model_is_planned_without_being_made(recipe):
 def test_greedy_generation_is_that_of_transformers(unbroken):
     model = AutoModelForCausalLM.from_pretrained(f"{unbroken.folder}/model")
     tokenizer = AutoTokenizer.from_pretrained(f"{unbroken.folder}/model")
-    ids = model.generate(torch.tensor([tokenizer.encode("the cat")]), max_new_tokens=9, do_sample=False)
-    text = rayapp.generate(unbroken.folder, "the cat", max_new_tokens=9, temperature=0)
+    ids = model.generate(torch.tensor([tokenizer.encode("the na")]), max_new_tokens=9, do_sample=False)
+    text = rayapp.generate(unbroken.folder, "the na", max_new_tokens=9, temperature=0)
     assert text
-    assert "the cat" + text == tokenizer.decode(ids[0], skip_special_tokens=True)
+    assert "the na" + text == tokenizer.decode(ids[0], skip_special_tokens=True)
 
 
 def test_sampling_follows_its_seed(unbroken):

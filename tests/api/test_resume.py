@@ -85,6 +85,13 @@ def test_a_kill_between_the_last_checkpoint_and_the_export(recipe, unbroken):
     assert (weights(run), curve(run)) == (weights(unbroken.folder), curve(unbroken.folder))
 
 
+def test_a_finished_run_stays_finished_without_its_checkpoints_and_input(recipe, tmp_path):
+    result = rayapp.train(recipe, local=True)
+    shutil.rmtree(f"{result.folder}/checkpoints")
+    (tmp_path / "a.jsonl").unlink()
+    assert rayapp.train(recipe, local=True) == result
+
+
 @pytest.mark.parametrize(
     "override",
     [

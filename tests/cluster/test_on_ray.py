@@ -68,6 +68,8 @@ def head():
         )
         options += f" --dashboard-agent-listen-port={free_port()} --ray-client-server-port={free_port()}"
         variables = {"HOME": home, "PYTHONUNBUFFERED": "1"}
+        generate = ["ray", "get-auth-token", "--generate"]
+        subprocess.run(generate, env=environment(**variables), check=True, capture_output=True)
         with started("ray", "start", "--head", "--block", *options.split(), **variables) as process:
             wait_for(lambda: "Ray runtime started" in process.output() or process.poll() is not None)
             assert process.poll() is None, process.output()

@@ -92,7 +92,9 @@ def test_a_faulty_library_is_caught_and_its_work_redone(tokenize, monkeypatch, u
         return encode
 
     monkeypatch.setattr(encoders, "FAST_LIBRARIES", {"faulty": faulty})
-    assert tokenize(folder) == (reference_ids(folder, AWKWARD), "reference")
+    documents, backend = tokenize(folder)
+    assert documents == reference_ids(folder, AWKWARD)
+    assert (backend == "reference") == (fault != "crash")  # A library that fails aloud loses only that batch.
     assert not list((tmp_path / "runs/tokens").glob(".*"))
 
 
