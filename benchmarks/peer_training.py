@@ -28,6 +28,7 @@ def run_trainer(recipe_path: Path, *overrides: str) -> Measured:
         "rows": str(rows),
         "architecture": {**(recipe.model.architecture or {}), "vocab_size": corpus.tokenizer.vocab_size},
         "steps": reader.order.steps,
+        "activation_checkpointing": recipe.train.activation_checkpointing,
         "batch_size": recipe.train.batch_size,
         "learning_rate": recipe.train.learning_rate,
     }

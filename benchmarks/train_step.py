@@ -35,6 +35,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=14)
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("overrides", nargs="*", help="for both sides: train.activation_checkpointing=true")
     options = parser.parse_args()
     speeds, peer_speeds, peaks, peer_peaks, waits = [], [], [], [], []
     worker = WorkerPeak(daemon=True)
@@ -48,11 +49,11 @@ def main() -> None:
             train={"steps": options.steps, "batch_size": ROWS, "optimizer": "adamw", "precision": "float32"},
         )
         for repeat in range(options.repeats):
-            peer = run_trainer(recipe).answer
+            peer = run_trainer(recipe, *options.overrides).answer
             peer_speeds.append(ROWS * LENGTH / statistics.fmean(peer["step_seconds"][WARM_UP_STEPS:]))
             peer_peaks.append(peer["peak_bytes"] / 1e6)
             worker.bytes = 0
-            run("rayapp", "train", recipe, f"name=run{repeat}")
+            run("rayapp", "train", recipe, f"name=run{repeat}", *options.overrides)
             steps = read_metrics(Path(folder, "runs", f"run{repeat}"))
             seconds = [ROWS * LENGTH / step["tokens_per_second"] for step in steps]
             speeds.append(ROWS * LENGTH / statistics.fmean(seconds[WARM_UP_STEPS:]))

@@ -10,7 +10,7 @@ data:
     docs: {path: "demo:docs", weight: 1}
     code: {path: "demo:code", weight: 2}
 train:
-  steps: 600
+  steps: 500
   batch_size: 16
   optimizer: muon
   learning_rate: 6e-3

@@ -38,6 +38,7 @@ with tempfile.TemporaryDirectory() as output:
         lr_scheduler_type="cosine_with_min_lr",
         lr_scheduler_kwargs={"min_lr_rate": 0.1},
         warmup_steps=min(100, settings["steps"] // 10),
+        gradient_checkpointing=settings["activation_checkpointing"],
         weight_decay=0.1,
         adam_beta2=0.95,
         optim="adamw_torch_fused",

@@ -1,6 +1,5 @@
 """A connection to Ray: the job's cluster, the one in RAY_ADDRESS, or else an embedded one."""
 
-import math
 import os
 import sys
 import tempfile
@@ -51,7 +50,10 @@ class RayCluster(ExitStack):
         self._connect()
         import ray
 
-        return place(self._settings, [node["Resources"] for node in ray.nodes() if node["Alive"]], _ceiling())
+        from rayapp.cluster.autoscaler import growth_limits
+
+        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+        return place(self._settings, nodes, None if self._embedded else growth_limits())
 
     def _connect(self) -> None:
         if self._connected:
@@ -112,16 +114,3 @@ def _embedded_cpus(settings: Settings) -> int:
     if workers > max(most, NvidiaGPUAcceleratorManager.get_current_node_num_accelerators()):
         raise too_many(workers, "CPU", f"this machine's {cores} cores hold {most} at most")
     return max(cores, workers)
-
-
-def _ceiling() -> dict[str, float] | None:
-    """Ray has no public call for an autoscaler's limits; these are what Ray Train and `ray status` read."""
-    from ray._private.ray_constants import DEBUG_AUTOSCALING_STATUS
-    from ray._private.state import state
-    from ray.experimental.internal_kv import _internal_kv_get
-
-    if limits := state.get_max_resources_from_cluster_config():
-        return limits
-    status = _internal_kv_get(DEBUG_AUTOSCALING_STATUS)
-    # The older autoscaler says that it is there, but not how far it may go.
-    return {"CPU": math.inf} if status and b"autoscaler_report" in status else None

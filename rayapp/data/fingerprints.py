@@ -47,6 +47,6 @@ def _cache_key(file: InputFile) -> str:
 def _hash(file: InputFile) -> str:
     try:
         with storage.open_file(file.uri) as stream:
-            return hashlib.file_digest(stream, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
+            return hashlib.file_digest(stream, xxhash.xxh3_128).hexdigest()  # type: ignore[call-overload]
     except OSError as error:
         raise UserError(f"Cannot read {file.name}: {brief(error)}.") from None

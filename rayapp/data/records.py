@@ -111,7 +111,10 @@ class _Borrowed(io.RawIOBase):
     """Gives any fsspec file a bounded `readline`, and leaves it open."""
 
     def __init__(self, file: Any) -> None:
-        self.readinto = file.readinto
+        self._file = file
+
+    def readinto(self, buffer: Any) -> int:
+        return self._file.readinto(buffer)
 
     def readable(self) -> bool:
         return True

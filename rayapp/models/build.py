@@ -56,7 +56,7 @@ def build(config: Any, model: Model, seed: int) -> Any:
 def checkpoint_activations(model: Any) -> None:
     if not model.supports_gradient_checkpointing:
         raise UserError(f"train.activation_checkpointing: {type(model).__name__} does not support it.")
-    model.gradient_checkpointing_enable({"use_reentrant": False})
+    model.activation_checkpointing_enable()
 
 
 def blocks(model: Any) -> list[torch.nn.Module]:

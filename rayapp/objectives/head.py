@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_CHUNK_POSITIONS = {"cpu": 512, "cuda": 4096}
+_CHUNK_POSITIONS = {"cpu": 256, "cuda": 4096}
 
 
 @dataclass(frozen=True)

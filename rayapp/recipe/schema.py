@@ -259,7 +259,7 @@ class Recipe(Section):
         if self.model.pretrained:
             gentle = {"optimizer": "adamw", "learning_rate": 5e-5}
             train |= {key: value for key, value in gentle.items() if key not in self.train.model_fields_set}
-        room = (self.model.architecture or {}).get("vocab_size")
+        room = (self.model.architecture or {}).get("vocab_size", DEFAULT_VOCAB_SIZE)
         fitting = room if room in range(MIN_VOCAB_SIZE, DEFAULT_VOCAB_SIZE) else DEFAULT_VOCAB_SIZE
         trained = TrainedTokenizer(train=TokenizerTraining(vocab_size=fitting))
         tokenizer = self.tokenizer or self.model.pretrained or trained

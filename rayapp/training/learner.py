@@ -42,7 +42,7 @@ class Learner:
 
     def state(self) -> dict[str, torch.Tensor]:
         """The live tensors that a checkpoint saves and loads. Tied weights appear once."""
-        unique = {}
+        unique: dict[int, tuple[str, torch.Tensor]] = {}
         for name, tensor in self._objective.state_dict(keep_vars=True).items():
             unique.setdefault(id(tensor), (f"weights.{name}", tensor.detach()))
         optimizer = {f"optimizer.{name}": tensor for name, tensor in self._optimizer.state().items()}

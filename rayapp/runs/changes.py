@@ -1,0 +1,102 @@
+"""Whether a recipe may continue a run: only if it would have taken the same steps so far."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from rayapp.data.blend import whole_number_phases
+from rayapp.data.order import Order, weight_phases
+from rayapp.errors import UserError
+from rayapp.recipe import Recipe
+from rayapp.recipe.schedule import learning_rate
+from rayapp.runs.folder import Frozen
+
+_FREE = (
+    "name",
+    "storage",
+    "cluster",
+    "sweep",
+    "model.trust_remote_code",
+    "data.on_bad_record",
+    "train.micro_batch_size",
+    "train.compile",
+    "train.activation_checkpointing",
+    "train.checkpoint_every",
+    "train.checkpoint_minutes",
+    "train.eval_every",
+    "train.eval_rows",
+)
+_SCHEDULE = (
+    "train.steps",
+    "train.epochs",
+    "train.schedule",
+    "train.warmup_steps",
+    "train.decay_fraction",
+    "train.final_learning_rate_fraction",
+)
+
+Change = tuple[str, Any, Any]
+
+
+def changes(old: Recipe, new: Recipe) -> list[Change]:
+    """Key, old value and new value, of the keys that bear on what is learnt."""
+    return [change for change in _differences("", old.model_dump(), new.model_dump()) if not _under(change, _FREE)]
+
+
+def require_same_past(frozen: Frozen, new: Recipe, taken: int) -> None:
+    old = frozen.recipe
+    changed = changes(old, new)
+    for change in changed:
+        if not _under(change, (*_SCHEDULE, "data.sources")):
+            raise _refusal(change, new, taken)
+    for name in old.data.sources.keys() & new.data.sources.keys():
+        if not old.data.sources[name].reads_like(new.data.sources[name]):
+            own = (change for change in changed if _under(change, (f"data.sources.{name}",)))
+            raise _refusal(next(change for change in own if not change[0].endswith(".weight")), new, taken)
+    if _past_blend(old, taken) != _past_blend(new, taken):
+        raise _refusal(next(change for change in changed if _under(change, ("data.sources",))), new, taken)
+    if not _same_past_schedule(frozen, new, taken):
+        raise _refusal(next(change for change in changed if _under(change, _SCHEDULE)), new, taken)
+
+
+def model_change(old: Recipe, new: Recipe) -> Change | None:
+    return next((change for change in changes(old, new) if _under(change, ("model", "tokenizer"))), None)
+
+
+def _past_blend(recipe: Recipe, taken: int) -> object:
+    if not recipe.data.weighted:
+        return sorted(recipe.data.sources)
+    past = {start: weights for start, weights in weight_phases(recipe.data).items() if start < taken}
+    return whole_number_phases(past)
+
+
+def _same_past_schedule(frozen: Frozen, new: Recipe, taken: int) -> bool:
+    old = frozen.recipe
+    before, after = (Order(old.model_copy(update={"train": one.train}), frozen.corpus) for one in (old, new))
+    rows = taken * before.batch_size
+    # The curves are smooth between a few corners, so a thousand points tell them apart.
+    steps = {*range(1, taken, taken // 1000 + 1), taken}
+    return min(rows, before.total_rows) == min(rows, after.total_rows) and all(
+        learning_rate(old.train, step, before.steps) == learning_rate(new.train, step, after.steps) for step in steps
+    )
+
+
+def _differences(prefix: str, old: dict[str, Any], new: dict[str, Any]) -> Iterator[Change]:
+    for key in {**old, **new}:
+        before, after = old.get(key), new.get(key)
+        if isinstance(before, dict) and isinstance(after, dict) and key != "weight":
+            yield from _differences(f"{prefix}{key}.", before, after)
+        elif before != after:
+            yield f"{prefix}{key}", before, after
+
+
+def _under(change: Change, sections: tuple[str, ...]) -> bool:
+    return any(f"{change[0]}.".startswith(f"{section}.") for section in sections)
+
+
+def _refusal(change: Change, recipe: Recipe, taken: int) -> UserError:
+    key, before, after = change
+    return UserError(
+        f"Changing {key} from {before!r:.80} to {after!r:.80} would alter the {taken:,} steps that the run "
+        f"{recipe.name!r} has taken. Choose another name to start afresh, and add "
+        f"train.init_from={recipe.name}@{taken} to branch from there."
+    )

@@ -1,0 +1,120 @@
+"""Where each part of a run lives. See docs/storage.md."""
+
+import os
+import re
+import uuid
+from dataclasses import asdict, dataclass
+from typing import NamedTuple
+
+from rayapp import storage
+from rayapp.data.corpus import Corpus
+from rayapp.errors import UserError
+from rayapp.recipe import Recipe, dump_recipe
+
+FORMAT = 1
+CHECKPOINT_MARKER = "checkpoint.json"
+
+
+class Checkpoint(NamedTuple):
+    step: int
+    uri: str
+
+
+class Frozen(NamedTuple):
+    """What a run's steps were taken with."""
+
+    recipe: Recipe
+    corpus: Corpus
+
+
+@dataclass(frozen=True)
+class RunResult:
+    """A finished run. Validation losses are in nats per token."""
+
+    folder: str
+    steps: int
+    tokens: int
+    validation_loss: float | None
+    """The plain mean over sources; None if nothing was held out."""
+    validation_loss_by_source: dict[str, float]
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    uri: str
+
+    @classmethod
+    def of(cls, recipe: Recipe) -> "RunFolder":
+        return cls(storage.join(storage.lasting(recipe.storage), recipe.name))
+
+    @property
+    def storage_root(self) -> str:
+        return self.uri.rpartition("/")[0]
+
+    @property
+    def tokens_folder(self) -> str:
+        return storage.join(self.storage_root, "tokens")
+
+    def path(self, *names: str) -> str:
+        return storage.join(self.uri, *names)
+
+    def freeze(self, recipe: Recipe, corpus: Corpus) -> None:
+        storage.remove(self.path("summary.json"))
+        state = {"format": FORMAT, "recipe": recipe.model_dump(), "corpus": asdict(corpus)}
+        storage.write_json(self.path("run.json"), state)
+        storage.write_bytes(self.path("recipe.yaml"), dump_recipe(recipe).encode())
+
+    def frozen(self) -> Frozen:
+        state = storage.read_json(self.path("run.json"), newest_format=FORMAT)
+        return Frozen(Recipe.model_validate(state["recipe"]), Corpus.from_json(state["corpus"]))
+
+    def new_checkpoint(self, step: int) -> str:
+        """Unique, so that what a killed attempt left behind is never mixed in."""
+        return self.path("checkpoints", f"step-{step:08d}-{uuid.uuid4().hex[:8]}")
+
+    def checkpoint(self, step: int | None = None) -> Checkpoint | None:
+        """The newest complete one, or the one of a given step."""
+        names = storage.list_names(self.path("checkpoints"))
+        matches = filter(None, (re.fullmatch(r"step-(\d+)-\w+", name) for name in names))
+        found = [Checkpoint(int(match[1]), self.path("checkpoints", match[0])) for match in matches]
+        for checkpoint in sorted(found, reverse=True):
+            if step in (None, checkpoint.step) and storage.exists(storage.join(checkpoint.uri, CHECKPOINT_MARKER)):
+                return checkpoint
+        return None
+
+    def finish(self, result: RunResult) -> None:
+        summary = {key: value for key, value in asdict(result).items() if key != "folder"}
+        storage.write_json(self.path("summary.json"), {"format": FORMAT, **summary}, indent=2)
+
+    def result(self) -> RunResult | None:
+        if not storage.exists(self.path("summary.json")):
+            return None
+        summary = storage.read_json(self.path("summary.json"), newest_format=FORMAT)
+        del summary["format"]
+        return RunResult(self.uri, **summary)
+
+
+def find_branch_point(init_from: str, storage_root: str) -> tuple[RunFolder, Checkpoint]:
+    """RUN@STEP, where RUN is a name in the same storage, or a run's folder."""
+    name, _, step = init_from.rpartition("@")
+    run = RunFolder(storage.lasting(name).rstrip("/") if "/" in name else storage.join(storage_root, name))
+    if checkpoint := run.checkpoint(int(step)):
+        return run, checkpoint
+    newest = run.checkpoint()
+    found = f"Its newest is of step {newest.step}" if newest else "It has none at all"
+    raise UserError(f"train.init_from: {run.uri} has no checkpoint of step {step}. {found}.")
+
+
+def locate_model(name: str) -> str:
+    """A run's exported model, a model's folder, or else a hub name, unchanged."""
+    for folder in dict.fromkeys([storage.absolute(name), storage.lasting(name)]):
+        if storage.exists(storage.join(folder, "run.json")):
+            if RunFolder(folder).result() is None:
+                raise UserError(f"The run {name} has not finished, so it has no model yet. Resume it first.")
+            return storage.join(folder, "model")
+        if storage.exists(folder):
+            return folder
+    looks_like_hub_name = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name) and not os.path.isdir(os.path.dirname(name))
+    if not looks_like_hub_name:
+        raise UserError(f"There is no folder {name}.")
+    return name
