@@ -27,7 +27,13 @@ def attempt(assignment: Assignment, worker: Worker, reader: BatchReader, batches
     with join(
         worker.rank, worker.workers, torch.device(worker.device()), worker.host, worker.from_first
     ) as group:
-        return _train_in(group, assignment, worker, reader, batches)
+        try:
+            return _train_in(group, assignment, worker, reader, batches)
+        except torch.OutOfMemoryError:
+            raise UserError(
+                f"Worker {worker.rank} ran out of memory on {group.device}. Lower train.micro_batch_size, "
+                "which changes no batch, or set train.activation_checkpointing=true."
+            ) from None
 
 
 def _train_in(
@@ -48,16 +54,10 @@ def _train_in(
         reporter.flush()
         checkpoints.save(group.from_first(run.new_checkpoint(reached.step)), learner.state(), reached, group)
 
-    try:
-        with closing(reporter):
-            position, losses = loop.train(
-                learner, batches, validation, reporter, save, recipe.train, position, steps
-            )
-    except torch.OutOfMemoryError:
-        raise UserError(
-            f"Out of memory with {description}. Lower train.micro_batch_size, which changes no batch, "
-            "or set train.activation_checkpointing=true."
-        ) from None
+    with closing(reporter):
+        position, losses = loop.train(
+            learner, batches, validation, reporter, save, recipe.train, position, steps
+        )
     if position.step == steps:
         if losses is None:  # An earlier attempt took the last step.
             losses = learner.evaluate(validation)

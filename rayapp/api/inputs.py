@@ -8,9 +8,10 @@ from rayapp import storage
 from rayapp.cluster import Cluster, connect
 from rayapp.data.corpus import Corpus, SourceShards
 from rayapp.data.files import find_sources
+from rayapp.data.leaks import refuse_leaks
 from rayapp.data.preparation import Preparation, cut_sources
 from rayapp.data.shards import shard_name
-from rayapp.data.tokenizer import store_trained
+from rayapp.data.tokenizer import StoredTokenizer, store_trained
 from rayapp.data.tokenizing import write_shard
 from rayapp.errors import UserError, brief
 from rayapp.models.preflight import preflight
@@ -52,13 +53,12 @@ class Start:
         return cls(run)
 
 
-def with_located_models(recipe: Recipe) -> Recipe:
-    """Folders as absolute paths, for processes that do not share this one's working folder."""
-    model = recipe.model
-    if model.pretrained:
-        model = model.model_copy(update={"pretrained": locate_model(model.pretrained)})
-    tokenizer = locate_model(recipe.tokenizer) if isinstance(recipe.tokenizer, str) else recipe.tokenizer
-    return recipe.model_copy(update={"model": model, "tokenizer": tokenizer})
+def with_located_model(recipe: Recipe) -> Recipe:
+    """A model's folder as an absolute path, for processes that do not share this one's working folder."""
+    if not recipe.model.pretrained:
+        return recipe
+    model = recipe.model.model_copy(update={"pretrained": locate_model(recipe.model.pretrained)})
+    return recipe.model_copy(update={"model": model})
 
 
 class Inputs:
@@ -76,12 +76,19 @@ class Inputs:
             recipe.data, [name for name in recipe.data.sources if name not in self._present], run.storage_root
         )
 
-        tokenizer = frozen.corpus.tokenizer if frozen else None
-        if not (tokenizer and storage.exists(storage.join(run.tokens_folder, tokenizer.folder))):
-            tokenizer = preflight(with_located_models(recipe), run.tokens_folder)
+        refuse_leaks(recipe.data, files, self._present)
+
+        tokenizer = _inherited_tokenizer(frozen, start) if frozen else None
+        if tokenizer is None:
+            name = locate_model(recipe.tokenizer) if isinstance(recipe.tokenizer, str) else recipe.tokenizer
+            tokenizer = preflight(
+                with_located_model(recipe).model_copy(update={"tokenizer": name}), run.tokens_folder
+            )
         pieces = cut_sources(recipe.data, files, run.tokens_folder)
         if tokenizer is None:
             assert isinstance(recipe.tokenizer, TrainedTokenizer)
+            if self._present:  # Their text, which it was trained on, is not being read.
+                raise _lost("tokenizer", run)
             samples = [listed for (_, part), listed in pieces.items() if part == "train"]
             tokenizer = store_trained(samples, recipe.tokenizer.train.vocab_size, run.tokens_folder)
         if frozen and tokenizer.fingerprint != frozen.corpus.tokenizer.fingerprint:
@@ -131,6 +138,18 @@ def storage_faults_explained() -> Iterator[None]:
         raise UserError(f"Cannot use the storage: {brief(error)}.") from error
 
 
+def _inherited_tokenizer(frozen: Frozen, start: Start) -> StoredTokenizer | None:
+    """None if it has been deleted. A branch in another storage gets a copy."""
+    tokenizer = frozen.corpus.tokenizer
+    ours, theirs = (
+        storage.join(run.tokens_folder, tokenizer.folder) for run in (start.run, start.owner or start.run)
+    )
+    if not storage.exists(ours) and storage.exists(theirs):
+        with storage.local_folder(theirs) as folder:
+            storage.upload_folder(folder, ours)
+    return tokenizer if storage.exists(ours) else None
+
+
 def _unchanged_sources(frozen: Frozen, recipe: Recipe) -> dict[str, SourceShards]:
     before = frozen.recipe.data.sources
     return {
@@ -150,6 +169,6 @@ def _all_in(source: SourceShards, names: set[str]) -> bool:
 
 def _lost(what: str, run: RunFolder) -> UserError:
     return UserError(
-        f"{run.tokens_folder} no longer holds the {what} that this run began with, and the input has changed "
-        "since. Restore one or the other, or choose another name to start afresh."
+        f"{run.tokens_folder} no longer holds the {what} that this run began with, which cannot be rebuilt "
+        "from the input as it is now. Restore them, or choose another name to start afresh."
     )

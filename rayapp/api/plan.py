@@ -3,7 +3,7 @@
 import sys
 from dataclasses import dataclass
 
-from rayapp.api.inputs import Start, preview_corpus, storage_faults_explained, with_located_models
+from rayapp.api.inputs import Start, preview_corpus, storage_faults_explained, with_located_model
 from rayapp.data.order import Order
 from rayapp.imports import quick_imports
 from rayapp.recipe import Overrides, RecipeLike, load_recipe
@@ -64,6 +64,7 @@ def plan(recipe: RecipeLike, overrides: Overrides = (), *, local: bool = False) 
         from rayapp.models import build
         from rayapp.models.config import fitted_config
         from rayapp.models.footprint import Footprint
+        from rayapp.objectives.head import CHUNK_POSITIONS
         from rayapp.training.hardware import compute_dtype, memory_bytes
     settings, precision = checked.cluster, checked.train.precision
     gpus = 0 if settings.accelerator == "cpu" else torch.cuda.device_count()
@@ -74,9 +75,11 @@ def plan(recipe: RecipeLike, overrides: Overrides = (), *, local: bool = False) 
     else:
         memory, bfloat16 = memory_bytes(device, 1), compute_dtype(precision, device) == torch.bfloat16
     build.silence_transformers()
-    located = with_located_models(checked)
+    located = with_located_model(checked)
     model = build.create(fitted_config(located, corpus.tokenizer), located.model, "meta")
-    footprint = Footprint.of(model, checked, bfloat16)
+    footprint = Footprint.of(model, checked, bfloat16).with_logits(
+        model.config.get_text_config().vocab_size, CHUNK_POSITIONS[device.type]
+    )
     micro_rows = footprint.micro_batch_rows(checked, workers, device.type, memory)
     return Plan(
         sources=sources,

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from rayapp import storage
-from rayapp.api.inputs import Inputs, Start, storage_faults_explained, with_located_models
+from rayapp.api.inputs import Inputs, Start, storage_faults_explained, with_located_model
 from rayapp.api.worker import Assignment, work
 from rayapp.cluster import connect
 from rayapp.data.order import Order
@@ -39,6 +39,7 @@ def train(recipe: RecipeLike, overrides: Overrides = (), *, local: bool = False)
                 return result
             if not start.checkpoint:
                 raise UserError(f"{run.uri} cannot be extended: its last checkpoint has been deleted.")
+        located = with_located_model(checked)
         inputs = Inputs(checked, start, progress)
         why_there = " (outside the job's temporary folder)" if storage.in_ray_job() else ""
         progress.note(f"Run folder: {run.uri}{why_there}")
@@ -54,9 +55,7 @@ def train(recipe: RecipeLike, overrides: Overrides = (), *, local: bool = False)
                     )
                 inherit_metrics(start.owner, run, start.taken)
             run.freeze(checked, corpus)
-            assignment = Assignment(
-                with_located_models(checked), corpus, run, start.checkpoint, start.owner != run
-            )
+            assignment = Assignment(located, corpus, run, start.checkpoint, start.owner != run)
             with _stop_on_signals(progress) as stop:
                 reached = cluster.fit(functools.partial(work, assignment), progress.show, stop)
         if result := run.result():

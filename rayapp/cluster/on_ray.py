@@ -28,6 +28,7 @@ class RayCluster(ExitStack):
         super().__init__()
         self._settings, self._log_folder = settings, log_folder
         self._connected = self._embedded = False
+        self._placement: Placement | None = None
 
     def map(self, function: Callable[[Item], Result], items: Sequence[Item]) -> Iterator[Result]:
         self._connect()
@@ -36,12 +37,12 @@ class RayCluster(ExitStack):
         return map_items(function, items)
 
     def check_capacity(self) -> None:
-        self._place()
+        self._placement = self._placement or self._place()
 
     def fit(
         self, function: Callable[[Worker], Result], on_event: Callable[[Any], None], stop: threading.Event
     ) -> Result:
-        placement = self._place()
+        placement = self._placement or self._place()
         with quick_imports():
             from rayapp.cluster.trainer import fit
         return fit(function, placement, self._log_folder, self._embedded, on_event, stop)
@@ -53,7 +54,12 @@ class RayCluster(ExitStack):
         from rayapp.cluster.autoscaler import growth_limits
 
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-        return place(self._settings, nodes, None if self._embedded else growth_limits())
+        if self._embedded:
+            return place(self._settings, nodes, None)
+        free_cpus = [
+            int(node.get("CPU", 0)) for node in ray._private.state.available_resources_per_node().values()
+        ]
+        return place(self._settings, nodes, growth_limits(), free_cpus)
 
     def _connect(self) -> None:
         if self._connected:

@@ -19,8 +19,10 @@ class Placement:
     """Of each worker."""
 
 
-def place(settings: Settings, nodes: Sequence[Resources], ceiling: Resources | None) -> Placement:
-    """`ceiling` is what an autoscaler could grow the cluster to, or None if the cluster is fixed."""
+def place(
+    settings: Settings, nodes: Sequence[Resources], ceiling: Resources | None, free_cpus: Sequence[int] = ()
+) -> Placement:
+    """`ceiling` is what an autoscaler could grow the cluster to, empty if it does not say, None if there is none."""
 
     def per_node(kind: str) -> list[int]:
         return [int(node[kind]) for node in nodes if node.get(kind, 0) >= 1]
@@ -35,10 +37,12 @@ def place(settings: Settings, nodes: Sequence[Resources], ceiling: Resources | N
     # On CPUs, one process with all of a node's cores beats several that must exchange gradients.
     automatic = sum(present) if kind == "GPU" else len(present)
     workers = max(1, automatic) if settings.workers == "auto" else settings.workers
-    if workers > most(kind):
+    if workers > most(kind) and ceiling != {}:
         raise too_many(workers, kind, f"the cluster {'can grow to' if ceiling else 'has'} {most(kind):.0f}")
     if kind == "GPU":
         return Placement(workers, {"GPU": 1})
+    if sum(free_cpus) >= workers:  # Share a busy cluster, rather than wait for whole nodes.
+        present = list(free_cpus)
     fitting = (
         cpus for cpus in range(max(present, default=1), 0, -1) if sum(n // cpus for n in present) >= workers
     )

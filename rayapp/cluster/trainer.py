@@ -1,5 +1,6 @@
 """A function on every worker of a Ray Train group."""
 
+import math
 import os
 import threading
 import time
@@ -24,6 +25,7 @@ from rayapp.cluster.prefetch import Prefetcher, chunks
 from rayapp.errors import UserError
 
 _POLL_SECONDS = 0.5
+_PATIENCE_SECONDS = 60
 # Beyond this, the one coordinator that every Ray Data pipeline registers with is the bottleneck.
 _MAX_RAY_DATA_WORKERS = 64
 
@@ -76,21 +78,34 @@ def fit(
     # In the main thread, Ray Train would answer Ctrl-C by killing the workers before they save.
     fitting = _in_background(trainer.fit)
     mistake = None
+    heard_at = time.monotonic()
     try:
         finished = False
         while not finished:
             finished = bool(wait([fitting], _POLL_SECONDS).done)
             for event in ray.get(mailbox.collect.remote(stop.is_set())):
+                heard_at = math.inf
                 if isinstance(event, Exception):
                     mistake = mistake or event
                 else:
                     on_event(event)
+            if time.monotonic() - heard_at > _PATIENCE_SECONDS:
+                heard_at = time.monotonic()
+                on_event(_waiting_for(placement))
     except KeyboardInterrupt:
         mailbox.collect.remote(True)  # For a cluster whose connection outlives this call.
         raise
     if mistake:
         raise mistake
     return fitting.result().return_value
+
+
+def _waiting_for(placement: Placement) -> str:
+    if all(group["state"] != "PENDING" for group in ray.util.placement_group_table().values()):
+        return "The workers are starting and loading the model."
+    ((kind, each),) = placement.resources.items()
+    free = ray.available_resources().get(kind, 0)
+    return f"Waiting for {placement.workers} workers with {each:.0f} {kind} each; the cluster has {free:.0f} free."
 
 
 def _in_background(function: Callable[[], Result]) -> Future[Result]:

@@ -51,27 +51,32 @@ class SourceFiles:
 def find_sources(data: Data, names: list[str], storage_root: str) -> dict[str, SourceFiles]:
     """The files of the named sources. No source trains on a file that any of them validates on."""
 
-    def find(name: str, key: str) -> list[InputFile]:
+    def find(name: str, key: str) -> dict[str, InputFile]:
         source = data.sources[name]
         found: dict[str, InputFile] = {}
         for pattern in getattr(source, key):
             matches = _match(pattern, source, storage_root)
             if not matches:
                 raise UserError(f"data.sources.{name}.{key}: {pattern} matches no file{_where(pattern)}.")
-            found |= {file.uri: file for file in matches}
-        return list(found.values())
+            found |= {identity(file.uri): file for file in matches}
+        return found
 
     validation = {name: find(name, "validation") for name in names}
-    held_out = {file.uri for files in validation.values() for file in files}
+    held_out = {same for files in validation.values() for same in files}
     sources = {}
     for name in names:
-        train = [file for file in find(name, "path") if file.uri not in held_out]
+        train = [file for same, file in find(name, "path").items() if same not in held_out]
         if not train:
             raise UserError(f"data.sources.{name}: every file in 'path' is also a validation file.")
         if not any(file.size for file in train):
             raise UserError(f"data.sources.{name} is empty: {train[0].name} holds nothing.")
-        sources[name] = SourceFiles(train, validation[name])
+        sources[name] = SourceFiles(train, list(validation[name].values()))
     return sources
+
+
+def identity(name: str) -> str:
+    """The same for every path that leads to a file."""
+    return os.path.realpath(name) if storage.is_local(name) else name
 
 
 def _where(pattern: str) -> str:
@@ -86,26 +91,31 @@ def _match(pattern: str, source: Source, storage_root: str) -> list[InputFile]:
     fs, path = storage.filesystem(location)
     local = storage.is_local(location)
     try:
-        entries = sorted(_walk(fs, path, storage_root), key=lambda entry: entry[0])
-    except OSError as error:
+        entries = sorted(_walk(fs, path, source.exclude, storage_root), key=lambda entry: entry[0])
+    except Exception as error:  # Each store's client has errors of its own.
         raise UserError(f"Cannot list {pattern}: {brief(error)}.") from None
 
     here = os.path.join(os.getcwd(), "")
     files = []
     for inner_path, info in entries:
-        if any(_excludes(excluded, inner_path) for excluded in source.exclude):
-            continue
         uri = info["name"] if local else fs.unstrip_protocol(info["name"])
-        format, compression = _kind(inner_path)
+        on_the_web = uri.startswith(("http://", "https://"))
+        format, compression = _kind(inner_path.partition("?")[0] if on_the_web else inner_path)
+        if info["size"] is None:
+            raise UserError(
+                f"Cannot read {uri} in pieces: its server does not give its size. Download it first."
+            )
+        tag = next((str(info[key]) for key in _CONTENT_TAGS if info.get(key)), None)
         files.append(
             InputFile(
                 uri=uri,
                 name=pattern if location != pattern else uri.removeprefix(here),
                 inner_path=inner_path,
-                size=info["size"] or 0,
+                size=info["size"],
                 format=format if source.format == "auto" else source.format,
                 compression=compression,
-                content_tag=next((str(info[tag]) for tag in _CONTENT_TAGS if info.get(tag)), None),
+                # A web server's ETag tells versions of one URL apart, and no more.
+                content_tag=f"{uri} {tag}" if tag and on_the_web else tag,
                 stamp=f"{info['size']}/{info['mtime']}/{info['created']}/{info['ino']}" if local else None,
             )
         )
@@ -120,12 +130,16 @@ def _excludes(pattern: str, inner_path: str) -> bool:
 
 
 def _kind(path: str) -> tuple[str, str | None]:
-    stem, extension = os.path.splitext(path.lower().partition("?")[0])
+    stem, extension = os.path.splitext(path.lower())
     compression = _COMPRESSIONS.get(extension)
     return _FORMATS.get(os.path.splitext(stem)[1] if compression else extension, "text"), compression
 
 
-def _walk(fs: Any, path: str, storage_root: str) -> Iterator[tuple[str, dict[str, Any]]]:
+def _is_ours(storage_root: str, name: str) -> bool:
+    return name == "tokens" or storage.exists(storage.join(storage_root, name, "run.json"))
+
+
+def _walk(fs: Any, path: str, exclude: list[str], storage_root: str) -> Iterator[tuple[str, dict[str, Any]]]:
     """Every file that a file name, folder or glob stands for, with its path below the search's root."""
     if fs.isfile(path):
         yield path.rpartition("/")[2], fs.info(path)
@@ -142,15 +156,21 @@ def _walk(fs: Any, path: str, storage_root: str) -> Iterator[tuple[str, dict[str
     else:
         return
     # Our own output may lie inside the folder that is searched.
-    output = storage.join(storage_root, "")
-    skip_output = not storage.join(root, "").startswith(output)
+    runs = (
+        [name for name in storage.list_names(storage_root) if _is_ours(storage_root, name)]
+        if storage_root == root
+        else [""]
+    )
+    output = tuple(
+        storage.join(storage.join(storage_root, name), "") for name in runs if storage_root.startswith(root)
+    )
     followed: set[str] = set()
     while pending:
         info = pending.pop()
         inner_path = info["name"][len(root) + 1 :]
         if any(part.startswith(".") or part in _CLUTTER for part in inner_path.split("/")):
             continue
-        if skip_output and info["name"].startswith(output):
+        if info["name"].startswith(output) or any(_excludes(pattern, inner_path) for pattern in exclude):
             continue
         if info.get("islink"):
             target = os.path.realpath(info["name"])

@@ -112,7 +112,7 @@ def json_values(stream: IO[str], column: str) -> Records:
                 raise BadFile(window.line, "not valid JSON (expected ',' or ']')")
 
 
-def table_rows(stream: IO[str], column: str, delimiter: str) -> Records:
+def table_rows(stream: IO[str], column: str, delimiter: str, quotes: bool) -> Records:
     csv.field_size_limit(MAX_RECORD_CHARS)
     lines = _lines(stream)
 
@@ -127,6 +127,7 @@ def table_rows(stream: IO[str], column: str, delimiter: str) -> Records:
     number = heading.line + 1
     try:
         dialect, names, index = _read_header(heading.line, text_of(heading), column, delimiter)
+        dialect["quoting"] = csv.QUOTE_MINIMAL if quotes else csv.QUOTE_NONE
         reader = csv.reader(map(text_of, lines), strict=True, **dialect)
         for row in reader:
             if len(row) >= len(names) and not any(cell.strip() for cell in row[len(names) :]):
@@ -136,8 +137,8 @@ def table_rows(stream: IO[str], column: str, delimiter: str) -> Records:
                 yield BadRecord(number, f"{cause}. Quote text that holds {dialect['delimiter']!r}")
             number = heading.line + reader.line_num + 1
     except csv.Error as error:
-        cause = TOO_LONG if "field limit" in str(error) else f"a quotation mark is out of place ({error})"
-        raise BadFile(number, cause) from None
+        stray = "a quotation mark is out of place. If this file never quotes its fields, set the source's 'quotes' to false"
+        raise BadFile(number, TOO_LONG if "field limit" in str(error) else stray) from None
 
 
 def find_column(names: Sequence[str], column: str) -> int | None:

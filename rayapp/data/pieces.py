@@ -31,6 +31,8 @@ def cut_into_pieces(files: list[InputFile], fingerprints: list[str], reading: Re
     def identity(span: Span) -> list[object]:
         file = span.file
         option = reading.documents if file.format == "text" else reading.column
+        if file.format in ("csv", "tsv"):
+            option = f"{option}/{reading.quotes}"
         return [content[file.uri], file.size, file.format, file.compression, option, span.start, span.end]
 
     return [

@@ -20,11 +20,10 @@ Pieces = dict[tuple[str, str], list[Piece]]
 
 
 def cut_sources(data: Data, files: dict[str, SourceFiles], tokens_folder: str) -> Pieces:
-    _refuse_partial_overlap(data, files)
     pieces = {}
     for name, found in sorted(files.items()):
         source = data.sources[name]
-        reading = Reading(source.column, source.documents, data.on_bad_record == "skip")
+        reading = Reading(source.column, source.documents, data.on_bad_record == "skip", source.quotes)
         for part, listed, patterns in (
             ("train", found.train, source.path),
             ("validation", found.validation, source.validation),
@@ -42,24 +41,6 @@ def _try_first_record(name: str, pieces: list[Piece]) -> None:
     readers = (SpanReader(span, piece.reading) for piece in pieces for span in piece.spans)
     if not any(next(iter(reader), None) for reader in readers):
         raise UserError(f"data.sources.{name} is empty: its files hold no text.")
-
-
-def _refuse_partial_overlap(data: Data, files: dict[str, SourceFiles]) -> None:
-    """Each source is split on its own, so a shared file could be held out by one and trained on by another."""
-    splits = {name: not found.validation and data.holds_out for name, found in files.items()}
-    contents = {
-        name: storage.digest([file.uri for file in found.train], data.sources[name].documents, splits[name])
-        for name, found in files.items()
-    }
-    owners: dict[tuple[str, str], str] = {}
-    for name, found in files.items():
-        for file in found.train:
-            other = owners.setdefault((file.uri, data.sources[name].column), name)
-            if contents[other] != contents[name] and (splits[name] or splits[other]):
-                raise UserError(
-                    f"{file.name} is in the sources {other} and {name}, so one would train on what the other "
-                    "holds out. Leave it out of one with 'exclude', or give both their own 'validation' files."
-                )
 
 
 class Preparation:

@@ -22,6 +22,7 @@ class Reading:
     column: str = "text"
     documents: str = "file"
     skip_bad_records: bool = False
+    quotes: bool = True
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,7 +75,8 @@ class SpanReader:
             case "json":
                 return formats.json_values(text, column)
             case "csv" | "tsv":
-                return formats.table_rows(text, column, "," if span.file.format == "csv" else "\t")
+                delimiter = "," if span.file.format == "csv" else "\t"
+                return formats.table_rows(text, column, delimiter, self._reading.quotes)
             case _:
                 return _TEXT_PARSERS[self._reading.documents](text)
 

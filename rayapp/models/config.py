@@ -75,6 +75,10 @@ def _from_pretrained(model: Model) -> Any:
             config = AutoConfig.from_pretrained(folder, trust_remote_code=model.trust_remote_code)
     except Exception as error:  # The hub, the file system and each config class fail in their own ways.
         raise UserError(f"Cannot load the model {model.pretrained}: {explain_load_failure(error)}") from None
+    if Path(model.pretrained).is_dir() and not any(Path(model.pretrained).glob("*.safetensors")):
+        raise UserError(
+            f"{model.pretrained} has no .safetensors weights. Other formats are pickles, which can run code."
+        )
     if "AutoModelForCausalLM" in getattr(config, "auto_map", {}) and model.trust_remote_code:
         return config
     if config.model_type not in CAUSAL_MODELS:
@@ -94,11 +98,31 @@ def _from_architecture(architecture: dict[str, Any]) -> Any:
     try:
         default = AutoConfig.for_model(model_type)
         _refuse_unknown_keys(settings, default)
-        return AutoConfig.for_model(model_type, **settings)
+        config = AutoConfig.for_model(model_type, **settings)
     except UserError:
         raise
     except Exception as error:
         raise UserError(f"model.architecture: {brief(error)}") from None
+    _refuse_uneven_heads(config)
+    return config
+
+
+def _refuse_uneven_heads(config: Any) -> None:
+    """Many architectures notice only when they are built, which is after Ray has started."""
+    width, heads, groups = (
+        getattr(config, key, None) for key in ("hidden_size", "num_attention_heads", "num_key_value_heads")
+    )
+    sizes_its_heads = any(
+        re.search("head_(dim|size)|kv", key) for key, value in vars(config).items() if value
+    )
+    if isinstance(width, int) and isinstance(heads, int) and heads and width % heads and not sizes_its_heads:
+        raise UserError(
+            f"model.architecture: a width of {width} cannot be divided among {heads} attention heads."
+        )
+    if isinstance(heads, int) and isinstance(groups, int) and groups and heads % groups:
+        raise UserError(
+            f"model.architecture: {heads} attention heads cannot share {groups} num_key_value_heads."
+        )
 
 
 def _refuse_unknown_keys(settings: dict[str, Any], default: Any) -> None:

@@ -1,6 +1,6 @@
 """How much memory training a model takes, estimated from its shapes alone."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from rayapp.models.build import blocks, hidden_matrices
@@ -35,6 +35,12 @@ class Footprint:
             values = values // depth + 2 * depth * model.get_input_embeddings().weight.shape[1]
         length = recipe.data.sequence_length
         return cls(parameters, checkpoint, fixed, values * (3 if bfloat16 else 4) * length, length)
+
+    def with_logits(self, vocab_size: int, chunk_positions: int | None) -> "Footprint":
+        """For a chunk of positions at a time or, if None, for all: a few float32 copies of each."""
+        if chunk_positions:
+            return replace(self, fixed_bytes=self.fixed_bytes + 8 * vocab_size * chunk_positions)
+        return replace(self, bytes_per_row=self.bytes_per_row + 20 * vocab_size * self.tokens_per_row)
 
     def bytes_for(self, rows: int) -> int:
         return self.fixed_bytes + rows * self.bytes_per_row

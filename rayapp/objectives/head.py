@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_CHUNK_POSITIONS = {"cpu": 256, "cuda": 4096}
+CHUNK_POSITIONS = {"cpu": 256, "cuda": 4096}
 
 
 @dataclass(frozen=True)
@@ -82,7 +82,7 @@ class _Loss(torch.autograd.Function):
             for tensor, needed in zip((hidden_NH, weight_VH, bias_V), ctx.needs_input_grad, strict=False)
         ]
         hidden_NH, weight_VH = hidden_NH.to(dtype), weight_VH.to(dtype)
-        size = _CHUNK_POSITIONS[hidden_NH.device.type]
+        size = CHUNK_POSITIONS[hidden_NH.device.type]
         buffer_CV = hidden_NH.new_empty(min(size, len(hidden_NH)), len(weight_VH))
         total = hidden_NH.new_zeros((), dtype=torch.float32)
         for start in range(0, len(hidden_NH), size):

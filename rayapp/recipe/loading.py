@@ -16,6 +16,7 @@ from rayapp.errors import UserError, brief
 from rayapp.recipe.schema import Recipe
 
 MAX_RECIPE_BYTES = 1 << 22
+_NAME_KEYS = ("name", "column")
 
 RecipeLike = str | os.PathLike[str] | Mapping[str, Any]
 Overrides = Sequence[str] | Mapping[str, Any]
@@ -26,10 +27,14 @@ class _Loader(yaml.SafeLoader):
         # PyYAML lets a repeated key silently replace the first.
         node = super().compose_mapping_node(anchor)
         seen = set()
-        for key, _ in node.value:
+        for key, value in node.value:
             if (name := str(key.value)) in seen:
                 raise yaml.MarkedYAMLError(problem=f"{name!r} is given twice", problem_mark=key.start_mark)
             seen.add(name)
+            # Names stay as they are written: 1.10 is not 1.1, and a source called `no` is not false.
+            for scalar in (key, value) if name in _NAME_KEYS else (key,):
+                if isinstance(scalar, yaml.ScalarNode) and not scalar.tag.endswith(":merge"):
+                    scalar.tag = self.DEFAULT_SCALAR_TAG
         return node
 
 
@@ -114,7 +119,8 @@ def _override_pairs(overrides: Overrides) -> list[tuple[str, Any]]:
         key, equals, value = override.partition("=")
         if not (key and equals):
             raise UserError(f"{override!r} is not an override. Write key.path=value, as in train.steps=100.")
-        pairs.append((key, _parse(value, f"override {key}")))
+        is_name = key.rpartition(".")[2] in _NAME_KEYS
+        pairs.append((key, value.strip("'\"") if is_name else _parse(value, f"override {key}")))
     return pairs
 
 

@@ -99,6 +99,7 @@ class Source(Section):
     column: Text = "text"
     format: Literal["auto", Format] = "auto"
     documents: Literal["file", "paragraph", "line"] = "file"
+    quotes: bool = True
 
     @field_validator("weight", mode="before")
     @classmethod

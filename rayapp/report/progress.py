@@ -11,6 +11,7 @@ from rayapp.report.text import duration, printable
 from rayapp.training.events import Started, StepDone
 
 _SECONDS_BETWEEN_LINES = 30
+_SECONDS_TO_ESTIMATE = 2
 
 
 class Progress:
@@ -53,8 +54,11 @@ class Progress:
 
     def advance(self, done: int, detail: str = "", always_print: bool = False) -> None:
         now = time.monotonic()
-        left = (now - self._began) / (done - self._first) * (self._total - done)
-        count, detail = f"{self._title} {done:,}/{self._total:,}", f"{detail}  {duration(left)} left".strip()
+        count = f"{self._title} {done:,}/{self._total:,}"
+        if (elapsed := now - self._began) >= _SECONDS_TO_ESTIMATE:
+            detail = (
+                f"{detail}  {duration(elapsed / (done - self._first) * (self._total - done))} left".strip()
+            )
         if self._bar:
             self._bar.update(self._bar.task_ids[0], description=count, completed=done, detail=detail)
         elif always_print or now - self._printed >= _SECONDS_BETWEEN_LINES:
@@ -65,7 +69,10 @@ class Progress:
             self._bar.stop()
             self._bar = None
 
-    def show(self, event: Started | StepDone) -> None:
+    def show(self, event: str | Started | StepDone) -> None:
+        if isinstance(event, str):
+            self.note(event)
+            return
         if isinstance(event, Started):
             self.training = True
             resumed = f", from step {event.taken:,}" if event.taken else ""

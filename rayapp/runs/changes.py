@@ -39,7 +39,9 @@ Change = tuple[str, Any, Any]
 
 def changes(old: Recipe, new: Recipe) -> list[Change]:
     """Key, old value and new value, of the keys that bear on what is learnt."""
-    return [change for change in _differences("", old.model_dump(), new.model_dump()) if not _under(change, _FREE)]
+    return [
+        change for change in _differences("", old.model_dump(), new.model_dump()) if not _under(change, _FREE)
+    ]
 
 
 def require_same_past(frozen: Frozen, new: Recipe, taken: int) -> None:
@@ -52,7 +54,7 @@ def require_same_past(frozen: Frozen, new: Recipe, taken: int) -> None:
         if not old.data.sources[name].reads_like(new.data.sources[name]):
             own = (change for change in changed if _under(change, (f"data.sources.{name}",)))
             raise _refusal(next(change for change in own if not change[0].endswith(".weight")), new, taken)
-    if _past_blend(old, taken) != _past_blend(new, taken):
+    if _past_blend(old, frozen, taken) != _past_blend(new, frozen, taken):
         raise _refusal(next(change for change in changed if _under(change, ("data.sources",))), new, taken)
     if not _same_past_schedule(frozen, new, taken):
         raise _refusal(next(change for change in changed if _under(change, _SCHEDULE)), new, taken)
@@ -62,11 +64,13 @@ def model_change(old: Recipe, new: Recipe) -> Change | None:
     return next((change for change in changes(old, new) if _under(change, ("model", "tokenizer"))), None)
 
 
-def _past_blend(recipe: Recipe, taken: int) -> object:
-    if not recipe.data.weighted:
-        return sorted(recipe.data.sources)
-    past = {start: weights for start, weights in weight_phases(recipe.data).items() if start < taken}
-    return whole_number_phases(past)
+def _past_blend(recipe: Recipe, frozen: Frozen, taken: int) -> object:
+    if recipe.data.weighted:
+        phases = weight_phases(recipe.data)
+    else:
+        known = Order(frozen.recipe, frozen.corpus).sources
+        phases = {0: {name: known[name].train_rows if name in known else 1 for name in recipe.data.sources}}
+    return whole_number_phases({start: weights for start, weights in phases.items() if start < taken})
 
 
 def _same_past_schedule(frozen: Frozen, new: Recipe, taken: int) -> bool:
@@ -76,7 +80,8 @@ def _same_past_schedule(frozen: Frozen, new: Recipe, taken: int) -> bool:
     # The curves are smooth between a few corners, so a thousand points tell them apart.
     steps = {*range(1, taken, taken // 1000 + 1), taken}
     return min(rows, before.total_rows) == min(rows, after.total_rows) and all(
-        learning_rate(old.train, step, before.steps) == learning_rate(new.train, step, after.steps) for step in steps
+        learning_rate(old.train, step, before.steps) == learning_rate(new.train, step, after.steps)
+        for step in steps
     )
 
 

@@ -78,7 +78,9 @@ class RunFolder:
         matches = filter(None, (re.fullmatch(r"step-(\d+)-\w+", name) for name in names))
         found = [Checkpoint(int(match[1]), self.path("checkpoints", match[0])) for match in matches]
         for checkpoint in sorted(found, reverse=True):
-            if step in (None, checkpoint.step) and storage.exists(storage.join(checkpoint.uri, CHECKPOINT_MARKER)):
+            if step in (None, checkpoint.step) and storage.exists(
+                storage.join(checkpoint.uri, CHECKPOINT_MARKER)
+            ):
                 return checkpoint
         return None
 
@@ -114,7 +116,9 @@ def locate_model(name: str) -> str:
             return storage.join(folder, "model")
         if storage.exists(folder):
             return folder
-    looks_like_hub_name = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name) and not os.path.isdir(os.path.dirname(name))
+    looks_like_hub_name = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name) and not os.path.isdir(
+        os.path.dirname(name)
+    )
     if not looks_like_hub_name:
         raise UserError(f"There is no folder {name}.")
     return name

@@ -50,11 +50,15 @@ def inherit_metrics(parent: RunFolder, branch: RunFolder, taken: int) -> None:
         storage.remove(branch.path("metrics", name))
     for name in _segments(parent):
         if _first_step(name) <= taken:
-            storage.write_bytes(branch.path("metrics", name), storage.read_bytes(parent.path("metrics", name)))
+            storage.write_bytes(
+                branch.path("metrics", name), storage.read_bytes(parent.path("metrics", name))
+            )
 
 
 def _segments(run: RunFolder) -> list[str]:
-    return [name for name in storage.list_names(run.path("metrics")) if name.removesuffix(".jsonl").isdecimal()]
+    return [
+        name for name in storage.list_names(run.path("metrics")) if name.removesuffix(".jsonl").isdecimal()
+    ]
 
 
 def _first_step(segment: str) -> int:

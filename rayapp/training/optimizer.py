@@ -17,7 +17,9 @@ class Optimizer:
         dtype: torch.dtype,
         group: Group,
     ) -> None:
-        self._names: dict[Tensor, str] = {weight: name for name, weight in module.named_parameters() if weight.requires_grad}
+        self._names: dict[Tensor, str] = {
+            weight: name for name, weight in module.named_parameters() if weight.requires_grad
+        }
         self._max_grad_norm = train.max_grad_norm
         for_muon = [weight for weight in matrices if train.optimizer == "muon" and weight.requires_grad]
         self._muon = Muon(for_muon, train.weight_decay, dtype, group)

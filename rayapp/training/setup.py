@@ -9,6 +9,7 @@ from rayapp.errors import UserError
 from rayapp.models import build
 from rayapp.models.config import fitted_config
 from rayapp.models.footprint import Footprint
+from rayapp.objectives.head import CHUNK_POSITIONS
 from rayapp.objectives.next_token import NextToken
 from rayapp.recipe import Recipe
 from rayapp.training.group import Group
@@ -37,11 +38,14 @@ def set_up(recipe: Recipe, tokenizer: StoredTokenizer, group: Group, workers_on_
             f"A model of {footprint.parameters:,} parameters needs {footprint.fixed_bytes / 2**30:.1f} GiB to "
             f"train, and each worker has {memory / 2**30:.1f} GiB. `rayapp plan` shows what a recipe needs."
         )
-    # Workers must make the same number of passes, also if their devices differ.
-    micro_rows = group.from_first(footprint.micro_batch_rows(recipe, group.size, device.type, memory))
 
     model = build.build(config, recipe.model, recipe.seed).to(device)
     objective = NextToken(model, dtype, recipe.data.isolate_documents)
+    chunk = CHUNK_POSITIONS[device.type] if objective.head else None
+    footprint = footprint.with_logits(config.get_text_config().vocab_size, chunk)
+    # Workers must make the same number of passes, also if their devices differ.
+    micro_rows = group.from_first(footprint.micro_batch_rows(recipe, group.size, device.type, memory))
+
     if train.activation_checkpointing:
         build.checkpoint_activations(model)
     if train.compile is True or (train.compile == "auto" and device.type == "cuda"):

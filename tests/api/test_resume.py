@@ -157,3 +157,34 @@ def test_a_run_from_a_later_release_is_not_misread(recipe, interrupted):
     (interrupted / "run.json").write_text(json.dumps(state | {"format": 99}))
     with pytest.raises(UserError, match="has format 99"):
         rayapp.train(recipe, local=True)
+
+
+def test_a_new_source_may_not_train_on_what_the_run_holds_out(recipe, interrupted, tmp_path):
+    later = {"path": [tmp_path / "a.jsonl", tmp_path / "b.txt"], "weight": {0: 0, 8: 1}}
+    with pytest.raises(UserError, match="would train on what the other holds out"):
+        rayapp.train(recipe, {"data.sources.c": later}, local=True)
+
+
+def test_an_unweighted_run_takes_a_new_source_and_needs_its_tokenizer_folder_no_more(
+    recipe, tmp_path, unbroken
+):
+    shutil.copytree(f"{unbroken.folder}/model", tmp_path / "vocabulary")
+    first = {
+        "tokenizer": tmp_path / "vocabulary",
+        "data.sources": {"a": tmp_path / "a.jsonl"},
+        "train.warmup_steps": 0,
+        "train.final_learning_rate_fraction": 1,
+    }
+    rayapp.train(recipe, first, local=True)
+    shutil.rmtree(tmp_path / "vocabulary")
+    later = {"train.steps": 13, "data.sources.b": {"path": tmp_path / "b.txt", "weight": {0: 0, 12: 1}}}
+    assert set(rayapp.train(recipe, first | later, local=True).validation_loss_by_source) == {"a", "b"}
+
+
+def test_a_branch_in_another_storage_keeps_the_trained_tokenizer(recipe, tmp_path, unbroken):
+    overrides = {"train.init_from": f"{unbroken.folder}@8", "data.sources": {"c": tmp_path / "b.txt"}}
+    tokenizers = [
+        Path(run.folder, "model/tokenizer.json")
+        for run in (rayapp.train(recipe, overrides, local=True), unbroken)
+    ]
+    assert tokenizers[0].read_bytes() == tokenizers[1].read_bytes()

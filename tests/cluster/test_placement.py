@@ -16,6 +16,7 @@ GPU_NODES = [{"CPU": 0}, {"CPU": 32, "GPU": 4}, {"CPU": 32, "GPU": 4}]
         ({}, GPU_NODES, None, Placement(8, {"GPU": 1})),
         ({"accelerator": "cpu"}, GPU_NODES, None, Placement(2, {"CPU": 32})),
         ({"workers": 16}, [{"CPU": 2}], {"GPU": 16}, Placement(16, {"GPU": 1})),
+        ({"workers": 4, "accelerator": "gpu"}, [{"CPU": 2}], {}, Placement(4, {"GPU": 1})),
         ({"workers": 4}, [{}], {"CPU": 64}, Placement(4, {"CPU": 1})),
     ],
 )
@@ -34,3 +35,7 @@ def test_placement(settings, nodes, ceiling, expected):
 def test_workers_that_can_never_be_placed(settings, nodes, ceiling, message):
     with pytest.raises(UserError, match=message):
         place(Cluster(**settings), nodes, ceiling)
+
+
+def test_a_busy_cluster_is_shared():
+    assert place(Cluster(), [{"CPU": 8}], None, free_cpus=[7]) == Placement(1, {"CPU": 7})

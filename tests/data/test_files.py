@@ -67,3 +67,22 @@ def test_small_files_are_grouped_and_a_new_one_disturbs_only_its_group():
     before, after = groups(names), groups([*names, "1234-new.txt"])
     assert 4 <= len(before) <= 30
     assert len(before - after) == 1
+
+
+def test_a_validation_file_is_recognised_through_a_link(find, tmp_path):
+    (tmp_path / "link").symlink_to("d")
+    assert find("d/?.txt", validation="link/b.txt") == ["a.txt"]
+
+
+def test_a_dangling_link_is_an_error_unless_it_is_excluded(find, tmp_path):
+    (tmp_path / "d/sub/gone").symlink_to("nowhere")
+    with pytest.raises(UserError, match="gone"):
+        find("d/sub")
+    assert find("d/sub", exclude="gone") == ["sub/__init__.py", "sub/c.py"]
+
+
+def test_input_may_lie_in_the_storage(find, tmp_path):
+    for name in ("tokens/a.shard", "r/run.json", "mine/text.txt"):
+        (tmp_path / "d/runs" / name).parent.mkdir(exist_ok=True)
+        (tmp_path / "d/runs" / name).write_text("text")
+    assert find("d/runs") == find("d/runs/mine") == ["runs/mine/text.txt"]

@@ -200,3 +200,10 @@ def test_records_past_the_limit_are_refused_or_skipped(save, monkeypatch, piece_
     with pytest.raises(UserError, match=r"a\.jsonl:2: this record is longer than the limit"):
         read(path)
     assert read(path, skip_bad_records=True) == [(1, "before"), BadRecord(2, formats.TOO_LONG), (3, "after")]
+
+
+def test_a_table_that_never_quotes(save):
+    path = save("a.tsv", 'text\tlabel\n"Hello," she said\t1\n')
+    with pytest.raises(UserError, match="set the source's 'quotes' to false"):
+        read(path)
+    assert texts(path, quotes=False) == ['"Hello," she said']

@@ -51,7 +51,7 @@ def stock(model, batch):
 
 @pytest.fixture(autouse=True)
 def several_chunks(monkeypatch):
-    monkeypatch.setitem(head._CHUNK_POSITIONS, "cpu", 16)
+    monkeypatch.setitem(head.CHUNK_POSITIONS, "cpu", 16)
 
 
 @pytest.mark.parametrize("name", MODELS)

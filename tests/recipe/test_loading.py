@@ -126,3 +126,8 @@ def test_every_key_is_documented():
     manual = (ROOT / "docs/recipe.md").read_text("utf-8")
     keys = {key for section in schema.Section.__subclasses__() for key in section.model_fields}
     assert {key for key in keys if f"`{key}`" not in manual} == set()
+
+
+def test_names_stay_as_they_are_written(load):
+    recipe = load(text="name: 010\nmodel: {pretrained: m}\ndata: {sources: {no: norwegian}}")
+    assert (recipe.name, list(recipe.data.sources), load("name=1.10").name) == ("010", ["no"], "1.10")

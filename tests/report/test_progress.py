@@ -1,13 +1,24 @@
 import io
+from types import SimpleNamespace
+
+import pytest
 
 from rayapp.report.progress import Progress
 from rayapp.training.events import Started, StepDone
+
+clock = SimpleNamespace(now=0.0, monotonic=lambda: clock.now)
+
+
+@pytest.fixture(autouse=True)
+def fake_time(monkeypatch):
+    monkeypatch.setattr("rayapp.report.progress.time", clock)
 
 
 def shown_on(stream):
     with Progress(stream) as progress:
         progress.show(Started(0, 100, "a model"))
         for step in range(1, 101):
+            clock.now += 0.75
             progress.show(
                 StepDone(step, 2.5, 0.1, 1, 1234.0, "", 1.0, 0.0, {"[red]a": 3.0} if step == 50 else None)
             )
@@ -17,8 +28,10 @@ def shown_on(stream):
 def test_a_log_gets_a_few_plain_lines():
     assert shown_on(io.StringIO()).splitlines() == [
         "Training a model",
-        "step 1/100  loss 2.500  1,234 tokens/s  0:00 left",
+        "step 1/100  loss 2.500  1,234 tokens/s",
+        "step 41/100  loss 2.500  1,234 tokens/s  0:44 left",
         "step 50/100  validation loss: [red]a 3.000",
+        "step 90/100  loss 2.500  1,234 tokens/s  0:08 left",
         "step 100/100  loss 2.500  1,234 tokens/s  0:00 left",
     ]
 
