@@ -6,10 +6,11 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.measure import Measured, run
-from rayapp.api.inputs import Start, preview_corpus
+from rayapp.api.inputs import preview_corpus
 from rayapp.data.batches import BatchReader
 from rayapp.recipe import load_recipe
 from rayapp.report.progress import Progress
+from rayapp.runs.start import Start
 
 
 def run_trainer(recipe_path: Path, *overrides: str) -> Measured:

@@ -1,8 +1,7 @@
-"""What every verb that reads a recipe does first: find the run, check the recipe, get the shards."""
+"""What every verb that reads a recipe does first: check the recipe, get the shards."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 
 from rayapp import storage
 from rayapp.cluster import Cluster, connect
@@ -18,39 +17,11 @@ from rayapp.models.preflight import preflight
 from rayapp.recipe import Recipe, TrainedTokenizer
 from rayapp.report.progress import Progress
 from rayapp.runs.changes import model_change
-from rayapp.runs.folder import Checkpoint, Frozen, RunFolder, find_branch_point, locate_model
+from rayapp.runs.folder import Frozen, RunFolder, locate_model
+from rayapp.runs.start import Start
 
 # Starting Ray takes longer than tokenizing this much.
 _PREVIEW_IN_PROCESS_BYTES = 128 << 20
-
-
-@dataclass(frozen=True)
-class Start:
-    """Where a recipe's training would begin."""
-
-    run: RunFolder
-    taken: int = 0
-    checkpoint: Checkpoint | None = None
-    owner: RunFolder | None = None
-    """The run that took those steps: this one, or the one that it branches from."""
-    frozen: Frozen | None = None
-
-    @classmethod
-    def of(cls, recipe: Recipe) -> "Start":
-        run = RunFolder.of(recipe)
-        checkpoint, result = run.checkpoint(), run.result()
-        if result:  # Its checkpoints may have been deleted since.
-            return cls(run, result.steps, run.checkpoint(result.steps), run, run.frozen())
-        if checkpoint:
-            return cls(run, checkpoint.step, checkpoint, run, run.frozen())
-        if recipe.train.init_from:
-            parent, checkpoint = find_branch_point(recipe.train.init_from, run.storage_root)
-            frozen = parent.frozen()
-            if change := model_change(frozen.recipe, recipe):
-                key, before, after = change
-                raise UserError(f"train.init_from: {key} is {before!r} there, and cannot become {after!r}.")
-            return cls(run, checkpoint.step, checkpoint, parent, frozen)
-        return cls(run)
 
 
 def with_located_model(recipe: Recipe) -> Recipe:

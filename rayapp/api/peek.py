@@ -3,13 +3,14 @@
 import sys
 from dataclasses import dataclass
 
-from rayapp.api.inputs import Start, preview_corpus, storage_faults_explained
+from rayapp.api.inputs import preview_corpus, storage_faults_explained
 from rayapp.data.batches import BatchReader, format_hash
 from rayapp.data.encoders import reference
 from rayapp.data.origins import Origins
 from rayapp.errors import UserError
 from rayapp.recipe import Overrides, RecipeLike, load_recipe
 from rayapp.report.progress import Progress
+from rayapp.runs.start import Start
 
 
 @dataclass(frozen=True)

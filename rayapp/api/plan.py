@@ -3,11 +3,12 @@
 import sys
 from dataclasses import dataclass
 
-from rayapp.api.inputs import Start, preview_corpus, storage_faults_explained, with_located_model
+from rayapp.api.inputs import preview_corpus, storage_faults_explained, with_located_model
 from rayapp.data.order import Order
 from rayapp.imports import quick_imports
 from rayapp.recipe import Overrides, RecipeLike, load_recipe
 from rayapp.report.progress import Progress
+from rayapp.runs.start import Start
 
 # For a recipe that asks for GPUs, planned on a machine without one.
 _ASSUMED_GPU_BYTES = 80 << 30

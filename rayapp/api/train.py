@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from rayapp import storage
-from rayapp.api.inputs import Inputs, Start, storage_faults_explained, with_located_model
+from rayapp.api.inputs import Inputs, storage_faults_explained, with_located_model
 from rayapp.api.worker import Assignment, work
 from rayapp.cluster import connect
 from rayapp.data.order import Order
@@ -18,6 +18,7 @@ from rayapp.report.progress import Progress
 from rayapp.runs.changes import require_same_past
 from rayapp.runs.folder import RunResult
 from rayapp.runs.metrics import inherit_metrics
+from rayapp.runs.start import Start
 
 
 def train(recipe: RecipeLike, overrides: Overrides = (), *, local: bool = False) -> RunResult:

@@ -135,8 +135,12 @@ def _kind(path: str) -> tuple[str, str | None]:
     return _FORMATS.get(os.path.splitext(stem)[1] if compression else extension, "text"), compression
 
 
-def _is_ours(storage_root: str, name: str) -> bool:
-    return name == "tokens" or storage.exists(storage.join(storage_root, name, "run.json"))
+def _own_output(storage_root: str, searched: str) -> tuple[str, ...]:
+    """The folders inside the searched one that rayapp writes to."""
+    if storage_root == searched:
+        inside = (storage.join(storage_root, name, "") for name in storage.list_names(storage_root))
+        return tuple(one for one in inside if one.endswith("/tokens/") or storage.exists(f"{one}run.json"))
+    return (f"{storage_root}/",) if storage_root.startswith(f"{searched}/") else ()
 
 
 def _walk(fs: Any, path: str, exclude: list[str], storage_root: str) -> Iterator[tuple[str, dict[str, Any]]]:
@@ -155,15 +159,7 @@ def _walk(fs: Any, path: str, exclude: list[str], storage_root: str) -> Iterator
             pending = [info for info in pending if info["type"] != "directory"]
     else:
         return
-    # Our own output may lie inside the folder that is searched.
-    runs = (
-        [name for name in storage.list_names(storage_root) if _is_ours(storage_root, name)]
-        if storage_root == root
-        else [""]
-    )
-    output = tuple(
-        storage.join(storage.join(storage_root, name), "") for name in runs if storage_root.startswith(root)
-    )
+    output = _own_output(storage_root, root)
     followed: set[str] = set()
     while pending:
         info = pending.pop()

@@ -96,17 +96,6 @@ class RunFolder:
         return RunResult(self.uri, **summary)
 
 
-def find_branch_point(init_from: str, storage_root: str) -> tuple[RunFolder, Checkpoint]:
-    """RUN@STEP, where RUN is a name in the same storage, or a run's folder."""
-    name, _, step = init_from.rpartition("@")
-    run = RunFolder(storage.lasting(name).rstrip("/") if "/" in name else storage.join(storage_root, name))
-    if checkpoint := run.checkpoint(int(step)):
-        return run, checkpoint
-    newest = run.checkpoint()
-    found = f"Its newest is of step {newest.step}" if newest else "It has none at all"
-    raise UserError(f"train.init_from: {run.uri} has no checkpoint of step {step}. {found}.")
-
-
 def locate_model(name: str) -> str:
     """A run's exported model, a model's folder, or else a hub name, unchanged."""
     for folder in dict.fromkeys([storage.absolute(name), storage.lasting(name)]):

@@ -15,7 +15,18 @@ import psutil
 import pytest
 
 import rayapp
-from tests.helpers import ROOT, cli, curve, environment, jsonl, make_project, metrics, sentences, wait_for
+from tests.helpers import (
+    ROOT,
+    cli,
+    curve,
+    environment,
+    jsonl,
+    make_project,
+    metrics,
+    python,
+    sentences,
+    wait_for,
+)
 
 pytestmark = pytest.mark.ray
 FIFTY_STEPS = ["train.steps=50", "train.checkpoint_every=25", "train.learning_rate=1e-3"]
@@ -145,6 +156,18 @@ def test_a_mistake_found_on_the_cluster_is_one_line(head, reference, recipe, tmp
     done = cli("train", recipe, f"tokenizer={reference}", override, cwd=tmp_path, **head)
     assert (done.returncode, len(done.stderr.splitlines())) == (2, 1), done.stderr
     assert message in done.stderr
+
+
+def test_a_stream_keeps_its_order_across_windows_with_no_cpu_free(head):
+    program = """
+import ray
+from rayapp.cluster.pipelines import stream_windows
+ray.init(log_to_driver=False)
+ray.get(ray.util.placement_group([{"CPU": 3}]).ready())
+print([step for steps in stream_windows(list, range(5, 150), 2) for step in steps])
+"""
+    done = python("-c", program, **head)
+    assert str(list(range(5, 150))) in done.stdout, done.stderr
 
 
 def test_ctrl_c_on_an_embedded_ray_saves_and_leaves_no_process(recipe, tmp_path):

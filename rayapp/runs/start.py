@@ -1,0 +1,47 @@
+"""Where a recipe's training begins: afresh, at its own run's checkpoint, or at another run's."""
+
+from dataclasses import dataclass
+
+from rayapp import storage
+from rayapp.errors import UserError
+from rayapp.recipe import Recipe
+from rayapp.runs.changes import model_change
+from rayapp.runs.folder import Checkpoint, Frozen, RunFolder
+
+
+@dataclass(frozen=True)
+class Start:
+    run: RunFolder
+    taken: int = 0
+    checkpoint: Checkpoint | None = None
+    owner: RunFolder | None = None
+    """The run that took those steps: this one, or the one that it branches from."""
+    frozen: Frozen | None = None
+
+    @classmethod
+    def of(cls, recipe: Recipe) -> "Start":
+        run = RunFolder.of(recipe)
+        checkpoint, result = run.checkpoint(), run.result()
+        if result:  # Its checkpoints may have been deleted since.
+            return cls(run, result.steps, run.checkpoint(result.steps), run, run.frozen())
+        if checkpoint:
+            return cls(run, checkpoint.step, checkpoint, run, run.frozen())
+        if recipe.train.init_from:
+            parent, checkpoint = _find_branch_point(recipe.train.init_from, run.storage_root)
+            frozen = parent.frozen()
+            if change := model_change(frozen.recipe, recipe):
+                key, before, after = change
+                raise UserError(f"train.init_from: {key} is {before!r} there, and cannot become {after!r}.")
+            return cls(run, checkpoint.step, checkpoint, parent, frozen)
+        return cls(run)
+
+
+def _find_branch_point(init_from: str, storage_root: str) -> tuple[RunFolder, Checkpoint]:
+    """RUN@STEP, where RUN is a name in the same storage, or a run's folder."""
+    name, _, step = init_from.rpartition("@")
+    run = RunFolder(storage.lasting(name).rstrip("/") if "/" in name else storage.join(storage_root, name))
+    if checkpoint := run.checkpoint(int(step)):
+        return run, checkpoint
+    newest = run.checkpoint()
+    found = f"Its newest is of step {newest.step}" if newest else "It has none at all"
+    raise UserError(f"train.init_from: {run.uri} has no checkpoint of step {step}. {found}.")
