@@ -34,16 +34,21 @@ class Measured:
         return json.loads(next(line for _, line in reversed(self.lines) if line.startswith("{")))
 
 
-def run(module: str, *arguments: object, watch_memory: bool = False) -> Measured:
-    measured, began = Measured(), time.monotonic()
+def run(module: str, *arguments: object, watch_memory: bool = False, until: str | None = None) -> Measured:
+    """It is killed when it prints a line that starts with `until`."""
+    measured, began, reached = Measured(), time.monotonic(), False
     command = [sys.executable, "-u", "-m", module, *map(str, arguments)]
     environment = os.environ | {"RAY_USAGE_STATS_ENABLED": "0"}
     with tempfile.TemporaryFile("w+") as errors:
         process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=errors, text=True, env=environment)
         if watch_memory:
             threading.Thread(target=_watch, args=(process, measured), daemon=True).start()
-        measured.lines = [(time.monotonic() - began, line) for line in process.stdout or ()]
-        if process.wait():
+        for line in process.stdout or ():
+            measured.lines.append((time.monotonic() - began, line))
+            if reached := until and line.startswith(until):
+                process.kill()
+                break
+        if process.wait() and not reached:
             errors.seek(0)
             raise SystemExit(f"{' '.join(command)} failed:\n{errors.read()[-4000:]}")
     measured.seconds = time.monotonic() - began

@@ -25,12 +25,16 @@ def run_trainer(recipe_path: Path, *overrides: str) -> Measured:
     }
     rows = recipe_path.parent / "rows.npz"
     np.savez(rows, train=np.concatenate([batch.input_ids_BT for batch in batches]), **validation)
+    micro = recipe.train.micro_batch_size
+    rows_a_pass = recipe.train.batch_size if micro == "auto" else micro
     settings = {
         "rows": str(rows),
-        "architecture": {**(recipe.model.architecture or {}), "vocab_size": corpus.tokenizer.vocab_size},
+        "architecture": {"vocab_size": corpus.tokenizer.vocab_size, **(recipe.model.architecture or {})},
         "steps": reader.order.steps,
         "activation_checkpointing": recipe.train.activation_checkpointing,
-        "batch_size": recipe.train.batch_size,
+        "batch_size": rows_a_pass,
+        "passes": recipe.train.batch_size // rows_a_pass,
+        "gpu": recipe.cluster.accelerator == "gpu",
         "learning_rate": recipe.train.learning_rate,
     }
     return run("benchmarks.peers.hf_trainer", json.dumps(settings))

@@ -1,5 +1,7 @@
 """Errors that a user can act on. Anything else that is raised is a bug or a fault of the machine."""
 
+from collections.abc import Iterator
+
 
 class UserError(Exception):
     """A mistake in the recipe, the data or the request. The message names the cause and the remedy."""
@@ -14,6 +16,28 @@ class Stopped(Exception):
 
     def __str__(self) -> str:
         return f"Stopped after step {self.step}, which is saved. Run the same command again to resume."
+
+
+class OutOfMemory(UserError):
+    """A worker's memory was too small for passes of `rows` rows: 0 for the model alone, None if unknown."""
+
+    def __init__(self, rows: int | None) -> None:
+        super().__init__(rows)
+        self.rows = rows
+
+    def __str__(self) -> str:
+        if self.rows and self.rows > 1:
+            remedy = f"Set train.micro_batch_size below {self.rows}, which changes no batch"
+        else:
+            remedy = "Try train.activation_checkpointing=true" if self.rows else "Use more memory"
+        return f"A worker ran out of memory. {remedy}, or shard the model with cluster.parallelism=fsdp."
+
+
+def causes(error: BaseException | None) -> Iterator[BaseException]:
+    """The error and those that led to it, hidden ones included."""
+    while error:
+        yield error
+        error = error.__cause__ or error.__context__
 
 
 def brief(error: BaseException) -> str:

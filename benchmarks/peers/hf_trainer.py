@@ -12,6 +12,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, Trainer, TrainerCallback, TrainingArguments
 
 settings = json.loads(sys.argv[1])
+gpu = settings["gpu"]
 rows = np.load(settings["rows"])
 train_NT = torch.from_numpy(rows["train"].astype(np.int64))
 
@@ -21,6 +22,8 @@ class Clock(TrainerCallback):
         self.times: list[float] = []
 
     def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
+        if gpu:
+            torch.cuda.synchronize()
         self.times.append(time.monotonic())
 
     on_step_end = on_train_begin
@@ -46,11 +49,18 @@ with tempfile.TemporaryDirectory() as output:
         save_strategy="no",
         report_to="none",
         disable_tqdm=True,
-        use_cpu=True,
+        gradient_accumulation_steps=settings["passes"],
+        use_cpu=not gpu,
+        bf16=gpu,
+        tf32=gpu or None,
+        torch_compile=gpu,
+        logging_nan_inf_filter=False,  # It would wait for the GPU after every pass.
     )
     dataset = [{"input_ids": row, "labels": row} for row in train_NT]
     Trainer(model, arguments, train_dataset=dataset, callbacks=[clock]).train()
-peak_bytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+peak_bytes = (
+    torch.cuda.max_memory_reserved() if gpu else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+)
 
 model.eval()
 losses = []

@@ -1,105 +1,93 @@
-"""One attempt at a run, on one worker: load the checkpoint, run the loop, write down what happens."""
+"""One attempt at a run, on one worker: load the checkpoint, run the loop, export the model."""
 
+from collections import deque
 from collections.abc import Iterator
-from contextlib import closing
-from dataclasses import asdict
-
-import torch
+from contextlib import contextmanager
 
 from rayapp import storage
+from rayapp.api.recorder import Recorder, Silent
 from rayapp.api.worker import Assignment
 from rayapp.cluster import Worker
-from rayapp.data.batches import Batch, BatchReader
-from rayapp.errors import UserError
+from rayapp.data.batches import Batch
+from rayapp.errors import OutOfMemory, UserError, causes
 from rayapp.models.export import export
-from rayapp.report.tensorboard import TensorBoard
-from rayapp.runs.folder import RunFolder, RunResult
-from rayapp.runs.metrics import MetricsLog
-from rayapp.training import checkpoints, loop
-from rayapp.training.events import Started, StepDone, mean_loss
+from rayapp.runs.checkpoints import Checkpoint
+from rayapp.runs.folder import RunResult
+from rayapp.training import checkpoints, hardware, loop
+from rayapp.training.events import Started, mean_loss
 from rayapp.training.group import Group, join
+from rayapp.training.parallel import whole_weights
+from rayapp.training.saver import Saver
 from rayapp.training.setup import set_up
 
+_SAVE_GRACE_SECONDS = 60
 
-def attempt(assignment: Assignment, worker: Worker, reader: BatchReader, batches: Iterator[Batch]) -> int:
-    if worker.threads:
-        torch.set_num_threads(worker.threads)
-    with join(
-        worker.rank, worker.workers, torch.device(worker.device()), worker.host, worker.from_first
-    ) as group:
-        try:
-            return _train_in(group, assignment, worker, reader, batches)
-        except torch.OutOfMemoryError:
-            raise UserError(
-                f"Worker {worker.rank} ran out of memory on {group.device}. Lower train.micro_batch_size, "
-                "which changes no batch, or set train.activation_checkpointing=true."
-            ) from None
+
+def attempt(
+    assignment: Assignment, worker: Worker, checkpoint: Checkpoint | None, batches: Iterator[Batch]
+) -> RunResult | None:
+    settings = assignment.recipe.cluster
+    device = hardware.claim(worker.device, worker.threads, settings.gpu_memory_limit)
+    sharded = settings.parallelism != "ddp"
+    with join(worker.rank, worker.workers, device, worker.host, worker.from_first, always=sharded) as group:
+        if sharded:
+            group = group.sharded(worker.workers_on_node if settings.parallelism == "hybrid" else None)
+        return _train_in(group, assignment, worker, checkpoint, batches)
 
 
 def _train_in(
-    group: Group, assignment: Assignment, worker: Worker, reader: BatchReader, batches: Iterator[Batch]
-) -> int:
-    recipe, run, tokenizer = assignment.recipe, assignment.run, assignment.corpus.tokenizer
-    steps = reader.order.steps
-    learner, model, description = set_up(recipe, tokenizer, group, worker.workers_on_node)
-    position = loop.Position()
-    if assignment.checkpoint:
-        position = checkpoints.load(assignment.checkpoint.uri, learner.state(), group, assignment.branching)
-    validation = reader.read_validation()
-    reporter = (
-        _Recorder(worker, run, Started(position.step, steps, description)) if group.rank == 0 else _Silent()
-    )
-
-    def save(reached: loop.Position) -> None:
-        reporter.flush()
-        checkpoints.save(group.from_first(run.new_checkpoint(reached.step)), learner.state(), reached, group)
-
-    with closing(reporter):
-        position, losses = loop.train(
-            learner, batches, validation, reporter, save, recipe.train, position, steps
+    group: Group,
+    assignment: Assignment,
+    worker: Worker,
+    checkpoint: Checkpoint | None,
+    batches: Iterator[Batch],
+) -> RunResult | None:
+    recipe, run, reader = assignment.recipe, assignment.run, assignment.reader
+    steps, position = reader.order.steps, checkpoints.Position()
+    with _memory_faults_explained(0):
+        learner, model, description = set_up(
+            recipe, reader.tokenizer, group, worker.workers_on_node, assignment.most_rows, bool(checkpoint)
         )
-    if position.step == steps:
+        if checkpoint:  # Another run may have had another optimizer.
+            position = checkpoints.load(
+                checkpoint.uri, learner.state(), checkpoint == assignment.branch_point
+            )
+    validation = reader.read_validation(worker.rank, worker.workers)
+    started = Started(position.step, steps, description, learner.micro_rows)
+
+    with (
+        _memory_faults_explained(learner.micro_rows),
+        Recorder(worker, run, started) if group.rank == 0 else Silent(worker) as reporter,
+    ):
+        saver = Saver(learner.state, group, run.checkpoints(recipe.train.keep_checkpoints), reporter)
+        try:
+            position, losses = loop.train(
+                learner, batches, validation, reporter, saver, recipe.train, position, steps
+            )
+        except Exception as error:
+            if group.size == 1 or isinstance(error, UserError):  # Otherwise a worker's part may never come.
+                saver.settle(_SAVE_GRACE_SECONDS)
+            raise
+        if position.step < steps:
+            return None
         if losses is None:  # An earlier attempt took the last step.
             losses = learner.evaluate(validation)
-        if group.rank == 0:
-            export(model, storage.join(run.tokens_folder, tokenizer.folder), run.path("model"))
-            run.finish(RunResult(run.uri, steps, position.tokens, mean_loss(losses), losses))
-    return position.step
+
+    result = RunResult(run.uri, steps, position.tokens, mean_loss(losses), losses)
+    if group.rank == 0:
+        tokenizer = storage.join(run.tokens_folder, reader.tokenizer.folder)
+        export(model, whole_weights(model), tokenizer, run.path("model"))
+        run.finish(result)
+    else:
+        deque(whole_weights(model), maxlen=0)
+    return result
 
 
-class _Silent:
-    """The reporter of every worker but the first."""
-
-    def step_done(self, done: StepDone) -> None: ...
-
-    def stop_requested(self) -> bool:
-        return False
-
-    def flush(self) -> None: ...
-
-    def close(self) -> None: ...
-
-
-class _Recorder(_Silent):
-    def __init__(self, worker: Worker, run: RunFolder, started: Started) -> None:
-        self._worker = worker
-        self._metrics = MetricsLog(run, started.taken)
-        self._board = TensorBoard(run.path("tensorboard"), started.taken)
-        worker.post(started)
-
-    def step_done(self, done: StepDone) -> None:
-        record = asdict(done) | {"validation_loss": done.validation_loss}
-        self._metrics.add({key: value for key, value in record.items() if value not in (None, {})})
-        self._board.add(done)
-        self._worker.post(done)
-
-    def stop_requested(self) -> bool:
-        return self._worker.stop_requested()
-
-    def flush(self) -> None:
-        self._metrics.save_segment()
-        self._board.flush()
-
-    def close(self) -> None:
-        self._metrics.close()
-        self._board.close()
+@contextmanager
+def _memory_faults_explained(rows: int) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if any(map(hardware.ran_out_of_memory, causes(error))):
+            raise OutOfMemory(rows) from None
+        raise

@@ -2,7 +2,6 @@
 
 import os
 
-from rayapp import storage
 from rayapp.data import tokenizer
 from rayapp.errors import UserError
 from rayapp.imports import quick_imports
@@ -31,12 +30,10 @@ def generate(
     with quick_imports():
         import torch
 
-        from rayapp.models import build
+        from rayapp.models import build, weights
         from rayapp.models.generate import continue_text
     build.silence_transformers()
-    with storage.local_folder(location) as folder:
-        network = build.load_pretrained(folder, trust_remote_code).to(
-            "cuda" if torch.cuda.is_available() else "cpu"
-        )
-        vocabulary = tokenizer.load_pretrained(folder, trust_remote_code)
-        return continue_text(network, vocabulary, prompt, max_new_tokens, float(temperature), top_p, seed)
+    network = weights.load_pretrained(location, trust_remote_code)
+    network.to("cuda" if torch.cuda.is_available() else "cpu")
+    vocabulary = tokenizer.load_pretrained(location, trust_remote_code)
+    return continue_text(network, vocabulary, prompt, max_new_tokens, float(temperature), top_p, seed)

@@ -1,5 +1,6 @@
 """What every verb that reads a recipe does first: check the recipe, get the shards."""
 
+import errno
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -77,7 +78,7 @@ class Inputs:
                 f"Tokenizing {self.pending_bytes / 1e6:,.1f} MB into {self._run.tokens_folder}"
             )
             self._progress.begin("shard", self.pending_shards)
-            for shard in cluster.map(write_shard, self._preparation.pending):
+            for shard in cluster.map(write_shard, self._preparation.pending, self._preparation.sample_files):
                 written.append(shard)
                 self._progress.advance(len(written))
             self._progress.end()
@@ -94,7 +95,7 @@ def preview_corpus(recipe: Recipe, start: Start, progress: Progress, local: bool
     """For commands that only look: Ray is started only if much is left to tokenize."""
     inputs = Inputs(recipe, start, progress)
     local = local or inputs.pending_bytes <= _PREVIEW_IN_PROCESS_BYTES
-    with connect(recipe.cluster, start.run.path("logs"), local) as cluster:
+    with connect(recipe, start.run.path("logs"), local, progress.note) as cluster:
         return inputs.corpus(cluster)
 
 
@@ -106,7 +107,9 @@ def storage_faults_explained() -> Iterator[None]:
     except BrokenPipeError:
         raise
     except OSError as error:
-        raise UserError(f"Cannot use the storage: {brief(error)}.") from error
+        full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+        remedy = " Make room and run the same command again: complete checkpoints are intact." * full
+        raise UserError(f"Cannot use the storage: {brief(error).rstrip('.')}.{remedy}") from error
 
 
 def _inherited_tokenizer(frozen: Frozen, start: Start) -> StoredTokenizer | None:
@@ -116,8 +119,7 @@ def _inherited_tokenizer(frozen: Frozen, start: Start) -> StoredTokenizer | None
         storage.join(run.tokens_folder, tokenizer.folder) for run in (start.run, start.owner or start.run)
     )
     if not storage.exists(ours) and storage.exists(theirs):
-        with storage.local_folder(theirs) as folder:
-            storage.upload_folder(folder, ours)
+        storage.upload_folder(storage.local_copy(theirs), ours)
     return tokenizer if storage.exists(ours) else None
 
 

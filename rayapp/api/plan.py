@@ -4,6 +4,7 @@ import sys
 from dataclasses import dataclass
 
 from rayapp.api.inputs import preview_corpus, storage_faults_explained, with_located_model
+from rayapp.cluster.devices import least_used_first, visible_gpus
 from rayapp.data.order import Order
 from rayapp.imports import quick_imports
 from rayapp.recipe import Overrides, RecipeLike, load_recipe
@@ -12,6 +13,7 @@ from rayapp.runs.start import Start
 
 # For a recipe that asks for GPUs, planned on a machine without one.
 _ASSUMED_GPU_BYTES = 80 << 30
+_ASSUMED_GPUS_ON_NODE = 8
 
 
 @dataclass(frozen=True)
@@ -32,7 +34,7 @@ class Plan:
     tokens: int
     parameters: int
     workers: int
-    """With `cluster.workers: auto`, as on this machine."""
+    """With `cluster.workers: auto`, as on this machine; with a range, the fewest."""
     accelerator: str
     precision: str
     micro_batch_size: int
@@ -65,21 +67,31 @@ def plan(recipe: RecipeLike, overrides: Overrides = (), *, local: bool = False) 
         from rayapp.models import build
         from rayapp.models.config import fitted_config
         from rayapp.models.footprint import Footprint
-        from rayapp.objectives.head import CHUNK_POSITIONS
+        from rayapp.objectives.head import chunk_positions
         from rayapp.training.hardware import compute_dtype, memory_bytes
     settings, precision = checked.cluster, checked.train.precision
-    gpus = 0 if settings.accelerator == "cpu" else torch.cuda.device_count()
+    gpus = len(least_used_first(settings.model_copy(update={"devices": None}), visible_gpus()))
+    gpus *= torch.cuda.is_available()
     device = torch.device("cuda" if gpus or settings.accelerator == "gpu" else "cpu")
-    workers = max(1, gpus) if settings.workers == "auto" else settings.workers
+    workers = (
+        max(1, len(settings.devices or range(gpus)))
+        if settings.workers == "auto"
+        else settings.fewest_workers
+    )
+    shards = {"ddp": 1, "fsdp": workers, "hybrid": min(workers, gpus or _ASSUMED_GPUS_ON_NODE)}[
+        settings.parallelism
+    ]
     if device.type == "cuda" and not gpus:
-        memory, bfloat16 = _ASSUMED_GPU_BYTES, precision != "float32"
+        memory, bfloat16 = int(_ASSUMED_GPU_BYTES * (settings.gpu_memory_limit or 1)), precision != "float32"
     else:
-        memory, bfloat16 = memory_bytes(device, 1), compute_dtype(precision, device) == torch.bfloat16
+        memory = memory_bytes(device, 1, settings.gpu_memory_limit)
+        bfloat16 = compute_dtype(precision, device) == torch.bfloat16
     build.silence_transformers()
     located = with_located_model(checked)
-    model = build.create(fitted_config(located, corpus.tokenizer), located.model, "meta")
-    footprint = Footprint.of(model, checked, bfloat16).with_logits(
-        model.config.get_text_config().vocab_size, CHUNK_POSITIONS[device.type]
+    model = build.outline(fitted_config(located, corpus.tokenizer), located.model)
+    vocab_size = model.config.get_text_config().vocab_size
+    footprint = Footprint.of(model, checked, bfloat16, device.type, workers, shards).with_logits(
+        vocab_size, chunk_positions(device.type, vocab_size)
     )
     micro_rows = footprint.micro_batch_rows(checked, workers, device.type, memory)
     return Plan(

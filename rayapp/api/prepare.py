@@ -28,7 +28,7 @@ def prepare(
     with storage_faults_explained(), Progress(sys.stdout) as progress:
         start = Start.of(checked)
         inputs = Inputs(checked, start, progress)
-        with connect(checked.cluster, start.run.path("logs"), local) as cluster:
+        with connect(checked, start.run.path("logs"), local, progress.note) as cluster:
             corpus = inputs.corpus(cluster)
     shards = {name: [*source.train, *source.validation] for name, source in corpus.sources.items()}
     return {

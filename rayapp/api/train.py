@@ -1,22 +1,25 @@
 """`train`: prepare what is missing, train or resume, and export."""
 
-import functools
 import signal
 import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from rayapp import storage
+from rayapp.api.fitting import fit
 from rayapp.api.inputs import Inputs, storage_faults_explained, with_located_model
-from rayapp.api.worker import Assignment, work
+from rayapp.api.worker import Assignment
 from rayapp.cluster import connect
+from rayapp.data.batches import BatchReader
 from rayapp.data.order import Order
 from rayapp.errors import Stopped, UserError
-from rayapp.recipe import Overrides, RecipeLike, load_recipe
+from rayapp.recipe import Overrides, Recipe, RecipeLike, load_recipe
 from rayapp.report.progress import Progress
 from rayapp.runs.changes import require_same_past
-from rayapp.runs.folder import RunResult
+from rayapp.runs.folder import RunFolder, RunResult
+from rayapp.runs.lease import Lease
 from rayapp.runs.metrics import inherit_metrics
 from rayapp.runs.start import Start
 
@@ -30,38 +33,58 @@ def train(recipe: RecipeLike, overrides: Overrides = (), *, local: bool = False)
     """
     checked = load_recipe(recipe, overrides)
     with storage_faults_explained(), Progress(sys.stdout) as progress:
-        start = Start.of(checked)
-        run = start.run
-        if start.frozen and start.owner == run:
-            require_same_past(start.frozen, checked, start.taken)
-            same_data = checked.model_copy(update={"data": start.frozen.recipe.data})
-            if (result := run.result()) and result.steps == Order(same_data, start.frozen.corpus).steps:
-                progress.note(f"The run in {run.uri} has finished already.")
-                return result
-            if not start.checkpoint:
-                raise UserError(f"{run.uri} cannot be extended: its last checkpoint has been deleted.")
-        located = with_located_model(checked)
-        inputs = Inputs(checked, start, progress)
-        why_there = " (outside the job's temporary folder)" if storage.in_ray_job() else ""
-        progress.note(f"Run folder: {run.uri}{why_there}")
-
-        with connect(checked.cluster, run.path("logs"), local) as cluster:
-            cluster.check_capacity()
-            corpus = inputs.corpus(cluster)
-            steps = Order(checked, corpus).steps
-            if start.owner and start.owner != run:
-                if steps <= start.taken:
-                    raise UserError(
-                        f"train.steps counts from step 1, so a branch needs more than {start.taken:,}."
-                    )
-                inherit_metrics(start.owner, run, start.taken)
-            run.freeze(checked, corpus)
-            assignment = Assignment(located, corpus, run, start.checkpoint, start.owner != run)
-            with _stop_on_signals(progress) as stop:
-                reached = cluster.fit(functools.partial(work, assignment), progress.show, stop)
-        if result := run.result():
+        run = RunFolder.of(checked)
+        if run.result() and (result := _finished(checked, Start.of(checked))):
+            progress.note(f"The run in {run.uri} has finished already.")
             return result
-        raise Stopped(reached)
+        with Lease(run, progress.note) as lease:
+            start = Start.of(checked)
+            return _finished(checked, start) or _train(checked, start, lease, progress, local)
+
+
+def _finished(recipe: Recipe, start: Start) -> RunResult | None:
+    """Also refuses a recipe that may not continue the run."""
+    if not (start.frozen and start.owner == start.run):
+        return None
+    require_same_past(start.frozen, recipe, start.taken)
+    same_data = recipe.model_copy(update={"data": start.frozen.recipe.data})
+    if (result := start.run.result()) and result.steps == Order(same_data, start.frozen.corpus).steps:
+        return result
+    if not start.checkpoint:
+        raise UserError(f"{start.run.uri} cannot be extended: its last checkpoint has been deleted.")
+    return None
+
+
+def _train(recipe: Recipe, start: Start, lease: Lease, progress: Progress, local: bool) -> RunResult:
+    run, located = start.run, with_located_model(recipe)
+    inputs = Inputs(recipe, start, progress)
+    why_there = " (outside the job's temporary folder)" if storage.in_ray_job() else ""
+    progress.note(f"Run folder: {run.uri}{why_there}")
+
+    with connect(recipe, run.path("logs"), local, progress.note) as cluster:
+        cluster.check_capacity()
+        corpus = inputs.corpus(cluster)
+        reader = BatchReader(recipe, corpus, run.tokens_folder)
+        lease.require_held()
+        branching = start.owner not in (None, run)
+        if start.owner and branching:
+            if reader.order.steps <= start.taken:
+                raise UserError(
+                    f"train.steps counts from step 1, so a branch needs more than {start.taken:,}."
+                )
+            inherit_metrics(start.owner, run, start.taken)
+        run.freeze(recipe, corpus)
+
+        def on_event(event: Any) -> None:
+            lease.require_held()
+            progress.show(event)
+
+        assignment = Assignment(located, reader, run, start.checkpoint if branching else None)
+        with _stop_on_signals(progress) as stop:
+            if result := fit(cluster, assignment, on_event, stop):
+                return result
+    newest = run.checkpoints().newest()
+    raise Stopped(newest.step if newest else start.taken)
 
 
 @contextmanager

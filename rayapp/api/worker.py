@@ -1,13 +1,14 @@
 """What each training worker does, from its first read to the exported model."""
 
+import functools
 from dataclasses import dataclass
 
 from rayapp.cluster import Worker
 from rayapp.data.batches import BatchReader
-from rayapp.data.corpus import Corpus
 from rayapp.imports import quick_imports
 from rayapp.recipe import Recipe
-from rayapp.runs.folder import Checkpoint, RunFolder
+from rayapp.runs.checkpoints import Checkpoint
+from rayapp.runs.folder import RunFolder, RunResult
 
 _TOKENS_PER_READ = 1 << 19
 _MAX_STEPS_PER_READ = 128
@@ -16,23 +17,26 @@ _MAX_STEPS_PER_READ = 128
 @dataclass(frozen=True)
 class Assignment:
     recipe: Recipe
-    corpus: Corpus
+    reader: BatchReader
     run: RunFolder
-    checkpoint: Checkpoint | None
-    branching: bool
-    """The checkpoint is another run's, which may have had another optimizer."""
+    branch_point: Checkpoint | None
+    """Another run's checkpoint, to begin from while this one has none."""
+    most_rows: int | None = None
+    """In a pass, since more have run out of memory."""
 
 
-def work(assignment: Assignment, worker: Worker) -> int:
-    """Returns the step that the run has reached."""
-    recipe, checkpoint = assignment.recipe, assignment.checkpoint
-    reader = BatchReader(recipe, assignment.corpus, assignment.run.tokens_folder, worker.rank, worker.workers)
+def work(assignment: Assignment, worker: Worker) -> RunResult | None:
+    """From the newest complete checkpoint. None if the workers were asked to stop before the end."""
+    recipe, reader = assignment.recipe, assignment.reader
+    newest = worker.from_first(assignment.run.checkpoints().newest() if worker.rank == 0 else None)
+    checkpoint = newest or assignment.branch_point
     step_tokens = -(-recipe.train.batch_size // worker.workers) * recipe.data.sequence_length
-    steps = range(checkpoint.step + 1 if checkpoint else 1, reader.order.steps + 1)
     batches = worker.stream(
-        reader.read_steps, steps, min(_MAX_STEPS_PER_READ, -(-_TOKENS_PER_READ // step_tokens))
+        functools.partial(reader.read_steps, rank=worker.rank, workers=worker.workers),
+        range(checkpoint.step + 1 if checkpoint else 1, reader.order.steps + 1),
+        min(_MAX_STEPS_PER_READ, -(-_TOKENS_PER_READ // step_tokens)),
     )
     # Imported only now, so that the stream starts up meanwhile and the driver never pays for torch.
     with quick_imports():
         from rayapp.api.attempt import attempt
-    return attempt(assignment, worker, reader, batches)
+    return attempt(assignment, worker, checkpoint, batches)

@@ -1,22 +1,22 @@
 """Everything Ray, behind a few verbs: connect, map, fit and stream. `--local` has the same verbs."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from rayapp.cluster.interface import Cluster, Worker
 from rayapp.cluster.local import LocalCluster
-from rayapp.recipe.schema import Cluster as Settings
+from rayapp.recipe import Recipe
 
 __all__ = ["Cluster", "Worker", "connect"]
 
 
 @contextmanager
-def connect(settings: Settings, log_folder: str, local: bool) -> Iterator[Cluster]:
-    """Nothing is started until there is work for it."""
+def connect(recipe: Recipe, log_folder: str, local: bool, note: Callable[[str], None]) -> Iterator[Cluster]:
+    """Nothing is started until there is work for it. `note` tells the user what is waited for."""
     if local:
-        yield LocalCluster(settings)
+        yield LocalCluster(recipe.cluster)
         return
     from rayapp.cluster.on_ray import RayCluster
 
-    with RayCluster(settings, log_folder) as cluster:
+    with RayCluster(recipe, log_folder, note) as cluster:
         yield cluster

@@ -1,8 +1,10 @@
-"""What the rest of rayapp may ask of the machines that it runs on."""
+"""What the rest of rayapp may ask of the machines that it runs on, and the supervisor of Ray."""
 
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Protocol, TypeVar
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+from rayapp.cluster.placement import Autoscaler
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -16,9 +18,8 @@ class Worker(Protocol):
     workers_on_node: int
     host: str
     threads: int | None
-
-    def device(self) -> str:
-        """As torch names it."""
+    device: str
+    """As torch names it."""
 
     def from_first(self, value: Item) -> Item:
         """Rank 0's value, on every worker."""
@@ -35,13 +36,68 @@ class Worker(Protocol):
 
 
 class Cluster(Protocol):
-    def map(self, function: Callable[[Item], Result], items: Sequence[Item]) -> Iterator[Result]:
+    """`inputs` are files and folders that every node must see, besides the storage."""
+
+    def map(
+        self, function: Callable[[Item], Result], items: Sequence[Item], inputs: Sequence[str] = ()
+    ) -> Iterator[Result]:
         """Results in the order in which they finish."""
 
     def check_capacity(self) -> None:
-        """Refuse now if the recipe's workers could never be placed."""
+        """Refuse now if the recipe's workers could never be placed. Before `map`, if there is to be a `fit`."""
 
     def fit(
-        self, function: Callable[[Worker], Result], on_event: Callable[[Any], None], stop: threading.Event
-    ) -> Result:
-        """Run the function on every worker, and return rank 0's result."""
+        self,
+        function: Callable[[Worker], Result | None],
+        on_event: Callable[[Any], None],
+        stop: threading.Event,
+        inputs: Sequence[str] = (),
+    ) -> Result | None:
+        """Run the function on every worker until rank 0 returns a result, or `stop` is set.
+
+        It is run anew after a fault, and when it returns None because its workers were asked to stop.
+        """
+
+
+class Survey(NamedTuple):
+    alive: set[str]
+    leaving: set[str]
+    """Nodes under a preemption notice."""
+    total: dict[str, int]
+    """Of one resource, on each node that workers may use."""
+    free: dict[str, int]
+
+    def without(self, nodes: set[str]) -> "Survey":
+        total, free = ({node: one[node] for node in one.keys() - nodes} for one in (self.total, self.free))
+        return self._replace(total=total, free=free)
+
+
+class Nodes(Protocol):
+    autoscaler: Autoscaler | None
+
+    def survey(self, kind: str, strict: bool = False) -> Survey: ...
+
+    def silent(self, nodes: Collection[str]) -> set[str]: ...
+
+    def ask_for(self, kind: str, count: int) -> None: ...
+
+    def name(self, node: str) -> str: ...
+
+
+class Failure(NamedTuple):
+    error: Exception
+    passing: bool
+    """A fault of the machines, which another attempt may not meet."""
+
+
+class Attempt(Protocol[Result]):
+    """One group of workers."""
+
+    ended: bool
+    result: Result | None
+    failure: Failure | None
+
+    def events(self, stop: bool) -> list[Any]:
+        """What the workers have posted, after a short wait. With `stop`, they are asked to save and return."""
+
+    def close(self) -> None: ...

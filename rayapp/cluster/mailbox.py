@@ -1,18 +1,35 @@
 """Between the driver and its workers while they train. `ray.train.report` would halt every worker."""
 
-from typing import Any
+from typing import Any, NamedTuple
+
+
+class Arrived(NamedTuple):
+    """Each worker's first message."""
+
+    rank: int
+    host: str
+    device: str
+    placement_group: Any
 
 
 class Mailbox:
+    """It serves one attempt at a time, so that workers who were given up on are not heard."""
+
     def __init__(self) -> None:
+        self._attempt: str | None = None
         self._events: list[Any] = []
         self._stop = False
 
-    def post(self, event: Any) -> None:
-        self._events.append(event)
+    def serve(self, attempt: str | None) -> None:
+        self._attempt, self._events, self._stop = attempt, [], False
 
-    def stop_requested(self) -> bool:
-        return self._stop
+    def post(self, attempt: str, event: Any) -> bool:
+        if attempt == self._attempt:
+            self._events.append(event)
+        return attempt == self._attempt
+
+    def stop_requested(self, attempt: str) -> bool:
+        return self._stop or attempt != self._attempt
 
     def collect(self, stop: bool) -> list[Any]:
         self._stop = stop

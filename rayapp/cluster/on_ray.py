@@ -1,122 +1,161 @@
 """A connection to Ray: the job's cluster, the one in RAY_ADDRESS, or else an embedded one."""
 
+import functools
 import os
-import sys
 import tempfile
 import threading
+import time
+import uuid
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
-from typing import IO, Any
+from contextlib import ExitStack, redirect_stderr, redirect_stdout, suppress
+from typing import TYPE_CHECKING, Any
 
 from rayapp import storage
 from rayapp.cluster.interface import Item, Result, Worker
-from rayapp.cluster.placement import EMBEDDED_WORKERS_PER_CORE, Placement, place, too_many
+from rayapp.cluster.placement import Want, want_of
+from rayapp.cluster.reach import Reach
+from rayapp.cluster.supervisor import Supervisor, wait_for_room
 from rayapp.errors import UserError, brief
 from rayapp.imports import quick_imports
-from rayapp.recipe.schema import Cluster as Settings
+from rayapp.recipe import Recipe
+
+if TYPE_CHECKING:
+    from rayapp.cluster.nodes import RayNodes
 
 _DEFAULTS = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_CHDIR_TO_TRIAL_DIR": "0",
     "RAY_DATA_DISABLE_PROGRESS_BARS": "1",
     "RAY_COLOR_PREFIX": "0",
+    # The supervisor watches for notices itself, and chose nodes that were free a moment ago.
+    "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
+    "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "20",
 }
 
 
 class RayCluster(ExitStack):
-    def __init__(self, settings: Settings, log_folder: str) -> None:
+    def __init__(self, recipe: Recipe, log_folder: str, note: Callable[[str], None]) -> None:
         super().__init__()
-        self._settings, self._log_folder = settings, log_folder
-        self._connected = self._embedded = False
-        self._placement: Placement | None = None
+        self._recipe, self._log_folder, self._note = recipe, log_folder, note
+        self._embedded = self._for_training = False
 
-    def map(self, function: Callable[[Item], Result], items: Sequence[Item]) -> Iterator[Result]:
-        self._connect()
+    def map(
+        self, function: Callable[[Item], Result], items: Sequence[Item], inputs: Sequence[str] = ()
+    ) -> Iterator[Result]:
+        nodes = self._nodes
+        if not nodes.autoscaler and not any(has.get("CPU") for has in nodes.resources().values()):
+            raise UserError("Tokenizing needs a CPU, and no node of this cluster offers one.")
+        reach = self._require(inputs, "CPU")
+        if not self._embedded:
+            wait_for_room(Want("CPU", 1, 1, 1, one_per_node=True), nodes, self._note, threading.Event())
         with quick_imports():
             from rayapp.cluster.pipelines import map_items
-        return map_items(function, items)
+        return map_items(function, items, reach)
 
     def check_capacity(self) -> None:
-        self._placement = self._placement or self._place()
+        self._for_training = True
+        self._require((), self._want.kind)
 
     def fit(
-        self, function: Callable[[Worker], Result], on_event: Callable[[Any], None], stop: threading.Event
-    ) -> Result:
-        placement = self._placement or self._place()
+        self,
+        function: Callable[[Worker], Result | None],
+        on_event: Callable[[Any], None],
+        stop: threading.Event,
+        inputs: Sequence[str] = (),
+    ) -> Result | None:
+        self._for_training = True
+        self._require(inputs, self._want.kind)
+        mailbox = self._mailbox  # It starts during the imports.
         with quick_imports():
-            from rayapp.cluster.trainer import fit
-        return fit(function, placement, self._log_folder, self._embedded, on_event, stop)
+            from rayapp.cluster.trainer import RayAttempt
+        scratch = self.enter_context(
+            tempfile.TemporaryDirectory(prefix="rayapp-", ignore_cleanup_errors=True)
+        )
+        launch = functools.partial(RayAttempt, function, mailbox, scratch, self._embedded)
+        return Supervisor(
+            self._want, self._nodes, launch, on_event, stop, self._recipe.cluster.max_failures
+        ).run()
 
-    def _place(self) -> Placement:
-        self._connect()
+    @functools.cached_property
+    def _want(self) -> Want:
+        settings, nodes = self._recipe.cluster, self._nodes
+        if settings.devices and not self._embedded:
+            raise UserError(
+                "cluster.devices names GPUs of one machine, but on a running cluster Ray hands them out. "
+                "Set cluster.devices=null, and CUDA_VISIBLE_DEVICES where `ray start` is run."
+            )
+        return want_of(
+            settings, self._recipe.train.batch_size, list(nodes.resources().values()), nodes.autoscaler
+        )
+
+    @functools.cached_property
+    def _mailbox(self) -> Any:
         import ray
 
-        from rayapp.cluster.autoscaler import growth_limits
+        from rayapp.cluster.mailbox import Mailbox
+        from rayapp.cluster.nodes import on_node, this_node
 
-        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+        return ray.remote(Mailbox).options(num_cpus=0, label_selector=on_node(this_node())).remote()
+
+    def _require(self, inputs: Sequence[str], kind: str) -> Reach | None:
         if self._embedded:
-            return place(self._settings, nodes, None)
-        free_cpus = [
-            int(node.get("CPU", 0)) for node in ray._private.state.available_resources_per_node().values()
-        ]
-        return place(self._settings, nodes, growth_limits(), free_cpus)
+            return None
+        reach = Reach(self._witness, tuple(inputs))
+        self._nodes.require(reach, kind)
+        return reach
 
-    def _connect(self) -> None:
-        if self._connected:
-            return
-        self._connected = True
+    @functools.cached_property
+    def _witness(self) -> str:
+        uri = storage.join(self._log_folder, f".shared-{uuid.uuid4().hex}")
+        storage.write_bytes(uri, b"")
+        self._at_exit(storage.remove, uri)
+        return uri
+
+    @functools.cached_property
+    def _nodes(self) -> "RayNodes":
+        """Connects."""
         for name, value in _DEFAULTS.items():
             os.environ.setdefault(name, value)
         self._divert_output()
         with quick_imports():
             import ray
-        if ray.is_initialized():  # The calling program's own connection, which is not ours to end.
-            return
+
+            from rayapp.cluster.embedded import embedded_ray
+            from rayapp.cluster.nodes import RayNodes
         address = os.environ.get("RAY_ADDRESS") or "local"
-        self.callback(ray.shutdown)
-        if address == "local":  # Without an address Ray would join any cluster on this machine.
+        if ray.is_initialized():  # The calling program's own connection, which is not ours to end.
+            pass
+        elif address == "local":  # Without an address Ray would join any cluster on this machine.
             self._embedded = True
-            # One more process to start, for notices that only a cloud's autoscaler gives.
-            os.environ.setdefault("RAY_TRAIN_ENABLE_PREEMPTION_WATCHER", "0")
-            with _native_errors_to(sys.stderr):
-                ray.init("local", include_dashboard=False, num_cpus=_embedded_cpus(self._settings))
-            return
-        try:
-            ray.init(address)
-        except (ConnectionError, ValueError, ray.exceptions.AuthenticationError) as error:
-            raise UserError(f"Cannot join the Ray cluster at RAY_ADDRESS={address}: {brief(error)}") from None
+            self.enter_context(embedded_ray(self._recipe.cluster if self._for_training else None))
+        else:
+            self.callback(ray.shutdown)
+            try:
+                ray.init(address)
+            except (ConnectionError, ValueError, ray.exceptions.AuthenticationError) as error:
+                raise UserError(
+                    f"Cannot join the Ray cluster at RAY_ADDRESS={address}: {brief(error)}"
+                ) from None
+        return RayNodes(self._note, self._embedded)
 
     def _divert_output(self) -> None:
         """What Ray and its workers print goes to a file. The progress display keeps the real stream."""
-        folder = self._log_folder
-        if not storage.is_local(folder):
+        folder, name = self._log_folder, "ray.log"
+        if not storage.is_local(folder):  # A store cannot append to the log of an earlier command.
             folder = self.enter_context(tempfile.TemporaryDirectory(prefix="rayapp-"))
-            self.callback(storage.upload_folder, folder, self._log_folder)
+            name = time.strftime("ray-%Y%m%d-%H%M%S.log", time.gmtime())
+            self._at_exit(storage.upload_folder, folder, self._log_folder)
         os.makedirs(folder, exist_ok=True)
         # Left open: loggers that are set up meanwhile keep writing to it.
-        log = open(os.path.join(folder, "ray.log"), "a", buffering=1, encoding="utf-8")  # noqa: SIM115
+        log = open(os.path.join(folder, name), "a", buffering=1, encoding="utf-8")  # noqa: SIM115
         self.enter_context(redirect_stdout(log))
         self.enter_context(redirect_stderr(log))
 
+    def _at_exit(self, tidy: Callable[..., None], *arguments: str) -> None:
+        """A fault in tidying up must not hide how the work ended."""
 
-@contextmanager
-def _native_errors_to(log: IO[str]) -> Iterator[None]:
-    """Until it has log files of its own, Ray's C++ writes straight to the terminal."""
-    terminal = os.dup(2)
-    os.dup2(log.fileno(), 2)
-    try:
-        yield
-    finally:
-        os.dup2(terminal, 2)
-        os.close(terminal)
+        def run() -> None:
+            with suppress(OSError):
+                tidy(*arguments)
 
-
-def _embedded_cpus(settings: Settings) -> int:
-    from ray._private.accelerators import NvidiaGPUAcceleratorManager
-    from ray._private.utils import get_num_cpus
-
-    cores, workers = get_num_cpus(), 1 if settings.workers == "auto" else settings.workers
-    most = EMBEDDED_WORKERS_PER_CORE * cores
-    if workers > max(most, NvidiaGPUAcceleratorManager.get_current_node_num_accelerators()):
-        raise too_many(workers, "CPU", f"this machine's {cores} cores hold {most} at most")
-    return max(cores, workers)
+        self.callback(run)

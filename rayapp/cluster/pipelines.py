@@ -1,5 +1,6 @@
 """Ray Data pipelines: a map over the cluster, and an ordered stream on a worker's own node."""
 
+import functools
 import os
 import pickle
 from collections.abc import Callable, Iterator, Sequence
@@ -9,24 +10,38 @@ import pyarrow
 import ray
 import ray.data
 
+from rayapp import storage
+from rayapp.cluster.credentials import WithCredentials
 from rayapp.cluster.interface import Item, Result
+from rayapp.cluster.nodes import on_node, this_node
 from rayapp.cluster.prefetch import chunks
+from rayapp.cluster.reach import Reach
 from rayapp.errors import UserError
 
 # Building a pipeline takes time for each item, so a long run is streamed in windows.
 _READS_PER_WINDOW = 32
+# For the same reason, a task takes several items when there are more than this.
+_MAX_TASKS = 20_000
 
 
-def map_items(function: Callable[[Item], Result], items: Sequence[Item]) -> Iterator[Result]:
+def map_items(
+    function: Callable[[Item], Result], items: Sequence[Item], reach: Reach | None
+) -> Iterator[Result]:
     def on_one_core(item: Item) -> Result:
         os.environ.setdefault("RAYON_NUM_THREADS", "1")
+        if reach:  # A node that has just joined must not write shards to a folder that only it sees.
+            _check_once(reach)
         return function(item)
 
     return _run(on_one_core, items, ordered=False, num_cpus=1)
 
 
+@functools.cache
+def _check_once(reach: Reach) -> None:
+    reach.check()
+
+
 def stream_windows(read: Callable[[range], Result], steps: range, steps_per_read: int) -> Iterator[Result]:
-    here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
     for window in chunks(steps, steps_per_read * _READS_PER_WINDOW):
         # Reserving no CPU, since training workers may hold them all.
         yield from _run(
@@ -34,7 +49,7 @@ def stream_windows(read: Callable[[range], Result], steps: range, steps_per_read
             list(chunks(window, steps_per_read)),
             ordered=True,
             num_cpus=0,
-            label_selector=here,
+            label_selector=on_node(this_node()),
             compute=ray.data.TaskPoolStrategy(size=1),
         )
 
@@ -42,19 +57,22 @@ def stream_windows(read: Callable[[range], Result], steps: range, steps_per_read
 def _run(
     function: Callable[[Item], Result], items: Sequence[Item], ordered: bool, **options: Any
 ) -> Iterator[Result]:
-    """One task for each item. Items and results are our own objects, and travel as opaque bytes."""
+    """Items and results are our own objects, and travel as opaque bytes."""
+    prepared = WithCredentials(function)
 
     def task(block: pyarrow.Table) -> pyarrow.Table:
+        storage.wait_out_faults()
         outcomes: list[Result | Exception] = []
         for item in block["item"].to_pylist():
             try:
-                outcomes.append(function(pickle.loads(item)))
+                outcomes.append(prepared(pickle.loads(item)))
             except (UserError, OSError) as error:  # Raised here, it would reach the user as a Ray traceback.
                 outcomes.append(error)
         return pyarrow.table({"outcome": [pickle.dumps(outcome) for outcome in outcomes]})
 
     # Ray Data's other sources run tasks that want a CPU, and wait forever when training holds them all.
-    dataset = ray.data.from_items([pickle.dumps(item) for item in items], override_num_blocks=len(items))
+    blocks = min(len(items), _MAX_TASKS)
+    dataset = ray.data.from_items([pickle.dumps(item) for item in items], override_num_blocks=blocks)
     dataset.context.execution_options.preserve_order = ordered
     dataset.context.enable_progress_bars = False
     dataset = dataset.map_batches(task, batch_size=None, batch_format="pyarrow", **options)

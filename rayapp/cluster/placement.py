@@ -1,52 +1,80 @@
-"""How many workers to start, and what each reserves. Plain arithmetic on the cluster's resources."""
+"""How many workers to start, where, and what each reserves. Plain arithmetic on the cluster's resources."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from rayapp.errors import UserError
 from rayapp.recipe.schema import Cluster as Settings
 
-# So that a recipe written for a few workers still runs on a laptop.
-EMBEDDED_WORKERS_PER_CORE = 2
-
 Resources = Mapping[str, float]
 
 
 @dataclass(frozen=True)
+class Autoscaler:
+    limits: Resources | None
+    """The most of each resource that it may provide, if it says."""
+
+
+@dataclass(frozen=True)
+class Want:
+    kind: str
+    """GPU or CPU."""
+    fewest: int
+    most: int
+    requested: int
+    """How many an autoscaler is asked to make room for."""
+    one_per_node: bool = False
+
+
+@dataclass(frozen=True)
 class Placement:
-    workers: int
-    resources: dict[str, float]
+    nodes: tuple[str, ...]
     """Of each worker."""
+    kind: str
+    each: int
+
+    @property
+    def held(self) -> Counter[str]:
+        return Counter(self.nodes * self.each)
 
 
-def place(
-    settings: Settings, nodes: Sequence[Resources], ceiling: Resources | None, free_cpus: Sequence[int] = ()
-) -> Placement:
-    """`ceiling` is what an autoscaler could grow the cluster to, empty if it does not say, None if there is none."""
+def want_of(settings: Settings, rows: int, nodes: Sequence[Resources], autoscaler: Autoscaler | None) -> Want:
+    """`rows` is the batch size, beyond which more workers would have nothing to do."""
+    limits = (autoscaler and autoscaler.limits) or {}
 
-    def per_node(kind: str) -> list[int]:
-        return [int(node[kind]) for node in nodes if node.get(kind, 0) >= 1]
+    def most(kind: str) -> int:
+        return int(min(max(sum(int(node.get(kind, 0)) for node in nodes), limits.get(kind, 0)), 1 << 30))
 
-    def most(kind: str) -> float:
-        return max(sum(per_node(kind)), (ceiling or {}).get(kind, 0))
+    gpus = settings.accelerator == "gpu" or (settings.accelerator == "auto" and most("GPU"))
+    kind, fewest = "GPU" if gpus else "CPU", settings.fewest_workers
+    # Nodes may also be added by hand, which a range is willing to wait for.
+    may_yet_grow = autoscaler.limits is None if autoscaler else isinstance(settings.workers, tuple)
+    if fewest > most(kind) and not may_yet_grow:
+        raise too_many(fewest, kind, f"the cluster {'can grow to' if autoscaler else 'has'} {most(kind)}")
+    if wanted := settings.most_workers:
+        return Want(kind, fewest, wanted, min(wanted, most(kind)) if limits else wanted)
+    if gpus:
+        return Want(kind, 1, rows, max(1, min(rows, most(kind))))
+    # One process with all of a node's cores beats several that must exchange gradients.
+    return Want(kind, 1, rows, 1, one_per_node=True)
 
-    kind = (
-        "GPU" if settings.accelerator == "gpu" or (settings.accelerator == "auto" and most("GPU")) else "CPU"
-    )
-    present = per_node(kind)
-    # On CPUs, one process with all of a node's cores beats several that must exchange gradients.
-    automatic = sum(present) if kind == "GPU" else len(present)
-    workers = max(1, automatic) if settings.workers == "auto" else settings.workers
-    if workers > most(kind) and ceiling != {}:
-        raise too_many(workers, kind, f"the cluster {'can grow to' if ceiling else 'has'} {most(kind):.0f}")
-    if kind == "GPU":
-        return Placement(workers, {"GPU": 1})
-    if sum(free_cpus) >= workers:  # Share a busy cluster, rather than wait for whole nodes.
-        present = list(free_cpus)
-    fitting = (
-        cpus for cpus in range(max(present, default=1), 0, -1) if sum(n // cpus for n in present) >= workers
-    )
-    return Placement(workers, {"CPU": next(fitting, 1)})
+
+def count_workers(want: Want, free: Mapping[str, int]) -> int:
+    """`free` is what each node has of the wanted kind."""
+    return min(want.most, sum(min(1, units) if want.one_per_node else units for units in free.values()))
+
+
+def place(want: Want, free: Mapping[str, int]) -> Placement | None:
+    """None if too few fit. CPU workers divide the free cores equally."""
+    workers = count_workers(want, free)
+    if workers < want.fewest:
+        return None
+    sizes = range(max(free.values()), 0, -1) if want.kind == "CPU" else [1]
+    each = next(size for size in sizes if sum(units // size for units in free.values()) >= workers)
+    roomiest_first = sorted(free, key=lambda node: (-free[node], node))
+    slots = [node for node in roomiest_first for _ in range(free[node] // each)]
+    return Placement(tuple(slots[:workers]), want.kind, each)
 
 
 def too_many(workers: int, kind: str, capacity: str) -> UserError:

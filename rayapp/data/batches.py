@@ -74,25 +74,22 @@ def share_of(rows: int, rank: int, workers: int) -> range:
 
 
 class BatchReader:
-    """Reads one worker's slice of any step, with no state between steps."""
+    """Reads any worker's slice of any step, with no state between steps."""
 
-    def __init__(
-        self, recipe: Recipe, corpus: Corpus, tokens_folder: str, rank: int = 0, workers: int = 1
-    ) -> None:
-        self.order = Order(recipe, corpus)
-        self._recipe, self._corpus, self._tokens_folder = recipe, corpus, tokens_folder
-        self._rank, self._workers = rank, workers
+    def __init__(self, recipe: Recipe, corpus: Corpus, tokens_folder: str) -> None:
+        self.order, self.tokenizer = Order(recipe, corpus), corpus.tokenizer
+        self._recipe, self._tokens_folder = recipe, tokens_folder
 
-    def read_steps(self, steps: range) -> list[Batch]:
-        share = share_of(self.order.batch_size, self._rank, self._workers)
+    def read_steps(self, steps: range, rank: int = 0, workers: int = 1) -> list[Batch]:
+        share = share_of(self.order.batch_size, rank, workers)
         return list(self._read([(share.start, self.order.rows(step, share)) for step in steps]))
 
-    def read_validation(self) -> dict[str, Batch]:
-        """For each source that holds any rows out, this worker's share of those that are scored."""
+    def read_validation(self, rank: int = 0, workers: int = 1) -> dict[str, Batch]:
+        """For each source that holds any rows out, a worker's share of those that are scored."""
         groups = {}
         for name, source in self.order.sources.items():
             if rows := min(source.validation_rows, self._recipe.train.eval_rows):
-                share = share_of(rows, self._rank, self._workers)
+                share = share_of(rows, rank, workers)
                 groups[name] = share.start, [source.validation_row(index) for index in share]
         return dict(zip(groups, self._read(list(groups.values())), strict=True))
 
@@ -100,14 +97,14 @@ class BatchReader:
         slices = [
             part for _, rows in groups for row in rows for part in row.stream.slices(row.start, row.end)
         ]
-        tokens = read_tokens(slices, self._corpus, self._tokens_folder)
+        tokens = read_tokens(slices, self.tokenizer, self._tokens_folder)
         for first_row, rows in groups:
             lengths_B = np.array([row.end - row.start for row in rows], np.int64)
             own, tokens = np.split(tokens, [lengths_B.sum()])
             yield self._assemble(first_row, own, lengths_B)
 
     def _assemble(self, first_row: int, tokens: np.ndarray, lengths_B: np.ndarray) -> Batch:
-        data, end_id = self._recipe.data, self._corpus.tokenizer.end_id
+        data, end_id = self._recipe.data, self.tokenizer.end_id
         column_T = np.arange(data.sequence_length, dtype=np.int32)
         is_token_BT = column_T < lengths_B[:, None]
         input_ids_BT = np.full(is_token_BT.shape, end_id, tokens.dtype)

@@ -2,15 +2,18 @@
 
 import bisect
 import itertools
+from array import array
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import asdict, dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from rayapp import storage
 from rayapp.data import shards
 from rayapp.data.tokenizer import StoredTokenizer
+
+_ID_BYTES = 16
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,13 @@ class Corpus:
     tokenizer: StoredTokenizer
     sources: dict[str, SourceShards]
 
+    def to_json(self) -> dict[str, Any]:
+        sources = {  # Not through asdict, whose deep copies of a million shards take a minute.
+            name: {part: list(map(vars, listed)) for part, listed in vars(source).items()}
+            for name, source in self.sources.items()
+        }
+        return {"tokenizer": asdict(self.tokenizer), "sources": sources}
+
     @classmethod
     def from_json(cls, content: dict[str, Any]) -> "Corpus":
         sources = {
@@ -48,27 +58,40 @@ class Corpus:
         return cls(StoredTokenizer.from_json(content["tokenizer"]), sources)
 
 
+class Slice(NamedTuple):
+    shard: int
+    """Its place in the stream."""
+    shard_id: str
+    start: int
+    end: int
+
+
 class TokenStream:
-    """Shards end to end. Where one stops and the next begins makes no difference to a row."""
+    """Shards end to end. Where one stops and the next begins makes no difference to a row.
+
+    Every worker gets a copy, so it holds 24 bytes for each shard and no objects.
+    """
 
     def __init__(self, parts: list[Shard]) -> None:
-        self._shards = parts
-        self._starts = [0, *itertools.accumulate(shard.tokens for shard in parts)]
+        self._ids = bytes.fromhex("".join(shard.id for shard in parts))
+        self._starts = array("q", itertools.accumulate((shard.tokens for shard in parts), initial=0))
         self.tokens = self._starts[-1]
 
-    def slices(self, start: int, end: int) -> Iterator[tuple[Shard, int, int]]:
+    def slices(self, start: int, end: int) -> Iterator[Slice]:
         """The stream's tokens from `start` to `end`, as positions in shards."""
         while start < end:
             index = bisect.bisect_right(self._starts, start) - 1
             stop = min(end, self._starts[index + 1])
-            yield self._shards[index], start - self._starts[index], stop - self._starts[index]
+            shard_id = self._ids[_ID_BYTES * index : _ID_BYTES * (index + 1)].hex()
+            yield Slice(index, shard_id, start - self._starts[index], stop - self._starts[index])
             start = stop
 
 
-def read_tokens(slices: Sequence[tuple[Shard, int, int]], corpus: Corpus, tokens_folder: str) -> np.ndarray:
+def read_tokens(slices: Sequence[Slice], tokenizer: StoredTokenizer, tokens_folder: str) -> np.ndarray:
     """The slices' tokens, end to end."""
-    dtype = shards.token_dtype(corpus.tokenizer.vocab_size)
-    ranges = [(shards.shard_name(shard.id), a * dtype.itemsize, b * dtype.itemsize) for shard, a, b in slices]
+    dtype = shards.token_dtype(tokenizer.vocab_size)
+    size = dtype.itemsize
+    ranges = [(shards.shard_name(one.shard_id), one.start * size, one.end * size) for one in slices]
     contents = storage.read_ranges(tokens_folder, ranges)
     for (name, start, end), content in zip(ranges, contents, strict=True):
         if len(content) != end - start:

@@ -7,7 +7,7 @@ import numpy as np
 
 from rayapp import storage
 from rayapp.data import shards
-from rayapp.data.corpus import Corpus, Shard, read_tokens
+from rayapp.data.corpus import Corpus, Slice, read_tokens
 from rayapp.data.encoders import reference
 from rayapp.data.order import Row
 
@@ -20,17 +20,18 @@ class Origins:
         self._line_breaks = functools.cache(lambda token: decode([token]).count("\n"))
 
     def of(self, row: Row) -> Iterator[str]:
-        """`file:line` for each document in the row, in order."""
-        for shard, start, end in row.stream.slices(row.start, row.end):
+        """`file:line` for each document in a training row, in order."""
+        for part in row.stream.slices(row.start, row.end):
+            shard = self._corpus.sources[row.source].train[part.shard]
             documents = self._documents(storage.join(self._tokens_folder, shards.shard_name(shard.id)))
-            first, last = np.searchsorted(documents["start"], [start, end - 1], side="right") - 1
+            first, last = np.searchsorted(documents["start"], [part.start, part.end - 1], side="right") - 1
             for document_start, line, file in documents[first : last + 1].tolist():
-                if shard.plain_text[file] and document_start < start:
-                    line += self._lines_between(shard, document_start, start)
+                if shard.plain_text[file] and document_start < part.start:
+                    line += self._lines_in(part._replace(start=document_start, end=part.start))
                 yield f"{shard.files[file]}:{shard.lines_before + line}"
 
-    def _lines_between(self, shard: Shard, start: int, end: int) -> int:
-        tokens = read_tokens([(shard, start, end)], self._corpus, self._tokens_folder)
+    def _lines_in(self, part: Slice) -> int:
+        tokens = read_tokens([part], self._corpus.tokenizer, self._tokens_folder)
         distinct, counts = np.unique(tokens, return_counts=True)
         return sum(
             self._line_breaks(token) * count

@@ -64,6 +64,14 @@ class Preparation:
         }
         self.pending = [task for shard_id, task in unique.items() if shard_id not in self._footers]
         self.skip_notes: list[str] = []
+        self.sample_files = list(
+            dict.fromkeys(
+                task.piece.spans[0].file.uri
+                for listed in self._tasks.values()
+                for task in listed[:1] + listed[-1:]
+            )
+        )
+        """For finding out whether another node sees the input."""
 
     def finish(self, written: Iterable[tuple[str, shards.Footer]]) -> dict[str, SourceShards]:
         self._footers.update(written)

@@ -13,7 +13,7 @@ from rayapp import storage
 from rayapp.data.formats import Document
 from rayapp.data.pieces import Piece
 from rayapp.data.records import SpanReader
-from rayapp.errors import UserError, brief
+from rayapp.errors import UserError, brief, causes
 
 END_OF_TEXT = "<|endoftext|>"
 _SAMPLE_CHARS = 32 << 20
@@ -44,13 +44,15 @@ def load_pretrained(name: str, trust_remote_code: bool) -> Any:
     from transformers import AutoTokenizer
 
     try:
-        with storage.local_folder(name) as folder:
-            return AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+        folder = storage.local_copy(name, weights=False)
+        return AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
     except Exception as error:  # Each tokenizer class fails in its own way.
         raise UserError(f"Cannot load the tokenizer {name}: {explain_load_failure(error)}") from None
 
 
 def explain_load_failure(error: Exception) -> str:
+    if any(type(cause).__name__ == "GatedRepoError" for cause in causes(error)):
+        return "it is gated. Accept its terms on the hub, and set HF_TOKEN to a token of that account."
     if "trust_remote_code" in str(error):
         return "it comes with code of its own. If you trust that code, set model.trust_remote_code=true."
     return brief(error)

@@ -32,6 +32,7 @@ class ShardTask:
         return storage.join(self.tokens_folder, shards.shard_name(self.shard_id))
 
 
+@storage.patient
 def write_shard(task: ShardTask) -> tuple[str, shards.Footer]:
     for backend, encode in encoders(task.tokenizer, task.tokens_folder):
         try:

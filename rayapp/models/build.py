@@ -1,6 +1,7 @@
-"""Create or load a causal language model, and set it up for training."""
+"""The structure of a causal language model."""
 
 import copy
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -8,8 +9,6 @@ import transformers
 from transformers import AutoModelForCausalLM
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from rayapp import storage
-from rayapp.data.tokenizer import explain_load_failure
 from rayapp.errors import UserError, brief
 from rayapp.recipe import Model
 
@@ -19,10 +18,10 @@ def silence_transformers() -> None:
     transformers.logging.disable_progress_bar()
 
 
-def create(config: Any, model: Model, device: str = "cpu") -> Any:
-    """With random weights, or with none on the `meta` device."""
+def outline(config: Any, model: Model) -> Any:
+    """The model on the `meta` device, where weights have shapes and no values."""
     try:
-        with torch.device(device):
+        with torch.device("meta"):
             return AutoModelForCausalLM.from_config(
                 copy.deepcopy(config), dtype=torch.float32, trust_remote_code=model.trust_remote_code
             )
@@ -32,27 +31,6 @@ def create(config: Any, model: Model, device: str = "cpu") -> Any:
         ) from None
 
 
-def load_pretrained(name: str, trust_remote_code: bool) -> Any:
-    """From safetensors only: the older .bin files are pickles."""
-    try:
-        with storage.local_folder(name) as folder:
-            return AutoModelForCausalLM.from_pretrained(
-                folder, dtype=torch.float32, use_safetensors=True, trust_remote_code=trust_remote_code
-            )
-    except Exception as error:
-        raise UserError(f"Cannot load the model {name}: {explain_load_failure(error)}") from None
-
-
-def build(config: Any, model: Model, seed: int) -> Any:
-    # Made on the CPU, so that a seed gives the same weights on any device.
-    torch.manual_seed(seed)
-    return (
-        load_pretrained(model.pretrained, model.trust_remote_code)
-        if model.pretrained
-        else create(config, model)
-    )
-
-
 def checkpoint_activations(model: Any) -> None:
     if not model.supports_gradient_checkpointing:
         raise UserError(f"train.activation_checkpointing: {type(model).__name__} does not support it.")
@@ -60,12 +38,15 @@ def checkpoint_activations(model: Any) -> None:
 
 
 def blocks(model: Any) -> list[torch.nn.Module]:
+    """The repeated layers, none of them inside another."""
     names = model._no_split_modules or ()
-    return [
-        module
-        for module in model.modules()
-        if isinstance(module, GradientCheckpointingLayer) or type(module).__name__ in names
-    ]
+
+    def find(module: torch.nn.Module) -> Iterator[torch.nn.Module]:
+        for child in module.children():
+            named = any(kind.__name__ in names for kind in type(child).__mro__)
+            yield from [child] if named or isinstance(child, GradientCheckpointingLayer) else find(child)
+
+    return list(dict.fromkeys(find(model)))
 
 
 def hidden_matrices(model: Any) -> list[torch.nn.Parameter]:

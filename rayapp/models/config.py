@@ -71,14 +71,10 @@ def _has_own_vocab_size(model: Model) -> bool:
 def _from_pretrained(model: Model) -> Any:
     assert model.pretrained
     try:
-        with storage.local_folder(model.pretrained) as folder:
-            config = AutoConfig.from_pretrained(folder, trust_remote_code=model.trust_remote_code)
+        folder = storage.local_copy(model.pretrained, weights=False)
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=model.trust_remote_code)
     except Exception as error:  # The hub, the file system and each config class fail in their own ways.
         raise UserError(f"Cannot load the model {model.pretrained}: {explain_load_failure(error)}") from None
-    if Path(model.pretrained).is_dir() and not any(Path(model.pretrained).glob("*.safetensors")):
-        raise UserError(
-            f"{model.pretrained} has no .safetensors weights. Other formats are pickles, which can run code."
-        )
     if "AutoModelForCausalLM" in getattr(config, "auto_map", {}) and model.trust_remote_code:
         return config
     if config.model_type not in CAUSAL_MODELS:

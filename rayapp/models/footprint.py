@@ -1,5 +1,6 @@
-"""How much memory training a model takes, estimated from its shapes alone."""
+"""How much memory and arithmetic training a model takes, estimated from its shapes alone."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -21,14 +22,21 @@ class Footprint:
     tokens_per_row: int
 
     @classmethod
-    def of(cls, model: Any, recipe: Recipe, bfloat16: bool) -> "Footprint":
-        """`model` may be on the meta device."""
-        parameters = sum(weight.numel() for weight in model.parameters())
+    def of(
+        cls, model: Any, recipe: Recipe, bfloat16: bool, device_type: str, workers: int, shards: int
+    ) -> "Footprint":
+        """`model` may be on the meta device. `shards` of the workers hold one copy of it between them."""
+        parameters = _count(model.parameters())
         matrices = hidden_matrices(model)
-        one_moment = sum(weight.numel() for weight in matrices) if recipe.train.optimizer == "muon" else 0
+        one_moment = _count(matrices) if recipe.train.optimizer == "muon" else 0
         head_gradient = 4 * model.get_input_embeddings().weight.numel()
         checkpoint = 12 * parameters - 4 * one_moment
-        fixed = checkpoint + (6 if bfloat16 else 4) * parameters + head_gradient + _RUNTIME_BYTES
+        fixed = (checkpoint + (6 if bfloat16 else 4) * parameters) // shards + head_gradient + _RUNTIME_BYTES
+        if shards > 1:  # Two blocks and all that is outside the blocks are whole at once, with gradients.
+            sizes = [_count(block.parameters()) for block in blocks(model)]
+            fixed += 8 * (parameters - sum(sizes) + 2 * max(sizes, default=0))
+        if device_type == "cpu":  # The copy that is being saved.
+            fixed += checkpoint // workers
         # For the backward pass, a token keeps about two copies of each linear map's input and output.
         values = 2 * sum(sum(weight.shape[-2:]) for weight in matrices)
         if recipe.train.activation_checkpointing and (depth := len(blocks(model))):
@@ -45,12 +53,31 @@ class Footprint:
     def bytes_for(self, rows: int) -> int:
         return self.fixed_bytes + rows * self.bytes_per_row
 
-    def micro_batch_rows(self, recipe: Recipe, workers: int, device_type: str, memory: int) -> int:
+    def micro_batch_rows(
+        self, recipe: Recipe, workers: int, device_type: str, memory: int, most_rows: int | None = None
+    ) -> int:
         """From the device's total memory, not its free memory, so that a rerun chooses the same."""
         share = -(-recipe.train.batch_size // workers)
         if recipe.train.micro_batch_size != "auto":
             return min(share, recipe.train.micro_batch_size)
         fitting = (int(0.85 * memory) - self.fixed_bytes) // max(1, self.bytes_per_row)
-        most = max(1, min(fitting, _ENOUGH_TOKENS[device_type] // self.tokens_per_row))
+        most = max(1, min(fitting, _ENOUGH_TOKENS[device_type] // self.tokens_per_row, most_rows or share))
         passes = -(-share // most)
         return -(-share // passes)
+
+
+def flops_per_token(model: Any, length: int) -> float:
+    """Of a forward and a backward pass, counted as in PaLM (Chowdhery et al., 2022, appendix B)."""
+    text = model.config.get_text_config()
+    chosen = getattr(text, "num_experts_per_tok", None)
+    multiplied = model.get_input_embeddings().weight.numel() + sum(
+        weight[0].numel() * chosen if chosen and weight.ndim == 3 else weight.numel()
+        for weight in hidden_matrices(model)
+    )
+    heads = getattr(text, "num_attention_heads", 0)
+    width = heads and heads * (getattr(text, "head_dim", None) or text.hidden_size // heads)
+    return 6 * multiplied + 12 * len(blocks(model)) * width * length
+
+
+def _count(weights: Iterable[Any]) -> int:
+    return sum(weight.numel() for weight in weights)

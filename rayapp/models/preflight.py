@@ -13,6 +13,7 @@ from dataclasses import asdict
 
 from rayapp.data.tokenizer import StoredTokenizer, store_pretrained
 from rayapp.errors import UserError
+from rayapp.models.access import require_weights
 from rayapp.recipe import Recipe, TrainedTokenizer
 
 
@@ -38,6 +39,8 @@ def _check(recipe: Recipe, tokens_folder: str) -> StoredTokenizer | None:
     from rayapp.models.config import load_config, require_room
 
     config = load_config(recipe)
+    if recipe.model.pretrained:
+        require_weights(recipe.model.pretrained)
     if isinstance(recipe.tokenizer, TrainedTokenizer):
         require_room(config, recipe.model, recipe.tokenizer.train.vocab_size)
         return None

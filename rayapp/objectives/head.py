@@ -10,7 +10,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-CHUNK_POSITIONS = {"cpu": 256, "cuda": 4096}
+_CPU_CHUNK_POSITIONS = 256
+_GPU_CHUNK_LOGITS = 1 << 30
+
+
+def chunk_positions(device_type: str, vocab_size: int) -> int:
+    """Few enough for a CPU's caches, and on a GPU enough to make light of adding up the weight's gradient."""
+    if device_type == "cpu":
+        return _CPU_CHUNK_POSITIONS
+    return min(16384, 1 << (_GPU_CHUNK_LOGITS // vocab_size).bit_length() - 1)
 
 
 @dataclass(frozen=True)
@@ -47,13 +55,28 @@ def chunk_loss(
     return -picked_C1.sum()
 
 
+def _chunk_loss_to_compile(
+    logits_CV: Tensor, targets_C: Tensor, transform: LogitTransform, want_gradient: bool
+) -> Tensor:
+    """`chunk_loss` without gathers and scatters, so that it becomes one kernel and no float32 copy is made."""
+    scores_CV = transform(logits_CV.float())
+    is_target_CV = torch.arange(logits_CV.shape[1], device=logits_CV.device) == targets_C[:, None]
+    picked_C = torch.where(is_target_CV, scores_CV, 0).sum(1)
+    largest_C1 = scores_CV.amax(1, keepdim=True)
+    normaliser_C1 = (scores_CV - largest_C1).exp().sum(1, keepdim=True).log() + largest_C1
+    if want_gradient:
+        slope = transform.scale * (1 - (scores_CV / transform.cap).square() if transform.cap else 1)
+        logits_CV.copy_(((scores_CV - normaliser_C1).exp() - is_target_CV.float()) * slope)
+    return (normaliser_C1[:, 0] - picked_C).sum()
+
+
 class FusedHead:
     def __init__(self, layer: torch.nn.Linear, transform: LogitTransform) -> None:
         self.layer, self.transform = layer, transform
         self.chunk_loss: Callable[..., Tensor] = chunk_loss
 
     def compile(self) -> None:
-        self.chunk_loss = torch.compile(chunk_loss)
+        self.chunk_loss = torch.compile(_chunk_loss_to_compile)
 
     def loss(self, hidden_NH: Tensor, targets_N: Tensor, dtype: torch.dtype) -> Tensor:
         """Summed over positions. The matrix products run in `dtype`, the softmax and the sums in float32."""
@@ -82,7 +105,7 @@ class _Loss(torch.autograd.Function):
             for tensor, needed in zip((hidden_NH, weight_VH, bias_V), ctx.needs_input_grad, strict=False)
         ]
         hidden_NH, weight_VH = hidden_NH.to(dtype), weight_VH.to(dtype)
-        size = CHUNK_POSITIONS[hidden_NH.device.type]
+        size = chunk_positions(hidden_NH.device.type, len(weight_VH))
         buffer_CV = hidden_NH.new_empty(min(size, len(hidden_NH)), len(weight_VH))
         total = hidden_NH.new_zeros((), dtype=torch.float32)
         for start in range(0, len(hidden_NH), size):
@@ -97,6 +120,8 @@ class _Loss(torch.autograd.Function):
                 d_hidden_NH[chunk] = d_logits_CV @ weight_VH
             if d_weight_VH is not None and d_weight_VH.dtype == dtype:
                 d_weight_VH.addmm_(d_logits_CV.T, hidden_CH)
+            elif d_weight_VH is not None and d_weight_VH.is_cuda:
+                torch.addmm(d_weight_VH, d_logits_CV.T, hidden_CH, torch.float32, out=d_weight_VH)
             elif d_weight_VH is not None:
                 d_weight_VH += d_logits_CV.T @ hidden_CH
             if d_bias_V is not None:

@@ -9,14 +9,19 @@ from torch import Tensor
 from rayapp.data.batches import Batch
 from rayapp.errors import UserError, brief
 from rayapp.objectives import probes
+from rayapp.objectives.head import FusedHead
 
 
 class NextToken(torch.nn.Module):
-    def __init__(
-        self, model: Any, dtype: torch.dtype = torch.float32, isolate_documents: bool = False
-    ) -> None:
+    def __init__(self, model: Any, dtype: torch.dtype = torch.float32) -> None:
         super().__init__()
         self.model, self._dtype = model, dtype
+        self.head: FusedHead | None = None
+
+    @torch.no_grad()
+    def examine(self, isolate_documents: bool = False) -> None:
+        """Refuses a model that cannot be trained so, and fuses its head if it can. Once it is on its devices."""
+        model = self.model
         name = type(model).__name__
         model.eval()
         try:

@@ -37,10 +37,13 @@ def unknown_key(key: str, known: Iterable[str]) -> str:
     return f"unknown key {key!r}." + (f" Did you mean {nearest[0]!r}?" if nearest else "")
 
 
-def _auto_or_count(value: Any) -> Any:
-    if value != "auto" and not (type(value) is int and value > 0):
-        raise ValueError(f"must be 'auto' or a whole number above 0, not {value!r}.")
-    return value
+def _count_or(word: str) -> BeforeValidator:
+    def check(value: Any) -> Any:
+        if value != word and not (type(value) is int and value > 0):
+            raise ValueError(f"must be {word!r} or a whole number above 0, not {value!r}.")
+        return value
+
+    return BeforeValidator(check)
 
 
 def _plain_name(name: str) -> str:
@@ -50,9 +53,6 @@ def _plain_name(name: str) -> str:
             "and not 'tokens', which holds the shards."
         )
     return name
-
-
-AutoOrCount = Annotated[int | Literal["auto"], BeforeValidator(_auto_or_count)]
 
 
 class Section(BaseModel):
@@ -188,7 +188,7 @@ class Train(Section):
     steps: PositiveInt | None = None
     epochs: PositiveFloat | None = None
     batch_size: PositiveInt = 32
-    micro_batch_size: AutoOrCount = "auto"
+    micro_batch_size: Annotated[int | Literal["auto"], _count_or("auto")] = "auto"
     optimizer: Literal["muon", "adamw"] = "muon"
     learning_rate: PositiveFloat = 3e-3
     schedule: Literal["cosine", "linear", "constant_then_decay"] = "cosine"
@@ -203,6 +203,7 @@ class Train(Section):
     activation_checkpointing: bool = False
     checkpoint_every: PositiveInt | None = None
     checkpoint_minutes: PositiveFloat | None = 15
+    keep_checkpoints: Annotated[int | Literal["all"], _count_or("all")] = 3
     eval_every: PositiveInt | None = 100
     eval_rows: PositiveInt = 128
     init_from: str | None = None
@@ -222,9 +223,51 @@ class Train(Section):
 
 
 class Cluster(Section):
-    workers: AutoOrCount = "auto"
+    workers: int | Literal["auto"] | tuple[int, int] = "auto"
     accelerator: Literal["auto", "cpu", "gpu"] = "auto"
-    parallelism: Literal["ddp"] = "ddp"
+    parallelism: Literal["ddp", "fsdp", "hybrid"] = "ddp"
+    devices: list[NonNegativeInt] | None = None
+    gpu_memory_limit: Annotated[float, Field(gt=0, le=1)] | None = None
+    max_failures: NonNegativeInt = 5
+
+    @field_validator("workers", mode="before")
+    @classmethod
+    def _count_or_range(cls, workers: Any) -> Any:
+        ends = workers if isinstance(workers, list | tuple) else [workers, workers]
+        whole = len(ends) == 2 and all(type(end) is int for end in ends)
+        if workers != "auto" and not (whole and 0 < ends[0] <= ends[1]):
+            raise ValueError(f"must be 'auto', a whole number above 0, or [min, max], not {workers!r}.")
+        return workers
+
+    @field_validator("devices", mode="before")
+    @classmethod
+    def _distinct_gpus(cls, devices: Any) -> Any:
+        if isinstance(devices, int | str):  # As CUDA_VISIBLE_DEVICES writes them.
+            devices = str(devices).split(",")
+        if isinstance(devices, list) and not 0 < len(set(map(str, devices))) == len(devices):
+            raise ValueError(f"name each GPU once, by its number in nvidia-smi, not {devices!r}.")
+        return devices
+
+    @model_validator(mode="after")
+    def _devices_suffice(self) -> Self:
+        if self.devices and self.accelerator == "cpu":
+            raise ValueError("'devices' names GPUs, but 'accelerator' is cpu.")
+        if self.devices and self.fewest_workers > len(self.devices):
+            raise ValueError(f"{self.fewest_workers} workers need a GPU each, but 'devices' names fewer.")
+        return self
+
+    @property
+    def fewest_workers(self) -> int:
+        return 1 if self.workers == "auto" else min(self._ends)
+
+    @property
+    def most_workers(self) -> int | None:
+        """None for `auto`, which depends on the cluster."""
+        return None if self.workers == "auto" else max(self._ends)
+
+    @property
+    def _ends(self) -> Any:
+        return self.workers if isinstance(self.workers, tuple) else [self.workers]
 
 
 class Recipe(Section):

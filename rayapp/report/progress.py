@@ -8,7 +8,7 @@ from rich.progress import BarColumn, TextColumn
 from rich.progress import Progress as Bar
 
 from rayapp.report.text import duration, printable
-from rayapp.training.events import Started, StepDone
+from rayapp.training.events import Saved, Started, StepDone
 
 _SECONDS_BETWEEN_LINES = 30
 _SECONDS_TO_ESTIMATE = 2
@@ -69,17 +69,21 @@ class Progress:
             self._bar.stop()
             self._bar = None
 
-    def show(self, event: str | Started | StepDone) -> None:
+    def show(self, event: str | Started | StepDone | Saved) -> None:
         if isinstance(event, str):
             self.note(event)
-            return
-        if isinstance(event, Started):
+        elif isinstance(event, Started):
             self.training = True
             resumed = f", from step {event.taken:,}" if event.taken else ""
             self.note(f"Training {event.description}{resumed}")
             self.begin("step", event.steps, event.taken)
-            return
-        detail = f"loss {event.loss:.3f}  {event.tokens_per_second:,.0f} tokens/s"
+        elif isinstance(event, StepDone):
+            self._show_step(event)
+
+    def _show_step(self, event: StepDone) -> None:
+        share = f" ({event.peak_flops_share:.0%} of peak)" if event.peak_flops_share else ""
+        speed = f"{event.tokens_per_second:,.0f} tokens/s{share}"
+        detail = f"loss {event.loss:.3f}  {speed}  {event.peak_memory_bytes / 2**30:.1f} GiB"
         self.advance(event.step, detail, always_print=event.step in (self._first + 1, self._total))
         if event.validation_loss_by_source and event.step < self._total:
             losses = "  ".join(f"{name} {loss:.3f}" for name, loss in event.validation_loss_by_source.items())

@@ -1,20 +1,30 @@
 """TensorBoard event files in the run folder."""
 
+import os
 import shutil
 import tempfile
+import time
 
-from tensorboardX import SummaryWriter
+from tensorboardX.event_file_writer import EventsWriter
+from tensorboardX.proto.event_pb2 import Event, SessionLog
+from tensorboardX.proto.summary_pb2 import Summary
 
 from rayapp import storage
 from rayapp.training.events import StepDone
+
+_FLUSH_SECONDS = 10
 
 
 class TensorBoard:
     def __init__(self, uri: str, taken: int) -> None:
         self._uri = uri
         self._folder = uri if storage.is_local(uri) else tempfile.mkdtemp(prefix="rayapp-")
+        os.makedirs(self._folder, exist_ok=True)
+        # Not SummaryWriter: its thread dies on a full disk, and training would wait for it forever.
+        self._writer = EventsWriter(os.path.join(self._folder, "events"), f".{taken}")
+        self._flushed_at = time.monotonic()
         # Steps that an interrupted attempt logged after its last checkpoint are hidden.
-        self._writer = SummaryWriter(self._folder, purge_step=taken + 1, flush_secs=10)
+        self._write(taken + 1, session_log=SessionLog(status=SessionLog.START))
 
     def add(self, done: StepDone) -> None:
         scalars = {
@@ -22,26 +32,29 @@ class TensorBoard:
             "train/learning_rate": done.learning_rate,
             "train/grad_norm": done.grad_norm,
             "train/tokens_per_second": done.tokens_per_second,
+            "train/peak_flops_share": done.peak_flops_share,
+            "train/workers": done.workers,
             "validation/loss": done.validation_loss,
             **{
                 f"validation_by_source/{name}": loss
                 for name, loss in (done.validation_loss_by_source or {}).items()
             },
         }
-        for tag, value in scalars.items():
-            if value is not None:
-                self._writer.add_scalar(tag, value, done.step)
+        values = [Summary.Value(tag=tag, simple_value=one) for tag, one in scalars.items() if one is not None]
+        self._write(done.step, summary=Summary(value=values))
 
     def flush(self) -> None:
         self._writer.flush()
-        self._upload()
+        if self._folder != self._uri:
+            storage.upload_folder(self._folder, self._uri)
 
     def close(self) -> None:
         self._writer.close()
-        self._upload()
         if self._folder != self._uri:
             shutil.rmtree(self._folder)
 
-    def _upload(self) -> None:
-        if self._folder != self._uri:
-            storage.upload_folder(self._folder, self._uri)
+    def _write(self, step: int, **content: object) -> None:
+        self._writer.write_event(Event(wall_time=time.time(), step=step, **content))
+        if time.monotonic() - self._flushed_at > _FLUSH_SECONDS:
+            self._flushed_at = time.monotonic()
+            self._writer.flush()

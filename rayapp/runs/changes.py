@@ -22,6 +22,7 @@ _FREE = (
     "train.activation_checkpointing",
     "train.checkpoint_every",
     "train.checkpoint_minutes",
+    "train.keep_checkpoints",
     "train.eval_every",
     "train.eval_rows",
 )

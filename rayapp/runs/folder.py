@@ -2,22 +2,16 @@
 
 import os
 import re
-import uuid
 from dataclasses import asdict, dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from rayapp import storage
 from rayapp.data.corpus import Corpus
 from rayapp.errors import UserError
 from rayapp.recipe import Recipe, dump_recipe
+from rayapp.runs.checkpoints import Checkpoints
 
 FORMAT = 1
-CHECKPOINT_MARKER = "checkpoint.json"
-
-
-class Checkpoint(NamedTuple):
-    step: int
-    uri: str
 
 
 class Frozen(NamedTuple):
@@ -60,7 +54,7 @@ class RunFolder:
 
     def freeze(self, recipe: Recipe, corpus: Corpus) -> None:
         storage.remove(self.path("summary.json"))
-        state = {"format": FORMAT, "recipe": recipe.model_dump(), "corpus": asdict(corpus)}
+        state = {"format": FORMAT, "recipe": recipe.model_dump(), "corpus": corpus.to_json()}
         storage.write_json(self.path("run.json"), state)
         storage.write_bytes(self.path("recipe.yaml"), dump_recipe(recipe).encode())
 
@@ -68,21 +62,8 @@ class RunFolder:
         state = storage.read_json(self.path("run.json"), newest_format=FORMAT)
         return Frozen(Recipe.model_validate(state["recipe"]), Corpus.from_json(state["corpus"]))
 
-    def new_checkpoint(self, step: int) -> str:
-        """Unique, so that what a killed attempt left behind is never mixed in."""
-        return self.path("checkpoints", f"step-{step:08d}-{uuid.uuid4().hex[:8]}")
-
-    def checkpoint(self, step: int | None = None) -> Checkpoint | None:
-        """The newest complete one, or the one of a given step."""
-        names = storage.list_names(self.path("checkpoints"))
-        matches = filter(None, (re.fullmatch(r"step-(\d+)-\w+", name) for name in names))
-        found = [Checkpoint(int(match[1]), self.path("checkpoints", match[0])) for match in matches]
-        for checkpoint in sorted(found, reverse=True):
-            if step in (None, checkpoint.step) and storage.exists(
-                storage.join(checkpoint.uri, CHECKPOINT_MARKER)
-            ):
-                return checkpoint
-        return None
+    def checkpoints(self, keep: int | Literal["all"] = "all") -> Checkpoints:
+        return Checkpoints(self.path("checkpoints"), keep)
 
     def finish(self, result: RunResult) -> None:
         summary = {key: value for key, value in asdict(result).items() if key != "folder"}

@@ -20,23 +20,25 @@ class MetricsLog:
         self._merge()
 
     def add(self, record: dict[str, Any]) -> None:
-        self._unsaved.append(json.dumps(record) + "\n")
+        line = json.dumps(record) + "\n"
+        self._unsaved.append(line)
         if storage.is_local(self._run.uri):  # So that it can be followed as it grows.
             with open(self._run.path("metrics.jsonl"), "a") as file:
-                file.write(self._unsaved[-1])
+                file.write(line)
 
-    def save_segment(self) -> None:
-        """Before a checkpoint is completed, so that every saved step has its line."""
-        if self._unsaved:
+    def save_segment(self, step: int) -> None:
+        """Before a checkpoint is completed, so that every saved step has its line. Later ones may be added meanwhile."""
+        if count := step - self._saved_steps:
             name = f"{self._saved_steps + 1:010d}.jsonl"
-            storage.write_bytes(self._run.path("metrics", name), "".join(self._unsaved).encode())
-            self._saved_steps += len(self._unsaved)
-            self._unsaved = []
+            storage.write_bytes(self._run.path("metrics", name), "".join(self._unsaved[:count]).encode())
+            self._saved_steps = step
+            del self._unsaved[:count]
 
     def close(self) -> None:
         if not storage.is_local(self._run.uri):
             self._merge()
 
+    @storage.patient
     def _merge(self) -> None:
         with storage.atomic_writer(self._run.path("metrics.jsonl")) as merged:
             for name in _segments(self._run):

@@ -6,7 +6,8 @@ from rayapp import storage
 from rayapp.errors import UserError
 from rayapp.recipe import Recipe
 from rayapp.runs.changes import model_change
-from rayapp.runs.folder import Checkpoint, Frozen, RunFolder
+from rayapp.runs.checkpoints import Checkpoint
+from rayapp.runs.folder import Frozen, RunFolder
 
 
 @dataclass(frozen=True)
@@ -21,10 +22,9 @@ class Start:
     @classmethod
     def of(cls, recipe: Recipe) -> "Start":
         run = RunFolder.of(recipe)
-        checkpoint, result = run.checkpoint(), run.result()
-        if result:  # Its checkpoints may have been deleted since.
-            return cls(run, result.steps, run.checkpoint(result.steps), run, run.frozen())
-        if checkpoint:
+        if result := run.result():  # Its checkpoints may have been deleted since.
+            return cls(run, result.steps, run.checkpoints().at(result.steps), run, run.frozen())
+        if checkpoint := run.checkpoints().newest():
             return cls(run, checkpoint.step, checkpoint, run, run.frozen())
         if recipe.train.init_from:
             parent, checkpoint = _find_branch_point(recipe.train.init_from, run.storage_root)
@@ -40,8 +40,8 @@ def _find_branch_point(init_from: str, storage_root: str) -> tuple[RunFolder, Ch
     """RUN@STEP, where RUN is a name in the same storage, or a run's folder."""
     name, _, step = init_from.rpartition("@")
     run = RunFolder(storage.lasting(name).rstrip("/") if "/" in name else storage.join(storage_root, name))
-    if checkpoint := run.checkpoint(int(step)):
+    if checkpoint := run.checkpoints().at(int(step)):
         return run, checkpoint
-    newest = run.checkpoint()
+    newest = run.checkpoints().newest()
     found = f"Its newest is of step {newest.step}" if newest else "It has none at all"
     raise UserError(f"train.init_from: {run.uri} has no checkpoint of step {step}. {found}.")

@@ -9,6 +9,7 @@ class Started:
     taken: int
     steps: int
     description: str
+    micro_rows: int
 
 
 @dataclass(frozen=True)
@@ -21,11 +22,18 @@ class StepDone:
     batch_hash: str
     grad_norm: float
     data_wait_seconds: float
+    peak_memory_bytes: int
+    peak_flops_share: float | None
     validation_loss_by_source: dict[str, float] | None = None
 
     @property
     def validation_loss(self) -> float | None:
         return mean_loss(self.validation_loss_by_source)
+
+
+@dataclass(frozen=True)
+class Saved:
+    step: int
 
 
 def mean_loss(by_source: dict[str, float] | None) -> float | None:

@@ -1,15 +1,42 @@
-"""The workers of a run, and the little that they say to each other outside DDP."""
+"""The workers of a run, and the little that they say to each other outside DDP and FSDP."""
 
 import gc
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 Value = TypeVar("Value")
+
+
+@dataclass(frozen=True)
+class Team:
+    """Some of the workers, this one among them."""
+
+    rank: int = 0
+    size: int = 1
+    processes: dist.ProcessGroup | None = None
+    """None for all workers."""
+
+    def add_up(self, tensor: Tensor) -> Tensor:
+        """In place."""
+        if self.size > 1:
+            dist.all_reduce(tensor, group=self.processes)
+        return tensor
+
+    def exchange(self, tensor: Tensor) -> Tensor:
+        """Sends `tensor[i]` to member i, and returns what each member sent here."""
+        if self.size == 1:
+            return tensor
+        received = torch.empty_like(tensor, memory_format=torch.contiguous_format)
+        dist.all_to_all_single(received, tensor.contiguous(), group=self.processes)
+        return received
 
 
 @dataclass(frozen=True)
@@ -17,6 +44,26 @@ class Group:
     rank: int = 0
     size: int = 1
     device: torch.device = torch.device("cpu")  # noqa: RUF009 (immutable)
+    store: dist.Store | None = None
+    mesh: DeviceMesh | None = None
+    """Under FSDP only."""
+
+    @property
+    def shards(self) -> Team:
+        """The workers that hold one copy of the model between them."""
+        return self._along("shard")
+
+    @property
+    def replicas(self) -> Team:
+        """The workers that hold the same part of it."""
+        return Team(self.rank, self.size) if self.mesh is None else self._along("replicate")
+
+    def _along(self, name: str) -> Team:
+        mesh = self.mesh
+        if mesh is None or name not in (mesh.mesh_dim_names or ()):
+            return Team()
+        processes = mesh.get_group(name)
+        return Team(processes.rank(), processes.size(), processes)
 
     def sum(self, values: Sequence[float]) -> list[float]:
         """In float64, so whole numbers below 2**53 add up exactly."""
@@ -26,48 +73,51 @@ class Group:
         dist.all_reduce(totals)
         return totals.tolist()
 
+    def from_each(self, number: int) -> list[int]:
+        return [int(one) for one in self.sum([number * (rank == self.rank) for rank in range(self.size)])]
+
     def from_first(self, value: Value) -> Value:
         box = [value]
         if self.size > 1:
             dist.broadcast_object_list(box)
         return box[0]
 
-    def gather(self, tensor: torch.Tensor) -> list[torch.Tensor]:
-        if self.size == 1:
-            return [tensor]
-        gathered = [torch.empty_like(tensor) for _ in range(self.size)]
-        dist.all_gather(gathered, tensor)
-        return gathered
-
-    def replicate(self, module: torch.nn.Module) -> torch.nn.Module:
-        if self.size == 1:
-            return module
-        # Looking for unused parameters also stops DDP from regrouping gradients after its first step.
-        # That would change the order of the sums, and a resumed run would differ in the last bit.
-        return torch.nn.parallel.DistributedDataParallel(
-            module, find_unused_parameters=True, gradient_as_bucket_view=True
-        )
+    def sharded(self, workers_on_node: int | None = None) -> "Group":
+        """For FSDP over all workers or, given this node's count, in teams that never span two nodes."""
+        team = math.gcd(*self.from_each(workers_on_node)) if workers_on_node else self.size
+        sizes = {"replicate": self.size // team, "shard": team} if team < self.size else {"shard": team}
+        mesh = init_device_mesh(self.device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+        return replace(self, mesh=mesh)
 
 
 @contextmanager
 def join(
-    rank: int, size: int, device: torch.device, host: str, from_first: Callable[[Any], Any]
+    rank: int, size: int, device: torch.device, host: str, from_first: Callable[[Any], Any], always: bool
 ) -> Iterator[Group]:
-    """`host` is this worker's address; `from_first` hands rank 0's value to every worker."""
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
-    if size == 1:
+    """`host` is this worker's address; `from_first` hands rank 0's value to every worker.
+
+    A single worker gets a process group only with `always`.
+    """
+    if size == 1 and not always:
         yield Group(rank, size, device)
         return
-    store = dist.TCPStore(host, 0, size, is_master=True, wait_for_workers=False) if rank == 0 else None
-    first_host, port = from_first(store and (host, store.port))
-    backend = "nccl" if device.type == "cuda" else "gloo"
+    store: dist.Store = dist.HashStore() if size == 1 else _meet(rank, size, host, from_first)
     dist.init_process_group(
-        backend, store=store or dist.TCPStore(first_host, port, size), rank=rank, world_size=size
+        "nccl" if device.type == "cuda" else "gloo", store=store, rank=rank, world_size=size
     )
-    yield Group(rank, size, device)
+    try:
+        yield Group(rank, size, device, store)
+    except BaseException:
+        if size == 1:  # With more, NCCL would wait for the other workers' pending operations.
+            dist.destroy_process_group()
+        raise
     # DDP must be freed first. As the group's last owner it would hold the GIL while it waits for
     # gloo's threads, which need the GIL to end.
     gc.collect()
-    # Not after a failure: NCCL would wait for the other workers' pending operations.
     dist.destroy_process_group()
+
+
+def _meet(rank: int, size: int, host: str, from_first: Callable[[Any], Any]) -> dist.Store:
+    store = dist.TCPStore(host, 0, size, is_master=True, wait_for_workers=False) if rank == 0 else None
+    first_host, port = from_first(store and (host, store.port))
+    return store or dist.TCPStore(first_host, port, size)

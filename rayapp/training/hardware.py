@@ -2,11 +2,56 @@
 
 import ctypes
 import platform
+import resource
+import sys
 
 import psutil
 import torch
 
+from rayapp.errors import UserError
+
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+# Dense bfloat16 TFLOP/s with float32 sums, by NVIDIA's data sheets. The first match counts.
+_PEAK_TFLOPS = {
+    "H100 PCIe": 756,
+    "H100 NVL": 835,
+    "H200 NVL": 835,
+    "H100": 989,
+    "H200": 989,
+    "GH200": 989,
+    "GB200": 2500,
+    "B200": 2250,
+    "A100": 312,
+    "A10G": 70,
+    "A10": 125,
+    "A40": 150,
+    "L40S": 362,
+    "L40": 181,
+    "L4": 121,
+    "RTX 4090": 165,
+    "RTX 3090": 71,
+}
+
+
+def claim(name: str, threads: int | None, gpu_memory_limit: float | None) -> torch.device:
+    """Makes the named device this process's own."""
+    device = torch.device(name)
+    if threads:
+        torch.set_num_threads(threads)
+    if device.type == "cpu":
+        _keep_freed_memory()
+        return device
+    if not torch.cuda.is_available():
+        raise UserError(
+            f"A worker was given a GPU, but its torch {torch.__version__} cannot use it. Install a CUDA "
+            "build that suits the driver, or set cluster.accelerator=cpu."
+        )
+    torch.cuda.set_device(device)
+    torch.cuda.empty_cache()  # Of an earlier attempt in this process.
+    torch.cuda.set_per_process_memory_fraction(gpu_memory_limit or 1.0, device)
+    torch.cuda.reset_peak_memory_stats(device)
+    return device
 
 
 def compute_dtype(precision: str, device: torch.device) -> torch.dtype:
@@ -21,13 +66,28 @@ def compute_dtype(precision: str, device: torch.device) -> torch.dtype:
     return torch.bfloat16 if native else torch.float32
 
 
-def memory_bytes(device: torch.device, workers_on_node: int) -> int:
+def memory_bytes(device: torch.device, workers_on_node: int, gpu_memory_limit: float | None) -> int:
     if device.type == "cuda":
-        return torch.cuda.get_device_properties(device).total_memory
+        return int(torch.cuda.get_device_properties(device).total_memory * (gpu_memory_limit or 1))
     return psutil.virtual_memory().total // workers_on_node
 
 
-def keep_freed_memory() -> None:
+def peak_memory_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_reserved(device)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def peak_flops(device_name: str) -> float | None:
+    words = f" {device_name.replace('-', ' ')} "
+    return next((rate * 1e12 for name, rate in _PEAK_TFLOPS.items() if f" {name} " in words), None)
+
+
+def ran_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)
+
+
+def _keep_freed_memory() -> None:
     """glibc returns each pass's activations to the kernel, and the next pass faults them in again."""
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)

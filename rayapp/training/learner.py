@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext
 from dataclasses import dataclass
 
 import torch
@@ -10,8 +9,8 @@ import torch
 from rayapp.data.batches import Batch, format_hash
 from rayapp.data.permutation import key_of
 from rayapp.errors import UserError
-from rayapp.training.group import Group
 from rayapp.training.optimizer import Optimizer
+from rayapp.training.parallel import Replicated
 
 
 @dataclass(frozen=True)
@@ -30,15 +29,17 @@ class Learner:
     def __init__(
         self,
         objective: torch.nn.Module,
+        parallel: Replicated,
         optimizer: Optimizer,
-        group: Group,
         batch_size: int,
         micro_rows: int,
         seed: int,
+        peak_tokens_per_second: float | None,
     ) -> None:
-        self.group = group
-        self._objective, self._replica, self._optimizer = objective, group.replicate(objective), optimizer
-        self._largest_share, self._micro_rows, self._seed = -(-batch_size // group.size), micro_rows, seed
+        self.group, self.micro_rows = parallel.group, micro_rows
+        self.peak_tokens_per_second = peak_tokens_per_second
+        self._objective, self._parallel, self._optimizer = objective, parallel, optimizer
+        self._largest_share, self._seed = -(-batch_size // self.group.size), seed
 
     def state(self) -> dict[str, torch.Tensor]:
         """The live tensors that a checkpoint saves and loads. Tied weights appear once."""
@@ -57,7 +58,7 @@ class Learner:
         own = [own_loss, batch.loss_terms, batch.tokens, *divmod(batch.row_hash_sum(), 1 << 32), *flags()]
         loss_sum, terms, tokens, hash_high, hash_low, *raised = self.group.sum(own)
         terms = max(terms, 1)
-        # DDP averaged the workers' sums; the mean over the step's terms is what is wanted.
+        # The wrapper averaged the workers' sums; the mean over the step's terms is what is wanted.
         grad_norm = self._optimizer.scale_and_clip(self.group.size / terms)
         require_finite(loss_sum / terms, f"The loss at step {step:,}")
         require_finite(grad_norm, f"The gradient of the loss at step {step:,}")
@@ -73,27 +74,25 @@ class Learner:
         self._objective.eval()
         losses = {}
         for name, batch in batches.items():
-            own = sum(self._objective(part).double() for part in self._micro_batches(batch, len(batch)))
+            rows = max(self.group.from_each(len(batch)))
+            with torch.compiler.set_stance("force_eager"):  # Too little work to repay compiling its shapes.
+                own = sum(self._objective(part).double() for part in self._micro_batches(batch, rows))
             loss_sum, terms = self.group.sum([float(own), batch.loss_terms])
             losses[name] = require_finite(loss_sum / max(terms, 1), f"The validation loss of {name}")
         self._objective.train()
         return losses
 
     def _accumulate_gradients(self, step: int, batch: Batch) -> float:
-        # Every worker makes as many passes as the one with the most rows.
         parts = list(self._micro_batches(batch, self._largest_share))
         total = torch.zeros((), dtype=torch.float64, device=self.group.device)
         for part in parts:
             torch.manual_seed(key_of(self._seed, step, part.first_row))
-            synchronise = self.group.size == 1 or part is parts[-1]
-            with nullcontext() if synchronise else self._replica.no_sync():  # type: ignore[operator]
-                loss = self._replica(part)
-                loss.backward()
-            total += loss.detach()
+            total += self._parallel.backward(part, last=part is parts[-1])
         return total.item()
 
     def _micro_batches(self, batch: Batch, rows: int) -> Iterator[Batch]:
-        return (batch.part(start, start + self._micro_rows) for start in range(0, rows, self._micro_rows))
+        """Every worker makes as many passes as the one with the most rows, which has `rows`."""
+        return (batch.part(start, start + self.micro_rows) for start in range(0, rows, self.micro_rows))
 
 
 def require_finite(value: float, what: str) -> float:

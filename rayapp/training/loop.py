@@ -2,23 +2,17 @@
 
 import math
 import time
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
 from typing import Protocol
 
 from rayapp.data.batches import Batch
 from rayapp.recipe import Train
 from rayapp.recipe.schedule import learning_rate
+from rayapp.training.checkpoints import Position
 from rayapp.training.events import StepDone
+from rayapp.training.hardware import peak_memory_bytes
 from rayapp.training.learner import Learner
-
-
-@dataclass(frozen=True)
-class Position:
-    """All that a run must remember besides its tensors."""
-
-    step: int = 0
-    tokens: int = 0
+from rayapp.training.saver import Saver
 
 
 class Reporter(Protocol):
@@ -32,7 +26,7 @@ def train(
     batches: Iterator[Batch],
     validation: dict[str, Batch],
     reporter: Reporter,
-    save: Callable[[Position], None],
+    saver: Saver,
     settings: Train,
     position: Position,
     steps: int,
@@ -58,14 +52,26 @@ def train(
         position = Position(step, position.tokens + totals.tokens)
 
         losses = learner.evaluate(validation) if step == steps or _due(step, settings.eval_every) else None
-        size = learner.group.size
+        peak = learner.peak_tokens_per_second
         reporter.step_done(
             StepDone(
-                step, totals.loss, rate, size, speed, totals.batch_hash, totals.grad_norm, waited, losses
+                step=step,
+                loss=totals.loss,
+                learning_rate=rate,
+                workers=learner.group.size,
+                tokens_per_second=speed,
+                batch_hash=totals.batch_hash,
+                grad_norm=totals.grad_norm,
+                data_wait_seconds=waited,
+                peak_memory_bytes=peak_memory_bytes(learner.group.device),
+                peak_flops_share=peak and speed / peak,
+                validation_loss_by_source=losses,
             )
         )
-        if stop or overdue or step == steps or _due(step, settings.checkpoint_every):
-            save(position)
+        last = stop or step == steps
+        saver.check()
+        if last or overdue or _due(step, settings.checkpoint_every):
+            saver.save(position, wait=last)
             saved_at = time.monotonic()
         if stop:
             break

@@ -1,22 +1,30 @@
-"""Muon (Jordan et al., 2024): momentum, orthogonalised. M: matrices, R: rows, C: columns, R <= C."""
+"""Muon (Jordan et al., 2024): momentum, orthogonalised.
+
+M: matrices, R: rows, C: columns, S: the workers that shard a matrix, K: matrices for each, P: rows in a shard.
+"""
 
 import math
 from collections import defaultdict
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from rayapp.training.group import Group
+from rayapp.training.group import Group, Team
+from rayapp.training.parallel import local
 
 _MOMENTUM = 0.95
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
 _ITERATIONS = 5
 _STACK_ELEMENTS_PER_WORKER = 1 << 26
+_STACK_ELEMENTS = 1 << 30
 
 
 def orthogonalise(matrices_MRC: Tensor) -> Tensor:
     """Keeps each matrix's singular vectors and brings its singular values near 1."""
+    if matrices_MRC.shape[1] > matrices_MRC.shape[2]:
+        return orthogonalise(matrices_MRC.mT).mT
     a, b, c = _NEWTON_SCHULZ
     x_MRC = matrices_MRC / matrices_MRC.norm(dim=(1, 2), keepdim=True).clamp(min=1e-12)
     for _ in range(_ITERATIONS):
@@ -25,6 +33,14 @@ def orthogonalise(matrices_MRC: Tensor) -> Tensor:
             x_MRC, torch.baddbmm(gram_MRR, gram_MRR, gram_MRR, beta=b, alpha=c), x_MRC, beta=a
         )
     return x_MRC
+
+
+class _Matrix(NamedTuple):
+    """Views of the rows that this worker holds."""
+
+    weight: Tensor
+    gradient: Tensor
+    momentum: Tensor
 
 
 class Muon:
@@ -36,32 +52,49 @@ class Muon:
 
     @torch.no_grad()
     def step(self, learning_rate: float) -> None:
-        group = self._group
-        for stack in self._stacks():
-            rows, columns = stack[0][0].shape
-            # Every worker orthogonalises its share of the stack, padded with zeros to a common size.
-            share_MRC = stack[0][0].new_zeros(-(-len(stack) // group.size), rows, columns, dtype=self._dtype)
-            for index, (_, gradient, momentum) in enumerate(stack):
+        for (rows, columns), shards, stack in self._stacks():
+            # Padded with zeros, so that each worker has as many matrices, and as many rows of each.
+            count, part = -(-len(stack) // shards.size), -(-rows // shards.size)
+            parts_SKPC = stack[0].weight.new_zeros(shards.size, count, part, columns, dtype=self._dtype)
+            for (_, gradient, momentum), slot in zip(stack, parts_SKPC.flatten(0, 1), strict=False):
                 momentum.lerp_(gradient, 1 - _MOMENTUM)
-                if index % group.size == group.rank:
-                    share_MRC[index // group.size] = gradient.lerp(momentum, _MOMENTUM)
-            shares = group.gather(orthogonalise(share_MRC))
-            # Sized like a typical AdamW update (Liu et al., 2025), so one learning rate serves both.
-            size = 0.2 * math.sqrt(columns)
-            for index, (weight, _, _) in enumerate(stack):
-                weight.mul_(1 - learning_rate * self._weight_decay)
-                weight.add_(shares[index % group.size][index // group.size], alpha=-learning_rate * size)
+                slot[: len(gradient)] = gradient.lerp(momentum, _MOMENTUM)
 
-    def _stacks(self) -> Iterator[list[tuple[Tensor, ...]]]:
-        """Views of weight, gradient and momentum, laid wide and grouped by shape."""
-        by_shape = defaultdict(list)
+            whole_KRC = shards.exchange(parts_SKPC).transpose(0, 1).flatten(1, 2)
+            self._orthogonalise_in_place(whole_KRC[:, :rows])
+            parts_SKPC = shards.exchange(whole_KRC.unflatten(1, (shards.size, part)).transpose(0, 1))
+
+            # Sized like a typical AdamW update (Liu et al., 2025), so one learning rate serves both.
+            size = 0.2 * math.sqrt(max(rows, columns))
+            for (weight, _, _), update in zip(stack, parts_SKPC.flatten(0, 1), strict=False):
+                weight.mul_(1 - learning_rate * self._weight_decay)
+                weight.add_(update[: len(weight)], alpha=-learning_rate * size)
+
+    def _orthogonalise_in_place(self, matrices_MRC: Tensor) -> None:
+        """Replicas share out the work. Adding to zeros takes no more memory on a thousand workers than on two."""
+        replicas = self._group.replicas
+        own = slice(replicas.rank, None, replicas.size)
+        done_MRC = orthogonalise(matrices_MRC[own])
+        if replicas.size > 1:
+            summed_MRC = matrices_MRC.new_zeros(matrices_MRC.shape)
+            summed_MRC[own] = done_MRC
+            done_MRC = replicas.add_up(summed_MRC)
+        matrices_MRC.copy_(done_MRC)
+
+    def _stacks(self) -> Iterator[tuple[tuple[int, ...], Team, list[_Matrix]]]:
+        """Matrices of one shape, and the workers among whom their rows are divided."""
+        by_kind = defaultdict(list)
         for weight, state in self.state.items():
             if weight.grad is None:
                 continue
-            tensors = (one.view(-1, *weight.shape[-2:]) for one in (weight, weight.grad, state["momentum"]))
-            for views in zip(*tensors, strict=True):
-                wide = tuple(view.T if view.shape[0] > view.shape[1] else view for view in views)
-                by_shape[wide[0].shape].append(wide)
-        for shape, matrices in by_shape.items():
-            count = max(1, _STACK_ELEMENTS_PER_WORKER // shape.numel()) * self._group.size
-            yield from (matrices[start : start + count] for start in range(0, len(matrices), count))
+            shape, tensors = tuple(weight.shape[-2:]), map(local, (weight, weight.grad, state["momentum"]))
+            if weight.ndim == 2:
+                by_kind[shape, True].append(_Matrix(*tensors))
+            else:  # A stack of experts is sharded by expert, so each matrix is whole.
+                by_kind[shape, False] += map(_Matrix, *(one.view(-1, *shape) for one in tensors))
+        for (shape, divided), matrices in by_kind.items():
+            shards = self._group.shards if divided else Team()
+            elements = min(_STACK_ELEMENTS_PER_WORKER * self._group.replicas.size, _STACK_ELEMENTS)
+            count = max(1, elements // math.prod(shape)) * shards.size
+            for start in range(0, len(matrices), count):
+                yield shape, shards, matrices[start : start + count]

@@ -6,6 +6,7 @@ from torch import Tensor
 from rayapp.recipe import Train
 from rayapp.training.group import Group
 from rayapp.training.muon import Muon
+from rayapp.training.parallel import local
 
 
 class Optimizer:
@@ -20,7 +21,7 @@ class Optimizer:
         self._names: dict[Tensor, str] = {
             weight: name for name, weight in module.named_parameters() if weight.requires_grad
         }
-        self._max_grad_norm = train.max_grad_norm
+        self._max_grad_norm, self._shards = train.max_grad_norm, group.shards
         for_muon = [weight for weight in matrices if train.optimizer == "muon" and weight.requires_grad]
         self._muon = Muon(for_muon, train.weight_decay, dtype, group)
         rest = [weight for weight in self._names if weight not in self._muon.state]
@@ -48,8 +49,9 @@ class Optimizer:
 
     def scale_and_clip(self, scale: float) -> float:
         """Multiplies the gradients by `scale` and clips them, in one pass. Returns the norm before clipping."""
-        gradients = [weight.grad for weight in self._names if weight.grad is not None]
-        norm = scale * torch.nn.utils.get_total_norm(gradients).item()
+        gradients = [local(weight.grad) for weight in self._names if weight.grad is not None]
+        own_squares = torch.nn.utils.get_total_norm(gradients).double().square()
+        norm = scale * self._shards.add_up(own_squares).sqrt().item()
         if self._max_grad_norm and norm > self._max_grad_norm:
             scale *= self._max_grad_norm / norm
         torch._foreach_mul_(gradients, scale)

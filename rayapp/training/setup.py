@@ -6,16 +6,17 @@ import torch
 
 from rayapp.data.tokenizer import StoredTokenizer
 from rayapp.errors import UserError
-from rayapp.models import build
+from rayapp.models import build, weights
 from rayapp.models.config import fitted_config
-from rayapp.models.footprint import Footprint
-from rayapp.objectives.head import CHUNK_POSITIONS
+from rayapp.models.footprint import Footprint, flops_per_token
+from rayapp.objectives.head import chunk_positions
 from rayapp.objectives.next_token import NextToken
 from rayapp.recipe import Recipe
+from rayapp.training import hardware
 from rayapp.training.group import Group
-from rayapp.training.hardware import compute_dtype, keep_freed_memory, memory_bytes
 from rayapp.training.learner import Learner
 from rayapp.training.optimizer import Optimizer
+from rayapp.training.parallel import Replicated, Sharded
 
 
 class Setup(NamedTuple):
@@ -24,41 +25,68 @@ class Setup(NamedTuple):
     description: str
 
 
-def set_up(recipe: Recipe, tokenizer: StoredTokenizer, group: Group, workers_on_node: int = 1) -> Setup:
+def set_up(
+    recipe: Recipe,
+    tokenizer: StoredTokenizer,
+    group: Group,
+    workers_on_node: int = 1,
+    most_rows: int | None = None,
+    resuming: bool = False,
+) -> Setup:
+    """`most_rows` caps an automatic micro-batch. When `resuming`, the weights are left for the caller to load."""
     train, device = recipe.train, group.device
     build.silence_transformers()
-    if device.type == "cpu":
-        keep_freed_memory()
     config = fitted_config(recipe, tokenizer)
-    dtype = compute_dtype(train.precision, device)
-    footprint = Footprint.of(build.create(config, recipe.model, "meta"), recipe, dtype == torch.bfloat16)
-    memory = memory_bytes(device, workers_on_node)
+    dtype = hardware.compute_dtype(train.precision, device)
+    outline = build.outline(config, recipe.model)
+    footprint = Footprint.of(
+        outline, recipe, dtype == torch.bfloat16, device.type, group.size, group.shards.size
+    )
+    memory = hardware.memory_bytes(device, workers_on_node, recipe.cluster.gpu_memory_limit)
     if footprint.fixed_bytes > memory:
-        raise UserError(
-            f"A model of {footprint.parameters:,} parameters needs {footprint.fixed_bytes / 2**30:.1f} GiB to "
-            f"train, and each worker has {memory / 2**30:.1f} GiB. `rayapp plan` shows what a recipe needs."
+        remedy = (
+            "Use more workers" if recipe.cluster.parallelism == "fsdp" else "Try cluster.parallelism=fsdp"
         )
+        raise UserError(
+            f"A model of {footprint.parameters:,} parameters needs {footprint.fixed_bytes / 2**30:.1f} GiB on "
+            f"each worker, which has {memory / 2**30:.1f} GiB. {remedy}; `rayapp plan` shows what a recipe needs."
+        )
+    peak = hardware.peak_flops(torch.cuda.get_device_name(device)) if device.type == "cuda" else None
+    peak_speed = peak and group.size * peak / flops_per_token(outline, recipe.data.sequence_length)
 
-    model = build.build(config, recipe.model, recipe.seed).to(device)
-    objective = NextToken(model, dtype, recipe.data.isolate_documents)
-    chunk = CHUNK_POSITIONS[device.type] if objective.head else None
-    footprint = footprint.with_logits(config.get_text_config().vocab_size, chunk)
-    # Workers must make the same number of passes, also if their devices differ.
-    micro_rows = group.from_first(footprint.micro_batch_rows(recipe, group.size, device.type, memory))
+    parallel = Replicated(group) if group.mesh is None else Sharded(group, dtype)
+    if recipe.model.pretrained:
+        model = weights.load_pretrained(
+            recipe.model.pretrained, recipe.model.trust_remote_code, parallel.take_block
+        )
+    else:
+        model = weights.initialise(outline, None if resuming else recipe.seed, parallel.take_block)
+    objective = NextToken(model, dtype)
+    parallel.take(objective)
+    objective.examine(recipe.data.isolate_documents)
+
+    vocab_size = config.get_text_config().vocab_size
+    chunk = chunk_positions(device.type, vocab_size) if objective.head else None
+    fitting = footprint.with_logits(vocab_size, chunk).micro_batch_rows(
+        recipe, group.size, device.type, memory, most_rows
+    )
+    micro_rows = min(group.from_each(fitting))  # Workers make as many passes, also if their devices differ.
 
     if train.activation_checkpointing:
         build.checkpoint_activations(model)
-    if train.compile is True or (train.compile == "auto" and device.type == "cuda"):
+    compiled = train.compile is True or (train.compile == "auto" and device.type == "cuda")
+    if compiled:
         # Alike blocks share one compiled graph, so the wait does not grow with depth.
         for block in build.blocks(model):
-            block.compile()
+            block.compile(dynamic=False)
         if objective.head:
             objective.head.compile()
     optimizer = Optimizer(objective, build.hidden_matrices(model), train, dtype, group)
-    learner = Learner(objective, optimizer, group, train.batch_size, micro_rows, recipe.seed)
+    learner = Learner(objective, parallel, optimizer, train.batch_size, micro_rows, recipe.seed, peak_speed)
     description = (
         f"{footprint.parameters / 1e6:,.2f}M parameters, {group.size} {'GPU' if device.type == 'cuda' else 'CPU'} "
         f"worker{'s' * (group.size > 1)}, {str(dtype).removeprefix('torch.')}, {micro_rows} rows a pass"
+        + ("" if group.mesh is None else f", sharded over {group.shards.size}")
         + ("" if objective.head else ", with the model's own logits")
     )
     return Setup(learner, model, description)

@@ -22,6 +22,12 @@ MODELS = {
 }
 
 
+def examined(model, dtype=torch.float32, isolate_documents=False):
+    objective = NextToken(model, dtype)
+    objective.examine(isolate_documents)
+    return objective
+
+
 def model_of(settings):
     torch.manual_seed(0)
     config = AutoConfig.for_model(
@@ -51,20 +57,20 @@ def stock(model, batch):
 
 @pytest.fixture(autouse=True)
 def several_chunks(monkeypatch):
-    monkeypatch.setitem(head.CHUNK_POSITIONS, "cpu", 16)
+    monkeypatch.setattr(head, "_CPU_CHUNK_POSITIONS", 16)
 
 
 @pytest.mark.parametrize("name", MODELS)
 def test_the_fused_head_gives_the_stock_loss_and_gradients(name):
     model, batch = model_of(MODELS[name]), batch_of()
-    objective = NextToken(model)
+    objective = examined(model)
     assert objective.head is not None
     fused = loss_and_gradients(model, objective(batch) / batch.loss_terms)
     torch.testing.assert_close(fused, stock(model, batch), rtol=1e-5, atol=2e-6)
 
 
 def test_logits_never_exist_for_all_positions():
-    objective, sizes = NextToken(model_of(LLAMA)), []
+    objective, sizes = examined(model_of(LLAMA)), []
     objective.model.lm_head.register_forward_hook(lambda _, __, logits: sizes.append(logits.numel() // 101))
     objective.head.chunk_loss = lambda logits, *rest: (
         sizes.append(len(logits)) or head.chunk_loss(logits, *rest)
@@ -77,7 +83,7 @@ def test_logits_never_exist_for_all_positions():
 def test_a_head_that_cannot_be_fused_falls_back_to_the_models_logits():
     model, batch = model_of(LLAMA), batch_of()
     model.register_forward_hook(lambda _, __, output: output.logits.clamp_(max=3) is None or None)
-    objective = NextToken(model)
+    objective = examined(model)
     assert objective.head is None
     logits = model(input_ids=torch.from_numpy(batch.input_ids_BT)).logits[:, :-1][batch.trained_BT[:, 1:]]
     expected = torch.nn.functional.cross_entropy(
@@ -89,7 +95,7 @@ def test_a_head_that_cannot_be_fused_falls_back_to_the_models_logits():
 @pytest.mark.parametrize("name", ["llama", "capped"])
 def test_bfloat16_stays_close(name):
     model, batch = model_of(MODELS[name]), batch_of()
-    loss, gradients = loss_and_gradients(model, NextToken(model, torch.bfloat16)(batch) / batch.loss_terms)
+    loss, gradients = loss_and_gradients(model, examined(model, torch.bfloat16)(batch) / batch.loss_terms)
     exact_loss, exact = stock(model, batch)
     assert 0 < abs(loss - exact_loss) < 0.02
     assert all((gradients[key] - exact[key]).norm() < 0.1 * exact[key].norm() for key in exact)
@@ -97,14 +103,14 @@ def test_bfloat16_stays_close(name):
 
 def test_a_padding_batch_reaches_every_weight_with_zero():
     model = model_of(LLAMA)
-    loss, gradients = loss_and_gradients(model, NextToken(model)(batch_of().part(5, 6)))
+    loss, gradients = loss_and_gradients(model, examined(model)(batch_of().part(5, 6)))
     assert loss == 0
     assert not any(gradient.any() for gradient in gradients.values())
 
 
 @pytest.mark.parametrize("name", ["llama", "gpt2"])
 def test_isolated_documents_score_as_they_would_alone(name):
-    objective, ids = NextToken(model_of(MODELS[name]), isolate_documents=True), batch_of(1).input_ids_BT
+    objective, ids = examined(model_of(MODELS[name]), isolate_documents=True), batch_of(1).input_ids_BT
 
     def loss(ids, positions):
         return objective(Batch(0, ids, positions > 0, np.array([ids.size]), positions))
@@ -117,7 +123,7 @@ def test_isolated_documents_score_as_they_would_alone(name):
 
 def test_a_model_that_leaks_between_documents_is_refused():
     with pytest.raises(UserError, match="cannot be kept apart"):
-        NextToken(
+        examined(
             model_of({"model_type": "bloom", "hidden_size": 32, "n_layer": 2, "n_head": 2}),
             isolate_documents=True,
         )
@@ -125,4 +131,4 @@ def test_a_model_that_leaks_between_documents_is_refused():
 
 def test_a_model_that_sees_ahead_is_refused():
     with pytest.raises(UserError, match="sees later tokens"):
-        NextToken(model_of(LLAMA | {"model_type": "bert"}))
+        examined(model_of(LLAMA | {"model_type": "bert"}))

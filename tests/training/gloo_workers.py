@@ -19,7 +19,7 @@ class ForkedCluster(LocalCluster):
     def __init__(self, workers, scenario):
         self.workers, self.scenario = workers, scenario
 
-    def fit(self, function, on_event, stop):
+    def fit(self, function, on_event, stop, inputs):
         rendezvous = FORK.Queue()
         processes = [
             FORK.Process(target=self.work, args=(function, rank, rendezvous)) for rank in range(self.workers)
@@ -29,6 +29,7 @@ class ForkedCluster(LocalCluster):
         for process in processes:
             process.join()
         assert [process.exitcode for process in processes] == [0] * self.workers
+        return function.args[0].run.result()
 
     def work(self, function, rank, rendezvous):
         stop = threading.Event()
@@ -44,20 +45,27 @@ class ForkedCluster(LocalCluster):
 
         worker = _LocalWorker("cpu", on_event, stop, ExitStack())
         worker.rank, worker.workers, worker.threads, worker.from_first = rank, self.workers, 1, from_first
-        if rank == 0 and "gradients" in self.scenario:
-            keep_first_gradients(self.scenario["gradients"])
+        worker.workers_on_node = self.scenario.get("on_node", self.workers)
+        if "gradients" in self.scenario:
+            keep_first_gradients(self.scenario["gradients"], rank)
         function(worker)
 
 
-def keep_first_gradients(path):
+def keep_first_gradients(path, rank):
     from safetensors.torch import save_file
 
     def step(self, rate):
-        save_file({name: weight.grad.clone() for weight, name in self._names.items()}, path)
+        gradients = {name: whole(weight.grad) for weight, name in self._names.items()}
+        if rank == 0:
+            save_file(gradients, path)
         Optimizer.step = real
         real(self, rate)
 
     real, Optimizer.step = Optimizer.step, step
+
+
+def whole(tensor):
+    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor.clone()
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """The promise, on real process groups: the same rows, gradients and losses on any number of workers."""
 
 import json
+import math
 from pathlib import Path
 
 import pytest
@@ -8,7 +9,16 @@ import torch
 from safetensors.torch import load_file
 
 import rayapp
-from tests.helpers import GPT2, curve, make_project, metrics, python
+from tests.helpers import GPT2, LLAMA, curve, make_project, metrics, python
+
+FSDP = {"cluster.parallelism": "fsdp"}
+# Fewer experts than workers, so that one holds none.
+EXPERTS = LLAMA | {
+    "model_type": "mixtral",
+    "num_key_value_heads": 1,
+    "num_local_experts": 2,
+    "num_experts_per_tok": 1,
+}
 
 
 @pytest.fixture(scope="module")
@@ -37,6 +47,35 @@ def folder(tmp_path_factory):
         *(scenario(f"few{n}", n, {"train.batch_size": 2}) for n in (1, 3)),
         scenario("moved", 3, uneven, stop_at=20),
         scenario("moved", 2, uneven),
+        *(
+            scenario(
+                f"{optimizer}-fsdp",
+                3,
+                uneven | FSDP | {"train.optimizer": optimizer},
+                gradients=f"{folder}/{optimizer}-fsdp",
+            )
+            for optimizer in ("muon", "adamw")
+        ),
+        scenario("hybrid", 4, uneven | {"cluster.parallelism": "hybrid"}, on_node=2),
+        scenario("few-fsdp", 3, FSDP | {"train.batch_size": 2, "train.activation_checkpointing": True}),
+        scenario("mixed", 2, uneven, stop_at=10),
+        scenario("mixed", 3, uneven | FSDP, stop_at=20),
+        scenario("mixed", 2, uneven | FSDP, stop_at=30),
+        scenario("mixed", 1, uneven),
+        *(
+            scenario(f"{name}{n}", n, {"model": model, "cluster.parallelism": kind} | more)
+            for name, model, more in [
+                ("experts", {"architecture": EXPERTS}, {}),
+                (
+                    "tied",
+                    {"architecture": GPT2 | dict.fromkeys(["resid_pdrop", "embd_pdrop", "attn_pdrop"], 0)},
+                    {},
+                ),
+                ("tuned-tied", {"pretrained": f"{folder}/runs/tied3"}, {"tokenizer": None}),
+                ("tuned-experts", {"pretrained": f"{folder}/runs/experts3"}, {"tokenizer": None}),
+            ]
+            for n, kind in [(1, "ddp"), (3, "fsdp")]
+        ),
         scenario("dropout", 3, dropout),
         scenario("resumed", 3, dropout, stop_at=5),
         scenario("resumed", 3, dropout),
@@ -66,8 +105,46 @@ def test_a_batch_of_8(folder, optimizer, workers):
     torch.testing.assert_close(load_file(folder / name), load_file(folder / reference), atol=1e-6, rtol=1e-5)
 
 
-def test_more_workers_than_rows(folder):
-    assert_same_run(folder, "few3", "few1")
+@pytest.mark.parametrize("optimizer", ["muon", "adamw"])
+def test_fsdp_gives_the_gradients_of_one_worker(folder, optimizer):
+    name, reference = f"{optimizer}-fsdp", f"{optimizer}1"
+    assert_same_run(folder, name, reference)
+    torch.testing.assert_close(load_file(folder / name), load_file(folder / reference), atol=1e-6, rtol=1e-5)
+
+
+@pytest.mark.parametrize("model", ["experts", "tied", "tuned-tied", "tuned-experts"])
+def test_fsdp_creates_loads_and_exports_the_same_model(folder, model):
+    assert_same_run(folder, f"{model}3", f"{model}1")
+    sharded, whole = (folder / f"runs/{model}{n}/model" for n in (3, 1))
+    assert sorted(file.name for file in sharded.iterdir()) == sorted(file.name for file in whole.iterdir())
+    assert (sharded / "config.json").read_text() == (whole / "config.json").read_text()
+    weights = [load_file(one / "model.safetensors") for one in (sharded, whole)]
+    torch.testing.assert_close(*weights, atol=2e-3, rtol=0)
+
+
+@pytest.mark.parametrize(("name", "parts"), [("muon3", 1), ("muon-fsdp", 3), ("hybrid", 2)])
+def test_every_worker_writes_and_nothing_is_written_twice(folder, name, parts):
+    (checkpoint,) = (folder / "runs" / name / "checkpoints").iterdir()
+    tensors = json.loads((checkpoint / "checkpoint.json").read_text())["tensors"]
+    assert len(tensors["weights.model.lm_head.weight"]["chunks"]) == parts
+    files = [load_file(file) for file in checkpoint.glob("*.safetensors")]
+    assert len(files) == metrics(folder / "runs" / name)[0]["workers"]
+    stored = sum(chunk.numel() for file in files for chunk in file.values())
+    assert stored == sum(math.prod(tensor["shape"]) for tensor in tensors.values())
+
+
+def test_sharding_within_nodes(folder):
+    assert_same_run(folder, "hybrid", "muon1")
+
+
+def test_resuming_across_ddp_fsdp_and_counts(folder):
+    assert metrics(folder / "runs/mixed", "workers") == [(n,) for n in (2, 3, 2, 1, 1) for _ in range(10)]
+    assert_same_run(folder, "mixed", "muon1")
+
+
+@pytest.mark.parametrize("name", ["few3", "few-fsdp"])
+def test_more_workers_than_rows(folder, name):
+    assert_same_run(folder, name, "few1")
 
 
 def test_resuming_on_another_count(folder):

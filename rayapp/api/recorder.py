@@ -1,0 +1,63 @@
+"""What a worker writes down and passes on while it trains."""
+
+from contextlib import suppress
+from dataclasses import asdict
+from typing import Self
+
+from rayapp.cluster import Worker
+from rayapp.report.tensorboard import TensorBoard
+from rayapp.runs.folder import RunFolder
+from rayapp.runs.metrics import MetricsLog
+from rayapp.training.events import Saved, Started, StepDone
+
+
+class Silent:
+    """For every worker but the first."""
+
+    def __init__(self, worker: Worker) -> None:
+        self._worker = worker
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type | None, *exception: object) -> None: ...
+
+    def stop_requested(self) -> bool:
+        return self._worker.stop_requested()
+
+    def step_done(self, done: StepDone) -> None: ...
+
+    def saving(self, step: int) -> None: ...
+
+    def saved(self, step: int) -> None: ...
+
+
+class Recorder(Silent):
+    def __init__(self, worker: Worker, run: RunFolder, started: Started) -> None:
+        super().__init__(worker)
+        self._post = worker.post
+        run.checkpoints().remove_unfinished()
+        self._metrics = MetricsLog(run, started.taken)
+        self._board = TensorBoard(run.path("tensorboard"), started.taken)
+        self._post(started)
+
+    def __exit__(self, kind: type | None, *exception: object) -> None:
+        # After an error nothing is uploaded: the next attempt would be kept waiting, or overwritten.
+        if kind is None:
+            self._metrics.close()
+            self._board.flush()
+        with suppress(OSError):
+            self._board.close()
+
+    def step_done(self, done: StepDone) -> None:
+        record = asdict(done) | {"validation_loss": done.validation_loss}
+        self._metrics.add({key: value for key, value in record.items() if value not in (None, {})})
+        self._board.add(done)
+        self._post(done)
+
+    def saving(self, step: int) -> None:
+        self._metrics.save_segment(step)
+        self._board.flush()
+
+    def saved(self, step: int) -> None:
+        self._post(Saved(step))

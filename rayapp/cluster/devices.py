@@ -1,0 +1,82 @@
+"""Which of this machine's GPUs to take, when no cluster hands them out."""
+
+import os
+from contextlib import suppress
+from typing import NamedTuple
+
+import pynvml
+
+from rayapp.errors import UserError
+from rayapp.recipe.schema import Cluster as Settings
+
+# More than a driver or a desktop takes.
+_BUSY_BYTES = 2 << 30
+
+
+class Gpu(NamedTuple):
+    name: str
+    """Its number in nvidia-smi, or the name of a MIG slice."""
+    used_bytes: int
+
+
+def visible_gpus() -> list[Gpu]:
+    """In the order of CUDA_VISIBLE_DEVICES. NVML takes no memory on them, as asking CUDA would."""
+    by_uuid = _installed_gpus()
+    if not by_uuid or (listed := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
+        return list(by_uuid.values())
+    visible = []
+    for entry in map(str.strip, listed.split(",")):
+        matches = [
+            gpu
+            for uuid, gpu in by_uuid.items()
+            if entry == gpu.name or (len(entry) > 4 and uuid.startswith(entry))
+        ]
+        if not matches and not entry.startswith("MIG-"):
+            break  # As CUDA does.
+        visible.append(matches[0] if matches else Gpu(entry, 0))
+    return visible
+
+
+def _installed_gpus() -> dict[str, Gpu]:
+    try:
+        pynvml.nvmlInit()
+    except pynvml.NVMLError:  # No NVIDIA driver.
+        return {}
+    try:
+        gpus = {}
+        for index in range(pynvml.nvmlDeviceGetCount()):
+            handle, used = pynvml.nvmlDeviceGetHandleByIndex(index), 0
+            with suppress(pynvml.NVMLError):  # Not told for MIG, or for memory shared with the CPU.
+                used = pynvml.nvmlDeviceGetMemoryInfo(handle).used
+            gpus[pynvml.nvmlDeviceGetUUID(handle)] = Gpu(str(index), used)
+        return gpus
+    finally:
+        pynvml.nvmlShutdown()
+
+
+def least_used_first(settings: Settings, visible: list[Gpu]) -> list[Gpu]:
+    """Those that the recipe allows."""
+    if settings.accelerator == "cpu":
+        return []
+    named = [str(number) for number in settings.devices or ()]
+    if unknown := [name for name in named if name not in [gpu.name for gpu in visible]]:
+        there = f"it may use {', '.join(gpu.name for gpu in visible)}" if visible else "it sees none"
+        raise UserError(f"cluster.devices: this process has no GPU {unknown[0]}; {there}.")
+    return sorted((gpu for gpu in visible if not named or gpu.name in named), key=lambda gpu: gpu.used_bytes)
+
+
+def choose_gpus(settings: Settings, visible: list[Gpu]) -> list[Gpu]:
+    """As many as are idle or named, within `cluster.workers`. Busy ones make up a stated minimum."""
+    allowed = least_used_first(settings, visible)
+    idle = [gpu for gpu in allowed if settings.devices or gpu.used_bytes <= _BUSY_BYTES]
+    if allowed and not idle and settings.workers == "auto":
+        usage = ", ".join(f"GPU {gpu.name}: {gpu.used_bytes / 2**30:.1f} GiB" for gpu in allowed)
+        raise UserError(
+            f"Every GPU is in use ({usage}). To share one, set cluster.workers=1 or name it in cluster.devices."
+        )
+    return allowed[: max(settings.fewest_workers, len(idle))][: settings.most_workers]
+
+
+def number_as_nvml_does() -> None:
+    """CUDA's own order puts the fastest GPU first."""
+    os.environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")

@@ -1,0 +1,128 @@
+"""One Ray Train worker, from the inside."""
+
+import os
+import re
+import signal
+import socket
+import threading
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing
+from typing import Any
+
+import ray
+import ray.train
+from ray.train.collective import broadcast_from_rank_zero
+
+from rayapp import storage
+from rayapp.cluster.devices import number_as_nvml_does
+from rayapp.cluster.interface import Failure, Item, Result, Worker
+from rayapp.cluster.mailbox import Arrived
+from rayapp.cluster.pipelines import stream_windows
+from rayapp.cluster.placement import Placement
+from rayapp.cluster.prefetch import Prefetcher, chunks
+from rayapp.cluster.supervisor import POLL_SECONDS
+from rayapp.errors import OutOfMemory, UserError, causes
+from rayapp.threads import in_background
+
+# Beyond this, the one coordinator that every Ray Data pipeline registers with is the bottleneck.
+_MAX_RAY_DATA_WORKERS = 64
+# torch raises most faults of a network or a GPU as plain RuntimeErrors.
+_MACHINE_FAULT = re.compile(r"\bgloo\b|NCCL|CUDA error|^Dist\w*Error|Connection (closed|reset)|Errno 5\]")
+
+_terminated = threading.Event()
+
+
+def run_worker(
+    function: Callable[[Worker], Result], placement: Placement, mailbox: Any, attempt: str
+) -> Result:
+    number_as_nvml_does()
+    storage.wait_out_faults()
+    with ExitStack() as cleanup:
+        worker = _RayWorker(placement, mailbox, attempt, cleanup)
+        try:
+            return function(worker)
+        except Exception as error:
+            traceback.print_exc()
+            worker.post(failure_of(error))
+            # So that Ray ends the others. Not the error itself, which would have the controller import torch.
+            raise RuntimeError(f"Worker {worker.rank} failed.") from None
+        finally:
+            worker.flush()
+
+
+def failure_of(error: Exception) -> Failure:
+    passing = not isinstance(error, OutOfMemory) and (
+        storage.is_passing(error) or any(map(_is_machine_fault, causes(error)))
+    )
+    if isinstance(error, UserError | OSError):
+        return Failure(error, passing)
+    text = f"{type(error).__name__}: {error}" if passing else "".join(traceback.format_exception(error))
+    return Failure(RuntimeError(text), passing)
+
+
+def _is_machine_fault(error: BaseException) -> bool:
+    if isinstance(error, ray.exceptions.RayError):
+        return not isinstance(error, ray.exceptions.RayTaskError)
+    return not isinstance(error, UserError) and bool(_MACHINE_FAULT.search(f"{type(error).__name__} {error}"))
+
+
+def _in_main_thread(_: object) -> Any:
+    """Only it may handle signals, and Ray Train runs our function in another."""
+    signal.signal(signal.SIGTERM, lambda *_: _terminated.set())
+    return ray.util.get_current_placement_group()
+
+
+class _RayWorker:
+    def __init__(self, placement: Placement, mailbox: Any, attempt: str, cleanup: ExitStack) -> None:
+        context = ray.train.get_context()
+        self.rank: int = context.get_world_rank()
+        self.workers: int = context.get_world_size()
+        self.workers_on_node: int = context.get_local_world_size()
+        self.host: str = ray.util.get_node_ip_address()
+        real_cores = max(1, (os.cpu_count() or 1) // self.workers_on_node)
+        threads = min(real_cores, placement.each if placement.kind == "CPU" else 4)
+        self.threads: int | None = threads
+        if own := [str(gpu) for gpu in ray.get_gpu_ids()]:
+            self.device = f"cuda:{os.environ['CUDA_VISIBLE_DEVICES'].split(',').index(own[0])}"
+        else:
+            self.device = "cpu"
+        self._mailbox, self._attempt, self._cleanup = mailbox, attempt, cleanup
+
+        group = ray.get(ray.get_runtime_context().current_actor.__ray_call__.remote(_in_main_thread))
+        device = f"GPU {own[0]}" if own else f"{threads} core{'s' * (threads > 1)}"
+        self.post(Arrived(self.rank, f"{socket.gethostname()} ({self.host})", device, group))
+        if not ray.get(self._latest_post):
+            raise RuntimeError("This group of workers has been replaced.")
+        self._stop = in_background(self._wait_for_stop) if self.rank == 0 else None
+
+    def from_first(self, value: Item) -> Item:
+        return value if self.workers == 1 else broadcast_from_rank_zero(value)
+
+    def post(self, event: Any) -> None:
+        self._latest_post = self._mailbox.post.remote(self._attempt, event)
+
+    def flush(self) -> None:
+        ray.wait([self._latest_post])
+
+    def stop_requested(self) -> bool:
+        if _terminated.is_set():
+            self.post(f"Saving, as worker {self.rank} got SIGTERM.")
+            return True
+        return bool(self._stop and self._stop.done())  # Also by an error: the driver is gone.
+
+    def _wait_for_stop(self) -> None:
+        while not ray.get(self._mailbox.stop_requested.remote(self._attempt)):
+            time.sleep(POLL_SECONDS)
+
+    def stream(
+        self, read: Callable[[range], list[Item]], steps: range, steps_per_read: int
+    ) -> Iterator[Item]:
+        def produce() -> Iterator[list[Item]]:
+            if self.workers > _MAX_RAY_DATA_WORKERS:
+                return map(read, chunks(steps, steps_per_read))
+            return stream_windows(read, steps, steps_per_read)
+
+        # Far enough ahead to hide the start of the next window's pipeline.
+        return iter(self._cleanup.enter_context(closing(Prefetcher(produce, ahead=8))))

@@ -1,0 +1,37 @@
+"""Whether a node sees the storage and the input that the driver sees."""
+
+import socket
+import uuid
+from dataclasses import dataclass
+
+from rayapp import storage
+from rayapp.errors import UserError, brief
+
+
+@dataclass(frozen=True)
+class Reach:
+    witness: str
+    """A file that the driver has just written to the storage, so that no copy can pass for it."""
+    inputs: tuple[str, ...]
+
+    def check(self) -> None:
+        node, folder = f"The node {socket.gethostname()}", self.witness.rpartition("/")[0]
+        try:
+            shared = storage.exists(self.witness)
+            if shared:
+                own = f"{self.witness}-{uuid.uuid4().hex[:8]}"
+                storage.write_bytes(own, b"")
+                storage.remove(own)
+            missing = next((uri for uri in self.inputs if not storage.exists(uri)), None)
+        except OSError as error:
+            raise UserError(f"{node} cannot use the storage or the input: {brief(error)}.") from None
+        if not shared:
+            raise UserError(
+                f"{node} does not see what was just written to {folder}: the storage is not shared. Set "
+                "`storage` to a bucket, or to a folder that every node mounts under the same path."
+            )
+        if missing:
+            raise UserError(
+                f"{node} does not see {missing}: it is not shared. Put it in a bucket, in the job's working "
+                "folder, or in a folder that every node mounts under the same path."
+            )

@@ -1,0 +1,75 @@
+"""A model's first weights, random or pretrained. Blocks are handed on one by one, so that they can be sharded."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from transformers import AutoModelForCausalLM, PreTrainedModel
+
+from rayapp import storage
+from rayapp.data.tokenizer import explain_load_failure
+from rayapp.errors import UserError
+from rayapp.models.build import blocks
+
+TakeBlock = Callable[[torch.nn.Module], None]
+
+
+@torch.no_grad()
+def initialise(model: Any, seed: int | None, take_block: TakeBlock = lambda block: None) -> Any:
+    """Fills an outline as transformers would. With no seed, only buffers get values: a checkpoint has the rest.
+
+    On the CPU, so that a seed gives the same weights on any device and any number of workers.
+    """
+    torch.manual_seed(seed or 0)
+    outermost = set(blocks(model))
+
+    def visit(module: torch.nn.Module, owner: Any) -> None:
+        owner = module if isinstance(module, PreTrainedModel) else owner
+        for child in module.children():
+            visit(child, owner)
+        for weight in module.parameters(recurse=False):
+            tied = not weight.is_meta
+            if not tied:
+                blank = torch.full(weight.shape, 0.0 if seed is None else math.nan, dtype=weight.dtype)
+                torch.utils.swap_tensors(weight, torch.nn.Parameter(blank, weight.requires_grad))
+            weight._is_hf_initialized = tied or seed is None  # type: ignore[attr-defined]
+        for name, buffer in module.named_buffers(recurse=False):
+            setattr(module, name, torch.zeros_like(buffer, device="cpu"))
+        owner._init_weights(module)
+        if module in outermost:
+            _require_filled(module, model)
+            take_block(module)
+
+    visit(model, model)
+    _require_filled(model, model)
+    return model
+
+
+def _require_filled(module: torch.nn.Module, model: Any) -> None:
+    for name, weight in module.named_parameters():
+        if type(weight) is torch.nn.Parameter and weight.is_cpu and weight.sum().isnan():
+            raise UserError(f"model: transformers gives {type(model).__name__} no first value for {name}.")
+
+
+def load_pretrained(name: str, trust_remote_code: bool, take_block: TakeBlock = lambda block: None) -> Any:
+    """From safetensors only: the older .bin files are pickles."""
+    read_weights = PreTrainedModel._load_pretrained_model
+
+    def take_blocks_first(model: Any, *arguments: Any, **options: Any) -> Any:
+        for block in blocks(model):
+            take_block(block)
+        return read_weights(model, *arguments, **options)
+
+    # transformers reads only this worker's rows of a sharded weight, but has no hook for sharding it our way.
+    with patch.object(PreTrainedModel, "_load_pretrained_model", staticmethod(take_blocks_first)):
+        try:
+            return AutoModelForCausalLM.from_pretrained(
+                storage.local_copy(name),
+                dtype=torch.float32,
+                use_safetensors=True,
+                trust_remote_code=trust_remote_code,
+            )
+        except Exception as error:
+            raise UserError(f"Cannot load the model {name}: {explain_load_failure(error)}") from None

@@ -1,0 +1,96 @@
+"""A run's checkpoint folders: which are complete, and which to keep."""
+
+import re
+import uuid
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from rayapp import storage
+from rayapp.errors import UserError
+
+MARKER = "checkpoint.json"
+_SET_ASIDE_MARKER = "damaged.json"
+
+
+class Checkpoint(NamedTuple):
+    step: int
+    uri: str
+
+
+class DamagedCheckpoint(UserError):
+    def __init__(self, uri: str, file: str) -> None:
+        super().__init__(uri, file)
+        self.uri, self.file = uri, file
+
+    def __str__(self) -> str:
+        return (
+            f"{storage.join(self.uri, self.file)} is damaged, and there is no earlier checkpoint to go on from. "
+            "Restore it, or choose another name to start afresh."
+        )
+
+
+@dataclass(frozen=True)
+class Checkpoints:
+    folder: str
+    keep: int | Literal["all"]
+
+    def new(self, step: int) -> str:
+        """Unique, so that what a killed attempt left behind is never mixed in."""
+        return storage.join(self.folder, f"step-{step:08d}-{uuid.uuid4().hex[:8]}")
+
+    def newest(self) -> Checkpoint | None:
+        return next(filter(_is_complete, self._newest_first()), None)
+
+    def at(self, step: int) -> Checkpoint | None:
+        return next((one for one in self._newest_first() if one.step == step and _is_complete(one)), None)
+
+    def prune(self, saved: int) -> None:
+        """Once the checkpoint of step `saved` is complete."""
+        if self.keep == "all":
+            return
+        kept = 0
+        for checkpoint in self._newest_first():
+            if checkpoint.step > saved:
+                continue
+            if kept < self.keep and _is_complete(checkpoint):
+                kept += 1
+            elif checkpoint.step < saved:
+                _remove(checkpoint)
+
+    def remove_unfinished(self) -> None:
+        """When nothing is being saved. They may be what filled the disk."""
+        for checkpoint in self._newest_first():
+            if not _is_complete(checkpoint) and not _has(checkpoint, _SET_ASIDE_MARKER):
+                _remove(checkpoint)
+
+    def set_aside(self, uri: str) -> Checkpoint | None:
+        """Makes the checkpoint before a damaged one the newest, if there is one. Its files stay for now."""
+        complete = list(filter(_is_complete, self._newest_first()))
+        if len(complete) < 2 or complete[0].uri != uri:
+            return None
+        storage.write_bytes(
+            storage.join(uri, _SET_ASIDE_MARKER), storage.read_bytes(storage.join(uri, MARKER))
+        )
+        storage.remove(storage.join(uri, MARKER))
+        return complete[1]
+
+    def _newest_first(self) -> Iterator[Checkpoint]:
+        matches = filter(
+            None, (re.fullmatch(r"step-(\d+)-\w+", name) for name in storage.list_names(self.folder))
+        )
+        found = (Checkpoint(int(match[1]), storage.join(self.folder, match[0])) for match in matches)
+        return iter(sorted(found, reverse=True))
+
+
+def _has(checkpoint: Checkpoint, file: str) -> bool:
+    return storage.exists(storage.join(checkpoint.uri, file))
+
+
+def _is_complete(checkpoint: Checkpoint) -> bool:
+    return _has(checkpoint, MARKER)
+
+
+def _remove(checkpoint: Checkpoint) -> None:
+    storage.remove(storage.join(checkpoint.uri, MARKER))  # First, so that a part never passes for the whole.
+    storage.remove_folder(checkpoint.uri)

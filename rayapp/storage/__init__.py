@@ -1,0 +1,50 @@
+"""Local paths and URIs behind one set of functions, through fsspec."""
+
+from rayapp.storage.faults import is_passing, patient, wait_out_faults
+from rayapp.storage.files import (
+    atomic_writer,
+    create,
+    exists,
+    file_sizes,
+    list_names,
+    open_file,
+    read_bytes,
+    read_json,
+    read_ranges,
+    remove,
+    remove_folder,
+    require_format,
+    write_bytes,
+    write_json,
+)
+from rayapp.storage.folders import local_copy, upload_folder
+from rayapp.storage.paths import absolute, digest, filesystem, in_ray_job, is_local, join, lasting
+
+__all__ = [
+    "absolute",
+    "atomic_writer",
+    "create",
+    "digest",
+    "exists",
+    "file_sizes",
+    "filesystem",
+    "in_ray_job",
+    "is_local",
+    "is_passing",
+    "join",
+    "lasting",
+    "list_names",
+    "local_copy",
+    "open_file",
+    "patient",
+    "read_bytes",
+    "read_json",
+    "read_ranges",
+    "remove",
+    "remove_folder",
+    "require_format",
+    "upload_folder",
+    "wait_out_faults",
+    "write_bytes",
+    "write_json",
+]

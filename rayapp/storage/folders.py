@@ -1,0 +1,51 @@
+"""Copying a folder's files to a store, and from it."""
+
+import os
+import shutil
+from pathlib import Path
+
+from rayapp.storage.faults import patient
+from rayapp.storage.files import atomic_writer, entries, open_file
+from rayapp.storage.paths import digest, is_local, join
+
+_BLOCK_BYTES = 8 << 20
+_VERSION_KEYS = ("ETag", "etag", "blob_id", "created", "mtime")
+_OTHER_WEIGHTS = (".bin", ".pt", ".pth", ".ckpt", ".h5", ".msgpack", ".onnx", ".gguf")
+
+
+def upload_folder(local_folder: str, uri: str) -> None:
+    """Copy the files directly inside a folder, each atomically."""
+    for file in sorted(Path(local_folder).iterdir()):
+        if file.is_file():
+            _copy(str(file), join(uri, file.name))
+
+
+def local_copy(uri: str, weights: bool = True) -> str:
+    """A model's folder for libraries that read only local ones. Local paths and hub names pass through.
+
+    It is kept in the user's cache, so that a node's workers download each file once between them.
+    """
+    if is_local(uri):
+        return uri
+    from filelock import FileLock
+
+    files = {
+        info["name"].rpartition("/")[2]: [info["size"], *(str(info.get(key)) for key in _VERSION_KEYS)]
+        for info in entries(uri, detail=True)
+        if info["type"] == "file"
+    }
+    cache = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+    copy = Path(cache, "rayapp", digest(uri, files))
+    copy.mkdir(parents=True, exist_ok=True)
+    unwanted = _OTHER_WEIGHTS if weights else (*_OTHER_WEIGHTS, ".safetensors")
+    with FileLock(f"{copy}.lock"):
+        for name in files:
+            if not name.endswith(unwanted) and not (copy / name).exists():
+                _copy(join(uri, name), str(copy / name))
+    return str(copy)
+
+
+@patient
+def _copy(source: str, target: str) -> None:
+    with open_file(source) as reader, atomic_writer(target) as writer:
+        shutil.copyfileobj(reader, writer, _BLOCK_BYTES)

@@ -1,0 +1,86 @@
+"""How the workers hold a model: each a whole copy (DDP), or each a slice of every weight (FSDP2)."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rayapp.training.group import Group
+
+
+def local(tensor: Tensor) -> Tensor:
+    """This worker's rows of a sharded tensor, or all of any other. It shares the tensor's memory."""
+    tensor = tensor.detach()
+    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
+
+
+class Replicated:
+    def __init__(self, group: Group) -> None:
+        self.group = group
+        self._root: Any = None
+
+    def take_block(self, block: torch.nn.Module) -> None:
+        """Called with each block as the model is made, so that it need never be whole."""
+        if not any(weight.is_meta for weight in block.parameters()):
+            block.to(self.group.device)
+
+    def take(self, objective: torch.nn.Module) -> None:
+        self._root = objective.to(self.group.device)
+        if self.group.size > 1:
+            # Looking for unused parameters also stops DDP from regrouping gradients after its first step.
+            # That would change the order of the sums, and a resumed run would differ in the last bit.
+            self._root = torch.nn.parallel.DistributedDataParallel(
+                objective, find_unused_parameters=True, gradient_as_bucket_view=True
+            )
+
+    def backward(self, batch: Any, last: bool) -> Tensor:
+        """Adds a pass's gradients, and returns its loss. After the last they are the workers' average."""
+        with self._accumulating(last):
+            loss = self._root(batch)
+            loss.backward()
+        return loss.detach()
+
+    def _accumulating(self, last: bool) -> AbstractContextManager[Any]:
+        return nullcontext() if last or self.group.size == 1 else self._root.no_sync()
+
+
+class Sharded(Replicated):
+    def __init__(self, group: Group, dtype: torch.dtype) -> None:
+        super().__init__(group)
+        # Autocast would round the gathered weights anyway, but on a CPU it leaves norms with mixed types.
+        self._travels_as = dtype if group.device.type == "cuda" else None
+
+    def take_block(self, block: torch.nn.Module) -> None:
+        from torch.distributed import fsdp
+
+        policy = fsdp.MixedPrecisionPolicy(self._travels_as, torch.float32, cast_forward_inputs=False)
+        fsdp.fully_shard(block, mesh=self.group.mesh, mp_policy=policy)
+
+    def take(self, objective: torch.nn.Module) -> None:
+        from torch.distributed import fsdp
+
+        for module in objective.modules():  # Those of a pretrained block were made after it was sharded.
+            for name, buffer in module.named_buffers(recurse=False):
+                setattr(module, name, buffer.to(self.group.device))
+        self._root = fsdp.fully_shard(objective, mesh=self.group.mesh, reshard_after_forward=True)
+        fsdp.register_fsdp_forward_method(objective, "examine")
+        if self.group.size > 1:  # An expert may get no token on one worker.
+            self._root.set_reduce_scatter_unused_params(True)
+
+    def _accumulating(self, last: bool) -> AbstractContextManager[Any]:
+        # Gradients are scattered after every pass, as they would not fit whole, but cross nodes only once.
+        self._root.set_requires_all_reduce(last)
+        return nullcontext()
+
+
+def whole_weights(model: torch.nn.Module) -> Iterator[tuple[list[str], Tensor]]:
+    """One weight at a time, with all its names. Under FSDP every worker must ask for each."""
+    state = model.state_dict(keep_vars=True)
+    names: dict[int, list[str]] = {}
+    for name, tensor in state.items():
+        names.setdefault(id(tensor), []).append(name)
+    for aliases in names.values():
+        tensor = state[aliases[0]].detach()
+        yield aliases, tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor

@@ -1,0 +1,107 @@
+"""Checkpoints that are written while training goes on."""
+
+import json
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from datetime import timedelta
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from rayapp import storage
+from rayapp.runs.checkpoints import Checkpoints
+from rayapp.threads import in_background
+from rayapp.training.checkpoints import FILES_AT_ONCE, Layout, Position, write_file, write_marker
+from rayapp.training.group import Group
+from rayapp.training.parallel import local
+
+_SLOWEST_WRITE = timedelta(hours=1)
+
+
+class Witness(Protocol):
+    """Told on the first worker only, from the thread that writes."""
+
+    def saving(self, step: int) -> None:
+        """What it stores now is there for every run that resumes from this step."""
+
+    def saved(self, step: int) -> None: ...
+
+
+class Saver:
+    """Each worker writes a share of the tensors; the marker follows when all have. One checkpoint at a time."""
+
+    def __init__(
+        self, state: Callable[[], dict[str, Tensor]], group: Group, checkpoints: Checkpoints, witness: Witness
+    ) -> None:
+        self._state, self._group, self._checkpoints, self._witness = state, group, checkpoints, witness
+        self._layout = Layout.of(state(), group)
+        # A connection of its own, since waiting on the group's would hold up the main thread's calls.
+        self._store = group.store.clone() if group.store and group.size > 1 else None  # type: ignore[attr-defined]
+        self._copies: dict[str, Tensor] = {}
+        self._writing: Future[None] | None = None
+
+    def save(self, position: Position, wait: bool) -> None:
+        """Unless told to wait, it returns as soon as the tensors are copied."""
+        self._finish()
+        uri = self._group.from_first(self._checkpoints.new(position.step))
+        state = self._state()
+        share = {name: local(state[name]) for keys in self._layout.files.values() for name in keys.values()}
+        if wait:
+            self._write(uri, share, position)
+        else:
+            self._copy(share)
+            self._writing = in_background(lambda: self._write(uri, self._copies, position))
+
+    def check(self) -> None:
+        """Raises the error of a save that has failed."""
+        if self._writing and self._writing.done():
+            self._finish()
+
+    def settle(self, seconds: float) -> None:
+        """After an error in training, gives a save that is under way the time to complete."""
+        if self._writing:
+            wait([self._writing], seconds)
+
+    def _finish(self) -> None:
+        writing, self._writing = self._writing, None
+        if writing:
+            writing.result()
+
+    def _copy(self, share: dict[str, Tensor]) -> None:
+        """Into buffers that are kept: getting new memory takes longer than filling it."""
+        for name, tensor in share.items():
+            if name not in self._copies:
+                self._copies[name] = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=tensor.is_cuda)
+            self._copies[name].copy_(tensor, non_blocking=True)
+        if self._group.device.type == "cuda":
+            torch.cuda.current_stream().synchronize()
+
+    def _write(self, uri: str, share: dict[str, Tensor], position: Position) -> None:
+        def write(file: str) -> str:
+            chunks = {key: share[name] for key, name in self._layout.files[file].items()}
+            return write_file(storage.join(uri, file), chunks)
+
+        # A disk is kept busy by one writer, and an object store is not.
+        with ThreadPoolExecutor(1 if storage.is_local(uri) else FILES_AT_ONCE) as pool:
+            checksums = dict(zip(self._layout.files, pool.map(write, self._layout.files), strict=True))
+        if self._group.rank:
+            assert self._store
+            self._store.set(f"{uri}/{self._group.rank}", json.dumps(checksums))
+            return
+        self._witness.saving(position.step)
+        write_marker(uri, position, self._layout, checksums | self._checksums_of_others(uri))
+        self._checkpoints.prune(position.step)
+        self._witness.saved(position.step)
+
+    def _checksums_of_others(self, uri: str) -> dict[str, str]:
+        if not self._store:
+            return {}
+        keys = [f"{uri}/{rank}" for rank in range(1, self._group.size)]
+        self._store.wait(keys, _SLOWEST_WRITE)
+        checksums = {
+            file: one for sent in self._store.multi_get(keys) for file, one in json.loads(sent).items()
+        }
+        for key in keys:
+            self._store.delete_key(key)
+        return checksums
