@@ -77,6 +77,13 @@ def curve(run_folder):
     return metrics(run_folder, "step", "loss", "learning_rate", "batch_hash")
 
 
+def assert_same_steps(run_folder, reference):
+    """Each step once, with the same rows and nearly the same loss."""
+    assert metrics(run_folder, "step", "batch_hash") == metrics(reference, "step", "batch_hash")
+    losses = [[line["loss"] for line in metrics(run)] for run in (run_folder, reference)]
+    assert losses[0] == pytest.approx(losses[1], abs=1e-4)
+
+
 def environment(**more):
     inherited = {name: value for name, value in os.environ.items() if name != "RAY_ADDRESS"}
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"

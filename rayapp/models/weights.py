@@ -60,7 +60,9 @@ def load_pretrained(name: str, trust_remote_code: bool, take_block: TakeBlock = 
     def take_blocks_first(model: Any, *arguments: Any, **options: Any) -> Any:
         for block in blocks(model):
             take_block(block)
-        return read_weights(model, *arguments, **options)
+        report, offloaded = read_weights(model, *arguments, **options)
+        _excuse_empty_shards(model, report)
+        return report, offloaded
 
     # transformers reads only this worker's rows of a sharded weight, but has no hook for sharding it our way.
     with patch.object(PreTrainedModel, "_load_pretrained_model", staticmethod(take_blocks_first)):
@@ -73,3 +75,15 @@ def load_pretrained(name: str, trust_remote_code: bool, take_block: TakeBlock = 
             )
         except Exception as error:
             raise UserError(f"Cannot load the model {name}: {explain_load_failure(error)}") from None
+
+
+def _excuse_empty_shards(model: Any, report: Any) -> None:
+    """With more workers than experts, some hold none, which transformers takes for a failure to stack them."""
+    for name, weight in list(model.named_parameters()):
+        if weight.is_meta and hasattr(weight, "to_local") and not weight.to_local().numel():
+            empty = torch.nn.Parameter(torch.empty_like(weight, device=weight.device_mesh.device_type))
+            empty._is_hf_initialized = True  # type: ignore[attr-defined]
+            owner, _, own_name = name.rpartition(".")
+            model.get_submodule(owner).register_parameter(own_name, empty)
+            report.conversion_errors.pop(name, None)
+            report.missing_keys.discard(name)

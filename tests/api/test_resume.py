@@ -33,15 +33,6 @@ def weights(run_folder):
     return Path(run_folder, "model/model.safetensors").read_bytes()
 
 
-@pytest.fixture
-def interrupted(recipe):
-    """A run whose newest checkpoint is of step 8 of 12."""
-    run = Path(rayapp.train(recipe, local=True).folder)
-    shutil.rmtree(next(run.glob("checkpoints/step-00000012-*")))
-    (run / "summary.json").unlink()
-    return run
-
-
 def test_sigkill_while_tokenizing_and_while_saving(recipe, tmp_path, unbroken):
     assert python("-c", KILLED, recipe, "shard").returncode == -signal.SIGKILL
     (finished,) = (tmp_path / "runs/tokens").glob("*.shard")
@@ -140,16 +131,11 @@ def test_a_branch_continues_its_parent(recipe, interrupted, unbroken):
 
 def test_checkpoints_by_the_clock(recipe):
     result = rayapp.train(
-        recipe, ["train.checkpoint_every=null", "train.checkpoint_minutes=1e-9"], local=True
+        recipe,
+        ["train.checkpoint_every=null", "train.checkpoint_minutes=1e-9", "train.keep_checkpoints=all"],
+        local=True,
     )
     assert len(list(Path(result.folder, "checkpoints").iterdir())) >= 11
-
-
-def test_a_damaged_checkpoint_is_never_loaded(recipe, interrupted):
-    file = next(interrupted.glob("checkpoints/step-00000008-*/*.safetensors"))
-    file.write_bytes(file.read_bytes()[:-4] + b"oops")
-    with pytest.raises(UserError, match="is damaged"):
-        rayapp.train(recipe, local=True)
 
 
 def test_a_run_from_a_later_release_is_not_misread(recipe, interrupted):

@@ -1,22 +1,18 @@
 """Whole commands on real Ray: one shared `ray start` cluster, and an embedded one."""
 
-import contextlib
 import os
 import shutil
 import signal
-import socket
 import subprocess
 import sys
-import tempfile
-import uuid
 from pathlib import Path
 
-import psutil
 import pytest
 
 import rayapp
 from tests.helpers import (
     ROOT,
+    assert_same_steps,
     cli,
     curve,
     environment,
@@ -27,68 +23,16 @@ from tests.helpers import (
     sentences,
     wait_for,
 )
+from tests.processes import ray_head, started
 
 pytestmark = pytest.mark.ray
 FIFTY_STEPS = ["train.steps=50", "train.checkpoint_every=25", "train.learning_rate=1e-3"]
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
-
-
-def marked_processes(mark):
-    found = []
-    for process in psutil.process_iter():
-        with contextlib.suppress(psutil.Error):
-            if process.environ().get("RAYAPP_TEST_MARK") == mark and process.status() != psutil.STATUS_ZOMBIE:
-                found.append(process)
-    return found
-
-
-@contextlib.contextmanager
-def started(*command, **variables):
-    """A process in a group of its own, as in a terminal. It and all that it started end with the block."""
-    mark = uuid.uuid4().hex
-    # Ray would overwrite the environment, by which its processes are found, with their titles.
-    variables = environment(RAYAPP_TEST_MARK=mark, SPT_NOENV="1", **variables)
-    with tempfile.TemporaryFile("a+") as output:
-        process = subprocess.Popen(
-            list(map(str, command)), env=variables, stdout=output, stderr=output, start_new_session=True
-        )
-        process.output = lambda: os.pread(output.fileno(), 1 << 20, 0).decode()
-        process.family = lambda: marked_processes(mark)
-        try:
-            yield process
-        finally:
-            for member in process.family():
-                with contextlib.suppress(psutil.Error):
-                    member.kill()
-            process.wait()
-
-
 @pytest.fixture(scope="module")
 def head():
-    """Three logical CPUs, and a home folder of its own."""
-    port, dashboard = free_port(), free_port()
-    with tempfile.TemporaryDirectory(
-        dir="/tmp", ignore_cleanup_errors=True
-    ) as home:  # Socket paths must be short.
-        options = (
-            f"--port={port} --dashboard-port={dashboard} --temp-dir={home}/ray --num-cpus=3 --num-gpus=0"
-        )
-        options += f" --dashboard-agent-listen-port={free_port()} --ray-client-server-port={free_port()}"
-        variables = {"HOME": home, "PYTHONUNBUFFERED": "1"}
-        generate = ["ray", "get-auth-token", "--generate"]
-        subprocess.run(generate, env=environment(**variables), check=True, capture_output=True)
-        with started("ray", "start", "--head", "--block", *options.split(), **variables) as process:
-            wait_for(lambda: "Ray runtime started" in process.output() or process.poll() is not None)
-            assert process.poll() is None, process.output()
-            yield {
-                "RAY_ADDRESS": f"127.0.0.1:{port}",
-                "DASHBOARD": f"http://127.0.0.1:{dashboard}",
-                **variables,
-            }
+    with ray_head("--num-cpus=3", "--num-gpus=0") as variables:
+        yield variables
 
 
 @pytest.fixture(scope="module")
@@ -97,10 +41,8 @@ def reference(tmp_path_factory):
 
 
 def assert_same_run(folder, reference, workers):
-    assert metrics(folder, "step", "batch_hash") == metrics(reference, "step", "batch_hash")
+    assert_same_steps(folder, reference)
     assert set(metrics(folder, "workers")) == {(workers,)}
-    losses = [[line["loss"] for line in metrics(run)] for run in (folder, reference)]
-    assert losses[0] == pytest.approx(losses[1], abs=1e-4)
 
 
 @pytest.mark.parametrize(("entry", "workers"), [("-m rayapp train", 2), ("jobs/pretrain.py", 3)])

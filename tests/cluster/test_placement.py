@@ -1,41 +1,62 @@
 import pytest
 
 from rayapp import UserError
-from rayapp.cluster.placement import Placement, place
+from rayapp.cluster.placement import Autoscaler, place, want_of
 from rayapp.recipe.schema import Cluster
 
 GPU_NODES = [{"CPU": 0}, {"CPU": 32, "GPU": 4}, {"CPU": 32, "GPU": 4}]
+ROWS = 32
 
 
 @pytest.mark.parametrize(
-    ("settings", "nodes", "ceiling", "expected"),
+    ("settings", "nodes", "kind", "held"),
     [
-        ({}, [{"CPU": 8}], None, Placement(1, {"CPU": 8})),
-        ({"workers": 3}, [{"CPU": 8}], None, Placement(3, {"CPU": 2})),
-        ({"workers": 3}, [{"CPU": 8}, {"CPU": 5}], None, Placement(3, {"CPU": 4})),
-        ({}, GPU_NODES, None, Placement(8, {"GPU": 1})),
-        ({"accelerator": "cpu"}, GPU_NODES, None, Placement(2, {"CPU": 32})),
-        ({"workers": 16}, [{"CPU": 2}], {"GPU": 16}, Placement(16, {"GPU": 1})),
-        ({"workers": 4, "accelerator": "gpu"}, [{"CPU": 2}], {}, Placement(4, {"GPU": 1})),
-        ({"workers": 4}, [{}], {"CPU": 64}, Placement(4, {"CPU": 1})),
+        ({}, [{"CPU": 8}], "CPU", [8]),
+        ({"workers": 3}, [{"CPU": 8}], "CPU", [2, 2, 2]),
+        ({"workers": 3}, [{"CPU": 8}, {"CPU": 5}], "CPU", [4, 4, 4]),
+        ({"workers": [1, 8]}, [{"CPU": 2}, {"CPU": 1}], "CPU", [1, 1, 1]),
+        ({}, GPU_NODES, "GPU", [1] * 8),
+        ({"workers": [2, 6]}, GPU_NODES, "GPU", [1] * 6),
+        ({"accelerator": "cpu"}, GPU_NODES, "CPU", [32, 32]),
+        ({}, [{"GPU": 64}], "GPU", [1] * ROWS),
     ],
 )
-def test_placement(settings, nodes, ceiling, expected):
-    assert place(Cluster(**settings), nodes, ceiling) == expected
+def test_placement(settings, nodes, kind, held):
+    want = want_of(Cluster(**settings), ROWS, nodes, None)
+    free = {str(number): node.get(kind, 0) for number, node in enumerate(nodes)}
+    placement = place(want, free)
+    assert (placement.kind, [placement.each] * len(placement.nodes)) == (kind, held)
+    assert all(units <= free[node] for node, units in placement.held.items())
 
 
 @pytest.mark.parametrize(
-    ("settings", "nodes", "ceiling", "message"),
+    ("settings", "limits", "expected"),
+    [
+        ({}, {"GPU": 16, "CPU": 64}, ("GPU", 1, 16)),
+        ({}, {"CPU": 64}, ("CPU", 1, 1)),
+        ({"workers": [4, 99]}, {"GPU": 16}, ("GPU", 4, 16)),
+        ({"workers": 4, "accelerator": "gpu"}, None, ("GPU", 4, 4)),
+        ({"accelerator": "gpu"}, None, ("GPU", 1, 1)),
+    ],
+)
+def test_what_a_cluster_scaled_to_zero_is_asked_for(settings, limits, expected):
+    want = want_of(Cluster(**settings), ROWS, [{}], Autoscaler(limits))
+    assert (want.kind, want.fewest, want.requested) == expected
+    assert place(want, {}) is None
+
+
+@pytest.mark.parametrize(
+    ("settings", "nodes", "autoscaler", "message"),
     [
         ({"workers": 9}, GPU_NODES, None, "9 workers need a GPU each, but the cluster has 8"),
-        ({"workers": 99}, GPU_NODES, {"GPU": 16}, "can grow to 16"),
+        ({"workers": [17, 99]}, GPU_NODES, Autoscaler({"GPU": 16}), "can grow to 16"),
         ({"accelerator": "gpu"}, [{"CPU": 4}], None, "GPU each, but the cluster has 0"),
     ],
 )
-def test_workers_that_can_never_be_placed(settings, nodes, ceiling, message):
+def test_workers_that_can_never_be_placed(settings, nodes, autoscaler, message):
     with pytest.raises(UserError, match=message):
-        place(Cluster(**settings), nodes, ceiling)
+        want_of(Cluster(**settings), ROWS, nodes, autoscaler)
 
 
-def test_a_busy_cluster_is_shared():
-    assert place(Cluster(), [{"CPU": 8}], None, free_cpus=[7]) == Placement(1, {"CPU": 7})
+def test_a_range_waits_for_nodes_that_are_added_by_hand():
+    assert want_of(Cluster(workers=[9, 12]), ROWS, GPU_NODES, None).fewest == 9

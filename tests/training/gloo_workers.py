@@ -1,10 +1,14 @@
 """`python gloo_workers.py RECIPE SCENARIOS` trains on several processes, with no Ray."""
 
+import faulthandler
 import json
 import multiprocessing
 import sys
 import threading
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, nullcontext
+
+import torch.distributed.fsdp  # noqa: F401
+import transformers.models.llama.modeling_llama  # noqa: F401
 
 import rayapp
 import rayapp.api.attempt  # Imported before forking, so only once.
@@ -20,7 +24,7 @@ class ForkedCluster(LocalCluster):
         self.workers, self.scenario = workers, scenario
 
     def fit(self, function, on_event, stop, inputs):
-        rendezvous = FORK.Queue()
+        rendezvous = [FORK.Queue() for _ in range(self.workers)]
         processes = [
             FORK.Process(target=self.work, args=(function, rank, rendezvous)) for rank in range(self.workers)
         ]
@@ -32,6 +36,7 @@ class ForkedCluster(LocalCluster):
         return function.args[0].run.result()
 
     def work(self, function, rank, rendezvous):
+        faulthandler.dump_traceback_later(120, exit=True)  # Rather than wait for a dead peer.
         stop = threading.Event()
 
         def on_event(event):
@@ -39,9 +44,9 @@ class ForkedCluster(LocalCluster):
                 stop.set()
 
         def from_first(value):
-            for _ in range(self.workers if rank == 0 else 0):
-                rendezvous.put(value)
-            return rendezvous.get()
+            for queue in rendezvous if rank == 0 else ():
+                queue.put(value)
+            return rendezvous[rank].get()
 
         worker = _LocalWorker("cpu", on_event, stop, ExitStack())
         worker.rank, worker.workers, worker.threads, worker.from_first = rank, self.workers, 1, from_first
@@ -71,7 +76,7 @@ def whole(tensor):
 if __name__ == "__main__":
     for scenario in json.loads(sys.argv[2]):
         cluster = ForkedCluster(scenario["workers"], scenario)
-        verb.connect = contextmanager(lambda *_, cluster=cluster: iter([cluster]))
+        verb.connect = lambda *_, cluster=cluster: nullcontext(cluster)
         try:
             rayapp.train(sys.argv[1], scenario["overrides"])
         except rayapp.Stopped:

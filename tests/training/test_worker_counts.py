@@ -17,7 +17,7 @@ EXPERTS = LLAMA | {
     "model_type": "mixtral",
     "num_key_value_heads": 1,
     "num_local_experts": 2,
-    "num_experts_per_tok": 1,
+    "num_experts_per_tok": 2,
 }
 
 

@@ -1,0 +1,29 @@
+"""`python -m benchmarks.paced PACE_FILE train …`: rayapp, pausing after each step for the seconds in a file.
+
+A tiny model would otherwise finish before anything could happen to its cluster.
+"""
+
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+from rayapp.api import fitting, worker
+from rayapp.cli import main
+
+if __name__ == "__main__":
+    pace_file = sys.argv.pop(1)
+
+    def paced(assignment: worker.Assignment, own: Any) -> Any:
+        post = own.post
+
+        def post_and_pause(event: Any) -> None:
+            post(event)
+            if hasattr(event, "loss"):
+                time.sleep(float(Path(pace_file).read_text() or 0))
+
+        own.post = post_and_pause
+        return worker.work(assignment, own)
+
+    fitting.work = paced
+    main()

@@ -1,0 +1,9 @@
+# For jobs/rayjob.yaml. From a clone: docker build -f jobs/Dockerfile -t YOUR-REGISTRY/rayapp .
+FROM rayproject/ray:2.61.0-py311-cpu
+RUN sudo apt-get update -qq && sudo apt-get install -qq -y g++ procps
+WORKDIR /home/ray/rayapp
+COPY --chown=ray pyproject.toml constraints.txt README.md ./
+COPY --chown=ray rayapp rayapp
+COPY --chown=ray configs configs
+RUN pip install --no-cache-dir --constraint constraints.txt '.[s3]'
+WORKDIR /home/ray

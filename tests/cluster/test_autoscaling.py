@@ -1,0 +1,120 @@
+"""Ray's real autoscaler on its local provider, and the files that describe clusters."""
+
+import json
+import os
+import shlex
+import subprocess
+from pathlib import Path
+
+import jsonschema
+import pytest
+import ray
+import yaml
+from ray.autoscaler._private.util import validate_config
+
+from rayapp.recipe import load_recipe
+from tests.helpers import ROOT, assert_same_steps, environment, metrics, wait_for
+from tests.processes import ray_head
+
+LOCAL_CLUSTER = {
+    "cluster_name": "local",
+    "max_workers": 2,
+    "idle_timeout_minutes": 0.2,
+    "upscaling_speed": 4,
+    "provider": {
+        "type": "fake_multinode",
+        **dict.fromkeys(["use_node_id_as_ip", "disable_node_updaters", "disable_launch_config_check"], True),
+    },
+    "head_node_type": "ray.head.default",
+    "available_node_types": {
+        "ray.head.default": {"resources": {"CPU": 0}, "node_config": {}, "max_workers": 0},
+        "worker": {"resources": {"CPU": 1}, "node_config": {}, "min_workers": 0, "max_workers": 2},
+    },
+    **{key: {} for key in ("auth", "docker", "file_mounts")},
+    **{
+        f"{kind}_commands": []
+        for kind in (
+            "initialization",
+            "setup",
+            "head_setup",
+            "worker_setup",
+            "head_start_ray",
+            "worker_start_ray",
+        )
+    },
+}
+
+
+@pytest.mark.ray
+def test_a_job_scales_a_cluster_up_from_zero_and_lets_it_go(recipe, tmp_path, unbroken):
+    (tmp_path / "cluster.yaml").write_text(yaml.safe_dump(LOCAL_CLUSTER))
+    options = ["--num-cpus=0", "--num-gpus=0", f"--autoscaling-config={tmp_path}/cluster.yaml"]
+    with ray_head(
+        *options, RAY_FAKE_CLUSTER="1", RAY_enable_autoscaler_v2="0", AUTOSCALER_UPDATE_INTERVAL_S="1"
+    ) as head:
+
+        def command(*words):
+            variables = environment(HOME=head["HOME"])
+            return subprocess.run(
+                words, cwd=tmp_path, env=variables, capture_output=True, text=True, timeout=400
+            )
+
+        def worker_nodes():
+            listed = command("ray", "list", "nodes", "--format=json", "--address", head["DASHBOARD"]).stdout
+            return [node["state"] for node in json.loads(listed) if not node["is_head_node"]]
+
+        assert worker_nodes() == []
+        submit = ["ray", "job", "submit", "--address", head["DASHBOARD"], "--"]
+        done = command(*submit, "python", "-m", "rayapp", "train", recipe, "cluster.workers=2")
+        assert done.returncode == 0, done.stdout + done.stderr
+        assert "Its autoscaler has been asked for" in done.stdout
+        assert_same_steps(tmp_path / "runs/tiny", unbroken.folder)
+        assert set(metrics(tmp_path / "runs/tiny", "workers")) == {(2,)}
+        wait_for(lambda: set(worker_nodes()) == {"DEAD"})
+
+
+def test_cluster_yaml():
+    config = yaml.safe_load((ROOT / "cluster.yaml").read_text())
+    jsonschema.validate(
+        config, json.loads(Path(ray.__file__).with_name("autoscaler").joinpath("ray-schema.json").read_text())
+    )
+    validate_config(config)
+    head = config["available_node_types"].pop(config["head_node_type"])
+    assert "GPU" not in head["resources"]
+    assert {node["min_workers"] for node in config["available_node_types"].values()} == {0}
+    assert "--dashboard-host=127.0.0.1" in config["head_start_ray_commands"][-1]
+
+
+@pytest.mark.parametrize("file", ["cluster.yaml", "jobs/rayjob.yaml", "jobs/Dockerfile"])
+def test_clusters_run_the_tested_ray(file):
+    pinned = next(line for line in (ROOT / "constraints.txt").read_text().split() if line.startswith("ray=="))
+    assert pinned.removeprefix("ray==") in (ROOT / file).read_text()
+
+
+def test_the_rayjob_names_a_recipe_that_its_cluster_can_hold():
+    job = yaml.safe_load((ROOT / "jobs/rayjob.yaml").read_text())["spec"]
+    path, *overrides = shlex.split(job["entrypoint"])[4:]
+    recipe = load_recipe(path.replace("/home/ray/rayapp", str(ROOT)), overrides)
+    gpus = sum(
+        group["maxReplicas"] * container["resources"]["limits"].get("nvidia.com/gpu", 0)
+        for group in job["rayClusterSpec"]["workerGroupSpecs"]
+        for container in group["template"]["spec"]["containers"]
+    )
+    assert recipe.cluster.most_workers == gpus
+
+
+def test_a_spot_notice_becomes_a_drain(tmp_path):
+    stand_ins = {
+        "curl": f'echo >> {tmp_path}/calls; [[ "$*" == *api/token ]] || [ $(wc -l < {tmp_path}/calls) -gt 4 ]',
+        "sleep": "true",
+        "ray": 'echo "$@"',
+    }
+    for name, body in stand_ins.items():
+        (tmp_path / name).write_text(f"#!/usr/bin/env bash\n{body}\n")
+        (tmp_path / name).chmod(0o755)
+    variables = os.environ | {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
+    done = subprocess.run(
+        ["bash", ROOT / "jobs/spot_notice.sh"], env=variables, capture_output=True, text=True, timeout=30
+    )
+    assert done.stdout.startswith("drain-node --reason DRAIN_NODE_REASON_PREEMPTION")
+    assert len((tmp_path / "calls").read_text()) == 6

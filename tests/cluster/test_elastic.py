@@ -1,0 +1,220 @@
+"""Runs on several real Ray nodes, which come and go."""
+
+import itertools
+import json
+import re
+import signal
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+import rayapp
+from benchmarks.nodes import Nodes
+from rayapp import storage
+from tests.helpers import assert_same_steps, cli, jsonl, make_project, metrics, python, sentences, wait_for
+from tests.processes import started
+
+pytestmark = pytest.mark.ray
+LONG = [
+    "train.steps=200",
+    "train.checkpoint_every=10",
+    "train.learning_rate=1e-3",
+    "train.keep_checkpoints=all",
+]
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with Nodes() as nodes:
+        yield nodes
+
+
+@pytest.fixture
+def nodes(cluster):
+    """Two, with one CPU each."""
+    while len(cluster.workers) > 2:
+        cluster.kill(cluster.workers[-1])
+    while len(cluster.workers) < 2:
+        cluster.add()
+    return cluster
+
+
+@pytest.fixture(scope="module")
+def reference(tmp_path_factory):
+    return rayapp.train(make_project(tmp_path_factory.mktemp("reference")), LONG, local=True).folder
+
+
+@pytest.fixture
+def pace(tmp_path):
+    (tmp_path / "pace").write_text("0.3")
+    return tmp_path / "pace"
+
+
+def paced(pace, *arguments, **variables):
+    return started(sys.executable, "-m", "benchmarks.paced", pace, "train", *arguments, **variables)
+
+
+def starts(process):
+    """The workers and the first step of each attempt."""
+    found = re.findall(r"(\d) CPU workers?,.*?(?:from step (\d+))?$", process.output(), re.MULTILINE)
+    return [(int(workers), int(step or 0)) for workers, step in found]
+
+
+def test_three_workers_then_two_then_three_then_a_preemption(nodes, reference, recipe, tmp_path, pace):
+    run = tmp_path / "runs/tiny"
+    nodes.add()
+    with paced(pace, recipe, *LONG, "cluster.workers=[2, 3]", **nodes.variables) as job:
+        job.wait_for("step 1/")
+        wait_for(lambda: len(metrics(run)) > 14)
+        nodes.kill(nodes.workers[0])
+        job.wait_for("2 CPU workers")
+        nodes.add()
+        job.wait_for("3 CPU workers", 2)
+        nodes.give_notice(nodes.workers[0])
+        job.wait_for("2 CPU workers", 2)
+        nodes.kill(nodes.workers[0])
+        pace.write_text("0")
+        assert job.wait(180) == 0, job.output()
+        shown, attempts = job.output(), starts(job)
+
+    assert_same_steps(run, reference)
+    assert [count for (count,), _ in itertools.groupby(metrics(run, "workers"))] == [3, 2, 3, 2]
+    assert (shown.count("Lost the node"), shown.count("The workers failed")) == (1, 0), shown
+    assert re.search(r"rank 0 on 1 core, rank 1 on 1 core, rank 2 on 1 core", shown)
+    # Growth and the notice each saved the very step at which they stopped, so none was taken twice.
+    assert attempts[1][1] % 10 == 0
+    logged = b"".join(file.read_bytes() for file in run.glob("tensorboard/*") if not file.name.endswith(".0"))
+    assert logged.count(b"train/loss") == 200 - attempts[1][1]
+
+
+def test_a_node_killed_while_it_tokenizes(nodes, reference, recipe, tmp_path):
+    overrides = [f"tokenizer={reference}"]
+    for number in range(40):
+        (tmp_path / f"{number}.jsonl").write_text(jsonl(sentences(4000, seed=10 + number)), "utf-8")
+        overrides.append(f"data.sources.extra{number}={tmp_path}/{number}.jsonl")
+    tokens = tmp_path / "runs/tokens"
+    with started(sys.executable, "-m", "rayapp", "prepare", recipe, *overrides, **nodes.variables) as job:
+        wait_for(lambda: len(list(tokens.glob("*.shard"))) > 4 or job.poll() is not None)
+        nodes.kill(nodes.workers[0])
+        assert len(list(tokens.glob("*.shard"))) < 42
+        assert job.wait(180) == 0, job.output()
+    rayapp.prepare(recipe, [*overrides, f"storage={tmp_path}/calm"], local=True)
+    shards = [
+        {one.name: one.read_bytes() for one in tmp_path.glob(f"{name}/tokens/*.shard")}
+        for name in ("runs", "calm")
+    ]
+    assert shards[0] == shards[1]
+
+
+def test_fsdp_on_s3_through_an_outage_a_signal_and_a_kill(nodes, s3, reference, recipe, tmp_path, pace):
+    bucket = s3.new_bucket()
+    for name in ("a.jsonl", "b.txt"):
+        storage.write_bytes(f"{bucket}/input/{name}", (tmp_path / name).read_bytes())
+    recipe.write_text(
+        recipe.read_text()
+        .replace(f"{tmp_path}/runs", f"{bucket}/runs")
+        .replace(str(tmp_path), f"{bucket}/input")
+    )
+    arguments = [recipe, *LONG, "train.keep_checkpoints=2", "cluster.parallelism=fsdp", "cluster.workers=2"]
+    run, variables = f"{bucket}/runs/tiny", nodes.variables | s3.variables | {"HF_TOKEN": "hf_not-to-be-seen"}
+
+    def saved(step):
+        names = storage.list_names(f"{run}/checkpoints")
+        return any(
+            int(name.split("-")[1]) >= step and storage.exists(f"{run}/checkpoints/{name}/checkpoint.json")
+            for name in names
+        )
+
+    with paced(pace, *arguments, **variables) as job:
+        job.wait_for("step 1/")
+        with s3.down():
+            time.sleep(5)  # Longer than from one checkpoint to the next.
+        wait_for(lambda: saved(20) or job.poll() is not None)
+        assert len(starts(job)) == 1, job.output()
+        nodes.trainer(nodes.workers[1]).send_signal(signal.SIGTERM)
+        job.wait_for("got SIGTERM")
+        job.wait_for("2 CPU workers", 2)
+        job.kill()
+        shown, (_, (_, stopped_at)) = job.output(), starts(job)
+    assert "failed" not in shown
+    assert stopped_at >= 20
+
+    pace.write_text("0")
+    with paced(pace, *arguments, "cluster.workers=1", "cluster.parallelism=ddp", **variables) as job:
+        assert job.wait(240) == 0, job.output()
+        assert starts(job)[0][1] >= stopped_at
+        shown += job.output()
+    fs, path = storage.filesystem(run)
+    fs.get(path, str(tmp_path / "copy"), recursive=True)
+    assert_same_steps(tmp_path / "copy", reference)
+    assert [name[:13] for name in storage.list_names(f"{run}/checkpoints")] == [
+        "step-00000190",
+        "step-00000200",
+    ]
+    assert (tmp_path / "copy/model/model.safetensors").exists()
+
+    files = [
+        file
+        for folder in (tmp_path / "copy", Path(nodes.logs))
+        for file in folder.rglob("*")
+        if file.is_file()
+    ]
+    for secret in (variables["AWS_SECRET_ACCESS_KEY"], variables["HF_TOKEN"]):
+        assert secret not in shown
+        assert not [file for file in files if secret.encode() in file.read_bytes()]
+
+
+def test_a_storage_that_other_nodes_do_not_see(nodes, recipe):
+    done = cli("train", recipe, "storage=memory://runs", **nodes.variables)
+    assert (done.returncode, len(done.stderr.splitlines())) == (2, 1), done.stderr
+    assert "the storage is not shared" in done.stderr
+
+
+ON_TWO_GPUS = """
+import json, os, sys, threading
+from rayapp.cluster import connect
+from rayapp.recipe import load_recipe
+
+def tell(worker):
+    index = int(worker.device.removeprefix("cuda:"))
+    worker.post([os.environ["CUDA_VISIBLE_DEVICES"].split(",")[index], os.environ.get("HF_TOKEN")])
+    worker.from_first(None)
+    return True
+
+events = []
+with connect(load_recipe(sys.argv[1], ["cluster.workers=2"]), sys.argv[2], False, print) as cluster:
+    cluster.fit(tell, events.append, threading.Event())
+print(json.dumps(events))
+"""
+MOCK_NVML = """
+import types, pynvml
+used = [70 << 30, 5 << 20, 30 << 30, 1 << 20, 0]
+pynvml.nvmlInit = pynvml.nvmlShutdown = lambda: None
+pynvml.nvmlDeviceGetCount = lambda: len(used)
+pynvml.nvmlDeviceGetHandleByIndex = lambda index: index
+pynvml.nvmlDeviceGetUUID = lambda index: f"GPU-{index}"
+pynvml.nvmlDeviceGetMemoryInfo = lambda index: types.SimpleNamespace(used=used[index])
+"""
+
+
+def devices_and_tokens(done):
+    assert done.returncode == 0, done.stderr
+    events = json.loads(done.stdout)
+    (mapping,) = (event for event in events if isinstance(event, str))
+    told = sorted(event for event in events if isinstance(event, list))
+    assert sorted(re.findall(r"rank \d on GPU (\d)", mapping)) == [device for device, _ in told]
+    return told
+
+
+def test_each_worker_gets_a_gpu_of_its_own_and_the_drivers_token(nodes, recipe, tmp_path):
+    gpu_node = nodes.add(num_gpus=2, num_cpus=0)
+    done = python("-c", ON_TWO_GPUS, recipe, tmp_path / "logs", HF_TOKEN="hf_x", **nodes.variables)
+    nodes.kill(gpu_node)
+    assert devices_and_tokens(done) == [["0", "hf_x"], ["1", "hf_x"]]
+
+
+def test_an_embedded_ray_takes_the_least_used_visible_gpus(recipe, tmp_path):
+    done = python("-c", MOCK_NVML + ON_TWO_GPUS, recipe, tmp_path / "logs", CUDA_VISIBLE_DEVICES="0,1,2,3")
+    assert [device for device, _ in devices_and_tokens(done)] == ["1", "3"]

@@ -1,0 +1,169 @@
+"""The supervisor's decisions, with scripted nodes and workers and a clock that jumps."""
+
+import errno
+import threading
+from types import SimpleNamespace
+
+import pytest
+
+from rayapp import UserError
+from rayapp.cluster import supervisor
+from rayapp.cluster.interface import Failure, Survey
+from rayapp.cluster.placement import Autoscaler, Want
+from rayapp.cluster.ray_worker import failure_of
+from rayapp.errors import OutOfMemory
+from rayapp.training.events import Saved, Started
+
+FAULT = Failure(RuntimeError("NCCL error"), passing=True)
+
+
+class World(threading.Event):
+    """The nodes, each with one GPU; the clock; and the user's wish to stop."""
+
+    def __init__(self, nodes, script):
+        super().__init__()
+        self.up, self.mute, self.leaving, self.script = set(nodes), set(), set(), dict(script)
+        self.now, self.attempts, self.told, self.asked, self.autoscaler = 0.0, [], [], [], None
+
+    def sleep(self, seconds):
+        self.now += seconds
+        assert self.now < 5000, self.told
+        for due in [due for due in self.script if due <= self.now]:
+            self.script.pop(due)(self)
+
+    wait = sleep
+
+    def survey(self, kind, strict=False):
+        total = dict.fromkeys(self.up - self.leaving, 1)
+        held = [node for attempt in self.attempts if not attempt.closed for node in attempt.nodes]
+        return Survey(set(self.up), self.leaving, total, {node: int(node not in held) for node in total})
+
+    def silent(self, nodes):
+        return self.mute & set(nodes)
+
+    def ask_for(self, kind, count):
+        if self.asked[-1:] != [count]:
+            self.asked.append(count)
+
+    def name(self, node):
+        return node
+
+
+class Workers:
+    def __init__(self, world, placement):
+        self.world, self.nodes, self.began = world, placement.nodes, world.now
+        self.ended = self.closed = self.saved = False
+        self.result = self.failure = None
+        self.pending = [Started(0, 9, "", 1)]
+        world.attempts.append(self)
+
+    def events(self, stop):
+        self.world.sleep(0.5)
+        self.saved = stop
+        self.ended = stop or bool(self.result or self.failure)
+        if self.world.now < self.began + 10 or self.world.mute & set(self.nodes):
+            return []
+        events, self.pending = self.pending, ["step"]
+        return events
+
+    def close(self):
+        self.closed = True
+
+
+def finish(world):
+    world.attempts[-1].result = "model"
+
+
+def fail(failure):
+    return lambda world: setattr(world.attempts[-1], "failure", failure)
+
+
+@pytest.fixture
+def supervise(monkeypatch):
+    def run(nodes, script, workers=(1, 3), autoscaler=None):
+        run.world = world = World(nodes, script)
+        world.autoscaler = autoscaler
+        monkeypatch.setattr(
+            supervisor, "time", SimpleNamespace(monotonic=lambda: world.now, sleep=world.sleep)
+        )
+        want = Want("GPU", *workers, workers[1])
+        world.result = supervisor.Supervisor(
+            want, world, lambda placement: Workers(world, placement), world.told.append, world, max_failures=2
+        ).run()
+        world.groups = ["".join(attempt.nodes) + "*" * attempt.saved for attempt in world.attempts]
+        world.notes = [note for note in world.told if isinstance(note, str) and note != "step"]
+        return world
+
+    return run
+
+
+def test_a_vanished_machine_is_left_behind_long_before_ray_gives_it_up(supervise):
+    world = supervise("abc", {20: lambda world: world.mute.add("b"), 99: finish})
+    assert (world.groups, world.result) == (["abc", "ac"], "model")
+    assert world.attempts[1].began < 30
+
+
+def test_growth_and_preemption_save_first(supervise):
+    script = {20: lambda world: world.up.add("c"), 60: lambda world: world.leaving.add("a"), 99: finish}
+    assert supervise("ab", script).groups == ["ab*", "abc*", "bc"]
+
+
+def test_nodes_that_trickle_in_do_not_restart_the_run_each_time(supervise):
+    script = {12 + 5 * n: lambda world, n=n: world.up.add(str(n)) for n in range(3)} | {200: finish}
+    assert supervise("abcdefgh", script, (1, 32)).groups == ["abcdefgh*", "012abcdefgh"]
+
+
+def test_it_says_what_it_waits_for_and_asks_for_the_most(supervise):
+    world = supervise("a", {100: lambda world: world.up.add("b"), 200: finish}, (2, 3), Autoscaler(None))
+    waiting = "Waiting for 2 GPUs: the cluster has 1, of which 1 free. Its autoscaler has been asked for 3."
+    assert world.notes == [waiting] * 2
+    assert (world.groups, world.asked) == (["ab"], [3, 0, 1, 0])
+
+
+def test_a_stop_while_waiting_starts_nothing(supervise):
+    world = supervise("", {10: World.set})
+    assert (world.result, world.groups) == (None, [])
+
+
+def test_lost_nodes_are_never_too_many(supervise):
+    def replace(world):
+        world.up = {str(world.now)}
+
+    assert len(supervise("a", dict.fromkeys(range(20, 200, 20), replace) | {300: finish}).groups) == 10
+
+
+def test_faults_are_retried_until_too_many_come_without_a_checkpoint(supervise):
+    script = dict.fromkeys([30, 60, 120, 150, 200], fail(FAULT))
+    with pytest.raises(UserError, match=r"Giving up after 3 failures.*NCCL error"):
+        supervise("a", script | {90: lambda world: world.attempts[-1].pending.append(Saved(5))})
+    assert len(supervise.world.attempts) == 5
+
+
+@pytest.mark.parametrize("error", [UserError("diverged"), RuntimeError("shapes differ")])
+def test_a_mistake_is_not_retried(supervise, error):
+    with pytest.raises(type(error), match=str(error)):
+        supervise("ab", {20: fail(Failure(error, passing=False))})
+    assert len(supervise.world.attempts) == 1
+
+
+def caused(error, cause):
+    error.__context__ = cause
+    return error
+
+
+@pytest.mark.parametrize(
+    ("error", "passing"),
+    [
+        (RuntimeError("[gloo/transport/tcp/pair.cc:553] Connection closed by peer"), True),
+        (RuntimeError("CUDA error: uncorrectable ECC error encountered"), True),
+        (ConnectionError("Could not connect to the endpoint"), True),
+        (OSError(errno.ESTALE, "Stale file handle"), True),
+        (caused(UserError("Cannot load the model"), TimeoutError()), True),
+        (caused(OutOfMemory(4), RuntimeError("CUDA error: out of memory")), False),
+        (OSError(errno.ENOSPC, "No space left on device"), False),
+        (UserError("gloo.txt is empty"), False),
+        (RuntimeError("mat1 and mat2 shapes cannot be multiplied"), False),
+    ],
+)
+def test_which_errors_pass(error, passing):
+    assert failure_of(error).passing == passing
