@@ -1,6 +1,7 @@
 """What every verb that reads a recipe does first: check the recipe, get the shards."""
 
 import errno
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -10,7 +11,7 @@ from rayapp.data.corpus import Corpus, SourceShards
 from rayapp.data.files import find_sources
 from rayapp.data.leaks import refuse_leaks
 from rayapp.data.preparation import Preparation, cut_sources
-from rayapp.data.shards import shard_name
+from rayapp.data.shards import body_bytes, damaged, shard_name, token_dtype
 from rayapp.data.tokenizer import StoredTokenizer, store_trained
 from rayapp.data.tokenizing import write_shard
 from rayapp.errors import UserError, brief
@@ -42,8 +43,10 @@ class Inputs:
         if frozen and model_change(frozen.recipe, recipe):
             frozen = None
         self._frozen = _unchanged_sources(frozen, recipe) if frozen else {}
-        present = set(storage.list_names(run.tokens_folder))
-        self._present = {name: shards for name, shards in self._frozen.items() if _all_in(shards, present)}
+        stored = storage.file_sizes(run.tokens_folder)
+        if frozen:
+            _refuse_cut_shards(Corpus(frozen.corpus.tokenizer, self._frozen), stored, run)
+        self._present = {name: shards for name, shards in self._frozen.items() if _all_in(shards, stored)}
         files = find_sources(
             recipe.data, [name for name in recipe.data.sources if name not in self._present], run.storage_root
         )
@@ -66,7 +69,7 @@ class Inputs:
         if frozen and tokenizer.fingerprint != frozen.corpus.tokenizer.fingerprint:
             raise _lost("tokenizer", run)
         self._run, self._tokenizer = run, tokenizer
-        self._preparation = Preparation(pieces, tokenizer, run.tokens_folder)
+        self._preparation = Preparation(pieces, tokenizer, run.tokens_folder, stored)
         self.pending_shards = len(self._preparation.pending)
         self.pending_bytes = sum(task.piece.size for task in self._preparation.pending)
 
@@ -136,8 +139,18 @@ def _ids(source: SourceShards) -> list[str]:
     return [shard.id for shard in (*source.train, *source.validation)]
 
 
-def _all_in(source: SourceShards, names: set[str]) -> bool:
-    return all(shard_name(shard_id) in names for shard_id in _ids(source))
+def _all_in(source: SourceShards, stored: dict[str, int]) -> bool:
+    return all(shard_name(shard_id) in stored for shard_id in _ids(source))
+
+
+def _refuse_cut_shards(corpus: Corpus, stored: dict[str, int], run: RunFolder) -> None:
+    """Now, and not days into the run, when a missing token is first read."""
+    dtype = token_dtype(corpus.tokenizer.vocab_size)
+    for source in corpus.sources.values():
+        for shard in (*source.train, *source.validation):
+            name = shard_name(shard.id)
+            if stored.get(name, math.inf) < body_bytes(shard.tokens, shard.documents, dtype):
+                raise damaged(storage.join(run.tokens_folder, name))
 
 
 def _lost(what: str, run: RunFolder) -> UserError:

@@ -71,7 +71,7 @@ class RayCluster(ExitStack):
         scratch = self.enter_context(
             tempfile.TemporaryDirectory(prefix="rayapp-", ignore_cleanup_errors=True)
         )
-        launch = functools.partial(RayAttempt, function, mailbox, scratch, self._embedded)
+        launch = functools.partial(RayAttempt, function, mailbox, scratch)
         return Supervisor(
             self._want, self._nodes, launch, on_event, stop, self._recipe.cluster.max_failures
         ).run()

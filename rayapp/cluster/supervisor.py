@@ -76,6 +76,7 @@ class Supervisor(Generic[Result]):
         self._failures = 0
         """Since the last checkpoint. A lost node is none: on spot machines it is routine."""
         self._has_trained = False
+        self._under_notice: set[str] = set()
 
     def run(self) -> Result | None:
         """None if asked to stop before the end."""
@@ -131,6 +132,7 @@ class Supervisor(Generic[Result]):
 
     def _reason_to_leave(self, placement: Placement, survey: Survey, growth: "_Growth | None") -> str | None:
         if leaving := survey.leaving & placement.held.keys():
+            self._under_notice |= leaving
             return f"Saving, as {self._names(leaving)} will be taken away."
         if not growth:
             return None
@@ -152,8 +154,9 @@ class Supervisor(Generic[Result]):
         # What else a worker raises when its peer vanishes cannot be told from a bug, except by the lost node.
         if failure and not failure.passing and (isinstance(failure.error, UserError) or not lost):
             raise failure.error
+        if unannounced := lost - self._under_notice:
+            self._tell(f"Lost {self._names(unannounced)}. Going on from the last checkpoint.")
         if lost:
-            self._tell(f"Lost {self._names(lost)}. Going on from the last checkpoint.")
             return
         assert failure
         cause = brief(failure.error).rstrip(".")

@@ -32,8 +32,8 @@ class _NoTorchConfig(BackendConfig):
     backend_cls = _SharedGpus
 
 
-class _EmbeddedTrainer(DataParallelTrainer):
-    """An embedded Ray ends with its driver, so it needs no process that cleans up after a dead one."""
+class _Trainer(DataParallelTrainer):
+    """Without the process that frees a dead controller's workers: `close` does that, and Ray when the job ends."""
 
     def _create_default_callbacks(self) -> list[Any]:
         callbacks = super()._create_default_callbacks()
@@ -46,7 +46,6 @@ class RayAttempt(Generic[Result]):
         function: Callable[[Worker], Result | None],
         mailbox: Any,
         scratch_folder: str,
-        embedded: bool,
         placement: Placement,
     ) -> None:
         self.ended = False
@@ -56,7 +55,7 @@ class RayAttempt(Generic[Result]):
         self._arrived: list[Arrived] = []
         attempt, prepared = uuid.uuid4().hex, WithCredentials(function)
         mailbox.serve.remote(attempt)
-        trainer = (_EmbeddedTrainer if embedded else DataParallelTrainer)(
+        trainer = _Trainer(
             lambda: run_worker(prepared, placement, mailbox, attempt),
             backend_config=_NoTorchConfig(),
             scaling_config=ray.train.ScalingConfig(
@@ -98,7 +97,7 @@ class RayAttempt(Generic[Result]):
     def close(self) -> None:
         """Ends the workers at once. Ray Train would first wait for those that are gone."""
         self._mailbox.serve.remote(None)
-        if self._arrived and not self._fitting.done():
+        if self._arrived:
             ray.util.remove_placement_group(self._arrived[0].placement_group)
 
 

@@ -1,13 +1,13 @@
 """From the files of some sources to their shards: what is there already, and what is left to do."""
 
 from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
 
 from rayapp import storage
 from rayapp.data import shards
 from rayapp.data.corpus import Shard, SourceShards
 from rayapp.data.files import SourceFiles
 from rayapp.data.fingerprints import fingerprint_files
+from rayapp.data.footers import FooterCache
 from rayapp.data.pieces import Piece, cut_into_pieces
 from rayapp.data.records import Reading, SpanReader
 from rayapp.data.tokenizer import StoredTokenizer
@@ -46,16 +46,18 @@ def _try_first_record(name: str, pieces: list[Piece]) -> None:
 class Preparation:
     """Holds the tasks that are still to run, and lists the sources' shards when none are."""
 
-    def __init__(self, pieces: Pieces, tokenizer: StoredTokenizer, tokens_folder: str) -> None:
+    def __init__(
+        self, pieces: Pieces, tokenizer: StoredTokenizer, tokens_folder: str, stored: dict[str, int]
+    ) -> None:
+        """`stored` has the size of each file in the folder."""
         self._tasks = {
             key: [ShardTask(piece, tokenizer, tokens_folder) for piece in listed]
             for key, listed in pieces.items()
         }
         unique = {task.shard_id: task for listed in self._tasks.values() for task in listed}
-        present = set(storage.list_names(tokens_folder))
-        finished = [task for shard_id, task in unique.items() if shards.shard_name(shard_id) in present]
-        with ThreadPoolExecutor(16) as pool:
-            footers = pool.map(shards.read_footer, [task.uri for task in finished])
+        self._cache = FooterCache(tokens_folder, [tokenizer.fingerprint, sorted(pieces)], stored)
+        finished = [task for shard_id, task in unique.items() if shards.shard_name(shard_id) in stored]
+        footers = self._cache.read([task.shard_id for task in finished])
         # A shard that skipped records does not serve a recipe that wants to hear of them.
         self._footers = {
             task.shard_id: footer
@@ -75,6 +77,7 @@ class Preparation:
 
     def finish(self, written: Iterable[tuple[str, shards.Footer]]) -> dict[str, SourceShards]:
         self._footers.update(written)
+        self._cache.keep(self._footers)
         names = dict.fromkeys(name for name, _ in self._tasks)
         return {
             name: SourceShards(self._list(name, "train"), self._list(name, "validation")) for name in names

@@ -4,7 +4,7 @@ import json
 import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import IO
 
 import numpy as np
@@ -62,9 +62,21 @@ class ShardWriter:
             self._file.write(table.tobytes())
         documents = sum(map(len, self._tables))
         footer = Footer(self._dtype.str, self._tokens, documents, lines, skipped, first_skipped, backend)
-        encoded = json.dumps(asdict(footer)).encode()
-        self._file.write(encoded + _TRAILER.pack(len(encoded), FORMAT, _MAGIC))
+        self._file.write(_ending(footer))
         return footer
+
+
+def _ending(footer: Footer) -> bytes:
+    encoded = json.dumps(vars(footer)).encode()
+    return encoded + _TRAILER.pack(len(encoded), FORMAT, _MAGIC)
+
+
+def body_bytes(tokens: int, documents: int, dtype: np.dtype) -> int:
+    return tokens * dtype.itemsize + documents * DOCUMENT.itemsize
+
+
+def file_bytes(footer: Footer) -> int:
+    return body_bytes(footer.tokens, footer.documents, np.dtype(footer.dtype)) + len(_ending(footer))
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """The work of one task: a piece of input becomes one shard."""
 
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -23,7 +24,7 @@ class ShardTask:
     tokenizer: StoredTokenizer
     tokens_folder: str
 
-    @property
+    @functools.cached_property
     def shard_id(self) -> str:
         return storage.digest(shards.FORMAT, self.piece.fingerprint, self.tokenizer.fingerprint)
 
