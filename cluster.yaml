@@ -20,7 +20,9 @@ docker:
   container_name: ray
   # `ray job stop` otherwise kills a job after 3 s, too soon for a checkpoint.
   head_run_options: ["--env RAY_JOB_STOP_WAIT_TIME_S=300"]
-  worker_run_options: ["--ulimit nofile=65536:65536", "--ulimit memlock=-1", "--ipc=host"]
+  worker_run_options:
+    - --env NVIDIA_VISIBLE_DEVICES=all --env NVIDIA_DRIVER_CAPABILITIES=compute,utility
+    - --ulimit nofile=65536:65536 --ulimit memlock=-1 --ipc=host
 
 head_node_type: head
 available_node_types:

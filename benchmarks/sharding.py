@@ -90,7 +90,6 @@ def worker(folder: str, rank: int, size: int, settings: dict[str, Any]) -> dict[
                     lost += step() - usual
                 for key, seconds in {"blocking": blocked - began, "stall": stall, "lost": lost}.items():
                     answer[key].append(seconds)
-        del learner
     return answer
 
 

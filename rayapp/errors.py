@@ -33,6 +33,14 @@ class OutOfMemory(UserError):
         return f"A worker ran out of memory. {remedy}, or shard the model with cluster.parallelism=fsdp."
 
 
+class TooFewWorkers(UserError):
+    """More of them could hold the model between them."""
+
+
+class UnusableGpu(UserError):
+    """Of one node, perhaps, and not of the others."""
+
+
 def causes(error: BaseException | None) -> Iterator[BaseException]:
     """The error and those that led to it, hidden ones included."""
     while error:

@@ -55,9 +55,9 @@ def wait_until_printed(process, text, times):
 
 
 @contextlib.contextmanager
-def ray_head(*options, **more):
+def ray_head(*options, port=None, **more):
     """`ray start --head` with a home folder of its own. Gives the variables with which to reach it."""
-    port, dashboard = free_port(), free_port()
+    port, dashboard = port or free_port(), free_port()
     # Socket paths must be short.
     with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as home:
         options += (f"--port={port}", f"--dashboard-port={dashboard}", f"--temp-dir={home}/ray")

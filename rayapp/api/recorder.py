@@ -6,7 +6,7 @@ from typing import Self
 
 from rayapp.cluster import Worker
 from rayapp.report.tensorboard import TensorBoard
-from rayapp.runs.folder import RunFolder
+from rayapp.runs.lease import Claim
 from rayapp.runs.metrics import MetricsLog
 from rayapp.training.events import Saved, Started, StepDone
 
@@ -33,9 +33,10 @@ class Silent:
 
 
 class Recorder(Silent):
-    def __init__(self, worker: Worker, run: RunFolder, started: Started) -> None:
+    def __init__(self, worker: Worker, claim: Claim, started: Started) -> None:
         super().__init__(worker)
-        self._post = worker.post
+        self._post, self._claim, run = worker.post, claim, claim.run
+        claim.require_held()
         run.checkpoints().remove_unfinished()
         self._metrics = MetricsLog(run, started.taken)
         self._board = TensorBoard(run.path("tensorboard"), started.taken)
@@ -56,6 +57,7 @@ class Recorder(Silent):
         self._post(done)
 
     def saving(self, step: int) -> None:
+        self._claim.require_held()
         self._metrics.save_segment(step)
         self._board.flush()
 

@@ -79,7 +79,7 @@ def _train(recipe: Recipe, start: Start, lease: Lease, progress: Progress, local
             lease.require_held()
             progress.show(event)
 
-        assignment = Assignment(located, reader, run, start.checkpoint if branching else None)
+        assignment = Assignment(located, reader, run, lease.claim, start.checkpoint if branching else None)
         with _stop_on_signals(progress) as stop:
             if result := fit(cluster, assignment, on_event, stop):
                 return result

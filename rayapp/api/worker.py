@@ -9,6 +9,7 @@ from rayapp.imports import quick_imports
 from rayapp.recipe import Recipe
 from rayapp.runs.checkpoints import Checkpoint
 from rayapp.runs.folder import RunFolder, RunResult
+from rayapp.runs.lease import Claim
 
 _TOKENS_PER_READ = 1 << 19
 _MAX_STEPS_PER_READ = 128
@@ -19,6 +20,7 @@ class Assignment:
     recipe: Recipe
     reader: BatchReader
     run: RunFolder
+    claim: Claim
     branch_point: Checkpoint | None
     """Another run's checkpoint, to begin from while this one has none."""
     most_rows: int | None = None

@@ -2,45 +2,74 @@
 
 import json
 import re
+import time
+from collections import Counter
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
+import psutil
 import ray
+import yaml
 from ray._private.ray_constants import DEBUG_AUTOSCALING_STATUS
-from ray._private.state import state
 from ray.experimental.internal_kv import _internal_kv_get
 
-from rayapp.cluster.placement import Autoscaler
+from rayapp.cluster.placement import Autoscaler, limits_of
 
 # A fixed cluster has an autoscaler too, which only watches, and names each node's type after its id.
 _WATCHED_NODE = re.compile(r"node_[0-9a-f]{56}")
+_HOLDING_SECONDS = 180
 
 
 def find_autoscaler() -> Autoscaler | None:
-    """Ray has no public call for it; this reads what Ray Train and `ray status` do."""
-    config = state.get_cluster_config()
-    if config and not all(_WATCHED_NODE.fullmatch(group.name) for group in config.node_group_configs):
-        return Autoscaler(state.get_max_resources_from_cluster_config() or None)
-    status = json.loads(_internal_kv_get(DEBUG_AUTOSCALING_STATUS) or "{}")
-    node_types = status.get("autoscaler_report", {}).get("active_nodes", {})
-    # The older autoscaler says that it is there, but not how far it may go.
-    return None if all(map(_WATCHED_NODE.fullmatch, node_types)) else Autoscaler(None)
+    """Ray has no call for it. Its file is at hand on the head, where jobs run; KubeRay has none."""
+    if config := _config_on_this_machine():
+        return Autoscaler(limits_of(config))
+    status = json.loads(_internal_kv_get(DEBUG_AUTOSCALING_STATUS) or "{}")  # Of the older autoscaler.
+    types = [*status.get("autoscaler_report", {}).get("active_nodes", {})]
+    types += [
+        node.node_type_name
+        for node in ray._private.worker.global_worker.gcs_client.get_all_node_info().values()
+    ]
+    return Autoscaler(None) if any(name and not _WATCHED_NODE.fullmatch(name) for name in types) else None
+
+
+def _config_on_this_machine() -> Any:
+    port = ray.get_runtime_context().gcs_address.rpartition(":")[2]
+    for process in psutil.process_iter(["cmdline"]):
+        options = dict(word.partition("=")[::2] for word in process.info["cmdline"] or ())
+        if "--autoscaling-config" in options and options.get("--gcs-address", "").endswith(f":{port}"):
+            with suppress(OSError, psutil.Error):
+                path = Path(process.cwd(), Path(options["--autoscaling-config"]).expanduser())
+                return yaml.safe_load(path.read_bytes())
+    return None
 
 
 class Request:
-    """A placement group that is never used. Unlike `request_resources`, it ends with the job, however that ends."""
+    """A placement group for each missing worker, which keeps what arrives until the workers are started.
+
+    The autoscaler ignores one large group unless all of it fits, and `request_resources` outlives a killed job.
+    """
 
     def __init__(self) -> None:
-        self._group: Any = None
-        self._bundles: list[dict[str, int]] = []
+        self._groups: list[Any] = []
+        self._asked: object = None
+        self._asked_at = 0.0
 
-    def ask_for(self, kind: str, count: int) -> None:
-        """To be repeated: what has arrived is let go again, for the workers."""
-        bundles = [{kind: 1}] * count
-        if self._group and (bundles != self._bundles or self._is_met()):
-            ray.util.remove_placement_group(self._group)
-            self._group = None
-        elif bundles and not self._group:
-            self._group, self._bundles = ray.util.placement_group(bundles), bundles
+    def ask_for(self, kind: str, count: int, avoided: set[str]) -> None:
+        """To be repeated."""
+        # Letting go now and then, so that two jobs that each hold half of what they need do not wait forever.
+        if self._asked == (kind, count, avoided) and time.monotonic() - self._asked_at < _HOLDING_SECONDS:
+            return
+        for group in self._groups:
+            ray.util.remove_placement_group(group)
+        selector = [{"ray.io/node-id": f"!in({','.join(sorted(avoided))})"}] if avoided else None
+        self._groups = [
+            ray.util.placement_group([{kind: 1}], bundle_label_selector=selector) for _ in range(count)
+        ]
+        self._asked, self._asked_at = (kind, count, avoided), time.monotonic()
 
-    def _is_met(self) -> bool:
-        return ray.util.placement_group_table(self._group)["state"] == "CREATED"
+    def held(self) -> Counter[str]:
+        """On each node."""
+        tables = map(ray.util.placement_group_table, self._groups)
+        return Counter(table["bundles_to_node_id"][0] for table in tables if table["state"] == "CREATED")

@@ -4,6 +4,7 @@ They travel inside the function that needs them. Ray would log a runtime environ
 """
 
 import os
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Generic, TypeVar
@@ -26,18 +27,35 @@ _VARIABLES = (
 class WithCredentials(Generic[Result]):
     def __init__(self, function: Callable[..., Result]) -> None:
         self._function = function
-        self._variables = _saved_hub_token() | {
-            name: value
-            for name, value in os.environ.items()
-            if name in _VARIABLES or name.startswith("FSSPEC_")
-        }
+        self._variables = (
+            _saved_hub_token()
+            | _saved_aws_keys()
+            | {
+                name: value
+                for name, value in os.environ.items()
+                if name in _VARIABLES or name.startswith("FSSPEC_")
+            }
+        )
 
     def __call__(self, *arguments: Any) -> Result:
         from fsspec import config
 
         os.environ.update(self._variables)
+        # One try of a second is too few when all of a node's workers ask for its role's keys at once.
+        os.environ.setdefault("AWS_METADATA_SERVICE_NUM_ATTEMPTS", "5")
         config.set_conf_env(config.conf)
         return self._function(*arguments)
+
+
+def _saved_aws_keys() -> dict[str, str]:
+    """Of `aws configure`, if S3 is in use."""
+    if "s3fs" not in sys.modules or "AWS_ACCESS_KEY_ID" in os.environ:
+        return {}
+    from botocore.session import Session
+
+    profile = {key.upper(): value for key, value in Session().get_scoped_config().items()}
+    profile |= {"AWS_DEFAULT_REGION": profile.get("REGION"), "AWS_ENDPOINT_URL": profile.get("ENDPOINT_URL")}
+    return {name: profile[name] for name in _VARIABLES if profile.get(name)}
 
 
 def _saved_hub_token() -> dict[str, str]:

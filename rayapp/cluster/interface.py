@@ -74,8 +74,12 @@ class Survey(NamedTuple):
 
 class Nodes(Protocol):
     autoscaler: Autoscaler | None
+    have_trained: bool
+    """Until then an unfit node is the user's to mend. Afterwards nobody may be watching, and it is left out."""
 
-    def survey(self, kind: str, strict: bool = False) -> Survey: ...
+    def survey(self, kind: str) -> Survey: ...
+
+    def shun(self, node: str) -> None: ...
 
     def silent(self, nodes: Collection[str]) -> set[str]: ...
 
@@ -88,6 +92,8 @@ class Failure(NamedTuple):
     error: Exception
     passing: bool
     """A fault of the machines, which another attempt may not meet."""
+    node: str | None = None
+    """If one node's GPU is to blame."""
 
 
 class Attempt(Protocol[Result]):

@@ -1,5 +1,6 @@
 """The cluster's nodes as they are now: alive, leaving, free, and able to reach the storage."""
 
+import math
 import socket
 import time
 from collections.abc import Callable, Collection
@@ -19,6 +20,7 @@ from rayapp.errors import UserError
 _CONNECT_SECONDS = 2
 _CHECK_SECONDS = 180
 _RECHECK_SECONDS = 60
+_SHUNNED_SECONDS = 1800
 
 
 def on_node(node: str) -> dict[str, str]:
@@ -34,12 +36,17 @@ class _Check:
     task: Any
     began: float
     passed: bool | None = None
+    refused: bool = False
+    """As of the last check that ended."""
 
 
 class RayNodes:
     def __init__(self, note: Callable[[str], None], embedded: bool) -> None:
         self._note, self._request = note, Request()
         self.autoscaler = None if embedded else find_autoscaler()
+        self.have_trained = False
+        self._shunned_at: dict[str, float] = {}
+        self._unusable: set[str] = set()
         self._reach: Reach | None = None
         self._checks: dict[str, _Check] = {}
         self._addresses: dict[str, tuple[str, int]] = {}
@@ -51,21 +58,32 @@ class RayNodes:
         }
         return {node["NodeID"]: node["Resources"] for node in nodes}
 
-    def survey(self, kind: str, strict: bool = False) -> Survey:
-        """With `strict`, a node that cannot reach what is required is an error, and otherwise left out."""
-        alive, leaving, free = (
-            self.resources(),
-            set(state.get_draining_nodes()),
-            available_resources_per_node(),
-        )
+    def survey(self, kind: str) -> Survey:
+        alive, leaving = self.resources(), set(state.get_draining_nodes())
         total = {
             node: int(has[kind])
             for node, has in alive.items()
-            if has.get(kind, 0) >= 1 and node not in leaving and self._has_reach(node, strict)
+            if has.get(kind, 0) >= 1
+            and node not in leaving
+            and not self._is_shunned(node)
+            and self._has_reach(node)
         }
-        return Survey(
-            set(alive), leaving, total, {node: int(free.get(node, {}).get(kind, 0)) for node in total}
-        )
+        unreserved, ours = available_resources_per_node(), self._request.held()
+        free = {
+            node: min(total[node], int(unreserved.get(node, {}).get(kind, 0)) + ours[node]) for node in total
+        }
+        self._unusable = {
+            node
+            for node in alive
+            if self._is_shunned(node) or (node in self._checks and self._checks[node].refused)
+        }
+        return Survey(set(alive), leaving, total, free)
+
+    def shun(self, node: str) -> None:
+        self._shunned_at[node] = time.monotonic()
+
+    def _is_shunned(self, node: str) -> bool:
+        return time.monotonic() - self._shunned_at.get(node, -math.inf) < _SHUNNED_SECONDS
 
     def silent(self, nodes: Collection[str]) -> set[str]:
         """Those that take no connection. Ray itself needs up to a minute to give a node up."""
@@ -78,7 +96,7 @@ class RayNodes:
 
     def ask_for(self, kind: str, count: int) -> None:
         if self.autoscaler:
-            self._request.ask_for(kind, count)
+            self._request.ask_for(kind, count, self._unusable)
 
     def name(self, node: str) -> str:
         return f"{self._addresses[node][0]} ({node[:8]})"
@@ -89,19 +107,19 @@ class RayNodes:
             self._reach, self._checks = reach, {}
         deadline = time.monotonic() + _CHECK_SECONDS
         while time.monotonic() < deadline:
-            alive = self.survey(kind, strict=True).alive
+            alive = self.survey(kind).alive
             pending = {node for node, check in self._checks.items() if check.passed is None} & alive
             if not pending - self.silent(pending):
                 return
             time.sleep(0.2)
 
-    def _has_reach(self, node: str, strict: bool) -> bool:
+    def _has_reach(self, node: str) -> bool:
         if self._reach is None or node == this_node():
             return True
         check = self._checks.get(node)
         if check is None or (check.passed is False and time.monotonic() - check.began > _RECHECK_SECONDS):
             task = _run.options(label_selector=on_node(node)).remote(WithCredentials(self._reach.check))
-            check = self._checks[node] = _Check(task, time.monotonic())
+            check = self._checks[node] = _Check(task, time.monotonic(), refused=bool(check and check.refused))
         if check.passed is None and ray.wait([check.task], timeout=0)[0]:
             try:
                 mistake = ray.get(check.task)
@@ -112,8 +130,8 @@ class RayNodes:
             except ray.exceptions.RayError:  # The node is going down.
                 check.passed = False
                 return False
-            check.passed = mistake is None
-            if mistake and strict:
+            check.passed, check.refused = mistake is None, mistake is not None
+            if mistake and not self.have_trained:
                 raise mistake
             if mistake:
                 self._note(f"Going on without a node. {mistake}")

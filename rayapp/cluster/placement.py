@@ -3,11 +3,13 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from rayapp.errors import UserError
 from rayapp.recipe.schema import Cluster as Settings
 
 Resources = Mapping[str, float]
+_GPUS_TO_TRY_FOR = 64
 
 
 @dataclass(frozen=True)
@@ -39,12 +41,27 @@ class Placement:
         return Counter(self.nodes * self.each)
 
 
+def limits_of(config: Mapping[str, Any]) -> Resources:
+    """The most CPUs and the most GPUs that a cluster file allows."""
+    types, most_nodes = config["available_node_types"], config.get("max_workers", 2)
+    limits = {}
+    for kind in ("CPU", "GPU"):
+        each = {name: (one.get("resources") or {}).get(kind, 0) for name, one in types.items()}
+        nodes = [
+            each[name]
+            for name, one in types.items()
+            for _ in range(one.get("max_workers", 0 if name == config["head_node_type"] else most_nodes))
+        ]
+        limits[kind] = each[config["head_node_type"]] + sum(sorted(nodes, reverse=True)[:most_nodes])
+    return limits
+
+
 def want_of(settings: Settings, rows: int, nodes: Sequence[Resources], autoscaler: Autoscaler | None) -> Want:
     """`rows` is the batch size, beyond which more workers would have nothing to do."""
     limits = (autoscaler and autoscaler.limits) or {}
 
     def most(kind: str) -> int:
-        return int(min(max(sum(int(node.get(kind, 0)) for node in nodes), limits.get(kind, 0)), 1 << 30))
+        return int(max(sum(int(node.get(kind, 0)) for node in nodes), limits.get(kind, 0)))
 
     gpus = settings.accelerator == "gpu" or (settings.accelerator == "auto" and most("GPU"))
     kind, fewest = "GPU" if gpus else "CPU", settings.fewest_workers
@@ -55,7 +72,7 @@ def want_of(settings: Settings, rows: int, nodes: Sequence[Resources], autoscale
     if wanted := settings.most_workers:
         return Want(kind, fewest, wanted, min(wanted, most(kind)) if limits else wanted)
     if gpus:
-        return Want(kind, 1, rows, max(1, min(rows, most(kind))))
+        return Want(kind, 1, rows, min(rows, most(kind) + (_GPUS_TO_TRY_FOR if may_yet_grow else 0)))
     # One process with all of a node's cores beats several that must exchange gradients.
     return Want(kind, 1, rows, 1, one_per_node=True)
 

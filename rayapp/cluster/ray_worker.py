@@ -19,17 +19,19 @@ from rayapp import storage
 from rayapp.cluster.devices import number_as_nvml_does
 from rayapp.cluster.interface import Failure, Item, Result, Worker
 from rayapp.cluster.mailbox import Arrived
+from rayapp.cluster.nodes import this_node
 from rayapp.cluster.pipelines import stream_windows
 from rayapp.cluster.placement import Placement
 from rayapp.cluster.prefetch import Prefetcher, chunks
 from rayapp.cluster.supervisor import POLL_SECONDS
-from rayapp.errors import OutOfMemory, UserError, causes
+from rayapp.errors import OutOfMemory, UnusableGpu, UserError, causes
 from rayapp.threads import in_background
 
 # Beyond this, the one coordinator that every Ray Data pipeline registers with is the bottleneck.
 _MAX_RAY_DATA_WORKERS = 64
 # torch raises most faults of a network or a GPU as plain RuntimeErrors.
-_MACHINE_FAULT = re.compile(r"\bgloo\b|NCCL|CUDA error|^Dist\w*Error|Connection (closed|reset)|Errno 5\]")
+_GPU_FAULT = re.compile(r"CUDA (driver )?error|Triton Error \[CUDA\]|cuDNN error")
+_NETWORK_FAULT = re.compile(r"\bgloo\b|NCCL|^Dist\w*Error|Connection (closed|reset)|Errno 5\]")
 
 _terminated = threading.Event()
 
@@ -45,27 +47,25 @@ def run_worker(
             return function(worker)
         except Exception as error:
             traceback.print_exc()
-            worker.post(failure_of(error))
+            worker.post(failure_of(error, this_node()))
             # So that Ray ends the others. Not the error itself, which would have the controller import torch.
             raise RuntimeError(f"Worker {worker.rank} failed.") from None
         finally:
             worker.flush()
 
 
-def failure_of(error: Exception) -> Failure:
-    passing = not isinstance(error, OutOfMemory) and (
-        storage.is_passing(error) or any(map(_is_machine_fault, causes(error)))
-    )
+def failure_of(error: Exception, node: str) -> Failure:
+    if isinstance(error, OutOfMemory):
+        return Failure(error, passing=False)
+    foreign = [f"{type(one).__name__} {one}" for one in causes(error) if not isinstance(one, UserError)]
+    of_gpu = any(map(_GPU_FAULT.search, foreign))
+    of_ray = isinstance(error, ray.exceptions.RayError) and not isinstance(error, ray.exceptions.RayTaskError)
+    passing = of_gpu or of_ray or storage.is_passing(error) or any(map(_NETWORK_FAULT.search, foreign))
+    blamed = node if of_gpu or isinstance(error, UnusableGpu) else None
     if isinstance(error, UserError | OSError):
-        return Failure(error, passing)
+        return Failure(error, passing, blamed)
     text = f"{type(error).__name__}: {error}" if passing else "".join(traceback.format_exception(error))
-    return Failure(RuntimeError(text), passing)
-
-
-def _is_machine_fault(error: BaseException) -> bool:
-    if isinstance(error, ray.exceptions.RayError):
-        return not isinstance(error, ray.exceptions.RayTaskError)
-    return not isinstance(error, UserError) and bool(_MACHINE_FAULT.search(f"{type(error).__name__} {error}"))
+    return Failure(RuntimeError(text), passing, blamed)
 
 
 def _in_main_thread(_: object) -> Any:

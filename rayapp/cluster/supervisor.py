@@ -9,11 +9,12 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from contextlib import closing
+from dataclasses import replace
 from typing import Any, Generic
 
 from rayapp.cluster.interface import Attempt, Failure, Nodes, Result, Survey
 from rayapp.cluster.placement import Placement, Want, count_workers, place
-from rayapp.errors import UserError, brief
+from rayapp.errors import TooFewWorkers, UserError, brief
 from rayapp.training.events import Saved, Started
 
 POLL_SECONDS = 0.5
@@ -24,25 +25,26 @@ _SUSPICIOUS_QUIET_SECONDS = 4
 _MISSED_CONNECTIONS = 3
 # Short of the most workers, a group trains this many times as long as it took to start before it grows.
 _PAYBACK = 4
+_STRIKES = 2
 _PAUSES_SECONDS = (0, 5, 15, 60, 180, 300)
 
 
 def wait_for_room(
-    want: Want, nodes: Nodes, note: Callable[[str], None], stop: threading.Event, strict: bool = True
+    want: Want, nodes: Nodes, note: Callable[[str], None], stop: threading.Event
 ) -> Placement | None:
     """None if asked to stop meanwhile."""
     seen, seen_at = None, time.monotonic()
     remind_at = seen_at + _SETTLING_SECONDS
     try:
         while not stop.is_set():
-            survey, now = nodes.survey(want.kind, strict), time.monotonic()
+            survey, now = nodes.survey(want.kind), time.monotonic()
             survey = survey.without(nodes.silent(survey.total))
             placement = place(want, survey.free)
             if placement != seen:
                 seen, seen_at = placement, now
             if placement and (placement == place(want, survey.total) or now - seen_at >= _SETTLING_SECONDS):
                 return placement
-            nodes.ask_for(want.kind, 0 if placement else want.requested)
+            nodes.ask_for(want.kind, want.requested)
             if not placement and now >= remind_at:
                 remind_at = now + _REMINDER_SECONDS
                 note(_waiting_for(want, survey, bool(nodes.autoscaler)))
@@ -75,21 +77,25 @@ class Supervisor(Generic[Result]):
         self._max_failures = max_failures
         self._failures = 0
         """Since the last checkpoint. A lost node is none: on spot machines it is routine."""
-        self._has_trained = False
+        self._strikes: Counter[str] = Counter()
         self._under_notice: set[str] = set()
 
     def run(self) -> Result | None:
         """None if asked to stop before the end."""
-        want, nodes = self._want, self._nodes
-        while placement := wait_for_room(want, nodes, self._tell, self._stop, strict=not self._has_trained):
+        nodes = self._nodes
+        while placement := wait_for_room(self._want, nodes, self._tell, self._stop):
             with closing(self._launch(placement)) as attempt:
                 try:
                     lost = self._watch(attempt, placement)
                 finally:
-                    nodes.ask_for(want.kind, 0)
+                    nodes.ask_for(placement.kind, 0)
             if attempt.result is not None:
                 return attempt.result
-            if lost or attempt.failure:
+            workers, error = len(placement.nodes), attempt.failure and attempt.failure.error
+            if isinstance(error, TooFewWorkers) and workers < self._want.requested:
+                self._tell(f"The model is too large for {workers} workers.")
+                self._want = replace(self._want, fewest=workers + 1)
+            elif lost or error:
                 self._recover(attempt.failure, lost or self._lost(placement))
         return None
 
@@ -105,7 +111,8 @@ class Supervisor(Generic[Result]):
                 if isinstance(event, Saved):
                     self._failures = 0
                 if isinstance(event, Started):
-                    self._has_trained, growth = True, _Growth(self._want, placement, heard_at - began)
+                    self._nodes.have_trained = True
+                    growth = _Growth(self._want, placement, heard_at - began)
                 self._tell(event)
 
             survey, now = self._nodes.survey(self._want.kind), time.monotonic()
@@ -138,7 +145,7 @@ class Supervisor(Generic[Result]):
             return None
         want, workers = self._want, len(placement.nodes)
         possible = growth.possible(survey)
-        self._nodes.ask_for(want.kind, want.requested - workers if possible < want.requested else 0)
+        self._nodes.ask_for(want.kind, max(0, want.requested - workers))
         if growth.is_due(possible):
             others = survey.total.keys() - placement.held.keys()
             if (possible := growth.possible(survey.without(self._nodes.silent(others)))) > workers:
@@ -151,6 +158,9 @@ class Supervisor(Generic[Result]):
         return gone or self._nodes.silent(placement.held)
 
     def _recover(self, failure: Failure | None, lost: set[str]) -> None:
+        if failure and failure.node and self._nodes.have_trained:
+            self._strike(failure.node)
+            failure = failure._replace(passing=True)
         # What else a worker raises when its peer vanishes cannot be told from a bug, except by the lost node.
         if failure and not failure.passing and (isinstance(failure.error, UserError) or not lost):
             raise failure.error
@@ -169,6 +179,12 @@ class Supervisor(Generic[Result]):
         self._failures += 1
         self._tell(f"The workers failed: {cause}. Trying again{f' in {pause} s' if pause else ''}.")
         self._stop.wait(pause)
+
+    def _strike(self, node: str) -> None:
+        self._strikes[node] += 1
+        if self._strikes[node] >= _STRIKES:
+            self._tell(f"Leaving out {self._names({node})} for now, as its GPU keeps failing.")
+            self._nodes.shun(node)
 
     def _names(self, nodes: set[str]) -> str:
         return f"the node{'s' * (len(nodes) > 1)} {', '.join(map(self._nodes.name, sorted(nodes)))}"

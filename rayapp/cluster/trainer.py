@@ -88,7 +88,7 @@ class RayAttempt(Generic[Result]):
             else:
                 events.append(event)
         if finished and (error := self._fitting.exception()):
-            self.failure = self.failure or _unreported(error)
+            self.failure = self.failure or _unreported(error, self._placement.kind)
         elif finished:
             self.result = self._fitting.result().return_value
         self.ended = finished or self.failure is not None
@@ -101,11 +101,13 @@ class RayAttempt(Generic[Result]):
             ray.util.remove_placement_group(self._arrived[0].placement_group)
 
 
-def _unreported(error: BaseException) -> Failure:
+def _unreported(error: BaseException, kind: str) -> Failure:
     """A worker was killed, or never started."""
     first = next(iter(getattr(error, "worker_failures", {}).values()), error)
     if "low on memory" in str(first):  # Killed by Ray's memory monitor.
-        return Failure(OutOfMemory(None), passing=False)
+        if kind == "CPU":
+            return Failure(OutOfMemory(None), passing=False)
+        return Failure(RuntimeError("a node ran out of host memory"), passing=True)
     if isinstance(first, ray.exceptions.RayActorError) or "actor died" in str(first):
         return Failure(RuntimeError("a worker's process died"), passing=True)
     return Failure(RuntimeError(brief(first)), passing=True)

@@ -2,6 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from typing import Any
 
 from rayapp import storage
 from rayapp.data import shards
@@ -17,7 +18,7 @@ class FooterCache:
 
     def read(self, shard_ids: list[str]) -> list[shards.Footer]:
         """From the shard itself unless its size is as the cache says."""
-        cached = {}
+        cached: dict[str, Any] = {}
         with suppress(FileNotFoundError, UserError):
             cached = storage.read_json(self._uri) if shard_ids else {}
         for shard_id in cached.keys() & shard_ids:

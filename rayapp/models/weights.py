@@ -6,18 +6,34 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
-from transformers import AutoModelForCausalLM, PreTrainedModel
+from transformers import AutoModelForCausalLM, GenerationConfig, PreTrainedModel
 
 from rayapp import storage
 from rayapp.data.tokenizer import explain_load_failure
 from rayapp.errors import UserError
 from rayapp.models.build import blocks
+from rayapp.recipe import Model
 
 TakeBlock = Callable[[torch.nn.Module], None]
 
 
+def first_weights(outline: Any, settings: Model, seed: int | None, take_block: TakeBlock) -> Any:
+    """With no seed, a checkpoint is about to be loaded, and nothing need be drawn or downloaded."""
+    if not settings.pretrained:
+        return initialise(outline, seed, take_block)
+    if seed is not None or settings.trust_remote_code:
+        return load_pretrained(settings.pretrained, settings.trust_remote_code, take_block)
+    try:
+        folder = storage.local_copy(settings.pretrained, weights=False)
+        outline.generation_config = GenerationConfig.from_pretrained(folder)
+    except OSError as error:  # Not every model has one.
+        if storage.is_passing(error):
+            raise
+    return initialise(outline, None, take_block)
+
+
 @torch.no_grad()
-def initialise(model: Any, seed: int | None, take_block: TakeBlock = lambda block: None) -> Any:
+def initialise(model: Any, seed: int | None, take_block: TakeBlock) -> Any:
     """Fills an outline as transformers would. With no seed, only buffers get values: a checkpoint has the rest.
 
     On the CPU, so that a seed gives the same weights on any device and any number of workers.

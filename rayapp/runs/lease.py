@@ -11,6 +11,7 @@ import time
 import uuid
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any, Self
 
 import psutil
@@ -18,59 +19,74 @@ import psutil
 from rayapp import storage
 from rayapp.errors import UserError
 from rayapp.runs.folder import RunFolder
+from rayapp.threads import in_background
 
 FORMAT = 1
 RENEWAL_SECONDS = 2.0
-SILENCE_SECONDS = 20.0
+SILENCE_SECONDS = 30.0
 # Beyond any difference between two machines' clocks.
 _LONG_DEAD_SECONDS = 900
 
 
+@dataclass(frozen=True)
+class Claim:
+    """One job's lease file. Workers check it too, since they go on while their driver is suspended."""
+
+    run: RunFolder
+    number: int
+    id: str
+
+    def require_held(self) -> None:
+        content = _read(self.run, self.number) or {}
+        if max(_numbers(self.run), default=0) != self.number or content.get("id") != self.id:
+            raise UserError(f"Another job has taken over {self.run.uri}, as this one fell silent. Stopping.")
+
+
 class Lease:
+    claim: Claim
+
     def __init__(self, run: RunFolder, note: Callable[[str], None]) -> None:
         self._run, self._note = run, note
-        self._number, self._id = 0, uuid.uuid4().hex
-        self._released, self._lost = threading.Event(), threading.Event()
-        self._renewer = threading.Thread(target=self._renew, name="lease", daemon=True)
+        self._released = threading.Event()
 
     def __enter__(self) -> Self:
         while True:
-            earlier = self._numbers()
+            earlier = _numbers(self._run)
             if earlier:
                 self._require_dead(earlier[-1])
-            self._number = max(earlier, default=0) + 1
-            if storage.create(self._uri(self._number), self._content()):
+            self.claim = Claim(self._run, max(earlier, default=0) + 1, uuid.uuid4().hex)
+            if storage.create(_uri(self._run, self.claim.number), self._content()):
                 break
+        self._renewing = in_background(self._renew)
         for number in earlier:
-            storage.remove(self._uri(number))
-        self._renewer.start()
+            storage.remove(_uri(self._run, number))
         return self
 
     def __exit__(self, *exception: object) -> None:
         self._released.set()
-        self._renewer.join(SILENCE_SECONDS)
-        if self._renewer.is_alive() or self._lost.is_set():  # The store is down, or the file is not ours.
-            return
-        with suppress(OSError):  # If it stays, it runs out.
-            storage.remove(self._uri(self._number))
+        # If the file stays, it runs out.
+        with suppress(OSError, UserError):
+            self._renewing.result(SILENCE_SECONDS)
+            storage.remove(_uri(self._run, self.claim.number))
             if storage.is_local(self._run.uri):  # A command that got nowhere leaves no folder.
                 os.rmdir(self._run.path("lease"))
                 os.rmdir(self._run.uri)
 
     def require_held(self) -> None:
-        if self._lost.is_set():
-            raise UserError(f"Another job has taken over {self._run.uri}, as this one fell silent. Stopping.")
+        """As of the last renewal."""
+        if self._renewing.done():
+            self._renewing.result()
 
     def _require_dead(self, number: int) -> None:
-        first = self._read(number)
+        first = _read(self._run, number)
         if first is None or _known_dead(first):
             return
         holder = f"process {first.get('pid', '?')} on {first.get('host', '?')}"
         self._note(f"Checking whether the job that holds this run ({holder}) is alive.")
-        deadline = time.monotonic() + SILENCE_SECONDS
-        while time.monotonic() < deadline:
-            time.sleep(RENEWAL_SECONDS / 4)
-            now = self._read(number)
+        pause = RENEWAL_SECONDS / 4
+        for _ in range(round(SILENCE_SECONDS / pause)):  # Time in which the store is down does not count.
+            time.sleep(pause)
+            now = _read(self._run, number)
             if now is None:
                 return
             if now != first:
@@ -81,30 +97,35 @@ class Lease:
     def _renew(self) -> None:
         while not self._released.wait(RENEWAL_SECONDS):
             with suppress(OSError):  # Whoever cannot reach the store cannot take over either.
-                held = self._read(self._number)
-                if max(self._numbers(), default=0) != self._number or (held or {}).get("id") != self._id:
-                    self._lost.set()
-                    return
-                storage.write_bytes(self._uri(self._number), self._content())
+                self.claim.require_held()
+                storage.write_bytes(_uri(self._run, self.claim.number), self._content())
 
     def _content(self) -> bytes:
-        holder = {"id": self._id, "host": socket.gethostname(), "pid": os.getpid(), "machine": _machine()}
+        holder = {
+            "id": self.claim.id,
+            "host": socket.gethostname(),
+            "pid": os.getpid(),
+            "machine": _machine(),
+        }
         return json.dumps({"format": FORMAT, **holder, "renewed": time.time()}).encode()
 
-    def _read(self, number: int) -> dict[str, Any] | None:
-        try:
-            return storage.read_json(self._uri(number))
-        except FileNotFoundError:
-            return None
-        except UserError:  # Half written.
-            return {}
 
-    def _numbers(self) -> list[int]:
-        stems = (name.removesuffix(".json") for name in storage.list_names(self._run.path("lease")))
-        return sorted(int(stem) for stem in stems if stem.isdecimal())
+def _read(run: RunFolder, number: int) -> dict[str, Any] | None:
+    try:
+        return storage.read_json(_uri(run, number))
+    except FileNotFoundError:
+        return None
+    except UserError:  # Half written.
+        return {}
 
-    def _uri(self, number: int) -> str:
-        return self._run.path("lease", f"{number}.json")
+
+def _numbers(run: RunFolder) -> list[int]:
+    stems = (name.removesuffix(".json") for name in storage.list_names(run.path("lease")))
+    return sorted(int(stem) for stem in stems if stem.isdecimal())
+
+
+def _uri(run: RunFolder, number: int) -> str:
+    return run.path("lease", f"{number}.json")
 
 
 def _machine() -> str:

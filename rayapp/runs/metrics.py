@@ -1,6 +1,7 @@
 """metrics.jsonl, with each step exactly once, on stores that cannot append."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from rayapp import storage
@@ -40,9 +41,10 @@ class MetricsLog:
 
     @storage.patient
     def _merge(self) -> None:
-        with storage.atomic_writer(self._run.path("metrics.jsonl")) as merged:
-            for name in _segments(self._run):
-                merged.write(storage.read_bytes(self._run.path("metrics", name)))
+        with storage.atomic_writer(self._run.path("metrics.jsonl")) as merged, ThreadPoolExecutor(32) as pool:
+            segments = (self._run.path("metrics", name) for name in _segments(self._run))
+            for segment in pool.map(storage.read_bytes, segments):
+                merged.write(segment)
             merged.write("".join(self._unsaved).encode())
 
 

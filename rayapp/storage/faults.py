@@ -17,7 +17,9 @@ Result = TypeVar("Result")
 PATIENCE_SECONDS = 120
 _LONGEST_PAUSE_SECONDS = 8
 # By name, since the clients of S3, GCS and the hub share no base class and need not be installed.
-_PASSING_TYPES = re.compile(r"Connect|Timeout|Disconnected|Payload|IncompleteRead|Streaming|ProtocolError")
+_PASSING_TYPES = re.compile(
+    "Connect|Timeout|Disconnected|Payload|IncompleteRead|Streaming|ProtocolError|NoCredentials|CredentialRetrieval"
+)
 _PASSING_CODES = {errno.EBUSY, errno.ESTALE, getattr(errno, "EREMOTEIO", errno.EBUSY)}
 
 _answered = threading.Event()

@@ -3,6 +3,7 @@
 import bisect
 import json
 import os
+import re
 import shutil
 import uuid
 from collections.abc import Iterator, Sequence
@@ -199,5 +200,12 @@ def create(uri: str, content: bytes) -> bool:
         else:
             fs.pipe_file(path, content, mode="create")
     except FileExistsError:
+        pass
+    except OSError as error:  # s3fs passes a refused condition on as an invalid argument.
+        if not re.search("PreconditionFailed|ConditionalRequestConflict", str(error.__cause__)):
+            raise
+    else:
+        return True
+    with suppress(FileNotFoundError):
         return read_bytes(uri) == content  # Our own, if the answer to an earlier try was lost.
-    return True
+    return False

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
@@ -13,6 +14,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 Value = TypeVar("Value")
+SLOWEST_WORKER = timedelta(hours=2)
 
 
 @dataclass(frozen=True)
@@ -81,6 +83,13 @@ class Group:
         if self.size > 1:
             dist.broadcast_object_list(box)
         return box[0]
+
+    def wait_for_all(self, point: str) -> None:
+        """After work that may take one worker far longer than a collective would wait, such as a download."""
+        if self.store and self.size > 1:
+            if self.store.add(f"reached/{point}", 1) == self.size:
+                self.store.set(f"passed/{point}", "1")
+            self.store.wait([f"passed/{point}"], SLOWEST_WORKER)
 
     def sharded(self, workers_on_node: int | None = None) -> "Group":
         """For FSDP over all workers or, given this node's count, in teams that never span two nodes."""

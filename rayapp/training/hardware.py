@@ -2,13 +2,14 @@
 
 import ctypes
 import platform
+import re
 import resource
 import sys
 
 import psutil
 import torch
 
-from rayapp.errors import UserError
+from rayapp.errors import UnusableGpu
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
@@ -43,7 +44,7 @@ def claim(name: str, threads: int | None, gpu_memory_limit: float | None) -> tor
         _keep_freed_memory()
         return device
     if not torch.cuda.is_available():
-        raise UserError(
+        raise UnusableGpu(
             f"A worker was given a GPU, but its torch {torch.__version__} cannot use it. Install a CUDA "
             "build that suits the driver, or set cluster.accelerator=cpu."
         )
@@ -84,7 +85,11 @@ def peak_flops(device_name: str) -> float | None:
 
 
 def ran_out_of_memory(error: BaseException) -> bool:
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)
+    """NCCL, cuBLAS and the CPU's allocator each have their own words for it."""
+    said = isinstance(error, RuntimeError) and re.search(
+        "out of memory|ALLOC_FAILED|can't allocate memory", str(error)
+    )
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or bool(said)
 
 
 def _keep_freed_memory() -> None:

@@ -47,16 +47,12 @@ class Replicated:
 
 
 class Sharded(Replicated):
-    def __init__(self, group: Group, dtype: torch.dtype) -> None:
-        super().__init__(group)
-        # Autocast would round the gathered weights anyway, but on a CPU it leaves norms with mixed types.
-        self._travels_as = dtype if group.device.type == "cuda" else None
+    """Weights are gathered in float32 and rounded by autocast, so that the arithmetic is that of DDP."""
 
     def take_block(self, block: torch.nn.Module) -> None:
         from torch.distributed import fsdp
 
-        policy = fsdp.MixedPrecisionPolicy(self._travels_as, torch.float32, cast_forward_inputs=False)
-        fsdp.fully_shard(block, mesh=self.group.mesh, mp_policy=policy)
+        fsdp.fully_shard(block, mesh=self.group.mesh)
 
     def take(self, objective: torch.nn.Module) -> None:
         from torch.distributed import fsdp

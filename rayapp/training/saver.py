@@ -3,7 +3,6 @@
 import json
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from datetime import timedelta
 from typing import Protocol
 
 import torch
@@ -13,10 +12,8 @@ from rayapp import storage
 from rayapp.runs.checkpoints import Checkpoints
 from rayapp.threads import in_background
 from rayapp.training.checkpoints import FILES_AT_ONCE, Layout, Position, write_file, write_marker
-from rayapp.training.group import Group
+from rayapp.training.group import SLOWEST_WORKER, Group
 from rayapp.training.parallel import local
-
-_SLOWEST_WRITE = timedelta(hours=1)
 
 
 class Witness(Protocol):
@@ -35,6 +32,7 @@ class Saver:
         self, state: Callable[[], dict[str, Tensor]], group: Group, checkpoints: Checkpoints, witness: Witness
     ) -> None:
         self._state, self._group, self._checkpoints, self._witness = state, group, checkpoints, witness
+        group.wait_for_all("loaded")
         self._layout = Layout.of(state(), group)
         # A connection of its own, since waiting on the group's would hold up the main thread's calls.
         self._store = group.store.clone() if group.store and group.size > 1 else None  # type: ignore[attr-defined]
@@ -98,7 +96,7 @@ class Saver:
         if not self._store:
             return {}
         keys = [f"{uri}/{rank}" for rank in range(1, self._group.size)]
-        self._store.wait(keys, _SLOWEST_WRITE)
+        self._store.wait(keys, SLOWEST_WORKER)
         checksums = {
             file: one for sent in self._store.multi_get(keys) for file, one in json.loads(sent).items()
         }

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 
 from rayapp.data.tokenizer import StoredTokenizer
-from rayapp.errors import UserError
+from rayapp.errors import TooFewWorkers, UserError
 from rayapp.models import build, weights
 from rayapp.models.config import fitted_config
 from rayapp.models.footprint import Footprint, flops_per_token
@@ -44,23 +44,20 @@ def set_up(
     )
     memory = hardware.memory_bytes(device, workers_on_node, recipe.cluster.gpu_memory_limit)
     if footprint.fixed_bytes > memory:
-        remedy = (
-            "Use more workers" if recipe.cluster.parallelism == "fsdp" else "Try cluster.parallelism=fsdp"
-        )
-        raise UserError(
+        sharded = recipe.cluster.parallelism == "fsdp"
+        remedy = "Use more workers" if sharded else "Try cluster.parallelism=fsdp"
+        raise (UserError if group.mesh is None else TooFewWorkers)(
             f"A model of {footprint.parameters:,} parameters needs {footprint.fixed_bytes / 2**30:.1f} GiB on "
             f"each worker, which has {memory / 2**30:.1f} GiB. {remedy}; `rayapp plan` shows what a recipe needs."
         )
     peak = hardware.peak_flops(torch.cuda.get_device_name(device)) if device.type == "cuda" else None
     peak_speed = peak and group.size * peak / flops_per_token(outline, recipe.data.sequence_length)
 
-    parallel = Replicated(group) if group.mesh is None else Sharded(group, dtype)
-    if recipe.model.pretrained:
-        model = weights.load_pretrained(
-            recipe.model.pretrained, recipe.model.trust_remote_code, parallel.take_block
-        )
-    else:
-        model = weights.initialise(outline, None if resuming else recipe.seed, parallel.take_block)
+    parallel = Replicated(group) if group.mesh is None else Sharded(group)
+    model = weights.first_weights(
+        outline, recipe.model, None if resuming else recipe.seed, parallel.take_block
+    )
+    group.wait_for_all("made")
     objective = NextToken(model, dtype)
     parallel.take(objective)
     objective.examine(recipe.data.isolate_documents)

@@ -174,3 +174,17 @@ def test_a_branch_in_another_storage_keeps_the_trained_tokenizer(recipe, tmp_pat
         for run in (rayapp.train(recipe, overrides, local=True), unbroken)
     ]
     assert tokenizers[0].read_bytes() == tokenizers[1].read_bytes()
+
+
+def test_a_tuned_model_resumes_without_reading_its_base_again(recipe, tmp_path, unbroken):
+    base = Path(shutil.copytree(f"{unbroken.folder}/model", tmp_path / "base"))
+    (base / "generation_config.json").write_text('{"max_new_tokens": 7}')
+    overrides = {"model": {"pretrained": base}, "tokenizer": None}
+    run = Path(rayapp.train(recipe, overrides, local=True).folder)
+    exported = {file.name: file.read_bytes() for file in (run / "model").iterdir()}
+    for folder in ("model", next(run.glob("checkpoints/step-00000012-*"))):
+        shutil.rmtree(run / folder)
+    (run / "summary.json").unlink()
+    (base / "model.safetensors").write_bytes(b"")
+    rayapp.train(recipe, overrides, local=True)
+    assert exported == {file.name: file.read_bytes() for file in (run / "model").iterdir()}

@@ -1,5 +1,6 @@
 """Ray's real autoscaler on its local provider, and the files that describe clusters."""
 
+import copy
 import json
 import os
 import shlex
@@ -7,18 +8,21 @@ import subprocess
 from pathlib import Path
 
 import jsonschema
+import psutil
 import pytest
 import ray
 import yaml
-from ray.autoscaler._private.util import validate_config
+from ray.autoscaler._private.fake_multi_node.node_provider import FAKE_HEAD_NODE_ID, FakeMultiNodeProvider
+from ray.autoscaler._private.util import prepare_config, validate_config
 
+from rayapp.cluster.placement import limits_of
 from rayapp.recipe import load_recipe
 from tests.helpers import ROOT, assert_same_steps, environment, metrics, wait_for
-from tests.processes import ray_head
+from tests.processes import free_port, ray_head
 
 LOCAL_CLUSTER = {
     "cluster_name": "local",
-    "max_workers": 2,
+    "max_workers": 3,
     "idle_timeout_minutes": 0.2,
     "upscaling_speed": 4,
     "provider": {
@@ -29,7 +33,10 @@ LOCAL_CLUSTER = {
     "available_node_types": {
         "ray.head.default": {"resources": {"CPU": 0}, "node_config": {}, "max_workers": 0},
         "worker": {"resources": {"CPU": 1}, "node_config": {}, "min_workers": 0, "max_workers": 2},
+        "gpu": {"resources": {"GPU": 1, "CPU": 0}, "node_config": {}, "min_workers": 0, "max_workers": 1},
     },
+    "cluster_synced_files": [],
+    "file_mounts_sync_continuously": False,
     **{key: {} for key in ("auth", "docker", "file_mounts")},
     **{
         f"{kind}_commands": []
@@ -46,31 +53,45 @@ LOCAL_CLUSTER = {
 
 
 @pytest.mark.ray
-def test_a_job_scales_a_cluster_up_from_zero_and_lets_it_go(recipe, tmp_path, unbroken):
-    (tmp_path / "cluster.yaml").write_text(yaml.safe_dump(LOCAL_CLUSTER))
+@pytest.mark.parametrize(("version", "workers"), [(1, "2"), (2, "[2, 8]")])
+def test_a_job_scales_a_cluster_up_from_zero_and_lets_it_go(recipe, tmp_path, unbroken, version, workers):
+    port = free_port()
+    provider = LOCAL_CLUSTER["provider"] | {"gcs_address": f"127.0.0.1:{port}"}
+    if version == 2:  # By its own name, the provider would need a file that Ray's wheel lacks.
+        provider |= {
+            "type": "external",
+            "module": f"{FakeMultiNodeProvider.__module__}.FakeMultiNodeProvider",
+        }
+        provider |= {"launch_multiple": True, "head_node_id": FAKE_HEAD_NODE_ID}
+    (tmp_path / "cluster.yaml").write_text(yaml.safe_dump(LOCAL_CLUSTER | {"provider": provider}))
     options = ["--num-cpus=0", "--num-gpus=0", f"--autoscaling-config={tmp_path}/cluster.yaml"]
-    with ray_head(
-        *options, RAY_FAKE_CLUSTER="1", RAY_enable_autoscaler_v2="0", AUTOSCALER_UPDATE_INTERVAL_S="1"
-    ) as head:
+    variables = {"RAY_FAKE_CLUSTER": "1", "RAY_enable_autoscaler_v2": str(version - 1)}
+    variables |= dict.fromkeys(
+        ["RAY_CLOUD_INSTANCE_ID", "RAY_OVERRIDE_NODE_ID_FOR_TESTING"], FAKE_HEAD_NODE_ID
+    )
+    with ray_head(*options, port=port, AUTOSCALER_UPDATE_INTERVAL_S="1", **variables) as head:
 
-        def command(*words):
-            variables = environment(HOME=head["HOME"])
-            return subprocess.run(
-                words, cwd=tmp_path, env=variables, capture_output=True, text=True, timeout=400
+        def nodes():
+            running = psutil.process_iter(["name", "cmdline"])
+            return sum(
+                one.info["name"] == "raylet" and head["HOME"] in str(one.info["cmdline"]) for one in running
             )
 
-        def worker_nodes():
-            listed = command("ray", "list", "nodes", "--format=json", "--address", head["DASHBOARD"]).stdout
-            return [node["state"] for node in json.loads(listed) if not node["is_head_node"]]
+        def submit(*overrides):
+            command = ["ray", "job", "submit", "--address", head["DASHBOARD"], "--", "python", "-m", "rayapp"]
+            variables = environment(HOME=head["HOME"])
+            command += ["train", recipe, *overrides]
+            return subprocess.run(command, env=variables, capture_output=True, text=True, timeout=200)
 
-        assert worker_nodes() == []
-        submit = ["ray", "job", "submit", "--address", head["DASHBOARD"], "--"]
-        done = command(*submit, "python", "-m", "rayapp", "train", recipe, "cluster.workers=2")
+        assert nodes() == 1
+        done = submit(f"cluster.workers={workers}", "cluster.accelerator=cpu")
         assert done.returncode == 0, done.stdout + done.stderr
         assert "Its autoscaler has been asked for" in done.stdout
         assert_same_steps(tmp_path / "runs/tiny", unbroken.folder)
         assert set(metrics(tmp_path / "runs/tiny", "workers")) == {(2,)}
-        wait_for(lambda: set(worker_nodes()) == {"DEAD"})
+        if version == 2:  # `auto` asks for the GPU, which is only a logical one.
+            assert "rank 0 on GPU" in submit("name=auto").stdout
+        wait_for(lambda: nodes() == 1)
 
 
 def test_cluster_yaml():
@@ -78,7 +99,9 @@ def test_cluster_yaml():
     jsonschema.validate(
         config, json.loads(Path(ray.__file__).with_name("autoscaler").joinpath("ray-schema.json").read_text())
     )
-    validate_config(config)
+    validate_config(prepare_config(copy.deepcopy(config)))
+    assert limits_of(config) == {"CPU": 256, "GPU": 32}
+    assert limits_of(config | {"max_workers": 3}) == {"CPU": 96, "GPU": 12}
     head = config["available_node_types"].pop(config["head_node_type"])
     assert "GPU" not in head["resources"]
     assert {node["min_workers"] for node in config["available_node_types"].values()} == {0}

@@ -36,7 +36,7 @@ def test_placement(settings, nodes, kind, held):
         ({}, {"CPU": 64}, ("CPU", 1, 1)),
         ({"workers": [4, 99]}, {"GPU": 16}, ("GPU", 4, 16)),
         ({"workers": 4, "accelerator": "gpu"}, None, ("GPU", 4, 4)),
-        ({"accelerator": "gpu"}, None, ("GPU", 1, 1)),
+        ({"accelerator": "gpu"}, None, ("GPU", 1, ROWS)),
     ],
 )
 def test_what_a_cluster_scaled_to_zero_is_asked_for(settings, limits, expected):

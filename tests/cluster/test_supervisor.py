@@ -11,7 +11,7 @@ from rayapp.cluster import supervisor
 from rayapp.cluster.interface import Failure, Survey
 from rayapp.cluster.placement import Autoscaler, Want
 from rayapp.cluster.ray_worker import failure_of
-from rayapp.errors import OutOfMemory
+from rayapp.errors import OutOfMemory, TooFewWorkers, UnusableGpu
 from rayapp.training.events import Saved, Started
 
 FAULT = Failure(RuntimeError("NCCL error"), passing=True)
@@ -22,6 +22,7 @@ class World(threading.Event):
 
     def __init__(self, nodes, script):
         super().__init__()
+        self.have_trained = False
         self.up, self.mute, self.leaving, self.script = set(nodes), set(), set(), dict(script)
         self.now, self.attempts, self.told, self.asked, self.autoscaler = 0.0, [], [], [], None
 
@@ -33,7 +34,10 @@ class World(threading.Event):
 
     wait = sleep
 
-    def survey(self, kind, strict=False):
+    def shun(self, node):
+        self.leaving.add(node)
+
+    def survey(self, kind):
         total = dict.fromkeys(self.up - self.leaving, 1)
         held = [node for attempt in self.attempts if not attempt.closed for node in attempt.nodes]
         return Survey(set(self.up), self.leaving, total, {node: int(node not in held) for node in total})
@@ -146,6 +150,21 @@ def test_a_mistake_is_not_retried(supervise, error):
     assert len(supervise.world.attempts) == 1
 
 
+def test_a_node_whose_gpu_keeps_failing_is_left_out(supervise):
+    broken = fail(failure_of(UnusableGpu("no CUDA"), "b"))
+    assert supervise("abc", {20: broken, 22: broken, 99: finish}).groups == ["abc", "abc", "ac"]
+    with pytest.raises(UnusableGpu):
+        supervise("abc", {2: broken})
+
+
+def test_a_model_too_large_for_the_first_nodes_waits_for_more(supervise):
+    too_large = fail(Failure(TooFewWorkers("too large"), passing=False))
+    script = {2: too_large, 50: lambda world: world.up.add("b"), 99: finish}
+    assert supervise("a", script).groups == ["a", "ab"]
+    with pytest.raises(TooFewWorkers):
+        supervise("abc", {2: too_large})
+
+
 def caused(error, cause):
     error.__context__ = cause
     return error
@@ -156,6 +175,7 @@ def caused(error, cause):
     [
         (RuntimeError("[gloo/transport/tcp/pair.cc:553] Connection closed by peer"), True),
         (RuntimeError("CUDA error: uncorrectable ECC error encountered"), True),
+        (RuntimeError("Triton Error [CUDA]: unspecified launch failure"), True),
         (ConnectionError("Could not connect to the endpoint"), True),
         (OSError(errno.ESTALE, "Stale file handle"), True),
         (caused(UserError("Cannot load the model"), TimeoutError()), True),
@@ -166,4 +186,4 @@ def caused(error, cause):
     ],
 )
 def test_which_errors_pass(error, passing):
-    assert failure_of(error).passing == passing
+    assert failure_of(error, "a").passing == passing

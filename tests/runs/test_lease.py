@@ -16,6 +16,8 @@ def run(request, tmp_path, monkeypatch):
     monkeypatch.setattr(lease, "RENEWAL_SECONDS", 0.05)
     monkeypatch.setattr(lease, "SILENCE_SECONDS", 2)
     root = request.getfixturevalue("s3").new_bucket() if request.param == "s3" else tmp_path
+    for _ in range(2):  # A new SeaweedFS takes many seconds over its first overwrite.
+        storage.write_bytes(f"{root}/warm", b"x")
     return RunFolder(f"{root}/run")
 
 
@@ -73,4 +75,6 @@ def test_a_holder_that_was_replaced_learns_of_it(run):
     with Lease(run, print) as held:
         left_by_another_machine(run, number=2)
         wait_for(lost, 20)
+        with pytest.raises(UserError, match="taken over"):
+            held.claim.require_held()
     assert "2.json" in storage.list_names(run.path("lease"))
