@@ -56,7 +56,7 @@ def worker(folder: str, rank: int, size: int, settings: dict[str, Any]) -> dict[
             "train": {"batch_size": rows * size, "optimizer": settings["optimizer"], "compile": False},
         }
     )
-    device = hardware.claim(settings["device"], 1, None)
+    device = hardware.claim(settings["device"], 1, None, settings["fsdp"])
     ids = np.random.default_rng(rank).integers(VOCAB_SIZE, size=(rows, length))
     batch = Batch(rank * rows, ids, np.broadcast_to(np.arange(length) > 0, ids.shape), np.full(rows, length))
     idle = psutil.Process().memory_info().rss

@@ -27,8 +27,8 @@ def attempt(
     assignment: Assignment, worker: Worker, checkpoint: Checkpoint | None, batches: Iterator[Batch]
 ) -> RunResult | None:
     settings = assignment.recipe.cluster
-    device = hardware.claim(worker.device, worker.threads, settings.gpu_memory_limit)
     sharded = settings.parallelism != "ddp"
+    device = hardware.claim(worker.device, worker.threads, settings.gpu_memory_limit, sharded)
     with join(worker.rank, worker.workers, device, worker.host, worker.from_first, always=sharded) as group:
         if sharded:
             group = group.sharded(worker.workers_on_node if settings.parallelism == "hybrid" else None)

@@ -9,6 +9,7 @@ from typing import Any, Generic
 import ray
 import ray.train
 from ray.train.backend import Backend, BackendConfig
+from ray.train.v2._internal.execution.scaling_policy import FixedScalingPolicy
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
 from rayapp.cluster.credentials import WithCredentials
@@ -32,10 +33,21 @@ class _NoTorchConfig(BackendConfig):
     backend_cls = _SharedGpus
 
 
+class _AlreadyPlaced(FixedScalingPolicy):
+    """Asks the autoscaler for nothing. Ray Train's request would keep GPU nodes for minutes after a killed job."""
+
+    def after_controller_start(self, train_run_context: Any) -> None: ...
+
+    def _maybe_send_resource_request(self) -> None: ...
+
+
 class _Trainer(DataParallelTrainer):
-    """Without the process that frees a dead controller's workers: `close` does that, and Ray when the job ends."""
+    def _initialize_and_run_controller(self, **options: Any) -> Any:
+        policy = _AlreadyPlaced(self.scaling_config)
+        return super()._initialize_and_run_controller(**options | {"scaling_policy": policy})
 
     def _create_default_callbacks(self) -> list[Any]:
+        """Without the process that frees a dead controller's workers: `close` does, and Ray when the job ends."""
         callbacks = super()._create_default_callbacks()
         return [one for one in callbacks if type(one).__name__ != "PlacementGroupCleanerCallback"]
 

@@ -35,13 +35,13 @@ _PEAK_TFLOPS = {
 }
 
 
-def claim(name: str, threads: int | None, gpu_memory_limit: float | None) -> torch.device:
+def claim(name: str, threads: int | None, gpu_memory_limit: float | None, sharded: bool) -> torch.device:
     """Makes the named device this process's own."""
     device = torch.device(name)
     if threads:
         torch.set_num_threads(threads)
     if device.type == "cpu":
-        _keep_freed_memory()
+        _tune_allocator(sharded)
         return device
     if not torch.cuda.is_available():
         raise UnusableGpu(
@@ -92,9 +92,12 @@ def ran_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or bool(said)
 
 
-def _keep_freed_memory() -> None:
-    """glibc returns each pass's activations to the kernel, and the next pass faults them in again."""
+def _tune_allocator(sharded: bool) -> None:
+    """glibc returns each pass's activations to the kernel, and the next pass faults them in again.
+
+    Under FSDP that is the lesser evil: kept, the holes that gathered blocks leave outgrow the whole model.
+    """
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_TRIM_THRESHOLD, 1 << 30)
-        libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        libc.mallopt(_M_MMAP_THRESHOLD, 1 << 20 if sharded else 32 << 20)
