@@ -44,14 +44,14 @@ def _train_in(
 ) -> RunResult | None:
     recipe, run, reader = assignment.recipe, assignment.run, assignment.reader
     steps, position = reader.order.steps, checkpoints.Position()
+    # A branch may have another optimizer, and its model is examined for its own settings, which takes weights.
+    resuming = checkpoint not in (None, assignment.branch_point)
     with _memory_faults_explained(0):
         learner, model, description = set_up(
-            recipe, reader.tokenizer, group, worker.workers_on_node, assignment.most_rows, bool(checkpoint)
+            recipe, reader.tokenizer, group, worker.workers_on_node, assignment.most_rows, resuming
         )
-        if checkpoint:  # Another run may have had another optimizer.
-            position = checkpoints.load(
-                checkpoint.uri, learner.state(), checkpoint == assignment.branch_point
-            )
+        if checkpoint:
+            position = checkpoints.load(checkpoint.uri, learner.state(), partial=not resuming)
     validation = reader.read_validation(worker.rank, worker.workers)
     started = Started(position.step, steps, description, learner.micro_rows)
 

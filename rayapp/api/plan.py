@@ -88,7 +88,7 @@ def plan(recipe: RecipeLike, overrides: Overrides = (), *, local: bool = False) 
         bfloat16 = compute_dtype(precision, device) == torch.bfloat16
     build.silence_transformers()
     located = with_located_model(checked)
-    model = build.outline(fitted_config(located, corpus.tokenizer), located.model)
+    model = build.create(fitted_config(located, corpus.tokenizer), located.model, "meta")
     vocab_size = model.config.get_text_config().vocab_size
     footprint = Footprint.of(model, checked, bfloat16, device.type, workers, shards).with_logits(
         vocab_size, chunk_positions(device.type, vocab_size)

@@ -18,10 +18,10 @@ def silence_transformers() -> None:
     transformers.logging.disable_progress_bar()
 
 
-def outline(config: Any, model: Model) -> Any:
-    """The model on the `meta` device, where weights have shapes and no values."""
+def create(config: Any, model: Model, device: str) -> Any:
+    """On the `meta` device, weights have shapes and no values."""
     try:
-        with torch.device("meta"):
+        with torch.device(device):
             return AutoModelForCausalLM.from_config(
                 copy.deepcopy(config), dtype=torch.float32, trust_remote_code=model.trust_remote_code
             )

@@ -6,67 +6,72 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
+from torch.nn.modules.module import register_module_parameter_registration_hook
 from transformers import AutoModelForCausalLM, GenerationConfig, PreTrainedModel
 
 from rayapp import storage
 from rayapp.data.tokenizer import explain_load_failure
 from rayapp.errors import UserError
-from rayapp.models.build import blocks
+from rayapp.models.build import blocks, create
 from rayapp.recipe import Model
 
 TakeBlock = Callable[[torch.nn.Module], None]
 
 
-def first_weights(outline: Any, settings: Model, seed: int | None, take_block: TakeBlock) -> Any:
-    """With no seed, a checkpoint is about to be loaded, and nothing need be drawn or downloaded."""
-    if not settings.pretrained:
-        return initialise(outline, seed, take_block)
-    if seed is not None or settings.trust_remote_code:
+def first_weights(config: Any, settings: Model, seed: int | None, take_block: TakeBlock) -> Any:
+    """With no seed, a checkpoint is about to be loaded, and nothing need be drawn or downloaded.
+
+    Drawn on the CPU, so that a seed gives the same weights on any device and any number of workers.
+    """
+    if settings.pretrained and seed is not None:
         return load_pretrained(settings.pretrained, settings.trust_remote_code, take_block)
-    try:
-        folder = storage.local_copy(settings.pretrained, weights=False)
-        outline.generation_config = GenerationConfig.from_pretrained(folder)
-    except OSError as error:  # Not every model has one.
-        if storage.is_passing(error):
-            raise
-    return initialise(outline, None, take_block)
+    torch.manual_seed(seed or 0)
+    # Vectors and buffers are made as usual, since some get their values only in a constructor.
+    with register_module_parameter_registration_hook(_outline_matrix):
+        model = create(config, settings, "cpu")
+    _fill_matrices(model, seed is not None, take_block)
+    if settings.pretrained:
+        try:
+            folder = storage.local_copy(settings.pretrained, weights=False)
+            model.generation_config = GenerationConfig.from_pretrained(folder)
+        except OSError as error:  # Not every model has one.
+            if storage.is_passing(error):
+                raise
+    return model
+
+
+def _outline_matrix(module: Any, name: str, weight: Any) -> torch.nn.Parameter | None:
+    if weight is None or weight.ndim < 2 or weight.is_meta:
+        return None
+    return torch.nn.Parameter(weight.to("meta"), weight.requires_grad)
 
 
 @torch.no_grad()
-def initialise(model: Any, seed: int | None, take_block: TakeBlock) -> Any:
-    """Fills an outline as transformers would. With no seed, only buffers get values: a checkpoint has the rest.
-
-    On the CPU, so that a seed gives the same weights on any device and any number of workers.
-    """
-    torch.manual_seed(seed or 0)
+def _fill_matrices(model: Any, draw: bool, take_block: TakeBlock) -> None:
+    """As transformers would, module by module."""
     outermost = set(blocks(model))
+    embeddings = model.get_input_embeddings()
 
     def visit(module: torch.nn.Module, owner: Any) -> None:
         owner = module if isinstance(module, PreTrainedModel) else owner
         for child in module.children():
             visit(child, owner)
         for weight in module.parameters(recurse=False):
-            tied = not weight.is_meta
-            if not tied:
-                blank = torch.full(weight.shape, 0.0 if seed is None else math.nan, dtype=weight.dtype)
+            if weight.is_meta:
+                blank = torch.full(weight.shape, math.nan if draw else 0.0, dtype=weight.dtype)
                 torch.utils.swap_tensors(weight, torch.nn.Parameter(blank, weight.requires_grad))
-            weight._is_hf_initialized = tied or seed is None  # type: ignore[attr-defined]
-        for name, buffer in module.named_buffers(recurse=False):
-            setattr(module, name, torch.zeros_like(buffer, device="cpu"))
-        owner._init_weights(module)
+        if draw:
+            owner._init_weights(module)
+        if module is embeddings:  # So that a tied head does not draw it again.
+            embeddings.weight._is_hf_initialized = True
+        if module in outermost or module is model:
+            for weight in module.parameters():  # A few architectures leave some to the constructor.
+                if draw and type(weight) is torch.nn.Parameter and weight.is_cpu and weight.sum().isnan():
+                    weight.normal_(0, getattr(model.config, "initializer_range", 0.02))
         if module in outermost:
-            _require_filled(module, model)
             take_block(module)
 
     visit(model, model)
-    _require_filled(model, model)
-    return model
-
-
-def _require_filled(module: torch.nn.Module, model: Any) -> None:
-    for name, weight in module.named_parameters():
-        if type(weight) is torch.nn.Parameter and weight.is_cpu and weight.sum().isnan():
-            raise UserError(f"model: transformers gives {type(model).__name__} no first value for {name}.")
 
 
 def load_pretrained(name: str, trust_remote_code: bool, take_block: TakeBlock = lambda block: None) -> Any:

@@ -91,7 +91,7 @@ def load(uri: str, state: dict[str, Tensor], partial: bool = False) -> Position:
     storage.require_format(marker["format"], FORMAT, uri)
     saved = marker["tensors"]
     if partial:
-        state = {name: tensor for name, tensor in state.items() if name in saved or _is_weight(name)}
+        state = {name: tensor for name, tensor in state.items() if name in saved}
     for name, tensor in state.items():
         if name not in saved or saved[name]["shape"] != list(tensor.shape):
             raise UserError(
@@ -105,10 +105,6 @@ def load(uri: str, state: dict[str, Tensor], partial: bool = False) -> Position:
         error, _ = next(iter(wrapped.failures.values()))
         raise error from None
     return Position(marker["step"], marker["tokens"])
-
-
-def _is_weight(name: str) -> bool:
-    return name.startswith("weights.")
 
 
 def _chunk_key(name: str, offsets: Any) -> str:

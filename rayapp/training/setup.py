@@ -38,7 +38,7 @@ def set_up(
     build.silence_transformers()
     config = fitted_config(recipe, tokenizer)
     dtype = hardware.compute_dtype(train.precision, device)
-    outline = build.outline(config, recipe.model)
+    outline = build.create(config, recipe.model, "meta")
     footprint = Footprint.of(
         outline, recipe, dtype == torch.bfloat16, device.type, group.size, group.shards.size
     )
@@ -55,7 +55,7 @@ def set_up(
 
     parallel = Replicated(group) if group.mesh is None else Sharded(group)
     model = weights.first_weights(
-        outline, recipe.model, None if resuming else recipe.seed, parallel.take_block
+        config, recipe.model, None if resuming else recipe.seed, parallel.take_block
     )
     group.wait_for_all("made")
     objective = NextToken(model, dtype)

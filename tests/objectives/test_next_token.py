@@ -132,3 +132,18 @@ def test_a_model_that_leaks_between_documents_is_refused():
 def test_a_model_that_sees_ahead_is_refused():
     with pytest.raises(UserError, match="sees later tokens"):
         examined(model_of(LLAMA | {"model_type": "bert"}))
+
+
+@pytest.mark.parametrize(
+    "transform", [head.LogitTransform(), head.LogitTransform(0.5), head.LogitTransform(2.0, 3.0)]
+)
+def test_the_softmax_that_is_compiled_agrees_with_the_plain_one(transform):
+    torch.manual_seed(0)
+    logits, targets = 4 * torch.randn(7, 50), torch.randint(50, (7,))
+    gradients = logits.clone(), logits.clone()
+    functions = head.chunk_loss, head._chunk_loss_to_compile
+    losses = [
+        function(one, targets, transform, True) for function, one in zip(functions, gradients, strict=True)
+    ]
+    torch.testing.assert_close(*losses)
+    torch.testing.assert_close(*gradients)
