@@ -44,7 +44,10 @@ def fit(
 
 def _inputs(assignment: Assignment) -> list[str]:
     model, branch_point = assignment.recipe.model.pretrained, assignment.branch_point
-    return [uri for uri in (model, branch_point and branch_point.uri) if uri and storage.exists(uri)]
+    parent = (
+        branch_point and branch_point.uri.rpartition("/")[0]
+    )  # The checkpoint itself may be pruned later.
+    return [uri for uri in (model, parent) if uri and storage.exists(uri)]
 
 
 def _fall_back(assignment: Assignment, error: DamagedCheckpoint, note: Callable[[str], None]) -> None:

@@ -1,5 +1,6 @@
 """How many workers to start, where, and what each reserves. Plain arithmetic on the cluster's resources."""
 
+import heapq
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -41,19 +42,17 @@ class Placement:
         return Counter(self.nodes * self.each)
 
 
-def limits_of(config: Mapping[str, Any]) -> Resources:
-    """The most CPUs and the most GPUs that a cluster file allows."""
-    types, most_nodes = config["available_node_types"], config.get("max_workers", 2)
-    limits = {}
-    for kind in ("CPU", "GPU"):
-        each = {name: (one.get("resources") or {}).get(kind, 0) for name, one in types.items()}
-        nodes = [
-            each[name]
-            for name, one in types.items()
-            for _ in range(one.get("max_workers", 0 if name == config["head_node_type"] else most_nodes))
-        ]
-        limits[kind] = each[config["head_node_type"]] + sum(sorted(nodes, reverse=True)[:most_nodes])
-    return limits
+def limits_of(config: Mapping[str, Any]) -> Resources | None:
+    """The most CPUs and the most GPUs that a cluster file allows, if it states what its nodes have."""
+    types, most_nodes = dict(config.get("available_node_types", {})), config.get("max_workers", 2)
+    head = types.pop(config.get("head_node_type"), {}).get("resources") or {}
+    if not types or not all(one.get("resources") for one in types.values()):
+        return None
+    nodes = [one["resources"] for one in types.values() for _ in range(one.get("max_workers", most_nodes))]
+    return {
+        kind: head.get(kind, 0) + sum(heapq.nlargest(most_nodes, (node.get(kind, 0) for node in nodes)))
+        for kind in ("CPU", "GPU")
+    }
 
 
 def want_of(settings: Settings, rows: int, nodes: Sequence[Resources], autoscaler: Autoscaler | None) -> Want:

@@ -55,11 +55,10 @@ def wait_for_room(
 
 
 def _waiting_for(want: Want, survey: Survey, autoscales: bool) -> str:
+    asked = f" Its autoscaler has been asked for {want.requested}." if autoscales else ""
     return (
         f"Waiting for {want.fewest} {want.kind}{'s' * (want.fewest > 1)}: the cluster has "
-        f"{sum(survey.total.values())}, of which {sum(survey.free.values())} free."
-        + f" Its autoscaler has been asked for {want.requested}."
-        * autoscales
+        f"{sum(survey.total.values())}, of which {sum(survey.free.values())} free.{asked}"
     )
 
 

@@ -102,6 +102,7 @@ def test_cluster_yaml():
     validate_config(prepare_config(copy.deepcopy(config)))
     assert limits_of(config) == {"CPU": 256, "GPU": 32}
     assert limits_of(config | {"max_workers": 3}) == {"CPU": 96, "GPU": 12}
+    assert limits_of(config | {"available_node_types": {"head": {}, "undescribed": {}}}) is None
     head = config["available_node_types"].pop(config["head_node_type"])
     assert "GPU" not in head["resources"]
     assert {node["min_workers"] for node in config["available_node_types"].values()} == {0}
