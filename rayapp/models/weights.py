@@ -52,7 +52,7 @@ def _fill_matrices(model: Any, draw: bool, take_block: TakeBlock) -> None:
     outermost = set(blocks(model))
     embeddings = model.get_input_embeddings()
 
-    def visit(module: torch.nn.Module, owner: Any) -> None:
+    def visit(module: Any, owner: Any) -> None:
         owner = module if isinstance(module, PreTrainedModel) else owner
         for child in module.children():
             visit(child, owner)

@@ -120,8 +120,6 @@ class _Loss(torch.autograd.Function):
                 d_hidden_NH[chunk] = d_logits_CV @ weight_VH
             if d_weight_VH is not None and d_weight_VH.dtype == dtype:
                 d_weight_VH.addmm_(d_logits_CV.T, hidden_CH)
-            elif d_weight_VH is not None and d_weight_VH.is_cuda:
-                torch.addmm(d_weight_VH, d_logits_CV.T, hidden_CH, torch.float32, out=d_weight_VH)
             elif d_weight_VH is not None:
                 d_weight_VH += d_logits_CV.T @ hidden_CH
             if d_bias_V is not None:
