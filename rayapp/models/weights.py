@@ -40,7 +40,7 @@ def first_weights(config: Any, settings: Model, seed: int | None, take_block: Ta
     return model
 
 
-def _outline_matrix(module: Any, name: str, weight: Any) -> torch.nn.Parameter | None:
+def _outline_matrix(module: Any, name: str, weight: Any) -> Any:
     if weight is None or weight.ndim < 2 or weight.is_meta:
         return None
     return torch.nn.Parameter(weight.to("meta"), weight.requires_grad)
