@@ -24,7 +24,7 @@ def main() -> None:
     )
     # Finding rows takes only the shards' sizes, so these need no files.
     shards = {
-        name: SourceShards([Shard(name, 10**9 * (n + 1), 1, 0, [], [], 0)], [])
+        name: SourceShards([Shard(f"{n:032x}", 10**9 * (n + 1), 1, 0, [], [], 0)], [])
         for n, name in enumerate(sources)
     }
     corpus = Corpus(StoredTokenizer("", "", 50257, (), 0, 0, True), shards)

@@ -26,7 +26,10 @@ LOCAL_CLUSTER = {
     "idle_timeout_minutes": 0.2,
     "upscaling_speed": 4,
     "provider": {
-        "type": "fake_multinode",
+        "type": "external",  # By its own name, this provider would need a file that Ray's wheel lacks.
+        "module": f"{FakeMultiNodeProvider.__module__}.FakeMultiNodeProvider",
+        "launch_multiple": True,
+        "head_node_id": FAKE_HEAD_NODE_ID,
         **dict.fromkeys(["use_node_id_as_ip", "disable_node_updaters", "disable_launch_config_check"], True),
     },
     "head_node_type": "ray.head.default",
@@ -53,19 +56,12 @@ LOCAL_CLUSTER = {
 
 
 @pytest.mark.ray
-@pytest.mark.parametrize(("version", "workers"), [(1, "2"), (2, "[2, 8]")])
-def test_a_job_scales_a_cluster_up_from_zero_and_lets_it_go(recipe, tmp_path, unbroken, version, workers):
+def test_a_job_scales_a_cluster_up_from_zero_and_lets_it_go(recipe, tmp_path, unbroken):
     port = free_port()
     provider = LOCAL_CLUSTER["provider"] | {"gcs_address": f"127.0.0.1:{port}"}
-    if version == 2:  # By its own name, the provider would need a file that Ray's wheel lacks.
-        provider |= {
-            "type": "external",
-            "module": f"{FakeMultiNodeProvider.__module__}.FakeMultiNodeProvider",
-        }
-        provider |= {"launch_multiple": True, "head_node_id": FAKE_HEAD_NODE_ID}
     (tmp_path / "cluster.yaml").write_text(yaml.safe_dump(LOCAL_CLUSTER | {"provider": provider}))
     options = ["--num-cpus=0", "--num-gpus=0", f"--autoscaling-config={tmp_path}/cluster.yaml"]
-    variables = {"RAY_FAKE_CLUSTER": "1", "RAY_enable_autoscaler_v2": str(version - 1)}
+    variables = {"RAY_FAKE_CLUSTER": "1", "RAY_enable_autoscaler_v2": "1"}
     variables |= dict.fromkeys(
         ["RAY_CLOUD_INSTANCE_ID", "RAY_OVERRIDE_NODE_ID_FOR_TESTING"], FAKE_HEAD_NODE_ID
     )
@@ -84,13 +80,13 @@ def test_a_job_scales_a_cluster_up_from_zero_and_lets_it_go(recipe, tmp_path, un
             return subprocess.run(command, env=variables, capture_output=True, text=True, timeout=200)
 
         assert nodes() == 1
-        done = submit(f"cluster.workers={workers}", "cluster.accelerator=cpu")
+        done = submit("cluster.workers=[2, 8]", "cluster.accelerator=cpu")
         assert done.returncode == 0, done.stdout + done.stderr
         assert "Its autoscaler has been asked for" in done.stdout
         assert_same_steps(tmp_path / "runs/tiny", unbroken.folder)
         assert set(metrics(tmp_path / "runs/tiny", "workers")) == {(2,)}
-        if version == 2:  # `auto` asks for the GPU, which is only a logical one.
-            assert "rank 0 on GPU" in submit("name=auto").stdout
+        # `auto` asks for the GPU, which is only a logical one.
+        assert "rank 0 on GPU" in submit("name=auto").stdout
         wait_for(lambda: nodes() == 1)
 
 

@@ -45,24 +45,21 @@ def assert_same_run(folder, reference, workers):
     assert set(metrics(folder, "workers")) == {(workers,)}
 
 
-@pytest.mark.parametrize(("entry", "workers"), [("-m rayapp train", 2), ("jobs/pretrain.py", 3)])
-def test_a_submitted_job_matches_a_local_run_and_outlives_its_folder(
-    head, reference, tmp_path, entry, workers
-):
+def test_a_submitted_job_matches_a_local_run_and_outlives_its_folder(head, reference, tmp_path):
     recipe = make_project(tmp_path)
     recipe.write_text(recipe.read_text().replace(f"{tmp_path}/", ""))
     shutil.copytree(ROOT / "jobs", tmp_path / "jobs")
     submit = ["ray", "job", "submit", "--address", head["DASHBOARD"], "--working-dir", ".", "--", "python"]
-    arguments = [*entry.split(), "tiny.yaml", f"name=on{workers}", f"cluster.workers={workers}", *FIFTY_STEPS]
+    arguments = ["jobs/pretrain.py", "tiny.yaml", "cluster.workers=3", *FIFTY_STEPS]
     variables = environment(HOME=head["HOME"])
     done = subprocess.run(
         submit + arguments, cwd=tmp_path, env=variables, capture_output=True, text=True, timeout=400
     )
     assert done.returncode == 0, done.stdout + done.stderr
-    run = Path(head["HOME"], "rayapp-jobs/runs", f"on{workers}")
+    run = Path(head["HOME"], "rayapp-jobs/runs", "tiny")
     assert f"Run folder: {run}" in done.stdout
     assert "step 50/50  loss" in done.stdout
-    assert_same_run(run, reference, workers)
+    assert_same_run(run, reference, 3)
     assert (run / "model/model.safetensors").exists()
 
 

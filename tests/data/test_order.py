@@ -11,7 +11,7 @@ from rayapp.recipe import load_recipe
 
 
 def shards(*sizes):
-    return [Shard(str(number), size, 1, 0, [], [], 0) for number, size in enumerate(sizes)]
+    return [Shard(f"{number:032x}", size, 1, 0, [], [], 0) for number, size in enumerate(sizes)]
 
 
 def order_of(sizes, *overrides, validation=()):
@@ -87,4 +87,6 @@ def test_a_source_shorter_than_a_row():
 
 def test_rows_cross_shards_and_pass_over_empty_ones():
     slices = TokenStream(shards(4, 0, 3, 9)).slices(2, 10)
-    assert [(shard.id, start, end) for shard, start, end in slices] == [("0", 2, 4), ("2", 0, 3), ("3", 0, 3)]
+    assert list(slices) == [
+        (n, f"{n:032x}", start, end) for n, start, end in [(0, 2, 4), (2, 0, 3), (3, 0, 3)]
+    ]

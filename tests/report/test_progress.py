@@ -16,11 +16,23 @@ def fake_time(monkeypatch):
 
 def shown_on(stream):
     with Progress(stream) as progress:
-        progress.show(Started(0, 100, "a model"))
+        progress.show(Started(0, 100, "a model", 8))
         for step in range(1, 101):
             clock.now += 0.75
             progress.show(
-                StepDone(step, 2.5, 0.1, 1, 1234.0, "", 1.0, 0.0, {"[red]a": 3.0} if step == 50 else None)
+                StepDone(
+                    step,
+                    2.5,
+                    0.1,
+                    1,
+                    1234.0,
+                    "",
+                    1.0,
+                    0.0,
+                    3 << 30,
+                    0.4,
+                    {"[red]a": 3.0} if step == 50 else None,
+                )
             )
     return stream.getvalue()
 
@@ -28,11 +40,11 @@ def shown_on(stream):
 def test_a_log_gets_a_few_plain_lines():
     assert shown_on(io.StringIO()).splitlines() == [
         "Training a model",
-        "step 1/100  loss 2.500  1,234 tokens/s",
-        "step 41/100  loss 2.500  1,234 tokens/s  0:44 left",
+        "step 1/100  loss 2.500  1,234 tokens/s (40% of peak)  3.0 GiB",
+        "step 41/100  loss 2.500  1,234 tokens/s (40% of peak)  3.0 GiB  0:44 left",
         "step 50/100  validation loss: [red]a 3.000",
-        "step 90/100  loss 2.500  1,234 tokens/s  0:08 left",
-        "step 100/100  loss 2.500  1,234 tokens/s  0:00 left",
+        "step 90/100  loss 2.500  1,234 tokens/s (40% of peak)  3.0 GiB  0:08 left",
+        "step 100/100  loss 2.500  1,234 tokens/s (40% of peak)  3.0 GiB  0:00 left",
     ]
 
 
