@@ -94,5 +94,8 @@ def place(want: Want, free: Mapping[str, int]) -> Placement | None:
 
 
 def too_many(workers: int, kind: str, capacity: str) -> UserError:
-    remedy = "Lower cluster.workers: the batches stay the same" if workers > 1 else "See cluster.accelerator"
-    return UserError(f"cluster.workers: {workers} workers need a {kind} each, but {capacity}. {remedy}.")
+    if workers == 1:
+        return UserError(f"A worker needs a {kind}, but {capacity}. See cluster.accelerator.")
+    return UserError(
+        f"cluster.workers: {workers} workers need a {kind} each, but {capacity}. Lower it: the batches stay the same."
+    )

@@ -50,7 +50,7 @@ def test_what_a_cluster_scaled_to_zero_is_asked_for(settings, limits, expected):
     [
         ({"workers": 9}, GPU_NODES, None, "9 workers need a GPU each, but the cluster has 8"),
         ({"workers": [17, 99]}, GPU_NODES, Autoscaler({"GPU": 16}), "can grow to 16"),
-        ({"accelerator": "gpu"}, [{"CPU": 4}], None, "GPU each, but the cluster has 0"),
+        ({"accelerator": "gpu"}, [{"CPU": 4}], None, "needs a GPU, but the cluster has 0"),
     ],
 )
 def test_workers_that_can_never_be_placed(settings, nodes, autoscaler, message):
