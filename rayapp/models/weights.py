@@ -23,7 +23,8 @@ def first_weights(config: Any, settings: Model, seed: int | None, take_block: Ta
 
     Drawn on the CPU, so that a seed gives the same weights on any device and any number of workers.
     """
-    if settings.pretrained and seed is not None:
+    # Whether weights are really tied shows only in their files: transformers unties those that differ.
+    if settings.pretrained and (seed is not None or getattr(config, "tie_word_embeddings", False)):
         return load_pretrained(settings.pretrained, settings.trust_remote_code, take_block)
     torch.manual_seed(seed or 0)
     # Vectors and buffers are made as usual, since some get their values only in a constructor.
