@@ -44,9 +44,8 @@ def fit(
 
 def _inputs(assignment: Assignment) -> list[str]:
     model, branch_point = assignment.recipe.model.pretrained, assignment.branch_point
-    parent = (
-        branch_point and branch_point.uri.rpartition("/")[0]
-    )  # The checkpoint itself may be pruned later.
+    # Its folder, since the checkpoint itself may be pruned later.
+    parent = branch_point and branch_point.uri.rpartition("/")[0]
     return [uri for uri in (model, parent) if uri and storage.exists(uri)]
 
 

@@ -15,10 +15,11 @@ _FILE_SIZE = "5GB"
 
 def export(model: Any, weights: Iterator[tuple[list[str], Tensor]], tokenizer_uri: str, uri: str) -> None:
     """`weights` gives each whole weight in turn, with its names."""
+    sharded = type(model.get_input_embeddings().weight.data) is not Tensor
     with tempfile.TemporaryDirectory(prefix="rayapp-") as folder:
         state: dict[str, Tensor] = {}
         for number, (names, weight) in enumerate(weights):
-            if type(model.get_input_embeddings().weight.data) is not Tensor:
+            if sharded:
                 weight = _moved_to_disk(weight, Path(folder, "gathered", str(number)))
             state |= dict.fromkeys(names, weight)
         model.save_pretrained(folder, state_dict=state, max_shard_size=_FILE_SIZE)

@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file
 
 import rayapp
-from tests.helpers import GPT2, LLAMA, curve, make_project, metrics, python
+from tests.helpers import GPT2, LLAMA, assert_same_steps, curve, make_project, metrics, python
 
 FSDP = {"cluster.parallelism": "fsdp"}
 # Fewer experts than workers, so that one holds none.
@@ -88,9 +88,8 @@ def folder(tmp_path_factory):
 
 
 def assert_same_run(folder, name, reference):
+    assert_same_steps(folder / "runs" / name, folder / "runs" / reference)
     ours, theirs = metrics(folder / "runs" / name), metrics(folder / "runs" / reference)
-    assert [line["batch_hash"] for line in ours] == [line["batch_hash"] for line in theirs]
-    assert [line["loss"] for line in ours] == pytest.approx([line["loss"] for line in theirs], abs=1e-4)
     assert ours[-1]["validation_loss_by_source"] == pytest.approx(
         theirs[-1]["validation_loss_by_source"], abs=1e-4
     )
