@@ -9,7 +9,7 @@ from benchmarks.measure import Measured, run
 from rayapp.api.inputs import preview_corpus
 from rayapp.data.batches import BatchReader
 from rayapp.recipe import load_recipe
-from rayapp.report.progress import Progress
+from rayapp.reporting.progress import Progress
 from rayapp.runs.start import Start
 
 

@@ -10,9 +10,11 @@ if TYPE_CHECKING:
     from rayapp.api.peek import peek
     from rayapp.api.plan import plan
     from rayapp.api.prepare import prepare
+    from rayapp.api.report import report
+    from rayapp.api.sweep import sweep
     from rayapp.api.train import train
 
-__all__ = ["Stopped", "UserError", "generate", "peek", "plan", "prepare", "train"]
+__all__ = ["Stopped", "UserError", "generate", "peek", "plan", "prepare", "report", "sweep", "train"]
 
 
 def __getattr__(name: str) -> Any:

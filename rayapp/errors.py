@@ -18,6 +18,13 @@ class Stopped(Exception):
         return f"Stopped after step {self.step}, which is saved. Run the same command again to resume."
 
 
+class SweepStopped(Stopped):
+    """`step` counts the steps of all trials."""
+
+    def __str__(self) -> str:
+        return "Stopped, with every trial saved. Run the same command again to resume."
+
+
 class OutOfMemory(UserError):
     """A worker's memory was too small for passes of `rows` rows: 0 for the model alone, None if unknown."""
 
@@ -33,7 +40,15 @@ class OutOfMemory(UserError):
         return f"A worker ran out of memory. {remedy}, or shard the model with cluster.parallelism=fsdp."
 
 
-class TooFewWorkers(UserError):
+class Diverged(UserError):
+    """A loss or its gradient is no longer a number."""
+
+
+class ModelTooLarge(UserError):
+    """For a worker's memory, by estimate."""
+
+
+class TooFewWorkers(ModelTooLarge):
     """More of them could hold the model between them."""
 
 

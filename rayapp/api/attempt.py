@@ -57,12 +57,20 @@ def _train_in(
 
     with (
         _memory_faults_explained(learner.micro_rows),
-        Recorder(worker, assignment.claim, started) if group.rank == 0 else Silent(worker) as reporter,
+        Recorder(worker, run, assignment.claim, started) if group.rank == 0 else Silent(worker) as reporter,
     ):
         saver = Saver(learner.state, group, run.checkpoints(recipe.train.keep_checkpoints), reporter)
         try:
             position, losses = loop.train(
-                learner, batches, validation, reporter, saver, recipe.train, position, steps
+                learner,
+                batches,
+                validation,
+                reporter,
+                saver,
+                recipe.train,
+                position,
+                steps,
+                assignment.also_validate,
             )
         except Exception as error:
             if group.size == 1 or isinstance(error, UserError):  # Otherwise a worker's part may never come.

@@ -8,16 +8,36 @@ from dataclasses import replace
 from typing import Any
 
 from rayapp import storage
+from rayapp.api.inputs import with_located_model
 from rayapp.api.worker import Assignment, work
-from rayapp.cluster import Cluster
+from rayapp.cluster import Fitter
+from rayapp.data.batches import BatchReader
+from rayapp.data.corpus import Corpus
 from rayapp.errors import OutOfMemory, UserError
-from rayapp.runs.checkpoints import DamagedCheckpoint
+from rayapp.recipe import Recipe
+from rayapp.runs.checkpoints import Checkpoint, DamagedCheckpoint
 from rayapp.runs.folder import RunResult
+from rayapp.runs.lease import Claim
+from rayapp.runs.metrics import inherit_metrics
+from rayapp.runs.start import Start
 from rayapp.training.events import Started
 
 
+def assign(recipe: Recipe, corpus: Corpus, start: Start, claim: Claim) -> Assignment:
+    """Binds the run's folder to the recipe and the shards."""
+    run = start.run
+    reader = BatchReader(recipe, corpus, run.tokens_folder)
+    branching = start.owner not in (None, run)
+    if start.owner and branching:
+        if reader.order.steps <= start.taken:
+            raise UserError(f"train.steps counts from step 1, so a branch needs more than {start.taken:,}.")
+        inherit_metrics(start.owner, run, start.taken)
+    run.freeze(recipe, corpus)
+    return Assignment(with_located_model(recipe), reader, run, claim, start.checkpoint if branching else None)
+
+
 def fit(
-    cluster: Cluster, assignment: Assignment, on_event: Callable[[Any], None], stop: threading.Event
+    assignment: Assignment, cluster: Fitter, on_event: Callable[[Any], None], stop: threading.Event
 ) -> RunResult | None:
     """None if it was stopped."""
     rows = 0
@@ -30,7 +50,12 @@ def fit(
 
     while True:
         try:
-            return cluster.fit(functools.partial(work, assignment), watch, stop, _inputs(assignment))
+            return cluster.fit(
+                functools.partial(work, assignment),
+                watch,
+                stop,
+                inputs_of(assignment.recipe, assignment.branch_point),
+            )
         except OutOfMemory as error:
             rows = rows if error.rows is None else error.rows
             if rows < 2 or assignment.recipe.train.micro_batch_size != "auto":
@@ -42,11 +67,10 @@ def fit(
         gc.collect()  # With `--local`, the failed attempt's tensors are in this process.
 
 
-def _inputs(assignment: Assignment) -> list[str]:
-    model, branch_point = assignment.recipe.model.pretrained, assignment.branch_point
+def inputs_of(recipe: Recipe, branch_point: Checkpoint | None) -> list[str]:
     # Its folder, since the checkpoint itself may be pruned later.
     parent = branch_point and branch_point.uri.rpartition("/")[0]
-    return [uri for uri in (model, parent) if uri and storage.exists(uri)]
+    return [uri for uri in (recipe.model.pretrained, parent) if uri and storage.exists(uri)]
 
 
 def _fall_back(assignment: Assignment, error: DamagedCheckpoint, note: Callable[[str], None]) -> None:

@@ -15,9 +15,9 @@ from rayapp.data.shards import body_bytes, damaged, shard_name, token_dtype
 from rayapp.data.tokenizer import StoredTokenizer, store_trained
 from rayapp.data.tokenizing import write_shard
 from rayapp.errors import UserError, brief
-from rayapp.models.preflight import preflight
+from rayapp.models.preflight import preflight, preflight_all
 from rayapp.recipe import Recipe, TrainedTokenizer
-from rayapp.report.progress import Progress
+from rayapp.reporting.progress import Progress
 from rayapp.runs.changes import model_change
 from rayapp.runs.folder import Frozen, RunFolder, locate_model
 from rayapp.runs.start import Start
@@ -32,6 +32,16 @@ def with_located_model(recipe: Recipe) -> Recipe:
         return recipe
     model = recipe.model.model_copy(update={"pretrained": locate_model(recipe.model.pretrained)})
     return recipe.model_copy(update={"model": model})
+
+
+def _with_located_tokenizer(recipe: Recipe) -> Recipe:
+    name = locate_model(recipe.tokenizer) if isinstance(recipe.tokenizer, str) else recipe.tokenizer
+    return with_located_model(recipe).model_copy(update={"tokenizer": name})
+
+
+def model_refusals(recipes: list[Recipe], tokens_folder: str) -> list[str | None]:
+    answers = preflight_all(list(map(_with_located_tokenizer, recipes)), tokens_folder)
+    return [answer if isinstance(answer, str) else None for answer in answers]
 
 
 class Inputs:
@@ -55,16 +65,13 @@ class Inputs:
 
         tokenizer = _inherited_tokenizer(frozen, start) if frozen else None
         if tokenizer is None:
-            name = locate_model(recipe.tokenizer) if isinstance(recipe.tokenizer, str) else recipe.tokenizer
-            tokenizer = preflight(
-                with_located_model(recipe).model_copy(update={"tokenizer": name}), run.tokens_folder
-            )
+            tokenizer = preflight(_with_located_tokenizer(recipe), run.tokens_folder)
         pieces = cut_sources(recipe.data, files, run.tokens_folder)
         if tokenizer is None:
             assert isinstance(recipe.tokenizer, TrainedTokenizer)
             if self._present:  # Their text, which it was trained on, is not being read.
                 raise _lost("tokenizer", run)
-            samples = [listed for (_, part), listed in pieces.items() if part == "train"]
+            samples = [listed for (_, part), listed in pieces.items() if part == "train" and listed]
             tokenizer = store_trained(samples, recipe.tokenizer.train.vocab_size, run.tokens_folder)
         if frozen and tokenizer.fingerprint != frozen.corpus.tokenizer.fingerprint:
             raise _lost("tokenizer", run)
@@ -100,6 +107,10 @@ def preview_corpus(recipe: Recipe, start: Start, progress: Progress, local: bool
     local = local or inputs.pending_bytes <= _PREVIEW_IN_PROCESS_BYTES
     with connect(recipe, start.run.path("logs"), local, progress.note) as cluster:
         return inputs.corpus(cluster)
+
+
+def where(run: RunFolder) -> str:
+    return run.uri + " (outside the job's temporary folder)" * storage.in_ray_job()
 
 
 @contextmanager

@@ -9,7 +9,7 @@ from rayapp.data.encoders import reference
 from rayapp.data.origins import Origins
 from rayapp.errors import UserError
 from rayapp.recipe import Overrides, RecipeLike, load_recipe
-from rayapp.report.progress import Progress
+from rayapp.reporting.progress import Progress
 from rayapp.runs.start import Start
 
 

@@ -8,7 +8,7 @@ from rayapp.cluster.devices import least_used_first, visible_gpus
 from rayapp.data.order import Order
 from rayapp.imports import quick_imports
 from rayapp.recipe import Overrides, RecipeLike, load_recipe
-from rayapp.report.progress import Progress
+from rayapp.reporting.progress import Progress
 from rayapp.runs.start import Start
 
 # For a recipe that asks for GPUs, planned on a machine without one.
@@ -50,12 +50,12 @@ def plan(recipe: RecipeLike, overrides: Overrides = (), *, local: bool = False) 
     with storage_faults_explained(), Progress(sys.stdout) as progress:
         corpus = preview_corpus(checked, Start.of(checked), progress, local)
     order, length = Order(checked, corpus), checked.data.sequence_length
-    rows = order.rows_by_source()
+    rows, repeats = order.rows_by_source(), order.repeats()
     sources = {
         name: SourcePlan(
             tokens=source.train_rows * length,
             share=rows[name] / order.total_rows,
-            repeats=rows[name] / source.train_rows,
+            repeats=repeats[name],
             validation_tokens=source.validation_rows * length,
         )
         for name, source in order.sources.items()

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from rayapp.api.inputs import Inputs, storage_faults_explained
 from rayapp.cluster import connect
 from rayapp.recipe import Overrides, RecipeLike, load_recipe
-from rayapp.report.progress import Progress
+from rayapp.reporting.progress import Progress
 from rayapp.runs.start import Start
 
 

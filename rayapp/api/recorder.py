@@ -1,13 +1,15 @@
 """What a worker writes down and passes on while it trains."""
 
+import time
 from contextlib import suppress
 from dataclasses import asdict
 from typing import Self
 
 from rayapp.cluster import Worker
-from rayapp.report.tensorboard import TensorBoard
+from rayapp.reporting.tensorboard import TensorBoard
+from rayapp.runs.folder import RunFolder
 from rayapp.runs.lease import Claim
-from rayapp.runs.metrics import MetricsLog
+from rayapp.runs.metrics import MetricsLog, record_start
 from rayapp.training.events import Saved, Started, StepDone
 
 
@@ -33,12 +35,13 @@ class Silent:
 
 
 class Recorder(Silent):
-    def __init__(self, worker: Worker, claim: Claim, started: Started) -> None:
+    def __init__(self, worker: Worker, run: RunFolder, claim: Claim, started: Started) -> None:
         super().__init__(worker)
-        self._post, self._claim, run = worker.post, claim, claim.run
+        self._post, self._claim = worker.post, claim
         claim.require_held()
         run.checkpoints().remove_unfinished()
         self._metrics = MetricsLog(run, started.taken)
+        record_start(run, started.taken, worker.workers)
         self._board = TensorBoard(run.path("tensorboard"), started.taken)
         self._post(started)
 
@@ -51,7 +54,7 @@ class Recorder(Silent):
             self._board.close()
 
     def step_done(self, done: StepDone) -> None:
-        record = asdict(done) | {"validation_loss": done.validation_loss}
+        record = asdict(done) | {"validation_loss": done.validation_loss, "time": round(time.time(), 3)}
         self._metrics.add({key: value for key, value in record.items() if value not in (None, {})})
         self._board.add(done)
         self._post(done)

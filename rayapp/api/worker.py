@@ -23,6 +23,8 @@ class Assignment:
     claim: Claim
     branch_point: Checkpoint | None
     """Another run's checkpoint, to begin from while this one has none."""
+    also_validate: tuple[int, ...] = ()
+    """Steps, besides those that the recipe names."""
     most_rows: int | None = None
     """In a pass, since more have run out of memory."""
 

@@ -5,7 +5,7 @@ import sys
 
 from rayapp.cli.commands import app
 from rayapp.errors import Stopped, UserError
-from rayapp.report.text import printable
+from rayapp.reporting.text import printable
 
 
 def main() -> None:

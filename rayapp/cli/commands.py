@@ -1,13 +1,14 @@
 """Parse arguments, call the verb, print."""
 
 import json
+import shlex
 from dataclasses import asdict
 from typing import Annotated
 
 import typer
 
 import rayapp
-from rayapp.report.text import printable, table
+from rayapp.reporting.text import printable, table
 
 app = typer.Typer(
     help="From text files to a trained language model, on Ray.",
@@ -37,6 +38,26 @@ def train(recipe: Recipe, overrides: Overrides = None, local: Local = False) -> 
     )
     if losses := result.validation_loss_by_source:
         _say(table(["source", "held-out loss"], [[name, f"{loss:.3f}"] for name, loss in losses.items()]))
+
+
+@app.command()
+def sweep(recipe: Recipe, overrides: Overrides = None, local: Local = False) -> None:
+    """Search for the best values of some keys, or resume the search."""
+    result = rayapp.sweep(recipe, overrides or (), local=local)
+    _say(f"The report is in {result.folder}/report.html. To train the best recipe:")
+    _say(f"  rayapp train {shlex.quote(result.best_recipe)}")
+
+
+@app.command()
+def report(
+    runs: Annotated[list[str], typer.Argument(metavar="RUN...", help="Folders of runs or sweeps.")],
+    output: Annotated[
+        str | None,
+        typer.Option("--output", "-o", help="Default: report.html, in the folder if there is only one."),
+    ] = None,
+) -> None:
+    """Write one self-contained page about runs or sweeps."""
+    _say(f"Wrote {rayapp.report(*runs, output=output)}")
 
 
 @app.command()

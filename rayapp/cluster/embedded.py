@@ -19,11 +19,13 @@ _WORKERS_PER_CORE = 2
 
 
 @contextmanager
-def embedded_ray(settings: Settings | None) -> Iterator[None]:
-    """With room for the workers of `settings`, or with None for tokenizing only."""
-    gpus = choose_gpus(settings, visible_gpus()) if settings else []
-    cores, workers = get_num_cpus(), settings.fewest_workers if settings else 1
-    if settings and (gpus or settings.accelerator == "gpu") and workers > len(gpus):
+def embedded_ray(settings: Settings, runs: int) -> Iterator[None]:
+    """With room for the workers of up to `runs` runs, or with 0 for tokenizing only."""
+    cores, workers = get_num_cpus(), settings.fewest_workers if runs else 1
+    if runs > 1 and settings.workers != "auto":
+        settings = settings.model_copy(update={"workers": (workers, workers * runs)})
+    gpus = choose_gpus(settings, visible_gpus()) if runs else []
+    if runs and (gpus or settings.accelerator == "gpu") and workers > len(gpus):
         raise too_many(workers, "GPU", f"this machine has {len(gpus)}")
     if not gpus and workers > _WORKERS_PER_CORE * cores:
         raise too_many(

@@ -35,17 +35,7 @@ class Worker(Protocol):
         """An item for each step, in order. Reading ahead begins at once."""
 
 
-class Cluster(Protocol):
-    """`inputs` are files and folders that every node must see, besides the storage."""
-
-    def map(
-        self, function: Callable[[Item], Result], items: Sequence[Item], inputs: Sequence[str] = ()
-    ) -> Iterator[Result]:
-        """Results in the order in which they finish."""
-
-    def check_capacity(self) -> None:
-        """Refuse now if the recipe's workers could never be placed. Before `map`, if there is to be a `fit`."""
-
+class Fitter(Protocol):
     def fit(
         self,
         function: Callable[[Worker], Result | None],
@@ -57,6 +47,48 @@ class Cluster(Protocol):
 
         It is run anew after a fault, and when it returns None because its workers were asked to stop.
         """
+
+
+Job = Callable[[Fitter, Callable[[Any], None], threading.Event], Any]
+"""A trial's work, given its share of the cluster, where to send events, and a request to stop."""
+
+
+class Search(Protocol):
+    """The source of trials, which are known by name. It is called from one thread."""
+
+    @property
+    def has_more(self) -> bool:
+        """As things stand: a trial's end may call for another."""
+
+    @property
+    def halted(self) -> bool:
+        """Trials that have not begun are not to be waited for."""
+
+    def next(self) -> str | None: ...
+
+    def begin(self, name: str) -> Job:
+        """Once it has its share of the cluster."""
+
+    def hear(self, name: str, event: Any) -> None: ...
+
+    def must_stop(self, name: str) -> bool: ...
+
+    def end(self, name: str, result: Any, failure: "Failure | None") -> None: ...
+
+
+class Cluster(Fitter, Protocol):
+    """`inputs` are files and folders that every node must see, besides the storage."""
+
+    def map(
+        self, function: Callable[[Item], Result], items: Sequence[Item], inputs: Sequence[str] = ()
+    ) -> Iterator[Result]:
+        """Results in the order in which they finish."""
+
+    def check_capacity(self) -> None:
+        """Refuse now if the recipe's workers could never be placed."""
+
+    def search(self, search: Search, most_at_once: int, inputs: Sequence[str] = ()) -> None:
+        """Run trials, as many at once as fit, until there are no more."""
 
 
 class Survey(NamedTuple):

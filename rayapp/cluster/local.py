@@ -1,13 +1,14 @@
 """The cluster's verbs in this process, with one worker and no Ray."""
 
+import gc
 import socket
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from typing import Any
 
-from rayapp.cluster.devices import least_used_first, number_as_nvml_does, visible_gpus
-from rayapp.cluster.interface import Item, Result, Worker
+from rayapp.cluster.devices import Gpu, least_used_first, number_as_nvml_does, visible_gpus
+from rayapp.cluster.interface import Failure, Item, Result, Search, Worker
 from rayapp.cluster.prefetch import Prefetcher, chunks
 from rayapp.errors import UserError
 from rayapp.recipe.schema import Cluster as Settings
@@ -16,6 +17,7 @@ from rayapp.recipe.schema import Cluster as Settings
 class LocalCluster:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
+        self._chosen: list[Gpu] = []
 
     def map(
         self, function: Callable[[Item], Result], items: Sequence[Item], inputs: Sequence[str] = ()
@@ -33,27 +35,64 @@ class LocalCluster:
         inputs: Sequence[str] = (),
     ) -> Result | None:
         with ExitStack() as cleanup:
-            return function(_LocalWorker(self._device(on_event), on_event, stop, cleanup))
+            return function(OnlyWorker(self._device(on_event), None, on_event, stop, cleanup))
+
+    def search(self, search: Search, most_at_once: int, inputs: Sequence[str] = ()) -> None:
+        while name := search.next():
+            self._run_trial(search, name)
+            gc.collect()  # Its model.
+
+    def _run_trial(self, search: Search, name: str) -> None:
+        stop, job, turn = threading.Event(), search.begin(name), threading.Lock()
+        faults_of_search: list[Exception] = []
+
+        def on_event(event: Any) -> None:
+            with turn:  # Checkpoints are announced from another thread.
+                try:
+                    search.hear(name, event)
+                except Exception as error:
+                    faults_of_search.append(error)
+                    raise
+                if search.must_stop(name):
+                    stop.set()
+
+        result, failure = None, None
+        try:
+            result = job(self, on_event, stop)
+        except Exception as error:
+            if faults_of_search:
+                raise
+            failure = Failure(error, passing=False)
+        search.end(name, result, failure)
 
     def _device(self, on_event: Callable[[Any], None]) -> str:
         visible = visible_gpus()
-        if gpus := least_used_first(self._settings, visible):
+        # Chosen once: afterwards this process's own use would make it look busy.
+        if gpus := self._chosen or least_used_first(self._settings, visible):
+            self._chosen = gpus
             number_as_nvml_does()
             on_event(f"{socket.gethostname()}: rank 0 on GPU {gpus[0].name}")
-            return f"cuda:{visible.index(gpus[0])}"
+            return f"cuda:{[gpu.name for gpu in visible].index(gpus[0].name)}"
         if self._settings.accelerator == "gpu":
             raise UserError("cluster.accelerator is gpu, but this process sees no NVIDIA GPU.")
         return "cpu"
 
 
-class _LocalWorker:
+class OnlyWorker:
+    """This process, with no group around it."""
+
     rank, workers, workers_on_node, host = 0, 1, 1, "127.0.0.1"
-    threads: int | None = None
 
     def __init__(
-        self, device: str, on_event: Callable[[Any], None], stop: threading.Event, cleanup: ExitStack
+        self,
+        device: str,
+        threads: int | None,
+        on_event: Callable[[Any], None],
+        stop: threading.Event,
+        cleanup: ExitStack,
     ) -> None:
-        self.device, self._on_event, self._stop, self._cleanup = device, on_event, stop, cleanup
+        self.device, self.threads = device, threads
+        self._on_event, self._stop, self._cleanup = on_event, stop, cleanup
 
     def from_first(self, value: Item) -> Item:
         return value

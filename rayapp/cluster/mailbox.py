@@ -2,6 +2,10 @@
 
 from typing import Any, NamedTuple
 
+import ray
+
+from rayapp.cluster.nodes import on_node, this_node
+
 
 class Arrived(NamedTuple):
     """Each worker's first message."""
@@ -35,3 +39,7 @@ class Mailbox:
         self._stop = stop
         events, self._events = self._events, []
         return events
+
+
+def start_mailbox() -> Any:
+    return ray.remote(Mailbox).options(num_cpus=0, label_selector=on_node(this_node())).remote()

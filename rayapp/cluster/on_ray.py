@@ -11,8 +11,8 @@ from contextlib import ExitStack, redirect_stderr, redirect_stdout, suppress
 from typing import TYPE_CHECKING, Any
 
 from rayapp import storage
-from rayapp.cluster.interface import Item, Result, Worker
-from rayapp.cluster.placement import Want, want_of
+from rayapp.cluster.interface import Item, Result, Search, Worker
+from rayapp.cluster.placement import Want, slots_of, want_of
 from rayapp.cluster.reach import Reach
 from rayapp.cluster.supervisor import Supervisor, wait_for_room
 from rayapp.errors import UserError, brief
@@ -34,10 +34,10 @@ _DEFAULTS = {
 
 
 class RayCluster(ExitStack):
-    def __init__(self, recipe: Recipe, log_folder: str, note: Callable[[str], None]) -> None:
+    def __init__(self, recipe: Recipe, log_folder: str, note: Callable[[str], None], runs: int) -> None:
         super().__init__()
-        self._recipe, self._log_folder, self._note = recipe, log_folder, note
-        self._embedded = self._for_training = False
+        self._recipe, self._log_folder, self._note, self._runs = recipe, log_folder, note, runs
+        self._embedded = False
 
     def map(
         self, function: Callable[[Item], Result], items: Sequence[Item], inputs: Sequence[str] = ()
@@ -53,7 +53,6 @@ class RayCluster(ExitStack):
         return map_items(function, items, reach)
 
     def check_capacity(self) -> None:
-        self._for_training = True
         self._require((), self._want.kind)
 
     def fit(
@@ -63,18 +62,27 @@ class RayCluster(ExitStack):
         stop: threading.Event,
         inputs: Sequence[str] = (),
     ) -> Result | None:
-        self._for_training = True
         self._require(inputs, self._want.kind)
         mailbox = self._mailbox  # It starts during the imports.
         with quick_imports():
             from rayapp.cluster.trainer import RayAttempt
-        scratch = self.enter_context(
-            tempfile.TemporaryDirectory(prefix="rayapp-", ignore_cleanup_errors=True)
-        )
-        launch = functools.partial(RayAttempt, function, mailbox, scratch)
+        launch = functools.partial(RayAttempt, function, mailbox, self._scratch)
         return Supervisor(
             self._want, self._nodes, launch, on_event, stop, self._recipe.cluster.max_failures
         ).run()
+
+    def search(self, search: Search, most_at_once: int, inputs: Sequence[str] = ()) -> None:
+        kind, nodes = self._want.kind, self._nodes
+        reach = self._require(inputs, kind)
+        slots = slots_of(self._want, most_at_once, list(nodes.resources().values()), nodes.autoscaler)
+        self._note(f"Up to {slots}.")
+        with quick_imports():
+            from rayapp.cluster.tuner import run_trials
+        run_trials(search, slots, reach, self._scratch, self._note)
+
+    @functools.cached_property
+    def _scratch(self) -> str:
+        return self.enter_context(tempfile.TemporaryDirectory(prefix="rayapp-", ignore_cleanup_errors=True))
 
     @functools.cached_property
     def _want(self) -> Want:
@@ -90,12 +98,9 @@ class RayCluster(ExitStack):
 
     @functools.cached_property
     def _mailbox(self) -> Any:
-        import ray
+        from rayapp.cluster.mailbox import start_mailbox
 
-        from rayapp.cluster.mailbox import Mailbox
-        from rayapp.cluster.nodes import on_node, this_node
-
-        return ray.remote(Mailbox).options(num_cpus=0, label_selector=on_node(this_node())).remote()
+        return start_mailbox()
 
     def _require(self, inputs: Sequence[str], kind: str) -> Reach | None:
         if self._embedded:
@@ -127,7 +132,7 @@ class RayCluster(ExitStack):
             pass
         elif address == "local":  # Without an address Ray would join any cluster on this machine.
             self._embedded = True
-            self.enter_context(embedded_ray(self._recipe.cluster if self._for_training else None))
+            self.enter_context(embedded_ray(self._recipe.cluster, self._runs))
         else:
             self.callback(ray.shutdown)
             try:

@@ -1,6 +1,5 @@
 """Ray Data pipelines: a map over the cluster, and an ordered stream on a worker's own node."""
 
-import functools
 import os
 import pickle
 from collections.abc import Callable, Iterator, Sequence
@@ -15,7 +14,7 @@ from rayapp.cluster.credentials import WithCredentials
 from rayapp.cluster.interface import Item, Result
 from rayapp.cluster.nodes import on_node, this_node
 from rayapp.cluster.prefetch import chunks
-from rayapp.cluster.reach import Reach
+from rayapp.cluster.reach import Reach, check_once
 from rayapp.errors import UserError
 
 # Building a pipeline takes time for each item, so a long run is streamed in windows.
@@ -30,15 +29,10 @@ def map_items(
     def on_one_core(item: Item) -> Result:
         os.environ.setdefault("RAYON_NUM_THREADS", "1")
         if reach:  # A node that has just joined must not write shards to a folder that only it sees.
-            _check_once(reach)
+            check_once(reach)
         return function(item)
 
     return _run(on_one_core, items, ordered=False, num_cpus=1)
-
-
-@functools.cache
-def _check_once(reach: Reach) -> None:
-    reach.check()
 
 
 def stream_windows(read: Callable[[range], Result], steps: range, steps_per_read: int) -> Iterator[Result]:

@@ -42,6 +42,22 @@ class Placement:
         return Counter(self.nodes * self.each)
 
 
+@dataclass(frozen=True)
+class Slots:
+    """Equal shares of a cluster, for a sweep's trials."""
+
+    count: int
+    workers: int
+    kind: str
+    each: int
+
+    def __str__(self) -> str:
+        trials = f"{self.count} trial{'s' * (self.count > 1)}"
+        device = "a GPU" if self.kind == "GPU" else f"{self.each} core{'s' * (self.each > 1)}"
+        workers = "one worker" if self.workers == 1 else f"{self.workers} workers"
+        return f"{trials} at a time, on {workers} with {device}{' each' * (self.workers > 1)}"
+
+
 def limits_of(config: Mapping[str, Any]) -> Resources | None:
     """The most CPUs and the most GPUs that a cluster file allows, if it states what its nodes have."""
     types, most_nodes = dict(config.get("available_node_types", {})), config.get("max_workers", 2)
@@ -91,6 +107,19 @@ def place(want: Want, free: Mapping[str, int]) -> Placement | None:
     roomiest_first = sorted(free, key=lambda node: (-free[node], node))
     slots = [node for node in roomiest_first for _ in range(free[node] // each)]
     return Placement(tuple(slots[:workers]), want.kind, each)
+
+
+def slots_of(want: Want, trials: int, nodes: Sequence[Resources], autoscaler: Autoscaler | None) -> Slots:
+    """More trials at once beat more workers for each, which must exchange gradients."""
+    present = {str(number): int(node.get(want.kind, 0)) for number, node in enumerate(nodes)}
+    capacity = sum(present.values())
+    if autoscaler:
+        limit = autoscaler.limits.get(want.kind, 0) if autoscaler.limits else capacity + _GPUS_TO_TRY_FOR
+        capacity = max(capacity, int(limit))
+    count = max(1, min(trials, capacity // want.fewest))
+    workers = count * want.fewest
+    fitting = place(Want(want.kind, workers, workers, workers), present)
+    return Slots(count, want.fewest, want.kind, fitting.each if fitting else 1)
 
 
 def too_many(workers: int, kind: str, capacity: str) -> UserError:

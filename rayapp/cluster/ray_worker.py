@@ -37,12 +37,13 @@ _terminated = threading.Event()
 
 
 def run_worker(
-    function: Callable[[Worker], Result], placement: Placement, mailbox: Any, attempt: str
+    function: Callable[[Worker], Result], placement: Placement, mailbox: Any, attempt: str, ray_data: bool
 ) -> Result:
+    """Without `ray_data`, batches are read by a thread."""
     number_as_nvml_does()
     storage.wait_out_faults()
     with ExitStack() as cleanup:
-        worker = _RayWorker(placement, mailbox, attempt, cleanup)
+        worker = _RayWorker(placement, mailbox, attempt, ray_data, cleanup)
         try:
             return function(worker)
         except Exception as error:
@@ -68,6 +69,18 @@ def failure_of(error: Exception, node: str) -> Failure:
     return Failure(RuntimeError(text), passing, blamed)
 
 
+def threads_for(kind: str, each: int, workers_on_node: int) -> int:
+    real_cores = max(1, (os.cpu_count() or 1) // workers_on_node)
+    return min(real_cores, each if kind == "CPU" else 4)
+
+
+def own_device() -> str:
+    """The GPU that Ray gave this process, as torch names it."""
+    if own := ray.get_gpu_ids():
+        return f"cuda:{os.environ['CUDA_VISIBLE_DEVICES'].split(',').index(str(own[0]))}"
+    return "cpu"
+
+
 def _in_main_thread(_: object) -> Any:
     """Only it may handle signals, and Ray Train runs our function in another."""
     signal.signal(signal.SIGTERM, lambda *_: _terminated.set())
@@ -75,20 +88,19 @@ def _in_main_thread(_: object) -> Any:
 
 
 class _RayWorker:
-    def __init__(self, placement: Placement, mailbox: Any, attempt: str, cleanup: ExitStack) -> None:
+    def __init__(
+        self, placement: Placement, mailbox: Any, attempt: str, ray_data: bool, cleanup: ExitStack
+    ) -> None:
         context = ray.train.get_context()
         self.rank: int = context.get_world_rank()
         self.workers: int = context.get_world_size()
         self.workers_on_node: int = context.get_local_world_size()
         self.host: str = ray.util.get_node_ip_address()
-        real_cores = max(1, (os.cpu_count() or 1) // self.workers_on_node)
-        threads = min(real_cores, placement.each if placement.kind == "CPU" else 4)
+        threads = threads_for(placement.kind, placement.each, self.workers_on_node)
         self.threads: int | None = threads
-        if own := [str(gpu) for gpu in ray.get_gpu_ids()]:
-            self.device = f"cuda:{os.environ['CUDA_VISIBLE_DEVICES'].split(',').index(own[0])}"
-        else:
-            self.device = "cpu"
+        self.device, own = own_device(), ray.get_gpu_ids()
         self._mailbox, self._attempt, self._cleanup = mailbox, attempt, cleanup
+        self._ray_data = ray_data and self.workers <= _MAX_RAY_DATA_WORKERS
 
         group = ray.get(ray.get_runtime_context().current_actor.__ray_call__.remote(_in_main_thread))
         device = f"GPU {own[0]}" if own else f"{threads} core{'s' * (threads > 1)}"
@@ -120,7 +132,7 @@ class _RayWorker:
         self, read: Callable[[range], list[Item]], steps: range, steps_per_read: int
     ) -> Iterator[Item]:
         def produce() -> Iterator[list[Item]]:
-            if self.workers > _MAX_RAY_DATA_WORKERS:
+            if not self._ray_data:
                 return map(read, chunks(steps, steps_per_read))
             return stream_windows(read, steps, steps_per_read)
 

@@ -1,5 +1,6 @@
 """Whether a node sees the storage and the input that the driver sees."""
 
+import functools
 import socket
 import uuid
 from dataclasses import dataclass
@@ -35,3 +36,8 @@ class Reach:
                 f"{node} does not see {missing}: it is not shared. Put it in a bucket, in the job's working "
                 "folder, or in a folder that every node mounts under the same path."
             )
+
+
+@functools.cache
+def check_once(reach: Reach) -> None:
+    reach.check()

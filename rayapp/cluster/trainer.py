@@ -41,10 +41,12 @@ class _AlreadyPlaced(FixedScalingPolicy):
     def _maybe_send_resource_request(self) -> None: ...
 
 
-class _Trainer(DataParallelTrainer):
+class GroupTrainer(DataParallelTrainer):
     def _initialize_and_run_controller(self, **options: Any) -> Any:
-        policy = _AlreadyPlaced(self.scaling_config)
-        return super()._initialize_and_run_controller(**options | {"scaling_policy": policy})
+        return self.run_controller(**options | {"scaling_policy": _AlreadyPlaced(self.scaling_config)})
+
+    def run_controller(self, **options: Any) -> Any:
+        return super()._initialize_and_run_controller(**options)
 
     def _create_default_callbacks(self) -> list[Any]:
         """Without the process that frees a dead controller's workers: `close` does, and Ray when the job ends."""
@@ -53,6 +55,9 @@ class _Trainer(DataParallelTrainer):
 
 
 class RayAttempt(Generic[Result]):
+    trainer_class = GroupTrainer
+    ray_data = True
+
     def __init__(
         self,
         function: Callable[[Worker], Result | None],
@@ -65,10 +70,10 @@ class RayAttempt(Generic[Result]):
         self.failure: Failure | None = None
         self._mailbox, self._placement = mailbox, placement
         self._arrived: list[Arrived] = []
-        attempt, prepared = uuid.uuid4().hex, WithCredentials(function)
+        attempt, prepared, ray_data = uuid.uuid4().hex, WithCredentials(function), self.ray_data
         mailbox.serve.remote(attempt)
-        trainer = _Trainer(
-            lambda: run_worker(prepared, placement, mailbox, attempt),
+        trainer = self.trainer_class(
+            lambda: run_worker(prepared, placement, mailbox, attempt, ray_data),
             backend_config=_NoTorchConfig(),
             scaling_config=ray.train.ScalingConfig(
                 num_workers=len(placement.nodes),
@@ -100,7 +105,7 @@ class RayAttempt(Generic[Result]):
             else:
                 events.append(event)
         if finished and (error := self._fitting.exception()):
-            self.failure = self.failure or _unreported(error, self._placement.kind)
+            self.failure = self.failure or unreported(error, self._placement.kind)
         elif finished:
             self.result = self._fitting.result().return_value
         self.ended = finished or self.failure is not None
@@ -113,7 +118,7 @@ class RayAttempt(Generic[Result]):
             ray.util.remove_placement_group(self._arrived[0].placement_group)
 
 
-def _unreported(error: BaseException, kind: str) -> Failure:
+def unreported(error: BaseException, kind: str) -> Failure:
     """A worker was killed, or never started."""
     first = next(iter(getattr(error, "worker_failures", {}).values()), error)
     if "low on memory" in str(first):  # Killed by Ray's memory monitor.

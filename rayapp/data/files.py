@@ -66,11 +66,12 @@ def find_sources(data: Data, names: list[str], storage_root: str) -> dict[str, S
     sources = {}
     for name in names:
         train = [file for same, file in find(name, "path").items() if same not in held_out]
-        if not train:
+        if data.sources[name].path and not train:
             raise UserError(f"data.sources.{name}: every file in 'path' is also a validation file.")
-        if not any(file.size for file in train):
-            raise UserError(f"data.sources.{name} is empty: {train[0].name} holds nothing.")
         sources[name] = SourceFiles(train, list(validation[name].values()))
+        read = train or sources[name].validation
+        if not any(file.size for file in read):
+            raise UserError(f"data.sources.{name} is empty: {read[0].name} holds nothing.")
     return sources
 
 

@@ -30,7 +30,7 @@ class SourceRows:
         self._stream = TokenStream(shards.train)
         self._own_validation = TokenStream(shards.validation) if shards.validation else None
         self._rows = self._stream.tokens // self._length
-        if not self._rows:
+        if shards.train and not self._rows:
             raise UserError(
                 f"data.sources.{name} holds {self._stream.tokens:,} tokens, less than one row of "
                 f"{self._length:,}. Add text or lower data.sequence_length."
@@ -91,6 +91,11 @@ class Order:
 
     def rows_by_source(self) -> Counter[str]:
         return self._blend.counts(self.total_rows)
+
+    def repeats(self) -> dict[str, float]:
+        """How many times the run goes through each source."""
+        rows = self.rows_by_source()
+        return {name: rows[name] / (source.train_rows or 1) for name, source in self.sources.items()}
 
 
 def weight_phases(data: Data) -> dict[int, dict[str, float]]:

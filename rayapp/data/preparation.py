@@ -32,7 +32,7 @@ def cut_sources(data: Data, files: dict[str, SourceFiles], tokens_folder: str) -
                 tokens_folder, "fingerprints", f"{storage.digest(patterns, source.exclude)}.json"
             )
             pieces[name, part] = cut_into_pieces(listed, fingerprint_files(listed, cache), reading)
-        _try_first_record(name, pieces[name, "train"])
+        _try_first_record(name, pieces[name, "train"] or pieces[name, "validation"])
     return pieces
 
 

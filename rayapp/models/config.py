@@ -13,7 +13,7 @@ from rayapp import storage
 from rayapp.data.tokenizer import StoredTokenizer, explain_load_failure
 from rayapp.errors import UserError, brief
 from rayapp.recipe import Model, Recipe
-from rayapp.recipe.schema import unknown_key
+from rayapp.recipe.section import unknown_key
 
 _CONTEXT_KEYS = ("n_positions", "max_position_embeddings", "max_seq_len", "max_target_positions")
 _DERIVED_KEYS = {"rope_theta", "rope_scaling", "torch_dtype", "attn_implementation"}

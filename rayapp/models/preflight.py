@@ -12,27 +12,42 @@ import sys
 from dataclasses import asdict
 
 from rayapp.data.tokenizer import StoredTokenizer, store_pretrained
-from rayapp.errors import UserError
+from rayapp.errors import UserError, brief
 from rayapp.models.access import require_weights
 from rayapp.recipe import Recipe, TrainedTokenizer
 
 
 def preflight(recipe: Recipe, tokens_folder: str) -> StoredTokenizer | None:
     """The tokenizer, or None if it is still to be trained."""
-    if "transformers" in sys.modules or recipe.model.trust_remote_code:
-        return _check(recipe, tokens_folder)
+    (answer,) = preflight_all([recipe], tokens_folder)
+    if isinstance(answer, str):
+        raise UserError(answer)
+    return answer
+
+
+def preflight_all(recipes: list[Recipe], tokens_folder: str) -> list[StoredTokenizer | str | None]:
+    """With a message in place of each error."""
+    if "transformers" in sys.modules or any(recipe.model.trust_remote_code for recipe in recipes):
+        return [_answer(recipe, tokens_folder) for recipe in recipes]
     child = subprocess.run(
         [sys.executable, "-P", "-m", __name__, tokens_folder],
-        input=recipe.model_dump_json().encode(),
+        input="\n".join(recipe.model_dump_json() for recipe in recipes).encode(),
         capture_output=True,
         env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
     )
     if child.returncode:
         raise RuntimeError(f"Checking the model failed:\n{child.stderr.decode(errors='replace')}")
-    answer = json.loads(child.stdout.splitlines()[-1])
-    if isinstance(answer, str):
-        raise UserError(answer)
-    return answer and StoredTokenizer.from_json(answer)
+    answers = json.loads(child.stdout.splitlines()[-1])
+    return [StoredTokenizer.from_json(one) if isinstance(one, dict) else one for one in answers]
+
+
+def _answer(recipe: Recipe, tokens_folder: str) -> StoredTokenizer | str | None:
+    try:
+        return _check(recipe, tokens_folder)
+    except UserError as error:
+        return str(error)
+    except OSError as error:
+        return f"Cannot use the storage: {brief(error)}."
 
 
 def _check(recipe: Recipe, tokens_folder: str) -> StoredTokenizer | None:
@@ -53,13 +68,8 @@ def _check(recipe: Recipe, tokens_folder: str) -> StoredTokenizer | None:
 def _answer_parent() -> None:
     gc.disable()
     sys.modules["torch"] = None  # type: ignore[assignment]
-    answer: object
-    try:
-        tokenizer = _check(Recipe.model_validate_json(sys.stdin.buffer.read()), sys.argv[1])
-        answer = tokenizer and asdict(tokenizer)
-    except (UserError, OSError) as error:
-        answer = str(error)
-    print(f"\n{json.dumps(answer)}", flush=True)
+    answers = [_answer(Recipe.model_validate_json(line), sys.argv[1]) for line in sys.stdin.buffer]
+    print(f"\n{json.dumps(answers, default=asdict)}", flush=True)
     os._exit(0)  # Unloading transformers takes a good part of a second.
 
 

@@ -1,10 +1,11 @@
 """The typed recipe, and how it is read from YAML and overrides."""
 
-from rayapp.recipe.loading import Overrides, RecipeLike, dump_recipe, load_recipe
+from rayapp.recipe.loading import Draft, Overrides, RecipeLike, dump_recipe, load_recipe
 from rayapp.recipe.schema import Data, Model, Recipe, Source, Train, TrainedTokenizer
 
 __all__ = [
     "Data",
+    "Draft",
     "Model",
     "Overrides",
     "Recipe",

@@ -1,9 +1,11 @@
 """YAML and `key.path=value` overrides to a checked recipe, or to one clear message."""
 
+import copy
 import json
 import os
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import PurePath
 from typing import Any
 
@@ -14,9 +16,10 @@ from pydantic_core import ErrorDetails
 from rayapp import storage
 from rayapp.errors import UserError, brief
 from rayapp.recipe.schema import Recipe
+from rayapp.recipe.sweep import Range
 
 MAX_RECIPE_BYTES = 1 << 22
-_NAME_KEYS = ("name", "column")
+_NAME_KEYS = ("name", "column", "rank_by")
 
 RecipeLike = str | os.PathLike[str] | Mapping[str, Any]
 Overrides = Sequence[str] | Mapping[str, Any]
@@ -50,24 +53,54 @@ for _dialect in (_Loader, _Dumper):
 _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
 
 
-def load_recipe(recipe: RecipeLike, overrides: Overrides = ()) -> Recipe:
-    if isinstance(recipe, Mapping):
-        origin, content = "recipe", _plain(recipe)
-    else:
+@dataclass(frozen=True)
+class Draft:
+    """A recipe as it was written, before any default is filled in."""
+
+    origin: str
+    content: dict[str, Any]
+
+    @classmethod
+    def read(cls, recipe: RecipeLike) -> "Draft":
+        if isinstance(recipe, Mapping):
+            return cls("recipe", _plain(recipe))
         origin = os.fspath(recipe)
-        content = {"name": re.sub(r"[^\w.-]+", "-", PurePath(origin).stem).lstrip(".-")} | _read(origin)
-    for key, value in _override_pairs(overrides):
-        _assign(content, key, value)
-    try:
-        return Recipe.model_validate(content).with_defaults()
-    except ValidationError as error:
-        # For a key that takes several forms, the deepest complaint is about the form that was meant.
-        problem = max(error.errors(), key=lambda found: (found["type"] == "value_error", len(found["loc"])))
-        raise UserError(f"{origin}: {_describe(problem)}") from None
+        name = re.sub(r"[^\w.-]+", "-", PurePath(origin).stem).lstrip(".-")
+        return cls(origin, {"name": name} | _read(origin))
+
+    def overridden(self, overrides: Overrides) -> "Draft":
+        content = copy.deepcopy(self.content)
+        for key, value in _override_pairs(overrides):
+            _assign(content, key, value)
+        return Draft(self.origin, content)
+
+    def check(self) -> Recipe:
+        try:
+            return Recipe.model_validate(self.content).with_defaults()
+        except ValidationError as error:
+            # For a key that takes several forms, the deepest complaint is about the form that was meant.
+            problem = max(error.errors(), key=lambda one: (one["type"] == "value_error", len(one["loc"])))
+            raise UserError(f"{self.origin}: {_describe(problem)}".removeprefix(": ")) from None
 
 
-def dump_recipe(recipe: Recipe) -> str:
-    return yaml.dump(recipe.model_dump(), Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+def load_recipe(recipe: RecipeLike, overrides: Overrides = ()) -> Recipe:
+    return Draft.read(recipe).overridden(overrides).check()
+
+
+def dump_recipe(recipe: Recipe, defaults: bool = True) -> str:
+    content = recipe.model_dump(exclude_unset=not defaults)
+    return yaml.dump(content, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+
+
+def flat_keys(content: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """By key path. A weight's schedule is one value."""
+    flat: dict[str, Any] = {}
+    for key, value in content.items():
+        if isinstance(value, dict) and value and not (key == "weight" and 0 in value):
+            flat |= flat_keys(value, f"{prefix}{key}.")
+        else:
+            flat[f"{prefix}{key}"] = value
+    return flat
 
 
 def _plain(content: Any) -> Any:
@@ -119,13 +152,17 @@ def _override_pairs(overrides: Overrides) -> list[tuple[str, Any]]:
         key, equals, value = override.partition("=")
         if not (key and equals):
             raise UserError(f"{override!r} is not an override. Write key.path=value, as in train.steps=100.")
-        is_name = key.rpartition(".")[2] in _NAME_KEYS
+        is_name = key.rpartition(".")[2] in _NAME_KEYS and not re.match(
+            r"sweep.(parameters|.*=null$)", override
+        )
         pairs.append((key, value.strip("'\"") if is_name else _parse(value, f"override {key}")))
     return pairs
 
 
 def _assign(content: dict[str, Any], key: str, value: Any) -> None:
-    *parents, last = key.split(".")
+    *parents, last = _path(content, key)
+    if parents[:2] == ["sweep", "parameters"] and len(parents) == 3:  # A range has one kind.
+        *parents, last, value = *parents, {last: value}
     for depth, name in enumerate(parents):
         child = content.get(name)
         if parents[:depth] == ["data", "sources"] and isinstance(child, str | list):
@@ -134,6 +171,27 @@ def _assign(content: dict[str, Any], key: str, value: Any) -> None:
             raise UserError(f"Cannot set {key}: {name} is {child!r}, which has no keys. Set {name} whole.")
         content[name] = content = child or {}
     content[last] = value
+    if parents == ["sweep", "parameters"] and value is None:
+        del content[last]
+
+
+def _path(content: dict[str, Any], key: str) -> list[str]:
+    """Swept keys and the names of sources may hold dots themselves."""
+    if (swept := key.removeprefix("sweep.parameters.")) != key:
+        name, _, kind = swept.rpartition(".")
+        return ["sweep", "parameters", *([name, kind] if kind in Range.model_fields else [swept])]
+    if (rest := key.removeprefix("data.sources.")) != key and (source := source_named_in(content, key)):
+        return ["data", "sources", source, *rest.removeprefix(source).split(".")[1:]]
+    return key.split(".")
+
+
+def source_named_in(content: dict[str, Any], key: str) -> str | None:
+    data = content.get("data")
+    sources = data.get("sources") if isinstance(data, dict) else None
+    names = sources if isinstance(sources, dict) else ()
+    return max(
+        (name for name in names if f"{key}.".startswith(f"data.sources.{name}.")), key=len, default=None
+    )
 
 
 def _describe(problem: ErrorDetails) -> str:

@@ -5,9 +5,13 @@ import math
 from rayapp.recipe.schema import Train
 
 
+def warmup_steps(train: Train, steps: int) -> int:
+    return min(100, steps // 10) if train.warmup_steps is None else train.warmup_steps
+
+
 def learning_rate(train: Train, step: int, steps: int) -> float:
     """Of a step, counted from 1, in a run of `steps`. The last step has the final rate."""
-    warmup = min(100, steps // 10) if train.warmup_steps is None else train.warmup_steps
+    warmup = warmup_steps(train, steps)
     if step <= warmup:
         return train.learning_rate * step / warmup
     decay_start = warmup

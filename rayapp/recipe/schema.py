@@ -1,17 +1,13 @@
 """Every recipe key, with its type and default. docs/recipe.md describes them."""
 
-import difflib
 import math
 import re
-from collections.abc import Iterable
 from fractions import Fraction
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
-    BaseModel,
     BeforeValidator,
-    ConfigDict,
     Field,
     NonNegativeFloat,
     NonNegativeInt,
@@ -21,6 +17,9 @@ from pydantic import (
     model_validator,
 )
 
+from rayapp.recipe.section import Section, Text, count_or
+from rayapp.recipe.sweep import Sweep
+
 DEFAULT_STEPS = 1000
 DEFAULT_VOCAB_SIZE = 4096
 MIN_VOCAB_SIZE = 257  # Every byte, and the end of a text.
@@ -28,22 +27,7 @@ MIN_VOCAB_SIZE = 257  # Every byte, and the end of a text.
 Format = Literal["text", "jsonl", "json", "csv", "tsv", "parquet"]
 Share = Annotated[float, Field(ge=0, le=1)]
 Beta = Annotated[float, Field(ge=0, lt=1)]
-Text = Annotated[str, Field(min_length=1)]
 Paths = Annotated[list[Text], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
-
-
-def unknown_key(key: str, known: Iterable[str]) -> str:
-    nearest = difflib.get_close_matches(key, list(known), n=1, cutoff=0.5)
-    return f"unknown key {key!r}." + (f" Did you mean {nearest[0]!r}?" if nearest else "")
-
-
-def _count_or(word: str) -> BeforeValidator:
-    def check(value: Any) -> Any:
-        if value != word and not (type(value) is int and value > 0):
-            raise ValueError(f"must be {word!r} or a whole number above 0, not {value!r}.")
-        return value
-
-    return BeforeValidator(check)
 
 
 def _plain_name(name: str) -> str:
@@ -53,20 +37,6 @@ def _plain_name(name: str) -> str:
             "and not 'tokens', which holds the shards."
         )
     return name
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(frozen=True, coerce_numbers_to_str=True, allow_inf_nan=False)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _only_known_keys(cls, content: Any) -> Any:
-        if content is None:  # A heading with nothing under it.
-            return {}
-        for key in content if isinstance(content, dict) else ():
-            if key not in cls.model_fields:
-                raise ValueError(unknown_key(str(key), cls.model_fields))
-        return content
 
 
 class TokenizerTraining(Section):
@@ -92,7 +62,7 @@ class Model(Section):
 
 
 class Source(Section):
-    path: Annotated[Paths, Field(min_length=1)]
+    path: Paths = []
     validation: Paths = []
     exclude: Paths = []
     weight: float | dict[int, float] | None = None
@@ -116,12 +86,20 @@ class Source(Section):
             raise ValueError("a schedule starts at step 0, as in {0: 1, 800: 3}.")
         return weight
 
+    @model_validator(mode="after")
+    def _has_files(self) -> Self:
+        if not (self.path or self.validation):
+            raise ValueError("'path' is required, or 'validation' for a source that is only scored.")
+        if not self.path and any(self.weight_schedule.values()):
+            raise ValueError("a source without 'path' is for validation only, so it takes no weight.")
+        return self
+
     @property
     def weight_schedule(self) -> dict[int, float]:
         """Steps already taken, to the weight from then on."""
         if isinstance(self.weight, dict):
             return self.weight
-        return {0: 1 if self.weight is None else self.weight}
+        return {0: int(bool(self.path)) if self.weight is None else self.weight}
 
     def weight_after(self, steps: int) -> float:
         schedule = self.weight_schedule
@@ -160,6 +138,8 @@ class Data(Section):
 
     @model_validator(mode="after")
     def _something_to_train_on(self) -> Self:
+        if not any(source.path for source in self.sources.values()):
+            raise ValueError("no source has a 'path' to train on.")
         for start in self.phase_starts:
             if not any(source.weight_after(start) for source in self.sources.values()):
                 raise ValueError(f"every source has weight 0 from step {start + 1} on.")
@@ -176,7 +156,7 @@ class Data(Section):
 
     @property
     def weighted(self) -> bool:
-        return any(source.weight is not None for source in self.sources.values())
+        return any(source.path and source.weight is not None for source in self.sources.values())
 
     @property
     def phase_starts(self) -> list[int]:
@@ -188,7 +168,7 @@ class Train(Section):
     steps: PositiveInt | None = None
     epochs: PositiveFloat | None = None
     batch_size: PositiveInt = 32
-    micro_batch_size: Annotated[int | Literal["auto"], _count_or("auto")] = "auto"
+    micro_batch_size: Annotated[int | Literal["auto"], count_or("auto")] = "auto"
     optimizer: Literal["muon", "adamw"] = "muon"
     learning_rate: PositiveFloat = 3e-3
     schedule: Literal["cosine", "linear", "constant_then_decay"] = "cosine"
@@ -203,7 +183,7 @@ class Train(Section):
     activation_checkpointing: bool = False
     checkpoint_every: PositiveInt | None = None
     checkpoint_minutes: PositiveFloat | None = 15
-    keep_checkpoints: Annotated[int | Literal["all"], _count_or("all")] = 3
+    keep_checkpoints: Annotated[int | Literal["all"], count_or("all")] = 3
     eval_every: PositiveInt | None = 100
     eval_rows: PositiveInt = 128
     init_from: str | None = None
@@ -270,6 +250,26 @@ class Cluster(Section):
         return self.workers if isinstance(self.workers, tuple) else [self.workers]
 
 
+class MLflow(Section):
+    uri: Text | None = None
+    experiment: Text = "rayapp"
+
+
+class WandB(Section):
+    project: Text = "rayapp"
+    entity: Text | None = None
+
+
+class Tracking(Section):
+    mlflow: MLflow | None = None
+    wandb: WandB | None = None
+
+    @field_validator("mlflow", "wandb", mode="before")
+    @classmethod
+    def _switch(cls, settings: Any) -> Any:
+        return {True: {}, False: None}[settings] if isinstance(settings, bool) else settings
+
+
 class Recipe(Section):
     name: Annotated[str, AfterValidator(_plain_name)] = "run"
     storage: Text = "runs"
@@ -279,7 +279,8 @@ class Recipe(Section):
     data: Data
     train: Train = Train()
     cluster: Cluster = Cluster()
-    sweep: dict[str, Any] | None = None
+    tracking: Tracking = Tracking()
+    sweep: Sweep | None = None
 
     @model_validator(mode="after")
     def _sections_agree(self) -> Self:

@@ -15,6 +15,7 @@ _FREE = (
     "storage",
     "cluster",
     "sweep",
+    "tracking",
     "model.trust_remote_code",
     "data.on_bad_record",
     "train.micro_batch_size",

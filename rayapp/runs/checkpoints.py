@@ -58,6 +58,10 @@ class Checkpoints:
             elif checkpoint.step < saved:
                 _remove(checkpoint)
 
+    def remove_all(self) -> None:
+        for checkpoint in self._newest_first():
+            _remove(checkpoint)
+
     def remove_unfinished(self) -> None:
         """When nothing is being saved. They may be what filled the disk."""
         for checkpoint in self._newest_first():

@@ -36,14 +36,20 @@ class RunResult:
 @dataclass(frozen=True)
 class RunFolder:
     uri: str
+    sweep: "RunFolder | None" = None
+    """If the run is one of its trials."""
 
     @classmethod
     def of(cls, recipe: Recipe) -> "RunFolder":
         return cls(storage.join(storage.lasting(recipe.storage), recipe.name))
 
     @property
+    def name(self) -> str:
+        return self.uri.rpartition("/")[2]
+
+    @property
     def storage_root(self) -> str:
-        return self.uri.rpartition("/")[0]
+        return (self.sweep or self).uri.rpartition("/")[0]
 
     @property
     def tokens_folder(self) -> str:

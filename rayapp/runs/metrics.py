@@ -1,10 +1,13 @@
 """metrics.jsonl, with each step exactly once, on stores that cannot append."""
 
 import json
+import time
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from rayapp import storage
+from rayapp.errors import UserError
 from rayapp.runs.folder import RunFolder
 
 
@@ -57,6 +60,39 @@ def inherit_metrics(parent: RunFolder, branch: RunFolder, taken: int) -> None:
             storage.write_bytes(
                 branch.path("metrics", name), storage.read_bytes(parent.path("metrics", name))
             )
+
+
+def record_start(run: RunFolder, taken: int, workers: int) -> None:
+    uri = run.path("starts.jsonl")
+    line = json.dumps({"time": round(time.time(), 3), "step": taken, "workers": workers}) + "\n"
+    storage.write_bytes(uri, (storage.read_bytes(uri) if storage.exists(uri) else b"") + line.encode())
+
+
+def read_starts(run: RunFolder) -> list[dict[str, Any]]:
+    return list(_records(run.path("starts.jsonl")))
+
+
+def read_metrics(run: RunFolder) -> Iterator[dict[str, Any]]:
+    """Also of a run that is being trained."""
+    last = 0
+    for record in _records(run.path("metrics.jsonl")):
+        last += 1
+        yield record
+    for name in _segments(run):
+        if _first_step(name) > last:
+            yield from _records(run.path("metrics", name))
+
+
+def _records(uri: str) -> Iterator[dict[str, Any]]:
+    if not storage.exists(uri):
+        return
+    with storage.open_file(uri) as file:
+        for number, line in enumerate(file, 1):
+            try:
+                yield json.loads(line)
+            except ValueError:
+                if line.endswith(b"\n"):  # Otherwise it is still being written.
+                    raise UserError(f"{uri}:{number} is damaged: it is not JSON.") from None
 
 
 def _segments(run: RunFolder) -> list[str]:

@@ -20,12 +20,17 @@ class Start:
     frozen: Frozen | None = None
 
     @classmethod
-    def of(cls, recipe: Recipe) -> "Start":
-        run = RunFolder.of(recipe)
+    def of(cls, recipe: Recipe, run: RunFolder | None = None) -> "Start":
+        run = run or RunFolder.of(recipe)
         if result := run.result():  # Its checkpoints may have been deleted since.
             return cls(run, result.steps, run.checkpoints().at(result.steps), run, run.frozen())
         if checkpoint := run.checkpoints().newest():
             return cls(run, checkpoint.step, checkpoint, run, run.frozen())
+        return cls.first(recipe, run)
+
+    @classmethod
+    def first(cls, recipe: Recipe, run: RunFolder) -> "Start":
+        """As if the run had taken no step yet."""
         if recipe.train.init_from:
             parent, checkpoint = _find_branch_point(recipe.train.init_from, run.storage_root)
             frozen = parent.frozen()

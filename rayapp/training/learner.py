@@ -8,7 +8,7 @@ import torch
 
 from rayapp.data.batches import Batch, format_hash
 from rayapp.data.permutation import key_of
-from rayapp.errors import UserError
+from rayapp.errors import Diverged
 from rayapp.training.optimizer import Optimizer
 from rayapp.training.parallel import Replicated
 
@@ -97,7 +97,7 @@ class Learner:
 
 def require_finite(value: float, what: str) -> float:
     if not math.isfinite(value):
-        raise UserError(
+        raise Diverged(
             f"{what} is {'NaN' if math.isnan(value) else 'infinite'}: training diverged. Earlier checkpoints are "
             "kept. Lower train.learning_rate; `rayapp peek RECIPE --step N` shows the text of a step."
         )

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Protocol
 
 from rayapp.data.batches import Batch
@@ -30,6 +30,7 @@ def train(
     settings: Train,
     position: Position,
     steps: int,
+    also_validate: Collection[int] = (),
 ) -> tuple[Position, dict[str, float] | None]:
     """Returns the saved position at which it ended, and that step's validation losses if they were taken."""
     losses = None
@@ -51,7 +52,8 @@ def train(
         speed = totals.tokens / (time.monotonic() - began)
         position = Position(step, position.tokens + totals.tokens)
 
-        losses = learner.evaluate(validation) if step == steps or _due(step, settings.eval_every) else None
+        validate = step == steps or step in also_validate or _due(step, settings.eval_every)
+        losses = learner.evaluate(validation) if validate else None
         peak = learner.peak_tokens_per_second
         reporter.step_done(
             StepDone(

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 
 from rayapp.data.tokenizer import StoredTokenizer
-from rayapp.errors import TooFewWorkers, UserError
+from rayapp.errors import ModelTooLarge, TooFewWorkers
 from rayapp.models import build, weights
 from rayapp.models.config import fitted_config
 from rayapp.models.footprint import Footprint, flops_per_token
@@ -46,7 +46,7 @@ def set_up(
     if footprint.fixed_bytes > memory:
         sharded = recipe.cluster.parallelism == "fsdp"
         remedy = "Use more workers" if sharded else "Try cluster.parallelism=fsdp"
-        raise (UserError if group.mesh is None else TooFewWorkers)(
+        raise (ModelTooLarge if group.mesh is None else TooFewWorkers)(
             f"A model of {footprint.parameters:,} parameters needs {footprint.fixed_bytes / 2**30:.1f} GiB on "
             f"each worker, which has {memory / 2**30:.1f} GiB. {remedy}; `rayapp plan` shows what a recipe needs."
         )

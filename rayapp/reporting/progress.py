@@ -1,16 +1,20 @@
 """A live bar on a terminal, and plain lines anywhere else."""
 
 import time
+from collections.abc import Callable
 from typing import IO, Self
 
 from rich.console import Console
+from rich.live import Live
 from rich.progress import BarColumn, TextColumn
 from rich.progress import Progress as Bar
+from rich.text import Text
 
-from rayapp.report.text import duration, printable
+from rayapp.reporting.text import duration, printable
 from rayapp.training.events import Saved, Started, StepDone
 
 _SECONDS_BETWEEN_LINES = 30
+_SECONDS_BETWEEN_FRAMES = 0.25
 _SECONDS_TO_ESTIMATE = 2
 
 
@@ -18,8 +22,9 @@ class Progress:
     def __init__(self, stream: IO[str]) -> None:
         self._stream = stream
         self._bar: Bar | None = None
+        self._live: Live | None = None
         self._title, self._total, self._first = "", 0, 0
-        self._began = self._printed = 0.0
+        self._began = self._printed = self._drawn = 0.0
         self.training = False
 
     def __enter__(self) -> Self:
@@ -29,8 +34,8 @@ class Progress:
         self.end()
 
     def note(self, text: str) -> None:
-        if self._bar:
-            self._bar.console.out(printable(text), highlight=False)
+        if shown := self._bar or self._live:
+            shown.console.out(printable(text), highlight=False)
         else:
             print(printable(text), file=self._stream, flush=True)
         self._printed = time.monotonic()
@@ -68,6 +73,30 @@ class Progress:
         if self._bar:
             self._bar.stop()
             self._bar = None
+        if self._live:
+            self._live.stop()
+            self._live = None
+
+    def board(self, draw: Callable[[int], str], otherwise: Callable[[], str]) -> None:
+        """Text that is redrawn in place, given the most lines. Where that cannot be, a line now and then."""
+        now = time.monotonic()
+        if not self._stream.isatty():
+            if now - self._printed >= _SECONDS_BETWEEN_LINES:
+                self.note(otherwise())
+        elif now - self._drawn >= _SECONDS_BETWEEN_FRAMES:
+            if not self._live:
+                console = Console(file=self._stream)
+                self._live = Live(
+                    console=console,
+                    auto_refresh=False,
+                    transient=True,
+                    redirect_stdout=False,
+                    redirect_stderr=False,
+                )
+                self._live.start()
+            text = printable(draw(max(4, self._live.console.height - 3)))
+            self._live.update(Text(text, no_wrap=True, overflow="ellipsis"), refresh=True)
+            self._drawn = now
 
     def show(self, event: str | Started | StepDone | Saved) -> None:
         if isinstance(event, str):

@@ -10,6 +10,7 @@ from tensorboardX.proto.event_pb2 import Event, SessionLog
 from tensorboardX.proto.summary_pb2 import Summary
 
 from rayapp import storage
+from rayapp.reporting.scalars import scalars
 from rayapp.training.events import StepDone
 
 _FLUSH_SECONDS = 10
@@ -27,20 +28,7 @@ class TensorBoard:
         self._write(taken + 1, session_log=SessionLog(status=SessionLog.START))
 
     def add(self, done: StepDone) -> None:
-        scalars = {
-            "train/loss": done.loss,
-            "train/learning_rate": done.learning_rate,
-            "train/grad_norm": done.grad_norm,
-            "train/tokens_per_second": done.tokens_per_second,
-            "train/peak_flops_share": done.peak_flops_share,
-            "train/workers": done.workers,
-            "validation/loss": done.validation_loss,
-            **{
-                f"validation_by_source/{name}": loss
-                for name, loss in (done.validation_loss_by_source or {}).items()
-            },
-        }
-        values = [Summary.Value(tag=tag, simple_value=one) for tag, one in scalars.items() if one is not None]
+        values = [Summary.Value(tag=tag, simple_value=figure) for tag, figure in scalars(done).items()]
         self._write(done.step, summary=Summary(value=values))
 
     def flush(self) -> None:

@@ -3,7 +3,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from rayapp.report.progress import Progress
+from rayapp.reporting.progress import Progress
 from rayapp.training.events import Started, StepDone
 
 clock = SimpleNamespace(now=0.0, monotonic=lambda: clock.now)
@@ -11,7 +11,7 @@ clock = SimpleNamespace(now=0.0, monotonic=lambda: clock.now)
 
 @pytest.fixture(autouse=True)
 def fake_time(monkeypatch):
-    monkeypatch.setattr("rayapp.report.progress.time", clock)
+    monkeypatch.setattr("rayapp.reporting.progress.time", clock)
 
 
 def shown_on(stream):

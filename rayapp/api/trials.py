@@ -1,0 +1,78 @@
+"""A sweep's trials as the cluster runs them and the user sees them."""
+
+import functools
+from dataclasses import replace
+from typing import Any
+
+from rayapp.api.fitting import assign, fit
+from rayapp.cluster import Failure, Job
+from rayapp.reporting.board import Board
+from rayapp.reporting.progress import Progress
+from rayapp.reporting.tracking import Tracked, Trackers
+from rayapp.runs.folder import RunResult
+from rayapp.runs.lease import Lease
+from rayapp.runs.start import Start
+from rayapp.sweeps.director import Director
+from rayapp.sweeps.ledger import Ledger
+from rayapp.sweeps.plans import Plans
+from rayapp.sweeps.results import write_table
+from rayapp.training.events import Started
+
+
+class Trials:
+    def __init__(
+        self, ledger: Ledger, plans: Plans, lease: Lease, progress: Progress, trackers: Trackers
+    ) -> None:
+        self._ledger, self._lease, self._progress, self._trackers = ledger, lease, progress, trackers
+        self._keys = list(plans.space.parameters)
+        self._tracked: dict[str, Tracked] = {}
+        self._board = Board(progress, self._keys)
+        self.director = Director(ledger, plans, self._board.announce)
+
+    @property
+    def has_more(self) -> bool:
+        return bool(self.director.left) and not self.halted
+
+    @property
+    def halted(self) -> bool:
+        return self.director.halted
+
+    def next(self) -> str | None:
+        self._lease.require_held()
+        return trial.name if (trial := self.director.next()) else None
+
+    def begin(self, name: str) -> Job:
+        self._lease.require_held()
+        if self.halted:
+            return functools.partial(_already, None)
+        trial, plan = self.director.in_flight[name]
+        run = self._ledger.run_of(trial)
+        self.director.begin(name)
+        self._tracked[name] = self._trackers.open(plan.recipe, run)
+        if result := run.result():  # The sweep was killed before it heard of this.
+            return functools.partial(_already, result)
+        assignment = assign(plan.recipe, plan.corpus, Start.of(plan.recipe, run), self._lease.claim)
+        return functools.partial(fit, replace(assignment, also_validate=tuple(plan.rungs)))
+
+    def hear(self, name: str, event: Any) -> None:
+        self._lease.require_held()
+        self._progress.training |= isinstance(event, Started)
+        self.director.hear(name, event)
+        self._tracked[name].add(event)
+        self._board.show(self.director, name, event)
+
+    def must_stop(self, name: str) -> bool:
+        return self.director.must_stop(name)
+
+    def end(self, name: str, result: RunResult | None, failure: Failure | None) -> None:
+        self._lease.require_held()
+        trial, _ = self.director.in_flight[name]
+        self.director.end(name, result, failure.error if failure else None, bool(failure and failure.passing))
+        if tracked := self._tracked.pop(name, None):
+            tracked.close(trial.status)
+        self._board.announce(trial)
+        write_table(self._ledger, self._keys, self.director.trials)
+
+
+def _already(result: RunResult | None, *_: object) -> RunResult | None:
+    return result

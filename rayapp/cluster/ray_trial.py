@@ -1,0 +1,165 @@
+"""One Ray Tune trial, from the inside. Its process is kept for the next, with torch already imported."""
+
+import functools
+import gc
+import pickle
+import signal
+import tempfile
+import threading
+import traceback
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from contextlib import ExitStack, closing
+from typing import Any, NamedTuple
+
+import ray
+import ray.tune
+from ray._private.state import state
+
+from rayapp import storage
+from rayapp.cluster.devices import number_as_nvml_does
+from rayapp.cluster.interface import Failure, Job, Result, Worker
+from rayapp.cluster.local import OnlyWorker
+from rayapp.cluster.mailbox import start_mailbox
+from rayapp.cluster.nodes import this_node
+from rayapp.cluster.placement import Placement, Slots
+from rayapp.cluster.ray_worker import failure_of, own_device, threads_for
+from rayapp.cluster.reach import Reach, check_once
+from rayapp.cluster.supervisor import POLL_SECONDS
+from rayapp.threads import in_background
+from rayapp.training.events import StepDone
+
+
+class News(NamedTuple):
+    events: list[Any]
+    ended: bool
+    result: Any
+    failure: Failure | None
+
+
+class TrialActor(ray.tune.Trainable):
+    """The job runs in a thread, and each of Tune's steps passes on what has happened meanwhile.
+
+    A trial is never stopped from outside, which would leave its workers running: it is asked to, and ends.
+    """
+
+    def setup(self, config: dict[str, Any]) -> None:
+        number_as_nvml_does()
+        storage.wait_out_faults()
+        table = ray.util.placement_group_table(ray.util.get_current_placement_group())
+        self._nodes = tuple(node for _, node in sorted(table["bundles_to_node_id"].items()))
+        self._stop, self._changed = threading.Event(), threading.Condition()
+        self._events: list[Any] = []
+        self._scores_posted = self._scores_sent = self._scores_heard = 0
+        self._leaving = self._retired = False
+        signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_leaving", True))
+
+    def reset_config(self, new_config: dict[str, Any]) -> bool:
+        return True
+
+    def begin(self, job: Job, slots: Slots, reach: Reach | None) -> None:
+        self._stop.clear()
+        share = _Share(Placement(self._nodes, slots.kind, slots.each), reach, self._mailbox)
+        self._outcome: Future[tuple[Any, Failure | None]] = in_background(lambda: self._run(job, share))
+        self._outcome.add_done_callback(lambda _: self._wake())
+
+    def halt(self) -> None:
+        self._stop.set()
+
+    def step(self) -> dict[str, Any]:
+        if self._retired:
+            raise RuntimeError("Retired.")  # Tune then gives up this process and its reservation.
+        if self._leaving or state.get_draining_nodes().keys() & self._nodes:
+            self._leaving = True
+            self._stop.set()
+        with self._changed:
+            self._scores_heard = self._scores_sent
+            self._changed.notify_all()
+            self._changed.wait_for(
+                lambda: self._scores_posted > self._scores_sent or self._outcome.done(), POLL_SECONDS
+            )
+            ended, self._scores_sent = self._outcome.done(), self._scores_posted
+            events, self._events = self._events, []
+        result, failure = self._outcome.result() if ended else (None, None)
+        self._retired = ended and (self._leaving or bool(failure and failure.passing))
+        # As bytes, since Tune copies, flattens and logs whatever it can look into.
+        news = pickle.dumps(News(events, ended, result, failure))
+        return {"news": news, "done": ended and not self._retired}
+
+    def _run(self, job: Job, share: "_Share") -> tuple[Any, Failure | None]:
+        gc.collect()  # The previous trial's model.
+        try:
+            return job(share, self._post, self._stop), None
+        except _GroupFailed as failed:
+            return None, failed.failure
+        except Exception as error:
+            traceback.print_exc()
+            return None, failure_of(error, this_node())
+
+    def _post(self, event: Any) -> None:
+        """After a score it waits for the verdict, so that a poor trial goes no further."""
+        with self._changed:
+            self._events.append(event)
+            if isinstance(event, StepDone) and event.validation_loss_by_source:
+                self._scores_posted += 1
+                self._changed.notify_all()
+                self._changed.wait_for(lambda: self._scores_heard >= self._scores_posted)
+
+    def _wake(self) -> None:
+        with self._changed:
+            self._changed.notify_all()
+
+    @functools.cached_property
+    def _mailbox(self) -> Any:
+        return start_mailbox() if len(self._nodes) > 1 else None
+
+
+class _GroupFailed(Exception):
+    def __init__(self, failure: Failure) -> None:
+        self.failure = failure
+
+
+class _Share:
+    """What Tune has reserved for a trial. One worker needs no group, and is this process."""
+
+    def __init__(self, placement: Placement, reach: Reach | None, mailbox: Any) -> None:
+        self._placement, self._reach, self._mailbox = placement, reach, mailbox
+
+    def fit(
+        self,
+        function: Callable[[Worker], Result | None],
+        on_event: Callable[[Any], None],
+        stop: threading.Event,
+        inputs: Sequence[str] = (),
+    ) -> Result | None:
+        placement, checked = self._placement, functools.partial(_after_check, self._reach, function)
+        if len(placement.nodes) > 1:
+            return self._fit_group(checked, on_event, stop)
+        with ExitStack() as cleanup:
+            threads = threads_for(placement.kind, placement.each, 1)
+            return checked(OnlyWorker(own_device(), threads, on_event, stop, cleanup))
+
+    def _fit_group(
+        self,
+        function: Callable[[Worker], Result | None],
+        on_event: Callable[[Any], None],
+        stop: threading.Event,
+    ) -> Result | None:
+        from rayapp.cluster.trial_group import TrialAttempt
+
+        with (
+            tempfile.TemporaryDirectory(prefix="rayapp-", ignore_cleanup_errors=True) as scratch,
+            closing(TrialAttempt(function, self._mailbox, scratch, self._placement)) as attempt,
+        ):
+            while not attempt.ended:
+                for event in attempt.events(stop.is_set()):
+                    on_event(event)
+        if attempt.failure:
+            raise _GroupFailed(attempt.failure) if attempt.failure.passing else attempt.failure.error
+        return attempt.result
+
+
+def _after_check(reach: Reach | None, function: Callable[[Worker], Result], worker: Worker) -> Result:
+    if reach:  # Its node may have joined since the others were checked.
+        check_once(reach)
+    return function(worker)

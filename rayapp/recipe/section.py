@@ -1,0 +1,41 @@
+"""What all sections of a recipe have in common."""
+
+import difflib
+from collections.abc import Iterable
+from typing import Annotated, Any
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+Text = Annotated[str, Field(min_length=1)]
+
+
+def unknown_key(key: str, known: Iterable[str]) -> str:
+    return f"unknown key {key!r}.{suggestion(key, known)}"
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    nearest = difflib.get_close_matches(name, list(known), n=1, cutoff=0.5)
+    return f" Did you mean {nearest[0]!r}?" if nearest else ""
+
+
+def count_or(word: str) -> BeforeValidator:
+    def check(value: Any) -> Any:
+        if value != word and not (type(value) is int and value > 0):
+            raise ValueError(f"must be {word!r} or a whole number above 0, not {value!r}.")
+        return value
+
+    return BeforeValidator(check)
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(frozen=True, coerce_numbers_to_str=True, allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _only_known_keys(cls, content: Any) -> Any:
+        if content is None:  # A heading with nothing under it.
+            return {}
+        for key in content if isinstance(content, dict) else ():
+            if key not in cls.model_fields:
+                raise ValueError(unknown_key(str(key), cls.model_fields))
+        return content

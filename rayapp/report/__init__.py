@@ -1,1 +1,0 @@
-"""What people see of a run: progress, tables and TensorBoard files."""

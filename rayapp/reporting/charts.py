@@ -1,0 +1,116 @@
+"""Charts as SVG. Titles and legends are the page's, so the only text of a user's here is a listed value."""
+
+import io
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import matplotlib
+from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter, FuncFormatter, LogLocator, MaxNLocator, NullFormatter
+
+from rayapp.reporting.history import Curve
+from rayapp.reporting.text import printable
+from rayapp.sweeps.ledger import Trial
+from rayapp.sweeps.ranges import is_number
+from rayapp.sweeps.results import as_text
+
+COLOURS = (
+    "#0072b2",
+    "#d55e00",
+    "#009e73",
+    "#cc79a7",
+    "#e69f00",
+    "#56b4e9",
+    "#7b3294",
+    "#8c564b",
+    "#6b8e23",
+    "#000000",
+)
+GREY = "#b4b8bd"
+_STYLE: dict[Any, Any] = {
+    "svg.fonttype": "none",
+    "svg.hashsalt": "rayapp",
+    "text.parse_math": False,
+    "text.usetex": False,
+    "font.size": 9,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.grid": True,
+    "axes.axisbelow": True,
+    "axes.formatter.useoffset": False,
+    "grid.color": "#e8eaed",
+}
+
+
+class Line(NamedTuple):
+    curve: Curve
+    colour: str
+    marks: Sequence[float] = ()
+    """Where the run restarted."""
+
+
+def lines(drawn: Sequence[Line], x_label: str, counts: bool = False) -> str:
+    """The first is on top. `counts` are drawn from 0."""
+
+    def draw(axes: Any) -> None:
+        for line in reversed(drawn):
+            dots = "o" if len(line.curve.x) < 30 and not counts else ""
+            axes.plot(*line.curve, color=line.colour, linewidth=1.3, marker=dots, markersize=3)
+            for mark in line.marks:
+                axes.axvline(mark, color=line.colour, linewidth=0.8, linestyle=":")
+        axes.set_xlabel(x_label)
+        if x_label == "step":
+            axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
+        if counts:
+            axes.set_ylim(bottom=0)
+            axes.yaxis.set_major_locator(MaxNLocator(5, integer=True))
+            axes.yaxis.set_major_formatter(EngFormatter(sep=""))
+        elif starts := [line.curve.y[0] for line in drawn if line.curve.y]:
+            # One run that blew up would flatten all the others.
+            lowest = min(min(line.curve.y) for line in drawn if line.curve.y)
+            if axes.get_ylim()[1] > (ceiling := 2 * min(starts)) > lowest:
+                axes.set_ylim(lowest - 0.05 * (ceiling - lowest), ceiling)
+
+    return _svg(draw)
+
+
+def scores(trials: Sequence[Trial], key: str, logarithmic: bool, best: Trial | None) -> str:
+    """Trials without a score are crosses along the top."""
+    values = [trial.values[key] for trial in trials]
+    labels = [] if all(map(is_number, values)) else sorted(set(map(as_text, values)))
+
+    def draw(axes: Any) -> None:
+        for trial, value in zip(trials, values, strict=True):
+            x = labels.index(as_text(value)) if labels else value
+            if trial.score is None:
+                axes.plot(x, 0.97, "x", color=COLOURS[1], transform=axes.get_xaxis_transform())
+            elif trial is best:
+                axes.plot(x, trial.score, "*", color=COLOURS[0], markersize=13)
+            else:
+                face = COLOURS[0] if trial.status == "completed" else "white"
+                axes.plot(x, trial.score, "o", color=COLOURS[0], markerfacecolor=face, markersize=5)
+        axes.margins(y=0.12)
+        if labels:
+            axes.set_xticks(range(len(labels)), [f"{printable(label)!s:.24}" for label in labels])
+            axes.set_xlim(-0.5, len(labels) - 0.5)
+            axes.tick_params("x", labelrotation=30 * (sum(map(len, labels)) > 50))
+        elif logarithmic and min(values) > 0:
+            axes.set_xscale("log")
+            axes.xaxis.set_major_locator(
+                LogLocator(subs=(1, 3) if max(values) / min(values) < 1001 else (1,))
+            )
+            axes.xaxis.set_major_formatter(FuncFormatter(lambda tick, _: f"{tick:g}"))
+            axes.xaxis.set_minor_formatter(NullFormatter())
+
+    return _svg(draw)
+
+
+def _svg(draw: Callable[[Any], None]) -> str:
+    text = io.StringIO()
+    # It warns of glyphs that its own font lacks, though the browser draws the text.
+    with matplotlib.rc_context(_STYLE), warnings.catch_warnings(action="ignore"):
+        figure = Figure(figsize=(5.4, 3.1), layout="constrained")
+        draw(figure.subplots())
+        figure.savefig(text, format="svg", metadata=dict.fromkeys(["Creator", "Date", "Format", "Type"]))
+    return text.getvalue()[text.getvalue().index("<svg") :]

@@ -1,0 +1,100 @@
+"""What a run's folder says of it, thinned to what a chart can show."""
+
+import bisect
+from array import array
+from collections import defaultdict
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rayapp.data.corpus import read_tokens
+from rayapp.data.encoders import reference
+from rayapp.data.order import Order
+from rayapp.errors import UserError
+from rayapp.recipe import Recipe
+from rayapp.runs.folder import RunFolder, RunResult
+from rayapp.runs.metrics import read_metrics, read_starts
+
+MAX_POINTS = 400
+_SAMPLE_TOKENS = 120
+
+
+class Curve(NamedTuple):
+    x: list[float]
+    y: list[float]
+
+
+@dataclass(frozen=True)
+class History:
+    label: str
+    recipe: Recipe
+    result: RunResult | None
+    steps: int
+    loss: Curve
+    speed: Curve
+    validation: dict[str, Curve]
+    workers: Curve
+    """Against minutes since the first start, with a gap for each time that it was not training."""
+    restarts: list[dict[str, Any]]
+
+
+def read_history(run: RunFolder, label: str) -> History:
+    columns = {name: array("d") for name in ("step", "loss", "tokens_per_second", "time")}
+    validation: dict[str, Curve] = defaultdict(lambda: Curve([], []))
+    for record in read_metrics(run):
+        for name, column in columns.items():
+            column.append(record.get(name, 0))
+        for source, loss in record.get("validation_loss_by_source", {}).items():
+            validation[source].x.append(record["step"])
+            validation[source].y.append(loss)
+    starts, steps = read_starts(run), columns["step"]
+    for start in starts:
+        start["minutes"] = (start["time"] - starts[0]["time"]) / 60
+    return History(
+        label,
+        run.frozen().recipe,
+        run.result(),
+        len(steps),
+        _thinned(steps, columns["loss"]),
+        _thinned(steps, columns["tokens_per_second"]),
+        {source: _thinned(*curve) for source, curve in validation.items()},
+        _workers_over_time(starts, sorted(columns["time"])),
+        starts[1:],
+    )
+
+
+def _thinned(x: Any, y: Any) -> Curve:
+    """Means of neighbouring steps, so that a page's size does not grow with the run."""
+    if len(x) <= MAX_POINTS:
+        return Curve(list(x), list(y))
+    return Curve(
+        *([float(part.mean()) for part in np.array_split(np.asarray(one), MAX_POINTS)] for one in (x, y))
+    )
+
+
+def _workers_over_time(starts: list[dict[str, Any]], step_times: list[float]) -> Curve:
+    curve = Curve([], [])
+    for start, following in zip(starts, [*(one["time"] for one in starts[1:]), np.inf], strict=False):
+        kept = bisect.bisect_left(step_times, following)
+        end = max(start["time"], step_times[kept - 1] if kept else 0)
+        ended = (end - starts[0]["time"]) / 60
+        curve.x.extend([start["minutes"], start["minutes"], ended, ended])
+        curve.y.extend([0, start["workers"], start["workers"], 0])
+    return curve
+
+
+def read_samples(run: RunFolder) -> dict[str, str]:
+    """The start of a row of each source. None of them if the shards have been left behind."""
+    recipe, corpus = run.frozen()
+    samples: dict[str, str] = {}
+    if not corpus.tokenizer.standalone:  # Decoding might run code that came with the folder.
+        return samples
+    with suppress(OSError, UserError):
+        for name, source in Order(recipe, corpus).sources.items():
+            row = source.validation_row(0) if source.validation_rows else source.train_row(0, recipe.seed)
+            slices = list(row.stream.slices(row.start, min(row.end, row.start + _SAMPLE_TOKENS)))
+            ids = read_tokens(slices, corpus.tokenizer, run.tokens_folder).tolist()
+            samples[name] = reference(corpus.tokenizer, run.tokens_folder).decode(ids)
+    return samples

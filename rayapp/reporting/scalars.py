@@ -1,0 +1,20 @@
+"""A step's figures under the names that TensorBoard, MLflow and Weights & Biases show."""
+
+from rayapp.training.events import StepDone
+
+
+def scalars(done: StepDone) -> dict[str, float]:
+    figures = {
+        "train/loss": done.loss,
+        "train/learning_rate": done.learning_rate,
+        "train/grad_norm": done.grad_norm,
+        "train/tokens_per_second": done.tokens_per_second,
+        "train/peak_flops_share": done.peak_flops_share,
+        "train/workers": done.workers,
+        "validation/loss": done.validation_loss,
+        **{
+            f"validation_by_source/{name}": loss
+            for name, loss in (done.validation_loss_by_source or {}).items()
+        },
+    }
+    return {name: figure for name, figure in figures.items() if figure is not None}

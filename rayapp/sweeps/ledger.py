@@ -1,0 +1,92 @@
+"""What a sweep keeps in its folder, so that it can be resumed and reported. See docs/storage.md."""
+
+import json
+import re
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal, NamedTuple
+
+from rayapp import storage
+from rayapp.data.corpus import Corpus
+from rayapp.recipe import Recipe
+from rayapp.runs.folder import RunFolder
+
+FORMAT = 1
+
+Values = dict[str, Any]
+"""By swept key."""
+Status = Literal[
+    "waiting", "running", "paused", "completed", "stopped", "diverged", "out_of_memory", "failed", "skipped"
+]
+UNFINISHED = ("waiting", "running", "paused")
+BROKEN = ("diverged", "out_of_memory", "failed", "skipped")
+
+
+@dataclass
+class Trial:
+    number: int
+    values: Values
+    status: Status = "waiting"
+    steps: int = 0
+    score: float | None = None
+    """At its last validation."""
+    rungs: dict[int, float] = field(default_factory=dict)
+    """Its score at each rung at which it was compared, counted from 0."""
+    first_loss: float = 0.0
+    reason: str = ""
+    sweep_seconds: float = 0.0
+    """How long the sweep had been running when this was written."""
+
+    @property
+    def name(self) -> str:
+        return f"trial-{self.number:03d}"
+
+
+def identity(values: Values) -> str:
+    """Equal for equal values, of which 1 and 1.0 are a pair."""
+    return json.dumps(json.loads(json.dumps(values), parse_int=float), sort_keys=True)
+
+
+class FrozenSweep(NamedTuple):
+    recipe: Recipe
+    """With the defaults of its `sweep` section filled in."""
+    corpora: dict[str, Corpus]
+    """By the identity of the values that bear on tokens."""
+
+
+@dataclass(frozen=True)
+class Ledger:
+    folder: RunFolder
+
+    def exists(self) -> bool:
+        return storage.exists(self.folder.path("sweep.json"))
+
+    def freeze(self, frozen: FrozenSweep) -> None:
+        corpora = {key: corpus.to_json() for key, corpus in frozen.corpora.items()}
+        state = {"format": FORMAT, "recipe": frozen.recipe.model_dump(), "corpora": corpora}
+        storage.write_json(self.folder.path("sweep.json"), state)
+
+    def frozen(self) -> FrozenSweep:
+        state = storage.read_json(self.folder.path("sweep.json"), newest_format=FORMAT)
+        corpora = {key: Corpus.from_json(corpus) for key, corpus in state["corpora"].items()}
+        return FrozenSweep(Recipe.model_validate(state["recipe"]), corpora)
+
+    def run_of(self, trial: Trial) -> RunFolder:
+        return RunFolder(self.folder.path("trials", trial.name), sweep=self.folder)
+
+    def save(self, trial: Trial) -> None:
+        storage.write_json(self.run_of(trial).path("trial.json"), {"format": FORMAT, **asdict(trial)})
+
+    def trials(self) -> list[Trial]:
+        names = storage.list_names(self.folder.path("trials"))
+        with ThreadPoolExecutor(16) as pool:
+            found = pool.map(self._read, [name for name in names if re.fullmatch(r"trial-\d+", name)])
+            return sorted(filter(None, found), key=lambda trial: trial.number)
+
+    def _read(self, name: str) -> Trial | None:
+        try:
+            state = storage.read_json(self.folder.path("trials", name, "trial.json"), newest_format=FORMAT)
+        except FileNotFoundError:
+            return None
+        del state["format"]
+        return Trial(**state | {"rungs": {int(rung): score for rung, score in state["rungs"].items()}})

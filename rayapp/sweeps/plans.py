@@ -1,0 +1,121 @@
+"""From a trial's values to the run that it is: shortened, on its shards, and scored."""
+
+import math
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Any
+
+from rayapp.data.corpus import Corpus
+from rayapp.data.order import Order
+from rayapp.errors import UserError
+from rayapp.recipe import Recipe
+from rayapp.recipe.schedule import warmup_steps
+from rayapp.sweeps.asha import rung_steps
+from rayapp.sweeps.ledger import Trial, Values, identity
+from rayapp.sweeps.space import Space
+
+
+@dataclass(frozen=True)
+class TrialPlan:
+    recipe: Recipe
+    corpus: Corpus
+    steps: int
+    rungs: dict[int, int]
+    """Step to rung."""
+    scale: dict[str, float]
+    """For each source that counts, what makes its loss comparable between tokenizers."""
+
+    def score(self, losses: dict[str, float]) -> float:
+        return fmean(losses[name] * factor for name, factor in self.scale.items())
+
+    def is_hopeless(self, score: float, first_loss: float) -> bool:
+        """A model may also blow up while its loss stays a number."""
+        guessing = math.log(self.corpus.tokenizer.vocab_size) * max(self.scale.values())
+        return score > 2 * max(guessing, first_loss)
+
+
+class Plans:
+    def __init__(self, space: Space, corpora: dict[str, Corpus]) -> None:
+        self.space, self._corpora = space, corpora
+
+    def of(self, trial: Trial) -> TrialPlan:
+        settings, corpus = self.space.settings, self._corpus(trial.values)
+        name = f"{self.space.base.name:.180}-{trial.name}"
+        recipe = self.space.recipe(trial.values | self.shortening(trial.values) | {"name": name})
+        order = Order(recipe, corpus)
+        rungs = rung_steps(
+            settings, _branch_step(recipe), warmup_steps(recipe.train, order.steps), order.steps
+        )
+        scale = {name: self._token_ratio(name, corpus) for name in self._scored(order)}
+        return TrialPlan(recipe, corpus, order.steps, rungs, scale)
+
+    def shortening(self, values: Values) -> dict[str, Any]:
+        """The overrides that give the recipe a trial's length, with its schedules in proportion."""
+        if not (steps := self.space.settings.steps):
+            return {}
+        recipe = self.space.recipe(values)
+        first, full = _branch_step(recipe), Order(recipe, self._corpus(values)).steps
+
+        def scaled(step: int) -> int:
+            return (
+                step
+                if step <= first
+                else first + max(1, round((step - first) * (steps - first) / (full - first)))
+            )
+
+        overrides: dict[str, Any] = {"train.steps": steps}
+        if recipe.train.epochs:
+            overrides["train.epochs"] = None
+        if recipe.train.warmup_steps:
+            overrides["train.warmup_steps"] = scaled(recipe.train.warmup_steps)
+        for name, source in recipe.data.sources.items():
+            if len(schedule := sorted(source.weight_schedule.items())) > 1:
+                overrides[f"data.sources.{name}.weight"] = {scaled(step): weight for step, weight in schedule}
+        return overrides
+
+    def most_repeated(self, values: Values) -> tuple[str, float]:
+        """At full length, since that is the run that would memorise it."""
+        repeats = Order(self.space.recipe(values), self._corpus(values)).repeats()
+        return max(repeats.items(), key=lambda source: source[1])
+
+    def obstacle(self, values: Values) -> str | None:
+        """Why these values are not worth a trial, or do not go together."""
+        settings = self.space.settings
+        try:
+            recipe = self.space.recipe(values)
+            order = Order(recipe, self._corpus(values))
+        except UserError as error:
+            return str(error)
+        if min(order.steps, settings.steps or order.steps) <= (first := _branch_step(recipe)):
+            return f"train.steps and sweep.steps count from step 1, so a branch needs more than {first:,}."
+        if not self._scored(order):
+            return f"{settings.rank_by or 'The data'} is too small to hold a row out. Lower data.sequence_length."
+        name, repeats = self.most_repeated(values) if settings.max_repeats else ("", 0)
+        if settings.max_repeats and repeats > settings.max_repeats:
+            return f"The full run would see {name} {repeats:,.2f} times, and sweep.max_repeats is {settings.max_repeats:g}."
+        return None
+
+    def _corpus(self, values: Values) -> Corpus:
+        if (corpus := self._corpora.get(identity(self.space.tokenization(values)))) is None:
+            raise UserError("These values do not go together.")
+        return corpus
+
+    def _scored(self, order: Order) -> list[str]:
+        wanted = self.space.settings.rank_by
+        return [
+            name for name, rows in order.sources.items() if rows.validation_rows and wanted in (None, name)
+        ]
+
+    def _token_ratio(self, name: str, corpus: Corpus) -> float:
+        """A tokenizer that cuts the same text finer has a lower loss for each token, and is no better for it."""
+        sources = [one.sources.get(name) for one in (corpus, next(iter(self._corpora.values())))]
+        own, first = ((source.validation or source.train) if source else [] for source in sources)
+        if [(shard.files, shard.documents) for shard in own] != [
+            (shard.files, shard.documents) for shard in first
+        ]:
+            return 1.0
+        return sum(shard.tokens for shard in own) / sum(shard.tokens for shard in first)
+
+
+def _branch_step(recipe: Recipe) -> int:
+    return int(recipe.train.init_from.rpartition("@")[2]) if recipe.train.init_from else 0

@@ -1,0 +1,108 @@
+"""What a sweep hands back: the ranking, trials.csv, best.yaml, and doubts about the winner."""
+
+import csv
+import io
+import json
+import math
+import shlex
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from rayapp import storage
+from rayapp.recipe import dump_recipe
+from rayapp.recipe.sweep import Range
+from rayapp.sweeps.ledger import Ledger, Trial, Values
+from rayapp.sweeps.plans import Plans
+from rayapp.sweeps.ranges import holds, is_number, share_at
+
+_EDGE_SHARE = 0.05
+# Up to about this many, a repeated token is worth nearly as much as a new one.
+_HARMLESS_REPEATS = 4
+
+
+def ranked(trials: Sequence[Trial]) -> list[Trial]:
+    """Scores compare only after equal training, so those that got further come first."""
+
+    def rank(trial: Trial) -> tuple[float, float]:
+        if trial.score is None:
+            return math.inf, trial.number
+        if trial.status == "completed":
+            return -math.inf, trial.score
+        return (-max(trial.rungs), trial.rungs[max(trial.rungs)]) if trial.rungs else (1, trial.score)
+
+    return sorted(trials, key=rank)
+
+
+def best_of(trials: Sequence[Trial]) -> Trial | None:
+    return next((trial for trial in ranked(trials) if trial.score is not None), None)
+
+
+def as_text(value: Any) -> str:
+    """As it would be written in an override."""
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def describe(values: Values) -> str:
+    return ", ".join(f"{key}={as_text(value)}" for key, value in values.items())
+
+
+def write_table(ledger: Ledger, keys: Sequence[str], trials: Sequence[Trial]) -> None:
+    text = io.StringIO()
+    writer = csv.writer(text)
+    writer.writerow(["trial", "status", "steps", "score", *keys, "reason"])
+    for trial in trials:
+        cells = [*(trial.values[key] for key in keys), trial.reason]
+        writer.writerow([trial.name, trial.status, trial.steps, trial.score, *map(_cell, cells)])
+    storage.write_bytes(ledger.folder.path("trials.csv"), text.getvalue().encode(errors="backslashreplace"))
+
+
+def _cell(value: Any) -> str:
+    """A spreadsheet would run text that begins like a formula."""
+    looks_like_formula = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
+    return "'" * looks_like_formula + as_text(value)
+
+
+def write_best(ledger: Ledger, plans: Plans, best: Trial) -> str:
+    name, uri = plans.space.base.name, ledger.folder.path("best.yaml")
+    recipe = plans.space.recipe(best.values | {"name": f"{name:.195}-best"})
+    header = f"# The values of {best.name}, which scored {best.score:.4f} at step {best.steps:,}.\n"
+    if shortening := plans.shortening(best.values):
+        overrides = (
+            f"{key}={json.dumps(value, separators=(',', ': '))}" for key, value in shortening.items()
+        )
+        header += f"# These overrides repeat that trial: {' '.join(shlex.join(overrides).splitlines())}\n"
+    storage.write_bytes(uri, (header + dump_recipe(recipe, defaults=False)).encode())
+    return uri
+
+
+def doubts(parameters: dict[str, Range], trials: Sequence[Trial]) -> Iterator[str]:
+    if not (best := best_of(trials)):
+        return
+    if best.status != "completed":
+        yield f"No trial has reached its end. {best.name} leads those that got furthest."
+    for key, span in parameters.items():
+        if key != "seed" and (side := _edge(span, best.values[key], [one.values[key] for one in trials])):
+            yield (
+                f"The best {key}, {best.values[key]:g}, is at the {side} edge of the range. "
+                "Extend the range there and run the sweep again: finished trials are kept."
+            )
+
+
+def _edge(span: Range, value: Any, tried: list[Any]) -> str | None:
+    numbers = list(filter(is_number, tried))
+    if not is_number(value) or value == 0 or min(numbers) == max(numbers):
+        return None
+    share = 0.5 if span.listed or not holds(span, value) else share_at(span, value)
+    if value == min(numbers) or share <= _EDGE_SHARE:
+        return "lower"
+    return "upper" if value == max(numbers) or share >= 1 - _EDGE_SHARE else None
+
+
+def doubts_about_blend(plans: Plans, best: Trial) -> Iterator[str]:
+    blended = any(key.startswith("data.sources.") and ".weight" in key for key in best.values)
+    name, repeats = plans.most_repeated(best.values)
+    if blended and not plans.space.settings.max_repeats and repeats > _HARMLESS_REPEATS:
+        yield (
+            f"At full length the best blend sees {name} {repeats:,.1f} times, and may memorise it. "
+            "sweep.max_repeats rules such blends out."
+        )
