@@ -1,3 +1,4 @@
+import csv
 import json
 import os
 import random
@@ -120,3 +121,12 @@ def hub_model(name):
     if not isinstance(config, str):
         missing(f"{name} is not in the Hugging Face cache; `make test-models` downloads it")
     return str(Path(config).parent)
+
+
+def trial_rows(sweep_folder):
+    with (Path(sweep_folder) / "trials.csv").open(newline="", encoding="utf-8") as file:
+        return list(csv.DictReader(file))
+
+
+def rates(*values):
+    return f"sweep.parameters.train.learning_rate={{grid: {list(values)}}}"

@@ -19,7 +19,7 @@ from rayapp.recipe.schema import Recipe
 from rayapp.recipe.sweep import Range
 
 MAX_RECIPE_BYTES = 1 << 22
-_NAME_KEYS = ("name", "column", "rank_by")
+_NAME_KEYS = ("name", "column")
 
 RecipeLike = str | os.PathLike[str] | Mapping[str, Any]
 Overrides = Sequence[str] | Mapping[str, Any]
@@ -152,9 +152,7 @@ def _override_pairs(overrides: Overrides) -> list[tuple[str, Any]]:
         key, equals, value = override.partition("=")
         if not (key and equals):
             raise UserError(f"{override!r} is not an override. Write key.path=value, as in train.steps=100.")
-        is_name = key.rpartition(".")[2] in _NAME_KEYS and not re.match(
-            r"sweep.(parameters|.*=null$)", override
-        )
+        is_name = key.rpartition(".")[2] in _NAME_KEYS and not key.startswith("sweep.parameters.")
         pairs.append((key, value.strip("'\"") if is_name else _parse(value, f"override {key}")))
     return pairs
 

@@ -6,10 +6,11 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import matplotlib
+import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 
-from rayapp.reporting.history import Curve
+from rayapp.reporting.history import Curve, Stint
 from rayapp.reporting.text import printable
 from rayapp.sweeps.ledger import Trial
 from rayapp.sweeps.ranges import is_number
@@ -50,18 +51,17 @@ class Line(NamedTuple):
     """Where the run restarted."""
 
 
-def lines(drawn: Sequence[Line], x_label: str, counts: bool = False) -> str:
+def lines(drawn: Sequence[Line], counts: bool = False) -> str:
     """The first is on top. `counts` are drawn from 0."""
 
     def draw(axes: Any) -> None:
+        dots = "o" if all(len(line.curve.x) < 30 for line in drawn) and not counts else ""
         for line in reversed(drawn):
-            dots = "o" if len(line.curve.x) < 30 and not counts else ""
             axes.plot(*line.curve, color=line.colour, linewidth=1.3, marker=dots, markersize=3)
             for mark in line.marks:
                 axes.axvline(mark, color=line.colour, linewidth=0.8, linestyle=":")
-        axes.set_xlabel(x_label)
-        if x_label == "step":
-            axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
+        axes.set_xlabel("step")
+        axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
         if counts:
             axes.set_ylim(bottom=0)
             axes.yaxis.set_major_locator(MaxNLocator(5, integer=True))
@@ -71,6 +71,33 @@ def lines(drawn: Sequence[Line], x_label: str, counts: bool = False) -> str:
             lowest = min(min(line.curve.y) for line in drawn if line.curve.y)
             if axes.get_ylim()[1] > (ceiling := 2 * min(starts)) > lowest:
                 axes.set_ylim(lowest - 0.05 * (ceiling - lowest), ceiling)
+
+    return _svg(draw)
+
+
+def workers(runs: Sequence[tuple[Sequence[Stint], str]], one_clock: bool) -> str:
+    """Of each run and its colour: stacked on one clock, or else each from its own first start."""
+    timed = [(stints, colour) for stints, colour in runs if stints]
+
+    def draw(axes: Any) -> None:
+        edges = np.unique(
+            [time for stints, _ in timed for stint in stints for time in (stint.began, stint.ended)]
+        )
+        below = np.zeros(max(0, len(edges) - 1))
+        for stints, colour in timed:
+            own = sum(one.workers * ((one.began <= edges[:-1]) & (edges[:-1] < one.ended)) for one in stints)
+            if one_clock:
+                axes.stairs(
+                    below + own, (edges - edges[0]) / 60, baseline=below, fill=True, color=colour, linewidth=0
+                )
+                below = below + own
+            else:
+                first, last = np.searchsorted(edges, [stints[0].began, stints[-1].ended])
+                minutes = (edges[first : last + 1] - edges[first]) / 60
+                axes.stairs(np.asarray(own)[first:last], minutes, color=colour, linewidth=1.3)
+        axes.set_xlabel("minutes")
+        axes.set_ylim(0, 1.1 * max(1, axes.get_ylim()[1]))
+        axes.yaxis.set_major_locator(MaxNLocator(5, integer=True))
 
     return _svg(draw)
 

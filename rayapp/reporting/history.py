@@ -3,6 +3,7 @@
 import bisect
 from array import array
 from collections import defaultdict
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -26,6 +27,15 @@ class Curve(NamedTuple):
     y: list[float]
 
 
+class Stint(NamedTuple):
+    """From a start of the workers to their last step that was kept, in seconds since 1970."""
+
+    began: float
+    ended: float
+    step: int
+    workers: int
+
+
 @dataclass(frozen=True)
 class History:
     label: str
@@ -35,9 +45,11 @@ class History:
     loss: Curve
     speed: Curve
     validation: dict[str, Curve]
-    workers: Curve
-    """Against minutes since the first start, with a gap for each time that it was not training."""
-    restarts: list[dict[str, Any]]
+    stints: list[Stint]
+
+    @property
+    def restarts(self) -> list[Stint]:
+        return self.stints[1:]
 
 
 def read_history(run: RunFolder, label: str) -> History:
@@ -49,9 +61,7 @@ def read_history(run: RunFolder, label: str) -> History:
         for source, loss in record.get("validation_loss_by_source", {}).items():
             validation[source].x.append(record["step"])
             validation[source].y.append(loss)
-    starts, steps = read_starts(run), columns["step"]
-    for start in starts:
-        start["minutes"] = (start["time"] - starts[0]["time"]) / 60
+    steps = columns["step"]
     return History(
         label,
         run.frozen().recipe,
@@ -60,8 +70,7 @@ def read_history(run: RunFolder, label: str) -> History:
         _thinned(steps, columns["loss"]),
         _thinned(steps, columns["tokens_per_second"]),
         {source: _thinned(*curve) for source, curve in validation.items()},
-        _workers_over_time(starts, sorted(columns["time"])),
-        starts[1:],
+        list(_stints(read_starts(run), sorted(columns["time"]))),
     )
 
 
@@ -74,15 +83,11 @@ def _thinned(x: Any, y: Any) -> Curve:
     )
 
 
-def _workers_over_time(starts: list[dict[str, Any]], step_times: list[float]) -> Curve:
-    curve = Curve([], [])
+def _stints(starts: list[dict[str, Any]], step_times: list[float]) -> Iterator[Stint]:
     for start, following in zip(starts, [*(one["time"] for one in starts[1:]), np.inf], strict=False):
         kept = bisect.bisect_left(step_times, following)
         end = max(start["time"], step_times[kept - 1] if kept else 0)
-        ended = (end - starts[0]["time"]) / 60
-        curve.x.extend([start["minutes"], start["minutes"], ended, ended])
-        curve.y.extend([0, start["workers"], start["workers"], 0])
-    return curve
+        yield Stint(start["time"], end, start["step"], start["workers"])
 
 
 def read_samples(run: RunFolder) -> dict[str, str]:

@@ -54,7 +54,7 @@ def _sweep_section(ledger: Ledger) -> dict[str, Any]:
         for trial in trials
         if trial.status != "skipped" and (trial.score or trial.status not in UNFINISHED)
     ]
-    return _common(histories, drawn[:1]) | {
+    return _common(histories, drawn[:1], one_clock=True) | {
         "name": ledger.folder.name,
         "settings": recipe.sweep,
         "trials": trials,
@@ -87,7 +87,7 @@ def _runs_section(runs: Sequence[RunFolder]) -> dict[str, Any]:
     recipes = [_keys(history.recipe) for history in histories]
     columns = {key: [recipe.get(key) for recipe in recipes] for key in itertools.chain(*recipes)}
     differing = {key: values for key, values in columns.items() if any(one != values[0] for one in values)}
-    return _common(histories, runs) | {
+    return _common(histories, runs, one_clock=False) | {
         "differing": differing,
         "shared": {key: values[0] for key, values in columns.items() if key not in differing},
     }
@@ -99,42 +99,35 @@ def _keys(recipe: Recipe) -> dict[str, Any]:
     return {key: value for key, value in keys.items() if value not in (None, [])}
 
 
-def _common(histories: list[History], sampled: Sequence[RunFolder]) -> dict[str, Any]:
+def _common(histories: list[History], sampled: Sequence[RunFolder], one_clock: bool) -> dict[str, Any]:
     palette = itertools.chain(charts.COLOURS, itertools.repeat(charts.GREY))
     colours = {history.label: colour for history, colour in zip(histories, palette, strict=False)}
     return {
         "histories": histories,
         "colours": colours,
-        "charts": _curves(histories, colours) if any(history.steps for history in histories) else [],
+        "charts": _curves(histories, colours, one_clock)
+        if any(history.steps for history in histories)
+        else [],
         "samples": {name: text for run in reversed(sampled) for name, text in read_samples(run).items()},
     }
 
 
-def _curves(histories: list[History], colours: dict[str, str]) -> list[Chart]:
-    def chart(
-        title: str, curves: list[Curve], along: str = "step", marked: bool = False, counts: bool = False
-    ) -> Chart:
+def _curves(histories: list[History], colours: dict[str, str], one_clock: bool) -> list[Chart]:
+    def chart(title: str, curves: list[Curve], marked: bool = False, counts: bool = False) -> Chart:
         drawn = [
-            charts.Line(curve, colours[one.label], [start[along] for start in one.restarts if marked])
+            charts.Line(curve, colours[one.label], [stint.step for stint in one.restarts if marked])
             for one, curve in zip(histories, curves, strict=True)
         ]
-        return Chart(title, Markup(charts.lines(drawn, along, counts)))
+        return Chart(title, Markup(charts.lines(drawn, counts)))
 
     sources = list(dict.fromkeys(source for history in histories for source in history.validation))
+    workers = charts.workers([(one.stints, colours[one.label]) for one in histories], one_clock)
     return [
         chart("Training loss", [history.loss for history in histories], marked=True),
         *(
-            chart(
-                f"Validation loss: {source}", [one.validation.get(source, Curve([], [])) for one in histories]
-            )
-            for source in sources[:_SOURCES_DRAWN]
+            chart(f"Validation loss: {name}", [one.validation.get(name, Curve([], [])) for one in histories])
+            for name in sources[:_SOURCES_DRAWN]
         ),
         chart("Tokens a second", [history.speed for history in histories], marked=True, counts=True),
-        chart(
-            "Workers over time",
-            [history.workers for history in histories],
-            "minutes",
-            marked=True,
-            counts=True,
-        ),
+        Chart("Workers over time", Markup(workers)),
     ]

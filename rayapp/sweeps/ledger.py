@@ -42,7 +42,7 @@ class Trial:
         return f"trial-{self.number:03d}"
 
 
-def identity(values: Values) -> str:
+def identity(values: Any) -> str:
     """Equal for equal values, of which 1 and 1.0 are a pair."""
     return json.dumps(json.loads(json.dumps(values), parse_int=float), sort_keys=True)
 

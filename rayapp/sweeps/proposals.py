@@ -51,8 +51,7 @@ def plan(settings: Sweep, seed: int, obstacle: Obstacle) -> list[Values]:
     grid = _grid(settings)
     drawn = [key for key in settings.parameters if key not in grid[0]]
     if not drawn:
-        # A grid of ranges has been fitted to `trials` as well as it can be.
-        return list({identity(values): values for values in grid}.values())[: settings.trials]
+        return grid[: settings.trials]
     planned: dict[str, Values] = {}
     fruitless = 0
     for number in range(settings.trials or math.ceil(DEFAULT_TRIALS / len(grid)) * len(grid)):

@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 from rayapp.recipe.sweep import Range
+from rayapp.sweeps.ledger import identity
 
 
 def value_at(span: Range, share: float) -> Any:
@@ -23,9 +24,9 @@ def share_at(span: Range, value: float) -> float:
 
 
 def points(span: Range, count: int) -> list[Any]:
-    """A list as it is, or evenly spaced values from end to end."""
+    """A list without its repeats, or evenly spaced values from end to end."""
     if span.listed:
-        return span.listed
+        return list({identity(value): value for value in span.listed}.values())
     shares = [index / (count - 1) for index in range(count)]
     if numbers := whole_numbers(span):
         return list(dict.fromkeys(numbers[round(share * (len(numbers) - 1))] for share in shares))

@@ -17,7 +17,7 @@ from ray.autoscaler._private.util import prepare_config, validate_config
 
 from rayapp.cluster.placement import limits_of
 from rayapp.recipe import load_recipe
-from tests.helpers import ROOT, assert_same_steps, environment, metrics, wait_for
+from tests.helpers import ROOT, assert_same_steps, environment, metrics, rates, wait_for
 from tests.processes import free_port, ray_head
 
 LOCAL_CLUSTER = {
@@ -73,10 +73,10 @@ def test_a_job_scales_a_cluster_up_from_zero_and_lets_it_go(recipe, tmp_path, un
                 one.info["name"] == "raylet" and head["HOME"] in str(one.info["cmdline"]) for one in running
             )
 
-        def submit(*overrides):
+        def submit(*overrides, verb="train"):
             command = ["ray", "job", "submit", "--address", head["DASHBOARD"], "--", "python", "-m", "rayapp"]
             variables = environment(HOME=head["HOME"])
-            command += ["train", recipe, *overrides]
+            command += [verb, recipe, *overrides]
             return subprocess.run(command, env=variables, capture_output=True, text=True, timeout=200)
 
         assert nodes() == 1
@@ -87,6 +87,9 @@ def test_a_job_scales_a_cluster_up_from_zero_and_lets_it_go(recipe, tmp_path, un
         assert set(metrics(tmp_path / "runs/tiny", "workers")) == {(2,)}
         # `auto` asks for the GPU, which is only a logical one.
         assert "rank 0 on GPU" in submit("name=auto").stdout
+        swept = submit("name=swept", "cluster.accelerator=cpu", rates(3e-3, 1e-6, 1e-7), verb="sweep")
+        assert "Up to 2 trials at a time" in swept.stdout
+        assert "train.learning_rate=0.003\n" in swept.stdout.partition("Best: ")[2], swept.stdout
         wait_for(lambda: nodes() == 1)
 
 

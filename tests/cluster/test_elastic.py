@@ -13,7 +13,18 @@ import pytest
 import rayapp
 from benchmarks.nodes import Nodes
 from rayapp import storage
-from tests.helpers import assert_same_steps, cli, jsonl, make_project, metrics, python, sentences, wait_for
+from tests.helpers import (
+    assert_same_steps,
+    cli,
+    jsonl,
+    make_project,
+    metrics,
+    python,
+    rates,
+    sentences,
+    trial_rows,
+    wait_for,
+)
 from tests.processes import started
 
 pytestmark = pytest.mark.ray
@@ -52,8 +63,8 @@ def pace(tmp_path):
     return tmp_path / "pace"
 
 
-def paced(pace, *arguments, **variables):
-    return started(sys.executable, "-m", "benchmarks.paced", pace, "train", *arguments, **variables)
+def paced(pace, *arguments, verb="train", **variables):
+    return started(sys.executable, "-m", "benchmarks.paced", pace, verb, *arguments, **variables)
 
 
 def starts(process):
@@ -164,6 +175,58 @@ def test_fsdp_on_s3_through_an_outage_a_signal_and_a_kill(nodes, s3, reference, 
     for secret in (variables["AWS_SECRET_ACCESS_KEY"], variables["HF_TOKEN"]):
         assert secret not in shown
         assert not [file for file in files if secret.encode() in file.read_bytes()]
+
+
+def test_two_worker_trials_across_nodes(nodes, reference, recipe, tmp_path, pace):
+    pace.write_text("0.02")
+    arguments = [recipe, *LONG, f"tokenizer={reference}", "cluster.workers=2", rates(1e-7, 1e-3, 1e30)]
+    with paced(pace, *arguments, verb="sweep", **nodes.variables) as job:
+        assert job.wait(300) == 0, job.output()
+    folder = tmp_path / "runs/tiny"
+    # Each needs both nodes, so the stopped one has freed them for the last.
+    completed, stopped, diverged = trial_rows(folder)
+    assert [row["status"] for row in (completed, stopped, diverged)] == ["completed", "stopped", "diverged"]
+    assert 40 < int(stopped["steps"]) < 200
+    assert_same_steps(folder / "trials/trial-001", reference)
+    assert set(metrics(folder / "trials/trial-001", "workers")) == {(2,)}
+
+
+def test_a_sweep_outlives_sigkill_a_notice_and_a_lost_node(nodes, reference, recipe, tmp_path, pace):
+    folder = tmp_path / "runs/tiny"
+    arguments = [recipe, *LONG, f"tokenizer={reference}", rates(1e-8, 1e-7, 1e-3, 1e20, 1e30)]
+    variables = nodes.variables | {"AWS_SECRET_ACCESS_KEY": "not-to-be-seen"}
+    pace.write_text("0.1")
+
+    def saved(step):
+        return any(folder.glob(f"trials/trial-001/checkpoints/step-{step:08d}-*/checkpoint.json"))
+
+    with paced(pace, *arguments, "sweep.concurrency=1", verb="sweep", **variables) as job:
+        wait_for(lambda: saved(50) or job.poll() is not None)  # Past the first rung.
+        job.kill()
+    pace.write_text("0.7")
+    with paced(pace, *arguments, verb="sweep", **variables) as job:
+        job.wait_for("trial-001 started")
+        job.wait_for("trial-002 started")
+        nodes.add()
+        nodes.give_notice(nodes.workers[0])
+        job.wait_for("paused")
+        nodes.kill(nodes.workers[1])
+        pace.write_text("0")
+        assert job.wait(240) == 0, job.output()
+        shown = job.output()
+
+    assert int(re.search(r"trial-001 started.*from step (\d+)", shown)[1]) >= 50
+    assert shown.count("paused") == 2, shown
+    ended = {float(row["train.learning_rate"]): (row["status"], row["steps"]) for row in trial_rows(folder)}
+    # Only the rung that the killed job recorded can have stopped the first of these.
+    assert [ended[rate] for rate in (1e-8, 1e-7, 1e-3)] == [
+        ("stopped", "41"),
+        ("stopped", "41"),
+        ("completed", "200"),
+    ]
+    assert_same_steps(folder / "trials/trial-001", reference)
+    logs = [file for file in Path(nodes.logs).rglob("*") if file.is_file()]
+    assert not [file for file in logs if b"not-to-be-seen" in file.read_bytes()]
 
 
 def test_a_storage_that_other_nodes_do_not_see(nodes, recipe):

@@ -20,7 +20,9 @@ from tests.helpers import (
     make_project,
     metrics,
     python,
+    rates,
     sentences,
+    trial_rows,
     wait_for,
 )
 from tests.processes import ray_head, started
@@ -45,22 +47,51 @@ def assert_same_run(folder, reference, workers):
     assert set(metrics(folder, "workers")) == {(workers,)}
 
 
+def submit(head, folder, *arguments):
+    command = ["ray", "job", "submit", "--address", head["DASHBOARD"], "--working-dir", ".", "--", "python"]
+    variables = environment(HOME=head["HOME"])
+    done = subprocess.run(
+        [*command, *arguments], cwd=folder, env=variables, capture_output=True, text=True, timeout=400
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done
+
+
 def test_a_submitted_job_matches_a_local_run_and_outlives_its_folder(head, reference, tmp_path):
     recipe = make_project(tmp_path)
     recipe.write_text(recipe.read_text().replace(f"{tmp_path}/", ""))
     shutil.copytree(ROOT / "jobs", tmp_path / "jobs")
-    submit = ["ray", "job", "submit", "--address", head["DASHBOARD"], "--working-dir", ".", "--", "python"]
-    arguments = ["jobs/pretrain.py", "tiny.yaml", "cluster.workers=3", *FIFTY_STEPS]
-    variables = environment(HOME=head["HOME"])
-    done = subprocess.run(
-        submit + arguments, cwd=tmp_path, env=variables, capture_output=True, text=True, timeout=400
-    )
-    assert done.returncode == 0, done.stdout + done.stderr
+    done = submit(head, tmp_path, "jobs/pretrain.py", "tiny.yaml", "cluster.workers=3", *FIFTY_STEPS)
     run = Path(head["HOME"], "rayapp-jobs/runs", "tiny")
     assert f"Run folder: {run}" in done.stdout
     assert "step 50/50  loss" in done.stdout
     assert_same_run(run, reference, 3)
     assert (run / "model/model.safetensors").exists()
+
+
+def test_a_submitted_sweep_trains_its_winner(head, reference, tmp_path):
+    recipe = make_project(tmp_path)
+    recipe.write_text(recipe.read_text().replace(f"{tmp_path}/", ""))
+    shutil.copytree(ROOT / "jobs", tmp_path / "jobs")
+    sweep = [
+        "name=swept",
+        "train.steps=50",
+        "sweep.steps=20",
+        "sweep.concurrency=2",
+        rates(1e-7, 1e-6, 1e-3, 1e20, 1e30),
+    ]
+    done = submit(head, tmp_path, "jobs/sweep_lr.py", "tiny.yaml", *sweep)
+    assert "Up to 2 trials at a time, on one worker with 1 core." in done.stdout
+    runs = Path(head["HOME"], "rayapp-jobs/runs")
+    statuses = {float(row["train.learning_rate"]): row["status"] for row in trial_rows(runs / "swept")}
+    assert [statuses[rate] for rate in (1e-6, 1e-3, 1e20, 1e30)] == [
+        "stopped",
+        "completed",
+        "diverged",
+        "diverged",
+    ]
+    assert_same_steps(runs / "swept-best", reference)
+    assert "trial-001" in (runs / "swept-best/report.html").read_text("utf-8")
 
 
 def test_sigkill_while_ray_tokenizes_then_one_worker(head, reference, recipe, tmp_path):

@@ -1,7 +1,7 @@
 import pytest
 
 from rayapp import UserError
-from rayapp.cluster.placement import Autoscaler, place, want_of
+from rayapp.cluster.placement import Autoscaler, Slots, place, slots_of, want_of
 from rayapp.recipe.schema import Cluster
 
 GPU_NODES = [{"CPU": 0}, {"CPU": 32, "GPU": 4}, {"CPU": 32, "GPU": 4}]
@@ -60,3 +60,19 @@ def test_workers_that_can_never_be_placed(settings, nodes, autoscaler, message):
 
 def test_a_range_waits_for_nodes_that_are_added_by_hand():
     assert want_of(Cluster(workers=[9, 12]), ROWS, GPU_NODES, None).fewest == 9
+
+
+@pytest.mark.parametrize(
+    ("workers", "trials", "nodes", "autoscaler", "expected"),
+    [
+        ("auto", 12, [{"CPU": 2}], None, (2, 1, "CPU", 1)),
+        ("auto", 3, [{"CPU": 16}], None, (3, 1, "CPU", 5)),
+        (2, 12, [{"CPU": 0}, {"CPU": 3}, {"CPU": 2}], None, (2, 2, "CPU", 1)),
+        ((4, 32), 12, [{"CPU": 64, "GPU": 8}], None, (2, 4, "GPU", 1)),
+        ("auto", 12, [{"CPU": 0}], Autoscaler({"CPU": 64, "GPU": 8}), (8, 1, "GPU", 1)),
+        (1, 12, [{"CPU": 0}], Autoscaler(None), (12, 1, "CPU", 1)),
+    ],
+)
+def test_trials_fill_the_cluster_and_no_more(workers, trials, nodes, autoscaler, expected):
+    want = want_of(Cluster(workers=workers), ROWS, nodes, autoscaler)
+    assert slots_of(want, trials, nodes, autoscaler) == Slots(*expected)

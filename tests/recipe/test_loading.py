@@ -82,7 +82,7 @@ def test_an_override_changes_one_use_of_an_anchor(load):
         ("data.sources.a.weight=-1", "data.sources.a.weight: a weight is a number of 0 or more"),
         ("data.sources.a.weight={5: 1}", "starts at step 0"),
         ("data.sources.a.weight={0: 1, 5: 0}", "weight 0 from step 6"),
-        ("data.sources.b.weight=1", "data.sources.b.path is required"),
+        ("data.sources.b.weight=1", "data.sources.b: 'path' is required"),
         ("model.pretrained=gpt2", "either 'pretrained'"),
         ("name=../elsewhere", "cannot name a run folder"),
         ("name=tokens", "cannot name a run folder"),

@@ -3,7 +3,9 @@ from types import SimpleNamespace
 
 import pytest
 
+from rayapp.reporting.board import standings
 from rayapp.reporting.progress import Progress
+from rayapp.sweeps.ledger import Trial
 from rayapp.training.events import Started, StepDone
 
 clock = SimpleNamespace(now=0.0, monotonic=lambda: clock.now)
@@ -48,11 +50,31 @@ def test_a_log_gets_a_few_plain_lines():
     ]
 
 
-def test_a_terminal_gets_a_bar(monkeypatch):
-    class Terminal(io.StringIO):
-        def isatty(self):
-            return True
+class Terminal(io.StringIO):
+    def isatty(self):
+        return True
 
+
+def test_a_terminal_gets_a_bar(monkeypatch):
     monkeypatch.setenv("TERM", "xterm")
     shown = shown_on(Terminal())
     assert all(part in shown for part in ("━", "1,234 tokens/s", "left", "[red]a 3.000"))
+
+
+def test_a_terminal_gets_a_table_that_fits_and_a_log_a_line_now_and_then(monkeypatch):
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setenv("LINES", "10")
+    trials = [Trial(number, {"key": "[red]\x07"}, "completed", 9, 1 / number) for number in range(1, 30)]
+    trials[0].status = "running"
+    terminal, log = Terminal(), io.StringIO()
+    for stream in (terminal, log):
+        with Progress(stream) as progress:
+            progress.note("begun")
+            for _ in range(70):
+                clock.now += 1
+                progress.board(lambda lines: standings(trials, ["key"], lines), lambda: "a line")
+    assert all(
+        part in terminal.getvalue() for part in ("trial-029", "trial-001", "and 24 more", "[red]\\x07")
+    )
+    assert "trial-025" not in terminal.getvalue()
+    assert log.getvalue().splitlines() == ["begun", "a line", "a line"]

@@ -1,0 +1,214 @@
+"""The decisions of a sweep, with made-up losses in place of training."""
+
+import csv
+from types import SimpleNamespace
+
+import pytest
+
+from rayapp.data.corpus import Corpus, Shard, SourceShards
+from rayapp.data.tokenizer import StoredTokenizer
+from rayapp.errors import Diverged, OutOfMemory, UserError
+from rayapp.recipe import Draft
+from rayapp.recipe.sweep import Range, Sweep
+from rayapp.runs.folder import RunFolder, RunResult
+from rayapp.sweeps import director as module
+from rayapp.sweeps import results
+from rayapp.sweeps.asha import rung_steps
+from rayapp.sweeps.director import Director
+from rayapp.sweeps.ledger import Ledger, Trial
+from rayapp.sweeps.plans import Plans
+from rayapp.sweeps.space import Space
+from rayapp.training.events import Saved, StepDone
+
+SHARDS = SourceShards([Shard("0" * 32, 1_000_000, 1, 0, ["file"], [True], 0)], [])
+CORPUS = Corpus(StoredTokenizer("t", "f", 300, (), 0, 0, True), {"a": SHARDS, "b": SHARDS})
+
+
+@pytest.fixture
+def direct(recipe, tmp_path):
+    def make(*overrides, trials=6):
+        grid = f"sweep.parameters.seed={{grid: {list(range(trials))}}}"
+        space = Space(Draft.read(recipe).overridden([grid, "train.steps=100", *overrides]))
+        return Director(
+            Ledger(RunFolder(str(tmp_path / "sweep"))), Plans(space, {"{}": CORPUS}), lambda _: None
+        )
+
+    return make
+
+
+def validate(director, trial, step, loss):
+    director.hear(trial.name, StepDone(step, 5.0, 0.1, 1, 1.0, "", 1.0, 0.0, 0, None, {"a": loss, "b": loss}))
+
+
+def play(director, loss, error=None):
+    """The next trial, with the same loss at each rung, until it is told to stop or meets its error."""
+    trial = director.next()
+    director.begin(trial.name)
+    for step in director.in_flight[trial.name][1].rungs:
+        validate(director, trial, step, loss)
+        if director.must_stop(trial.name):
+            director.end(trial.name, None, None, False)
+            return trial
+    result = None if error else RunResult("", 100, 0, loss, {"a": loss, "b": loss})
+    director.end(trial.name, result, error, False)
+    return trial
+
+
+@pytest.mark.parametrize(
+    ("first", "warmup", "last", "expected"),
+    [
+        (0, 10, 100, {20: 0, 60: 1}),
+        (0, 20, 100, {60: 1}),
+        (0, 100, 100, {}),
+        (800, 100, 900, {820: 0, 860: 1}),
+        (0, 0, 1, {}),
+    ],
+)
+def test_rungs_lie_after_the_warm_up_and_before_the_end(first, warmup, last, expected):
+    assert rung_steps(Sweep(), first, warmup, last) == expected
+
+
+def test_only_the_best_third_so_far_goes_on(direct):
+    director = direct()
+    outcomes = [
+        (trial.status, trial.steps) for trial in (play(director, loss) for loss in (3, 4, 2, 2.5, 3.5, 2))
+    ]
+    # The fourth is second of four at the first rung, but only second of three at the next.
+    assert outcomes == [
+        ("completed", 100),
+        ("stopped", 20),
+        ("completed", 100),
+        ("stopped", 60),
+        ("stopped", 20),
+        ("completed", 100),
+    ]
+    assert director.next() is None
+
+
+def test_without_a_scheduler_or_during_the_warm_up_none_is_stopped(direct):
+    assert {
+        play(director, loss).status for director in [direct("sweep.scheduler=none")] for loss in (1, 2)
+    } == {"completed"}
+    assert play(direct("train.warmup_steps=60"), 9).status == "completed"
+
+
+def test_a_new_director_remembers_the_rungs_and_continues_what_was_running(direct):
+    first = direct()
+    play(first, 3)
+    running = first.next()
+    first.begin(running.name)
+    validate(first, running, 20, 2)
+
+    second = direct()
+    assert second.left == 5
+    resumed = second.next()
+    assert (resumed.name, resumed.values) == (running.name, running.values)
+    assert play(second, 1).status == "completed"
+    second.begin(resumed.name)
+    validate(second, resumed, 20, 2)  # Again, from an earlier checkpoint: the verdict stands.
+    assert not second.must_stop(resumed.name)
+    assert play(second, 2.5).status == "stopped"
+
+
+def test_a_trial_that_lost_only_to_one_that_diverged_is_taken_up_again(direct):
+    director = direct(trials=2)
+    leader = director.next()
+    director.begin(leader.name)
+    validate(director, leader, 20, 2)
+    loser = play(director, 3)
+    assert (loser.status, director.left) == ("stopped", 0)
+    director.end(leader.name, None, Diverged("The loss at step 30 is NaN: advice"), False)
+    assert (leader.status, leader.score, leader.reason) == ("diverged", None, "The loss at step 30 is NaN.")
+    assert play(director, 3) is loser
+    assert results.best_of(director.trials).status == "completed"
+
+
+def test_each_kind_of_failure_is_recorded_and_only_mendable_ones_are_tried_again(direct):
+    director = direct("sweep.scheduler=none", trials=4)
+    errors = [OutOfMemory(1), UserError("A node does not see it."), RuntimeError("a bug")]
+    assert [play(director, 3, error).status for error in errors] == ["out_of_memory", "failed", "failed"]
+    assert play(director, 50).status == "diverged"
+    assert (director.left, direct(trials=4).left) == (0, 2)
+
+
+def test_faults_of_the_machines_are_retried_while_checkpoints_keep_coming(direct):
+    director, statuses = direct("cluster.max_failures=1", trials=1), []
+    for saved in (False, True, False):
+        trial = director.next()
+        director.begin(trial.name)
+        if saved:
+            director.hear(trial.name, Saved(10))
+        director.end(trial.name, None, RuntimeError("a worker's process died"), True)
+        statuses.append(trial.status)
+    assert statuses == ["paused", "paused", "failed"]
+
+
+def test_a_full_disk_ends_the_sweep_and_not_one_trial_after_another(direct):
+    with pytest.raises(OSError, match="full"):
+        play(direct(), 3, OSError("full"))
+    assert direct().trials[0].status == "running"
+
+
+def test_the_time_limit_counts_over_all_commands(direct, monkeypatch):
+    clock = SimpleNamespace(now=1000, monotonic=lambda: clock.now)
+    monkeypatch.setattr(module, "time", clock)
+    director = direct("sweep.minutes=1")
+    clock.now += 999  # Waiting for the cluster.
+    trial = director.next()
+    director.begin(trial.name)
+    clock.now += 59
+    assert not director.must_stop(trial.name)
+    clock.now += 1
+    assert director.must_stop(trial.name)
+    director.end(trial.name, None, None, False)
+    assert (trial.status, director.next(), direct("sweep.minutes=1").next()) == ("paused", None, None)
+    assert direct("sweep.minutes=2").next().name == trial.name
+
+
+def test_trials_are_shortened_with_their_schedules(recipe):
+    overrides = ["train.steps=1000", "train.warmup_steps=50", "sweep.steps=100"]
+    overrides += ["data.sources.b.weight={0: 1, 2: 2, 3: 5, 800: 3}"]
+    plans = Plans(Space(Draft.read(recipe).overridden(overrides)), {"{}": CORPUS})
+    short = plans.of(Trial(1, {"train.learning_rate": 0.1})).recipe
+    assert (short.train.steps, short.train.warmup_steps, short.train.learning_rate) == (100, 5, 0.1)
+    assert short.data.sources["b"].weight == {0: 1, 1: 5, 80: 3}
+
+
+def finished(key, scores):
+    return [
+        Trial(number, {key: value}, "completed", 9, score)
+        for number, (value, score) in enumerate(scores.items())
+    ]
+
+
+@pytest.mark.parametrize(
+    ("span", "scores", "edge"),
+    [
+        ({"grid": [1, 2, 3]}, {1: 5, 2: 4, 3: 3}, "upper"),
+        ({"grid": [1, 2, 3]}, {1: 3, 2: 4, 3: 5}, "lower"),
+        ({"grid": [1, 2, 3]}, {1: 5, 2: 4, 3: None}, None),
+        ({"grid": [0, 1]}, {0: 3, 1: 4}, None),
+        ({"grid": [1]}, {1: 3}, None),
+        ({"choice": ["a", "b"]}, {"a": 3, "b": 4}, None),
+        ({"loguniform": [1e-4, 1]}, {1e-4: 4, 1.2e-4: 3, 0.5: 5}, "lower"),
+        ({"loguniform": [1e-4, 1]}, {1e-4: 4, 1e-3: 3, 0.5: 5}, None),
+    ],
+)
+def test_a_best_value_at_the_edge_is_doubted(span, scores, edge):
+    doubts = list(results.doubts({"key": Range(**span)}, finished("key", scores)))
+    assert [f"at the {edge} edge" in doubt for doubt in doubts] == [True] * bool(edge)
+
+
+def test_an_early_score_never_beats_a_final_one():
+    early, final = Trial(1, {}, "stopped", 20, 1.0, {0: 1.0}), Trial(2, {}, "completed", 100, 2.0)
+    assert results.best_of([early, final]) is final
+    assert "No trial has reached its end" in next(results.doubts({}, [early]))
+
+
+def test_the_table_keeps_text_from_being_a_formula(tmp_path):
+    values = ["=1+1", " @x", "-dir/file", 'a,"b"\n', -0.5, [1, 2]]
+    trials = [Trial(number, {"key": value}) for number, value in enumerate(values)]
+    results.write_table(Ledger(RunFolder(str(tmp_path))), ["key"], trials)
+    with (tmp_path / "trials.csv").open(newline="") as file:
+        cells = [row["key"] for row in csv.DictReader(file)]
+    assert cells == ["'=1+1", "' @x", "'-dir/file", 'a,"b"\n', "-0.5", "[1, 2]"]
