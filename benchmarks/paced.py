@@ -1,4 +1,4 @@
-"""`python -m benchmarks.paced PACE_FILE train …`: rayapp, pausing after each step for the seconds in a file.
+"""`python -m benchmarks.paced PACE_FILE train|sweep …`: rayapp, pausing after each step for the seconds in a file.
 
 A tiny model would otherwise finish before anything could happen to its cluster.
 """
@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from rayapp.api import fitting, worker
+from rayapp.api import fitting, trials, worker
 from rayapp.cli import main
 
 if __name__ == "__main__":
@@ -25,5 +25,10 @@ if __name__ == "__main__":
         own.post = post_and_pause
         return worker.work(assignment, own)
 
-    fitting.work = paced
+    def paced_trial(*arguments: Any) -> Any:
+        """In the trial's own process."""
+        fitting.work = paced
+        return fitting.fit(*arguments)
+
+    fitting.work, trials.fit = paced, paced_trial
     main()

@@ -52,8 +52,8 @@ class TooFewWorkers(ModelTooLarge):
     """More of them could hold the model between them."""
 
 
-class UnusableGpu(UserError):
-    """Of one node, perhaps, and not of the others."""
+class UnfitNode(UserError):
+    """Its GPU or its view of the storage is at fault, and perhaps not that of the others."""
 
 
 def causes(error: BaseException | None) -> Iterator[BaseException]:

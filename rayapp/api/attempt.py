@@ -57,7 +57,7 @@ def _train_in(
 
     with (
         _memory_faults_explained(learner.micro_rows),
-        Recorder(worker, run, assignment.claim, started) if group.rank == 0 else Silent(worker) as reporter,
+        Recorder(worker, assignment, started) if group.rank == 0 else Silent(worker) as reporter,
     ):
         saver = Saver(learner.state, group, run.checkpoints(recipe.train.keep_checkpoints), reporter)
         try:

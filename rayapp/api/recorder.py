@@ -5,10 +5,9 @@ from contextlib import suppress
 from dataclasses import asdict
 from typing import Self
 
+from rayapp.api.worker import Assignment
 from rayapp.cluster import Worker
 from rayapp.reporting.tensorboard import TensorBoard
-from rayapp.runs.folder import RunFolder
-from rayapp.runs.lease import Claim
 from rayapp.runs.metrics import MetricsLog, record_start
 from rayapp.training.events import Saved, Started, StepDone
 
@@ -27,6 +26,9 @@ class Silent:
     def stop_requested(self) -> bool:
         return self._worker.stop_requested()
 
+    def abandoned(self) -> bool:
+        return False
+
     def step_done(self, done: StepDone) -> None: ...
 
     def saving(self, step: int) -> None: ...
@@ -35,10 +37,11 @@ class Silent:
 
 
 class Recorder(Silent):
-    def __init__(self, worker: Worker, run: RunFolder, claim: Claim, started: Started) -> None:
+    def __init__(self, worker: Worker, assignment: Assignment, started: Started) -> None:
         super().__init__(worker)
-        self._post, self._claim = worker.post, claim
-        claim.require_held()
+        self._post, self._claim, run = worker.post, assignment.claim, assignment.run
+        self._abandoned = assignment.abandoned
+        self._claim.require_held()
         run.checkpoints().remove_unfinished()
         self._metrics = MetricsLog(run, started.taken)
         record_start(run, started.taken, worker.workers)
@@ -52,6 +55,9 @@ class Recorder(Silent):
             self._board.flush()
         with suppress(OSError):
             self._board.close()
+
+    def abandoned(self) -> bool:
+        return bool(self._abandoned and self._abandoned())
 
     def step_done(self, done: StepDone) -> None:
         record = asdict(done) | {"validation_loss": done.validation_loss, "time": round(time.time(), 3)}

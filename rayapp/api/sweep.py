@@ -13,7 +13,7 @@ from rayapp.api.signals import stop_on_signals
 from rayapp.api.trials import Trials
 from rayapp.cluster import connect
 from rayapp.errors import SweepStopped, UserError
-from rayapp.recipe import Draft, Overrides, RecipeLike
+from rayapp.recipe import Draft, Overrides, Recipe, RecipeLike
 from rayapp.recipe.sweep import MAX_TRIALS, Sweep
 from rayapp.reporting.board import standings
 from rayapp.reporting.progress import Progress
@@ -75,7 +75,7 @@ def _search(
     base, folder, most_at_once = space.base, ledger.folder, _most_at_once(space.settings)
     frozen = ledger.frozen() if ledger.exists() and ledger.trials() else FrozenSweep(base, {})
     require_comparable(frozen.recipe, base)
-    space.require_sound_models(functools.partial(model_refusals, tokens_folder=folder.tokens_folder))
+    space.require_sound_models(functools.partial(_refusals, folder))
     inputs, shared = _inputs(space, frozen, folder, progress)
     progress.note(f"Sweep folder: {where(folder)}")
     if keys := space.keys_that_move_validation():
@@ -94,6 +94,16 @@ def _search(
                 with stop_on_signals(progress, trials.director.interrupted):
                     cluster.search(trials, min(most_at_once, trials.director.left), shared)
     return plans, trials.director
+
+
+def _refusals(folder: RunFolder, recipes: list[Recipe]) -> list[str | None]:
+    refusals = model_refusals(recipes, folder.tokens_folder)
+    for number, recipe in enumerate(recipes):
+        try:
+            Start.first(recipe, folder)
+        except UserError as error:
+            refusals[number] = str(error)
+    return refusals
 
 
 def _most_at_once(settings: Sweep) -> int:

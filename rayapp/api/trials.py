@@ -6,6 +6,7 @@ from typing import Any
 
 from rayapp.api.fitting import assign, fit
 from rayapp.cluster import Failure, Job
+from rayapp.errors import UserError
 from rayapp.reporting.board import Board
 from rayapp.reporting.progress import Progress
 from rayapp.reporting.tracking import Tracked, Trackers
@@ -51,8 +52,15 @@ class Trials:
         self._tracked[name] = self._trackers.open(plan.recipe, run)
         if result := run.result():  # The sweep was killed before it heard of this.
             return functools.partial(_already, result)
-        assignment = assign(plan.recipe, plan.corpus, Start.of(plan.recipe, run), self._lease.claim)
-        return functools.partial(fit, replace(assignment, also_validate=tuple(plan.rungs)))
+        try:
+            assignment = assign(plan.recipe, plan.corpus, Start.of(plan.recipe, run), self._lease.claim)
+        except UserError as error:  # Of this trial alone.
+            return functools.partial(_raise, error)
+        keeps_all = plan.recipe.train.keep_checkpoints == "all"
+        abandoned = None if keeps_all else functools.partial(self._ledger.has_ended, name)
+        return functools.partial(
+            fit, replace(assignment, also_validate=tuple(plan.rungs), abandoned=abandoned)
+        )
 
     def hear(self, name: str, event: Any) -> None:
         self._lease.require_held()
@@ -76,3 +84,7 @@ class Trials:
 
 def _already(result: RunResult | None, *_: object) -> RunResult | None:
     return result
+
+
+def _raise(error: UserError, *_: object) -> None:
+    raise error

@@ -1,6 +1,7 @@
 """What each training worker does, from its first read to the exported model."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from rayapp.cluster import Worker
@@ -25,6 +26,8 @@ class Assignment:
     """Another run's checkpoint, to begin from while this one has none."""
     also_validate: tuple[int, ...] = ()
     """Steps, besides those that the recipe names."""
+    abandoned: Callable[[], bool] | None = None
+    """Asked at a stop: whether the run will never be resumed, so that it need not be saved."""
     most_rows: int | None = None
     """In a pass, since more have run out of memory."""
 

@@ -21,6 +21,10 @@ _WATCHED_NODE = re.compile(r"node_[0-9a-f]{56}")
 _HOLDING_SECONDS = 180
 
 
+def not_on_nodes(nodes: set[str]) -> dict[str, str]:
+    return {"ray.io/node-id": f"!in({','.join(sorted(nodes))})"}
+
+
 def find_autoscaler() -> Autoscaler | None:
     """Ray has no call for it. Its file is at hand on the head, where jobs run; KubeRay has none."""
     if config := _config_on_this_machine():
@@ -63,7 +67,7 @@ class Request:
             return
         for group in self._groups:
             ray.util.remove_placement_group(group)
-        selector = [{"ray.io/node-id": f"!in({','.join(sorted(avoided))})"}] if avoided else None
+        selector = [not_on_nodes(avoided)] if avoided else None
         self._groups = [
             ray.util.placement_group([{kind: 1}], bundle_label_selector=selector) for _ in range(count)
         ]

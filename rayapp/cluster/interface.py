@@ -125,7 +125,7 @@ class Failure(NamedTuple):
     passing: bool
     """A fault of the machines, which another attempt may not meet."""
     node: str | None = None
-    """If one node's GPU is to blame."""
+    """If one node is to blame."""
 
 
 class Attempt(Protocol[Result]):

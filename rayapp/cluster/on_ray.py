@@ -75,10 +75,11 @@ class RayCluster(ExitStack):
         kind, nodes = self._want.kind, self._nodes
         reach = self._require(inputs, kind)
         slots = slots_of(self._want, most_at_once, list(nodes.resources().values()), nodes.autoscaler)
+        nodes.have_trained = True  # A node that comes later and is unfit is left out.
         self._note(f"Up to {slots}.")
         with quick_imports():
             from rayapp.cluster.tuner import run_trials
-        run_trials(search, slots, reach, self._scratch, self._note)
+        run_trials(search, slots, nodes, reach, self._scratch, self._note)
 
     @functools.cached_property
     def _scratch(self) -> str:

@@ -60,7 +60,9 @@ class TrialActor(ray.tune.Trainable):
     def begin(self, job: Job, slots: Slots, reach: Reach | None) -> None:
         self._stop.clear()
         share = _Share(Placement(self._nodes, slots.kind, slots.each), reach, self._mailbox)
-        self._outcome: Future[tuple[Any, Failure | None]] = in_background(lambda: self._run(job, share))
+        # The previous outcome's traceback may hold that trial's model.
+        self._outcome: Future[tuple[Any, Failure | None]] = Future()
+        self._outcome = in_background(lambda: self._run(job, share))
         self._outcome.add_done_callback(lambda _: self._wake())
 
     def halt(self) -> None:
@@ -81,7 +83,7 @@ class TrialActor(ray.tune.Trainable):
             ended, self._scores_sent = self._outcome.done(), self._scores_posted
             events, self._events = self._events, []
         result, failure = self._outcome.result() if ended else (None, None)
-        self._retired = ended and (self._leaving or bool(failure and failure.passing))
+        self._retired = ended and (self._leaving or bool(failure and (failure.passing or failure.node)))
         # As bytes, since Tune copies, flattens and logs whatever it can look into.
         news = pickle.dumps(News(events, ended, result, failure))
         return {"news": news, "done": ended and not self._retired}
@@ -154,8 +156,8 @@ class _Share:
             while not attempt.ended:
                 for event in attempt.events(stop.is_set()):
                     on_event(event)
-        if attempt.failure:
-            raise _GroupFailed(attempt.failure) if attempt.failure.passing else attempt.failure.error
+        if failure := attempt.failure:
+            raise _GroupFailed(failure) if failure.passing or failure.node else failure.error
         return attempt.result
 
 

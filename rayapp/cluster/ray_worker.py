@@ -24,7 +24,7 @@ from rayapp.cluster.pipelines import stream_windows
 from rayapp.cluster.placement import Placement
 from rayapp.cluster.prefetch import Prefetcher, chunks
 from rayapp.cluster.supervisor import POLL_SECONDS
-from rayapp.errors import OutOfMemory, UnusableGpu, UserError, causes
+from rayapp.errors import OutOfMemory, UnfitNode, UserError, causes
 from rayapp.threads import in_background
 
 # Beyond this, the one coordinator that every Ray Data pipeline registers with is the bottleneck.
@@ -62,7 +62,7 @@ def failure_of(error: Exception, node: str) -> Failure:
     of_gpu = any(map(_GPU_FAULT.search, foreign))
     of_ray = isinstance(error, ray.exceptions.RayError) and not isinstance(error, ray.exceptions.RayTaskError)
     passing = of_gpu or of_ray or storage.is_passing(error) or any(map(_NETWORK_FAULT.search, foreign))
-    blamed = node if of_gpu or isinstance(error, UnusableGpu) else None
+    blamed = node if of_gpu or isinstance(error, UnfitNode) else None
     if isinstance(error, UserError | OSError):
         return Failure(error, passing, blamed)
     text = f"{type(error).__name__}: {error}" if passing else "".join(traceback.format_exception(error))

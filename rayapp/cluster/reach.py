@@ -6,7 +6,7 @@ import uuid
 from dataclasses import dataclass
 
 from rayapp import storage
-from rayapp.errors import UserError, brief
+from rayapp.errors import UnfitNode, brief
 
 
 @dataclass(frozen=True)
@@ -25,14 +25,14 @@ class Reach:
                 storage.remove(own)
             missing = next((uri for uri in self.inputs if not storage.exists(uri)), None)
         except OSError as error:
-            raise UserError(f"{node} cannot use the storage or the input: {brief(error)}.") from None
+            raise UnfitNode(f"{node} cannot use the storage or the input: {brief(error)}.") from None
         if not shared:
-            raise UserError(
+            raise UnfitNode(
                 f"{node} does not see what was just written to {folder}: the storage is not shared. Set "
                 "`storage` to a bucket, or to a folder that every node mounts under the same path."
             )
         if missing:
-            raise UserError(
+            raise UnfitNode(
                 f"{node} does not see {missing}: it is not shared. Put it in a bucket, in the job's working "
                 "folder, or in a folder that every node mounts under the same path."
             )

@@ -16,25 +16,23 @@ from ray import tune
 from ray.tune.execution import class_cache
 from ray.tune.search import Searcher, SearchGenerator
 
+from rayapp.cluster.autoscaler import not_on_nodes
 from rayapp.cluster.credentials import WithCredentials
-from rayapp.cluster.interface import Search
+from rayapp.cluster.interface import Failure, Nodes, Search
 from rayapp.cluster.placement import Slots
 from rayapp.cluster.ray_trial import News, TrialActor
 from rayapp.cluster.reach import Reach
+from rayapp.cluster.room import Room
 from rayapp.cluster.trainer import unreported
-from rayapp.errors import OutOfMemory
 
 _FIRST_REMINDER_SECONDS = 20
 _REMINDER_SECONDS = 60
 
 
 def run_trials(
-    search: Search, slots: Slots, reach: Reach | None, scratch: str, note: Callable[[str], None]
+    search: Search, slots: Slots, nodes: Nodes, reach: Reach | None, scratch: str, note: Callable[[str], None]
 ) -> None:
-    relay = _Relay(search, slots, reach, note)
-    workers = [{slots.kind: slots.each}] * slots.workers
-    # With several workers the trial's own process reserves nothing, and Ray Train fills the bundles.
-    reservation = tune.PlacementGroupFactory(workers if slots.workers == 1 else [{}, *workers])
+    relay = _Relay(search, Room(slots, nodes, note), reach, note)
     settings = {
         "TUNE_MAX_PENDING_TRIALS_PG": str(slots.count),
         "TUNE_DISABLE_SIGINT_HANDLER": "1",
@@ -49,7 +47,7 @@ def run_trials(
     harmless = {name for name in class_cache.ENV_VARS_TO_PROPAGATE if not name.startswith("AWS_")}
     with patch.dict(os.environ, settings), patch.object(class_cache, "ENV_VARS_TO_PROPAGATE", harmless):
         tune.Tuner(
-            tune.with_resources(TrialActor, reservation),
+            tune.with_resources(TrialActor, relay.reservation()),
             tune_config=tune.TuneConfig(
                 search_alg=_Trials(_Suggestions(relay)),
                 num_samples=-1,
@@ -71,10 +69,9 @@ def run_trials(
 class _Relay:
     """Between Tune's trials and the search's. A trial that is tried again is a new one to Tune."""
 
-    def __init__(
-        self, search: Search, slots: Slots, reach: Reach | None, note: Callable[[str], None]
-    ) -> None:
-        self._search, self._slots, self._reach, self._note = search, slots, reach, note
+    def __init__(self, search: Search, room: Room, reach: Reach | None, note: Callable[[str], None]) -> None:
+        self._search, self._room, self._reach, self._note = search, room, reach, note
+        self._slots = room.slots
         self._names: dict[str, str] = {}
         self._begun: set[str] = set()
         self._error: Exception | None = None
@@ -104,8 +101,16 @@ class _Relay:
         if self._error:
             raise self._error
 
+    def reservation(self) -> tune.PlacementGroupFactory:
+        slots, options = self._slots, {}
+        workers = [{slots.kind: slots.each}] * slots.workers
+        if self._room.avoided:
+            options["bundle_label_selector"] = [not_on_nodes(self._room.avoided)] * slots.workers
+        # With several workers the trial's own process reserves nothing, and Ray Train fills the bundles.
+        return tune.PlacementGroupFactory(workers if slots.workers == 1 else [{}, *workers], **options)
+
     def suggest(self, trial_id: str) -> dict[str, str] | None:
-        if len(self._names) >= self._slots.count or not (name := self._search.next()):
+        if len(self._names) >= self._room.at_once or not (name := self._search.next()):
             return None
         self._names[trial_id] = name
         return {"trial": name}
@@ -120,7 +125,7 @@ class _Relay:
         for event in news.events:
             self._search.hear(name, event)
         if news.ended:
-            self._search.end(self._forget(trial), news.result, news.failure)
+            self._end(trial, news.result, news.failure)
         elif self._search.must_stop(name):
             trial.temporary_state.ray_actor.halt.remote()
 
@@ -129,9 +134,7 @@ class _Relay:
             return
         with open(trial.error_file, encoding="utf-8") as file:
             failure = unreported(RuntimeError(file.read()), self._slots.kind)
-        if isinstance(failure.error, OutOfMemory) and self._begun - {trial.trial_id}:
-            failure = failure._replace(passing=True)  # It may have been the others that filled the node.
-        self._search.end(self._forget(trial), None, failure)
+        self._end(trial, None, failure)
 
     def remind(self) -> None:
         now, slots = time.monotonic(), self._slots
@@ -142,9 +145,10 @@ class _Relay:
             count = slots.workers * slots.each
             self._note(f"Waiting for {count} free {slots.kind}{'s' * (count > 1)} for a trial.")
 
-    def _forget(self, trial: Any) -> str:
+    def _end(self, trial: Any, result: Any, failure: Failure | None) -> None:
+        name = self._names.pop(trial.trial_id)
         self._begun.discard(trial.trial_id)
-        return self._names.pop(trial.trial_id)
+        self._search.end(name, result, failure and self._room.after(failure, name, len(self._begun)))
 
 
 class _Suggestions(Searcher):
@@ -161,6 +165,11 @@ class _Suggestions(Searcher):
 
 
 class _Trials(SearchGenerator):
+    def next_trial(self) -> Any:
+        if trial := super().next_trial():
+            trial.update_resources(self.searcher.relay.reservation())
+        return trial
+
     def is_finished(self) -> bool:
         """Asked anew each time. While it holds, Tune keeps no idle process for a next trial."""
         return not self.searcher.relay.has_more

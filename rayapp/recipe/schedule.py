@@ -9,14 +9,17 @@ def warmup_steps(train: Train, steps: int) -> int:
     return min(100, steps // 10) if train.warmup_steps is None else train.warmup_steps
 
 
+def steps_before_decay(train: Train, steps: int) -> int:
+    constant = steps - round(train.decay_fraction * steps) if train.schedule == "constant_then_decay" else 0
+    return max(warmup_steps(train, steps), constant)
+
+
 def learning_rate(train: Train, step: int, steps: int) -> float:
     """Of a step, counted from 1, in a run of `steps`. The last step has the final rate."""
     warmup = warmup_steps(train, steps)
     if step <= warmup:
         return train.learning_rate * step / warmup
-    decay_start = warmup
-    if train.schedule == "constant_then_decay":
-        decay_start = max(warmup, steps - round(train.decay_fraction * steps))
+    decay_start = steps_before_decay(train, steps)
     if step <= decay_start:
         return train.learning_rate
     progress = (step - decay_start) / (steps - decay_start)

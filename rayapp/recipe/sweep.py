@@ -63,7 +63,7 @@ class Sweep(Section):
     minutes: PositiveFloat | None = None
     concurrency: Annotated[int | Literal["auto"], count_or("auto")] = "auto"
     scheduler: Literal["asha", "none"] = "asha"
-    first_rung: Annotated[float, Field(ge=0.001, lt=1)] = 0.2
+    first_rung: Annotated[float, Field(ge=0.001, lt=1)] = 0.15
     reduction: Annotated[int, Field(ge=2)] = 3
     rank_by: Text | None = None
     max_repeats: PositiveFloat | None = None

@@ -77,7 +77,7 @@ def lines(drawn: Sequence[Line], counts: bool = False) -> str:
 
 def workers(runs: Sequence[tuple[Sequence[Stint], str]], one_clock: bool) -> str:
     """Of each run and its colour: stacked on one clock, or else each from its own first start."""
-    timed = [(stints, colour) for stints, colour in runs if stints]
+    timed = [(stints, colour) for stints, colour in runs if any(one.began < one.ended for one in stints)]
 
     def draw(axes: Any) -> None:
         edges = np.unique(

@@ -74,7 +74,7 @@ class WandBRun:
             allow_val_change=True,
             reinit="create_new",
             dir=os.environ.get("WANDB_DIR") or (run.path("logs") if storage.is_local(run.uri) else None),
-            settings=wandb.Settings(console="off", silent=True, login_timeout=10),
+            settings=wandb.Settings(console="off", silent=True, login_timeout=10, finish_timeout=30),
         )
         # Its own counter never goes back, as a run does that resumes from a checkpoint.
         self._run.define_metric("*", step_metric="step")

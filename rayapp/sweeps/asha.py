@@ -1,7 +1,6 @@
 """Asynchronous successive halving, decided from the ledger alone, so that a resumed sweep forgets nothing."""
 
 import itertools
-import math
 from collections.abc import Sequence
 
 from rayapp.recipe.sweep import Sweep
@@ -9,8 +8,11 @@ from rayapp.sweeps.ledger import BROKEN, Trial
 
 
 def rung_steps(settings: Sweep, first: int, warmup: int, last: int) -> dict[int, int]:
-    """Step to rung, for a trial that trains from after step `first` to step `last`."""
-    shares = (settings.first_rung * settings.reduction**rung for rung in itertools.count())
+    """Step to rung, for a trial that trains from after step `first` to step `last`.
+
+    Rungs double whatever the reduction: early trials pass for want of rivals, and are overtaken sooner so.
+    """
+    shares = (settings.first_rung * 2**rung for rung in itertools.count())
     steps = (
         first + round(share * (last - first)) for share in itertools.takewhile(lambda one: one < 1, shares)
     )
@@ -20,7 +22,7 @@ def rung_steps(settings: Sweep, first: int, warmup: int, last: int) -> dict[int,
 def falls_behind(trial: Trial, rung: int, trials: Sequence[Trial], reduction: int) -> bool:
     """Whether it is outside the best 1 in `reduction` of those that have reached the rung so far."""
     scores = _scores(rung, trials)
-    return sum(score < trial.rungs[rung] for score in scores) >= math.ceil(len(scores) / reduction)
+    return sum(score < trial.rungs[rung] for score in scores) >= max(1, len(scores) // reduction)
 
 
 def stopped_in_vain(trials: Sequence[Trial]) -> list[Trial]:

@@ -10,7 +10,7 @@ from rayapp import storage
 from rayapp.errors import Diverged, ModelTooLarge, OutOfMemory, UserError, brief
 from rayapp.runs.folder import RunResult
 from rayapp.sweeps import asha
-from rayapp.sweeps.ledger import BROKEN, UNFINISHED, Ledger, Status, Trial
+from rayapp.sweeps.ledger import BROKEN, MENDABLE, UNFINISHED, Ledger, Status, Trial
 from rayapp.sweeps.plans import Plans, TrialPlan
 from rayapp.sweeps.proposals import Listed, Proposals
 from rayapp.training.events import Saved, Started, StepDone
@@ -29,8 +29,10 @@ class Director:
         self._seconds_before = max((trial.sweep_seconds for trial in self.trials), default=0)
         self._began: float | None = None
         self._proposals = self._make_proposals()
-        self._due = [trial for trial in self.trials if trial.status in (*UNFINISHED, "failed")]
-        self._due += asha.stopped_in_vain(self.trials)
+        self._due = [trial for trial in self.trials if trial.status in (*UNFINISHED, *MENDABLE)]
+        halving = self._settings.scheduler == "asha"
+        stopped = [trial for trial in self.trials if trial.status == "stopped"]
+        self._due += asha.stopped_in_vain(self.trials) if halving else stopped
 
     @property
     def left(self) -> int:
@@ -79,7 +81,8 @@ class Director:
         if isinstance(error, OSError) and not passing:  # The storage would fail every other trial too.
             raise error
         if result and trial.status != "diverged":
-            trial.steps, trial.score = result.steps, plan.score(result.validation_loss_by_source)
+            trial.steps = trial.scored_at = result.steps
+            trial.score = plan.score(result.validation_loss_by_source)
             self._set(trial, "completed")
         elif trial.status not in UNFINISHED:
             self._save(trial)
@@ -95,11 +98,11 @@ class Director:
 
     def tidy(self, trial: Trial) -> None:
         """Checkpoints are for resuming, and those of a dozen trials would fill a disk."""
-        if trial.status not in (*UNFINISHED, "failed") and self._base.train.keep_checkpoints != "all":
+        if trial.status not in (*UNFINISHED, *MENDABLE) and self._base.train.keep_checkpoints != "all":
             self._ledger.run_of(trial).checkpoints().remove_all()
 
     def _judge(self, trial: Trial, plan: TrialPlan, step: int, score: float) -> None:
-        trial.score, rung = score, plan.rungs.get(step)
+        trial.score, trial.scored_at, rung = score, step, plan.rungs.get(step)
         if plan.is_hopeless(score, trial.first_loss):
             self._set(
                 trial, "diverged", f"Its score at step {step:,} is {score:,.1f}, far worse than guessing."

@@ -19,6 +19,8 @@ Status = Literal[
     "waiting", "running", "paused", "completed", "stopped", "diverged", "out_of_memory", "failed", "skipped"
 ]
 UNFINISHED = ("waiting", "running", "paused")
+MENDABLE = ("out_of_memory", "failed")
+"""By other settings or machines, so the next command tries them again."""
 BROKEN = ("diverged", "out_of_memory", "failed", "skipped")
 
 
@@ -30,6 +32,7 @@ class Trial:
     steps: int = 0
     score: float | None = None
     """At its last validation."""
+    scored_at: int = 0
     rungs: dict[int, float] = field(default_factory=dict)
     """Its score at each rung at which it was compared, counted from 0."""
     first_loss: float = 0.0
@@ -76,6 +79,10 @@ class Ledger:
 
     def save(self, trial: Trial) -> None:
         storage.write_json(self.run_of(trial).path("trial.json"), {"format": FORMAT, **asdict(trial)})
+
+    def has_ended(self, name: str) -> bool:
+        trial = self._read(name)
+        return bool(trial and trial.status not in UNFINISHED)
 
     def trials(self) -> list[Trial]:
         names = storage.list_names(self.folder.path("trials"))

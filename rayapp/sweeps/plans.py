@@ -9,7 +9,7 @@ from rayapp.data.corpus import Corpus
 from rayapp.data.order import Order
 from rayapp.errors import UserError
 from rayapp.recipe import Recipe
-from rayapp.recipe.schedule import warmup_steps
+from rayapp.recipe.schedule import steps_before_decay, warmup_steps
 from rayapp.sweeps.asha import rung_steps
 from rayapp.sweeps.ledger import Trial, Values, identity
 from rayapp.sweeps.space import Space
@@ -66,8 +66,12 @@ class Plans:
         overrides: dict[str, Any] = {"train.steps": steps}
         if recipe.train.epochs:
             overrides["train.epochs"] = None
-        if recipe.train.warmup_steps:
-            overrides["train.warmup_steps"] = scaled(recipe.train.warmup_steps)
+        if recipe.train.warmup_steps or first:
+            overrides["train.warmup_steps"] = scaled(warmup_steps(recipe.train, full))
+        if first and recipe.train.schedule == "constant_then_decay":
+            overrides["train.decay_fraction"] = max(
+                0, 1 - scaled(steps_before_decay(recipe.train, full)) / steps
+            )
         for name, source in recipe.data.sources.items():
             if len(schedule := sorted(source.weight_schedule.items())) > 1:
                 overrides[f"data.sources.{name}.weight"] = {scaled(step): weight for step, weight in schedule}
@@ -88,6 +92,11 @@ class Plans:
             return str(error)
         if min(order.steps, settings.steps or order.steps) <= (first := _branch_step(recipe)):
             return f"train.steps and sweep.steps count from step 1, so a branch needs more than {first:,}."
+        if settings.steps and steps_before_decay(recipe.train, order.steps) < first:
+            return (
+                f"The learning rate is already decaying at step {first:,}, so a shorter branch would have other "
+                "rates. Remove sweep.steps, or branch before the decay of constant_then_decay."
+            )
         if not self._scored(order):
             return f"{settings.rank_by or 'The data'} is too small to hold a row out. Lower data.sequence_length."
         name, repeats = self.most_repeated(values) if settings.max_repeats else ("", 0)

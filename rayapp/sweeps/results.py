@@ -11,7 +11,7 @@ from typing import Any
 from rayapp import storage
 from rayapp.recipe import dump_recipe
 from rayapp.recipe.sweep import Range
-from rayapp.sweeps.ledger import Ledger, Trial, Values
+from rayapp.sweeps.ledger import MENDABLE, Ledger, Trial, Values
 from rayapp.sweeps.plans import Plans
 from rayapp.sweeps.ranges import holds, is_number, share_at
 
@@ -26,9 +26,7 @@ def ranked(trials: Sequence[Trial]) -> list[Trial]:
     def rank(trial: Trial) -> tuple[float, float]:
         if trial.score is None:
             return math.inf, trial.number
-        if trial.status == "completed":
-            return -math.inf, trial.score
-        return (-max(trial.rungs), trial.rungs[max(trial.rungs)]) if trial.rungs else (1, trial.score)
+        return -math.inf if trial.status == "completed" else -trial.scored_at, trial.score
 
     return sorted(trials, key=rank)
 
@@ -65,7 +63,7 @@ def _cell(value: Any) -> str:
 def write_best(ledger: Ledger, plans: Plans, best: Trial) -> str:
     name, uri = plans.space.base.name, ledger.folder.path("best.yaml")
     recipe = plans.space.recipe(best.values | {"name": f"{name:.195}-best"})
-    header = f"# The values of {best.name}, which scored {best.score:.4f} at step {best.steps:,}.\n"
+    header = f"# The values of {best.name}, which scored {best.score:.4f} at step {best.scored_at:,}.\n"
     if shortening := plans.shortening(best.values):
         overrides = (
             f"{key}={json.dumps(value, separators=(',', ': '))}" for key, value in shortening.items()
@@ -80,6 +78,11 @@ def doubts(parameters: dict[str, Range], trials: Sequence[Trial]) -> Iterator[st
         return
     if best.status != "completed":
         yield f"No trial has reached its end. {best.name} leads those that got furthest."
+    if lacking := [trial.name for trial in trials if trial.status in MENDABLE]:
+        yield (
+            f"{len(lacking)} of {len(trials)} trials failed or ran out of memory, {lacking[0]} among them. "
+            "Running the sweep again retries them."
+        )
     for key, span in parameters.items():
         if key != "seed" and (side := _edge(span, best.values[key], [one.values[key] for one in trials])):
             yield (

@@ -38,7 +38,7 @@ class Space:
         for key in self.parameters:
             self._require_sweepable(key)
         self._valid = {key: self._valid_uses(key) for key in self.parameters}
-        self._token_keys = [key for key in self.parameters if self._bears_on(key, _token_settings)]
+        self._token_keys = [key for key in self.parameters if self._decides_tokens(key)]
         self._require_few_tokenizations()
         self._require_a_score()
 
@@ -93,6 +93,14 @@ class Space:
     def _bears_on(self, key: str, settings_of: Callable[[Recipe], object]) -> bool:
         """A value is tried alone where it can be, and that recipe comes first."""
         return any(settings_of(recipes[0]) != settings_of(self.base) for _, recipes in self._valid[key])
+
+    def _decides_tokens(self, key: str) -> bool:
+        """By its name and not its values, which may change from one command to the next."""
+        if source := source_named_in(self._draft.content, key):
+            return not f"{key}.".startswith(f"data.sources.{source}.weight.")
+        deciding = ["tokenizer", "model.pretrained", "data.sources", "data.on_bad_record", "train.init_from"]
+        deciding += [] if self._draft.content.get("tokenizer") else ["model.architecture.vocab_size"]
+        return any(f"{key}.".startswith(f"{one}.") or one.startswith(f"{key}.") for one in deciding)
 
     def _require_sweepable(self, key: str) -> None:
         section = key.partition(".")[0]
@@ -154,11 +162,6 @@ def _with_defaults(sweep: Sweep, rate: float) -> Sweep:
 
 def _distinct(listed: Iterable[Values]) -> list[Values]:
     return list({identity(values): values for values in listed}.values())
-
-
-def _token_settings(recipe: Recipe) -> object:
-    sources = {name: source.model_dump(exclude={"weight"}) for name, source in recipe.data.sources.items()}
-    return recipe.tokenizer, sources, recipe.data.on_bad_record, recipe.train.init_from
 
 
 def _model_settings(recipe: Recipe) -> object:

@@ -9,7 +9,7 @@ import sys
 import psutil
 import torch
 
-from rayapp.errors import UnusableGpu
+from rayapp.errors import UnfitNode
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
@@ -44,7 +44,7 @@ def claim(name: str, threads: int | None, gpu_memory_limit: float | None, sharde
         _tune_allocator(sharded)
         return device
     if not torch.cuda.is_available():
-        raise UnusableGpu(
+        raise UnfitNode(
             f"A worker was given a GPU, but its torch {torch.__version__} cannot use it. Install a CUDA "
             "build that suits the driver, or set cluster.accelerator=cpu."
         )

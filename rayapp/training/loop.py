@@ -20,6 +20,8 @@ class Reporter(Protocol):
 
     def stop_requested(self) -> bool: ...
 
+    def abandoned(self) -> bool: ...
+
 
 def train(
     learner: Learner,
@@ -32,14 +34,15 @@ def train(
     steps: int,
     also_validate: Collection[int] = (),
 ) -> tuple[Position, dict[str, float] | None]:
-    """Returns the saved position at which it ended, and that step's validation losses if they were taken."""
+    """Returns the position at which it ended, and that step's validation losses if they were taken."""
     losses = None
     saved_at = time.monotonic()
 
     def wishes() -> list[bool]:
         """Clocks and signals differ between workers, so they decide together, within a step."""
         minutes = (time.monotonic() - saved_at) / 60
-        return [reporter.stop_requested(), minutes >= (settings.checkpoint_minutes or math.inf)]
+        stop = reporter.stop_requested()
+        return [stop, stop and reporter.abandoned(), minutes >= (settings.checkpoint_minutes or math.inf)]
 
     for step in range(position.step + 1, steps + 1):
         began = time.monotonic()
@@ -48,7 +51,7 @@ def train(
 
         rate = learning_rate(settings, step, steps)
         totals = learner.step(step, batch, rate, wishes)
-        stop, overdue = totals.flags
+        stop, abandoned, overdue = totals.flags
         speed = totals.tokens / (time.monotonic() - began)
         position = Position(step, position.tokens + totals.tokens)
 
@@ -70,6 +73,9 @@ def train(
                 validation_loss_by_source=losses,
             )
         )
+        if abandoned and step < steps:
+            saver.finish()
+            break
         last = stop or step == steps
         saver.check()
         if last or overdue or _due(step, settings.checkpoint_every):

@@ -41,7 +41,7 @@ class Saver:
 
     def save(self, position: Position, wait: bool) -> None:
         """Unless told to wait, it returns as soon as the tensors are copied."""
-        self._finish()
+        self.finish()
         uri = self._group.from_first(self._checkpoints.new(position.step))
         state = self._state()
         share = {name: local(state[name]) for keys in self._layout.files.values() for name in keys.values()}
@@ -54,14 +54,14 @@ class Saver:
     def check(self) -> None:
         """Raises the error of a save that has failed."""
         if self._writing and self._writing.done():
-            self._finish()
+            self.finish()
 
     def settle(self, seconds: float) -> None:
         """After an error in training, gives a save that is under way the time to complete."""
         if self._writing:
             wait([self._writing], seconds)
 
-    def _finish(self) -> None:
+    def finish(self) -> None:
         writing, self._writing = self._writing, None
         if writing:
             writing.result()

@@ -1,5 +1,6 @@
 """From a recipe to a learner on this worker's device."""
 
+import functools
 from typing import Any, NamedTuple
 
 import torch
@@ -73,6 +74,8 @@ def set_up(
         build.checkpoint_activations(model)
     compiled = train.compile is True or (train.compile == "auto" and device.type == "cuda")
     if compiled:
+        shapes = recipe.data.sequence_length, train.batch_size, micro_rows, train.activation_checkpointing
+        _forget_other_graphs(config.to_json_string(), dtype, recipe.data.isolate_documents, *shapes)
         # Alike blocks share one compiled graph, so the wait does not grow with depth.
         for block in build.blocks(model):
             block.compile(dynamic=False)
@@ -87,3 +90,9 @@ def set_up(
         + ("" if objective.head else ", with the model's own logits")
     )
     return Setup(learner, model, description)
+
+
+@functools.lru_cache(maxsize=1)
+def _forget_other_graphs(*_: object) -> None:
+    """A process may train many trials, and torch stops compiling a function after eight variants."""
+    torch.compiler.reset()

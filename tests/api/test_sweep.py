@@ -16,6 +16,7 @@ from rayapp import UserError
 from rayapp.api import inputs
 from rayapp.objectives.next_token import NextToken
 from rayapp.training.learner import Learner
+from rayapp.training.saver import Saver
 from tests.helpers import cli, curve, jsonl, make_project, metrics, rates, sentences, trial_rows, wait_for
 from tests.processes import started
 
@@ -39,8 +40,8 @@ def test_the_table_records_how_each_trial_ended(swept):
     assert list(rows[1e-2])[:5] == ["trial", "status", "steps", "score", RATE]
     assert {rate: (row["status"], int(row["steps"])) for rate, row in rows.items() if rate != 3e-2} == {
         1e-2: ("completed", 20),
-        1e-5: ("stopped", 5),
-        1e-3: ("stopped", 5),
+        1e-5: ("stopped", 4),
+        1e-3: ("stopped", 4),
         1e30: ("diverged", 1),
     }
     assert (rows[1e30]["score"], "step 2" in rows[1e30]["reason"]) == ("", True)
@@ -243,10 +244,30 @@ def test_a_sweep_beside_a_run_of_its_name_and_from_its_checkpoint(recipe, unbrok
     run = rayapp.train(recipe, local=True)
     rayapp.sweep(recipe, [rates(1e-3)], local=True)
     assert rayapp.train(recipe, local=True) == run
-    branch = ["name=on", "train.init_from=tiny@8", "train.steps=100", "sweep.steps=18", rates(1e-2, 1e-6)]
+    branch = [
+        "name=on",
+        "train.init_from=tiny@8",
+        "train.steps=100",
+        "sweep.steps=18",
+        "train.schedule=constant_then_decay",
+        rates(1e-2, 1e-6),
+    ]
     result = rayapp.sweep(recipe, branch, local=True)
     assert [(trial.status, trial.steps) for trial in result.trials] == [("completed", 18), ("stopped", 11)]
     assert curve(result.best.folder)[:8] == curve(unbroken.folder)[:8]
+    dropout = "sweep.parameters.model.architecture.attention_dropout={grid: [0.1]}"
+    with pytest.raises(UserError, match=r"0\.1 is impossible\. train\.init_from"):
+        rayapp.sweep(recipe, [*branch, dropout, "name=other"], local=True)
+
+
+def test_a_stopped_trial_writes_no_checkpoint_unless_all_are_kept(recipe, monkeypatch):
+    saved, save = [], Saver.save
+    monkeypatch.setattr(Saver, "save", lambda self, at, wait: saved.append(at.step) or save(self, at, wait))
+    overrides = [rates(1e-2, 1e-6), "train.checkpoint_every=null"]
+    rayapp.sweep(recipe, overrides, local=True)
+    kept = rayapp.sweep(recipe, [*overrides, "name=kept", "train.keep_checkpoints=all"], local=True)
+    assert saved == [12, 12, 3]
+    assert len(list(Path(kept.folder).glob("trials/*/checkpoints/*"))) == 2
 
 
 def test_a_sweep_of_epochs_on_an_object_store(recipe, s3):

@@ -178,7 +178,7 @@ def test_fsdp_on_s3_through_an_outage_a_signal_and_a_kill(nodes, s3, reference, 
 
 
 def test_two_worker_trials_across_nodes(nodes, reference, recipe, tmp_path, pace):
-    pace.write_text("0.02")
+    pace.write_text("0.04")
     arguments = [recipe, *LONG, f"tokenizer={reference}", "cluster.workers=2", rates(1e-7, 1e-3, 1e30)]
     with paced(pace, *arguments, verb="sweep", **nodes.variables) as job:
         assert job.wait(300) == 0, job.output()
@@ -186,7 +186,7 @@ def test_two_worker_trials_across_nodes(nodes, reference, recipe, tmp_path, pace
     # Each needs both nodes, so the stopped one has freed them for the last.
     completed, stopped, diverged = trial_rows(folder)
     assert [row["status"] for row in (completed, stopped, diverged)] == ["completed", "stopped", "diverged"]
-    assert 40 < int(stopped["steps"]) < 200
+    assert 30 < int(stopped["steps"]) < 200
     assert_same_steps(folder / "trials/trial-001", reference)
     assert set(metrics(folder / "trials/trial-001", "workers")) == {(2,)}
 
@@ -195,7 +195,7 @@ def test_a_sweep_outlives_sigkill_a_notice_and_a_lost_node(nodes, reference, rec
     folder = tmp_path / "runs/tiny"
     arguments = [recipe, *LONG, f"tokenizer={reference}", rates(1e-8, 1e-7, 1e-3, 1e20, 1e30)]
     variables = nodes.variables | {"AWS_SECRET_ACCESS_KEY": "not-to-be-seen"}
-    pace.write_text("0.1")
+    pace.write_text("0.05")
 
     def saved(step):
         return any(folder.glob(f"trials/trial-001/checkpoints/step-{step:08d}-*/checkpoint.json"))
@@ -203,7 +203,7 @@ def test_a_sweep_outlives_sigkill_a_notice_and_a_lost_node(nodes, reference, rec
     with paced(pace, *arguments, "sweep.concurrency=1", verb="sweep", **variables) as job:
         wait_for(lambda: saved(50) or job.poll() is not None)  # Past the first rung.
         job.kill()
-    pace.write_text("0.7")
+    pace.write_text("1")
     with paced(pace, *arguments, verb="sweep", **variables) as job:
         job.wait_for("trial-001 started")
         job.wait_for("trial-002 started")
@@ -220,8 +220,8 @@ def test_a_sweep_outlives_sigkill_a_notice_and_a_lost_node(nodes, reference, rec
     ended = {float(row["train.learning_rate"]): (row["status"], row["steps"]) for row in trial_rows(folder)}
     # Only the rung that the killed job recorded can have stopped the first of these.
     assert [ended[rate] for rate in (1e-8, 1e-7, 1e-3)] == [
-        ("stopped", "41"),
-        ("stopped", "41"),
+        ("stopped", "31"),
+        ("stopped", "31"),
         ("completed", "200"),
     ]
     assert_same_steps(folder / "trials/trial-001", reference)

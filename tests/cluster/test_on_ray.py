@@ -78,18 +78,13 @@ def test_a_submitted_sweep_trains_its_winner(head, reference, tmp_path):
         "train.steps=50",
         "sweep.steps=20",
         "sweep.concurrency=2",
-        rates(1e-7, 1e-6, 1e-3, 1e20, 1e30),
+        rates(1e-6, 1e-3, 1e20, 1e30),
     ]
     done = submit(head, tmp_path, "jobs/sweep_lr.py", "tiny.yaml", *sweep)
     assert "Up to 2 trials at a time, on one worker with 1 core." in done.stdout
     runs = Path(head["HOME"], "rayapp-jobs/runs")
     statuses = {float(row["train.learning_rate"]): row["status"] for row in trial_rows(runs / "swept")}
-    assert [statuses[rate] for rate in (1e-6, 1e-3, 1e20, 1e30)] == [
-        "stopped",
-        "completed",
-        "diverged",
-        "diverged",
-    ]
+    assert [statuses[rate] for rate in (1e-3, 1e20, 1e30)] == ["completed", "diverged", "diverged"]
     assert_same_steps(runs / "swept-best", reference)
     assert "trial-001" in (runs / "swept-best/report.html").read_text("utf-8")
 

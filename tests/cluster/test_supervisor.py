@@ -11,7 +11,7 @@ from rayapp.cluster import supervisor
 from rayapp.cluster.interface import Failure, Survey
 from rayapp.cluster.placement import Autoscaler, Want
 from rayapp.cluster.ray_worker import failure_of
-from rayapp.errors import OutOfMemory, TooFewWorkers, UnusableGpu
+from rayapp.errors import OutOfMemory, TooFewWorkers, UnfitNode
 from rayapp.training.events import Saved, Started
 
 FAULT = Failure(RuntimeError("NCCL error"), passing=True)
@@ -151,9 +151,9 @@ def test_a_mistake_is_not_retried(supervise, error):
 
 
 def test_a_node_whose_gpu_keeps_failing_is_left_out(supervise):
-    broken = fail(failure_of(UnusableGpu("no CUDA"), "b"))
+    broken = fail(failure_of(UnfitNode("no CUDA"), "b"))
     assert supervise("abc", {20: broken, 22: broken, 99: finish}).groups == ["abc", "abc", "ac"]
-    with pytest.raises(UnusableGpu):
+    with pytest.raises(UnfitNode):
         supervise("abc", {2: broken})
 
 

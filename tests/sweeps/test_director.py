@@ -9,6 +9,7 @@ from rayapp.data.corpus import Corpus, Shard, SourceShards
 from rayapp.data.tokenizer import StoredTokenizer
 from rayapp.errors import Diverged, OutOfMemory, UserError
 from rayapp.recipe import Draft
+from rayapp.recipe.schedule import learning_rate
 from rayapp.recipe.sweep import Range, Sweep
 from rayapp.runs.folder import RunFolder, RunResult
 from rayapp.sweeps import director as module
@@ -57,10 +58,10 @@ def play(director, loss, error=None):
 @pytest.mark.parametrize(
     ("first", "warmup", "last", "expected"),
     [
-        (0, 10, 100, {20: 0, 60: 1}),
-        (0, 20, 100, {60: 1}),
+        (0, 10, 100, {15: 0, 30: 1, 60: 2}),
+        (0, 30, 100, {60: 2}),
         (0, 100, 100, {}),
-        (800, 100, 900, {820: 0, 860: 1}),
+        (800, 100, 900, {815: 0, 830: 1, 860: 2}),
         (0, 0, 1, {}),
     ],
 )
@@ -69,20 +70,12 @@ def test_rungs_lie_after_the_warm_up_and_before_the_end(first, warmup, last, exp
 
 
 def test_only_the_best_third_so_far_goes_on(direct):
-    director = direct()
-    outcomes = [
-        (trial.status, trial.steps) for trial in (play(director, loss) for loss in (3, 4, 2, 2.5, 3.5, 2))
-    ]
-    # The fourth is second of four at the first rung, but only second of three at the next.
-    assert outcomes == [
-        ("completed", 100),
-        ("stopped", 20),
-        ("completed", 100),
-        ("stopped", 60),
-        ("stopped", 20),
-        ("completed", 100),
-    ]
+    director = direct(trials=7)
+    steps = [play(director, loss).steps for loss in (3, 4, 2, 2.5, 3.5, 2.2, 2)]
+    # The sixth is second of six at the first rung, but only second of three at the next.
+    assert steps == [100, 15, 100, 15, 15, 30, 100]
     assert director.next() is None
+    assert direct("sweep.scheduler=none", trials=7).left == 4
 
 
 def test_without_a_scheduler_or_during_the_warm_up_none_is_stopped(direct):
@@ -97,7 +90,7 @@ def test_a_new_director_remembers_the_rungs_and_continues_what_was_running(direc
     play(first, 3)
     running = first.next()
     first.begin(running.name)
-    validate(first, running, 20, 2)
+    validate(first, running, 15, 2)
 
     second = direct()
     assert second.left == 5
@@ -105,7 +98,7 @@ def test_a_new_director_remembers_the_rungs_and_continues_what_was_running(direc
     assert (resumed.name, resumed.values) == (running.name, running.values)
     assert play(second, 1).status == "completed"
     second.begin(resumed.name)
-    validate(second, resumed, 20, 2)  # Again, from an earlier checkpoint: the verdict stands.
+    validate(second, resumed, 15, 2)  # Again, from an earlier checkpoint: the verdict stands.
     assert not second.must_stop(resumed.name)
     assert play(second, 2.5).status == "stopped"
 
@@ -114,7 +107,7 @@ def test_a_trial_that_lost_only_to_one_that_diverged_is_taken_up_again(direct):
     director = direct(trials=2)
     leader = director.next()
     director.begin(leader.name)
-    validate(director, leader, 20, 2)
+    validate(director, leader, 15, 2)
     loser = play(director, 3)
     assert (loser.status, director.left) == ("stopped", 0)
     director.end(leader.name, None, Diverged("The loss at step 30 is NaN: advice"), False)
@@ -128,7 +121,9 @@ def test_each_kind_of_failure_is_recorded_and_only_mendable_ones_are_tried_again
     errors = [OutOfMemory(1), UserError("A node does not see it."), RuntimeError("a bug")]
     assert [play(director, 3, error).status for error in errors] == ["out_of_memory", "failed", "failed"]
     assert play(director, 50).status == "diverged"
-    assert (director.left, direct(trials=4).left) == (0, 2)
+    assert (director.left, direct(trials=4).left) == (0, 3)
+    assert play(direct(trials=4), 3).status == "completed"
+    assert "2 of 4 trials failed" in next(results.doubts({}, direct(trials=4).trials))
 
 
 def test_faults_of_the_machines_are_retried_while_checkpoints_keep_coming(direct):
@@ -174,6 +169,20 @@ def test_trials_are_shortened_with_their_schedules(recipe):
     assert short.data.sources["b"].weight == {0: 1, 1: 5, 80: 3}
 
 
+def test_a_branch_is_shortened_from_where_it_leaves_its_parent(recipe):
+    def plans(*more):
+        overrides = ["train.steps=10000", "sweep.steps=8200", "train.init_from=parent@8000", *more]
+        return Plans(Space(Draft.read(recipe).overridden(overrides)), {"{}": CORPUS})
+
+    values = {"train.learning_rate": 1}
+    annealed = plans("train.schedule=constant_then_decay", "train.decay_fraction=0.1")
+    short, full = annealed.of(Trial(1, values)).recipe.train, annealed.space.recipe(values).train
+    assert [learning_rate(short, 8000 + step, 8200) for step in (1, 100, 150, 200)] == pytest.approx(
+        [learning_rate(full, 8000 + 10 * step, 10000) for step in (1, 100, 150, 200)]
+    )
+    assert "already decaying" in plans("train.schedule=cosine").obstacle(values)
+
+
 def finished(key, scores):
     return [
         Trial(number, {key: value}, "completed", 9, score)
@@ -200,8 +209,10 @@ def test_a_best_value_at_the_edge_is_doubted(span, scores, edge):
 
 
 def test_an_early_score_never_beats_a_final_one():
-    early, final = Trial(1, {}, "stopped", 20, 1.0, {0: 1.0}), Trial(2, {}, "completed", 100, 2.0)
+    early, final = Trial(1, {}, "stopped", 20, 1.0, 20), Trial(2, {}, "completed", 100, 2.0)
     assert results.best_of([early, final]) is final
+    further = Trial(3, {}, "paused", 35, 1.5, 30)
+    assert results.best_of([early, further]) is further
     assert "No trial has reached its end" in next(results.doubts({}, [early]))
 
 
