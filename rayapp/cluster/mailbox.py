@@ -16,16 +16,27 @@ class Arrived(NamedTuple):
     placement_group: Any
 
 
+class Returned(NamedTuple):
+    """The last message of a worker that stays for more."""
+
+    result: Any
+
+
 class Mailbox:
     """It serves one attempt at a time, so that workers who were given up on are not heard."""
 
     def __init__(self) -> None:
         self._attempt: str | None = None
+        self._function = b""
         self._events: list[Any] = []
         self._stop = False
 
-    def serve(self, attempt: str | None) -> None:
-        self._attempt, self._events, self._stop = attempt, [], False
+    def serve(self, attempt: str | None, function: bytes = b"") -> None:
+        """`function` is for workers that are there already, and ask for it."""
+        self._attempt, self._function, self._events, self._stop = attempt, function, [], False
+
+    def order(self, done: str | None) -> tuple[str | None, bytes]:
+        return self._attempt, b"" if self._attempt == done else self._function
 
     def post(self, attempt: str, event: Any) -> bool:
         if attempt == self._attempt:

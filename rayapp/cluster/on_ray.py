@@ -65,10 +65,10 @@ class RayCluster(ExitStack):
         self._require(inputs, self._want.kind)
         mailbox = self._mailbox  # It starts during the imports.
         with quick_imports():
-            from rayapp.cluster.trainer import RayAttempt
-        launch = functools.partial(RayAttempt, function, mailbox, self._scratch)
+            from rayapp.cluster.trainer import launch
+        start = functools.partial(launch, function, mailbox, self._scratch)
         return Supervisor(
-            self._want, self._nodes, launch, on_event, stop, self._recipe.cluster.max_failures
+            self._want, self._nodes, start, on_event, stop, self._recipe.cluster.max_failures
         ).run()
 
     def search(self, search: Search, most_at_once: int, inputs: Sequence[str] = ()) -> None:

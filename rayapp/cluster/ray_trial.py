@@ -4,12 +4,11 @@ import functools
 import gc
 import pickle
 import signal
-import tempfile
 import threading
 import traceback
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 import ray
@@ -20,12 +19,12 @@ from rayapp import storage
 from rayapp.cluster.devices import number_as_nvml_does
 from rayapp.cluster.interface import Failure, Job, Result, Worker
 from rayapp.cluster.local import OnlyWorker
-from rayapp.cluster.mailbox import start_mailbox
 from rayapp.cluster.nodes import this_node
 from rayapp.cluster.placement import Placement, Slots
 from rayapp.cluster.ray_worker import failure_of, own_device, threads_for
 from rayapp.cluster.reach import Reach, check_once
 from rayapp.cluster.supervisor import POLL_SECONDS
+from rayapp.cluster.trial_group import StandingGroup
 from rayapp.threads import in_background
 from rayapp.training.events import StepDone
 
@@ -50,6 +49,7 @@ class TrialActor(ray.tune.Trainable):
         self._nodes = tuple(node for _, node in sorted(table["bundles_to_node_id"].items()))
         self._stop, self._changed = threading.Event(), threading.Condition()
         self._events: list[Any] = []
+        self._share: _Share | None = None
         self._scores_posted = self._scores_sent = self._scores_heard = 0
         self._leaving = self._retired = False
         signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_leaving", True))
@@ -59,7 +59,8 @@ class TrialActor(ray.tune.Trainable):
 
     def begin(self, job: Job, slots: Slots, reach: Reach | None) -> None:
         self._stop.clear()
-        share = _Share(Placement(self._nodes, slots.kind, slots.each), reach, self._mailbox)
+        placement = Placement(self._nodes, slots.kind, slots.each)
+        share = self._share = self._share or _Share(placement, reach, self.logdir)
         # The previous outcome's traceback may hold that trial's model.
         self._outcome: Future[tuple[Any, Failure | None]] = Future()
         self._outcome = in_background(lambda: self._run(job, share))
@@ -111,10 +112,6 @@ class TrialActor(ray.tune.Trainable):
         with self._changed:
             self._changed.notify_all()
 
-    @functools.cached_property
-    def _mailbox(self) -> Any:
-        return start_mailbox() if len(self._nodes) > 1 else None
-
 
 class _GroupFailed(Exception):
     def __init__(self, failure: Failure) -> None:
@@ -124,8 +121,9 @@ class _GroupFailed(Exception):
 class _Share:
     """What Tune has reserved for a trial. One worker needs no group, and is this process."""
 
-    def __init__(self, placement: Placement, reach: Reach | None, mailbox: Any) -> None:
-        self._placement, self._reach, self._mailbox = placement, reach, mailbox
+    def __init__(self, placement: Placement, reach: Reach | None, scratch_folder: str) -> None:
+        self._placement, self._reach = placement, reach
+        self._group = StandingGroup(placement, scratch_folder) if len(placement.nodes) > 1 else None
 
     def fit(
         self,
@@ -134,31 +132,15 @@ class _Share:
         stop: threading.Event,
         inputs: Sequence[str] = (),
     ) -> Result | None:
-        placement, checked = self._placement, functools.partial(_after_check, self._reach, function)
-        if len(placement.nodes) > 1:
-            return self._fit_group(checked, on_event, stop)
-        with ExitStack() as cleanup:
-            threads = threads_for(placement.kind, placement.each, 1)
-            return checked(OnlyWorker(own_device(), threads, on_event, stop, cleanup))
-
-    def _fit_group(
-        self,
-        function: Callable[[Worker], Result | None],
-        on_event: Callable[[Any], None],
-        stop: threading.Event,
-    ) -> Result | None:
-        from rayapp.cluster.trial_group import TrialAttempt
-
-        with (
-            tempfile.TemporaryDirectory(prefix="rayapp-", ignore_cleanup_errors=True) as scratch,
-            closing(TrialAttempt(function, self._mailbox, scratch, self._placement)) as attempt,
-        ):
-            while not attempt.ended:
-                for event in attempt.events(stop.is_set()):
-                    on_event(event)
-        if failure := attempt.failure:
+        checked = functools.partial(_after_check, self._reach, function)
+        if not self._group:
+            with ExitStack() as cleanup:
+                threads = threads_for(self._placement.kind, self._placement.each, 1)
+                return checked(OnlyWorker(own_device(), threads, on_event, stop, cleanup))
+        result, failure = self._group.fit(checked, on_event, stop)
+        if failure:
             raise _GroupFailed(failure) if failure.passing or failure.node else failure.error
-        return attempt.result
+        return result
 
 
 def _after_check(reach: Reach | None, function: Callable[[Worker], Result], worker: Worker) -> Result:

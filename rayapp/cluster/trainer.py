@@ -3,7 +3,7 @@
 import itertools
 import uuid
 from collections.abc import Callable
-from concurrent.futures import wait
+from concurrent.futures import Future, wait
 from typing import Any, Generic
 
 import ray
@@ -54,41 +54,49 @@ class GroupTrainer(DataParallelTrainer):
         return [one for one in callbacks if type(one).__name__ != "PlacementGroupCleanerCallback"]
 
 
-class RayAttempt(Generic[Result]):
-    trainer_class = GroupTrainer
-    ray_data = True
+def start_group(
+    work: Callable[[], Any],
+    placement: Placement,
+    scratch_folder: str,
+    trainer_class: type[GroupTrainer] = GroupTrainer,
+) -> Future[Any]:
+    trainer = trainer_class(
+        work,
+        backend_config=_NoTorchConfig(),
+        scaling_config=ray.train.ScalingConfig(
+            num_workers=len(placement.nodes),
+            use_gpu=placement.kind == "GPU",
+            resources_per_worker={placement.kind: placement.each},
+            label_selector=list(map(on_node, placement.nodes)),
+        ),
+        run_config=ray.train.RunConfig(
+            name=uuid.uuid4().hex,
+            storage_path=scratch_folder,  # Checkpoints are the loop's own.
+            failure_config=ray.train.FailureConfig(controller_failure_limit=0, max_preemption_failures=0),
+        ),
+    )
+    # In the main thread, Ray Train would answer Ctrl-C by killing the workers before they save.
+    return in_background(trainer.fit)
 
-    def __init__(
-        self,
-        function: Callable[[Worker], Result | None],
-        mailbox: Any,
-        scratch_folder: str,
-        placement: Placement,
-    ) -> None:
+
+def launch(
+    function: Callable[[Worker], Result | None], mailbox: Any, scratch_folder: str, placement: Placement
+) -> "RayAttempt[Result]":
+    attempt, prepared = uuid.uuid4().hex, WithCredentials(function)
+    mailbox.serve.remote(attempt)
+    fitting = start_group(
+        lambda: run_worker(prepared, placement, mailbox, attempt, ray_data=True), placement, scratch_folder
+    )
+    return RayAttempt(mailbox, placement, fitting)
+
+
+class RayAttempt(Generic[Result]):
+    def __init__(self, mailbox: Any, placement: Placement, fitting: Future[Any]) -> None:
         self.ended = False
         self.result: Result | None = None
         self.failure: Failure | None = None
-        self._mailbox, self._placement = mailbox, placement
+        self._mailbox, self._placement, self._fitting = mailbox, placement, fitting
         self._arrived: list[Arrived] = []
-        attempt, prepared, ray_data = uuid.uuid4().hex, WithCredentials(function), self.ray_data
-        mailbox.serve.remote(attempt)
-        trainer = self.trainer_class(
-            lambda: run_worker(prepared, placement, mailbox, attempt, ray_data),
-            backend_config=_NoTorchConfig(),
-            scaling_config=ray.train.ScalingConfig(
-                num_workers=len(placement.nodes),
-                use_gpu=placement.kind == "GPU",
-                resources_per_worker={placement.kind: placement.each},
-                label_selector=list(map(on_node, placement.nodes)),
-            ),
-            run_config=ray.train.RunConfig(
-                name=attempt,
-                storage_path=scratch_folder,  # Checkpoints are the loop's own.
-                failure_config=ray.train.FailureConfig(controller_failure_limit=0, max_preemption_failures=0),
-            ),
-        )
-        # In the main thread, Ray Train would answer Ctrl-C by killing the workers before they save.
-        self._fitting = in_background(trainer.fit)
 
     def events(self, stop: bool) -> list[Any]:
         finished = bool(wait([self._fitting], POLL_SECONDS).done)

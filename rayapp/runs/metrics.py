@@ -4,6 +4,7 @@ import json
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import Any
 
 from rayapp import storage
@@ -88,11 +89,13 @@ def _records(uri: str) -> Iterator[dict[str, Any]]:
         return
     with storage.open_file(uri) as file:
         for number, line in enumerate(file, 1):
-            try:
-                yield json.loads(line)
-            except ValueError:
-                if line.endswith(b"\n"):  # Otherwise it is still being written.
-                    raise UserError(f"{uri}:{number} is damaged: it is not JSON.") from None
+            record = None
+            with suppress(ValueError):
+                record = json.loads(line)
+            if isinstance(record, dict) and "step" in record:
+                yield record
+            elif line.strip() and line.endswith(b"\n"):  # Otherwise it is still being written.
+                raise UserError(f"{uri}:{number} is damaged: it is not the JSON record of a step.")
 
 
 def _segments(run: RunFolder) -> list[str]:

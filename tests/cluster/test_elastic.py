@@ -179,14 +179,22 @@ def test_fsdp_on_s3_through_an_outage_a_signal_and_a_kill(nodes, s3, reference, 
 
 def test_two_worker_trials_across_nodes(nodes, reference, recipe, tmp_path, pace):
     pace.write_text("0.04")
-    arguments = [recipe, *LONG, f"tokenizer={reference}", "cluster.workers=2", rates(1e-7, 1e-3, 1e30)]
+    arguments = [
+        recipe,
+        *LONG,
+        f"tokenizer={reference}",
+        "cluster.workers=2",
+        rates(1e-7, 1e-6, 1e-3, 1e20, 1e30),
+    ]
     with paced(pace, *arguments, verb="sweep", **nodes.variables) as job:
         assert job.wait(300) == 0, job.output()
     folder = tmp_path / "runs/tiny"
-    # Each needs both nodes, so the stopped one has freed them for the last.
-    completed, stopped, diverged = trial_rows(folder)
-    assert [row["status"] for row in (completed, stopped, diverged)] == ["completed", "stopped", "diverged"]
-    assert 30 < int(stopped["steps"]) < 200
+    # Each needs both nodes: the second has the first's processes, and the fourth a new group.
+    rows = trial_rows(folder)
+    assert [row["status"] for row in rows] == ["completed", "stopped", "diverged", "stopped", "diverged"]
+    assert 30 < int(rows[1]["steps"]) < 200
+    firsts = [metrics(folder / "trials" / row["trial"], "loss", "batch_hash")[0] for row in rows]
+    assert len(set(firsts)) == 1
     assert_same_steps(folder / "trials/trial-001", reference)
     assert set(metrics(folder / "trials/trial-001", "workers")) == {(2,)}
 
