@@ -1,4 +1,4 @@
-"""Runs saved by earlier releases resume and see the batches that they would have seen."""
+"""Runs and sweeps saved by earlier releases resume and see the batches that they would have seen."""
 
 import shutil
 from pathlib import Path
@@ -6,12 +6,16 @@ from pathlib import Path
 import pytest
 
 import rayapp
-from tests.helpers import metrics
+from tests.helpers import metrics, trial_rows
 
 
-@pytest.mark.parametrize(
-    "sample", sorted(Path(__file__).with_name("stored").iterdir()), ids=lambda path: path.name
-)
+def samples(pattern):
+    found = sorted(Path(__file__).with_name("stored").glob(pattern))
+    assert found
+    return pytest.mark.parametrize("sample", found, ids=lambda path: path.name)
+
+
+@samples("format-*")
 def test_a_stored_run_resumes(sample, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(shutil.copytree(sample, tmp_path / "copy"))
     result = rayapp.train("runs/tiny/recipe.yaml", local=True)
@@ -20,3 +24,14 @@ def test_a_stored_run_resumes(sample, tmp_path, monkeypatch, capsys):
     losses = [[line["loss"] for line in metrics(folder)] for folder in (result.folder, "expected")]
     assert losses[0] == pytest.approx(losses[1], abs=1e-4)
     assert rayapp.peek("runs/tiny/recipe.yaml", step=9).rows[0].origins[0].startswith(("a.jsonl:", "b.txt:"))
+
+
+@samples("sweep-*")
+def test_a_stored_sweep_resumes(sample, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(shutil.copytree(sample, tmp_path / "copy"))
+    result = rayapp.sweep("tiny.yaml", local=True)
+    assert "from step" in capsys.readouterr().out
+    rows, expected = trial_rows(result.folder), trial_rows("expected")
+    scores = [[float(row.pop("score")) for row in table] for table in (rows, expected)]
+    assert rows == expected
+    assert scores[0] == pytest.approx(scores[1], abs=1e-4)

@@ -47,12 +47,13 @@ def run_trials(
     harmless = {name for name in class_cache.ENV_VARS_TO_PROPAGATE if not name.startswith("AWS_")}
     with patch.dict(os.environ, settings), patch.object(class_cache, "ENV_VARS_TO_PROPAGATE", harmless):
         tune.Tuner(
-            tune.with_resources(TrialActor, relay.reservation()),
+            tune.with_resources(TrialActor, lambda config: _reservation(slots, config["avoided"])),
             tune_config=tune.TuneConfig(
                 search_alg=_Trials(_Suggestions(relay)),
                 num_samples=-1,
                 reuse_actors=True,
                 trial_name_creator=lambda trial: trial.config["trial"],
+                trial_dirname_creator=lambda trial: trial.trial_id,
             ),
             run_config=tune.RunConfig(
                 name=uuid.uuid4().hex,
@@ -64,6 +65,15 @@ def run_trials(
             ),
         ).fit()
     relay.finish()
+
+
+def _reservation(slots: Slots, avoided: list[str]) -> tune.PlacementGroupFactory:
+    workers = [{slots.kind: slots.each}] * slots.workers
+    # With several workers the trial's own process reserves nothing, and Ray Train fills the bundles.
+    return tune.PlacementGroupFactory(
+        workers if slots.workers == 1 else [{}, *workers],
+        bundle_label_selector=[not_on_nodes(set(avoided))] * slots.workers if avoided else None,
+    )
 
 
 class _Relay:
@@ -101,19 +111,11 @@ class _Relay:
         if self._error:
             raise self._error
 
-    def reservation(self) -> tune.PlacementGroupFactory:
-        slots, options = self._slots, {}
-        workers = [{slots.kind: slots.each}] * slots.workers
-        if self._room.avoided:
-            options["bundle_label_selector"] = [not_on_nodes(self._room.avoided)] * slots.workers
-        # With several workers the trial's own process reserves nothing, and Ray Train fills the bundles.
-        return tune.PlacementGroupFactory(workers if slots.workers == 1 else [{}, *workers], **options)
-
-    def suggest(self, trial_id: str) -> dict[str, str] | None:
+    def suggest(self, trial_id: str) -> dict[str, Any] | None:
         if len(self._names) >= self._room.at_once or not (name := self._search.next()):
             return None
         self._names[trial_id] = name
-        return {"trial": name}
+        return {"trial": name, "avoided": sorted(self._room.avoided)}
 
     def begin(self, trial: Any) -> None:
         job = WithCredentials(self._search.begin(self._names[trial.trial_id]))
@@ -156,7 +158,7 @@ class _Suggestions(Searcher):
         super().__init__()
         self.relay = relay
 
-    def suggest(self, trial_id: str) -> dict[str, str] | None:
+    def suggest(self, trial_id: str) -> dict[str, Any] | None:
         return self.relay.guarded(self.relay.suggest, trial_id)
 
     def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None: ...
@@ -165,11 +167,6 @@ class _Suggestions(Searcher):
 
 
 class _Trials(SearchGenerator):
-    def next_trial(self) -> Any:
-        if trial := super().next_trial():
-            trial.update_resources(self.searcher.relay.reservation())
-        return trial
-
     def is_finished(self) -> bool:
         """Asked anew each time. While it holds, Tune keeps no idle process for a next trial."""
         return not self.searcher.relay.has_more

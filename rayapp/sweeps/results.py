@@ -84,21 +84,26 @@ def doubts(parameters: dict[str, Range], trials: Sequence[Trial]) -> Iterator[st
             "Running the sweep again retries them."
         )
     for key, span in parameters.items():
-        if key != "seed" and (side := _edge(span, best.values[key], [one.values[key] for one in trials])):
-            yield (
-                f"The best {key}, {best.values[key]:g}, is at the {side} edge of the range. "
-                "Extend the range there and run the sweep again: finished trials are kept."
-            )
+        if key != "seed" and (edge := _edge(span, best.values[key], [one.values[key] for one in trials])):
+            yield f"The best {key}, {best.values[key]:g}, {edge}"
 
 
 def _edge(span: Range, value: Any, tried: list[Any]) -> str | None:
     numbers = list(filter(is_number, tried))
     if not is_number(value) or value == 0 or min(numbers) == max(numbers):
         return None
-    share = 0.5 if span.listed or not holds(span, value) else share_at(span, value)
-    if value == min(numbers) or share <= _EDGE_SHARE:
-        return "lower"
-    return "upper" if value == max(numbers) or share >= 1 - _EDGE_SHARE else None
+    listed = span.listed or not holds(span, value)
+    share = (value - min(numbers)) / (max(numbers) - min(numbers)) if listed else share_at(span, value)
+    outermost = {min(numbers): "lower", max(numbers): "upper"}.get(value)
+    if outermost if listed else min(share, 1 - share) <= _EDGE_SHARE:
+        return (
+            f"is at the {'lower' if share < 0.5 else 'upper'} edge of the range. "
+            "Extend the range there and run the sweep again: finished trials are kept."
+        )
+    return outermost and (
+        f"is at the {outermost} edge of the values tried. More trials, or a wider range, may find a better "
+        "one beyond it, unless sweep.max_repeats rules those out."
+    )
 
 
 def doubts_about_blend(plans: Plans, best: Trial) -> Iterator[str]:

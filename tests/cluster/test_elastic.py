@@ -237,6 +237,36 @@ def test_a_sweep_outlives_sigkill_a_notice_and_a_lost_node(nodes, reference, rec
     assert not [file for file in logs if b"not-to-be-seen" in file.read_bytes()]
 
 
+ONE_UNFIT_NODE = """
+import sys
+from rayapp.api import fitting, trials
+from rayapp.cli import main
+from rayapp.errors import UnfitNode
+
+def fit(*arguments, unfit=sys.argv.pop(1)):
+    import ray
+    if ray.get_runtime_context().get_node_id() == unfit:
+        raise UnfitNode("It has no mount.")
+    return fitting.fit(*arguments)
+
+trials.fit = fit
+main()
+"""
+
+
+def test_a_sweep_leaves_out_an_unfit_node(nodes, reference, recipe, tmp_path):
+    arguments = [
+        recipe,
+        f"tokenizer={reference}",
+        "cluster.max_failures=1",
+        "sweep.scheduler=none",
+        rates(1e-3, 1e-2),
+    ]
+    done = python("-c", ONE_UNFIT_NODE, nodes.workers[0].node_id, "sweep", *arguments, **nodes.variables)
+    assert (done.stdout.count("Leaving out the node"), done.stderr) == (1, ""), done.stdout
+    assert [row["status"] for row in trial_rows(tmp_path / "runs/tiny")] == ["completed"] * 2
+
+
 def test_a_storage_that_other_nodes_do_not_see(nodes, recipe):
     done = cli("train", recipe, "storage=memory://runs", **nodes.variables)
     assert (done.returncode, len(done.stderr.splitlines())) == (2, 1), done.stderr

@@ -201,6 +201,8 @@ def finished(key, scores):
         ({"choice": ["a", "b"]}, {"a": 3, "b": 4}, None),
         ({"loguniform": [1e-4, 1]}, {1e-4: 4, 1.2e-4: 3, 0.5: 5}, "lower"),
         ({"loguniform": [1e-4, 1]}, {1e-4: 4, 1e-3: 3, 0.5: 5}, None),
+        ({"loguniform": [1e-4, 1]}, {1e-4: 4, 1e-3: 3}, "upper"),
+        ({"grid": [1e-4, 1e-3, 1]}, {1e-4: 4, 1e-3: 3, 1: 5}, None),
     ],
 )
 def test_a_best_value_at_the_edge_is_doubted(span, scores, edge):
