@@ -25,7 +25,7 @@ from rayapp.cluster.ray_worker import failure_of, own_device, threads_for
 from rayapp.cluster.reach import Reach, check_once
 from rayapp.cluster.supervisor import POLL_SECONDS
 from rayapp.cluster.trial_group import StandingGroup
-from rayapp.threads import in_background
+from rayapp.threads import OneThread
 from rayapp.training.events import StepDone
 
 
@@ -49,6 +49,7 @@ class TrialActor(ray.tune.Trainable):
         self._nodes = tuple(node for _, node in sorted(table["bundles_to_node_id"].items()))
         self._stop, self._changed = threading.Event(), threading.Condition()
         self._events: list[Any] = []
+        self._thread = OneThread()  # The allocator would keep each new thread's memory.
         self._share: _Share | None = None
         self._scores_posted = self._scores_sent = self._scores_heard = 0
         self._leaving = self._retired = False
@@ -63,7 +64,7 @@ class TrialActor(ray.tune.Trainable):
         share = self._share = self._share or _Share(placement, reach, self.logdir)
         # The previous outcome's traceback may hold that trial's model.
         self._outcome: Future[tuple[Any, Failure | None]] = Future()
-        self._outcome = in_background(lambda: self._run(job, share))
+        self._outcome = self._thread.submit(lambda: self._run(job, share))
         self._outcome.add_done_callback(lambda _: self._wake())
 
     def halt(self) -> None:

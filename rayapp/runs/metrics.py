@@ -92,9 +92,9 @@ def _records(uri: str) -> Iterator[dict[str, Any]]:
             record = None
             with suppress(ValueError):
                 record = json.loads(line)
-            if isinstance(record, dict) and "step" in record:
+            if isinstance(record, dict) and isinstance(record.get("step"), int | float):
                 yield record
-            elif line.strip() and line.endswith(b"\n"):  # Otherwise it is still being written.
+            elif line.strip() and line.endswith((b"\n", b"\r")):  # Otherwise it is still being written.
                 raise UserError(f"{uri}:{number} is damaged: it is not the JSON record of a step.")
 
 
