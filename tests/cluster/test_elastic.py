@@ -219,6 +219,7 @@ def test_a_sweep_outlives_sigkill_a_notice_and_a_lost_node(nodes, reference, rec
         nodes.give_notice(nodes.workers[0])
         job.wait_for("paused")
         nodes.kill(nodes.workers[1])
+        nodes.kill(nodes.workers[0])  # As the notice said.
         pace.write_text("0")
         assert job.wait(240) == 0, job.output()
         shown = job.output()
@@ -285,7 +286,7 @@ def tell(worker):
     return True
 
 events = []
-with connect(load_recipe(sys.argv[1], ["cluster.workers=2"]), sys.argv[2], False, print) as cluster:
+with connect(load_recipe(sys.argv[1], ["cluster.workers=2"]), sys.argv[2], False, print, runs=1) as cluster:
     cluster.fit(tell, events.append, threading.Event())
 print(json.dumps(events))
 """
