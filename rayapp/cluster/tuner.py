@@ -38,6 +38,8 @@ def run_trials(
         "TUNE_DISABLE_SIGINT_HANDLER": "1",
         "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
         "TUNE_GLOBAL_CHECKPOINT_S": "1000000",
+        # Or Tune would itself restart a preempted trial, which the search may have handed out again.
+        "RAY_TRAIN_COUNT_PREEMPTION_AS_FAILURE": "1",
         "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",
     }
     logging.getLogger("ray.tune.analysis").setLevel(

@@ -13,7 +13,7 @@ import transformers.models.llama.modeling_llama  # noqa: F401
 import rayapp
 import rayapp.api.attempt  # Imported before forking, so only once.
 from rayapp.api import train as verb
-from rayapp.cluster.local import LocalCluster, _LocalWorker
+from rayapp.cluster.local import LocalCluster, OnlyWorker
 from rayapp.training.optimizer import Optimizer
 
 FORK = multiprocessing.get_context("fork")
@@ -48,8 +48,8 @@ class ForkedCluster(LocalCluster):
                 queue.put(value)
             return rendezvous[rank].get()
 
-        worker = _LocalWorker("cpu", on_event, stop, ExitStack())
-        worker.rank, worker.workers, worker.threads, worker.from_first = rank, self.workers, 1, from_first
+        worker = OnlyWorker("cpu", 1, on_event, stop, ExitStack())
+        worker.rank, worker.workers, worker.from_first = rank, self.workers, from_first
         worker.workers_on_node = self.scenario.get("on_node", self.workers)
         if "gradients" in self.scenario:
             keep_first_gradients(self.scenario["gradients"], rank)
@@ -76,7 +76,7 @@ def whole(tensor):
 if __name__ == "__main__":
     for scenario in json.loads(sys.argv[2]):
         cluster = ForkedCluster(scenario["workers"], scenario)
-        verb.connect = lambda *_, cluster=cluster: nullcontext(cluster)
+        verb.connect = lambda *_, cluster=cluster, **__: nullcontext(cluster)
         try:
             rayapp.train(sys.argv[1], scenario["overrides"])
         except rayapp.Stopped:
