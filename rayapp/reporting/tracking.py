@@ -68,8 +68,10 @@ class Trackers:
         for name in set(names) - self._senders.keys():
             self._senders[name] = _Sender(name, self._note)
         self._opened.append(tracked := Tracked([self._senders[name] for name in names]))
-        for name in names:
-            self._senders[name].send(tracked, _Opening(recipe, run, _identifier(run)))
+        if names:
+            opening = _Opening(recipe, run, _identifier(run))
+            for name in names:
+                self._senders[name].send(tracked, opening)
         return tracked
 
 

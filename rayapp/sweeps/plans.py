@@ -79,8 +79,7 @@ class Plans:
 
     def most_repeated(self, values: Values) -> tuple[str, float]:
         """At full length, since that is the run that would memorise it."""
-        repeats = Order(self.space.recipe(values), self._corpus(values)).repeats()
-        return max(repeats.items(), key=lambda source: source[1])
+        return _most_repeated(Order(self.space.recipe(values), self._corpus(values)))
 
     def obstacle(self, values: Values) -> str | None:
         """Why these values are not worth a trial, or do not go together."""
@@ -99,7 +98,7 @@ class Plans:
             )
         if not self._scored(order):
             return f"{settings.rank_by or 'The data'} is too small to hold a row out. Lower data.sequence_length."
-        name, repeats = self.most_repeated(values) if settings.max_repeats else ("", 0)
+        name, repeats = _most_repeated(order)
         if settings.max_repeats and repeats > settings.max_repeats:
             return f"The full run would see {name} {repeats:,.2f} times, and sweep.max_repeats is {settings.max_repeats:g}."
         return None
@@ -124,6 +123,10 @@ class Plans:
         ]:
             return 1.0
         return sum(shard.tokens for shard in own) / sum(shard.tokens for shard in first)
+
+
+def _most_repeated(order: Order) -> tuple[str, float]:
+    return max(order.repeats().items(), key=lambda source: source[1])
 
 
 def _branch_step(recipe: Recipe) -> int:
