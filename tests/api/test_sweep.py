@@ -155,10 +155,12 @@ def test_the_time_limit_pauses_a_trial_that_more_time_finishes(recipe, unbroken,
         Learner, "step", lambda self, number, *rest: late.append(number) or step(self, number, *rest)
     )
     monkeypatch.setattr("rayapp.sweeps.director.Director._seconds", lambda _: 10.0 * len(late))
-    paused = rayapp.sweep(recipe, [rates(3e-3, 1e-4), "sweep.minutes=1"], local=True)
+    # The news of a save in the background could bring the stop a step forward.
+    settings = [rates(3e-3, 1e-4), "train.checkpoint_every=null"]
+    paused = rayapp.sweep(recipe, [*settings, "sweep.minutes=1"], local=True)
     assert [(trial.status, trial.steps) for trial in paused.trials] == [("paused", 7)]
     assert paused.warnings[0].startswith("The time is up")
-    finished = rayapp.sweep(recipe, [rates(3e-3, 1e-4), "sweep.minutes=9"], local=True)
+    finished = rayapp.sweep(recipe, [*settings, "sweep.minutes=9"], local=True)
     assert (curve(finished.best.folder), late[:12]) == (curve(unbroken.folder), list(range(1, 13)))
 
 
