@@ -1,14 +1,15 @@
 """One attempt at a run, on one worker: load the checkpoint, run the loop, export the model."""
 
+import math
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
-from rayapp import storage
 from rayapp.api.recorder import Recorder, Silent
 from rayapp.api.worker import Assignment
 from rayapp.cluster import Worker
-from rayapp.data.batches import Batch
+from rayapp.data.batches import Share
 from rayapp.errors import OutOfMemory, UserError, causes
 from rayapp.models.export import export
 from rayapp.runs.checkpoints import Checkpoint
@@ -16,6 +17,8 @@ from rayapp.runs.folder import RunResult
 from rayapp.training import checkpoints, hardware, loop
 from rayapp.training.events import Started, mean_loss
 from rayapp.training.group import Group, join
+from rayapp.training.learner import Learner
+from rayapp.training.objective import FROZEN_SUM
 from rayapp.training.parallel import whole_weights
 from rayapp.training.saver import Saver
 from rayapp.training.setup import set_up
@@ -24,7 +27,7 @@ _SAVE_GRACE_SECONDS = 60
 
 
 def attempt(
-    assignment: Assignment, worker: Worker, checkpoint: Checkpoint | None, batches: Iterator[Batch]
+    assignment: Assignment, worker: Worker, checkpoint: Checkpoint | None, batches: Iterator[Share]
 ) -> RunResult | None:
     settings = assignment.recipe.cluster
     sharded = settings.parallelism != "ddp"
@@ -40,7 +43,7 @@ def _train_in(
     assignment: Assignment,
     worker: Worker,
     checkpoint: Checkpoint | None,
-    batches: Iterator[Batch],
+    batches: Iterator[Share],
 ) -> RunResult | None:
     recipe, run, reader = assignment.recipe, assignment.run, assignment.reader
     steps, position = reader.order.steps, checkpoints.Position()
@@ -48,10 +51,10 @@ def _train_in(
     resuming = checkpoint not in (None, assignment.branch_point)
     with _memory_faults_explained(0):
         learner, model, description = set_up(
-            recipe, reader.tokenizer, group, worker.workers_on_node, assignment.most_rows, resuming
+            recipe, reader.tokenizer, group, worker.workers_on_node, assignment.most_rows, resuming, reader
         )
         if checkpoint:
-            position = checkpoints.load(checkpoint.uri, learner.state(), partial=not resuming)
+            position = _load(checkpoint, learner, resuming)
     validation = reader.read_validation(worker.rank, worker.workers)
     started = Started(position.step, steps, description, learner.micro_rows)
 
@@ -61,7 +64,7 @@ def _train_in(
     ):
         saver = Saver(learner.state, group, run.checkpoints(recipe.train.keep_checkpoints), reporter)
         try:
-            position, losses = loop.train(
+            position, scores = loop.train(
                 learner,
                 batches,
                 validation,
@@ -78,17 +81,40 @@ def _train_in(
             raise
         if position.step < steps:
             return None
-        if losses is None:  # An earlier attempt took the last step.
-            losses = learner.evaluate(validation)
+        if scores is None:  # An earlier attempt took the last step.
+            scores = learner.evaluate(validation)
 
-    result = RunResult(run.uri, steps, position.tokens, mean_loss(losses), losses)
+    result = RunResult(run.uri, steps, position.tokens, mean_loss(scores.losses), *scores)
     if group.rank == 0:
-        tokenizer = storage.join(run.tokens_folder, reader.tokenizer.folder)
-        export(model, whole_weights(model), tokenizer, run.path("model"))
+        _export(model, assignment)
         run.finish(result)
     else:
         deque(whole_weights(model), maxlen=0)
     return result
+
+
+def _load(checkpoint: Checkpoint, learner: Learner, resuming: bool) -> checkpoints.Position:
+    state, kept = learner.state(), learner.objective.kept
+    found = float(kept.get(FROZEN_SUM, 0))
+    position = checkpoints.load(checkpoint.uri, state, optional=kept if resuming else state)
+    if not math.isclose(found, kept.get(FROZEN_SUM, 0), rel_tol=1e-10, abs_tol=1e-6):
+        raise UserError(
+            f"The starting model no longer has the weights that {checkpoint.uri} was trained from. "
+            "Restore model.pretrained, or choose another name to start afresh."
+        )
+    return position
+
+
+def _export(model: Any, assignment: Assignment) -> None:
+    run, tokenizer, settings = assignment.run, assignment.reader.tokenizer, assignment.recipe.model
+    if not (settings.lora and settings.pretrained):
+        export(model, whole_weights(model), tokenizer, run.tokens_folder, run.path("model"))
+        return
+    from rayapp.models.lora import Merger
+
+    merger = Merger(model)
+    export(model, merger.merged(whole_weights(model)), tokenizer, run.tokens_folder, run.path("model"))
+    merger.save_adapter(settings.pretrained, run.path("adapter"))
 
 
 @contextmanager

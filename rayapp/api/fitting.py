@@ -11,8 +11,8 @@ from rayapp import storage
 from rayapp.api.inputs import with_located_model
 from rayapp.api.worker import Assignment, work
 from rayapp.cluster import Fitter
-from rayapp.data.batches import BatchReader
 from rayapp.data.corpus import Corpus
+from rayapp.data.examples.batches import reader_of
 from rayapp.errors import OutOfMemory, UserError
 from rayapp.recipe import Recipe
 from rayapp.runs.checkpoints import Checkpoint, DamagedCheckpoint
@@ -26,7 +26,7 @@ from rayapp.training.events import Started
 def assign(recipe: Recipe, corpus: Corpus, start: Start, claim: Claim) -> Assignment:
     """Binds the run's folder to the recipe and the shards."""
     run = start.run
-    reader = BatchReader(recipe, corpus, run.tokens_folder)
+    reader = reader_of(recipe, corpus, run.tokens_folder)
     branching = start.owner not in (None, run)
     if start.owner and branching:
         if reader.order.steps <= start.taken:
@@ -70,7 +70,11 @@ def fit(
 def inputs_of(recipe: Recipe, branch_point: Checkpoint | None) -> list[str]:
     # Its folder, since the checkpoint itself may be pruned later.
     parent = branch_point and branch_point.uri.rpartition("/")[0]
-    return [uri for uri in (recipe.model.pretrained, parent) if uri and storage.exists(uri)]
+    return [
+        uri
+        for uri in (recipe.model.pretrained, parent, *recipe.train.reward_models)
+        if uri and storage.exists(uri)
+    ]
 
 
 def _fall_back(assignment: Assignment, error: DamagedCheckpoint, note: Callable[[str], None]) -> None:

@@ -1,39 +1,104 @@
-"""`generate`: continue a text with a trained model."""
+"""`generate`: continue a text, or chat, with a trained model."""
 
 import os
+from collections.abc import Mapping, Sequence
+from typing import Any
 
+from rayapp import storage
 from rayapp.data import tokenizer
+from rayapp.data.chat.setup import load_encoder
+from rayapp.data.chat.shapes import Dialogue
+from rayapp.data.chat.turns import read_turns, turn, with_calls_linked
+from rayapp.data.formats import Unreadable
 from rayapp.errors import UserError
 from rayapp.imports import quick_imports
-from rayapp.runs.folder import locate_model
+from rayapp.recipe import Model
+from rayapp.runs.folder import RunFolder, locate_model
+
+Prompt = str | Sequence[Mapping[str, Any]]
 
 
 def generate(
     model: str | os.PathLike[str],
-    prompt: str = "",
+    prompt: Prompt = "",
     *,
     max_new_tokens: int = 100,
     temperature: float = 0.8,
     top_p: float = 0.95,
     seed: int = 0,
     trust_remote_code: bool = False,
+    chat: bool | None = None,
+    system: str | None = None,
 ) -> str:
     """The text that follows the prompt. `model` is a run's folder, a model's folder or a hub name.
 
-    A temperature of 0 always takes the likeliest token.
+    A model with a chat template replies to the prompt, which may be a list of messages, unless `chat` is
+    False or it is a run of pretraining. A temperature of 0 always takes the likeliest token.
     """
-    if not (max_new_tokens >= 1 and temperature >= 0 and 0 < top_p <= 1):
-        raise UserError(
-            "max_new_tokens must be 1 or more, temperature 0 or more, and top_p above 0 and up to 1."
-        )
-    location = locate_model(os.fspath(model))
-    with quick_imports():
-        import torch
+    chat = True if chat is None and not isinstance(prompt, str) else chat
+    writer = Writer(model, max_new_tokens, temperature, top_p, seed, trust_remote_code, chat, system)
+    return writer.write(prompt)
 
-        from rayapp.models import build, weights
-        from rayapp.models.generate import continue_text
-    build.silence_transformers()
-    network = weights.load_pretrained(location, trust_remote_code)
-    network.to("cuda" if torch.cuda.is_available() else "cpu")
-    vocabulary = tokenizer.load_pretrained(location, trust_remote_code)
-    return continue_text(network, vocabulary, prompt, max_new_tokens, float(temperature), top_p, seed)
+
+class Writer:
+    """A loaded model, for several prompts."""
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        max_new_tokens: int,
+        temperature: float,
+        top_p: float,
+        seed: int,
+        trust_remote_code: bool,
+        chat: bool | None,
+        system: str | None,
+    ) -> None:
+        if not (max_new_tokens >= 1 and temperature >= 0 and 0 < top_p <= 1):
+            raise UserError(
+                "max_new_tokens must be 1 or more, temperature 0 or more, and top_p above 0 and up to 1."
+            )
+        location = locate_model(os.fspath(model))
+        with quick_imports():
+            import torch
+
+            from rayapp.models import build, config, weights
+            from rayapp.models.generate import Sampling
+        build.silence_transformers()
+        settings = config.from_pretrained(Model(pretrained=location, trust_remote_code=trust_remote_code))
+        config.require_language_model(settings, os.fspath(model))
+        self._tokenizer = tokenizer.load_pretrained(location, trust_remote_code)
+        has_template = bool(self._tokenizer.chat_template)
+        if chat is None:
+            chat = bool(system) or (has_template and not _was_pretrained(location))
+        if chat and not has_template:
+            raise UserError(f"{model} has no chat template, so it can only continue a text.")
+        if system and not chat:
+            raise UserError("A system message is for a chat, and not for a text to continue.")
+        self.chats, self._encoder = chat, load_encoder(location, trust_remote_code) if chat else None
+        self._opening = [turn("system", system)] if system else []
+        self._sampling = Sampling(max_new_tokens, float(temperature), top_p, seed)
+        self._model = weights.load_pretrained(location, trust_remote_code)
+        self._model.to("cuda" if torch.cuda.is_available() else "cpu")
+
+    def write(self, prompt: Prompt) -> str:
+        from rayapp.models.generate import continue_text, reply_to
+
+        if not self._encoder:
+            if not isinstance(prompt, str):
+                raise UserError("A list of messages is for a chat, and is not a text to continue.")
+            return continue_text(self._model, self._tokenizer, prompt, self._sampling)
+        messages = [turn("user", prompt)] if isinstance(prompt, str) else list(prompt)
+        try:
+            if not messages:
+                raise Unreadable("it has no message")
+            turns = with_calls_linked(self._opening + read_turns(messages, "prompt"))
+            return reply_to(self._model, self._encoder, Dialogue(turns, len(turns), None), self._sampling)
+        except Unreadable as error:
+            raise UserError(f"Cannot reply to this prompt: {error}.") from None
+
+
+def _was_pretrained(location: str) -> bool:
+    """Such a run may have a template from its tokenizer, and yet has seen no conversation."""
+    run = RunFolder(location.removesuffix("/model"))
+    return storage.exists(run.path("run.json")) and run.frozen().recipe.train.objective == "pretrain"

@@ -4,10 +4,14 @@ import errno
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 from rayapp import storage
 from rayapp.cluster import Cluster, connect
+from rayapp.data.chat.setup import BUILT_IN, is_template_text, read_template, with_chat
 from rayapp.data.corpus import Corpus, SourceShards
+from rayapp.data.examples.records import WORD
+from rayapp.data.examples.rows import remarks_on, with_rows
 from rayapp.data.files import find_sources
 from rayapp.data.leaks import refuse_leaks
 from rayapp.data.preparation import Preparation, cut_sources
@@ -17,6 +21,7 @@ from rayapp.data.tokenizing import write_shard
 from rayapp.errors import UserError, brief
 from rayapp.models.preflight import preflight, preflight_all
 from rayapp.recipe import Recipe, TrainedTokenizer
+from rayapp.recipe.functions import load_function
 from rayapp.reporting.progress import Progress
 from rayapp.runs.changes import model_change
 from rayapp.runs.folder import Frozen, RunFolder, locate_model
@@ -27,11 +32,14 @@ _PREVIEW_IN_PROCESS_BYTES = 128 << 20
 
 
 def with_located_model(recipe: Recipe) -> Recipe:
-    """A model's folder as an absolute path, for processes that do not share this one's working folder."""
-    if not recipe.model.pretrained:
-        return recipe
-    model = recipe.model.model_copy(update={"pretrained": locate_model(recipe.model.pretrained)})
-    return recipe.model_copy(update={"model": model})
+    """Models' folders as absolute paths, for processes that do not share this one's working folder."""
+    content = recipe.model_dump(exclude_unset=True)
+    if recipe.model.pretrained:
+        content["model"]["pretrained"] = locate_model(recipe.model.pretrained)
+    for name, reward in recipe.train.grpo.rewards.items():
+        if reward.model:
+            content["train"]["grpo"]["rewards"][name]["model"] = locate_model(reward.model)
+    return Recipe.model_validate(content)
 
 
 def _with_located_tokenizer(recipe: Recipe) -> Recipe:
@@ -63,10 +71,10 @@ class Inputs:
 
         refuse_leaks(recipe.data, files, self._present)
 
-        tokenizer = _inherited_tokenizer(frozen, start) if frozen else None
+        tokenizer = inherited = _inherited_tokenizer(frozen, start) if frozen else None
         if tokenizer is None:
             tokenizer = preflight(_with_located_tokenizer(recipe), run.tokens_folder)
-        pieces = cut_sources(recipe.data, files, run.tokens_folder)
+        pieces = cut_sources(recipe, files, run.tokens_folder)
         if tokenizer is None:
             assert isinstance(recipe.tokenizer, TrainedTokenizer)
             if self._present:  # Their text, which it was trained on, is not being read.
@@ -75,7 +83,11 @@ class Inputs:
             tokenizer = store_trained(samples, recipe.tokenizer.train.vocab_size, run.tokens_folder)
         if frozen and tokenizer.fingerprint != frozen.corpus.tokenizer.fingerprint:
             raise _lost("tokenizer", run)
-        self._run, self._tokenizer = run, tokenizer
+        if frozen and not inherited:
+            tokenizer = replace(tokenizer, chat=frozen.corpus.tokenizer.chat)
+        elif not frozen and recipe.train.objective != "pretrain":
+            tokenizer = _with_chat(tokenizer, recipe, run.tokens_folder, progress)
+        self._run, self._tokenizer, self._stored = run, tokenizer, stored
         self._preparation = Preparation(pieces, tokenizer, run.tokens_folder, stored)
         self.pending_shards = len(self._preparation.pending)
         self.pending_bytes = sum(task.piece.size for task in self._preparation.pending)
@@ -98,7 +110,46 @@ class Inputs:
         for name, shards in self._frozen.items():
             if _ids(sources[name]) != _ids(shards):
                 raise _lost(f"shards of {name}", self._run)
-        return Corpus(self._tokenizer, {name: sources[name] for name in self._recipe.data.sources})
+        return Corpus(
+            self._tokenizer, {name: self._in_rows(name, sources[name]) for name in self._recipe.data.sources}
+        )
+
+    def _in_rows(self, name: str, source: SourceShards) -> SourceShards:
+        if source.rows or name in self._preparation.of_examples:
+            source = with_rows(name, source, self._recipe, self._run.tokens_folder, self._stored)
+        for remark in remarks_on(source.rows) if source.rows else ():
+            self._progress.note(f"{name}: {remark}")
+        return source
+
+
+def require_reward_functions(recipe: Recipe) -> None:
+    for reward in recipe.train.grpo.rewards.values():
+        if reward.function:
+            load_function(reward.function)
+
+
+def _with_chat(
+    tokenizer: StoredTokenizer, recipe: Recipe, tokens_folder: str, progress: Progress
+) -> StoredTokenizer:
+    data, lora = recipe.data, recipe.model.lora
+    if template := data.chat_template:
+        by_name = template != BUILT_IN and not is_template_text(template)
+        template = read_template(locate_model(template) if by_name else template)
+    made = with_chat(
+        tokenizer, tokens_folder, progress.note, template, data.end_of_turn, data.template_arguments
+    )
+    if (
+        template
+        and lora
+        and not lora.embeddings
+        and recipe.train.objective == "sft"
+        and len(made.stop_ids) > 1
+    ):
+        progress.note(
+            "Warning: if this model has never seen the template's tokens, it cannot learn to stop "
+            "without model.lora.embeddings=true."
+        )
+    return made
 
 
 def preview_corpus(recipe: Recipe, start: Start, progress: Progress, local: bool) -> Corpus:
@@ -156,11 +207,13 @@ def _all_in(source: SourceShards, stored: dict[str, int]) -> bool:
 
 def _refuse_cut_shards(corpus: Corpus, stored: dict[str, int], run: RunFolder) -> None:
     """Now, and not days into the run, when a missing token is first read."""
-    dtype = token_dtype(corpus.tokenizer.vocab_size)
     for source in corpus.sources.values():
+        dtype = WORD if source.rows else token_dtype(corpus.tokenizer.vocab_size)
         for shard in (*source.train, *source.validation):
             name = shard_name(shard.id)
-            if stored.get(name, math.inf) < body_bytes(shard.tokens, shard.documents, dtype):
+            if stored.get(name, math.inf) < body_bytes(
+                shard.tokens, shard.documents, dtype, bool(source.rows)
+            ):
                 raise damaged(storage.join(run.tokens_folder, name))
 
 

@@ -1,16 +1,29 @@
 """`peek`: the rows of one step, with no cluster."""
 
 import sys
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from rayapp.api.inputs import preview_corpus, storage_faults_explained
-from rayapp.data.batches import BatchReader, format_hash
+from rayapp.data.batches import Batch, format_hash
 from rayapp.data.encoders import reference
+from rayapp.data.examples.batches import ExampleBatch, reader_of
+from rayapp.data.examples.records import Passage
 from rayapp.data.origins import Origins
 from rayapp.errors import UserError
 from rayapp.recipe import Overrides, RecipeLike, load_recipe
 from rayapp.reporting.progress import Progress
 from rayapp.runs.start import Start
+
+
+@dataclass(frozen=True)
+class PeekedPassage:
+    """Tokens that attend to each other and to nothing else in the row."""
+
+    kind: str
+    tokens: int
+    parts: list[tuple[str, bool]]
+    """Its text, in stretches that are trained or not."""
 
 
 @dataclass(frozen=True)
@@ -22,6 +35,8 @@ class PeekedRow:
     trained: list[bool]
     """For each token, whether predicting it counts towards the loss."""
     text: str
+    passages: list[PeekedPassage]
+    """Empty in pretraining."""
 
 
 @dataclass(frozen=True)
@@ -39,18 +54,40 @@ def peek(recipe: RecipeLike, overrides: Overrides = (), *, step: int = 1, local:
     with storage_faults_explained(), Progress(sys.stderr) as progress:
         start = Start.of(checked)
         corpus, folder = preview_corpus(checked, start, progress, local), start.run.tokens_folder
-        reader = BatchReader(checked, corpus, folder)
+        reader = reader_of(checked, corpus, folder)
         if step > reader.order.steps:
             raise UserError(f"This run has {reader.order.steps:,} steps, so there is no step {step:,}.")
         (batch,) = reader.read_steps(range(step, step + 1))
         origins, decode = Origins(corpus, folder), reference(corpus.tokenizer, folder).decode
-        rows = zip(
-            reader.order.rows(step), batch.input_ids_BT.tolist(), batch.trained_BT.tolist(), strict=True
-        )
+        contents = _contents(batch, checked.train.objective, decode)
         return Peek(
             format_hash(batch.row_hash_sum()),
             [
-                PeekedRow(row.source, list(origins.of(row)), ids, trained, decode(ids))
-                for row, ids, trained in rows
+                PeekedRow(row.source, list(origins.of(row)), ids, trained, decode(ids), passages)
+                for row, (ids, trained, passages) in zip(reader.order.rows(step), contents, strict=True)
             ],
+        )
+
+
+def _contents(
+    batch: Batch | ExampleBatch, objective: str, decode: Callable[[list[int]], str]
+) -> Iterator[tuple[list[int], list[bool], list[PeekedPassage]]]:
+    if isinstance(batch, Batch):
+        for ids, trained in zip(batch.input_ids_BT.tolist(), batch.trained_BT.tolist(), strict=True):
+            yield ids, trained, []
+        return
+
+    def shown(kind: str, passage: Passage) -> PeekedPassage:
+        return PeekedPassage(kind, len(passage), [(decode(ids), trained) for ids, trained in passage.runs()])
+
+    for row in batch.rows:
+        kinds = {
+            "sft": ["example" if row.source else "text"] * len(row.passages),
+            "kto": ["desirable" if row.facts.get("label") else "undesirable"],
+            "grpo": ["prompt"],
+        }.get(objective, ["chosen", "rejected"])
+        yield (
+            [token for passage in row.passages for token in passage.ids.tolist()],
+            [flag for passage in row.passages for flag in passage.trained.tolist()],
+            list(map(shown, kinds, row.passages)),
         )

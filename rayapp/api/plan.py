@@ -5,15 +5,27 @@ from dataclasses import dataclass
 
 from rayapp.api.inputs import preview_corpus, storage_faults_explained, with_located_model
 from rayapp.cluster.devices import least_used_first, visible_gpus
+from rayapp.data.corpus import Rows
 from rayapp.data.order import Order
 from rayapp.imports import quick_imports
-from rayapp.recipe import Overrides, RecipeLike, load_recipe
+from rayapp.recipe import Overrides, Recipe, RecipeLike, load_recipe
 from rayapp.reporting.progress import Progress
 from rayapp.runs.start import Start
 
 # For a recipe that asks for GPUs, planned on a machine without one.
 _ASSUMED_GPU_BYTES = 80 << 30
 _ASSUMED_GPUS_ON_NODE = 8
+
+
+@dataclass(frozen=True)
+class Examples:
+    kept: int
+    """Held-out ones and cut ones among them."""
+    cut: int
+    dropped: dict[str, int]
+    """By reason."""
+    packing_efficiency: float | None
+    """The share of its training rows that examples fill, if they are packed."""
 
 
 @dataclass(frozen=True)
@@ -25,6 +37,8 @@ class SourcePlan:
     repeats: float
     """How many times the run goes through it."""
     validation_tokens: int
+    examples: Examples | None
+    """None for plain text."""
 
 
 @dataclass(frozen=True)
@@ -33,6 +47,7 @@ class Plan:
     steps: int
     tokens: int
     parameters: int
+    trained_parameters: int
     workers: int
     """With `cluster.workers: auto`, as on this machine; with a range, the fewest."""
     accelerator: str
@@ -49,14 +64,15 @@ def plan(recipe: RecipeLike, overrides: Overrides = (), *, local: bool = False) 
     checked = load_recipe(recipe, overrides)
     with storage_faults_explained(), Progress(sys.stdout) as progress:
         corpus = preview_corpus(checked, Start.of(checked), progress, local)
-    order, length = Order(checked, corpus), checked.data.sequence_length
+    order = Order(checked, corpus)
     rows, repeats = order.rows_by_source(), order.repeats()
     sources = {
         name: SourcePlan(
-            tokens=source.train_rows * length,
+            tokens=source.train_tokens,
             share=rows[name] / order.total_rows,
             repeats=repeats[name],
-            validation_tokens=source.validation_rows * length,
+            validation_tokens=source.validation_tokens,
+            examples=_examples(corpus.sources[name].rows, checked),
         )
         for name, source in order.sources.items()
     }
@@ -66,7 +82,7 @@ def plan(recipe: RecipeLike, overrides: Overrides = (), *, local: bool = False) 
 
         from rayapp.models import build
         from rayapp.models.config import fitted_config
-        from rayapp.models.footprint import Footprint
+        from rayapp.models.footprint import Footprint, outline_of
         from rayapp.objectives.head import chunk_positions
         from rayapp.training.hardware import compute_dtype, memory_bytes
     settings, precision = checked.cluster, checked.train.precision
@@ -88,7 +104,7 @@ def plan(recipe: RecipeLike, overrides: Overrides = (), *, local: bool = False) 
         bfloat16 = compute_dtype(precision, device) == torch.bfloat16
     build.silence_transformers()
     located = with_located_model(checked)
-    model = build.create(fitted_config(located, corpus.tokenizer), located.model, "meta")
+    model = outline_of(fitted_config(located, corpus.tokenizer), located.model)
     vocab_size = model.config.get_text_config().vocab_size
     footprint = Footprint.of(model, checked, bfloat16, device.type, workers, shards).with_logits(
         vocab_size, chunk_positions(device.type, vocab_size)
@@ -97,8 +113,11 @@ def plan(recipe: RecipeLike, overrides: Overrides = (), *, local: bool = False) 
     return Plan(
         sources=sources,
         steps=order.steps,
-        tokens=order.total_rows * length,
+        tokens=sum(
+            rows[name] * one.train_tokens // max(1, one.train_rows) for name, one in order.sources.items()
+        ),
         parameters=footprint.parameters,
+        trained_parameters=footprint.trained,
         workers=workers,
         accelerator="gpu" if device.type == "cuda" else "cpu",
         precision="bfloat16" if bfloat16 else "float32",
@@ -106,3 +125,11 @@ def plan(recipe: RecipeLike, overrides: Overrides = (), *, local: bool = False) 
         memory_per_worker=footprint.bytes_for(micro_rows),
         checkpoint_size=footprint.checkpoint_bytes,
     )
+
+
+def _examples(rows: Rows | None, recipe: Recipe) -> Examples | None:
+    if rows is None:
+        return None
+    packed = recipe.train.objective == "sft" and recipe.data.packing and rows.train
+    filled = rows.train_tokens / (rows.train * recipe.data.sequence_length) if packed else None
+    return Examples(rows.kept, rows.cut, rows.dropped, filled)

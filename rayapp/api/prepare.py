@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from rayapp.api.inputs import Inputs, storage_faults_explained
 from rayapp.cluster import connect
+from rayapp.data.corpus import SourceShards
 from rayapp.recipe import Overrides, RecipeLike, load_recipe
 from rayapp.reporting.progress import Progress
 from rayapp.runs.start import Start
@@ -30,13 +31,14 @@ def prepare(
         inputs = Inputs(checked, start, progress)
         with connect(checked, start.run.path("logs"), local, progress.note) as cluster:
             corpus = inputs.corpus(cluster)
-    shards = {name: [*source.train, *source.validation] for name, source in corpus.sources.items()}
-    return {
-        name: PreparedSource(
-            tokens=sum(shard.tokens for shard in listed),
-            documents=sum(shard.documents for shard in listed),
-            shards=len(listed),
-            skipped_records=sum(shard.skipped for shard in listed),
-        )
-        for name, listed in shards.items()
-    }
+    return {name: _counted(source) for name, source in corpus.sources.items()}
+
+
+def _counted(source: SourceShards) -> PreparedSource:
+    listed, rows = [*source.train, *source.validation], source.rows
+    return PreparedSource(
+        tokens=rows.train_tokens + rows.validation_tokens if rows else sum(shard.tokens for shard in listed),
+        documents=rows.kept if rows else sum(shard.documents for shard in listed),
+        shards=len(listed),
+        skipped_records=sum(shard.skipped for shard in listed),
+    )

@@ -3,12 +3,12 @@
 import time
 from contextlib import suppress
 from dataclasses import asdict
-from typing import Self
+from typing import Any, Self
 
 from rayapp.api.worker import Assignment
 from rayapp.cluster import Worker
 from rayapp.reporting.tensorboard import TensorBoard
-from rayapp.runs.metrics import MetricsLog, record_start
+from rayapp.runs.metrics import MetricsLog, record_samples, record_start
 from rayapp.training.events import Saved, Started, StepDone
 
 
@@ -40,7 +40,7 @@ class Recorder(Silent):
     def __init__(self, worker: Worker, assignment: Assignment, started: Started) -> None:
         super().__init__(worker)
         self._post, self._claim, run = worker.post, assignment.claim, assignment.run
-        self._abandoned = assignment.abandoned
+        self._abandoned, self._run = assignment.abandoned, run
         self._claim.require_held()
         run.checkpoints().remove_unfinished()
         self._metrics = MetricsLog(run, started.taken)
@@ -60,7 +60,14 @@ class Recorder(Silent):
         return bool(self._abandoned and self._abandoned())
 
     def step_done(self, done: StepDone) -> None:
-        record = asdict(done) | {"validation_loss": done.validation_loss, "time": round(time.time(), 3)}
+        record: dict[str, Any] = asdict(done) | {
+            "validation_loss": done.validation_loss,
+            "time": round(time.time(), 3),
+        }
+        record |= record.pop("metrics")
+        record |= {f"validation_{name}": value for name, value in record.pop("validation_metrics").items()}
+        if samples := record.pop("samples"):
+            record_samples(self._run, done.step, samples)
         self._metrics.add({key: value for key, value in record.items() if value not in (None, {})})
         self._board.add(done)
         self._post(done)

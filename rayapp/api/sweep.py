@@ -7,7 +7,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from rayapp.api.fitting import inputs_of
-from rayapp.api.inputs import Inputs, model_refusals, storage_faults_explained, where, with_located_model
+from rayapp.api.inputs import (
+    Inputs,
+    model_refusals,
+    require_reward_functions,
+    storage_faults_explained,
+    where,
+    with_located_model,
+)
 from rayapp.api.report import report
 from rayapp.api.signals import stop_on_signals
 from rayapp.api.trials import Trials
@@ -58,6 +65,7 @@ def sweep(recipe: RecipeLike, overrides: Overrides = (), *, local: bool = False)
     """
     space = Space(Draft.read(recipe).overridden(overrides))
     require_clients(space.base.tracking)
+    require_reward_functions(space.base)
     ledger = Ledger(RunFolder.of(space.base))
     with (
         storage_faults_explained(),

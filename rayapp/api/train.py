@@ -5,7 +5,7 @@ import threading
 from typing import Any
 
 from rayapp.api.fitting import assign, fit
-from rayapp.api.inputs import Inputs, storage_faults_explained, where
+from rayapp.api.inputs import Inputs, require_reward_functions, storage_faults_explained, where
 from rayapp.api.signals import stop_on_signals
 from rayapp.cluster import connect
 from rayapp.data.order import Order
@@ -53,6 +53,7 @@ def _finished(recipe: Recipe, start: Start) -> RunResult | None:
 def _train(recipe: Recipe, start: Start, lease: Lease, progress: Progress, local: bool) -> RunResult:
     run = start.run
     require_clients(recipe.tracking)
+    require_reward_functions(recipe)
     inputs = Inputs(recipe, start, progress)
     progress.note(f"Run folder: {where(run)}")
 

@@ -2,13 +2,19 @@
 
 import json
 import shlex
+import sys
+from contextlib import suppress
 from dataclasses import asdict
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 import rayapp
-from rayapp.reporting.text import printable, table
+from rayapp.reporting.text import headline, highlighted, printable, table
+
+if TYPE_CHECKING:
+    from rayapp.api.generate import Writer
+    from rayapp.api.plan import Examples
 
 app = typer.Typer(
     help="From text files to a trained language model, on Ray.",
@@ -38,6 +44,8 @@ def train(recipe: Recipe, overrides: Overrides = None, local: Local = False) -> 
     )
     if losses := result.validation_loss_by_source:
         _say(table(["source", "held-out loss"], [[name, f"{loss:.3f}"] for name, loss in losses.items()]))
+    if metrics := headline(result.validation_metrics):
+        _say(f"Held out:{metrics}")
 
 
 @app.command()
@@ -91,11 +99,20 @@ def plan(recipe: Recipe, overrides: Overrides = None, local: Local = False) -> N
         for name, source in run.sources.items()
     ]
     _say(table(["source", "tokens", "share", "repeats", "validation tokens"], rows))
+    if counted := [[name, *_counts(one.examples)] for name, one in run.sources.items() if one.examples]:
+        _say("\n" + table(["examples", "kept", "cut", "dropped", "packing efficiency"], counted))
+    adapted = f" ({run.trained_parameters:,} trained)" * (run.trained_parameters < run.parameters)
     _say(f"\nTraining    {run.steps:,} steps, {run.tokens:,} tokens")
-    _say(f"Model       {run.parameters:,} parameters, {run.precision}")
+    _say(f"Model       {run.parameters:,} parameters{adapted}, {run.precision}")
     _say(f"Workers     {run.workers} on {run.accelerator.upper()}, {run.micro_batch_size} rows a pass")
     _say(f"Memory      about {run.memory_per_worker / 2**30:,.1f} GiB for each worker")
     _say(f"Checkpoint  {run.checkpoint_size / 2**20:,.0f} MiB each")
+
+
+def _counts(examples: "Examples") -> list[str]:
+    dropped = ", ".join(f"{count:,} {reason}" for reason, count in examples.dropped.items())
+    filled = examples.packing_efficiency
+    return [f"{examples.kept:,}", f"{examples.cut:,}", dropped or "0", f"{filled:.1%}" if filled else "-"]
 
 
 @app.command()
@@ -114,7 +131,17 @@ def peek(
     _say(f"step {step:,}, batch_hash {batch.batch_hash}")
     for number, row in enumerate(batch.rows, 1):
         more = f" and {len(row.origins) - 4} more" if len(row.origins) > 4 else ""
-        _say(f"\n--- row {number}, {row.source}: {', '.join(row.origins[:4])}{more}\n{row.text}")
+        _say(f"\n--- row {number}, {row.source}: {', '.join(row.origins[:4])}{more}")
+        if not row.passages:
+            _say(row.text)
+        for passage in row.passages:
+            parts = ((printable(text), trained) for text, trained in passage.parts)
+            print(f"[{passage.kind}, {passage.tokens:,} tokens]")
+            print(
+                "".join(
+                    highlighted(text, sys.stdout.isatty()) if trained else text for text, trained in parts
+                )
+            )
 
 
 @app.command()
@@ -122,7 +149,7 @@ def generate(
     model: Annotated[
         str, typer.Argument(metavar="MODEL", help="A run's folder, a model's folder or a hub name.")
     ],
-    prompt: Annotated[str, typer.Option("--prompt", "-p", help="The text to continue.")] = "",
+    prompt: Annotated[str, typer.Option("--prompt", "-p", help="The text to continue or reply to.")] = "",
     max_new_tokens: int = 100,
     temperature: Annotated[float, typer.Option(help="0 always takes the likeliest token.")] = 0.8,
     top_p: float = 0.95,
@@ -130,15 +157,34 @@ def generate(
     trust_remote_code: Annotated[
         bool, typer.Option("--trust-remote-code", help="Run the model's own code.")
     ] = False,
+    chat: Annotated[bool | None, typer.Option(help="Default: chat if the model has a chat template.")] = None,
+    system: Annotated[str | None, typer.Option(help="The system message of a chat.")] = None,
 ) -> None:
-    """Continue a text with a trained model."""
-    text = rayapp.generate(
-        model,
-        prompt,
-        max_new_tokens=max_new_tokens,
-        temperature=temperature,
-        top_p=top_p,
-        seed=seed,
-        trust_remote_code=trust_remote_code,
-    )
-    _say(prompt + text)
+    """Continue a text with a trained model, or chat with it. Without a prompt, a chat reads standard input."""
+    from rayapp.api.generate import Writer
+
+    writer = Writer(model, max_new_tokens, temperature, top_p, seed, trust_remote_code, chat, system)
+    if writer.chats and not prompt:
+        _converse(writer)
+    else:
+        _say(("" if writer.chats else prompt) + writer.write(prompt))
+
+
+def _converse(writer: "Writer") -> None:
+    turns = []
+    with suppress(EOFError):
+        while True:
+            if line := input("> " if sys.stdin.isatty() else "").strip():
+                turns.append({"role": "user", "content": line})
+                turns.append({"role": "assistant", "content": writer.write(turns)})
+                _say(turns[-1]["content"])
+
+
+@app.command(
+    add_help_option=False, context_settings={"allow_extra_args": True, "ignore_unknown_options": True}
+)
+def colossal(context: typer.Context) -> None:
+    """Prepare data as ColossalChat's scripts do."""
+    from rayapp.compat.colossal.arguments import main
+
+    main(context.args)

@@ -1,16 +1,26 @@
 """Rows as arrays: what one worker consumes in one step. B: rows, T: tokens per row."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any, Protocol
 
 import numpy as np
 import xxhash
 
 from rayapp.data.corpus import Corpus, read_tokens
-from rayapp.data.order import Order, Row
+from rayapp.data.order import Order
 from rayapp.recipe import Recipe
 
 HASH_MODULUS = 1 << 64
+
+
+class Share(Protocol):
+    """A worker's rows of one step, in the form that the objective takes."""
+
+    @property
+    def first_row(self) -> int: ...
+
+    def row_hash_sum(self) -> int: ...
 
 
 @dataclass(frozen=True)
@@ -78,13 +88,14 @@ class BatchReader:
 
     def __init__(self, recipe: Recipe, corpus: Corpus, tokens_folder: str) -> None:
         self.order, self.tokenizer = Order(recipe, corpus), corpus.tokenizer
-        self._recipe, self._tokens_folder = recipe, tokens_folder
+        self._recipe, self.tokens_folder = recipe, tokens_folder
+        self.example_rows = {name: source.rows for name, source in corpus.sources.items() if source.rows}
 
-    def read_steps(self, steps: range, rank: int = 0, workers: int = 1) -> list[Batch]:
+    def read_steps(self, steps: range, rank: int = 0, workers: int = 1) -> list[Any]:
         share = share_of(self.order.batch_size, rank, workers)
         return list(self._read([(share.start, self.order.rows(step, share)) for step in steps]))
 
-    def read_validation(self, rank: int = 0, workers: int = 1) -> dict[str, Batch]:
+    def read_validation(self, rank: int = 0, workers: int = 1) -> dict[str, Any]:
         """For each source that holds any rows out, a worker's share of those that are scored."""
         groups = {}
         for name, source in self.order.sources.items():
@@ -93,11 +104,11 @@ class BatchReader:
                 groups[name] = share.start, [source.validation_row(index) for index in share]
         return dict(zip(groups, self._read(list(groups.values())), strict=True))
 
-    def _read(self, groups: list[tuple[int, list[Row]]]) -> Iterator[Batch]:
+    def _read(self, groups: Sequence[tuple[int, Sequence[Any]]]) -> Iterator[Any]:
         slices = [
             part for _, rows in groups for row in rows for part in row.stream.slices(row.start, row.end)
         ]
-        tokens = read_tokens(slices, self.tokenizer, self._tokens_folder)
+        tokens = read_tokens(slices, self.tokenizer, self.tokens_folder)
         for first_row, rows in groups:
             lengths_B = np.array([row.end - row.start for row in rows], np.int64)
             own, tokens = np.split(tokens, [lengths_B.sum()])

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rayapp import storage
 from rayapp.data import shards
 from rayapp.data.tokenizer import StoredTokenizer
 
 _ID_BYTES = 16
+_PARTS = "train", "validation"
 
 
 @dataclass(frozen=True)
@@ -30,9 +30,27 @@ class Shard:
 
 
 @dataclass(frozen=True)
+class Rows:
+    """Of a source of examples: the file that puts them into rows, and what became of them."""
+
+    id: str
+    size: int
+    train: int
+    validation: int
+    train_tokens: int
+    validation_tokens: int
+    kept: int
+    cut: int
+    dropped: dict[str, int]
+    left_out: dict[str, int]
+    """What the chat template ignores, and in how many examples."""
+
+
+@dataclass(frozen=True)
 class SourceShards:
     train: list[Shard]
     validation: list[Shard]
+    rows: Rows | None = None
 
 
 @dataclass(frozen=True)
@@ -42,7 +60,8 @@ class Corpus:
 
     def to_json(self) -> dict[str, Any]:
         sources = {  # Not through asdict, whose deep copies of a million shards take a minute.
-            name: {part: list(map(vars, listed)) for part, listed in vars(source).items()}
+            name: {part: list(map(vars, getattr(source, part))) for part in _PARTS}
+            | ({"rows": vars(source.rows)} if source.rows else {})
             for name, source in self.sources.items()
         }
         return {"tokenizer": asdict(self.tokenizer), "sources": sources}
@@ -51,7 +70,8 @@ class Corpus:
     def from_json(cls, content: dict[str, Any]) -> "Corpus":
         sources = {
             name: SourceShards(
-                **{part: [Shard(**shard) for shard in listed] for part, listed in source.items()}
+                **{part: [Shard(**shard) for shard in source[part]] for part in _PARTS},
+                rows=Rows(**source["rows"]) if "rows" in source else None,
             )
             for name, source in content["sources"].items()
         }
@@ -92,8 +112,4 @@ def read_tokens(slices: Sequence[Slice], tokenizer: StoredTokenizer, tokens_fold
     dtype = shards.token_dtype(tokenizer.vocab_size)
     size = dtype.itemsize
     ranges = [(shards.shard_name(one.shard_id), one.start * size, one.end * size) for one in slices]
-    contents = storage.read_ranges(tokens_folder, ranges)
-    for (name, start, end), content in zip(ranges, contents, strict=True):
-        if len(content) != end - start:
-            raise shards.damaged(storage.join(tokens_folder, name))
-    return np.frombuffer(b"".join(contents), dtype)
+    return np.frombuffer(b"".join(shards.read_whole(tokens_folder, ranges)), dtype)

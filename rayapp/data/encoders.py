@@ -5,7 +5,8 @@ import itertools
 import json
 import re
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple, TypeVar
+from dataclasses import replace
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -40,14 +41,15 @@ class Disagreement(Exception):
 class Reference:
     """Hugging Face's own tokenizer, made to treat the spelling of a special token as text."""
 
-    def __init__(self, tokenizer: StoredTokenizer, tokens_folder: str) -> None:
+    def __init__(self, tokenizer: StoredTokenizer, tokens_folder: str, edited: bytes | None = None) -> None:
+        """`edited` replaces its tokenizer.json."""
         folder = storage.join(tokens_folder, tokenizer.folder)
         self._encode: Callable[[list[str]], list[list[int]]]
         self.decode: Callable[[list[int]], str]
         if tokenizer.standalone:
             from tokenizers import Tokenizer
 
-            rust = Tokenizer.from_buffer(storage.read_bytes(storage.join(folder, "tokenizer.json")))
+            rust = Tokenizer.from_buffer(edited or storage.read_bytes(storage.join(folder, "tokenizer.json")))
             rust.no_truncation()
             rust.no_padding()
             rust.encode_special_tokens = True
@@ -62,7 +64,7 @@ class Reference:
             self._encode = lambda texts: python(texts, **options)["input_ids"]
             self.decode = python.decode
             added = python.added_tokens_decoder
-        self.added_spellings = [token.content for token in added.values()]
+        self.added: dict[int, Any] = added
         special = {number: token.content for number, token in added.items() if token.special}
         self._special_ids = set(special)
         self._special_spelling = re.compile("|".join(map(re.escape, special.values())) or "(?!)")
@@ -86,9 +88,11 @@ class Reference:
         ]
 
 
-@functools.lru_cache(maxsize=2)
 def reference(tokenizer: StoredTokenizer, tokens_folder: str) -> Reference:
-    return Reference(tokenizer, tokens_folder)
+    return _reference(replace(tokenizer, chat=None), tokens_folder)
+
+
+_reference = functools.lru_cache(maxsize=2)(Reference)
 
 
 def encoders(tokenizer: StoredTokenizer, tokens_folder: str) -> Iterator[tuple[str, Encode]]:
@@ -146,7 +150,7 @@ def _fast_encoder(name: str, tokenizer: StoredTokenizer, tokens_folder: str) -> 
         _compare(texts, encoded, sample(texts), truth)
         return encoded
 
-    spellings = [f"a {token} b{token}c" for token in truth.added_spellings[:2048]]
+    spellings = [f"a {token.content} b{token.content}c" for token in list(truth.added.values())[:2048]]
     try:
         for probes in filter(None, [*([text] for text in _AWKWARD_TEXTS), spellings]):
             encode(probes, sample=lambda texts: range(len(texts)))

@@ -3,6 +3,7 @@
 import csv
 import json
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import IO, Any, NamedTuple
 
@@ -24,6 +25,17 @@ class Document(NamedTuple):
     text: str
 
 
+class Fields(NamedTuple):
+    """A whole record, which the parsers give when no column is named."""
+
+    line: int
+    value: Any
+
+
+class Unreadable(Exception):
+    """Why a record is bad, from code that does not know its line."""
+
+
 class BadRecord(NamedTuple):
     line: int
     cause: str
@@ -37,7 +49,8 @@ class BadFile(Exception):
         self.line, self.cause = line, cause
 
 
-Records = Iterator[Document | BadRecord]
+Record = Document | Fields | BadRecord
+Records = Iterator[Record]
 
 
 def text_files(stream: IO[str]) -> Records:
@@ -81,7 +94,7 @@ def text_paragraphs(stream: IO[str]) -> Records:
     yield _passage(first, "".join(lines))
 
 
-def json_lines(stream: IO[str], column: str) -> Records:
+def json_lines(stream: IO[str], column: str | None) -> Records:
     for record in _lines(stream):
         if isinstance(record, BadRecord):
             yield record
@@ -99,7 +112,7 @@ def json_lines(stream: IO[str], column: str) -> Records:
             yield BadRecord(number, _NOT_TEXT if _binary_at(line) >= 0 else cause)
 
 
-def json_values(stream: IO[str], column: str) -> Records:
+def json_values(stream: IO[str], column: str | None) -> Records:
     """The items of an array, or values one after another, without holding the file in memory."""
     window = _JsonWindow(stream)
     while window.peek():
@@ -112,7 +125,7 @@ def json_values(stream: IO[str], column: str) -> Records:
                 raise BadFile(window.line, "not valid JSON (expected ',' or ']')")
 
 
-def table_rows(stream: IO[str], column: str, delimiter: str, quotes: bool) -> Records:
+def table_rows(stream: IO[str], column: str | None, delimiter: str, quotes: bool) -> Records:
     csv.field_size_limit(MAX_RECORD_CHARS)
     lines = _lines(stream)
 
@@ -131,7 +144,10 @@ def table_rows(stream: IO[str], column: str, delimiter: str, quotes: bool) -> Re
         reader = csv.reader(map(text_of, lines), strict=True, **dialect)
         for row in reader:
             if len(row) >= len(names) and not any(cell.strip() for cell in row[len(names) :]):
-                yield _checked(Document(number, row[index]))
+                if index is not None:
+                    yield _checked(Document(number, row[index]))
+                elif any(cell.strip() for cell in row):
+                    yield Fields(number, dict(zip(map(str.strip, names), row, strict=False)))
             elif any(cell.strip() for cell in row):
                 cause = f"this row has {len(row)} fields and the header has {len(names)}"
                 yield BadRecord(number, f"{cause}. Quote text that holds {dialect['delimiter']!r}")
@@ -150,7 +166,9 @@ def find_column(names: Sequence[str], column: str) -> int | None:
 
 def no_column(names: Sequence[str], column: str) -> str:
     found = ", ".join(repr(name[:40]) for name in names[:12]) or "none"
-    return f"there is no column {column!r} (found: {found}). Set the source's 'column' to the one with text"
+    chat = not {"messages", "conversations", "instruction", "chosen"}.isdisjoint(names)
+    hint = ", or train.objective for conversations" if chat else ""
+    return f"there is no column {column!r} (found: {found}). Set the source's 'column' to the one with text{hint}"
 
 
 def cell(line: int, value: Any, column: str) -> Document | BadRecord:
@@ -159,24 +177,33 @@ def cell(line: int, value: Any, column: str) -> Document | BadRecord:
     return BadRecord(line, f"{column!r} should hold text, not {value!r:.60}")
 
 
-def _read_header(line: int, text: str, column: str, usual: str) -> tuple[dict[str, Any], list[str], int]:
+def _read_header(
+    line: int, text: str, column: str | None, usual: str
+) -> tuple[dict[str, Any], list[str], int | None]:
     """The delimiter is the one under which the header names the column: spreadsheets differ by country."""
     if _binary_at(text) >= 0:
         raise BadFile(line, _NOT_TEXT)
-    for delimiter in (usual, ",", ";", "\t", "|"):
+    delimiters = usual, ",", ";", "\t", "|"
+    for delimiter in delimiters if column else [max(delimiters, key=text.count)]:
         dialect: dict[str, Any] = {"delimiter": delimiter, "skipinitialspace": f"{delimiter} " in text}
         names = next(csv.reader([text], **dialect))
         while names and not names[-1].strip():
             names.pop()
+        if column is None:
+            if twice := next((name for name, count in Counter(names).items() if name and count > 1), None):
+                raise BadFile(line, f"the header names {twice!r} twice")
+            return dialect, names, None
         if (index := find_column(names, column)) is not None:
             if names.count(names[index]) > 1:
                 raise BadFile(line, f"the header names {column!r} twice")
             return dialect, names, index
     names = next(csv.reader([text], delimiter=usual))
-    raise BadFile(line, f"{no_column(names, column)}. The first line must be the header")
+    raise BadFile(line, f"{no_column(names, column or '')}. The first line must be the header")
 
 
-def _field(line: int, record: Any, column: str) -> Document | BadRecord:
+def _field(line: int, record: Any, column: str | None) -> Record:
+    if column is None:
+        return Fields(line, record)
     if isinstance(record, str):
         return Document(line, record)
     if not isinstance(record, dict):
@@ -201,7 +228,7 @@ def _passage(line: int, text: str) -> Document | BadRecord:
     return Document(line + text.count("\n", 0, start), text[start : end if end >= 0 else None])
 
 
-def _checked(record: Document | BadRecord) -> Document | BadRecord:
+def _checked(record: Record) -> Record:
     if isinstance(record, Document) and not record.text.isascii() and _UNDECODED.search(record.text):
         return BadRecord(record.line, _NOT_TEXT)
     return record
@@ -216,7 +243,7 @@ def _binary_at(text: str) -> int:
     return text.find("\0")
 
 
-def _lines(stream: IO[str]) -> Records:
+def _lines(stream: IO[str]) -> Iterator[Document | BadRecord]:
     number = 0
     while (line := _read_line(stream)) != "":
         number += 1

@@ -6,7 +6,7 @@ from fractions import Fraction
 from typing import NamedTuple
 
 from rayapp.data.blend import Blend
-from rayapp.data.corpus import Corpus, SourceShards, TokenStream
+from rayapp.data.corpus import Corpus, Rows, SourceShards, TokenStream
 from rayapp.data.permutation import key_of, permute
 from rayapp.errors import UserError
 from rayapp.recipe import Data, Recipe
@@ -20,6 +20,33 @@ class Row(NamedTuple):
     stream: TokenStream
     start: int
     end: int
+
+
+class NumberedRow(NamedTuple):
+    source: str
+    rows: Rows
+    number: int
+
+
+class ExampleRows:
+    """A source of examples, which were split and put into rows when it was prepared."""
+
+    def __init__(self, name: str, rows: Rows) -> None:
+        self._name, self.rows = name, rows
+        self.train_rows, self.validation_rows = rows.train, rows.validation
+        self.train_tokens, self.validation_tokens = rows.train_tokens, rows.validation_tokens
+
+    def train_row(self, taken: int, seed: int) -> NumberedRow:
+        return NumberedRow(self._name, self.rows, _shuffled(taken, self.train_rows, seed, self._name))
+
+    def validation_row(self, index: int) -> NumberedRow:
+        number = self.train_rows + permute(index, self.validation_rows, _SPLIT_KEY)
+        return NumberedRow(self._name, self.rows, number)
+
+
+def _shuffled(taken: int, rows: int, seed: int, source: str) -> int:
+    epoch, position = divmod(taken, rows)
+    return permute(position, rows, key_of(seed, source, epoch))
 
 
 class SourceRows:
@@ -43,11 +70,12 @@ class SourceRows:
             _, validation, test = data.split_shares
             self.validation_rows = min(math.ceil(validation * self._rows), self._rows - 1)
             self.train_rows = max(1, self._rows - self.validation_rows - math.floor(test * self._rows))
+        self.train_tokens = self.train_rows * self._length
+        self.validation_tokens = self.validation_rows * self._length
 
     def train_row(self, taken: int, seed: int) -> Row:
         """The row that follows `taken` others from this source."""
-        epoch, position = divmod(taken, self.train_rows)
-        return self._split_row(permute(position, self.train_rows, key_of(seed, self._name, epoch)))
+        return self._split_row(_shuffled(taken, self.train_rows, seed, self._name))
 
     def validation_row(self, index: int) -> Row:
         if self._own_validation is None:
@@ -67,7 +95,12 @@ class Order:
     def __init__(self, recipe: Recipe, corpus: Corpus) -> None:
         data, train = recipe.data, recipe.train
         self._seed, self.batch_size = recipe.seed, train.batch_size
-        self.sources = {name: SourceRows(name, corpus.sources[name], data) for name in data.sources}
+        self.sources: dict[str, SourceRows | ExampleRows] = {
+            name: ExampleRows(name, rows)
+            if (rows := corpus.sources[name].rows)
+            else SourceRows(name, corpus.sources[name], data)
+            for name in data.sources
+        }
         sizes = {name: source.train_rows for name, source in self.sources.items()}
         # Weighted by size, a pass of sum(sizes) rows takes exactly one epoch from every source.
         phases = weight_phases(data) if data.weighted else {0: sizes}
@@ -80,7 +113,7 @@ class Order:
             self.total_rows = math.ceil(Fraction(str(train.epochs)) * sum(sizes.values()))
         self.steps = -(-self.total_rows // self.batch_size)
 
-    def rows(self, step: int, positions: range | None = None) -> list[Row]:
+    def rows(self, step: int, positions: range | None = None) -> list[Row | NumberedRow]:
         """Of a step, counted from 1: all, or those at some positions. The last step of `epochs` may lack some."""
         first = (step - 1) * self.batch_size
         wanted = range(self.batch_size) if positions is None else positions

@@ -9,7 +9,8 @@ from rayapp import storage
 from rayapp.data import shards
 from rayapp.data.corpus import Corpus, Slice, read_tokens
 from rayapp.data.encoders import reference
-from rayapp.data.order import Row
+from rayapp.data.examples.rows import read_entries
+from rayapp.data.order import NumberedRow, Row
 
 
 class Origins:
@@ -19,8 +20,13 @@ class Origins:
         decode = reference(corpus.tokenizer, tokens_folder).decode
         self._line_breaks = functools.cache(lambda token: decode([token]).count("\n"))
 
-    def of(self, row: Row) -> Iterator[str]:
-        """`file:line` for each document in a training row, in order."""
+    def of(self, row: Row | NumberedRow) -> Iterator[str]:
+        """`file:line` for each document or example in a training row, in order."""
+        if isinstance(row, NumberedRow):
+            for entry in read_entries(row.rows, [row.number], self._tokens_folder)[0]:
+                shard = self._corpus.sources[row.source].train[entry["shard"]]
+                yield f"{shard.files[entry['file']]}:{shard.lines_before + int(entry['line'])}"
+            return
         for part in row.stream.slices(row.start, row.end):
             shard = self._corpus.sources[row.source].train[part.shard]
             documents = self._documents(storage.join(self._tokens_folder, shards.shard_name(shard.id)))

@@ -1,7 +1,7 @@
 """Cut input into units of work by the data alone, so that every cluster makes the same shards."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 
 import xxhash
 
@@ -10,6 +10,8 @@ from rayapp.data.files import InputFile
 from rayapp.data.records import Reading, Span, row_group_sizes
 
 PIECE_BYTES = 32 << 20
+# A byte of a conversation is this much more work than a byte of text.
+_EXAMPLE_COST = 8
 # Opening a file costs about as much as reading this many bytes of it.
 _FILE_OVERHEAD_BYTES = 16 << 10
 
@@ -35,36 +37,37 @@ def cut_into_pieces(files: list[InputFile], fingerprints: list[str], reading: Re
             option = f"{option}/{reading.quotes}"
         return [content[file.uri], file.size, file.format, file.compression, option, span.start, span.end]
 
+    shaping = [astuple(reading.shaping)] if reading.shaping else []
     return [
-        Piece(tuple(spans), reading, storage.digest([identity(span) for span in spans]))
-        for spans in _groups(files)
+        Piece(tuple(spans), reading, storage.digest([identity(span) for span in spans], *shaping))
+        for spans in _groups(files, -(-PIECE_BYTES // _EXAMPLE_COST) if shaping else PIECE_BYTES)
     ]
 
 
-def _groups(files: list[InputFile]) -> Iterator[list[Span]]:
+def _groups(files: list[InputFile], piece_bytes: int) -> Iterator[list[Span]]:
     """Runs of neighbours. A path's hash decides where a run ends, so a new file disturbs only its own."""
     group: list[Span] = []
     group_cost = 0
     for file in files:
-        large = file.size > PIECE_BYTES
+        large = file.size > piece_bytes
         cost = file.size + _FILE_OVERHEAD_BYTES
         if not large:
             group.append(Span(file, file.size))
             group_cost += cost
-        ends_group = xxhash.xxh3_64_intdigest(file.inner_path.encode(errors="replace")) % PIECE_BYTES < cost
-        if group and (large or ends_group or group_cost > 4 * PIECE_BYTES):
+        ends_group = xxhash.xxh3_64_intdigest(file.inner_path.encode(errors="replace")) % piece_bytes < cost
+        if group and (large or ends_group or group_cost > 4 * piece_bytes):
             yield group
             group, group_cost = [], 0
         if large:
-            yield from ([span] for span in _split(file))
+            yield from ([span] for span in _split(file, piece_bytes))
     if group:
         yield group
 
 
-def _split(file: InputFile) -> Iterator[Span]:
+def _split(file: InputFile, piece_bytes: int) -> Iterator[Span]:
     if file.compression is None and file.format in ("text", "jsonl"):
-        for start in range(0, file.size, PIECE_BYTES):
-            end = min(start + PIECE_BYTES, file.size)
+        for start in range(0, file.size, piece_bytes):
+            end = min(start + piece_bytes, file.size)
             yield Span(file, end - start, start, end)
     elif file.compression is None and file.format == "parquet":
         sizes = row_group_sizes(file)
@@ -72,7 +75,7 @@ def _split(file: InputFile) -> Iterator[Span]:
         start = size = 0
         for end, group_size in enumerate(sizes, 1):
             size += group_size
-            if size >= PIECE_BYTES or end == len(sizes):
+            if size >= piece_bytes or end == len(sizes):
                 yield Span(file, file.size * size // total, start, end)
                 start, size = end, 0
     else:

@@ -1,29 +1,37 @@
 """From the files of some sources to their shards: what is there already, and what is left to do."""
 
+import functools
 from collections.abc import Iterable
+from dataclasses import replace
 
 from rayapp import storage
 from rayapp.data import shards
+from rayapp.data.chat.shapes import Shaping, is_plain_text, read_examples
 from rayapp.data.corpus import Shard, SourceShards
 from rayapp.data.files import SourceFiles
 from rayapp.data.fingerprints import fingerprint_files
 from rayapp.data.footers import FooterCache
+from rayapp.data.formats import Fields
 from rayapp.data.pieces import Piece, cut_into_pieces
-from rayapp.data.records import Reading, SpanReader
+from rayapp.data.records import Reading, Span, SpanReader
 from rayapp.data.tokenizer import StoredTokenizer
-from rayapp.data.tokenizing import ShardTask
+from rayapp.data.tokenizing import ShardTask, try_first_example
 from rayapp.errors import UserError
-from rayapp.recipe import Data
+from rayapp.recipe import Recipe, Source
 
 Pieces = dict[tuple[str, str], list[Piece]]
 """By source, and by 'train' or 'validation'."""
 
 
-def cut_sources(data: Data, files: dict[str, SourceFiles], tokens_folder: str) -> Pieces:
-    pieces = {}
+def cut_sources(
+    recipe: Recipe, files: dict[str, SourceFiles], tokens_folder: str, shaping: Shaping | None = None
+) -> Pieces:
+    """`shaping` replaces the one that the recipe implies."""
+    pieces, data = {}, recipe.data
     for name, found in sorted(files.items()):
         source = data.sources[name]
         reading = Reading(source.column, source.documents, data.on_bad_record == "skip", source.quotes)
+        reading = replace(reading, shaping=shaping or _shaping(recipe, source, found, reading))
         for part, listed, patterns in (
             ("train", found.train, source.path),
             ("validation", found.validation, source.validation),
@@ -36,9 +44,31 @@ def cut_sources(data: Data, files: dict[str, SourceFiles], tokens_folder: str) -
     return pieces
 
 
+def _shaping(recipe: Recipe, source: Source, files: SourceFiles, reading: Reading) -> Shaping | None:
+    """None for a source of plain text, which SFT tells by its first record."""
+    objective = recipe.train.objective
+    if objective == "pretrain" or (objective == "sft" and source.column != "text"):
+        return None
+    rewards = recipe.train.grpo.rewards.values() if objective == "grpo" else ()
+    answers = {
+        (field, bool(one.numeric_answer))
+        for one in rewards
+        if (field := one.numeric_answer or one.exact_match)
+    }
+    shaping = Shaping(objective, tuple(sorted(source.columns.items())), source.system, tuple(sorted(answers)))
+    if objective != "sft":
+        return shaping
+    spans = (Span(file, file.size) for file in files.train or files.validation if file.format != "text")
+    records = (one for span in spans for one in SpanReader(span, replace(reading, shaping=shaping)))
+    first = next((record.value for record in records if isinstance(record, Fields)), "")
+    return None if is_plain_text(first, shaping) else shaping
+
+
 def _try_first_record(name: str, pieces: list[Piece]) -> None:
     """A wrong column or an empty source is found here, before a cluster is started for it."""
-    readers = (SpanReader(span, piece.reading) for piece in pieces for span in piece.spans)
+    shaping = pieces[0].reading.shaping
+    interpret = functools.partial(read_examples, shaping=shaping) if shaping else None
+    readers = (SpanReader(span, piece.reading, interpret) for piece in pieces for span in piece.spans)
     if not any(next(iter(reader), None) for reader in readers):
         raise UserError(f"data.sources.{name} is empty: its files hold no text.")
 
@@ -65,6 +95,12 @@ class Preparation:
             if task.piece.reading.skip_bad_records or not footer.skipped
         }
         self.pending = [task for shard_id, task in unique.items() if shard_id not in self._footers]
+        for listed in self._tasks.values():
+            if listed and listed[0].shard_id not in self._footers:
+                try_first_example(listed[0])
+        self.of_examples = {
+            name for (name, _), listed in pieces.items() if listed and listed[0].reading.shaping
+        }
         self.skip_notes: list[str] = []
         self.sample_files = list(
             dict.fromkeys(
@@ -108,7 +144,7 @@ class Preparation:
         if first_skipped:
             count = sum(shard.skipped for shard in listed)
             self.skip_notes.append(f"{name}: skipped {count:,} bad records. The first: {first_skipped}")
-        if listed and not any(shard.tokens for shard in listed):
+        if listed and not any(shard.documents for shard in listed):
             key = "validation" if part == "validation" else "path"
             raise UserError(
                 f"data.sources.{name}.{key} is empty: its files hold no text. {first_skipped or ''}".strip()

@@ -1,15 +1,16 @@
-"""The one reader: part of a file in, documents with their line numbers out."""
+"""The one reader: part of a file in, documents or whole records with their line numbers out."""
 
 import io
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import IO, Any
 
 from rayapp import storage
 from rayapp.data import formats
+from rayapp.data.chat.shapes import Shaping
 from rayapp.data.files import InputFile
-from rayapp.data.formats import BadFile, BadRecord, Document, Records
+from rayapp.data.formats import BadFile, BadRecord, Document, Fields, Record, Records, Unreadable
 from rayapp.errors import UserError, brief
 
 _TEXT_PARSERS = {"file": formats.text_files, "paragraph": formats.text_paragraphs, "line": formats.text_lines}
@@ -23,6 +24,8 @@ class Reading:
     documents: str = "file"
     skip_bad_records: bool = False
     quotes: bool = True
+    shaping: Shaping | None = None
+    """Given, records are examples, and are read whole."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,8 +41,9 @@ class Span:
 class SpanReader:
     """Iterates over the records that begin in a span. Lines count from the span's first."""
 
-    def __init__(self, span: Span, reading: Reading) -> None:
-        self._span, self._reading = span, reading
+    def __init__(self, span: Span, reading: Reading, interpret: Callable[[Any], Any] | None = None) -> None:
+        """Each whole record is passed through `interpret`, which may find it Unreadable."""
+        self._span, self._reading, self._interpret = span, reading, interpret
         self.lines = 0
         """After reading a byte range, its number of lines, by which the next range's are offset."""
 
@@ -50,10 +54,11 @@ class SpanReader:
         try:
             with _opened(self._span.file) as raw:
                 for record in self._parse(raw):
-                    if isinstance(record, Document):
-                        if record.text and not record.text.isspace():
-                            yield record
-                    elif self._reading.skip_bad_records:
+                    if isinstance(record, Document) and (not record.text or record.text.isspace()):
+                        continue
+                    if self._reading.shaping and not isinstance(record, BadRecord):
+                        record = self._interpreted(*record)
+                    if not isinstance(record, BadRecord) or self._reading.skip_bad_records:
                         yield record
                     else:
                         remedy = "To skip and count bad records, set data.on_bad_record=skip"
@@ -61,8 +66,16 @@ class SpanReader:
         except BadFile as fault:
             raise UserError(f"{self._span.file.name}:{self._file_line(fault.line)}: {fault.cause}.") from None
 
+    def _interpreted(self, line: int, value: Any) -> Record:
+        try:
+            return Fields(line, self._interpret(value) if self._interpret else value)
+        except Unreadable as fault:
+            return BadRecord(line, str(fault))
+        except RecursionError:
+            return BadRecord(line, "this record is nested too deeply")
+
     def _parse(self, raw: IO[bytes]) -> Records:
-        span, column = self._span, self._reading.column
+        span, column = self._span, None if self._reading.shaping else self._reading.column
         if span.file.format == "parquet":
             return _parquet_rows(raw, span, column)
         if span.end is not None:
@@ -150,16 +163,35 @@ def _parquet_file(raw: IO[bytes], file: InputFile) -> Any:
     return pyarrow.parquet.ParquetFile(source, buffer_size=1 << 22, pre_buffer=False)
 
 
-def _parquet_rows(raw: IO[bytes], span: Span, column: str) -> Records:
+def _parquet_rows(raw: IO[bytes], span: Span, column: str | None) -> Records:
     """A row's number in the whole file stands for its line."""
     file = _parquet_file(raw, span.file)
     names = file.schema_arrow.names
-    if (index := formats.find_column(names, column)) is None:
-        raise BadFile(1, formats.no_column(names, column))
+    if column is not None:
+        if (index := formats.find_column(names, column)) is None:
+            raise BadFile(1, formats.no_column(names, column))
+        names = [names[index]]
     row = sum(file.metadata.row_group(group).num_rows for group in range(span.start))
     groups = range(span.start, file.num_row_groups if span.end is None else span.end)
-    for batch in file.iter_batches(256, row_groups=groups, columns=[names[index]], use_threads=False):
-        for value in batch.column(0).to_pylist():
+    for batch in file.iter_batches(256, row_groups=groups, columns=names, use_threads=False):
+        for value in (batch if column is None else batch.column(0)).to_pylist():
             row += 1
-            too_long = isinstance(value, str) and len(value) > formats.MAX_RECORD_CHARS
-            yield BadRecord(row, formats.TOO_LONG) if too_long else formats.cell(row, value, column)
+            if sum(map(len, texts_in(value))) > formats.MAX_RECORD_CHARS:
+                yield BadRecord(row, formats.TOO_LONG)
+            else:
+                yield Fields(row, _unpadded(value)) if column is None else formats.cell(row, value, column)
+
+
+def texts_in(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list):
+        for one in value.values() if isinstance(value, dict) else value:
+            yield from texts_in(one)
+
+
+def _unpadded(value: Any) -> Any:
+    """Arrow gives every object the keys of all the others, as nulls."""
+    if isinstance(value, dict):
+        return {key: _unpadded(one) for key, one in value.items() if one is not None}
+    return [_unpadded(one) for one in value] if isinstance(value, list) else value

@@ -10,14 +10,27 @@ from typing import Any
 import xxhash
 
 from rayapp import storage
-from rayapp.data.formats import Document
+from rayapp.data.formats import BadRecord
 from rayapp.data.pieces import Piece
-from rayapp.data.records import SpanReader
+from rayapp.data.records import SpanReader, texts_in
 from rayapp.errors import UserError, brief, causes
 
 END_OF_TEXT = "<|endoftext|>"
+TEMPLATE_FILE = "chat_template.jinja"
 _SAMPLE_CHARS = 32 << 20
 _SAMPLE_PIECES = 32
+
+
+@dataclass(frozen=True)
+class Chat:
+    template: str
+    variables: str
+    """JSON: the named special tokens, and the template's arguments."""
+    end_of_turn: str | None
+    """As the user stated it."""
+    opening: str
+    """Put before a conversation that does not begin with it."""
+    stop_ids: tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -34,10 +47,18 @@ class StoredTokenizer:
     standalone: bool
     """Whether tokenizer.json alone gives the ids; if not, they take transformers."""
     trust_remote_code: bool = False
+    chat: Chat | None = None
+
+    @property
+    def stop_ids(self) -> tuple[int, ...]:
+        return self.chat.stop_ids if self.chat else (self.end_id,)
 
     @classmethod
     def from_json(cls, content: dict[str, Any]) -> "StoredTokenizer":
-        return cls(**{**content, "prefix_ids": tuple(content["prefix_ids"])})
+        chat = content.get("chat") and Chat(
+            **content["chat"] | {"stop_ids": tuple(content["chat"]["stop_ids"])}
+        )
+        return cls(**{**content, "prefix_ids": tuple(content["prefix_ids"]), "chat": chat})
 
 
 def load_pretrained(name: str, trust_remote_code: bool) -> Any:
@@ -133,9 +154,9 @@ def _sample(pieces: list[Piece], chars: int) -> Iterator[str]:
     for piece in chosen:
         allowance += chars // len(chosen)
         for record in (record for span in piece.spans for record in SpanReader(span, piece.reading)):
-            if isinstance(record, Document):
+            if not isinstance(record, BadRecord):
                 # The trainer's time grows with the square of an unbroken word's length.
-                text = record.text[:allowance]
+                text = "\n".join(texts_in(record[1]))[:allowance].encode(errors="replace").decode()
                 yield from (text[start : start + 4096] for start in range(0, len(text), 4096))
                 if (allowance := allowance - len(text)) <= 0:
                     break

@@ -2,13 +2,17 @@
 
 import functools
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
+from typing import Any
 
 import numpy as np
 
 from rayapp import storage
 from rayapp.data import shards
+from rayapp.data.chat.encoding import side_encoder
 from rayapp.data.encoders import Disagreement, Encode, Encoded, encoders
+from rayapp.data.examples.records import WORD
+from rayapp.data.examples.tokenizing import RULES, Examples, characters
 from rayapp.data.formats import BadRecord
 from rayapp.data.pieces import Piece
 from rayapp.data.records import SpanReader
@@ -26,7 +30,16 @@ class ShardTask:
 
     @functools.cached_property
     def shard_id(self) -> str:
-        return storage.digest(shards.FORMAT, self.piece.fingerprint, self.tokenizer.fingerprint)
+        parts = self.piece.fingerprint, self.tokenizer.fingerprint
+        if not self.piece.reading.shaping:
+            return storage.digest(shards.FORMAT, *parts)
+        chat = self.tokenizer.chat
+        return storage.digest(shards.EXAMPLE_FORMAT, *parts, RULES, chat and astuple(chat))
+
+    @property
+    def examples(self) -> Examples:
+        assert self.piece.reading.shaping
+        return Examples(side_encoder(self.tokenizer, self.tokens_folder), self.piece.reading.shaping)
 
     @property
     def uri(self) -> str:
@@ -43,41 +56,59 @@ def write_shard(task: ShardTask) -> tuple[str, shards.Footer]:
     raise AssertionError("the reference cannot disagree with itself")
 
 
+def try_first_example(task: ShardTask) -> None:
+    """A template that cannot render a source is found here, before a cluster is started for it."""
+    if task.piece.reading.shaping:
+        next(iter(SpanReader(task.piece.spans[0], task.piece.reading, task.examples.mark)), None)
+
+
 def _write_with(task: ShardTask, backend: str, encode: Encode) -> shards.Footer:
-    batches = _Batches(task.piece)
-    with shards.shard_writer(task.uri, shards.token_dtype(task.tokenizer.vocab_size)) as shard:
-        for texts, files, lines in batches:
-            shard.add(*_delimit(encode(texts), task.tokenizer), files, lines)
+    examples = task.examples if task.piece.reading.shaping else None
+    batches = _Batches(task.piece, examples)
+    dtype = WORD if examples else shards.token_dtype(task.tokenizer.vocab_size)
+    with shards.shard_writer(task.uri, dtype, bool(examples)) as shard:
+        for values, files, lines in batches:
+            if examples:
+                located = zip(files, lines, values, strict=True)
+                shard.append(
+                    *examples.encode(
+                        [(file, line, one) for file, line, made in located for one in made], encode
+                    )
+                )
+            else:
+                shard.add(*_delimit(encode(values), task.tokenizer), files, lines)
         _require_unchanged(task.piece)
         return shard.finish(batches.lines, batches.skipped, batches.first_skipped, backend)
 
 
 class _Batches:
-    """A piece's documents, a few megabytes at a time, with each one's file and line."""
+    """A piece's documents or marked examples, a few megabytes at a time, with each one's file and line."""
 
-    def __init__(self, piece: Piece) -> None:
-        self._piece = piece
+    def __init__(self, piece: Piece, examples: Examples | None) -> None:
+        self._piece, self._examples = piece, examples
         self.lines = self.skipped = 0
         self.first_skipped: tuple[int, int, str] | None = None
 
-    def __iter__(self) -> Iterator[tuple[list[str], list[int], list[int]]]:
-        texts, files, lines, chars = [], [], [], 0
+    def __iter__(self) -> Iterator[tuple[list[Any], list[int], list[int]]]:
+        values, files, lines, chars = [], [], [], 0
+        interpret = self._examples.mark if self._examples else None
         for file, span in enumerate(self._piece.spans):
-            reader = SpanReader(span, self._piece.reading)
+            reader = SpanReader(span, self._piece.reading, interpret)
             for record in reader:
                 if isinstance(record, BadRecord):
                     self.skipped += 1
                     self.first_skipped = self.first_skipped or (file, *record)
                     continue
-                texts.append(record.text)
+                line, value = record
+                values.append(value)
                 files.append(file)
-                lines.append(record.line)
-                if (chars := chars + len(record.text)) >= _BATCH_CHARS:
-                    yield texts, files, lines
-                    texts, files, lines, chars = [], [], [], 0
+                lines.append(line)
+                if (chars := chars + (len(value) if isinstance(value, str) else characters(value))) >= _BATCH_CHARS:
+                    yield values, files, lines
+                    values, files, lines, chars = [], [], [], 0
             self.lines = reader.lines
-        if texts:
-            yield texts, files, lines
+        if values:
+            yield values, files, lines
 
 
 def _delimit(encoded: Encoded, tokenizer: StoredTokenizer) -> Encoded:

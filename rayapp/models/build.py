@@ -6,10 +6,11 @@ from typing import Any
 
 import torch
 import transformers
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from rayapp.errors import UserError, brief
+from rayapp.models.config import is_reward_model
 from rayapp.recipe import Model
 
 
@@ -18,17 +19,32 @@ def silence_transformers() -> None:
     transformers.logging.disable_progress_bar()
 
 
+def model_class(config: Any) -> Any:
+    return AutoModelForSequenceClassification if config and is_reward_model(config) else AutoModelForCausalLM
+
+
 def create(config: Any, model: Model, device: str) -> Any:
     """On the `meta` device, weights have shapes and no values."""
     try:
         with torch.device(device):
-            return AutoModelForCausalLM.from_config(
+            return model_class(config).from_config(
                 copy.deepcopy(config), dtype=torch.float32, trust_remote_code=model.trust_remote_code
             )
     except Exception as error:  # Each architecture checks its config in its own way.
         raise UserError(
             f"model: transformers cannot build this {config.model_type}: {brief(error)}"
         ) from None
+
+
+def remove_dropout(model: Any) -> None:
+    """For objectives that compare two passes. Some models keep their rates as plain numbers, or in the config."""
+    for module in model.modules():
+        if isinstance(module, torch.nn.Dropout):
+            module.p = 0.0
+        for holder in (module, getattr(module, "config", module)):
+            for name, value in list(vars(holder).items()):
+                if isinstance(value, float) and ("dropout" in name or name in ("layerdrop", "jitter_noise")):
+                    setattr(holder, name, 0.0)
 
 
 def checkpoint_activations(model: Any) -> None:

@@ -8,6 +8,9 @@ from typing import Any
 
 from transformers import AutoConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as CAUSAL_MODELS
+from transformers.models.auto.modeling_auto import (
+    MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES as SCORING_MODELS,
+)
 
 from rayapp import storage
 from rayapp.data.tokenizer import StoredTokenizer, explain_load_failure
@@ -21,13 +24,37 @@ _DERIVED_KEYS = {"rope_theta", "rope_scaling", "torch_dtype", "attn_implementati
 
 def load_config(recipe: Recipe) -> Any:
     model, length = recipe.model, recipe.data.sequence_length
-    config = _from_architecture(model.architecture) if model.architecture else _from_pretrained(model)
+    config = _from_architecture(model.architecture) if model.architecture else from_pretrained(model)
     key, context = context_length(config)
     if context and length > context:
         remedy = f", or raise model.architecture.{key}" if model.architecture else ""
         raise UserError(
             f"data.sequence_length is {length:,}, but the model's context is {context:,} tokens. Lower it{remedy}."
         )
+    if recipe.train.objective != "reward":
+        require_language_model(config, model.pretrained)
+    elif config.model_type not in SCORING_MODELS:
+        raise UserError(
+            f"train.objective: transformers cannot give a {config.model_type} model a reward head."
+        )
+    elif not (is_reward_model(config) and config.num_labels == 1):
+        config.architectures, config.num_labels = [SCORING_MODELS[config.model_type]], 1
+    return config
+
+
+def is_reward_model(config: Any) -> bool:
+    return any(name.endswith("ForSequenceClassification") for name in config.architectures or ())
+
+
+def require_language_model(config: Any, name: str | None) -> None:
+    if is_reward_model(config):
+        raise UserError(f"{name} is a reward model, which scores text and cannot write any.")
+
+
+def load_reward_config(name: str, trust_remote_code: bool) -> Any:
+    config = from_pretrained(Model(pretrained=name, trust_remote_code=trust_remote_code))
+    if not (is_reward_model(config) and config.num_labels == 1):
+        raise UserError(f"train.grpo.rewards: {name} is no reward model. train.objective=reward makes one.")
     return config
 
 
@@ -68,7 +95,7 @@ def _has_own_vocab_size(model: Model) -> bool:
     return given is None or "vocab_size" in given or "vocab_size" in (given.get("text_config") or {})
 
 
-def _from_pretrained(model: Model) -> Any:
+def from_pretrained(model: Model) -> Any:
     assert model.pretrained
     try:
         folder = storage.local_copy(model.pretrained, weights=False)

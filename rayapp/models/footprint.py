@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from rayapp.models.build import blocks, hidden_matrices
-from rayapp.recipe import Recipe
+from rayapp.models.build import blocks, create, hidden_matrices
+from rayapp.recipe import Model, Recipe
 
 _RUNTIME_BYTES = 1 << 30
 # Larger micro-batches than these run no faster.
@@ -15,6 +15,7 @@ _ENOUGH_TOKENS = {"cpu": 2048, "cuda": 65536}
 @dataclass(frozen=True)
 class Footprint:
     parameters: int
+    trained: int
     checkpoint_bytes: int
     fixed_bytes: int
     """Weights, gradients, optimizer state and the process itself."""
@@ -27,11 +28,21 @@ class Footprint:
     ) -> "Footprint":
         """`model` may be on the meta device. `shards` of the workers hold one copy of it between them."""
         parameters = _count(model.parameters())
-        matrices = hidden_matrices(model)
-        one_moment = _count(matrices) if recipe.train.optimizer == "muon" else 0
+        matrices, train, lora = hidden_matrices(model), recipe.train, recipe.model.lora
+        trained = (
+            _count(weight for weight in model.parameters() if weight.requires_grad) if lora else parameters
+        )
+        one_moment = _count(one for one in matrices if one.requires_grad) if train.optimizer == "muon" else 0
         head_gradient = 4 * model.get_input_embeddings().weight.numel()
-        checkpoint = 12 * parameters - 4 * one_moment
-        fixed = (checkpoint + (6 if bfloat16 else 4) * parameters) // shards + head_gradient + _RUNTIME_BYTES
+        checkpoint = 12 * trained - 4 * one_moment
+        frozen = (
+            (2 if bfloat16 else 4) * (parameters - trained) if lora else 4 * parameters * train.has_reference
+        )
+        fixed = (
+            (checkpoint + frozen + (6 if bfloat16 else 4) * trained) // shards
+            + head_gradient
+            + _RUNTIME_BYTES
+        )
         if shards > 1:  # Two blocks and all that is outside the blocks are whole at once, with gradients.
             sizes = [_count(block.parameters()) for block in blocks(model)]
             fixed += 8 * (parameters - sum(sizes) + 2 * max(sizes, default=0))
@@ -41,8 +52,8 @@ class Footprint:
         values = 2 * sum(sum(weight.shape[-2:]) for weight in matrices)
         if recipe.train.activation_checkpointing and (depth := len(blocks(model))):
             values = values // depth + 2 * depth * model.get_input_embeddings().weight.shape[1]
-        length = recipe.data.sequence_length
-        return cls(parameters, checkpoint, fixed, values * (3 if bfloat16 else 4) * length, length)
+        length = recipe.data.sequence_length * (2 if train.objective in ("dpo", "reward") else 1)
+        return cls(parameters, trained, checkpoint, fixed, values * (3 if bfloat16 else 4) * length, length)
 
     def with_logits(self, vocab_size: int, chunk_positions: int | None) -> "Footprint":
         """For a chunk of positions at a time or, if None, for all: a few float32 copies of each."""
@@ -58,12 +69,23 @@ class Footprint:
     ) -> int:
         """From the device's total memory, not its free memory, so that a rerun chooses the same."""
         share = -(-recipe.train.batch_size // workers)
+        share *= recipe.train.grpo.group_size if recipe.train.objective == "grpo" else 1
         if recipe.train.micro_batch_size != "auto":
             return min(share, recipe.train.micro_batch_size)
         fitting = (int(0.85 * memory) - self.fixed_bytes) // max(1, self.bytes_per_row)
         most = max(1, min(fitting, _ENOUGH_TOKENS[device_type] // self.tokens_per_row, most_rows or share))
         passes = -(-share // most)
         return -(-share // passes)
+
+
+def outline_of(config: Any, settings: Model) -> Any:
+    """The model as it will be trained, with shapes and no values."""
+    model = create(config, settings, "meta")
+    if settings.lora:
+        from rayapp.models.lora import adapt
+
+        adapt(model, settings.lora, seed=0)
+    return model
 
 
 def flops_per_token(model: Any, length: int) -> float:

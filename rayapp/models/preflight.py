@@ -14,23 +14,37 @@ from dataclasses import asdict
 from rayapp.data.tokenizer import StoredTokenizer, store_pretrained
 from rayapp.errors import UserError, brief
 from rayapp.models.access import require_weights
-from rayapp.recipe import Recipe, TrainedTokenizer
+from rayapp.recipe import Recipe, TrainedTokenizer, load_recipe
 
 
 def preflight(recipe: Recipe, tokens_folder: str) -> StoredTokenizer | None:
     """The tokenizer, or None if it is still to be trained."""
-    (answer,) = preflight_all([recipe], tokens_folder)
-    if isinstance(answer, str):
-        raise UserError(answer)
-    return answer
+    return _only(preflight_all([recipe], tokens_folder))
 
 
-def preflight_all(recipes: list[Recipe], tokens_folder: str) -> list[StoredTokenizer | str | None]:
+def preflight_tokenizer(name: str, trust_remote_code: bool, tokens_folder: str) -> StoredTokenizer:
+    """Of a folder or hub name that need hold no model."""
+    model = {"pretrained": name, "trust_remote_code": trust_remote_code}
+    recipe = load_recipe({"model": model, "data": {"sources": {"none": "none"}}})
+    tokenizer = _only(preflight_all([recipe], tokens_folder, "tokenizer"))
+    assert tokenizer
+    return tokenizer
+
+
+def _only(answers: list[StoredTokenizer | str | None]) -> StoredTokenizer | None:
+    if isinstance(answers[0], str):
+        raise UserError(answers[0])
+    return answers[0]
+
+
+def preflight_all(
+    recipes: list[Recipe], tokens_folder: str, scope: str = "all"
+) -> list[StoredTokenizer | str | None]:
     """With a message in place of each error."""
     if "transformers" in sys.modules or any(recipe.model.trust_remote_code for recipe in recipes):
-        return [_answer(recipe, tokens_folder) for recipe in recipes]
+        return [_answer(recipe, tokens_folder, scope) for recipe in recipes]
     child = subprocess.run(
-        [sys.executable, "-P", "-m", __name__, tokens_folder],
+        [sys.executable, "-P", "-m", __name__, tokens_folder, scope],
         input="\n".join(recipe.model_dump_json() for recipe in recipes).encode(),
         capture_output=True,
         env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
@@ -41,8 +55,10 @@ def preflight_all(recipes: list[Recipe], tokens_folder: str) -> list[StoredToken
     return [StoredTokenizer.from_json(one) if isinstance(one, dict) else one for one in answers]
 
 
-def _answer(recipe: Recipe, tokens_folder: str) -> StoredTokenizer | str | None:
+def _answer(recipe: Recipe, tokens_folder: str, scope: str) -> StoredTokenizer | str | None:
     try:
+        if scope == "tokenizer":
+            return store_pretrained(str(recipe.tokenizer), recipe.model.trust_remote_code, tokens_folder)
         return _check(recipe, tokens_folder)
     except UserError as error:
         return str(error)
@@ -51,11 +67,14 @@ def _answer(recipe: Recipe, tokens_folder: str) -> StoredTokenizer | str | None:
 
 
 def _check(recipe: Recipe, tokens_folder: str) -> StoredTokenizer | None:
-    from rayapp.models.config import load_config, require_room
+    from rayapp.models.config import load_config, load_reward_config, require_room
 
     config = load_config(recipe)
     if recipe.model.pretrained:
         require_weights(recipe.model.pretrained)
+    for name in recipe.train.reward_models:
+        load_reward_config(name, recipe.model.trust_remote_code)
+        require_weights(name)
     if isinstance(recipe.tokenizer, TrainedTokenizer):
         require_room(config, recipe.model, recipe.tokenizer.train.vocab_size)
         return None
@@ -68,7 +87,7 @@ def _check(recipe: Recipe, tokens_folder: str) -> StoredTokenizer | None:
 def _answer_parent() -> None:
     gc.disable()
     sys.modules["torch"] = None  # type: ignore[assignment]
-    answers = [_answer(Recipe.model_validate_json(line), sys.argv[1]) for line in sys.stdin.buffer]
+    answers = [_answer(Recipe.model_validate_json(line), *sys.argv[1:]) for line in sys.stdin.buffer]
     print(f"\n{json.dumps(answers, default=asdict)}", flush=True)
     os._exit(0)  # Unloading transformers takes a good part of a second.
 

@@ -7,25 +7,29 @@ from unittest.mock import patch
 
 import torch
 from torch.nn.modules.module import register_module_parameter_registration_hook
-from transformers import AutoModelForCausalLM, GenerationConfig, PreTrainedModel
+from transformers import GenerationConfig, PreTrainedModel
 
 from rayapp import storage
 from rayapp.data.tokenizer import explain_load_failure
 from rayapp.errors import UserError
-from rayapp.models.build import blocks, create
+from rayapp.models.build import blocks, create, model_class
+from rayapp.models.config import is_reward_model
 from rayapp.recipe import Model
 
 TakeBlock = Callable[[torch.nn.Module], None]
 
 
-def first_weights(config: Any, settings: Model, seed: int | None, take_block: TakeBlock) -> Any:
+def first_weights(
+    config: Any, settings: Model, seed: int | None, take_block: TakeBlock, dtype: torch.dtype = torch.float32
+) -> Any:
     """With no seed, a checkpoint is about to be loaded, and nothing need be drawn or downloaded.
 
     Drawn on the CPU, so that a seed gives the same weights on any device and any number of workers.
     """
     # Whether weights are really tied shows only in their files: transformers unties those that differ.
     if settings.pretrained and (seed is not None or getattr(config, "tie_word_embeddings", False)):
-        return load_pretrained(settings.pretrained, settings.trust_remote_code, take_block)
+        reward = config if is_reward_model(config) else None
+        return load_pretrained(settings.pretrained, settings.trust_remote_code, take_block, reward, dtype)
     torch.manual_seed(seed or 0)
     # Vectors and buffers are made as usual, since some get their values only in a constructor.
     with register_module_parameter_registration_hook(_outline_matrix):
@@ -75,8 +79,14 @@ def _fill_matrices(model: Any, draw: bool, take_block: TakeBlock) -> None:
     visit(model, model)
 
 
-def load_pretrained(name: str, trust_remote_code: bool, take_block: TakeBlock = lambda block: None) -> Any:
-    """From safetensors only: the older .bin files are pickles."""
+def load_pretrained(
+    name: str,
+    trust_remote_code: bool,
+    take_block: TakeBlock = lambda block: None,
+    config: Any = None,
+    dtype: torch.dtype = torch.float32,
+) -> Any:
+    """From safetensors only: the older .bin files are pickles. A `config` makes it a reward model."""
     read_weights = PreTrainedModel._load_pretrained_model
 
     def take_blocks_first(model: Any, *arguments: Any, **options: Any) -> Any:
@@ -89,14 +99,19 @@ def load_pretrained(name: str, trust_remote_code: bool, take_block: TakeBlock = 
     # transformers reads only this worker's rows of a sharded weight, but has no hook for sharding it our way.
     with patch.object(PreTrainedModel, "_load_pretrained_model", staticmethod(take_blocks_first)):
         try:
-            return AutoModelForCausalLM.from_pretrained(
+            model, report = model_class(config).from_pretrained(
                 storage.local_copy(name),
-                dtype=torch.float32,
+                config=config,
+                dtype=dtype,
+                output_loading_info=True,
                 use_safetensors=True,
                 trust_remote_code=trust_remote_code,
             )
         except Exception as error:
             raise UserError(f"Cannot load the model {name}: {explain_load_failure(error)}") from None
+    if "score.weight" in report["missing_keys"]:  # A new head begins with no preference, on every worker.
+        torch.nn.init.zeros_(model.score.weight)
+    return model
 
 
 def _excuse_empty_shards(model: Any, report: Any) -> None:

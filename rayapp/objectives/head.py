@@ -3,7 +3,8 @@
 N: trained positions, C: positions in a chunk, H: hidden width, V: vocabulary.
 """
 
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,11 +32,14 @@ class LogitTransform:
     def __call__(self, logits: Tensor) -> Tensor:
         return self.cap * torch.tanh(logits * (self.scale / self.cap)) if self.cap else logits * self.scale
 
+    def divided_by(self, temperature: float) -> "LogitTransform":
+        return LogitTransform(self.scale / temperature, self.cap and self.cap / temperature)
+
 
 def chunk_loss(
     logits_CV: Tensor, targets_C: Tensor, transform: LogitTransform, want_gradient: bool
 ) -> Tensor:
-    """The summed loss. Overwrites the logits, with their gradient if that is wanted."""
+    """Each position's loss. Overwrites the logits, with their gradient if that is wanted."""
     work_CV = logits_CV.float()
     slope: Tensor | float = transform.scale
     if transform.cap:
@@ -52,7 +56,7 @@ def chunk_loss(
             work_CV.mul_(slope)
         if logits_CV.dtype != torch.float32:
             logits_CV.copy_(work_CV)
-    return -picked_C1.sum()
+    return -picked_C1[:, 0]
 
 
 def _chunk_loss_to_compile(
@@ -67,7 +71,7 @@ def _chunk_loss_to_compile(
     if want_gradient:
         slope = transform.scale * (1 - (scores_CV / transform.cap).square() if transform.cap else 1)
         logits_CV.copy_(((scores_CV - normaliser_C1).exp() - is_target_CV.float()) * slope)
-    return (normaliser_C1[:, 0] - picked_C).sum()
+    return normaliser_C1[:, 0] - picked_C
 
 
 class FusedHead:
@@ -80,10 +84,58 @@ class FusedHead:
 
     def loss(self, hidden_NH: Tensor, targets_N: Tensor, dtype: torch.dtype) -> Tensor:
         """Summed over positions. The matrix products run in `dtype`, the softmax and the sums in float32."""
-        layer = self.layer
-        return _Loss.apply(
-            hidden_NH, layer.weight, layer.bias, targets_N, self, dtype, torch.is_grad_enabled()
-        )
+        chunks = _Chunks(self.chunk_loss, self.transform, dtype, targets_N)
+        return _Loss.apply(hidden_NH, self.layer.weight, self.layer.bias, chunks, torch.is_grad_enabled())
+
+    def log_probs(
+        self, hidden_NH: Tensor, targets_N: Tensor, dtype: torch.dtype, temperature: float
+    ) -> Tensor:
+        chunks = _Chunks(self.chunk_loss, self.transform.divided_by(temperature), dtype, targets_N)
+        return _LogProbs.apply(hidden_NH, self.layer.weight, self.layer.bias, chunks)
+
+
+@dataclass(frozen=True)
+class _Chunks:
+    chunk_loss: Callable[..., Tensor]
+    transform: LogitTransform
+    dtype: torch.dtype
+    targets_N: Tensor
+
+    def losses(
+        self,
+        inputs: Sequence[Any],
+        gradients: Sequence[Tensor | None] = (None,) * 3,
+        weights_N: Tensor | None = None,
+    ) -> Iterator[Tensor]:
+        """Of each chunk's positions. Adds the gradients of their weighted sum to those that are given.
+
+        Both sequences are of the hidden states, the layer's weight and its bias.
+        """
+        hidden_NH, weight_VH, bias_V = inputs[0].to(self.dtype), inputs[1].to(self.dtype), inputs[2]
+        d_hidden_NH, d_weight_VH, d_bias_V = gradients
+        wanted = any(one is not None for one in gradients)
+        size = chunk_positions(hidden_NH.device.type, len(weight_VH))
+        buffer_CV = hidden_NH.new_empty(min(size, len(hidden_NH)), len(weight_VH))
+        for start in range(0, len(hidden_NH), size):
+            chunk = slice(start, start + size)
+            hidden_CH = hidden_NH[chunk]
+            logits_CV = torch.mm(hidden_CH, weight_VH.T, out=buffer_CV[: len(hidden_CH)])
+            if bias_V is not None:
+                logits_CV += bias_V
+            yield self.chunk_loss(logits_CV, self.targets_N[chunk], self.transform, wanted)
+            d_logits_CV = logits_CV if weights_N is None else logits_CV.mul_(weights_N[chunk, None])
+            if d_hidden_NH is not None:
+                d_hidden_NH[chunk] = d_logits_CV @ weight_VH
+            if d_weight_VH is not None and d_weight_VH.dtype == self.dtype:
+                d_weight_VH.addmm_(d_logits_CV.T, hidden_CH)
+            elif d_weight_VH is not None:
+                d_weight_VH += d_logits_CV.T @ hidden_CH
+            if d_bias_V is not None:
+                d_bias_V += d_logits_CV.sum(0, dtype=torch.float32)
+
+
+def _zeros_for(inputs: Sequence[Any], needed: Sequence[bool]) -> list[Tensor | None]:
+    return [torch.zeros_like(one) if wanted else None for one, wanted in zip(inputs, needed, strict=False)]
 
 
 class _Loss(torch.autograd.Function):
@@ -91,39 +143,13 @@ class _Loss(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any,
-        hidden_NH: Tensor,
-        weight_VH: Tensor,
-        bias_V: Tensor | None,
-        targets_N: Tensor,
-        head: FusedHead,
-        dtype: torch.dtype,
-        training: bool,
+        ctx: Any, hidden_NH: Tensor, weight_VH: Tensor, bias_V: Any, chunks: _Chunks, training: bool
     ) -> Tensor:
-        d_hidden_NH, d_weight_VH, d_bias_V = ctx.gradients = [
-            torch.zeros_like(tensor) if training and needed and tensor is not None else None
-            for tensor, needed in zip((hidden_NH, weight_VH, bias_V), ctx.needs_input_grad, strict=False)
-        ]
-        hidden_NH, weight_VH = hidden_NH.to(dtype), weight_VH.to(dtype)
-        size = chunk_positions(hidden_NH.device.type, len(weight_VH))
-        buffer_CV = hidden_NH.new_empty(min(size, len(hidden_NH)), len(weight_VH))
+        inputs = hidden_NH, weight_VH, bias_V
+        ctx.gradients = _zeros_for(inputs, [training and needed for needed in ctx.needs_input_grad])
         total = hidden_NH.new_zeros((), dtype=torch.float32)
-        for start in range(0, len(hidden_NH), size):
-            chunk = slice(start, start + size)
-            hidden_CH = hidden_NH[chunk]
-            logits_CV = torch.mm(hidden_CH, weight_VH.T, out=buffer_CV[: len(hidden_CH)])
-            if bias_V is not None:
-                logits_CV += bias_V
-            total += head.chunk_loss(logits_CV, targets_N[chunk], head.transform, training)
-            d_logits_CV = logits_CV
-            if d_hidden_NH is not None:
-                d_hidden_NH[chunk] = d_logits_CV @ weight_VH
-            if d_weight_VH is not None and d_weight_VH.dtype == dtype:
-                d_weight_VH.addmm_(d_logits_CV.T, hidden_CH)
-            elif d_weight_VH is not None:
-                d_weight_VH += d_logits_CV.T @ hidden_CH
-            if d_bias_V is not None:
-                d_bias_V += d_logits_CV.sum(0, dtype=torch.float32)
+        for losses_C in chunks.losses(inputs, ctx.gradients):
+            total += losses_C.sum()
         return total
 
     @staticmethod
@@ -131,4 +157,21 @@ class _Loss(torch.autograd.Function):
         # Handed over, not kept: autograd then takes the weight's gradient without copying it.
         gradients = ctx.gradients
         del ctx.gradients
-        return *(None if one is None else one.mul_(d_total) for one in gradients), None, None, None, None
+        return *(None if one is None else one.mul_(d_total) for one in gradients), None, None
+
+
+class _LogProbs(torch.autograd.Function):
+    """What a position counts for is known only in the backward pass, which therefore makes the logits again."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden_NH: Tensor, weight_VH: Tensor, bias_V: Any, chunks: _Chunks) -> Tensor:
+        ctx.save_for_backward(hidden_NH, weight_VH, bias_V)
+        ctx.chunks = chunks
+        none = hidden_NH.new_zeros(0, dtype=torch.float32)
+        return -torch.cat([none, *chunks.losses((hidden_NH, weight_VH, bias_V))])
+
+    @staticmethod
+    def backward(ctx: Any, d_log_probs_N: Tensor) -> tuple[Tensor | None, ...]:
+        gradients = _zeros_for(ctx.saved_tensors, ctx.needs_input_grad)
+        deque(ctx.chunks.losses(ctx.saved_tensors, gradients, -d_log_probs_N), maxlen=0)
+        return *gradients, None

@@ -44,19 +44,22 @@ def is_causal(model: Any) -> bool:
 
 
 @torch.no_grad()
-def isolates_documents(model: Any) -> bool:
+def isolates_documents(model: Any, **options: Any) -> bool:
     """Whether restarting the positions makes a document's logits those it would have alone."""
     positions = torch.tensor([[0, 1, 2, 0, 1, 2]], device=model.device)
     try:
-        packed = _logits(model, [1, 2, 3, 4, 5, 6], position_ids=positions)
+        packed = _logits(model, [1, 2, 3, 4, 5, 6], position_ids=positions, **options)
     except (TypeError, ValueError):
         return False
     return _alike(packed[:, 3:], _logits(model, [4, 5, 6]))
 
 
 def _logits(model: Any, ids: Any, **options: Any) -> Tensor:
-    return model(input_ids=torch.tensor([list(ids)], device=model.device), use_cache=False, **options).logits
+    """Or the last hidden states, of a model without a head."""
+    output = model(input_ids=torch.tensor([list(ids)], device=model.device), use_cache=False, **options)
+    return output.logits if "logits" in output else output.last_hidden_state
 
 
 def _alike(first: Tensor, second: Tensor) -> bool:
-    return bool((first - second).abs().max() <= 2e-5 * first.abs().max())
+    rounding = 3e-2 if torch.is_autocast_enabled(first.device.type) else 2e-5
+    return bool((first - second).abs().max() <= rounding * first.abs().max())

@@ -17,12 +17,17 @@ from pydantic import (
     model_validator,
 )
 
-from rayapp.recipe.section import Section, Text, count_or
+from rayapp.recipe import objectives
+from rayapp.recipe.section import Section, Text, count_or, unknown_key
 from rayapp.recipe.sweep import Sweep
 
 DEFAULT_STEPS = 1000
 DEFAULT_VOCAB_SIZE = 4096
 MIN_VOCAB_SIZE = 257  # Every byte, and the end of a text.
+COLUMNS = (
+    *("messages", "system", "tools", "instruction", "input", "output", "history"),
+    *("prompt", "completion", "label", "chosen", "rejected", "margin", "answer"),
+)
 
 Format = Literal["text", "jsonl", "json", "csv", "tsv", "parquet"]
 Share = Annotated[float, Field(ge=0, le=1)]
@@ -47,10 +52,23 @@ class TrainedTokenizer(Section):
     train: TokenizerTraining
 
 
+def _switch(settings: Any) -> Any:
+    return {True: {}, False: None}[settings] if isinstance(settings, bool) else settings
+
+
+class Lora(Section):
+    rank: Annotated[int, Field(ge=1, le=4096)] = 16
+    alpha: PositiveFloat = 32.0
+    dropout: Beta = 0.0
+    targets: Paths = []
+    embeddings: bool = False
+
+
 class Model(Section):
     pretrained: Text | None = None
     architecture: dict[str, Any] | None = None
     trust_remote_code: bool = False
+    lora: Annotated[Lora | None, BeforeValidator(_switch)] = None
 
     @model_validator(mode="after")
     def _one_origin(self) -> Self:
@@ -58,6 +76,8 @@ class Model(Section):
             raise ValueError("give either 'pretrained' (a hub name or folder) or 'architecture' (a config).")
         if self.architecture is not None and not isinstance(self.architecture.get("model_type"), str):
             raise ValueError("'architecture' needs a 'model_type', such as llama or gpt2.")
+        if self.lora and self.architecture:
+            raise ValueError("'lora' adapts a 'pretrained' model, and would leave random weights frozen.")
         return self
 
 
@@ -70,6 +90,17 @@ class Source(Section):
     format: Literal["auto", Format] = "auto"
     documents: Literal["file", "paragraph", "line"] = "file"
     quotes: bool = True
+    columns: dict[Text, Text | None] = {}
+    system: Text | None = None
+
+    @field_validator("columns")
+    @classmethod
+    def _known_columns(cls, columns: dict[str, str | None]) -> dict[str, str | None]:
+        for name in columns.keys() - COLUMNS:
+            raise ValueError(
+                f"{unknown_key(name, COLUMNS)} Write our name first, as in {{instruction: query}}."
+            )
+        return columns
 
     @field_validator("weight", mode="before")
     @classmethod
@@ -115,6 +146,10 @@ class Data(Section):
     split: str = "990,9,1"
     isolate_documents: bool = False
     on_bad_record: Literal["error", "skip"] = "error"
+    packing: bool = True
+    chat_template: Text | None = None
+    end_of_turn: Text | None = None
+    template_arguments: dict[Text, Any] = {}
 
     @field_validator("sources", mode="before")
     @classmethod
@@ -164,7 +199,7 @@ class Data(Section):
 
 
 class Train(Section):
-    objective: Literal["pretrain"] = "pretrain"
+    objective: objectives.Objective = "pretrain"
     steps: PositiveInt | None = None
     epochs: PositiveFloat | None = None
     batch_size: PositiveInt = 32
@@ -187,6 +222,10 @@ class Train(Section):
     eval_every: PositiveInt | None = 100
     eval_rows: PositiveInt = 128
     init_from: str | None = None
+    dpo: objectives.Dpo = objectives.Dpo()
+    kto: objectives.Kto = objectives.Kto()
+    reward: objectives.RewardModel = objectives.RewardModel()
+    grpo: objectives.Grpo = objectives.Grpo()
 
     @field_validator("init_from")
     @classmethod
@@ -196,10 +235,28 @@ class Train(Section):
         return origin
 
     @model_validator(mode="after")
-    def _one_length(self) -> Self:
+    def _keys_agree(self) -> Self:
         if self.steps is not None and self.epochs is not None:
             raise ValueError("give 'steps' or 'epochs', not both (train.steps=null removes one).")
+        for name in ("dpo", "kto", "reward", "grpo"):
+            if name != self.objective and getattr(self, name) != Train.model_fields[name].default:
+                raise ValueError(f"{name!r} has settings, but 'objective' is {self.objective}.")
+        if self.objective == "kto" and self.batch_size < 2:
+            raise ValueError("kto compares each row with the one before it, so 'batch_size' is 2 or more.")
         return self
+
+    @property
+    def predicts_tokens(self) -> bool:
+        """Its loss is then in nats per token."""
+        return self.objective in ("pretrain", "sft")
+
+    @property
+    def reward_models(self) -> list[str]:
+        return [reward.model for reward in self.grpo.rewards.values() if reward.model]
+
+    @property
+    def has_reference(self) -> bool:
+        return self.objective in ("dpo", "kto") or (self.objective == "grpo" and self.grpo.beta > 0)
 
 
 class Cluster(Section):
@@ -261,13 +318,8 @@ class WandB(Section):
 
 
 class Tracking(Section):
-    mlflow: MLflow | None = None
-    wandb: WandB | None = None
-
-    @field_validator("mlflow", "wandb", mode="before")
-    @classmethod
-    def _switch(cls, settings: Any) -> Any:
-        return {True: {}, False: None}[settings] if isinstance(settings, bool) else settings
+    mlflow: Annotated[MLflow | None, BeforeValidator(_switch)] = None
+    wandb: Annotated[WandB | None, BeforeValidator(_switch)] = None
 
 
 class Recipe(Section):
@@ -294,18 +346,42 @@ class Recipe(Section):
                 "a newly trained tokenizer means nothing to a pretrained model. "
                 "Remove 'tokenizer' to use the model's own."
             )
+        if self.model.lora and self.model.lora.embeddings and self.train.has_reference:
+            raise ValueError(
+                "under LoRA the reference is the model without its adapter, so model.lora.embeddings must be false."
+            )
+        if self.train.objective == "pretrain" and self.data.chat_template:
+            raise ValueError(
+                "data.chat_template is for conversations. Set train.objective, for example to sft."
+            )
+        if self.train.objective == "grpo" and self.train.grpo.max_new_tokens >= self._sequence_length:
+            raise ValueError("data.sequence_length must hold a prompt besides train.grpo.max_new_tokens.")
         return self
+
+    @property
+    def _sequence_length(self) -> int:
+        given = self.train.objective == "pretrain" or "sequence_length" in self.data.model_fields_set
+        return self.data.sequence_length if given else objectives.EXAMPLE_LENGTH
 
     def with_defaults(self) -> "Recipe":
         """Fill in the defaults that depend on other keys."""
         train: dict[str, Any] = {}
-        if self.train.steps is None and self.train.epochs is None:
-            train["steps"] = DEFAULT_STEPS
+        data, objective = self.data, self.train.objective
         if self.model.pretrained:
-            gentle = {"optimizer": "adamw", "learning_rate": 5e-5}
-            train |= {key: value for key, value in gentle.items() if key not in self.train.model_fields_set}
+            rate = objectives.PRETRAINED_RATES[objective] * (
+                objectives.LORA_RATE_FACTOR if self.model.lora else 1
+            )
+            train |= {"optimizer": "adamw", "learning_rate": float(f"{rate:.3g}")}
+        if objective != "pretrain":
+            train["batch_size"] = objectives.EXAMPLE_BATCH_SIZE
+            data = data.model_copy(update={"sequence_length": self._sequence_length})
+        train = {key: value for key, value in train.items() if key not in self.train.model_fields_set}
+        if self.train.steps is None and self.train.epochs is None:
+            train |= {"steps": DEFAULT_STEPS} if objective == "pretrain" or data.weighted else {"epochs": 1.0}
         room = (self.model.architecture or {}).get("vocab_size", DEFAULT_VOCAB_SIZE)
         fitting = room if room in range(MIN_VOCAB_SIZE, DEFAULT_VOCAB_SIZE) else DEFAULT_VOCAB_SIZE
         trained = TrainedTokenizer(train=TokenizerTraining(vocab_size=fitting))
         tokenizer = self.tokenizer or self.model.pretrained or trained
-        return self.model_copy(update={"tokenizer": tokenizer, "train": self.train.model_copy(update=train)})
+        return self.model_copy(
+            update={"tokenizer": tokenizer, "data": data, "train": self.train.model_copy(update=train)}
+        )

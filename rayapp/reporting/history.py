@@ -10,9 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rayapp.data.corpus import read_tokens
 from rayapp.data.encoders import reference
-from rayapp.data.order import Order
+from rayapp.data.examples.batches import ExampleReader
 from rayapp.errors import UserError
 from rayapp.recipe import Recipe
 from rayapp.runs.folder import RunFolder, RunResult
@@ -97,9 +96,11 @@ def read_samples(run: RunFolder) -> dict[str, str]:
     if not corpus.tokenizer.standalone:  # Decoding might run code that came with the folder.
         return samples
     with suppress(OSError, UserError):
-        for name, source in Order(recipe, corpus).sources.items():
+        reader = ExampleReader(recipe, corpus, run.tokens_folder)
+        for name, source in reader.order.sources.items():
             row = source.validation_row(0) if source.validation_rows else source.train_row(0, recipe.seed)
-            slices = list(row.stream.slices(row.start, min(row.end, row.start + _SAMPLE_TOKENS)))
-            ids = read_tokens(slices, corpus.tokenizer, run.tokens_folder).tolist()
+            ids = [token for one in reader.read_row(row).passages for token in one.ids.tolist()][
+                :_SAMPLE_TOKENS
+            ]
             samples[name] = reference(corpus.tokenizer, run.tokens_folder).decode(ids)
     return samples

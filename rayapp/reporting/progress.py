@@ -10,7 +10,7 @@ from rich.progress import BarColumn, TextColumn
 from rich.progress import Progress as Bar
 from rich.text import Text
 
-from rayapp.reporting.text import duration, printable
+from rayapp.reporting.text import duration, headline, printable
 from rayapp.training.events import Saved, Started, StepDone
 
 _SECONDS_BETWEEN_LINES = 30
@@ -112,8 +112,15 @@ class Progress:
     def _show_step(self, event: StepDone) -> None:
         share = f" ({event.peak_flops_share:.0%} of peak)" if event.peak_flops_share else ""
         speed = f"{event.tokens_per_second:,.0f} tokens/s{share}"
-        detail = f"loss {event.loss:.3f}  {speed}  {event.peak_memory_bytes / 2**30:.1f} GiB"
+        detail = f"loss {event.loss:.3f}{headline(event.metrics)}  {speed}  {event.peak_memory_bytes / 2**30:.1f} GiB"
         self.advance(event.step, detail, always_print=event.step in (self._first + 1, self._total))
         if event.validation_loss_by_source and event.step < self._total:
             losses = "  ".join(f"{name} {loss:.3f}" for name, loss in event.validation_loss_by_source.items())
-            self.note(f"step {event.step:,}/{self._total:,}  validation loss: {losses}")
+            self.note(
+                f"step {event.step:,}/{self._total:,}  validation loss: {losses}{headline(event.validation_metrics)}"
+            )
+        if event.samples:
+            best = max(event.samples, key=lambda sample: sample["reward"])
+            self.note(
+                f"step {event.step:,}  best of a group, reward {best['reward']:.3g}: {best['completion']!r:.200}"
+            )

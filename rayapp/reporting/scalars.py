@@ -11,7 +11,9 @@ def scalars(done: StepDone) -> dict[str, float]:
         "train/tokens_per_second": done.tokens_per_second,
         "train/peak_flops_share": done.peak_flops_share,
         "train/workers": done.workers,
+        **{f"train/{name}": value for name, value in done.metrics.items()},
         "validation/loss": done.validation_loss,
+        **{f"validation/{name}": value for name, value in done.validation_metrics.items()},
         **{
             f"validation_by_source/{name}": loss
             for name, loss in (done.validation_loss_by_source or {}).items()

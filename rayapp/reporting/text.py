@@ -16,6 +16,17 @@ def duration(seconds: float) -> str:
     return f"{hours}:{minutes:02d}:{seconds:02d}" if hours else f"{minutes}:{seconds:02d}"
 
 
+def headline(metrics: dict[str, float]) -> str:
+    """Those of an objective's metrics that say whether it is learning, each with spaces before it."""
+    forms = {"accuracy": ".1%", "margin": ".3f", "reward": ".3f"}
+    return "".join(f"  {name} {metrics[name]:{form}}" for name, form in forms.items() if name in metrics)
+
+
+def highlighted(text: str, colour: bool) -> str:
+    """Green on a terminal, and in brackets elsewhere. The text must be printable already."""
+    return f"\x1b[32m{text}\x1b[0m" if colour else f"⟦{text}⟧"
+
+
 def table(header: list[str], rows: list[list[str]]) -> str:
     """Names to the left and figures to the right, never cut to the terminal's width."""
     widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]

@@ -26,6 +26,15 @@ _FREE = (
     "train.keep_checkpoints",
     "train.eval_every",
     "train.eval_rows",
+    "train.grpo.log_every",
+)
+_MODEL = (
+    "model",
+    "tokenizer",
+    "train.objective",
+    "data.chat_template",
+    "data.end_of_turn",
+    "data.template_arguments",
 )
 _SCHEDULE = (
     "train.steps",
@@ -63,7 +72,7 @@ def require_same_past(frozen: Frozen, new: Recipe, taken: int) -> None:
 
 
 def model_change(old: Recipe, new: Recipe) -> Change | None:
-    return next((change for change in changes(old, new) if _under(change, ("model", "tokenizer"))), None)
+    return next((change for change in changes(old, new) if _under(change, _MODEL)), None)
 
 
 def _past_blend(recipe: Recipe, frozen: Frozen, taken: int) -> object:

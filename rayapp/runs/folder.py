@@ -2,7 +2,7 @@
 
 import os
 import re
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Literal, NamedTuple
 
 from rayapp import storage
@@ -23,7 +23,7 @@ class Frozen(NamedTuple):
 
 @dataclass(frozen=True)
 class RunResult:
-    """A finished run. Validation losses are in nats per token."""
+    """A finished run. Validation losses are the objective's: for pretraining and SFT, nats per token."""
 
     folder: str
     steps: int
@@ -31,6 +31,8 @@ class RunResult:
     validation_loss: float | None
     """The plain mean over sources; None if nothing was held out."""
     validation_loss_by_source: dict[str, float]
+    validation_metrics: dict[str, float] = field(default_factory=dict)
+    """The objective's own, such as the accuracy, over the held-out rows of all sources."""
 
 
 @dataclass(frozen=True)

@@ -69,6 +69,11 @@ def record_start(run: RunFolder, taken: int, workers: int) -> None:
     storage.write_bytes(uri, (storage.read_bytes(uri) if storage.exists(uri) else b"") + line.encode())
 
 
+def record_samples(run: RunFolder, step: int, samples: list[dict[str, Any]]) -> None:
+    lines = (json.dumps(sample, ensure_ascii=False) + "\n" for sample in samples)
+    storage.write_bytes(run.path("samples", f"step-{step:08d}.jsonl"), "".join(lines).encode())
+
+
 def read_starts(run: RunFolder) -> list[dict[str, Any]]:
     return list(_records(run.path("starts.jsonl")))
 

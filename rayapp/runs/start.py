@@ -36,7 +36,12 @@ class Start:
             frozen = parent.frozen()
             if change := model_change(frozen.recipe, recipe):
                 key, before, after = change
-                raise UserError(f"train.init_from: {key} is {before!r} there, and cannot become {after!r}.")
+                remedy = " To go on from a finished run, name it in model.pretrained." * (
+                    key == "train.objective"
+                )
+                raise UserError(
+                    f"train.init_from: {key} is {before!r:.80} there, and cannot become {after!r:.80}.{remedy}"
+                )
             return cls(run, checkpoint.step, checkpoint, parent, frozen)
         return cls(run)
 

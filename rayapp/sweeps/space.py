@@ -18,6 +18,11 @@ MAX_TOKENIZATIONS = 32
 _DEFAULT_POINTS = 9
 _DEFAULT_REACH = 10
 _UNSWEPT = ("name", "storage", "cluster", "tracking", "sweep")
+_DECIDING_EXAMPLES = (
+    *("data.chat_template", "data.end_of_turn", "data.template_arguments"),
+    *("data.sequence_length", "data.split", "data.packing", "train.grpo.max_new_tokens"),
+)
+_ANSWER_REWARDS = ("numeric_answer", "exact_match")
 
 Refusals = Callable[[list[Recipe]], list[str | None]]
 """What is wrong with each recipe, if anything."""
@@ -100,12 +105,20 @@ class Space:
             return not f"{key}.".startswith(f"data.sources.{source}.weight.")
         deciding = ["tokenizer", "model.pretrained", "data.sources", "data.on_bad_record", "train.init_from"]
         deciding += [] if self._draft.content.get("tokenizer") else ["model.architecture.vocab_size"]
+        if self.base.train.objective != "pretrain":
+            rewards = self.base.train.grpo.rewards
+            deciding += _DECIDING_EXAMPLES
+            deciding += [f"train.grpo.rewards.{name}.{kind}" for name in rewards for kind in _ANSWER_REWARDS]
         return any(f"{key}.".startswith(f"{one}.") or one.startswith(f"{key}.") for one in deciding)
 
     def _require_sweepable(self, key: str) -> None:
         section = key.partition(".")[0]
         if section in _UNSWEPT:
             raise self._mistake(key, f"'{section}' does not change what is learnt, so all trials share it.")
+        if key == "train.objective":
+            raise self._mistake(
+                key, "trials are ranked by their loss, which means another thing in each objective."
+            )
         if key.startswith("data.sources.") and not source_named_in(self._draft.content, key):
             name = key.split(".")[2]
             raise self._mistake(

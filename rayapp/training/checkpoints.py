@@ -5,7 +5,7 @@ torch's own storage keeps its index as a pickle, which would run code when a run
 
 import warnings
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -82,16 +82,15 @@ def write_marker(uri: str, position: Position, layout: Layout, checksums: dict[s
     storage.write_json(storage.join(uri, MARKER), marker)
 
 
-def load(uri: str, state: dict[str, Tensor], partial: bool = False) -> Position:
-    """Into the given tensors. With `partial`, those that the checkpoint lacks are left as they are."""
+def load(uri: str, state: dict[str, Tensor], optional: Container[str] = ()) -> Position:
+    """Into the given tensors. An optional one that the checkpoint lacks is left as it is."""
     try:
         marker = storage.read_json(storage.join(uri, MARKER))
     except UserError:
         raise DamagedCheckpoint(uri, MARKER) from None
     storage.require_format(marker["format"], FORMAT, uri)
     saved = marker["tensors"]
-    if partial:
-        state = {name: tensor for name, tensor in state.items() if name in saved}
+    state = {name: tensor for name, tensor in state.items() if name in saved or name not in optional}
     for name, tensor in state.items():
         if name not in saved or saved[name]["shape"] != list(tensor.shape):
             raise UserError(

@@ -1,7 +1,8 @@
 """What the loop tells its reporter. Plain values, so that a driver without torch can read them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from statistics import fmean
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,10 @@ class StepDone:
     peak_memory_bytes: int
     peak_flops_share: float | None
     validation_loss_by_source: dict[str, float] | None = None
+    metrics: dict[str, float] = field(default_factory=dict)
+    """The objective's own, such as the accuracy."""
+    validation_metrics: dict[str, float] = field(default_factory=dict)
+    samples: list[dict[str, Any]] = field(default_factory=list)
 
     @property
     def validation_loss(self) -> float | None:

@@ -60,6 +60,10 @@ class Group:
         """The workers that hold the same part of it."""
         return Team(self.rank, self.size) if self.mesh is None else self._along("replicate")
 
+    @property
+    def in_step(self) -> bool:
+        return self.shards.size > 1
+
     def _along(self, name: str) -> Team:
         mesh = self.mesh
         if mesh is None or name not in (mesh.mesh_dim_names or ()):
@@ -77,6 +81,13 @@ class Group:
 
     def from_each(self, number: int) -> list[int]:
         return [int(one) for one in self.sum([number * (rank == self.rank) for rank in range(self.size)])]
+
+    def gather(self, value: Value) -> list[Value]:
+        """Every worker's, by rank."""
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value)
+        return values
 
     def from_first(self, value: Value) -> Value:
         box = [value]

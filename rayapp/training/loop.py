@@ -5,13 +5,13 @@ import time
 from collections.abc import Collection, Iterator
 from typing import Protocol
 
-from rayapp.data.batches import Batch
+from rayapp.data.batches import Share
 from rayapp.recipe import Train
 from rayapp.recipe.schedule import learning_rate
 from rayapp.training.checkpoints import Position
 from rayapp.training.events import StepDone
 from rayapp.training.hardware import peak_memory_bytes
-from rayapp.training.learner import Learner
+from rayapp.training.learner import Learner, Validation
 from rayapp.training.saver import Saver
 
 
@@ -25,17 +25,17 @@ class Reporter(Protocol):
 
 def train(
     learner: Learner,
-    batches: Iterator[Batch],
-    validation: dict[str, Batch],
+    batches: Iterator[Share],
+    validation: dict[str, Share],
     reporter: Reporter,
     saver: Saver,
     settings: Train,
     position: Position,
     steps: int,
     also_validate: Collection[int] = (),
-) -> tuple[Position, dict[str, float] | None]:
-    """Returns the position at which it ended, and that step's validation losses if they were taken."""
-    losses = None
+) -> tuple[Position, Validation | None]:
+    """Returns the position at which it ended, and that step's validation if there was one."""
+    scores = None
     saved_at = time.monotonic()
 
     def wishes() -> list[bool]:
@@ -56,7 +56,7 @@ def train(
         position = Position(step, position.tokens + totals.tokens)
 
         validate = step == steps or step in also_validate or _due(step, settings.eval_every)
-        losses = learner.evaluate(validation) if validate else None
+        scores = learner.evaluate(validation) if validate else None
         peak = learner.peak_tokens_per_second
         reporter.step_done(
             StepDone(
@@ -70,7 +70,10 @@ def train(
                 data_wait_seconds=waited,
                 peak_memory_bytes=peak_memory_bytes(learner.group.device),
                 peak_flops_share=peak and speed / peak,
-                validation_loss_by_source=losses,
+                validation_loss_by_source=scores.losses if scores else None,
+                metrics=totals.metrics,
+                validation_metrics=scores.metrics if scores else {},
+                samples=totals.samples,
             )
         )
         if abandoned and step < steps:
@@ -83,7 +86,7 @@ def train(
             saved_at = time.monotonic()
         if stop:
             break
-    return position, losses
+    return position, scores
 
 
 def _due(step: int, interval: int | None) -> bool:

@@ -27,13 +27,17 @@ class Replicated:
             block.to(self.group.device)
 
     def take(self, objective: torch.nn.Module) -> None:
-        self._root = objective.to(self.group.device)
+        self._root = self.take_frozen(objective)
         if self.group.size > 1:
             # Looking for unused parameters also stops DDP from regrouping gradients after its first step.
             # That would change the order of the sums, and a resumed run would differ in the last bit.
             self._root = torch.nn.parallel.DistributedDataParallel(
                 objective, find_unused_parameters=True, gradient_as_bucket_view=True
             )
+
+    def take_frozen(self, objective: torch.nn.Module) -> Any:
+        """All that is needed for running it."""
+        return objective.to(self.group.device)
 
     def backward(self, batch: Any, last: bool) -> Tensor:
         """Adds a pass's gradients, and returns its loss. After the last they are the workers' average."""
@@ -55,15 +59,19 @@ class Sharded(Replicated):
         fsdp.fully_shard(block, mesh=self.group.mesh)
 
     def take(self, objective: torch.nn.Module) -> None:
+        self._root = self.take_frozen(objective)
+        if self.group.size > 1:  # An expert may get no token on one worker.
+            self._root.set_reduce_scatter_unused_params(True)
+
+    def take_frozen(self, objective: torch.nn.Module) -> Any:
         from torch.distributed import fsdp
 
         for module in objective.modules():  # Those of a pretrained block were made after it was sharded.
             for name, buffer in module.named_buffers(recurse=False):
                 setattr(module, name, buffer.to(self.group.device))
-        self._root = fsdp.fully_shard(objective, mesh=self.group.mesh, reshard_after_forward=True)
-        fsdp.register_fsdp_forward_method(objective, "examine")
-        if self.group.size > 1:  # An expert may get no token on one worker.
-            self._root.set_reduce_scatter_unused_params(True)
+        fsdp.fully_shard(objective, mesh=self.group.mesh, reshard_after_forward=True)
+        fsdp.register_fsdp_forward_method(objective, "with_weights")
+        return objective
 
     def _accumulating(self, last: bool) -> AbstractContextManager[Any]:
         # Gradients are scattered after every pass, as they would not fit whole, but cross nodes only once.

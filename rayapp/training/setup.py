@@ -5,17 +5,20 @@ from typing import Any, NamedTuple
 
 import torch
 
+from rayapp.data.batches import BatchReader
 from rayapp.data.tokenizer import StoredTokenizer
 from rayapp.errors import ModelTooLarge, TooFewWorkers
-from rayapp.models import build, weights
+from rayapp.models import build
 from rayapp.models.config import fitted_config
-from rayapp.models.footprint import Footprint, flops_per_token
+from rayapp.models.footprint import Footprint, flops_per_token, outline_of
+from rayapp.objectives.base import Passes
 from rayapp.objectives.head import chunk_positions
-from rayapp.objectives.next_token import NextToken
+from rayapp.objectives.passages import OnPassages
 from rayapp.recipe import Recipe
 from rayapp.training import hardware
 from rayapp.training.group import Group
 from rayapp.training.learner import Learner
+from rayapp.training.objective import make_objective
 from rayapp.training.optimizer import Optimizer
 from rayapp.training.parallel import Replicated, Sharded
 
@@ -33,13 +36,14 @@ def set_up(
     workers_on_node: int = 1,
     most_rows: int | None = None,
     resuming: bool = False,
+    reader: BatchReader | None = None,
 ) -> Setup:
     """`most_rows` caps an automatic micro-batch. When `resuming`, the weights are left for the caller to load."""
     train, device = recipe.train, group.device
     build.silence_transformers()
     config = fitted_config(recipe, tokenizer)
     dtype = hardware.compute_dtype(train.precision, device)
-    outline = build.create(config, recipe.model, "meta")
+    outline = outline_of(config, recipe.model)
     footprint = Footprint.of(
         outline, recipe, dtype == torch.bfloat16, device.type, group.size, group.shards.size
     )
@@ -52,42 +56,47 @@ def set_up(
             f"each worker, which has {memory / 2**30:.1f} GiB. {remedy}; `rayapp plan` shows what a recipe needs."
         )
     peak = hardware.peak_flops(torch.cuda.get_device_name(device)) if device.type == "cuda" else None
+    peak = peak if train.objective == "pretrain" and not recipe.model.lora else None
     peak_speed = peak and group.size * peak / flops_per_token(outline, recipe.data.sequence_length)
 
     parallel = Replicated(group) if group.mesh is None else Sharded(group)
-    model = weights.first_weights(
-        config, recipe.model, None if resuming else recipe.seed, parallel.take_block
-    )
-    group.wait_for_all("made")
-    objective = NextToken(model, dtype)
-    parallel.take(objective)
-    objective.examine(recipe.data.isolate_documents)
+    objective = make_objective(recipe, config, reader, dtype, parallel, resuming)
+    model = objective.model
 
     vocab_size = config.get_text_config().vocab_size
     chunk = chunk_positions(device.type, vocab_size) if objective.head else None
-    fitting = footprint.with_logits(vocab_size, chunk).micro_batch_rows(
-        recipe, group.size, device.type, memory, most_rows
-    )
+    if train.objective != "reward":
+        footprint = footprint.with_logits(vocab_size, chunk)
+    fitting = footprint.micro_batch_rows(recipe, group.size, device.type, memory, most_rows)
     micro_rows = min(group.from_each(fitting))  # Workers make as many passes, also if their devices differ.
 
     if train.activation_checkpointing:
         build.checkpoint_activations(model)
-    compiled = train.compile is True or (train.compile == "auto" and device.type == "cuda")
+    ragged = isinstance(objective, OnPassages)
+    compiled = train.compile is True or (train.compile == "auto" and device.type == "cuda" and not ragged)
     if compiled:
         shapes = recipe.data.sequence_length, train.batch_size, micro_rows, train.activation_checkpointing
-        _forget_other_graphs(config.to_json_string(), dtype, recipe.data.isolate_documents, *shapes)
+        _forget_other_graphs(
+            config.to_json_string(), dtype, recipe.data.isolate_documents, train.objective, *shapes
+        )
         # Alike blocks share one compiled graph, so the wait does not grow with depth.
         for block in build.blocks(model):
-            block.compile(dynamic=False)
+            block.compile(dynamic=ragged)
         if objective.head:
             objective.head.compile()
+        if isinstance(objective, OnPassages):
+            objective.segmented = False  # Each pass's lengths would be another graph.
     optimizer = Optimizer(objective, build.hidden_matrices(model), train, dtype, group)
-    learner = Learner(objective, parallel, optimizer, train.batch_size, micro_rows, recipe.seed, peak_speed)
+    passes = Passes(group, train.batch_size, micro_rows, micro_rows * footprint.tokens_per_row)
+    learner = Learner(objective, parallel, optimizer, passes, recipe.seed, peak_speed)
+    adapted = f" ({footprint.trained / 1e6:,.2f}M trained)" if recipe.model.lora else ""
     description = (
-        f"{footprint.parameters / 1e6:,.2f}M parameters, {group.size} {'GPU' if device.type == 'cuda' else 'CPU'} "
-        f"worker{'s' * (group.size > 1)}, {str(dtype).removeprefix('torch.')}, {micro_rows} rows a pass"
+        f"{footprint.parameters / 1e6:,.2f}M parameters{adapted}, {group.size} {'GPU' if device.type == 'cuda' else 'CPU'} "
+        f"worker{'s' * (group.size > 1)}, {str(dtype).removeprefix('torch.')}, "
+        + (f"{passes.tokens:,} tokens a pass" if ragged else f"{micro_rows} rows a pass")
         + ("" if group.mesh is None else f", sharded over {group.shards.size}")
-        + ("" if objective.head else ", with the model's own logits")
+        + ("" if objective.head or train.objective == "reward" else ", with the model's own logits")
+        + (", unpacked" if isinstance(objective, OnPassages) and not objective.packs else "")
     )
     return Setup(learner, model, description)
 

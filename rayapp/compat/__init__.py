@@ -1,0 +1,1 @@
+"""Other tools' command lines, as thin layers over rayapp."""

@@ -1,0 +1,1 @@
+"""`rayapp colossal`: the data preparation of ColossalChat."""

@@ -1,0 +1,142 @@
+"""Give a stored tokenizer its chat template: its own, or one that it borrows."""
+
+import json
+import tempfile
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from rayapp import storage
+from rayapp.data.chat.encoding import SideEncoder, side_encoder
+from rayapp.data.chat.endings import Endings
+from rayapp.data.chat.template import any_of
+from rayapp.data.encoders import reference
+from rayapp.data.formats import Unreadable
+from rayapp.data.tokenizer import TEMPLATE_FILE, Chat, StoredTokenizer, explain_load_failure, store_pretrained
+from rayapp.errors import UserError, brief
+
+BUILT_IN = "chatml"
+_TEMPLATE_FILES = (TEMPLATE_FILE, "tokenizer_config.json")
+_MAX_TEMPLATE_BYTES = 16 << 20
+
+
+def with_chat(
+    tokenizer: StoredTokenizer,
+    tokens_folder: str,
+    note: Callable[[str], None],
+    template: str | None = None,
+    end_of_turn: str | None = None,
+    arguments: dict[str, Any] | None = None,
+    *,
+    unedited: bool = False,
+    opening: bool = False,
+) -> StoredTokenizer:
+    """Unchanged if there is no template. With `opening`, every conversation begins with the BOS token.
+
+    Generation can stop only at a token. So unless `unedited`, an end of turn that is none becomes the EOS.
+    """
+    folder = storage.join(tokens_folder, tokenizer.folder)
+    if not (template := template or _in_folder(folder)):
+        return tokenizer
+    settings = storage.read_json(storage.join(folder, "tokenizer_config.json"))
+    named = {key: one for key, one in settings.items() if key.endswith("_token") and isinstance(one, str)}
+    truth = reference(tokenizer, tokens_folder)
+    ids = {token.content: number for number, token in truth.added.items()}
+    variables = json.dumps(named | (arguments or {}), sort_keys=True)
+    chat = Chat(template, variables, end_of_turn, named.get("bos_token", "") if opening else "", ())
+    endings = _endings(replace(tokenizer, chat=chat), tokens_folder)
+
+    eos = truth.decode([tokenizer.end_id])
+    stated = end_of_turn in endings.replies
+    if end_of_turn and not stated:
+        real = endings.lookalike or next(iter(endings.replies), eos)
+        note(f"Warning: the chat template never ends a reply with {end_of_turn}. Using {real}.")
+    foreign = end_of_turn if stated else endings.lookalike
+    if foreign and not unedited and not foreign.rstrip().endswith(tuple(ids)) and foreign in template:
+        note(f"{foreign} is not a token of this tokenizer, so {eos} takes its place in the chat template.")
+        chat = replace(chat, template=template.replace(foreign, eos), end_of_turn=None)
+        endings = _endings(replace(tokenizer, chat=chat), tokens_folder)
+    stops = [ids[found[-1]] for found in map(any_of(ids).findall, endings.all) if found]
+    return replace(tokenizer, chat=replace(chat, stop_ids=tuple(dict.fromkeys([*stops, tokenizer.end_id]))))
+
+
+def load_encoder(location: str, trust_remote_code: bool) -> SideEncoder:
+    """With the tokenizer and template of a model's folder or hub name."""
+    with tempfile.TemporaryDirectory(prefix="rayapp-") as folder:
+        stored = store_pretrained(location, trust_remote_code, folder)
+        return side_encoder(with_chat(stored, folder, lambda _: None, unedited=True), folder)
+
+
+def is_template_text(name: str) -> bool:
+    return "{{" in name or "{%" in name
+
+
+def read_template(name: str) -> str:
+    """From the built-in name, the text itself, a Jinja or JSON file, a model's folder, or a hub name."""
+    if name == BUILT_IN:
+        return Path(__file__).with_name(f"{BUILT_IN}.jinja").read_text("utf-8")
+    if is_template_text(name):
+        return name
+    fs, path = storage.filesystem(name)
+    template = _in_file(name) if fs.isfile(path) else _in_folder(name) if fs.isdir(path) else _on_hub(name)
+    if not template or not is_template_text(template):
+        raise UserError(f"data.chat_template: {name} holds no chat template.")
+    return template
+
+
+def read_settings(uri: str) -> dict[str, Any]:
+    try:
+        settings = json.loads(_read_text(uri))
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"{uri} is not valid JSON: {brief(error)}.") from None
+    if not isinstance(settings, dict):
+        raise UserError(f"{uri} should hold a JSON object.")
+    return settings
+
+
+def _endings(tokenizer: StoredTokenizer, tokens_folder: str) -> Endings:
+    try:
+        replies = side_encoder(tokenizer, tokens_folder).replies
+    except Unreadable as error:
+        raise UserError(f"Cannot find the replies in a plain chat with this template: {error}.") from None
+    assert replies
+    return replies.endings
+
+
+def _in_folder(folder: str) -> str | None:
+    files = (storage.join(folder, name) for name in _TEMPLATE_FILES)
+    return next((_in_file(file) for file in files if storage.exists(file)), None)
+
+
+def _in_file(uri: str) -> str | None:
+    if not uri.lower().endswith(".json"):
+        return _read_text(uri).replace("\r\n", "\n")
+    template = read_settings(uri).get("chat_template")
+    if isinstance(template, list):
+        named = (one for one in template if isinstance(one, dict) and one.get("name") == "default")
+        template = next(named, {}).get("template")
+    return template if isinstance(template, str) else None
+
+
+def _read_text(uri: str) -> str:
+    try:
+        content = storage.read_bytes(uri, 0, _MAX_TEMPLATE_BYTES + 1)
+        if len(content) > _MAX_TEMPLATE_BYTES:
+            raise UserError(f"{uri} is over {_MAX_TEMPLATE_BYTES >> 20} MiB, too large for a chat template.")
+        return content.decode("utf-8-sig")
+    except (OSError, UnicodeDecodeError) as error:
+        raise UserError(f"Cannot read {uri} as UTF-8 text: {brief(error)}.") from None
+
+
+def _on_hub(name: str) -> str | None:
+    import huggingface_hub as hub
+
+    failure: Exception | None = None
+    for file in _TEMPLATE_FILES:
+        try:
+            return _in_file(hub.hf_hub_download(name, file))
+        except Exception as error:  # Offline, a missing file and a missing model look alike.
+            failure = error
+    assert failure
+    raise UserError(f"data.chat_template: {name} is no file or model: {explain_load_failure(failure)}")

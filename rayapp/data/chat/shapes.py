@@ -1,0 +1,335 @@
+"""Recognise a record's shape, and make of it what an objective learns from."""
+
+import math
+import os
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+from rayapp.data.answers import final_number
+from rayapp.data.chat.turns import Turn, list_of, read_tools, read_turns, text_of, turn, with_calls_linked
+from rayapp.data.formats import Unreadable
+
+_ALIASES = {
+    "conversations": "messages",
+    "conversation": "messages",
+    "question": "instruction",
+    "response": "output",
+    "gt_answer": "answer",
+}
+_SHAPE_KEYS = {"messages", "instruction", "prompt", "chosen", "rejected"}
+_HH_TURN = re.compile(r"\n\n(Human|Assistant):")
+_LABELS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
+_WANTED = {
+    "sft": "'messages', 'instruction' and 'output', or 'prompt' and 'completion'",
+    "pair": "'chosen' and 'rejected'",
+    "kto": "'prompt', 'completion' and 'label', or 'chosen' and 'rejected'",
+    "grpo": "'prompt', 'question', 'instruction' or 'messages'",
+}
+
+
+@dataclass(frozen=True)
+class Shaping:
+    objective: str
+    columns: tuple[tuple[str, str | None], ...] = ()
+    """Our name, and the record's."""
+    system: str | None = None
+    answers: tuple[tuple[str, bool], ...] = ()
+    """The fields that rewards compare with, and whether as numbers."""
+    carried: tuple[str, ...] = ()
+    """Fields to keep beside the tokens."""
+
+
+class Dialogue(NamedTuple):
+    turns: list[Turn]
+    given: int
+    """How many of them are the prompt, whose replies are not trained."""
+    tools: list[Any] | None
+
+
+class Raw(NamedTuple):
+    """Text that goes through no template."""
+
+    prompt: str
+    completion: str | None
+
+
+Side = Dialogue | Raw
+
+
+class Example(NamedTuple):
+    sides: list[Side]
+    facts: dict[str, Any]
+
+
+class Dropped(IntEnum):
+    """Shards hold these numbers."""
+
+    NO_REPLY = 1
+    EQUAL_SIDES = 2
+    NO_QUESTION = 3
+    UNDESIRABLE = 4
+
+
+def is_plain_text(record: Any, shaping: Shaping) -> bool:
+    if not isinstance(record, dict):
+        return True
+    fields = _Fields(record, shaping).fields
+    return "text" in fields and _SHAPE_KEYS.isdisjoint(fields)
+
+
+def read_examples(record: Any, shaping: Shaping) -> list[Example | Dropped]:
+    """One, except that KTO makes two of a pair."""
+    if isinstance(record, str):
+        record = {"text" if shaping.objective == "sft" else "prompt": record}
+    if not isinstance(record, dict):
+        raise Unreadable(f"a record should be an object, not {record!r:.60}")
+    return _READERS[shaping.objective](_Fields(record, shaping))
+
+
+class _Fields:
+    """A record under our names for its keys, without those that are null."""
+
+    def __init__(self, record: dict[str, Any], shaping: Shaping) -> None:
+        self.record, self.shaping = record, shaping
+        fields = self.fields = {key.strip().lower(): one for key, one in record.items() if one is not None}
+        self._names: dict[str, str] = {}
+        for ours, theirs in shaping.columns:
+            fields.pop(theirs.lower() if theirs else ours, None)
+        for ours, theirs in shaping.columns:
+            if theirs and record.get(theirs) is not None:
+                fields[ours], self._names[ours] = record[theirs], theirs
+        for theirs in _ALIASES.keys() & fields.keys():
+            self._alias(theirs, _ALIASES[theirs])
+        if "context" in fields:
+            self._alias("context", "input" if isinstance(fields["context"], str) else "prompt")
+        if "instruction" in fields and "answer" in fields:
+            self._alias("answer", "output")
+        self.carried = {key: fields[key] for key in shaping.carried if key in fields}
+
+    def _alias(self, theirs: str, ours: str) -> None:
+        if ours not in self.fields:
+            self.fields[ours], self._names[ours] = self.fields[theirs], self._names.get(theirs, theirs)
+
+    def text(self, key: str) -> str:
+        return text_of(self.fields.get(key, ""), self._names.get(key, key))
+
+    def turns(self, key: str, role: str | None = None) -> list[Turn]:
+        """With a role, the field may also be the text of one turn."""
+        if role and not isinstance(self.fields[key], list | dict):
+            return [turn(role, self.text(key))]
+        return read_turns(self.fields[key], self._names.get(key, key))
+
+    def are_text(self, *keys: str) -> bool:
+        return all(isinstance(self.fields.get(key), str) for key in keys)
+
+    def context(self) -> list[Turn] | None:
+        """The turns that a separate reply would follow."""
+        if "prompt" in self.fields:
+            return self.turns("prompt", "user")
+        if "instruction" in self.fields:
+            question, more = self.text("instruction"), self.text("input")
+            return [*self._history(), turn("user", f"{question}\n{more}" if more else question)]
+        return self.turns("messages") if "messages" in self.fields else None
+
+    def dialogue(self, turns: list[Turn], given: int) -> Dialogue:
+        system = self.text("system") or self.shaping.system
+        if system and not (turns and turns[0]["role"] == "system"):
+            turns, given = [turn("system", system), *turns], given + 1
+        return Dialogue(with_calls_linked(turns), given, read_tools(self.fields.get("tools")))
+
+    def unknown(self, wanted: str) -> Unreadable:
+        found = ", ".join(repr(key[:40]) for key in list(self.record)[:12]) or "none"
+        return Unreadable(
+            f"{self.shaping.objective} needs {_WANTED[wanted]} (found: {found}). "
+            "If they go by other names, map them with the source's 'columns'"
+        )
+
+    def _history(self) -> list[Turn]:
+        turns: list[Turn] = []
+        for exchange in list_of(self.fields.get("history") or [], "history"):
+            if not isinstance(exchange, list) or len(exchange) != 2:
+                raise Unreadable(f"'history' should hold pairs of texts, not {exchange!r:.60}")
+            turns += map(turn, ("user", "assistant"), (text_of(text, "history") for text in exchange))
+        return turns
+
+
+def _for_sft(record: _Fields) -> list[Example | Dropped]:
+    fields = record.fields
+    if "completion" in fields and "label" in fields and not _label(fields["label"]):
+        return [Dropped.UNDESIRABLE]
+    side = _demonstration(record)
+    if side is None and "chosen" in fields and "rejected" in fields:
+        side = _sides(record)[0]
+    elif side is None and "text" in fields and _SHAPE_KEYS.isdisjoint(fields):
+        side = Raw("", record.text("text"))
+    elif side is None:
+        raise record.unknown("sft")
+    return [_example([side], record.carried)]
+
+
+def _for_pairs(record: _Fields) -> list[Example | Dropped]:
+    if not ("chosen" in record.fields and "rejected" in record.fields):
+        raise record.unknown("pair")
+    facts = {"margin": _margin(record.fields["margin"])} if record.fields.get("margin") else {}
+    return [_example(_sides(record), facts)]
+
+
+def _for_kto(record: _Fields) -> list[Example | Dropped]:
+    if "label" in record.fields and (side := _demonstration(record, last_reply_only=True)):
+        return [_example([side], {"label": _label(record.fields["label"])}, needs_question=True)]
+    if not ("chosen" in record.fields and "rejected" in record.fields):
+        raise record.unknown("kto")
+    pair = _example(_sides(record), {})
+    if isinstance(pair, Dropped):
+        return [pair]
+    return [Example([side], {"label": side is pair.sides[0]}) for side in pair.sides]
+
+
+def _for_grpo(record: _Fields) -> list[Example | Dropped]:
+    fields, side = record.fields, _prompt(record)
+    answer = next((fields[key] for key in ("answer", "output", "completion") if key in fields), None)
+    if isinstance(side, Dialogue):
+        turns = list(side.turns)
+        while turns and turns[-1]["role"] == "assistant":
+            reply = turns.pop()["content"]
+            answer = reply if answer is None else answer
+        if not _asks(turns):
+            return [Dropped.NO_QUESTION]
+        side = Dialogue(turns, len(turns), side.tools)
+    elif not side.prompt.strip():
+        return [Dropped.NO_QUESTION]
+    whole = record.record | ({} if answer is None else {"answer": answer})
+    for field, numeric in record.shaping.answers:
+        if whole.get(field) is None:
+            raise Unreadable(f"a reward in train.grpo.rewards compares with {field!r}, which is not here")
+        if numeric and final_number(str(whole[field])) is None:
+            raise Unreadable(f"{field!r} holds no number for the reward numeric_answer to compare with")
+    return [Example([side], {"record": whole, "prompt": side[0], "tools": getattr(side, "tools", None)})]
+
+
+_READERS: dict[str, Callable[[_Fields], list[Example | Dropped]]] = {
+    "sft": _for_sft,
+    "dpo": _for_pairs,
+    "reward": _for_pairs,
+    "kto": _for_kto,
+    "grpo": _for_grpo,
+}
+
+
+def _demonstration(record: _Fields, last_reply_only: bool = False) -> Side | None:
+    """A record's own conversation or completion, as opposed to the sides of a pair."""
+    fields = record.fields
+    if "messages" in fields and "completion" not in fields:
+        turns = record.turns("messages")
+        if "chosen" not in fields or (turns and turns[-1]["role"] == "assistant"):
+            return record.dialogue(turns, max(0, len(turns) - 1) if last_reply_only else 0)
+    if record.are_text("prompt", "completion"):
+        return Raw(record.text("prompt"), record.text("completion"))
+    if (context := record.context()) is None:
+        return None
+    if "completion" in fields:
+        return record.dialogue(context + record.turns("completion", "assistant"), len(context))
+    if "output" in fields:  # The replies of its history are trained too.
+        given = len(context) if last_reply_only or "prompt" in fields else 0
+        return record.dialogue([*context, turn("assistant", record.text("output"))], given)
+    return None
+
+
+def _prompt(record: _Fields) -> Side:
+    fields = record.fields
+    if "chosen" in fields and "rejected" in fields:
+        side = _sides(record)[0]
+        return (
+            Raw(side.prompt, None) if isinstance(side, Raw) else side._replace(turns=side.turns[: side.given])
+        )
+    if record.are_text("prompt") and "messages" not in fields:
+        return Raw(record.text("prompt"), None)
+    context = record.turns("messages") if "messages" in fields else record.context()
+    if context is None:
+        raise record.unknown("grpo")
+    return record.dialogue(context, 0)
+
+
+def _sides(record: _Fields) -> list[Side]:
+    keys = "chosen", "rejected"
+    if record.are_text(*keys) and record.fields.keys().isdisjoint(("instruction", "messages")):
+        texts = [record.text(key) for key in keys]
+        if record.are_text("prompt"):
+            return [Raw(record.text("prompt"), text) for text in texts]
+        if "prompt" not in record.fields and all(text.startswith("\n\nHuman: ") for text in texts):
+            return _after_shared_turns(record, *map(_hh_turns, texts))
+        if "prompt" not in record.fields:
+            end = _end_of_shared_words(*texts)
+            return [Raw(texts[0][:end], text[end:]) for text in texts]
+    sides = [record.turns(key, "assistant") for key in keys]
+    whole = all(side and side[0]["role"] != "assistant" for side in sides)
+    if whole or (context := record.context()) is None:
+        return _after_shared_turns(record, *sides)
+    return [record.dialogue(context + side, len(context)) for side in sides]
+
+
+def _after_shared_turns(record: _Fields, *sides: list[Turn]) -> list[Side]:
+    shared = 0
+    for index, (one, other) in enumerate(zip(*sides, strict=False)):
+        if one["role"] == other["role"] == "assistant":
+            shared = index
+        if one != other:
+            break
+    return [record.dialogue(side, shared) for side in sides]
+
+
+def _hh_turns(text: str) -> list[Turn]:
+    _, *parts = _HH_TURN.split(text)
+    speakers = ("user" if speaker == "Human" else "assistant" for speaker in parts[::2])
+    return list(map(turn, speakers, map(str.strip, parts[1::2])))
+
+
+def _end_of_shared_words(*texts: str) -> int:
+    end = len(os.path.commonprefix(texts))  # noqa: RUF071 (these are not paths)
+    while end and (texts[0][end - 1].isspace() or any(text[end : end + 1].isalnum() for text in texts)):
+        end -= 1
+    return end
+
+
+def _example(sides: list[Side], facts: dict[str, Any], needs_question: bool = False) -> Example | Dropped:
+    if len(sides) == 2 and sides[0] == sides[1]:
+        return Dropped.EQUAL_SIDES
+    for number, side in enumerate(sides):
+        if isinstance(side, Raw):
+            continue
+        end = len(side.turns)
+        while end > side.given and not (
+            side.turns[end - 1]["role"] == "assistant" and is_trained(side, end - 1)
+        ):
+            end -= 1
+        if end == side.given:
+            return Dropped.NO_REPLY
+        if (needs_question or len(sides) == 2) and not _asks(side.turns[: side.given]):
+            return Dropped.NO_QUESTION
+        sides[number] = side if end == len(side.turns) else side._replace(turns=side.turns[:end])
+    return Example(sides, facts)
+
+
+def is_trained(dialogue: Dialogue, reply: int) -> bool:
+    return reply >= dialogue.given and "weight" not in dialogue.turns[reply]
+
+
+def _asks(turns: list[Turn]) -> bool:
+    return bool(turns) and turns[-1]["role"] in ("user", "tool")
+
+
+def _label(value: Any) -> bool:
+    if (label := _LABELS.get(str(value).strip().lower())) is None:
+        raise Unreadable(f"'label' should be true or false, not {value!r:.60}")
+    return label
+
+
+def _margin(value: Any) -> float:
+    with suppress(TypeError, ValueError, OverflowError):
+        if math.isfinite(margin := float(value)):
+            return margin
+    raise Unreadable(f"'margin' should be a number, not {value!r:.60}")

@@ -1,0 +1,105 @@
+"""Rendering a chat template as transformers does, without importing it, and with users' text shielded."""
+
+import datetime
+import json
+import re
+from collections.abc import Iterable
+from typing import Any
+
+import jinja2
+import jinja2.ext
+import jinja2.sandbox
+
+from rayapp.data.chat.turns import Turn
+from rayapp.data.formats import Unreadable
+from rayapp.errors import UserError, brief
+
+NONCE = "QZX7KQ"
+"""Begins every placeholder and marker. Letters and digits pass through any filter of a template."""
+# Today's date would make a step's tokens depend on when they were prepared.
+_DATE = datetime.datetime(2026, 1, 1)
+
+
+class Template:
+    def __init__(self, source: str, variables: dict[str, Any]) -> None:
+        environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationBlocks, jinja2.ext.loopcontrols]
+        )
+        environment.filters["tojson"] = _to_json
+        environment.globals |= {"raise_exception": _refuse, "strftime_now": _DATE.strftime, **variables}
+        try:
+            self._compiled = environment.from_string(source)
+        except jinja2.TemplateSyntaxError as error:
+            raise UserError(
+                f"Line {error.lineno} of the chat template is not Jinja: {error.message}"
+            ) from None
+        self._globals = {"documents": None, **self._compiled.globals}
+
+    def render(self, turns: list[Turn], tools: list[Any] | None, prompt: bool = False) -> str:
+        variables = self._globals | {"messages": turns, "tools": tools, "add_generation_prompt": prompt}
+        try:
+            # Half the time of `render`, which merges the globals anew through a ChainMap.
+            return "".join(
+                self._compiled.root_render_func(self._compiled.new_context(variables, shared=True))
+            )
+        except Exception as error:  # A template is a program, and may raise anything.
+            raise Unreadable(
+                f"the chat template refuses this conversation: {brief(error).rstrip('.')}"
+            ) from None
+
+
+class Shield:
+    """Swaps the spellings of special tokens for placeholders, so that a record's text opens no turn."""
+
+    def __init__(self, special: Iterable[str]) -> None:
+        self._spellings = [NONCE, *special]
+        self._placeholders = {one: f"{NONCE}S{number}X" for number, one in enumerate(self._spellings)}
+        self._spelling = any_of(self._spellings)
+        self._placeholder = re.compile(rf"{NONCE}S(\d+)X")
+        self._initials = {one[0] for one in self._spellings[1:]}
+
+    def hide(self, value: Any) -> Any:
+        if isinstance(value, str):
+            if NONCE in value or any(map(value.__contains__, self._initials)):
+                return self._spelling.sub(lambda match: self._placeholders[match[0]], value)
+            return value
+        if isinstance(value, dict):
+            return {self.hide(key): self.hide(one) for key, one in value.items()}
+        return [self.hide(one) for one in value] if isinstance(value, list) else value
+
+    def hide_turn(self, turn: Turn) -> Turn:
+        if len(turn) > 2:
+            return self.hide(turn)
+        return {"role": turn["role"], "content": self.hide(turn["content"])}
+
+    def restore(self, text: str) -> str:
+        return (
+            self._placeholder.sub(lambda match: self._spellings[int(match[1])], text)
+            if NONCE in text
+            else text
+        )
+
+
+def any_of(spellings: Iterable[str]) -> re.Pattern[str]:
+    """The longest that matches, as one group."""
+    return re.compile(f"({'|'.join(map(re.escape, sorted(spellings, key=len, reverse=True))) or '(?!)'})")
+
+
+class _GenerationBlocks(jinja2.ext.Extension):
+    """Some templates mark their replies, in ways that differ. The marks are passed over."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Any) -> Any:
+        line = next(parser.stream).lineno
+        return jinja2.nodes.Scope(
+            parser.parse_statements(["name:endgeneration"], drop_needle=True), lineno=line
+        )
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, indent: int | None = None, **options: Any) -> str:
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **options)
+
+
+def _refuse(message: str) -> None:
+    raise jinja2.TemplateError(message)

@@ -1,0 +1,1 @@
+"""Examples, which unlike text are kept whole: their shards, their rows and their batches."""

@@ -1,0 +1,115 @@
+"""Rows of examples, without padding: what one worker consumes in one step of post-training."""
+
+import itertools
+import json
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from rayapp.data import shards
+from rayapp.data.batches import HASH_MODULUS, BatchReader
+from rayapp.data.corpus import Corpus
+from rayapp.data.examples.records import WORD, Passage, from_bytes
+from rayapp.data.examples.rows import read_entries
+from rayapp.data.order import NumberedRow, Row
+from rayapp.recipe import Recipe
+
+
+@dataclass(frozen=True)
+class ExampleRow:
+    passages: list[Passage]
+    """Examples that are packed together, or the chosen side and the rejected one."""
+    facts: dict[str, Any] = field(default_factory=dict)
+    source: str = ""
+    number: int = 0
+    """Among its source's rows."""
+
+    def knowing(self, **facts: Any) -> "ExampleRow":
+        return replace(self, facts=self.facts | facts)
+
+
+@dataclass(frozen=True)
+class ExampleBatch:
+    first_row: int
+    """Position of its first row among the rows of all workers."""
+    rows: list[ExampleRow]
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    @property
+    def passages(self) -> list[Passage]:
+        return [passage for row in self.rows for passage in row.passages]
+
+    @property
+    def tokens(self) -> int:
+        return sum(map(len, self.passages))
+
+    def row_hash_sum(self) -> int:
+        total = 0
+        for position, row in enumerate(self.rows, self.first_row):
+            digest = xxhash.xxh3_64(json.dumps(row.facts, sort_keys=True).encode(), seed=position)
+            for passage in row.passages:
+                digest.update(passage.ids.astype(WORD).tobytes() + passage.trained.tobytes())
+            total += digest.intdigest()
+        return total % HASH_MODULUS
+
+
+class ExampleReader(BatchReader):
+    def __init__(self, recipe: Recipe, corpus: Corpus, tokens_folder: str) -> None:
+        super().__init__(recipe, corpus, tokens_folder)
+        self._shard_names = {
+            name: [shards.shard_name(shard.id) for shard in (*source.train, *source.validation)]
+            for name, source in corpus.sources.items()
+            if source.rows
+        }
+
+    def read_row(self, row: Row | NumberedRow) -> ExampleRow:
+        return next(self._read([(0, [row])])).rows[0]
+
+    def _read(self, groups: Sequence[tuple[int, Sequence[Row | NumberedRow]]]) -> Iterator[ExampleBatch]:
+        wanted = [row for _, rows in groups for row in rows]
+        texts = self._read_text([row for row in wanted if isinstance(row, Row)])
+        numbered = defaultdict(list)
+        for row in wanted:
+            if isinstance(row, NumberedRow):
+                numbered[row.source].append(row)
+        examples = {name: self._read_examples(rows) for name, rows in numbered.items()}
+        for first_row, rows in groups:
+            readers = (texts if isinstance(row, Row) else examples[row.source] for row in rows)
+            yield ExampleBatch(first_row, [next(reader) for reader in readers])
+
+    def _read_text(self, rows: list[Row]) -> Iterator[ExampleRow]:
+        (batch,) = super()._read([(0, rows)])
+        for index, length in enumerate(batch.lengths_B):
+            ids, trained = batch.input_ids_BT[index, :length], batch.trained_BT[index, :length]
+            starts = np.flatnonzero(~trained)[1:]  # Of isolated documents.
+            yield ExampleRow(list(map(Passage, np.split(ids, starts), np.split(trained, starts))))
+
+    def _read_examples(self, rows: list[NumberedRow]) -> Iterator[ExampleRow]:
+        names, length = self._shard_names[rows[0].source], self._recipe.data.sequence_length
+        entries = read_entries(rows[0].rows, [row.number for row in rows], self.tokens_folder)
+        examples = read_examples(np.concatenate(entries), names, self.tokens_folder)
+        for row, own in zip(rows, entries, strict=True):
+            sides, facts = zip(*itertools.islice(examples, len(own)), strict=True)
+            passages = [passage.until(length) for passage in itertools.chain(*sides)]
+            yield ExampleRow(passages, facts[0], row.source, row.number)
+
+
+def read_examples(
+    entries: np.ndarray, shard_names: Sequence[str], tokens_folder: str
+) -> Iterator[tuple[list[Passage], dict[str, Any]]]:
+    places = [
+        (shard_names[shard], start * WORD.itemsize, (start + words) * WORD.itemsize)
+        for start, words, shard in entries[["start", "words", "shard"]].tolist()
+    ]
+    return map(from_bytes, shards.read_whole(tokens_folder, places))
+
+
+def reader_of(recipe: Recipe, corpus: Corpus, tokens_folder: str) -> BatchReader:
+    kind = BatchReader if recipe.train.objective == "pretrain" else ExampleReader
+    return kind(recipe, corpus, tokens_folder)

@@ -1,0 +1,166 @@
+"""Which examples make each row of a source. The answer is stored, so that no worker needs to hold it."""
+
+import math
+import struct
+from collections import Counter
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict, dataclass
+
+import numpy as np
+
+from rayapp import storage
+from rayapp.data import shards
+from rayapp.data.chat.shapes import Dropped
+from rayapp.data.chat.spans import Remark
+from rayapp.data.corpus import Rows, Shard, SourceShards
+from rayapp.data.examples.packing import pack
+from rayapp.errors import UserError
+from rayapp.recipe import Data, Recipe
+
+FORMAT = 1
+ENTRY = np.dtype([("start", "<u8"), ("line", "<u8"), ("file", "<u4"), ("words", "<u4"), ("shard", "<u4")])
+TOO_LONG = "too long"
+_HEADER = struct.pack("<8sQ", b"RAYAPPRW", FORMAT)
+_OFFSET = np.dtype("<u8")
+_REASONS = {
+    Dropped.NO_REPLY: "no reply",
+    Dropped.EQUAL_SIDES: "equal sides",
+    Dropped.NO_QUESTION: "no user turn to answer",
+    Dropped.UNDESIRABLE: "labelled undesirable",
+}
+
+_LEFT_OUT = {"reasoning": "earlier reasoning", "tools": "tool definitions", "system": "system message"}
+
+
+@dataclass(frozen=True)
+class _Rules:
+    length: int
+    packed: bool
+    split: str
+
+
+def with_rows(
+    name: str, source: SourceShards, recipe: Recipe, tokens_folder: str, stored: dict[str, int]
+) -> SourceShards:
+    """`stored` has the size of each file in the folder."""
+    data, train = recipe.data, recipe.train
+    rules = _Rules(
+        data.sequence_length - (train.grpo.max_new_tokens if train.objective == "grpo" else 0),
+        data.packing and train.objective == "sft",
+        "1" if source.validation else data.split,
+    )
+    ids = [[shard.id for shard in listed] for listed in (source.train, source.validation)]
+    rows_id = storage.digest(FORMAT, ids, asdict(rules))
+    if source.rows and source.rows.id == rows_id and stored.get(_file_name(rows_id)) == source.rows.size:
+        return source
+
+    table, shard_of = read_tables([*source.train, *source.validation], tokens_folder)
+    own_validation = shard_of >= len(source.train)
+    usable = (table["dropped"] == 0) & (table["needs"] <= rules.length)
+    for_training, for_validation = _split(
+        table["key"], usable & ~own_validation, data, bool(source.validation)
+    )
+    for_validation |= usable & own_validation
+    dropped = drop_counts(table, usable)
+    if not (for_training if source.train else for_validation).any():
+        reasons = ", ".join(f"{count:,} {reason}" for reason, count in dropped.items())
+        remedy = " Raise data.sequence_length." if TOO_LONG in dropped else ""
+        raise UserError(f"data.sources.{name}: no example is left ({reasons}).{remedy}")
+
+    first, second = (np.minimum(table[side], rules.length).astype(np.int64) for side in ("first", "second"))
+    groups = [_in_rows(np.flatnonzero(part), table, first, rules) for part in (for_training, for_validation)]
+    members, sizes = map(np.concatenate, zip(*groups, strict=True))
+    entries = entries_of(table, shard_of, members)
+    content = _HEADER + np.concatenate([[0], np.cumsum(sizes)]).astype(_OFFSET).tobytes() + entries.tobytes()
+    if stored.get(_file_name(rows_id)) != len(content):
+        storage.write_bytes(storage.join(tokens_folder, _file_name(rows_id)), content)
+    rows = Rows(
+        id=rows_id,
+        size=len(content),
+        train=len(groups[0][1]),
+        validation=len(groups[1][1]),
+        train_tokens=int((first + second)[for_training].sum()),
+        validation_tokens=int((first + second)[for_validation].sum()),
+        kept=int(usable.sum()),
+        cut=int((usable & (np.maximum(table["first"], table["second"]) > rules.length)).sum()),
+        dropped=dropped,
+        left_out=left_out_counts(table),
+    )
+    return SourceShards(source.train, source.validation, rows)
+
+
+def read_tables(listed: Sequence[Shard], tokens_folder: str) -> tuple[np.ndarray, np.ndarray]:
+    """Every example, and the place of its shard in the list."""
+    with ThreadPoolExecutor(32) as pool:
+        uris = (storage.join(tokens_folder, shards.shard_name(shard.id)) for shard in listed)
+        tables = list(pool.map(shards.read_documents, uris))
+    return np.concatenate(tables), np.repeat(np.arange(len(tables)), list(map(len, tables)))
+
+
+def entries_of(table: np.ndarray, shard_of: np.ndarray, chosen: np.ndarray) -> np.ndarray:
+    entries = np.empty(len(chosen), ENTRY)
+    for field in ("start", "line", "file", "words"):
+        entries[field] = table[field][chosen]
+    entries["shard"] = shard_of[chosen]
+    return entries
+
+
+def drop_counts(table: np.ndarray, usable: np.ndarray) -> dict[str, int]:
+    codes = Counter(table["dropped"][~usable].tolist())
+    return {_REASONS.get(code, TOO_LONG): count for code, count in codes.most_common()}
+
+
+def left_out_counts(table: np.ndarray) -> dict[str, int]:
+    counts = {str(one.name).lower(): int(np.count_nonzero(table["remarks"] & int(one))) for one in Remark}
+    return {what: count for what, count in counts.items() if count}
+
+
+def remarks_on(rows: Rows) -> list[str]:
+    cut = [f"{rows.cut:,} cut to data.sequence_length"] if rows.cut else []
+    return describe_losses(rows.kept, cut, rows.dropped, rows.left_out)
+
+
+def describe_losses(
+    kept: int, cut: list[str], dropped: dict[str, int], left_out: dict[str, int]
+) -> list[str]:
+    losses = [*cut, *(f"{count:,} dropped ({reason})" for reason, count in dropped.items())]
+    return [f"examples: {', '.join([f'{kept:,} kept', *losses])}."] * bool(losses) + [
+        f"Warning: the chat template leaves out the {_LEFT_OUT[what]} of {count:,} examples."
+        for what, count in left_out.items()
+    ]
+
+
+def read_entries(rows: Rows, numbers: Sequence[int], tokens_folder: str) -> list[np.ndarray]:
+    """The examples of each row. Validation rows are numbered after those for training."""
+    name, size = _file_name(rows.id), _OFFSET.itemsize
+    places = [(name, len(_HEADER) + size * number, len(_HEADER) + size * (number + 2)) for number in numbers]
+    bounds = np.frombuffer(b"".join(shards.read_whole(tokens_folder, places)), _OFFSET).reshape(-1, 2)
+    first_entry = len(_HEADER) + size * (rows.train + rows.validation + 1)
+    places = [(name, start, end) for start, end in (first_entry + ENTRY.itemsize * bounds).tolist()]
+    return [np.frombuffer(content, ENTRY) for content in shards.read_whole(tokens_folder, places)]
+
+
+def _file_name(rows_id: str) -> str:
+    return f"{rows_id}.rows"
+
+
+def _split(keys: np.ndarray, usable: np.ndarray, data: Data, whole: bool) -> tuple[np.ndarray, np.ndarray]:
+    """By a hash of the content, so that repeats, and replies to one prompt, are never on both sides."""
+    distinct = np.unique(keys[usable])
+    _, validation_share, test_share = data.split_shares
+    validation = 0 if whole else min(math.ceil(validation_share * len(distinct)), len(distinct) - 1)
+    test = 0 if whole else min(math.floor(test_share * len(distinct)), len(distinct) - 1 - validation)
+    rank = np.searchsorted(distinct, keys)
+    return usable & (rank >= validation + test), usable & (rank < validation)
+
+
+def _in_rows(
+    chosen: np.ndarray, table: np.ndarray, lengths: np.ndarray, rules: _Rules
+) -> tuple[np.ndarray, np.ndarray]:
+    """The examples in the order of their rows, and how many each row has."""
+    if not rules.packed:
+        return chosen, np.ones(len(chosen), np.int64)
+    chosen = chosen[np.argsort(table["key"][chosen], kind="stable")]  # Neighbours in a file are often alike.
+    row_of = pack(lengths[chosen], rules.length)
+    return chosen[np.argsort(row_of, kind="stable")], np.bincount(row_of)

@@ -1,0 +1,106 @@
+"""Running a model on passages of any lengths, each as if it were alone. S: passages, N: trained tokens."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rayapp.data.examples.batches import ExampleBatch, ExampleRow
+from rayapp.data.examples.packing import pack
+from rayapp.data.examples.records import Passage
+from rayapp.objectives import probes
+from rayapp.objectives.attention import Segments
+from rayapp.objectives.base import Objective, Passes
+
+# The mask that transformers builds grows with the square of a row's width.
+_SEGMENTED_WIDTH = 4096
+_BLANK = Passage(np.zeros(2, np.int64), np.zeros(2, bool))
+
+
+class Layout(NamedTuple):
+    inputs: dict[str, Any]
+    starts_S: np.ndarray
+    """Counted through all rows, as is `trained_N`."""
+    trained_N: np.ndarray
+
+
+class OnPassages(Objective):
+    """How a step's rows were packed decides the batch. How they are laid out here changes only the speed."""
+
+    def __init__(self, model: Any, dtype: torch.dtype = torch.float32) -> None:
+        super().__init__(model, dtype)
+        self.packs = False
+        """Whether the model keeps the passages of one row apart. If not, each gets a row."""
+        self.segmented = False
+
+    def token_log_probs(self, passages: Sequence[Passage], temperature: float = 1.0) -> Tensor:
+        """Of the trained tokens, passage after passage."""
+        layout = self.lay_out(passages)
+        return self._log_probs(layout.inputs, layout.trained_N, temperature)
+
+    def log_probs(self, passages: Sequence[Passage]) -> Tensor:
+        """Summed for each passage, in float64: differences of these sums are what is learnt from."""
+        each_N = self.token_log_probs(passages).double()
+        owners_N = self.for_each_token(passages, range(len(passages))).long()
+        return each_N.new_zeros(len(passages)).index_add(0, owners_N, each_N)
+
+    def for_each_token(self, passages: Sequence[Passage], values: Sequence[float]) -> Tensor:
+        """Each passage's value, once for each of its trained tokens."""
+        counts = np.array([passage.trained.sum() for passage in passages], np.int64)
+        return self.tensor(np.repeat(np.asarray(values, np.float64), counts))
+
+    def tensor(self, values: Any) -> Tensor:
+        return torch.tensor(np.asarray(values, np.float64), device=self.model.device)
+
+    def parts(
+        self, first_row: int, rows: Sequence[ExampleRow], passes: Passes, least: int = 1
+    ) -> list[ExampleBatch]:
+        """Rows in passes of about `passes.tokens`. A worker with fewer passes than another adds empty ones."""
+        groups: list[list[ExampleRow]] = []
+        tokens = width = 0
+        for row in rows if self.packs else sorted(rows, key=lambda row: -max(map(len, row.passages))):
+            more = sum(map(len, row.passages)) if self.packs else width * len(row.passages)
+            if not groups or tokens + more > passes.tokens:
+                groups.append([])
+                tokens, width = 0, max(map(len, row.passages))
+                more = more if self.packs else width * len(row.passages)
+            groups[-1].append(row)
+            tokens += more
+        groups += [[]] * (max(least, *passes.peers.from_each(len(groups))) - len(groups))
+        # The number seeds dropout, so no two passes of a step share one.
+        return [ExampleBatch((first_row << 20) + number, group) for number, group in enumerate(groups)]
+
+    def lay_out(self, passages: Sequence[Passage]) -> Layout:
+        placed = passages or [_BLANK]
+        lengths_S = np.array(list(map(len, placed)))
+        capacity = max(lengths_S.max(), _SEGMENTED_WIDTH * self.segmented)
+        row_S = pack(lengths_S, capacity) if self.packs else np.arange(len(placed))
+        segments: list[list[int]] = [[] for _ in range(row_S.max() + 1)]
+        width, starts = int(np.bincount(row_S, lengths_S).max()), []
+        ids, positions = np.zeros((2, len(segments) * width), np.int64)
+        filled = [0] * len(segments)
+        for row, passage in zip(row_S.tolist(), placed, strict=True):
+            starts.append(start := row * width + filled[row])
+            ids[start : start + len(passage)] = passage.ids
+            positions[start : start + len(passage)] = np.arange(len(passage))
+            segments[row].append(len(passage))
+            filled[row] += len(passage)
+        for row, used in enumerate(filled):
+            if used < width:  # Padding is a passage too, whose positions stay within the model's context.
+                positions[row * width + used : (row + 1) * width] = np.arange(width - used) % lengths_S.max()
+                segments[row].append(width - used)
+        inputs: dict[str, Any] = {"input_ids": ids.reshape(-1, width)}
+        if len(segments) < len(placed):
+            inputs["position_ids"] = positions.reshape(-1, width)
+            inputs |= {"segments": Segments(segments)} if self.segmented else {}
+        trained = [start + np.flatnonzero(one.trained) for start, one in zip(starts, placed, strict=True)]
+        return Layout(inputs, np.array(starts[: len(passages)], np.int64), np.concatenate(trained))
+
+    def _examine(self, isolate_documents: bool) -> None:
+        super()._examine(isolate_documents=False)
+        self.packs = probes.isolates_documents(self.network)
+        if self.model.device.type == "cpu":
+            segments = Segments([[3, 3]])
+            self.segmented = probes.isolates_documents(self.network, segments=segments) and segments.honoured

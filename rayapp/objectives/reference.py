@@ -1,0 +1,72 @@
+"""The frozen starting model, and its scores of the examples that it has seen."""
+
+import functools
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rayapp.data.corpus import Rows
+from rayapp.data.examples.batches import ExampleBatch, ExampleRow
+from rayapp.objectives.base import Passes
+from rayapp.objectives.passages import OnPassages
+
+Score = Callable[[OnPassages, ExampleBatch], Sequence[Tensor]]
+"""Gives something for each row of a part."""
+
+
+class Scorer:
+    """Passes without gradients, through a model as it is or within a context that changes it."""
+
+    def __init__(
+        self, model: OnPassages, context: Callable[[], AbstractContextManager[Any]] = nullcontext
+    ) -> None:
+        self._model, self._context = model, context
+
+    def of(self, rows: Sequence[ExampleRow], passes: Passes, score: Score) -> list[Tensor]:
+        """In the order of the rows."""
+        found: dict[int, Tensor] = {}
+        with self._context(), torch.compiler.set_stance("force_eager"):
+            for part in self._model.parts(0, rows, passes, least=0):
+                scores = self._model.infer(functools.partial(score, self._model, part))
+                found |= zip(map(id, part.rows), scores, strict=True)
+        return [found[id(row)] for row in rows]
+
+    def log_probs(self, rows: Sequence[ExampleRow], passes: Passes) -> list[list[float]]:
+        """Of each passage of each row."""
+
+        def score(model: OnPassages, part: ExampleBatch) -> Sequence[Tensor]:
+            return model.log_probs(part.passages).cpu().split([len(row.passages) for row in part.rows])
+
+        return [one.tolist() for one in self.of(rows, passes, score)]
+
+
+class ScoreCache:
+    """Every worker knows every score, since a row goes to another worker in the next epoch.
+
+    Checkpoints hold the scores. Computed again, among other neighbours, their last bits would differ.
+    """
+
+    def __init__(self, reference: Scorer, sources: dict[str, Rows], sides: int) -> None:
+        self._reference = reference
+        self.tensors = {
+            f"reference_scores.{rows.id}": torch.full(
+                (rows.train + rows.validation, sides), torch.nan, dtype=torch.float64
+            )
+            for rows in sources.values()
+        }
+        self._tables = {
+            name: self.tensors[f"reference_scores.{rows.id}"].numpy() for name, rows in sources.items()
+        }
+
+    def attach(self, rows: Sequence[ExampleRow], passes: Passes) -> list[ExampleRow]:
+        """The rows, with their passages' log-probabilities as the fact `reference`."""
+        unseen = [row for row in rows if np.isnan(self._tables[row.source][row.number, 0])]
+        scores = zip(unseen, self._reference.log_probs(unseen, passes), strict=True)
+        for news in passes.peers.gather([(row.source, row.number, score) for row, score in scores]):
+            for source, number, score in news:
+                self._tables[source][number] = score
+        return [row.knowing(reference=self._tables[row.source][row.number].copy()) for row in rows]

@@ -1,0 +1,45 @@
+"""A Bradley-Terry reward model: one score at a passage's last token. P: pairs, S: passages."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rayapp.data.examples.batches import ExampleBatch
+from rayapp.data.examples.records import Passage
+from rayapp.errors import UserError
+from rayapp.objectives.base import Passes, Work
+from rayapp.objectives.passages import OnPassages
+from rayapp.objectives.tally import Tally
+
+
+class RewardModel(OnPassages):
+    def __init__(self, model: Any, dtype: torch.dtype, centering: float = 0.0) -> None:
+        if not isinstance(getattr(model, "score", None), torch.nn.Linear):
+            raise UserError(f"{type(model).__name__} does not score a text with one linear layer at its end.")
+        super().__init__(model, dtype)
+        self._centering, self.tally = centering, Tally(["accuracy", "chosen_reward", "rejected_reward"])
+
+    @property
+    def network(self) -> Any:
+        return self.model.base_model
+
+    def scores(self, passages: Sequence[Passage]) -> Tensor:
+        """The place comes from lengths. transformers finds it by the pad id, which may also end a turn."""
+        layout = self.lay_out(passages)
+        last_S = self._on_device(layout.starts_S + np.array(list(map(len, passages))) - 1)
+        hidden_SH = self._run(layout.inputs).last_hidden_state.flatten(0, 1).index_select(0, last_S)
+        return self.model.score(hidden_SH.float())[:, 0]
+
+    def plan(self, batch: ExampleBatch, step: int | None, passes: Passes) -> Work:
+        return Work(self.parts(batch.first_row, batch.rows, passes), len(batch), batch.tokens)
+
+    def forward(self, part: ExampleBatch) -> Tensor:
+        scores_S = self.scores(part.passages)
+        chosen_P, rejected_P = scores_S[0::2], scores_S[1::2]
+        margin_P = self.tensor([row.facts.get("margin", 0) for row in part.rows])
+        self.tally.add(accuracy=chosen_P > rejected_P, chosen_reward=chosen_P, rejected_reward=rejected_P)
+        ranking_P = -torch.nn.functional.logsigmoid(chosen_P - rejected_P - margin_P)
+        return (ranking_P + self._centering * (chosen_P + rejected_P).square()).sum()

@@ -1,0 +1,23 @@
+"""A function that a recipe names."""
+
+import importlib
+import os
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from rayapp.errors import UserError, brief
+
+
+def load_function(name: str) -> Callable[..., Any]:
+    """`module:function`, from the working folder or from what is installed."""
+    module, _, attribute = name.partition(":")
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
+    try:
+        function = getattr(importlib.import_module(module), attribute)
+    except Exception as error:  # Importing runs the user's code.
+        raise UserError(f"Cannot import the reward {name} from {os.getcwd()}: {brief(error)}") from None
+    if not callable(function):
+        raise UserError(f"The reward {name} is not a function.")
+    return function
