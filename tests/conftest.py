@@ -41,3 +41,11 @@ def s3(s3_server, monkeypatch, tmp_path):
     for name, value in (s3_server.variables | {"XDG_CACHE_HOME": str(tmp_path / "cache")}).items():
         monkeypatch.setenv(name, value)
     return s3_server
+
+
+@pytest.fixture(scope="session")
+def chat_model(tmp_path_factory):
+    """A tiny Llama with the built-in ChatML template. Not to be changed by tests."""
+    from tests.chats import make_model
+
+    return make_model(tmp_path_factory.mktemp("chat_model"))

@@ -1,9 +1,10 @@
-"""Two small corpora that come with every Python, so that the demo downloads nothing."""
+"""Small corpora that every Python can make, so that the demos download no data."""
 
+import itertools
 import json
 import platform
 import sysconfig
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from rayapp import storage
@@ -13,25 +14,31 @@ PREFIX = "demo:"
 
 
 def write_corpus(path: str, storage_root: str) -> str:
-    """Save `demo:docs` or `demo:code` as JSONL where every node can read it, and say where."""
+    """Save a built-in corpus as JSONL where every node can read it, and say where."""
     name = path.removeprefix(PREFIX)
-    corpora = {"docs": _documentation, "code": _library_source}
+    corpora: dict[str, Callable[[], Iterator[dict[str, str]]]] = {"docs": _documentation, "code": _library_source, "sums": _sums}
     if name not in corpora:
-        raise UserError(f"There is no {path}. The built-in corpora are demo:docs and demo:code.")
+        raise UserError(f"There is no {path}. The built-in corpora are demo:docs, demo:code and demo:sums.")
     uri = storage.join(storage_root, "tokens", "demo", f"python-{platform.python_version()}-{name}.jsonl")
     if not storage.exists(uri):
         storage.write_bytes(
-            uri, "".join(json.dumps({"text": text}) + "\n" for text in corpora[name]()).encode()
+            uri, "".join(json.dumps(record) + "\n" for record in corpora[name]()).encode()
         )
     return uri
 
 
-def _library_source() -> Iterator[str]:
+def _library_source() -> Iterator[dict[str, str]]:
     for module in sorted(Path(sysconfig.get_path("stdlib")).glob("[a-z]*.py")):
-        yield module.read_text(encoding="utf-8")
+        yield {"text": module.read_text(encoding="utf-8")}
 
 
-def _documentation() -> Iterator[str]:
+def _documentation() -> Iterator[dict[str, str]]:
     from pydoc_data.topics import topics
 
-    yield from dict.fromkeys(topics.values())
+    return ({"text": text} for text in dict.fromkeys(topics.values()))
+
+
+def _sums() -> Iterator[dict[str, str]]:
+    """Each pair of numbers once, so that no held-out sum is trained on the other way round."""
+    for small, large in itertools.combinations_with_replacement(range(1, 21), 2):
+        yield {"question": f"What is {large} + {small}?", "answer": str(large + small)}

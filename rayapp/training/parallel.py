@@ -69,7 +69,16 @@ class Sharded(Replicated):
         for module in objective.modules():  # Those of a pretrained block were made after it was sharded.
             for name, buffer in module.named_buffers(recurse=False):
                 setattr(module, name, buffer.to(self.group.device))
+        # Adapters join blocks that are sharded already, where FSDP would not look. So the root takes them.
+        objective.latecomers = torch.nn.ModuleList(
+            module
+            for block in objective.modules()
+            if isinstance(block, fsdp.FSDPModule)
+            for module in block.modules()
+            if any(not hasattr(weight, "to_local") for weight in module.parameters(recurse=False))
+        )
         fsdp.fully_shard(objective, mesh=self.group.mesh, reshard_after_forward=True)
+        del objective.latecomers
         fsdp.register_fsdp_forward_method(objective, "with_weights")
         return objective
 

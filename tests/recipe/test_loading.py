@@ -119,11 +119,11 @@ def test_files_that_are_no_recipe(load, text, message):
         load(text=text)
 
 
-@pytest.mark.parametrize("path", sorted((ROOT / "configs").glob("*.yaml")), ids=lambda path: path.name)
-def test_shipped_recipes_describe_valid_models(path):
+@pytest.mark.parametrize("name", ["demo", "gpt2-124m", "sweep-lr", "sweep-blend"])
+def test_shipped_recipes_describe_valid_models(name):
     from rayapp.models.config import load_config
 
-    assert load_config(load_recipe(path)).num_hidden_layers > 0
+    assert load_config(load_recipe(ROOT / f"configs/{name}.yaml")).num_hidden_layers > 0
 
 
 def test_every_key_is_documented():

@@ -4,13 +4,14 @@ import datetime
 import json
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
 import jinja2
 import jinja2.ext
 import jinja2.sandbox
 
-from rayapp.data.chat.turns import Turn
+from rayapp.data.chat.turns import Turn, turn
 from rayapp.data.formats import Unreadable
 from rayapp.errors import UserError, brief
 
@@ -34,8 +35,15 @@ class Template:
                 f"Line {error.lineno} of the chat template is not Jinja: {error.message}"
             ) from None
         self._globals = {"documents": None, **self._compiled.globals}
+        # Templates that are made for images too may take content only as a list of parts.
+        self._takes_parts = False
+        if not self._shows_text():
+            self._takes_parts = True
+            self._takes_parts = self._shows_text()
 
     def render(self, turns: list[Turn], tools: list[Any] | None, prompt: bool = False) -> str:
+        if self._takes_parts:
+            turns = [one | {"content": [{"type": "text", "text": one["content"] or ""}]} for one in turns]
         variables = self._globals | {"messages": turns, "tools": tools, "add_generation_prompt": prompt}
         try:
             # Half the time of `render`, which merges the globals anew through a ChainMap.
@@ -46,6 +54,11 @@ class Template:
             raise Unreadable(
                 f"the chat template refuses this conversation: {brief(error).rstrip('.')}"
             ) from None
+
+    def _shows_text(self) -> bool:
+        with suppress(Unreadable):
+            return NONCE in self.render([turn("user", NONCE)], None)
+        return False
 
 
 class Shield:
@@ -67,10 +80,8 @@ class Shield:
             return {self.hide(key): self.hide(one) for key, one in value.items()}
         return [self.hide(one) for one in value] if isinstance(value, list) else value
 
-    def hide_turn(self, turn: Turn) -> Turn:
-        if len(turn) > 2:
-            return self.hide(turn)
-        return {"role": turn["role"], "content": self.hide(turn["content"])}
+    def hide_turn(self, one: Turn) -> Turn:
+        return self.hide(one) if len(one) > 2 else turn(one["role"], self.hide(one["content"]))
 
     def restore(self, text: str) -> str:
         return (

@@ -1,0 +1,183 @@
+"""Whole runs beside TRL's trainers: each step's loss and gradients, on the same weights and examples."""
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import rayapp
+from rayapp.objectives.grpo import Grpo
+from rayapp.training.optimizer import Optimizer
+from tests.chats import END, SIMPLE, START, chat_recipe, make_model, pairs, rows_of
+from tests.helpers import metrics
+
+# After the first step the policy differs from the reference, and KTO's baseline from zero.
+STEPS, RATE = 3, 3e-3
+AS_TRL = {
+    "train.steps": STEPS,
+    "train.learning_rate": RATE,
+    "train.warmup_steps": 0,
+    "train.final_learning_rate_fraction": 1,
+    "train.weight_decay": 0,
+    "train.betas": [0.9, 0.999],
+    "train.max_grad_norm": None,
+    "train.micro_batch_size": 1,
+}
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return make_model(tmp_path_factory.mktemp("oracle"), template=SIMPLE, eos=END)
+
+
+@pytest.fixture(autouse=True)
+def no_telemetry(monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY", True)
+
+
+@pytest.fixture
+def ours(monkeypatch):
+    """Trains, and gives each step's weights, gradients and metrics."""
+
+    def train(recipe, overrides):
+        taken, step = [], Optimizer.step
+
+        def record(self, rate):
+            named = {name.removeprefix("model."): weight for weight, name in self._names.items()}
+            taken.append([{name: pick(one).clone() for name, one in named.items()} for pick in (torch.detach, lambda w: w.grad)])
+            step(self, rate)
+
+        monkeypatch.setattr(Optimizer, "step", record)
+        run = rayapp.train(recipe, AS_TRL | overrides, local=True)
+        return [(*tensors, line) for tensors, line in zip(taken, metrics(run.folder), strict=True)]
+
+    return train
+
+
+def assert_trl_agrees(kind, steps, folder, model, rows, size, config=None, **options):
+    """Before each step TRL is given our weights, so that Adam cannot magnify rounding."""
+    import trl
+    from datasets import Dataset
+    from transformers import AutoTokenizer, TrainerCallback
+
+    gradients = []
+
+    class Watch(TrainerCallback):
+        def on_step_begin(self, args, state, control, model, **_):
+            model.load_state_dict(steps[state.global_step][0])
+
+        def on_pre_optimizer_step(self, args, state, control, model, **_):
+            gradients.append({name: weight.grad.clone() for name, weight in model.named_parameters()})
+
+    arguments = getattr(trl, f"{kind}Config")(
+        str(folder / "trl"),
+        max_steps=STEPS,
+        per_device_train_batch_size=size,
+        max_grad_norm=0,
+        bf16=False,
+        use_cpu=True,
+        logging_steps=1,
+        save_strategy="no",
+        report_to="none",
+        disable_tqdm=True,
+        **({} if kind == "GRPO" else {"max_length": None}) | (config or {}),
+    )
+    trainer = getattr(trl, f"{kind}Trainer")(
+        model,
+        args=arguments,
+        train_dataset=Dataset.from_list(rows),
+        processing_class=AutoTokenizer.from_pretrained(model),
+        callbacks=[Watch()],
+        **options,
+    )
+    trainer.train()
+    logs = trainer.state.log_history[:STEPS]
+    for (_, expected, line), theirs, log in zip(steps, gradients, logs, strict=True):
+        torch.testing.assert_close(expected, theirs, atol=1e-5, rtol=0)
+        assert line["loss"] == pytest.approx(log["loss"], abs=1e-5)
+    assert max(gradient.abs().max() for gradient in gradients[-1].values()) > 1e-3
+    return logs
+
+
+def as_strings(record):
+    prompt = f"{START}user\n{record['prompt'][0]['content']}{END}{START}assistant\n"
+    return {"prompt": prompt} | {side: record[side][0]["content"] + END for side in ("chosen", "rejected")}
+
+
+def test_sft(tmp_path, model, ours):
+    recipe = chat_recipe(tmp_path, model, pairs(9))
+    rows = [{"input_ids": row.input_ids, "labels": np.where(row.trained, row.input_ids, -100).tolist()} for row in rows_of(recipe)]
+    packed = len(rayapp.peek(recipe, {"train.batch_size": 9}, local=True).rows)
+    assert 1 < packed < 5
+    assert_trl_agrees("SFT", ours(recipe, {"train.batch_size": packed}), tmp_path, model, rows, 9)
+
+
+def test_dpo(tmp_path, model, ours):
+    steps = ours(chat_recipe(tmp_path, model, pairs(6), "dpo"), {"train.batch_size": 6, "train.dpo.beta": 0.2})
+    logs = assert_trl_agrees("DPO", steps, tmp_path, model, list(map(as_strings, pairs(6))), 6, {"beta": 0.2})
+    assert steps[-1][2]["margin"] == pytest.approx(logs[-1]["rewards/margins"], abs=1e-5)
+    assert steps[-1][2]["accuracy"] == pytest.approx(logs[-1]["rewards/accuracies"])
+
+
+@pytest.mark.parametrize("labels", [(True, False), (True, True)])
+def test_kto(tmp_path, model, ours, labels):
+    labelled = list(zip(pairs(2), ("chosen", "rejected"), labels, strict=True))
+    records = [{"prompt": pair["prompt"], "completion": pair[side], "label": label} for pair, side, label in labelled]
+    rows = [
+        {"prompt": as_strings(pair)["prompt"], "completion": as_strings(pair)[side], "label": label}
+        for pair, side, label in labelled
+    ]
+    weights = {"desirable_weight": 1.5, "undesirable_weight": 0.5}
+    steps = ours(chat_recipe(tmp_path, model, records, "kto"), {"train.batch_size": 2, "train.kto": weights})
+    assert_trl_agrees("KTO", steps, tmp_path, model, rows, 2, weights)
+    assert not all(labels) or steps[-1][2]["kl"] > 0.1
+
+
+def test_reward(tmp_path, model, ours):
+    records = [pair | {"margin": number / 4} for number, pair in enumerate(pairs(6))]
+    recipe = chat_recipe(tmp_path, model, records, "reward")
+    rows = [
+        {"chosen_ids": row.input_ids[:end], "rejected_ids": row.input_ids[end:], "margin": record["margin"]}
+        for row, record in zip(rows_of(recipe), records, strict=True)
+        if (end := row.passages[0].tokens)
+    ]
+    steps = ours(recipe, {"train.batch_size": 6, "train.reward.centering": 0.05})
+    assert_trl_agrees("Reward", steps, tmp_path, model, rows, 6, {"center_rewards_coefficient": 0.05})
+    assert load_file(tmp_path / "runs/run/model/model.safetensors")["score.weight"].shape == (1, 32)
+
+
+@pytest.mark.parametrize(("loss", "beta", "temperature"), [("dapo", 0, 1), ("grpo", 0.5, 0.7), ("dr_grpo", 0.5, 1)])
+def test_grpo(tmp_path, model, ours, monkeypatch, loss, beta, temperature):
+    import trl
+
+    def fixed(prompt, sample):
+        """Of unequal lengths, and some cut off."""
+        rng = np.random.default_rng([*prompt, sample])
+        return [*rng.integers(3, 300, rng.integers(0, 8)).tolist(), 2][:6]
+
+    def sample(self, batch, step, size, passes):
+        return [[np.array(fixed(one.ids, n)) for n in range(size)] for one in batch.passages]
+
+    def generate(self, prompt_ids, *_, **__):
+        return [fixed(prompt, n % 4) for n, prompt in enumerate(prompt_ids)], None, None
+
+    monkeypatch.setattr(Grpo, "sample", sample)
+    monkeypatch.setattr(trl.GRPOTrainer, "_generate_single_turn", generate)
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "oracle_rewards.py").write_text("def length(completion, record):\n    return len(completion)\n")
+    rewards = {"length": {"function": "oracle_rewards:length", "weight": 0.25}, "letter": {"pattern": "[a-z]"}}
+    settings = {"loss": loss, "beta": beta, "temperature": temperature, "rewards": rewards}
+    overrides = {f"train.grpo.{key}": value for key, value in settings.items()} | {"train.batch_size": 3}
+    steps = ours(chat_recipe(tmp_path, model, pairs(3), "grpo"), overrides)
+
+    def length(completions, **_):
+        return [float(len(text)) for text in completions]
+
+    def letter(completions, **_):
+        return [float(any("a" <= character <= "z" for character in text)) for text in completions]
+
+    config = {"loss_type": loss, "beta": beta, "temperature": temperature, "reward_weights": [0.25, 1]}
+    config |= {"num_generations": 4, "max_completion_length": 6}
+    rows = [{"prompt": as_strings(pair)["prompt"]} for pair in pairs(3)]
+    logs = assert_trl_agrees("GRPO", steps, tmp_path, model, rows, 12, config, reward_funcs=[length, letter])
+    assert steps[0][2]["reward"] == pytest.approx(logs[0]["reward"], abs=1e-5)
