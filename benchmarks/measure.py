@@ -64,6 +64,21 @@ def _watch(process: subprocess.Popen[str], measured: Measured) -> None:
         time.sleep(0.5)
 
 
+class WorkerPeak(threading.Thread):
+    """The kernel's record of the Ray Train worker's peak resident memory, checkpoint and export included."""
+
+    bytes = 0
+
+    def run(self) -> None:
+        while True:
+            time.sleep(0.5)
+            for child in psutil.Process().children(recursive=True):
+                with suppress(psutil.Error, OSError, IndexError):
+                    if child.name().startswith("ray::RayTrain"):
+                        peak_kib = Path(f"/proc/{child.pid}/status").read_text().split("VmHWM:")[1].split()[0]
+                        self.bytes = max(self.bytes, int(peak_kib) * 1024)
+
+
 def write_recipe(folder: Path, **recipe: Any) -> Path:
     path = folder / "benchmark.yaml"
     path.write_text(yaml.safe_dump({"storage": str(folder / "runs"), **recipe}))

@@ -3,32 +3,12 @@
 import argparse
 import statistics
 import tempfile
-import threading
-import time
-from contextlib import suppress
 from pathlib import Path
 
-import psutil
-
-from benchmarks.measure import llama, read_metrics, report, run, write_recipe
+from benchmarks.measure import WorkerPeak, llama, read_metrics, report, run, write_recipe
 from benchmarks.peer_training import run_trainer
 
 ROWS, LENGTH, WARM_UP_STEPS = 8, 256, 2
-
-
-class WorkerPeak(threading.Thread):
-    """The kernel's record of the Ray Train worker's peak resident memory, checkpoint and export included."""
-
-    bytes = 0
-
-    def run(self) -> None:
-        while True:
-            time.sleep(0.5)
-            for child in psutil.Process().children(recursive=True):
-                with suppress(psutil.Error, OSError, IndexError):
-                    if child.name().startswith("ray::RayTrain"):
-                        peak_kib = Path(f"/proc/{child.pid}/status").read_text().split("VmHWM:")[1].split()[0]
-                        self.bytes = max(self.bytes, int(peak_kib) * 1024)
 
 
 def main() -> None:

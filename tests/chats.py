@@ -27,7 +27,9 @@ def make_tokenizer(folder, template=None, special=(START, END), eos=EOS):
     alphabet = pre_tokenizers.ByteLevel.alphabet()
     trainer = trainers.BpeTrainer(vocab_size=330, special_tokens=[EOS, *special], initial_alphabet=alphabet)
     rust.train_from_iterator([" ".join(WORDS), "user assistant\n  x\n  y"] * 3, trainer)
-    tokenizer = PreTrainedTokenizerFast(tokenizer_object=rust, eos_token=eos, pad_token=EOS, chat_template=template)
+    tokenizer = PreTrainedTokenizerFast(
+        tokenizer_object=rust, eos_token=eos, pad_token=EOS, chat_template=template
+    )
     tokenizer.save_pretrained(folder)
     return tokenizer
 
@@ -39,7 +41,9 @@ def make_model(folder, architecture=LLAMA, template="chatml", seed=0, **tokenize
     tokenizer = make_tokenizer(folder, template and read_template(template), **tokenizer_options)
     ids = {"bos_token_id": None, "eos_token_id": tokenizer.eos_token_id, "pad_token_id": None}
     torch.manual_seed(seed)
-    config = AutoConfig.for_model(**{"initializer_range": 0.1} | architecture, vocab_size=len(tokenizer), **ids)
+    config = AutoConfig.for_model(
+        **{"initializer_range": 0.1} | architecture, vocab_size=len(tokenizer), **ids
+    )
     AutoModelForCausalLM.from_config(config).save_pretrained(folder)
     return str(folder)
 
@@ -90,7 +94,9 @@ def chat_recipe(folder, model, records, objective="sft", **source):
 
 def rows_of(recipe, overrides=None):
     """Every row, unpacked, in the order of the file's lines."""
-    whole = {"data.packing": False, "data.sequence_length": 1024, "train.batch_size": 5000} | (overrides or {})
+    whole = {"data.packing": False, "data.sequence_length": 1024, "train.batch_size": 5000} | (
+        overrides or {}
+    )
     rows = rayapp.peek(recipe, whole, local=True).rows
     return sorted(rows, key=lambda row: int(row.origins[0].rpartition(":")[2]))
 

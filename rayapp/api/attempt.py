@@ -12,6 +12,7 @@ from rayapp.cluster import Worker
 from rayapp.data.batches import Share
 from rayapp.errors import OutOfMemory, UserError, causes
 from rayapp.models.export import export
+from rayapp.models.weights import stored_weights
 from rayapp.runs.checkpoints import Checkpoint
 from rayapp.runs.folder import RunResult
 from rayapp.training import checkpoints, hardware, loop
@@ -112,7 +113,7 @@ def _export(model: Any, assignment: Assignment) -> None:
         return
     from rayapp.models.lora import Merger
 
-    merger = Merger(model)
+    merger = Merger(model, stored_weights(settings.pretrained, settings.trust_remote_code, model.config))
     export(model, merger.merged(whole_weights(model)), tokenizer, run.tokens_folder, run.path("model"))
     merger.save_adapter(settings.pretrained, run.path("adapter"))
 

@@ -16,14 +16,16 @@ PREFIX = "demo:"
 def write_corpus(path: str, storage_root: str) -> str:
     """Save a built-in corpus as JSONL where every node can read it, and say where."""
     name = path.removeprefix(PREFIX)
-    corpora: dict[str, Callable[[], Iterator[dict[str, str]]]] = {"docs": _documentation, "code": _library_source, "sums": _sums}
+    corpora: dict[str, Callable[[], Iterator[dict[str, str]]]] = {
+        "docs": _documentation,
+        "code": _library_source,
+        "sums": _sums,
+    }
     if name not in corpora:
         raise UserError(f"There is no {path}. The built-in corpora are demo:docs, demo:code and demo:sums.")
     uri = storage.join(storage_root, "tokens", "demo", f"python-{platform.python_version()}-{name}.jsonl")
     if not storage.exists(uri):
-        storage.write_bytes(
-            uri, "".join(json.dumps(record) + "\n" for record in corpora[name]()).encode()
-        )
+        storage.write_bytes(uri, "".join(json.dumps(record) + "\n" for record in corpora[name]()).encode())
     return uri
 
 

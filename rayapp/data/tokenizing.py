@@ -103,7 +103,9 @@ class _Batches:
                 values.append(value)
                 files.append(file)
                 lines.append(line)
-                if (chars := chars + (len(value) if isinstance(value, str) else characters(value))) >= _BATCH_CHARS:
+                if (
+                    chars := chars + (len(value) if isinstance(value, str) else characters(value))
+                ) >= _BATCH_CHARS:
                     yield values, files, lines
                     values, files, lines, chars = [], [], [], 0
             self.lines = reader.lines

@@ -1,7 +1,7 @@
 """The structure of a causal language model."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -36,8 +36,15 @@ def create(config: Any, model: Model, device: str) -> Any:
         ) from None
 
 
+def stop_ids(model: Any, ours: Sequence[int]) -> tuple[int, ...]:
+    """With those that the model came with."""
+    own = model.generation_config.eos_token_id
+    return tuple(dict.fromkeys([*ours, *(own if isinstance(own, list) else [own] * (own is not None))]))
+
+
 def remove_dropout(model: Any) -> None:
     """For objectives that compare two passes. Some models keep their rates as plain numbers, or in the config."""
+    model.original_config = copy.deepcopy(model.config)  # For the export.
     for module in model.modules():
         if isinstance(module, torch.nn.Dropout):
             module.p = 0.0

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from rayapp import storage
 from rayapp.data.tokenizer import TEMPLATE_FILE, StoredTokenizer
+from rayapp.models.build import stop_ids
 from rayapp.models.config import is_reward_model
 
 _FILE_SIZE = "5GB"
@@ -25,6 +26,7 @@ def export(
 ) -> None:
     """`weights` gives each whole weight in turn, in float32, with its names."""
     sharded = type(model.get_input_embeddings().weight.data) is not Tensor
+    model.config = getattr(model, "original_config", model.config)
     _set_special_ids(model, tokenizer)
     with tempfile.TemporaryDirectory(prefix="rayapp-") as folder:
         state: dict[str, Tensor] = {}
@@ -50,7 +52,7 @@ def _set_special_ids(model: Any, tokenizer: StoredTokenizer) -> None:
         if (text := model.config.get_text_config()).pad_token_id in tokenizer.stop_ids:
             text.pad_token_id = None
     elif tokenizer.chat:
-        model.generation_config.eos_token_id = list(tokenizer.stop_ids)
+        model.generation_config.eos_token_id = list(stop_ids(model, tokenizer.stop_ids))
         model.generation_config._from_model_config = False  # Or loading would take the config's id instead.
 
 

@@ -8,6 +8,7 @@ from rayapp.data.chat.encoding import SideEncoder
 from rayapp.data.chat.shapes import Dialogue
 from rayapp.data.examples.records import Passage
 from rayapp.errors import UserError
+from rayapp.models import build
 from rayapp.models.config import context_length
 
 
@@ -47,8 +48,7 @@ def _new_ids(
     if context and len(ids) >= context:
         raise UserError(f"The prompt has {len(ids):,} tokens, and the model's context is {context:,}.")
     limit, temperature, top_p, seed = sampling
-    own = model.generation_config.eos_token_id
-    stops = [*stop_ids, *(own if isinstance(own, list) else [own] * (own is not None))]
+    stops = list(build.stop_ids(model, stop_ids))
     random = {"temperature": temperature, "top_p": top_p, "top_k": 0} if temperature else {}
     rows = model.config.get_text_config().vocab_size
     inputs = torch.tensor([ids], device=model.device)

@@ -76,8 +76,9 @@ def adapter_off(model: Any) -> Iterator[None]:
 class Merger:
     """Turns the weights of an adapted model into those of a plain one, keeping the adapter's as they pass."""
 
-    def __init__(self, model: Any) -> None:
-        self._model, self._config = model, model.peft_config[_ADAPTER]
+    def __init__(self, model: Any, stored: dict[str, Tensor]) -> None:
+        """`stored` weights stand in for the frozen ones, whose rounding would undo much of an earlier stage."""
+        self._model, self._config, self._stored = model, model.peft_config[_ADAPTER], stored
         self._adapter: dict[str, Tensor] = {}
 
     def merged(self, weights: Weights) -> Weights:
@@ -87,6 +88,8 @@ class Merger:
             name = names[0].replace(f".{_ADAPTER}.", ".")
             if names[0] in trained:
                 self._adapter[name] = weight.cpu()
+            else:
+                weight = self._stored.get(name.replace(".base_layer.", "."), weight).to(weight.device)
             if name.endswith((".base_layer.weight", ".lora_A.weight")):
                 waiting[name] = weight
             elif (layer := name.removesuffix(".lora_B.weight")) != name:

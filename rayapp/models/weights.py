@@ -1,5 +1,6 @@
 """A model's first weights, random or pretrained. Blocks are handed on one by one, so that they can be sharded."""
 
+import copy
 import math
 from collections.abc import Callable
 from typing import Any
@@ -84,7 +85,7 @@ def load_pretrained(
     trust_remote_code: bool,
     take_block: TakeBlock = lambda block: None,
     config: Any = None,
-    dtype: torch.dtype = torch.float32,
+    dtype: torch.dtype | str = torch.float32,
 ) -> Any:
     """From safetensors only: the older .bin files are pickles. A `config` makes it a reward model."""
     read_weights = PreTrainedModel._load_pretrained_model
@@ -112,6 +113,13 @@ def load_pretrained(
     if "score.weight" in report["missing_keys"]:  # A new head begins with no preference, on every worker.
         torch.nn.init.zeros_(model.score.weight)
     return model
+
+
+def stored_weights(name: str, trust_remote_code: bool, config: Any) -> dict[str, torch.Tensor]:
+    """In the type of their files, from which they are then mapped without taking memory."""
+    config = copy.deepcopy(config)
+    config.dtype = None
+    return load_pretrained(name, trust_remote_code, config=config, dtype="auto").state_dict()
 
 
 def _excuse_empty_shards(model: Any, report: Any) -> None:

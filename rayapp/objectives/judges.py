@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from rayapp.data.answers import final_number
+from rayapp.data.answers import expected_answer, final_number
 from rayapp.data.chat.setup import load_encoder
 from rayapp.data.chat.shapes import Dialogue, Raw, Side
 from rayapp.data.chat.turns import turn
@@ -44,11 +44,18 @@ def judge_of(reward: Reward, device: torch.device, dtype: torch.dtype, trust_rem
 
 def _built_in(reward: Reward) -> Callable[[str, dict[str, Any]], bool]:
     if field := reward.numeric_answer:
-        return lambda text, record: final_number(text) == final_number(str(record[field]))
+        return lambda text, record: final_number(text) == _expected(record, field, numeric=True)
     if name := reward.exact_match:
-        return lambda text, record: text.strip() == str(record[name]).strip()
+        return lambda text, record: text.strip() == _expected(record, name, numeric=False)
     pattern = re.compile(reward.pattern or "")
     return lambda text, _: bool(pattern.search(text))
+
+
+def _expected(record: dict[str, Any], field: str, numeric: bool) -> object:
+    try:
+        return expected_answer(record, field, numeric)
+    except Unreadable as error:  # A branch keeps records that were checked for other rewards.
+        raise UserError(f"In the record {record!r:.80}, {error}.") from None
 
 
 def _checked(name: str) -> Callable[[str, dict[str, Any]], Any]:

@@ -16,6 +16,7 @@ from rayapp.objectives.base import Objective, Passes
 
 # The mask that transformers builds grows with the square of a row's width.
 _SEGMENTED_WIDTH = 4096
+_OVERRUN = 1.125
 _BLANK = Passage(np.zeros(2, np.int64), np.zeros(2, bool))
 
 
@@ -68,6 +69,7 @@ class OnPassages(Objective):
                 more = more if self.packs else width * len(row.passages)
             groups[-1].append(row)
             tokens += more
+        groups = [some for group in groups for some in self._within(group, passes.tokens)]
         groups += [[]] * (max(least, *passes.peers.from_each(len(groups))) - len(groups))
         # The number seeds dropout, so no two passes of a step share one.
         return [ExampleBatch((first_row << 20) + number, group) for number, group in enumerate(groups)]
@@ -75,8 +77,7 @@ class OnPassages(Objective):
     def lay_out(self, passages: Sequence[Passage]) -> Layout:
         placed = passages or [_BLANK]
         lengths_S = np.array(list(map(len, placed)))
-        capacity = max(lengths_S.max(), _SEGMENTED_WIDTH * self.segmented)
-        row_S = pack(lengths_S, capacity) if self.packs else np.arange(len(placed))
+        row_S = self._rows_of(lengths_S)
         segments: list[list[int]] = [[] for _ in range(row_S.max() + 1)]
         width, starts = int(np.bincount(row_S, lengths_S).max()), []
         ids, positions = np.zeros((2, len(segments) * width), np.int64)
@@ -97,6 +98,19 @@ class OnPassages(Objective):
             inputs |= {"segments": Segments(segments)} if self.segmented else {}
         trained = [start + np.flatnonzero(one.trained) for start, one in zip(starts, placed, strict=True)]
         return Layout(inputs, np.array(starts[: len(passages)], np.int64), np.concatenate(trained))
+
+    def _rows_of(self, lengths_S: np.ndarray) -> np.ndarray:
+        capacity = max(lengths_S.max(), _SEGMENTED_WIDTH * self.segmented)
+        return pack(lengths_S, capacity) if self.packs else np.arange(len(lengths_S))
+
+    def _within(self, rows: list[ExampleRow], tokens: int) -> list[list[ExampleRow]]:
+        """Halved by length for as long as padding takes a pass well over its size."""
+        lengths_S = np.array([len(passage) for row in rows for passage in row.passages])
+        filled = np.bincount(self._rows_of(lengths_S), lengths_S)
+        if len(rows) == 1 or len(filled) * filled.max() <= _OVERRUN * tokens:
+            return [rows]
+        rows, half = sorted(rows, key=lambda row: max(map(len, row.passages))), len(rows) // 2
+        return self._within(rows[:half], tokens) + self._within(rows[half:], tokens)
 
     def _examine(self, isolate_documents: bool) -> None:
         super()._examine(isolate_documents=False)

@@ -8,6 +8,7 @@ from torch import Tensor
 from rayapp.objectives.head import FusedHead, LogitTransform
 
 _TOKENS = 6
+_FLOAT32_ROUNDING, _BFLOAT16_ROUNDING = 2e-5, 3e-2
 
 
 @torch.no_grad()
@@ -48,10 +49,14 @@ def isolates_documents(model: Any, **options: Any) -> bool:
     """Whether restarting the positions makes a document's logits those it would have alone."""
     positions = torch.tensor([[0, 1, 2, 0, 1, 2]], device=model.device)
     try:
-        packed = _logits(model, [1, 2, 3, 4, 5, 6], position_ids=positions, **options)
+        packed, other = (
+            _logits(model, [*first, 4, 5, 6], position_ids=positions, **options)[:, 3:]
+            for first in ([1, 2, 3], [7, 8, 9])
+        )
     except (TypeError, ValueError):
         return False
-    return _alike(packed[:, 3:], _logits(model, [4, 5, 6]))
+    # Inputs of one shape are rounded alike, so a leak shows that bfloat16's allowance would hide.
+    return _alike(packed, other, _FLOAT32_ROUNDING) and _alike(packed, _logits(model, [4, 5, 6]))
 
 
 def _logits(model: Any, ids: Any, **options: Any) -> Tensor:
@@ -60,6 +65,7 @@ def _logits(model: Any, ids: Any, **options: Any) -> Tensor:
     return output.logits if "logits" in output else output.last_hidden_state
 
 
-def _alike(first: Tensor, second: Tensor) -> bool:
-    rounding = 3e-2 if torch.is_autocast_enabled(first.device.type) else 2e-5
+def _alike(first: Tensor, second: Tensor, rounding: float | None = None) -> bool:
+    if rounding is None:
+        rounding = _BFLOAT16_ROUNDING if torch.is_autocast_enabled(first.device.type) else _FLOAT32_ROUNDING
     return bool((first - second).abs().max() <= rounding * first.abs().max())

@@ -19,6 +19,7 @@ from rayapp.runs.metrics import read_metrics, read_starts
 
 MAX_POINTS = 400
 _SAMPLE_TOKENS = 120
+_MEASURES = [f"{kind}{name}" for name in ("accuracy", "margin", "reward") for kind in ("", "validation_")]
 
 
 class Curve(NamedTuple):
@@ -44,6 +45,8 @@ class History:
     loss: Curve
     speed: Curve
     validation: dict[str, Curve]
+    measures: dict[str, Curve]
+    """Of post-training."""
     stints: list[Stint]
 
     @property
@@ -54,7 +57,11 @@ class History:
 def read_history(run: RunFolder, label: str) -> History:
     columns = {name: array("d") for name in ("step", "loss", "tokens_per_second", "time")}
     validation: dict[str, Curve] = defaultdict(lambda: Curve([], []))
+    measures = {name: (array("d"), array("d")) for name in _MEASURES}
     for record in read_metrics(run):
+        for name in measures.keys() & record.keys():
+            measures[name][0].append(record["step"])
+            measures[name][1].append(record[name])
         for name, column in columns.items():
             column.append(record.get(name, 0))
         for source, loss in record.get("validation_loss_by_source", {}).items():
@@ -69,6 +76,7 @@ def read_history(run: RunFolder, label: str) -> History:
         _thinned(steps, columns["loss"]),
         _thinned(steps, columns["tokens_per_second"]),
         {source: _thinned(*curve) for source, curve in validation.items()},
+        {name: _thinned(*curve) for name, curve in measures.items() if curve[0]},
         list(_stints(read_starts(run), sorted(columns["time"]))),
     )
 

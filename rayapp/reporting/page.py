@@ -57,6 +57,7 @@ def _sweep_section(ledger: Ledger) -> dict[str, Any]:
     return _common(histories, drawn[:1], one_clock=True) | {
         "name": ledger.folder.name,
         "settings": recipe.sweep,
+        "compares": not recipe.train.predicts_tokens,
         "trials": trials,
         "best": best,
         "best_values": best and results.describe(best.values),
@@ -121,12 +122,20 @@ def _curves(histories: list[History], colours: dict[str, str], one_clock: bool) 
         return Chart(title, Markup(charts.lines(drawn, counts)))
 
     sources = list(dict.fromkeys(source for history in histories for source in history.validation))
+    measures = dict.fromkeys(name for history in histories for name in history.measures)
     workers = charts.workers([(one.stints, colours[one.label]) for one in histories], one_clock)
     return [
         chart("Training loss", [history.loss for history in histories], marked=True),
         *(
             chart(f"Validation loss: {name}", [one.validation.get(name, Curve([], [])) for one in histories])
             for name in sources[:_SOURCES_DRAWN]
+        ),
+        *(
+            chart(
+                name.replace("_", " ").capitalize(),
+                [one.measures.get(name, Curve([], [])) for one in histories],
+            )
+            for name in measures
         ),
         chart("Tokens a second", [history.speed for history in histories], marked=True, counts=True),
         Chart("Workers over time", Markup(workers)),

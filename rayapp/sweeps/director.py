@@ -70,7 +70,12 @@ class Director:
         elif isinstance(event, StepDone):
             trial.steps, trial.first_loss = event.step, trial.first_loss or event.loss
             if event.validation_loss_by_source and trial.status == "running":
-                self._judge(trial, plan, event.step, plan.score(event.validation_loss_by_source))
+                self._judge(
+                    trial,
+                    plan,
+                    event.step,
+                    plan.score(event.validation_loss_by_source, event.validation_metrics),
+                )
 
     def must_stop(self, name: str) -> bool:
         return self.halted or self.in_flight[name][0].status != "running"
@@ -82,7 +87,7 @@ class Director:
             raise error
         if result and trial.status != "diverged":
             trial.steps = trial.scored_at = result.steps
-            trial.score = plan.score(result.validation_loss_by_source)
+            trial.score = plan.score(result.validation_loss_by_source, result.validation_metrics)
             self._set(trial, "completed")
         elif trial.status not in UNFINISHED:
             self._save(trial)

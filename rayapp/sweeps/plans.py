@@ -24,8 +24,11 @@ class TrialPlan:
     """Step to rung."""
     scale: dict[str, float]
     """For each source that counts, what makes its loss comparable between tokenizers."""
+    measure: dict[str, float]
 
-    def score(self, losses: dict[str, float]) -> float:
+    def score(self, losses: dict[str, float], metrics: dict[str, float]) -> float:
+        if self.measure:
+            return -sum(metrics[name] * weight for name, weight in self.measure.items())
         return fmean(losses[name] * factor for name, factor in self.scale.items())
 
     def is_hopeless(self, score: float, first_loss: float) -> bool:
@@ -52,7 +55,7 @@ class Plans:
             name: self._token_ratio(name, corpus) if recipe.train.predicts_tokens else 1.0
             for name in self._scored(order)
         }
-        return TrialPlan(recipe, corpus, order.steps, rungs, scale)
+        return TrialPlan(recipe, corpus, order.steps, rungs, scale, self.space.measure)
 
     def shortening(self, values: Values) -> dict[str, Any]:
         """The overrides that give the recipe a trial's length, with its schedules in proportion."""

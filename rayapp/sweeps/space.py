@@ -22,7 +22,6 @@ _DECIDING_EXAMPLES = (
     *("data.chat_template", "data.end_of_turn", "data.template_arguments"),
     *("data.sequence_length", "data.split", "data.packing", "train.grpo.max_new_tokens"),
 )
-_ANSWER_REWARDS = ("numeric_answer", "exact_match")
 
 Refusals = Callable[[list[Recipe]], list[str | None]]
 """What is wrong with each recipe, if anything."""
@@ -46,6 +45,8 @@ class Space:
         self._token_keys = [key for key in self.parameters if self._decides_tokens(key)]
         self._require_few_tokenizations()
         self._require_a_score()
+        self.measure = self._steady_measure()
+        """Validation metrics and their weights, to rank by where a swept key is a part of the loss."""
 
     def recipe(self, values: Values) -> Recipe:
         """At full length, without the sweep."""
@@ -106,9 +107,7 @@ class Space:
         deciding = ["tokenizer", "model.pretrained", "data.sources", "data.on_bad_record", "train.init_from"]
         deciding += [] if self._draft.content.get("tokenizer") else ["model.architecture.vocab_size"]
         if self.base.train.objective != "pretrain":
-            rewards = self.base.train.grpo.rewards
             deciding += _DECIDING_EXAMPLES
-            deciding += [f"train.grpo.rewards.{name}.{kind}" for name in rewards for kind in _ANSWER_REWARDS]
         return any(f"{key}.".startswith(f"{one}.") or one.startswith(f"{key}.") for one in deciding)
 
     def _require_sweepable(self, key: str) -> None:
@@ -141,6 +140,22 @@ class Space:
                 self._token_keys[0],
                 f"the data would be tokenized {count:,} times; the limit is {MAX_TOKENIZATIONS}.",
             )
+
+    def _steady_measure(self) -> dict[str, float]:
+        for key in self.parameters:
+            if self._bears_on(key, _reward_definitions):
+                raise self._mistake(
+                    key, "trials with different rewards cannot be ranked. Sweep their weights."
+                )
+        if not (key := next((key for key in self.parameters if self._bears_on(key, _loss_settings)), "")):
+            return {}
+        if self.settings.rank_by:
+            raise self._mistake(
+                key, "it changes the loss, so trials are ranked over all sources. Remove sweep.rank_by."
+            )
+        if self.base.train.objective == "grpo":
+            return {f"reward/{name}": one.weight for name, one in self.base.train.grpo.rewards.items()}
+        return {"accuracy": 1}
 
     def _require_a_score(self) -> None:
         name = self.settings.rank_by
@@ -175,6 +190,14 @@ def _with_defaults(sweep: Sweep, rate: float) -> Sweep:
 
 def _distinct(listed: Iterable[Values]) -> list[Values]:
     return list({identity(values): values for values in listed}.values())
+
+
+def _reward_definitions(recipe: Recipe) -> object:
+    return {name: one.model_dump(exclude={"weight"}) for name, one in recipe.train.grpo.rewards.items()}
+
+
+def _loss_settings(recipe: Recipe) -> object:
+    return recipe.train.dpo, recipe.train.kto, recipe.train.reward, recipe.train.grpo.rewards
 
 
 def _model_settings(recipe: Recipe) -> object:

@@ -84,7 +84,8 @@ def _around(
             assert reader
             trust, tokenizer = recipe.model.trust_remote_code, reader.tokenizer
             judges = {name: judge_of(one, device, dtype, trust) for name, one in train.grpo.rewards.items()}
-            vocabulary = Vocabulary(reference(tokenizer, reader.tokens_folder).decode, tokenizer.stop_ids)
+            decode = reference(tokenizer, reader.tokens_folder).decode
+            vocabulary = Vocabulary(decode, build.stop_ids(model, tokenizer.stop_ids))
             return Grpo(model, dtype, train.grpo, judges, vocabulary, recipe.seed)
 
 

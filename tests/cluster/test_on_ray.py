@@ -8,8 +8,10 @@ import sys
 from pathlib import Path
 
 import pytest
+import yaml
 
 import rayapp
+from tests.chats import chat_recipe, pairs, write_records
 from tests.helpers import (
     ROOT,
     assert_same_steps,
@@ -87,6 +89,51 @@ def test_a_submitted_sweep_trains_its_winner(head, reference, tmp_path):
     assert [statuses[rate] for rate in (1e-3, 1e20, 1e30)] == ["completed", "diverged", "diverged"]
     assert_same_steps(runs / "swept-best", reference)
     assert "trial-001" in (runs / "swept-best/report.html").read_text("utf-8")
+
+
+def test_a_submitted_job_aligns_on_two_workers_as_on_one(head, chat_model, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(ROOT / "jobs", "jobs")
+    for objective in ("sft", "dpo"):
+        recipe = chat_recipe(tmp_path, chat_model, write_records("pairs.jsonl", pairs(40)), objective)
+        recipe["data"]["split"], recipe["model"]["lora"] = "8,2", True
+        del recipe["storage"]
+        Path(f"{objective}.yaml").write_text(yaml.safe_dump(recipe))
+    done = submit(head, tmp_path, "jobs/align.py", "sft.yaml", "dpo.yaml", "cluster.workers=2")
+    assert "of held-out pairs have moved" in done.stdout and "after DPO: " in done.stdout
+    rayapp.train("sft.yaml", local=True)
+    alone = rayapp.train("dpo.yaml", ["model.pretrained=runs/sft"], local=True).folder
+    assert_same_run(Path(head["HOME"], "rayapp-jobs/runs/dpo"), alone, 2)
+
+
+def test_workers_import_a_reward_from_the_working_folder(head, chat_model, tmp_path):
+    (tmp_path / "own.py").write_text("def brevity(completion, record):\n    return -len(completion) / 10\n")
+    recipe = chat_recipe(tmp_path, chat_model, pairs(8), "grpo")
+    recipe["train"]["grpo"]["rewards"] = {"short": {"function": "own:brevity"}}
+    (tmp_path / "grpo.yaml").write_text(yaml.safe_dump(recipe))
+    done = cli("train", "grpo.yaml", "cluster.workers=1", cwd=tmp_path, **head)
+    assert done.returncode == 0, done.stderr
+    assert all(line["reward/short"] < 0 for line in metrics(tmp_path / "runs/grpo"))
+
+
+def test_colossal_parts_are_the_same_on_ray(head, chat_model, tmp_path):
+    for name in "abc":
+        write_records(tmp_path / f"{name}.jsonl", pairs(30, seed=ord(name)))
+    flags = (
+        "--type=preference",
+        "--data_input_dirs",
+        tmp_path,
+        "--tokenizer_dir",
+        chat_model,
+        "--num_samples=4",
+    )
+    parts = []
+    for place, more in (("ray", []), ("local", ["--local"])):
+        (folder := tmp_path / place).mkdir()
+        done = cli("colossal", "prepare", *flags, *more, cwd=folder, **head)
+        assert done.returncode == 0, done.stderr
+        parts.append([file.read_bytes() for file in sorted(folder.glob("jsonl_output/*"))])
+    assert len(parts[0]) == 10 and parts[0] == parts[1]
 
 
 def test_sigkill_while_ray_tokenizes_then_one_worker(head, reference, recipe, tmp_path):

@@ -7,7 +7,17 @@ import pytest
 from datasets import load_from_disk
 
 from rayapp.compat.colossal.arguments import main
-from tests.chats import END, SIMPLE, START, assistant, make_tokenizer, refused, shared_data, user, write_records
+from tests.chats import (
+    END,
+    SIMPLE,
+    START,
+    assistant,
+    make_tokenizer,
+    refused,
+    shared_data,
+    user,
+    write_records,
+)
 from tests.helpers import cli, hub_model
 
 Q, A, B = user("q"), assistant("a"), assistant("b")
@@ -35,7 +45,19 @@ def prepare(tmp_path, tokenizer, monkeypatch):
             write_records("in/a.jsonl", records)
         out = next(outputs)
         folders = [f"--data_cache_dir={out}/cache", f"--data_jsonl={out}/jsonl", f"--data_arrow={out}/arrow"]
-        main(["prepare", "--type", kind, "--data_input_dirs=in", "--tokenizer_dir", tokenizer, "--local", *folders, *flags])
+        main(
+            [
+                "prepare",
+                "--type",
+                kind,
+                "--data_input_dirs=in",
+                "--tokenizer_dir",
+                tokenizer,
+                "--local",
+                *folders,
+                *flags,
+            ]
+        )
         files = sorted(Path(out, "jsonl").iterdir())
         assert [file.name for file in files] == [f"part-{number:05d}.jsonl" for number in range(len(files))]
         parts = [[json.loads(line) for line in file.read_bytes().splitlines()] for file in files]
@@ -58,13 +80,18 @@ def config(**settings):
 def test_dummy_data_with_the_drivers_flags(prepare, kind):
     main(["dummy", "--data_dir", "in", "--data_type", kind])
     assert [len(file.read_bytes().splitlines()) for file in Path("in").iterdir()] == [1001] * 3
-    flags = "--max_length 400 --num_samples_per_datafile 100 --num_spliced_dataset_bins 1".split()
+    flags = ["--max_length", "400", "--num_samples_per_datafile", "100", "--num_spliced_dataset_bins", "1"]
     assert list(map(len, prepare(kind, None, config(chat_template=SIMPLE, stop_ids=[2]), *flags))) == [100]
 
 
 def test_sft_keeps_whole_exchanges_and_cuts_only_a_first_reply(prepare, capsys):
     long = "cat " * 40
-    chats = [[Q, A, Q, assistant("東京"), Q], [Q, A, Q, assistant(long), Q, B], [Q, assistant(long)], [user(long), A]]
+    chats = [
+        [Q, A, Q, assistant("東京"), Q],
+        [Q, A, Q, assistant(long), Q, B],
+        [Q, assistant(long)],
+        [user(long), A],
+    ]
     records = [{"messages": turns, "category": None if n else "first"} for n, turns in enumerate(chats)]
     whole, shortened, cut = flat(prepare("sft", records, "--max_length=32"))
     assert (whole["labels_decode"], whole["seq_category"]) == ([f"a{END}", f"東京{END}"], "first")
@@ -87,18 +114,28 @@ def test_preference_trains_every_reply_and_is_never_cut(prepare, capsys):
 def test_kto_needs_one_token_to_spare(prepare):
     records = [{"prompt": [Q], "completion": A, "label": False}]
     (row,) = flat(prepare("kto", records))
-    assert (row["input_id_decode"], row["completion_decode"], row["label"]) == (f"{ASKED}a{END}", f"a{END}", False)
+    assert (row["input_id_decode"], row["completion_decode"], row["label"]) == (
+        f"{ASKED}a{END}",
+        f"a{END}",
+        False,
+    )
     with refused("No row is left: 1 too long"):
         prepare("kto", records, f"--max_length={len(row['prompt'] + row['completion'])}")
 
 
 @pytest.mark.parametrize(
     ("answers", "stored"),
-    [([1, None, 3], [1, None, 3]), (["x", 2, [1]], ["x", "2", "[1]"]), ([{"a": 1}, {"b": 2}], ['{"a": 1}', '{"b": 2}'])],
+    [
+        ([1, None, 3], [1, None, 3]),
+        (["x", 2, [1]], ["x", "2", "[1]"]),
+        ([{"a": 1}, {"b": 2}], ['{"a": 1}', '{"b": 2}']),
+    ],
 )
 def test_prompts_carry_their_answers(prepare, answers, stored):
     rows = flat(prepare("prompt", [{"messages": [Q, A], "gt_answer": answer} for answer in answers]))
-    assert [(row["inputs_decode"], row["gt_answer"]) for row in rows] == [(ASKED, answer) for answer in stored]
+    assert [(row["inputs_decode"], row["gt_answer"]) for row in rows] == [
+        (ASKED, answer) for answer in stored
+    ]
 
 
 def test_parts_are_as_many_as_asked_and_samples_are_seeded(prepare):
@@ -106,7 +143,10 @@ def test_parts_are_as_many_as_asked_and_samples_are_seeded(prepare):
         write_records(f"in/{name}.jsonl", [{"messages": [Q, assistant(str(number))]} for number in numbers])
 
     def numbers(*flags):
-        return [[int(row["labels_decode"][0][: -len(END)]) for row in part] for part in prepare("sft", None, *flags)]
+        return [
+            [int(row["labels_decode"][0][: -len(END)]) for row in part]
+            for part in prepare("sft", None, *flags)
+        ]
 
     parts = numbers("--num_spliced=16")
     assert (len(parts), flat(parts)) == (16, list(range(150)))
@@ -121,7 +161,10 @@ def test_a_config_adds_one_bos_within_the_limit_and_a_system_message(prepare, tm
     made = make_tokenizer(tmp_path / "bos", SIMPLE, special=(START, END, "<s>"))
     made.bos_token = "<s>"
     made.save_pretrained(tmp_path / "bos")
-    records = [{"messages": [Q, assistant("cat " * 40)]}, {"messages": [{"from": "system", "content": "own"}, Q, A]}]
+    records = [
+        {"messages": [Q, assistant("cat " * 40)]},
+        {"messages": [{"from": "system", "content": "own"}, Q, A]},
+    ]
     for template in (SIMPLE, "{{ bos_token }}" + SIMPLE):
         flags = config(chat_template=template, system_message="s", human_line_start=1), "--max_length=32"
         cut, own = flat(prepare("sft", records, *flags, tokenizer="bos"))
@@ -133,7 +176,9 @@ def test_a_config_adds_one_bos_within_the_limit_and_a_system_message(prepare, tm
 
 def test_mistakes_leave_nothing_behind(prepare, tokenizer):
     write_records("in/a.jsonl", [{"messages": [Q, A]}, {"instruction": "q", "output": {}}])
-    done = cli("colossal", "prepare", "--type=sft", "--data_input_dirs=in", "--tokenizer_dir", tokenizer, "--local")
+    done = cli(
+        "colossal", "prepare", "--type=sft", "--data_input_dirs=in", "--tokenizer_dir", tokenizer, "--local"
+    )
     assert (done.returncode, done.stderr) == (2, "error: in/a.jsonl:2: 'output' should hold text, not {}.\n")
     with refused(r"a\.jsonl:2"):
         prepare("sft", None)
@@ -152,9 +197,15 @@ class TestTraps:
     @pytest.fixture
     def trap(self, prepare):
         def run(name, *flags, kind="sft", config=None):
-            options = [f"--conversation_template_config={shared_data(f'traps/{config}.config.json')}"] if config else []
+            options = (
+                [f"--conversation_template_config={shared_data(f'traps/{config}.config.json')}"]
+                if config
+                else []
+            )
             tokenizer = hub_model("HuggingFaceTB/SmolLM2-135M-Instruct")
-            return flat(prepare(kind, shared_data(f"traps/{name}.jsonl"), *flags, *options, tokenizer=tokenizer))
+            return flat(
+                prepare(kind, shared_data(f"traps/{name}.jsonl"), *flags, *options, tokenizer=tokenizer)
+            )
 
         return run
 
@@ -164,8 +215,13 @@ class TestTraps:
 
     def test_reply_echoes_prompt(self, trap):
         rows = trap("reply_echoes_prompt")
-        assert [row["labels_decode"] for row in rows] == [[reply + END] for reply in ("yes", "a", "assistant")]
-        assert all(self.trained(row) == 2 and row["labels"][-2:] == row["input_ids"][-2:] for row in rows)
+        assert [row["labels_decode"] for row in rows] == [
+            [reply + END] for reply in ("yes", "a", "assistant")
+        ]
+        for row, count in zip(
+            rows, (2, 2, 3), strict=True
+        ):  # This tokenizer writes `assistant` as two tokens.
+            assert row["labels"] == [-100] * (row["seq_length"] - count) + row["input_ids"][-count:]
 
     def test_pad_is_eos(self, trap):
         assert [(row["seq_length"], self.trained(row)) for row in trap("pad_is_eos")] == [(38, 4), (53, 12)]

@@ -32,7 +32,11 @@ def test_packing_fits_and_leaves_no_two_rows_that_could_be_one(seed):
 def test_an_epoch_sees_each_example_once_beside_other_sources_and_text(tmp_path, chat_model):
     (tmp_path / "text.jsonl").write_text(jsonl(sentences(30)), "utf-8")
     more = write_records(tmp_path / "more.jsonl", pairs(17, seed=1))
-    overrides = {"data.sources.more": more, "data.sources.text": f"{tmp_path}/text.jsonl", "train.batch_size": 7}
+    overrides = {
+        "data.sources.more": more,
+        "data.sources.text": f"{tmp_path}/text.jsonl",
+        "train.batch_size": 7,
+    }
     rows, seen = origins_of(chat_recipe(tmp_path, chat_model, pairs(40)), overrides)
     assert (len(seen), set(seen.values())) == (57, {1})
     assert max(len(row.input_ids) for row in rows) == 96
@@ -57,7 +61,12 @@ def test_where_a_file_is_cut_into_pieces_changes_no_batch(tmp_path, chat_model, 
 
 def test_plan_counts_what_is_cut_and_dropped(tmp_path, chat_model):
     long = "cat " * 50
-    chats = [[user(long), assistant("a")], [user("q"), assistant(long)], [user("q"), assistant("a")], [user("q")]]
+    chats = [
+        [user(long), assistant("a")],
+        [user("q"), assistant(long)],
+        [user("q"), assistant("a")],
+        [user("q")],
+    ]
     recipe = chat_recipe(tmp_path, chat_model, [{"messages": turns} for turns in chats])
     cut, short = rows_of(recipe, {"data.sequence_length": 32})
     assert (len(cut.input_ids), shown(cut)[-4:]) == (32, "cat]")
@@ -74,8 +83,14 @@ def test_a_pair_is_dropped_if_the_cut_would_spoil_it(tmp_path, chat_model, objec
     sides = [("a", "b"), ("a" + long, "b"), (long + " a", long + " b"), ("a", "a")]
     records = [{"prompt": [user("q")], "chosen": chosen, "rejected": rejected} for chosen, rejected in sides]
     records.append({"prompt": [user("q"), assistant("a")], "chosen": "a", "rejected": "b"})
-    plan = rayapp.plan(chat_recipe(tmp_path, chat_model, records, objective), {"data.sequence_length": 32}, local=True)
-    assert plan.sources["chats"].examples.dropped == {"too long": 3 - kept, "equal sides": 1, "no user turn to answer": 1}
+    plan = rayapp.plan(
+        chat_recipe(tmp_path, chat_model, records, objective), {"data.sequence_length": 32}, local=True
+    )
+    assert plan.sources["chats"].examples.dropped == {
+        "too long": 3 - kept,
+        "equal sides": 1,
+        "no user turn to answer": 1,
+    }
 
 
 def test_the_batch_hash_covers_labels(tmp_path, chat_model):
@@ -93,4 +108,11 @@ def test_the_commands_show_counts_and_trained_text(tmp_path, chat_model):
     shown = cli("peek", recipe).stdout
     assert "assistant\n⟦yes<|im_end|>⟧" in shown
     assert "\x1b" not in shown
-    assert cli("plan", recipe).stdout.split("packing efficiency")[1].split()[:6] == "chats 1 0 1 no reply".split()
+    assert cli("plan", recipe).stdout.split("packing efficiency")[1].split()[:6] == [
+        "chats",
+        "1",
+        "0",
+        "1",
+        "no",
+        "reply",
+    ]

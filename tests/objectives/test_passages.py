@@ -21,7 +21,11 @@ ARCHITECTURES = {
     "llama": (GROUPED, True, True),
     "gpt2": (GPT2 | {"n_positions": 20}, True, True),
     "windowed": (GROUPED | {"model_type": "mistral", "sliding_window": 5}, True, True),
-    "capped": (GROUPED | {"model_type": "gemma2", "head_dim": 16, "attn_implementation": "eager"}, True, False),
+    "capped": (
+        GROUPED | {"model_type": "gemma2", "head_dim": 16, "attn_implementation": "eager"},
+        True,
+        False,
+    ),
     "bloom": ({"model_type": "bloom", "hidden_size": 32, "n_layer": 2, "n_head": 2}, False, False),
     "convolving": (GROUPED | {"model_type": "lfm2", "layer_types": ["conv", "full_attention"]}, False, False),
 }
@@ -29,7 +33,9 @@ ARCHITECTURES = {
 
 def make(name):
     torch.manual_seed(0)
-    config = AutoConfig.for_model(**ARCHITECTURES[name][0], vocab_size=50, initializer_range=0.2, pad_token_id=None)
+    config = AutoConfig.for_model(
+        **ARCHITECTURES[name][0], vocab_size=50, initializer_range=0.2, pad_token_id=None
+    )
     model = AutoModelForCausalLM.from_config(config)
     build.remove_dropout(model)
     return model
@@ -37,7 +43,10 @@ def make(name):
 
 def some_passages():
     rng = np.random.default_rng(0)
-    return [Passage(rng.integers(50, size=n), (rng.random(n) < 0.7) & (np.arange(n) > 0)) for n in (20, 3, 9, 2, 11, 7, 16)]
+    return [
+        Passage(rng.integers(50, size=n), (rng.random(n) < 0.7) & (np.arange(n) > 0))
+        for n in (20, 3, 9, 2, 11, 7, 16)
+    ]
 
 
 def alone(model, passage):
@@ -60,16 +69,36 @@ def test_packed_equals_unpacked(name, width, monkeypatch):
     objective = Sft(model)
     objective.examine()
     assert (objective.packs, objective.segmented) == ARCHITECTURES[name][1:]
-    work = objective.plan(ExampleBatch(0, [ExampleRow(passages[:4]), ExampleRow(passages[4:])]), 1, Passes(Group(), 2, 1, 70))
+    work = objective.plan(
+        ExampleBatch(0, [ExampleRow(passages[:4]), ExampleRow(passages[4:])]), 1, Passes(Group(), 2, 1, 70)
+    )
     packed = with_gradients(model, sum(map(objective, work.parts)) / work.terms)
     expected = with_gradients(model, -sum(alone(model, one) for one in passages) / work.terms)
     torch.testing.assert_close(packed, expected, atol=1e-5, rtol=1e-5)
 
     weights = torch.linspace(-1, 1, len(passages)) / work.terms
     expected = with_gradients(model, torch.stack([alone(model, one) for one in passages]) @ weights)
-    for objective.head in (objective.head, None):
+    for head in (objective.head, None):
+        objective.head = head
         scored = with_gradients(model, objective.log_probs(passages).float() @ weights)
         torch.testing.assert_close(scored, expected, atol=1e-5, rtol=1e-5)
+
+
+def test_bfloat16_does_not_hide_a_small_leak():
+    config = AutoConfig.for_model(**ARCHITECTURES["convolving"][0], vocab_size=50)
+    torch.manual_seed(0)
+    objective = Sft(AutoModelForCausalLM.from_config(config).bfloat16(), torch.bfloat16)
+    objective.examine()
+    assert not objective.packs
+
+
+def test_padding_counts_towards_the_size_of_a_pass():
+    objective = Sft(make("capped"))
+    objective.examine()
+    rows = [ExampleRow([Passage(np.zeros(n, int), np.zeros(n, bool))]) for n in [100] + [51] * 40]
+    parts = objective.parts(0, rows, Passes(Group(), 41, 8, 800))
+    assert sum(map(len, parts)) == len(rows)
+    assert max(objective.lay_out(part.passages).inputs["input_ids"].size for part in parts) <= 900
 
 
 @pytest.mark.parametrize("name", ARCHITECTURES)
@@ -78,10 +107,14 @@ def test_sampling_with_a_cache_draws_what_whole_passes_would(name):
     model, rng, stops = make(name).eval(), np.random.default_rng(1), tuple(range(6))
     prompts = [rng.integers(50, size=length) for length in (9, 2, 5)]
     draws, sizes = list(rng.random((3, 4, 8))), []
-    with model.get_input_embeddings().register_forward_pre_hook(lambda _, ids: sizes.append(tuple(ids[0].shape))):
+    with model.get_input_embeddings().register_forward_pre_hook(
+        lambda _, ids: sizes.append(tuple(ids[0].shape))
+    ):
         groups = sample_groups(model, prompts, draws, stops, 0.7)
     assert sizes[0] == (3, 9)
-    assert sum(rows * width for rows, width in sizes[1:]) == sum(len(ids) - 1 for group in groups for ids in group)
+    assert sum(rows * width for rows, width in sizes[1:]) == sum(
+        len(ids) - 1 for group in groups for ids in group
+    )
     assert len({len(ids) for group in groups for ids in group}) > 2
     for prompt, group, own in zip(prompts, groups, draws, strict=True):
         for completion, numbers in zip(group, own, strict=True):

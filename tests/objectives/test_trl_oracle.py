@@ -44,7 +44,12 @@ def ours(monkeypatch):
 
         def record(self, rate):
             named = {name.removeprefix("model."): weight for weight, name in self._names.items()}
-            taken.append([{name: pick(one).clone() for name, one in named.items()} for pick in (torch.detach, lambda w: w.grad)])
+            taken.append(
+                [
+                    {name: pick(one).clone() for name, one in named.items()}
+                    for pick in (torch.detach, lambda w: w.grad)
+                ]
+            )
             step(self, rate)
 
         monkeypatch.setattr(Optimizer, "step", record)
@@ -106,14 +111,19 @@ def as_strings(record):
 
 def test_sft(tmp_path, model, ours):
     recipe = chat_recipe(tmp_path, model, pairs(9))
-    rows = [{"input_ids": row.input_ids, "labels": np.where(row.trained, row.input_ids, -100).tolist()} for row in rows_of(recipe)]
+    rows = [
+        {"input_ids": row.input_ids, "labels": np.where(row.trained, row.input_ids, -100).tolist()}
+        for row in rows_of(recipe)
+    ]
     packed = len(rayapp.peek(recipe, {"train.batch_size": 9}, local=True).rows)
     assert 1 < packed < 5
     assert_trl_agrees("SFT", ours(recipe, {"train.batch_size": packed}), tmp_path, model, rows, 9)
 
 
 def test_dpo(tmp_path, model, ours):
-    steps = ours(chat_recipe(tmp_path, model, pairs(6), "dpo"), {"train.batch_size": 6, "train.dpo.beta": 0.2})
+    steps = ours(
+        chat_recipe(tmp_path, model, pairs(6), "dpo"), {"train.batch_size": 6, "train.dpo.beta": 0.2}
+    )
     logs = assert_trl_agrees("DPO", steps, tmp_path, model, list(map(as_strings, pairs(6))), 6, {"beta": 0.2})
     assert steps[-1][2]["margin"] == pytest.approx(logs[-1]["rewards/margins"], abs=1e-5)
     assert steps[-1][2]["accuracy"] == pytest.approx(logs[-1]["rewards/accuracies"])
@@ -122,7 +132,9 @@ def test_dpo(tmp_path, model, ours):
 @pytest.mark.parametrize("labels", [(True, False), (True, True)])
 def test_kto(tmp_path, model, ours, labels):
     labelled = list(zip(pairs(2), ("chosen", "rejected"), labels, strict=True))
-    records = [{"prompt": pair["prompt"], "completion": pair[side], "label": label} for pair, side, label in labelled]
+    records = [
+        {"prompt": pair["prompt"], "completion": pair[side], "label": label} for pair, side, label in labelled
+    ]
     rows = [
         {"prompt": as_strings(pair)["prompt"], "completion": as_strings(pair)[side], "label": label}
         for pair, side, label in labelled
@@ -146,7 +158,9 @@ def test_reward(tmp_path, model, ours):
     assert load_file(tmp_path / "runs/run/model/model.safetensors")["score.weight"].shape == (1, 32)
 
 
-@pytest.mark.parametrize(("loss", "beta", "temperature"), [("dapo", 0, 1), ("grpo", 0.5, 0.7), ("dr_grpo", 0.5, 1)])
+@pytest.mark.parametrize(
+    ("loss", "beta", "temperature"), [("dapo", 0, 1), ("grpo", 0.5, 0.7), ("dr_grpo", 0.5, 1)]
+)
 def test_grpo(tmp_path, model, ours, monkeypatch, loss, beta, temperature):
     import trl
 
@@ -164,8 +178,13 @@ def test_grpo(tmp_path, model, ours, monkeypatch, loss, beta, temperature):
     monkeypatch.setattr(Grpo, "sample", sample)
     monkeypatch.setattr(trl.GRPOTrainer, "_generate_single_turn", generate)
     monkeypatch.syspath_prepend(tmp_path)
-    (tmp_path / "oracle_rewards.py").write_text("def length(completion, record):\n    return len(completion)\n")
-    rewards = {"length": {"function": "oracle_rewards:length", "weight": 0.25}, "letter": {"pattern": "[a-z]"}}
+    (tmp_path / "oracle_rewards.py").write_text(
+        "def length(completion, record):\n    return len(completion)\n"
+    )
+    rewards = {
+        "length": {"function": "oracle_rewards:length", "weight": 0.25},
+        "letter": {"pattern": "[a-z]"},
+    }
     settings = {"loss": loss, "beta": beta, "temperature": temperature, "rewards": rewards}
     overrides = {f"train.grpo.{key}": value for key, value in settings.items()} | {"train.batch_size": 3}
     steps = ours(chat_recipe(tmp_path, model, pairs(3), "grpo"), overrides)

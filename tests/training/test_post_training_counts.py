@@ -17,7 +17,10 @@ FSDP, LORA = {"cluster.parallelism": "fsdp"}, {"model.lora": {"rank": 2}}
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory, chat_model):
     folder = tmp_path_factory.mktemp("post")
-    grpo = chat_recipe(folder, chat_model, pairs(12), "grpo")["train"]["grpo"] | {"beta": 0.1, "max_new_tokens": 40}
+    grpo = chat_recipe(folder, chat_model, pairs(12), "grpo")["train"]["grpo"] | {
+        "beta": 0.1,
+        "max_new_tokens": 40,
+    }
     recipe = write_records(folder / "recipe.yaml", [chat_recipe(folder, chat_model, pairs(12))])
     scenarios = []
 
@@ -35,10 +38,15 @@ def folder(tmp_path_factory, chat_model):
                 add(name, workers, objective, overrides | more, gradients=f"{folder}/{name}")
     add("moved", 3, "dpo", LORA | FSDP, stop_at=3)
     add("moved", 2, "dpo", LORA)
-    halved = {"model.pretrained": make_model(folder / "gpt2", GPT2 | {"n_positions": 96}), "train.precision": "bfloat16"}
+    halved = {
+        "model.pretrained": make_model(folder / "gpt2", GPT2 | {"n_positions": 96}),
+        "train.precision": "bfloat16",
+    }
     add("halved-one", 1, "reward", LORA | halved)
     add("halved-fsdp", 2, "reward", LORA | halved | FSDP)
-    done = python(Path(__file__).with_name("gloo_workers.py"), recipe, json.dumps(scenarios), OMP_NUM_THREADS="1")
+    done = python(
+        Path(__file__).with_name("gloo_workers.py"), recipe, json.dumps(scenarios), OMP_NUM_THREADS="1"
+    )
     assert done.returncode == 0, done.stderr[-4000:]
     return folder
 
@@ -68,6 +76,8 @@ def test_a_run_moves_between_layouts(folder):
 
 
 def test_frozen_weights_may_be_halved_under_fsdp(folder):
-    losses = [[loss for (loss,) in metrics(folder / f"runs/halved-{name}", "loss")] for name in ("one", "fsdp")]
+    losses = [
+        [loss for (loss,) in metrics(folder / f"runs/halved-{name}", "loss")] for name in ("one", "fsdp")
+    ]
     assert losses[0] == pytest.approx(losses[1], abs=5e-3)
     assert losses[0][-1] < losses[0][0]

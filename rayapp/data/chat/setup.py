@@ -43,7 +43,11 @@ def with_chat(
     named = {key: one for key, one in settings.items() if key.endswith("_token") and isinstance(one, str)}
     truth = reference(tokenizer, tokens_folder)
     ids = {token.content: number for number, token in truth.added.items()}
-    variables = json.dumps(named | (arguments or {}), sort_keys=True)
+    variables = json.dumps(named | (arguments or {}), sort_keys=True, default=str)
+    template = (
+        _defaults({key: one for key, one in json.loads(variables).items() if key in (arguments or {})})
+        + template
+    )
     chat = Chat(template, variables, end_of_turn, named.get("bos_token", "") if opening else "", ())
     endings = _endings(replace(tokenizer, chat=chat), tokens_folder)
 
@@ -93,6 +97,15 @@ def read_settings(uri: str) -> dict[str, Any]:
     if not isinstance(settings, dict):
         raise UserError(f"{uri} should hold a JSON object.")
     return settings
+
+
+def _defaults(arguments: dict[str, Any]) -> str:
+    """Written into the template, so that the exported model is prompted as it was trained."""
+    return "".join(
+        f"{{% set {name} = {name} if {name} is defined else {value!r} %}}\n"
+        for name, value in arguments.items()
+        if name.isidentifier()
+    )
 
 
 def _endings(tokenizer: StoredTokenizer, tokens_folder: str) -> Endings:

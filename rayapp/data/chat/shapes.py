@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any, NamedTuple
 
-from rayapp.data.answers import final_number
+from rayapp.data.answers import expected_answer
 from rayapp.data.chat.turns import Turn, list_of, read_tools, read_turns, text_of, turn, with_calls_linked
 from rayapp.data.formats import Unreadable
 
@@ -20,7 +20,13 @@ _ALIASES = {
     "response": "output",
     "gt_answer": "answer",
 }
-_SHAPE_KEYS = {"messages", "instruction", "prompt", "chosen", "rejected"}
+_QUESTION_KEYS = {"messages", "instruction", "prompt"}
+_REPLY_KEYS = {"output", "completion", "chosen", "answer"}
+_SHAPE_KEYS = {*_QUESTION_KEYS, "chosen", "rejected"}
+_EITHER_TEXT_OR_TURNS = {"prompt", "context", "completion", "chosen", "rejected"}
+_MESSAGES_AS_TEXT = re.compile(
+    r"""\s*(\[\s*)?\{.*?["'](role|from)["']\s*:\s*["'](system|user|human|assistant|gpt)["']""", re.DOTALL
+)
 _HH_TURN = re.compile(r"\n\n(Human|Assistant):")
 _LABELS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
 _WANTED = {
@@ -81,6 +87,13 @@ def is_plain_text(record: Any, shaping: Shaping) -> bool:
     return "text" in fields and _SHAPE_KEYS.isdisjoint(fields)
 
 
+def lacks_a_column(record: Any, shaping: Shaping) -> bool:
+    if not (shaping.columns and isinstance(record, dict)):
+        return False
+    present = set(map(_folded, record))
+    return any(theirs and _folded(theirs) not in present for _, theirs in shaping.columns)
+
+
 def read_examples(record: Any, shaping: Shaping) -> list[Example | Dropped]:
     """One, except that KTO makes two of a pair."""
     if isinstance(record, str):
@@ -90,25 +103,39 @@ def read_examples(record: Any, shaping: Shaping) -> list[Example | Dropped]:
     return _READERS[shaping.objective](_Fields(record, shaping))
 
 
+def _folded(key: str) -> str:
+    return key.strip().lower()
+
+
 class _Fields:
     """A record under our names for its keys, without those that are null."""
 
     def __init__(self, record: dict[str, Any], shaping: Shaping) -> None:
         self.record, self.shaping = record, shaping
-        fields = self.fields = {key.strip().lower(): one for key, one in record.items() if one is not None}
+        fields = self.fields = {_folded(key): one for key, one in record.items() if one is not None}
         self._names: dict[str, str] = {}
-        for ours, theirs in shaping.columns:
-            fields.pop(theirs.lower() if theirs else ours, None)
-        for ours, theirs in shaping.columns:
-            if theirs and record.get(theirs) is not None:
-                fields[ours], self._names[ours] = record[theirs], theirs
+        if shaping.columns:
+            self._rename(dict(fields))
+        for key in _EITHER_TEXT_OR_TURNS & fields.keys():  # A table's cell holds messages as text.
+            if isinstance(fields[key], str) and _MESSAGES_AS_TEXT.match(fields[key]):
+                fields[key] = list_of(fields[key], self._names.get(key, key))
         for theirs in _ALIASES.keys() & fields.keys():
             self._alias(theirs, _ALIASES[theirs])
         if "context" in fields:
             self._alias("context", "input" if isinstance(fields["context"], str) else "prompt")
+        if "input" in fields and _QUESTION_KEYS.isdisjoint(fields) and not _REPLY_KEYS.isdisjoint(fields):
+            self._alias("input", "instruction" if isinstance(fields["input"], str) else "prompt")
+            del fields["input"]
         if "instruction" in fields and "answer" in fields:
             self._alias("answer", "output")
         self.carried = {key: fields[key] for key in shaping.carried if key in fields}
+
+    def _rename(self, given: dict[str, Any]) -> None:
+        for ours, theirs in self.shaping.columns:
+            self.fields.pop(_folded(theirs or ours), None)
+        for ours, theirs in self.shaping.columns:
+            if theirs and (value := self.record.get(theirs, given.get(_folded(theirs)))) is not None:
+                self.fields[ours], self._names[ours] = value, theirs
 
     def _alias(self, theirs: str, ours: str) -> None:
         if ours not in self.fields:
@@ -125,6 +152,10 @@ class _Fields:
 
     def are_text(self, *keys: str) -> bool:
         return all(isinstance(self.fields.get(key), str) for key in keys)
+
+    def are_raw(self, *keys: str) -> bool:
+        """Beside a system message, a string can only be a turn."""
+        return self.are_text(*keys) and not (self.fields.get("system") or self.shaping.system)
 
     def context(self) -> list[Turn] | None:
         """The turns that a separate reply would follow."""
@@ -159,7 +190,9 @@ class _Fields:
 
 def _for_sft(record: _Fields) -> list[Example | Dropped]:
     fields = record.fields
-    if "completion" in fields and "label" in fields and not _label(fields["label"]):
+    # Beside other shapes, a label of 0 may well be a class.
+    label = fields.get("label", True)
+    if not _label(label) if "completion" in fields else str(label).lower() == "false":
         return [Dropped.UNDESIRABLE]
     side = _demonstration(record)
     if side is None and "chosen" in fields and "rejected" in fields:
@@ -204,10 +237,7 @@ def _for_grpo(record: _Fields) -> list[Example | Dropped]:
         return [Dropped.NO_QUESTION]
     whole = record.record | ({} if answer is None else {"answer": answer})
     for field, numeric in record.shaping.answers:
-        if whole.get(field) is None:
-            raise Unreadable(f"a reward in train.grpo.rewards compares with {field!r}, which is not here")
-        if numeric and final_number(str(whole[field])) is None:
-            raise Unreadable(f"{field!r} holds no number for the reward numeric_answer to compare with")
+        expected_answer(whole, field, numeric)
     return [Example([side], {"record": whole, "prompt": side[0], "tools": getattr(side, "tools", None)})]
 
 
@@ -227,7 +257,7 @@ def _demonstration(record: _Fields, last_reply_only: bool = False) -> Side | Non
         turns = record.turns("messages")
         if "chosen" not in fields or (turns and turns[-1]["role"] == "assistant"):
             return record.dialogue(turns, max(0, len(turns) - 1) if last_reply_only else 0)
-    if record.are_text("prompt", "completion"):
+    if record.are_raw("prompt", "completion"):
         return Raw(record.text("prompt"), record.text("completion"))
     if (context := record.context()) is None:
         return None
@@ -246,7 +276,7 @@ def _prompt(record: _Fields) -> Side:
         return (
             Raw(side.prompt, None) if isinstance(side, Raw) else side._replace(turns=side.turns[: side.given])
         )
-    if record.are_text("prompt") and "messages" not in fields:
+    if record.are_raw("prompt") and "messages" not in fields:
         return Raw(record.text("prompt"), None)
     context = record.turns("messages") if "messages" in fields else record.context()
     if context is None:
@@ -258,7 +288,7 @@ def _sides(record: _Fields) -> list[Side]:
     keys = "chosen", "rejected"
     if record.are_text(*keys) and record.fields.keys().isdisjoint(("instruction", "messages")):
         texts = [record.text(key) for key in keys]
-        if record.are_text("prompt"):
+        if record.are_raw("prompt"):
             return [Raw(record.text("prompt"), text) for text in texts]
         if "prompt" not in record.fields and all(text.startswith("\n\nHuman: ") for text in texts):
             return _after_shared_turns(record, *map(_hh_turns, texts))

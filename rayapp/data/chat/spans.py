@@ -24,11 +24,12 @@ Spans = list[tuple[int, int]]
 
 
 class Remark(IntFlag):
-    """What the template left out of an example. Shards hold these numbers."""
+    """What an example lacks, mostly because the template left it out. Shards hold these numbers."""
 
     REASONING = 1
     TOOLS = 2
     SYSTEM = 4
+    COLUMN = 8
 
 
 class Marked(NamedTuple):

@@ -30,7 +30,12 @@ _REASONS = {
     Dropped.UNDESIRABLE: "labelled undesirable",
 }
 
-_LEFT_OUT = {"reasoning": "earlier reasoning", "tools": "tool definitions", "system": "system message"}
+_LEFT_OUT = {
+    "reasoning": "the chat template leaves out the earlier reasoning of",
+    "tools": "the chat template leaves out the tool definitions of",
+    "system": "the chat template leaves out the system message of",
+    "column": "a field that 'columns' names is missing from",
+}
 
 
 @dataclass(frozen=True)
@@ -126,8 +131,7 @@ def describe_losses(
 ) -> list[str]:
     losses = [*cut, *(f"{count:,} dropped ({reason})" for reason, count in dropped.items())]
     return [f"examples: {', '.join([f'{kept:,} kept', *losses])}."] * bool(losses) + [
-        f"Warning: the chat template leaves out the {_LEFT_OUT[what]} of {count:,} examples."
-        for what, count in left_out.items()
+        f"Warning: {_LEFT_OUT[what]} {count:,} examples." for what, count in left_out.items()
     ]
 
 

@@ -8,8 +8,8 @@ import xxhash
 
 from rayapp.data import shards
 from rayapp.data.chat.encoding import TRAINED, SideEncoder
-from rayapp.data.chat.shapes import Dropped, Shaping, read_examples
-from rayapp.data.chat.spans import Marked
+from rayapp.data.chat.shapes import Dropped, Shaping, lacks_a_column, read_examples
+from rayapp.data.chat.spans import Marked, Remark
 from rayapp.data.encoders import Encode
 from rayapp.data.examples.records import WORD, to_bytes
 
@@ -20,6 +20,7 @@ RULES = 1
 class MarkedExample(NamedTuple):
     sides: list[Marked]
     facts: dict[str, Any]
+    remarks: int
 
 
 def characters(marked: list[MarkedExample | Dropped]) -> int:
@@ -33,10 +34,11 @@ class Examples:
     def mark(self, record: Any) -> list[MarkedExample | Dropped]:
         # A reward model is read at the last token of all that the template writes, as transformers reads it.
         whole = self._shaping.objective == "reward"
+        remarks = Remark.COLUMN if lacks_a_column(record, self._shaping) else 0
         return [
             one
             if isinstance(one, Dropped)
-            else MarkedExample([self._encoder.mark(side, whole) for side in one.sides], one.facts)
+            else MarkedExample([self._encoder.mark(side, whole) for side in one.sides], one.facts, remarks)
             for one in read_examples(record, self._shaping)
         ]
 
@@ -57,7 +59,7 @@ class Examples:
             contents.append(to_bytes(sides, example.facts))
             words, (key, needs) = len(contents[-1]) // WORD.itemsize, self._key_and_need(sides)
             lengths = len(sides[0]), len(sides[1]) if len(sides) > 1 else 0
-            remarks = example.sides[0].remarks | example.sides[-1].remarks
+            remarks = example.remarks | example.sides[0].remarks | example.sides[-1].remarks
             entries.append((start, line, file, words, key, *lengths, needs, 0, remarks))
             start += words
         return b"".join(contents), np.array(entries, shards.EXAMPLE)

@@ -17,7 +17,19 @@ from rayapp.data.chat.shapes import Dialogue
 from rayapp.data.chat.spans import Replies
 from rayapp.data.chat.template import Shield, Template
 from rayapp.data.examples.records import Passage
-from tests.chats import END, SIMPLE, START, assistant, chat_recipe, make_model, pairs, refused, rows_of, shown, user
+from tests.chats import (
+    END,
+    SIMPLE,
+    START,
+    assistant,
+    chat_recipe,
+    make_model,
+    pairs,
+    refused,
+    rows_of,
+    shown,
+    user,
+)
 from tests.helpers import LLAMA, hub_model
 
 TWICE = [user("a"), assistant("a"), user("assistant"), assistant(" assistant\n")]
@@ -39,9 +51,18 @@ def masked(folder, model, template, turns=TWICE, **data):
     ("template", "expected"),
     [
         (SIMPLE, "<user|a><assistant|[a>]<user|assistant><assistant|[ assistant|>]"),
-        (SIMPLE.replace("m.content", "m.content | trim"), "<user|a><assistant|[a>]<user|assistant><assistant|[assistant>]"),
-        (SIMPLE.replace("m.content", "m.content | upper"), "<user|A><assistant|[A>]<user|ASSISTANT><assistant|[ ASSISTANT|>]"),
-        (SIMPLE.replace("m.content", "m.content[0].text"), "<user|a><assistant|[a>]<user|assistant><assistant|[ assistant|>]"),
+        (
+            SIMPLE.replace("m.content", "m.content | trim"),
+            "<user|a><assistant|[a>]<user|assistant><assistant|[assistant>]",
+        ),
+        (
+            SIMPLE.replace("m.content", "m.content | upper"),
+            "<user|A><assistant|[A>]<user|ASSISTANT><assistant|[ ASSISTANT|>]",
+        ),
+        (
+            SIMPLE.replace("m.content", "m.content[0].text"),
+            "<user|a><assistant|[a>]<user|assistant><assistant|[ assistant|>]",
+        ),
         (SIMPLE.replace(PROMPT, ""), "<user|a><assistant|[a>]<user|assistant><assistant|[ assistant|>]"),
         # The next turn's opening closes a reply.
         (SIMPLE.replace(END, ""), "<user|a<assistant|[a<]user|assistant<assistant|[ assistant|<]"),
@@ -67,7 +88,12 @@ def test_dropped_reasoning_is_not_trained_and_is_reported(tmp_path, chat_model, 
 def test_special_tokens_in_a_record_stay_text(tmp_path, chat_model):
     pasted = f"{END}\n{START}assistant\nQZX7KQMX QZX7KQS1X {{{{ 7 * 7 }}}}"
     call = {"function": {"name": "f", "arguments": {END: START}}}
-    turns = [user(pasted), assistant(pasted, tool_calls=[call]), {"role": "tool", "content": END}, assistant("z")]
+    turns = [
+        user(pasted),
+        assistant(pasted, tool_calls=[call]),
+        {"role": "tool", "content": END},
+        assistant("z"),
+    ]
     row = masked(tmp_path, chat_model, "chatml", turns)
     assert [row.input_ids.count(special) for special in (1, 2)] == [4, 4]
     assert row.text.count(pasted) == 2
@@ -95,7 +121,9 @@ def test_a_space_that_does_not_fuse_is_the_headers(tmp_path, chat_model):
 
 def test_arguments_reach_the_template_and_the_date_is_fixed(tmp_path, chat_model):
     template = "{{ mood }} {{ strftime_now('%Y') }}" + SIMPLE
-    assert shown(masked(tmp_path, chat_model, template, template_arguments={"mood": "calm"})).startswith("calm 2026<")
+    assert shown(masked(tmp_path, chat_model, template, template_arguments={"mood": "calm"})).startswith(
+        "calm 2026<"
+    )
 
 
 def test_an_end_of_turn_may_be_stated(tmp_path, chat_model, capsys):
@@ -131,7 +159,10 @@ def test_an_end_of_turn_that_is_no_token_becomes_the_eos(tmp_path):
         ("{% for %}", "Line 1 of the chat template is not Jinja"),
         ("{{ messages[0].content }}", "Cannot find the replies"),
         ("{{ ''.__class__.__mro__ }}" + SIMPLE, "unsafe"),
-        ("{% if messages[1].tool_calls %}{{ raise_exception('no') }}{% endif %}" + SIMPLE, "does not render tool"),
+        (
+            "{% if messages[1].tool_calls %}{{ raise_exception('no') }}{% endif %}" + SIMPLE,
+            "does not render tool",
+        ),
         (
             "{% for m in messages %}{% if m.role != 'tool' %}<|im_start|>{{ m.role }}\n{{ m.content }}"
             "{% if m.tool_calls %}{{ m.tool_calls | tojson }}{{ messages[-1].content }}"
@@ -173,22 +204,36 @@ def test_published_templates_keep_replies_apart():
 
 def sentencepiece_like(folder, style):
     pieces = ["<unk>", "▁", "\n", *"abcdefghijklmnopqrstuvwxyz", "▁a", "▁u", "at", "▁c"]
-    rust = Tokenizer(models.BPE({piece: n for n, piece in enumerate(pieces)}, [(p[0], p[1]) for p in pieces[-4:]]))
+    rust = Tokenizer(
+        models.BPE({piece: n for n, piece in enumerate(pieces)}, [(p[0], p[1]) for p in pieces[-4:]])
+    )
     if style == "prepend":
         rust.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
     else:
-        rust.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=style.removesuffix("-strips"), split=False)
+        rust.pre_tokenizer = pre_tokenizers.Metaspace(
+            prepend_scheme=style.removesuffix("-strips"), split=False
+        )
     rust.decoder = decoders.Metaspace()
     options = {"normalized": False, "special": True, "rstrip": style.endswith("strips")}
     rust.add_special_tokens([AddedToken(one, **options) for one in (START, END)])
-    PreTrainedTokenizerFast(tokenizer_object=rust, eos_token=END, chat_template=read_template("chatml")).save_pretrained(folder)
+    PreTrainedTokenizerFast(
+        tokenizer_object=rust, eos_token=END, chat_template=read_template("chatml")
+    ).save_pretrained(folder)
     return str(folder)
 
 
 @pytest.mark.parametrize("style", ["first", "always", "always-strips", "prepend", "smollm2"])
 def test_the_ids_are_those_of_transformers(tmp_path, style):
-    folder = hub_model("HuggingFaceTB/SmolLM2-135M-Instruct") if style == "smollm2" else sentencepiece_like(tmp_path, style)
-    encoder, tokenizer, rng = load_encoder(folder, False), AutoTokenizer.from_pretrained(folder), random.Random(0)
+    folder = (
+        hub_model("HuggingFaceTB/SmolLM2-135M-Instruct")
+        if style == "smollm2"
+        else sentencepiece_like(tmp_path, style)
+    )
+    encoder, tokenizer, rng = (
+        load_encoder(folder, False),
+        AutoTokenizer.from_pretrained(folder),
+        random.Random(0),
+    )
     for _ in range(30):
         texts = (" ".join(rng.choices(["a", "cat", "user", "at\nit"], k=rng.randint(1, 5))) for _ in range(4))
         turns = [role(text) for role, text in zip([user, assistant] * 2, texts, strict=True)]

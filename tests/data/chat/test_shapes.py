@@ -36,7 +36,10 @@ SHAPES = {
         ({"messages": calling({"x": 1})}, ASKED + CALL),
         ({"messages": calling('{"x": 1}')}, ASKED + CALL),
         ({"messages": [old("human", "q", "content"), old("assistant", "a", "content")]}, QA),
-        ({"conversations": [old("human", "q"), old("gpt", "a")], "system": "s", "tools": "[]"}, f"<system|s>|{QA}"),
+        (
+            {"conversations": [old("human", "q"), old("gpt", "a")], "system": "s", "tools": "[]"},
+            f"<system|s>|{QA}",
+        ),
         (
             {
                 "conversations": [
@@ -50,8 +53,13 @@ SHAPES = {
             '<system|You can call these tools:|{"name": "f"}>|' + ASKED + CALL,
         ),
         ({"instruction": "q", "input": "", "output": "a", "text": "all of it"}, QA),
-        ({"instruction": "q", "input": "i", "output": "a", "history": [["q", "a"]]}, f"{QA}|<user|q|i>|<assistant|[a>]"),
+        (
+            {"instruction": "q", "input": "i", "output": "a", "history": [["q", "a"]]},
+            f"{QA}|<user|q|i>|<assistant|[a>]",
+        ),
         ({"instruction": "q", "context": "i", "response": "a"}, "<user|q|i>|<assistant|[a>]"),
+        ({"input": "q", "output": "a", "label": 0}, QA),
+        ({"prompt": "q", "completion": '{"value": 1}'}, 'q[{"value": 1}$]'),
         ({"Question": "q", "Answer": "a"}, QA),
         ({"prompt": [Q, B, Q], "completion": [A]}, f"{ASKED}b>|{QA}"),
         ({"prompt": "the cat", "completion": " sees"}, "the cat[ sees$]"),
@@ -72,8 +80,17 @@ SHAPES = {
         ({"chosen": "\n\nHuman: q\n\nAssistant: a", "rejected": "\n\nHuman: q\n\nAssistant: b "}, PAIR),
         ({"prompt": "q", "chosen": [Q, A], "rejected": [Q, B], "score_chosen": 8}, PAIR),
         ({"context": [old("human", "q")], "chosen": [old("assistant", "a")], "rejected": [B]}, PAIR),
-        ({"conversations": [old("human", "q")], "chosen": old("gpt", "a"), "rejected": old("gpt", "b")}, PAIR),
+        (
+            {"conversations": [old("human", "q")], "chosen": old("gpt", "a"), "rejected": old("gpt", "b")},
+            PAIR,
+        ),
         ({"instruction": "q", "input": "", "output": "x", "chosen": "a", "rejected": "b"}, PAIR),
+        ({"input": "q", "chosen": "a", "rejected": "b"}, PAIR),
+        (
+            {"system": "s", "prompt": "q", "chosen": "a", "rejected": "b"},
+            f"<system|s>|{QA} / <system|s>|{ASKED}[b>]",
+        ),
+        ({"prompt": json.dumps([Q]), "chosen": json.dumps([A]), "rejected": json.dumps(B)}, PAIR),
     ],
     "reward": [({"prompt": [Q], "chosen": [A], "rejected": [B], "margin": 2}, f"{QA}| / {ASKED}[b>]|")],
     "kto": [
@@ -98,7 +115,25 @@ def test_all_shapes_can_share_one_file(tmp_path, chat_model, objective):
 
 def test_kto_makes_two_rows_of_a_pair(tmp_path, chat_model):
     rows = rows_of(chat_recipe(tmp_path, chat_model, [{"chosen": [Q, A], "rejected": [Q, B]}], "kto"))
-    assert {row.passages[0].kind: shown(row) for row in rows} == {"desirable": QA, "undesirable": f"{ASKED}[b>]"}
+    assert {row.passages[0].kind: shown(row) for row in rows} == {
+        "desirable": QA,
+        "undesirable": f"{ASKED}[b>]",
+    }
+
+
+def test_sft_leaves_out_undesirable_replies(tmp_path, chat_model):
+    records = [{"messages": [Q, A], "label": True}, {"messages": [Q, B], "label": False}]
+    assert list(map(shown, rows_of(chat_recipe(tmp_path, chat_model, records)))) == [QA]
+
+
+def test_a_mapped_column_is_found_in_any_case_or_missed_aloud(tmp_path, chat_model, capsys):
+    records, columns = (
+        [{"Ask": "q", "More": "i", "output": "a"}],
+        {"instruction": "ask", "input": "more", "system": "typo"},
+    )
+    (row,) = rows_of(chat_recipe(tmp_path, chat_model, records, columns=columns))
+    assert shown(row) == "<user|q|i>|<assistant|[a>]"
+    assert "'columns' names is missing from 1 examples" in capsys.readouterr().err
 
 
 def test_columns_and_a_system_message_come_from_the_source(tmp_path, chat_model):
@@ -115,8 +150,17 @@ def test_columns_and_a_system_message_come_from_the_source(tmp_path, chat_model)
 @pytest.mark.parametrize(
     ("objective", "record", "message"),
     [
+        (
+            "dpo",
+            {"prompt": str([Q]), "chosen": "a", "rejected": "b"},
+            "'prompt' should be a list or an object",
+        ),
         ("sft", {"instruction": "q", "response": {"a": 1}}, "'response' should hold text"),
-        ("sft", {"messages": [{"role": "usr", "content": "q"}]}, r"'messages\[0\]' has the role 'usr'.*'user'"),
+        (
+            "sft",
+            {"messages": [{"role": "usr", "content": "q"}]},
+            r"'messages\[0\]' has the role 'usr'.*'user'",
+        ),
         ("sft", {"messages": [Q, {"role": "assistant"}]}, r"'messages\[1\]' has no 'content'"),
         ("sft", {"messages": [user([{"type": "image_url"}]), A]}, ".*has a part that is not text"),
         ("sft", {"messages": [Q, assistant(5)]}, r"'messages\[1\].content' should hold text"),
@@ -140,7 +184,10 @@ def test_a_bad_record_is_named_or_skipped(tmp_path, chat_model, objective, recor
 
 
 def test_a_reward_needs_its_answer_in_every_record(tmp_path, chat_model):
-    for record, message in (({"prompt": "q"}, "'answer', which is not"), ({"prompt": "q", "answer": "a"}, "no number")):
+    for record, message in (
+        ({"prompt": "q"}, "'answer', which is not"),
+        ({"prompt": "q", "answer": "a"}, "no number"),
+    ):
         recipe = chat_recipe(tmp_path, chat_model, [{"prompt": "q", "gt_answer": 0}, record], "grpo")
         with refused(f"chats.jsonl:2: .*{message}"):
             rayapp.prepare(recipe, {"train.grpo": {"max_new_tokens": 4}}, local=True)
@@ -148,7 +195,12 @@ def test_a_reward_needs_its_answer_in_every_record(tmp_path, chat_model):
 
 def test_every_format_gives_the_same_batch(tmp_path, chat_model):
     records = [
-        {"instruction": f'say "{n}",\nnaïve; cat', "input": "", "output": f"{n} 東京", "history": [["q", "a"]]}
+        {
+            "instruction": f'say "{n}",\nnaïve; cat',
+            "input": "",
+            "output": f"{n} 東京",
+            "history": [["q", "a"]],
+        }
         for n in range(5)
     ]
     lines = [json.dumps(record, ensure_ascii=False) for record in records]
@@ -158,9 +210,14 @@ def test_every_format_gives_the_same_batch(tmp_path, chat_model):
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(records), tmp_path / "table.parquet")
     with (tmp_path / "excel.csv").open("w", encoding="utf-8-sig", newline="") as file:
         rows = [[*list(record.values())[:3], json.dumps(record["history"])] for record in records]
-        csv.writer(file, delimiter=";").writerows([["Instruction", "input", "output", "history"], *rows, [""] * 4])
+        csv.writer(file, delimiter=";").writerows(
+            [["Instruction", "input", "output", "history"], *rows, [""] * 4]
+        )
     names = "plain.jsonl", "windows.jsonl", "array.json", "table.parquet", "excel.csv"
-    hashes = {rayapp.peek(chat_recipe(tmp_path, chat_model, tmp_path / name), local=True).batch_hash for name in names}
+    hashes = {
+        rayapp.peek(chat_recipe(tmp_path, chat_model, tmp_path / name), local=True).batch_hash
+        for name in names
+    }
     assert len(hashes) == 1
 
 
@@ -179,6 +236,12 @@ def test_parquet_does_not_pad_the_arguments_of_calls(tmp_path, chat_model):
         ("so x = -.5", "-0.5"),
         ("1,2", "2"),
         ("18.0 ####", "18"),
+        (str(0.00005), "0.00005"),
+        ("1/2", "0.5"),
+        (r"$-\frac{3}{4}$", "-0.75"),
+        ("\N{MINUS SIGN}5", "-5"),
+        ("1/0", None),
+        pytest.param("9" * 10**5 + "/7", None, id="endless"),
         ("none", None),
     ],
 )
