@@ -1,7 +1,9 @@
 """The work of one task: a piece of input becomes one shard."""
 
 import functools
+import gc
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import astuple, dataclass
 from typing import Any
 
@@ -62,6 +64,18 @@ def try_first_example(task: ShardTask) -> None:
         next(iter(SpanReader(task.piece.spans[0], task.piece.reading, task.examples.mark)), None)
 
 
+@contextmanager
+def _collecting_rarely() -> Iterator[None]:
+    """A batch of examples is many small objects, which the garbage collector would walk again and again."""
+    usual = gc.get_threshold()
+    gc.set_threshold(200_000)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*usual)
+
+
+@_collecting_rarely()
 def _write_with(task: ShardTask, backend: str, encode: Encode) -> shards.Footer:
     examples = task.examples if task.piece.reading.shaping else None
     batches = _Batches(task.piece, examples)

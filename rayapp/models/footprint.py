@@ -10,6 +10,8 @@ from rayapp.recipe import Model, Recipe
 _RUNTIME_BYTES = 1 << 30
 # Larger micro-batches than these run no faster.
 _ENOUGH_TOKENS = {"cpu": 2048, "cuda": 65536}
+# A wide model keeps a CPU busy with fewer tokens still.
+_ENOUGH_CPU_BYTES = 2 << 30
 
 
 @dataclass(frozen=True)
@@ -72,7 +74,9 @@ class Footprint:
         share *= recipe.train.grpo.group_size if recipe.train.objective == "grpo" else 1
         if recipe.train.micro_batch_size != "auto":
             return min(share, recipe.train.micro_batch_size)
-        fitting = (int(0.85 * memory) - self.fixed_bytes) // max(1, self.bytes_per_row)
+        room = int(0.85 * memory) - self.fixed_bytes
+        room = min(room, _ENOUGH_CPU_BYTES) if device_type == "cpu" else room
+        fitting = room // max(1, self.bytes_per_row)
         most = max(1, min(fitting, _ENOUGH_TOKENS[device_type] // self.tokens_per_row, most_rows or share))
         passes = -(-share // most)
         return -(-share // passes)

@@ -1,6 +1,7 @@
 """What a device can do, and how to get the most from it."""
 
 import ctypes
+import os
 import platform
 import re
 import resource
@@ -42,6 +43,9 @@ def claim(name: str, threads: int | None, gpu_memory_limit: float | None, sharde
         torch.set_num_threads(threads)
     if device.type == "cpu":
         _tune_allocator(sharded)
+        # oneDNN keeps a kernel for each shape, 1,024 by default. With passes of any length, memory creeps up.
+        for capacity in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+            os.environ.setdefault(capacity, "64")
         return device
     if not torch.cuda.is_available():
         raise UnfitNode(
