@@ -116,6 +116,7 @@ def main() -> None:
     parser.add_argument("file", type=Path, help="Dolly for sft, the politeness pairs for dpo, GSM8K for grpo")
     parser.add_argument("--precision", choices=["float32", "bfloat16"], default="float32")
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--records", type=int, help="instead of the task's own number")
     parser.add_argument("overrides", nargs="*", help="for rayapp")
     options = parser.parse_intermixed_args()
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
@@ -123,7 +124,7 @@ def main() -> None:
     worker.start()
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "records.jsonl")
-        records = map(task.shaped, first_records(options.file, task.records))
+        records = map(task.shaped, first_records(options.file, options.records or task.records))
         file.write_text("".join(json.dumps(record) + "\n" for record in records))
         recipe = write_recipe(
             Path(folder),

@@ -7,12 +7,12 @@ data:
     sums: {path: "demo:sums", system: Be brief.}
 train:
   objective: grpo
-  steps: 30
+  steps: 12
   batch_size: 4
-  learning_rate: 2e-4
-  eval_every: 10
+  learning_rate: 1e-3
+  eval_every: 6
   grpo:
     group_size: 8
-    max_new_tokens: 6
+    max_new_tokens: 10
     rewards:
       correct: {numeric_answer: answer}
