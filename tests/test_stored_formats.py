@@ -15,15 +15,26 @@ def samples(pattern):
     return pytest.mark.parametrize("sample", found, ids=lambda path: path.name)
 
 
+def assert_resumes(recipe, expected, capsys):
+    result = rayapp.train(recipe, local=True)
+    assert "from step 4" in capsys.readouterr().out
+    assert metrics(result.folder, "step", "batch_hash") == metrics(expected, "step", "batch_hash")
+    losses = [[line["loss"] for line in metrics(folder)] for folder in (result.folder, expected)]
+    assert losses[0] == pytest.approx(losses[1], abs=1e-4)
+
+
 @samples("format-*")
 def test_a_stored_run_resumes(sample, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(shutil.copytree(sample, tmp_path / "copy"))
-    result = rayapp.train("runs/tiny/recipe.yaml", local=True)
-    assert "from step 4" in capsys.readouterr().out
-    assert metrics(result.folder, "step", "batch_hash") == metrics("expected", "step", "batch_hash")
-    losses = [[line["loss"] for line in metrics(folder)] for folder in (result.folder, "expected")]
-    assert losses[0] == pytest.approx(losses[1], abs=1e-4)
+    assert_resumes("runs/tiny/recipe.yaml", "expected", capsys)
     assert rayapp.peek("runs/tiny/recipe.yaml", step=9).rows[0].origins[0].startswith(("a.jsonl:", "b.txt:"))
+
+
+@samples("examples-*")
+@pytest.mark.parametrize("objective", ["sft", "dpo", "kto", "reward", "grpo"])
+def test_a_stored_run_on_conversations_resumes(sample, objective, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(shutil.copytree(sample, tmp_path / "copy"))
+    assert_resumes(f"runs/{objective}/recipe.yaml", f"expected/{objective}", capsys)
 
 
 @samples("sweep-*")
