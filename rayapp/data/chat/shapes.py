@@ -100,7 +100,9 @@ def read_examples(record: Any, shaping: Shaping) -> list[Example | Dropped]:
         record = {"text" if shaping.objective == "sft" else "prompt": record}
     if not isinstance(record, dict):
         raise Unreadable(f"a record should be an object, not {record!r:.60}")
-    return _READERS[shaping.objective](_Fields(record, shaping))
+    fields = _Fields(record, shaping)
+    examples = _READERS[shaping.objective](fields)
+    return [Dropped.NO_QUESTION] if fields.leave_the_question_blank() else examples
 
 
 def _folded(key: str) -> str:
@@ -156,6 +158,15 @@ class _Fields:
     def are_raw(self, *keys: str) -> bool:
         """Beside a system message, a string can only be a turn."""
         return self.are_text(*keys) and not (self.fields.get("system") or self.shaping.system)
+
+    def leave_the_question_blank(self) -> bool:
+        """As an empty cell does. With a prompt or turns of its own, a record needs no instruction."""
+        if not self.are_text("instruction") or self.text("instruction").strip():
+            return False
+        asked_elsewhere = {"prompt", "messages"} & self.fields.keys() or (
+            "chosen" in self.fields and not self.are_text("chosen")
+        )
+        return not (asked_elsewhere or self.text("input").strip())
 
     def context(self) -> list[Turn] | None:
         """The turns that a separate reply would follow."""

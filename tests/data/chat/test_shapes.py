@@ -126,6 +126,15 @@ def test_sft_leaves_out_undesirable_replies(tmp_path, chat_model):
     assert list(map(shown, rows_of(chat_recipe(tmp_path, chat_model, records)))) == [QA]
 
 
+@pytest.mark.parametrize("objective", ["sft", "dpo", "grpo"])
+def test_a_blank_question_is_dropped(tmp_path, chat_model, objective):
+    blanks = [{"instruction": " "}, {"context": ""}, {"instruction": None, "input": ""}]
+    replies = {"output": "a", "chosen": "a", "rejected": "b"}
+    records = [one | replies for one in [*blanks, {"instruction": "", "input": "q"}]]
+    (row,) = rows_of(chat_recipe(tmp_path, chat_model, records, objective))
+    assert row.origins[0].endswith(":4")
+
+
 def test_a_mapped_column_is_found_in_any_case_or_missed_aloud(tmp_path, chat_model, capsys):
     records, columns = (
         [{"Ask": "q", "More": "i", "output": "a"}],
