@@ -6,15 +6,33 @@ from typing import TYPE_CHECKING, Any
 from rayapp.errors import Stopped, UserError
 
 if TYPE_CHECKING:
+    from rayapp.api.eval_perplexity import eval_perplexity
+    from rayapp.api.eval_squad import eval_squad
+    from rayapp.api.export import export
     from rayapp.api.generate import generate
     from rayapp.api.peek import peek
     from rayapp.api.plan import plan
     from rayapp.api.prepare import prepare
+    from rayapp.api.quantize import quantize
     from rayapp.api.report import report
     from rayapp.api.sweep import sweep
     from rayapp.api.train import train
 
-__all__ = ["Stopped", "UserError", "generate", "peek", "plan", "prepare", "report", "sweep", "train"]
+__all__ = [
+    "Stopped",
+    "UserError",
+    "eval_perplexity",
+    "eval_squad",
+    "export",
+    "generate",
+    "peek",
+    "plan",
+    "prepare",
+    "quantize",
+    "report",
+    "sweep",
+    "train",
+]
 
 
 def __getattr__(name: str) -> Any:

@@ -52,6 +52,14 @@ class TooFewWorkers(ModelTooLarge):
     """More of them could hold the model between them."""
 
 
+class TooFewGpus(UserError):
+    """For one copy of a model that is only run."""
+
+    def __init__(self, needed: int) -> None:
+        super().__init__(needed)
+        self.needed = needed
+
+
 class UnfitNode(UserError):
     """Its GPU or its view of the storage is at fault, and perhaps not that of the others."""
 

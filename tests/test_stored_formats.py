@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 import rayapp
+from rayapp.api.evaluating import read_scores
 from tests.helpers import metrics, trial_rows
 
 
@@ -35,6 +36,15 @@ def test_a_stored_run_resumes(sample, tmp_path, monkeypatch, capsys):
 def test_a_stored_run_on_conversations_resumes(sample, objective, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(shutil.copytree(sample, tmp_path / "copy"))
     assert_resumes(f"runs/{objective}/recipe.yaml", f"expected/{objective}", capsys)
+
+
+@samples("int8-*")
+def test_a_stored_int8_model_has_its_stored_scores(sample):
+    (found,), (stored,) = (
+        rayapp.eval_perplexity(sample / "model", sample / "a.txt", local=True),
+        read_scores(str(sample)),
+    )
+    assert found.scores["loss"] == pytest.approx(stored.scores["loss"], abs=1e-5)
 
 
 @samples("sweep-*")

@@ -1,26 +1,23 @@
 """One attempt at a run, on one worker: load the checkpoint, run the loop, export the model."""
 
-import math
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 from rayapp.api.recorder import Recorder, Silent
 from rayapp.api.worker import Assignment
 from rayapp.cluster import Worker
 from rayapp.data.batches import Share
 from rayapp.errors import OutOfMemory, UserError, causes
-from rayapp.models.export import export
-from rayapp.models.weights import stored_weights
+from rayapp.models.export import export_trained
 from rayapp.runs.checkpoints import Checkpoint
 from rayapp.runs.folder import RunResult
 from rayapp.training import checkpoints, hardware, loop
 from rayapp.training.events import Started, mean_loss
 from rayapp.training.group import Group, join
 from rayapp.training.learner import Learner
-from rayapp.training.objective import FROZEN_SUM
 from rayapp.training.parallel import whole_weights
+from rayapp.training.restoring import FROZEN_SUM, require_same_base
 from rayapp.training.saver import Saver
 from rayapp.training.setup import set_up
 
@@ -87,7 +84,8 @@ def _train_in(
 
     result = RunResult(run.uri, steps, position.tokens, mean_loss(scores.losses), *scores)
     if group.rank == 0:
-        _export(model, assignment)
+        places = run.tokens_folder, run.path("model"), run.path("adapter")
+        export_trained(model, whole_weights(model), recipe.model, reader.tokenizer, *places)
         run.finish(result)
     else:
         deque(whole_weights(model), maxlen=0)
@@ -98,24 +96,10 @@ def _load(checkpoint: Checkpoint, learner: Learner, resuming: bool) -> checkpoin
     state, kept = learner.state(), learner.objective.kept
     found = float(kept.get(FROZEN_SUM, 0))
     position = checkpoints.load(checkpoint.uri, state, optional=kept if resuming else state)
-    if not math.isclose(found, kept.get(FROZEN_SUM, 0), rel_tol=1e-10, abs_tol=1e-6):
-        raise UserError(
-            f"The starting model no longer has the weights that {checkpoint.uri} was trained from. "
-            "Restore model.pretrained, or choose another name to start afresh."
-        )
+    require_same_base(
+        found, float(kept.get(FROZEN_SUM, 0)), checkpoint, ", or choose another name to start afresh"
+    )
     return position
-
-
-def _export(model: Any, assignment: Assignment) -> None:
-    run, tokenizer, settings = assignment.run, assignment.reader.tokenizer, assignment.recipe.model
-    if not (settings.lora and settings.pretrained):
-        export(model, whole_weights(model), tokenizer, run.tokens_folder, run.path("model"))
-        return
-    from rayapp.models.lora import Merger
-
-    merger = Merger(model, stored_weights(settings.pretrained, settings.trust_remote_code, model.config))
-    export(model, merger.merged(whole_weights(model)), tokenizer, run.tokens_folder, run.path("model"))
-    merger.save_adapter(settings.pretrained, run.path("adapter"))
 
 
 @contextmanager

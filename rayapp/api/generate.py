@@ -4,7 +4,6 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from rayapp import storage
 from rayapp.data import tokenizer
 from rayapp.data.chat.setup import load_encoder
 from rayapp.data.chat.shapes import Dialogue
@@ -13,7 +12,7 @@ from rayapp.data.formats import Unreadable
 from rayapp.errors import UserError
 from rayapp.imports import quick_imports
 from rayapp.recipe import Model
-from rayapp.runs.folder import RunFolder, locate_model
+from rayapp.runs.folder import locate_model, was_pretrained
 
 Prompt = str | Sequence[Mapping[str, Any]]
 
@@ -62,15 +61,15 @@ class Writer:
         with quick_imports():
             import torch
 
-            from rayapp.models import build, config, weights
+            from rayapp.models import build, config, inference
             from rayapp.models.generate import Sampling
         build.silence_transformers()
         settings = config.from_pretrained(Model(pretrained=location, trust_remote_code=trust_remote_code))
-        config.require_language_model(settings, os.fspath(model))
+        config.require_writer(settings, os.fspath(model))
         self._tokenizer = tokenizer.load_pretrained(location, trust_remote_code)
         has_template = bool(self._tokenizer.chat_template)
         if chat is None:
-            chat = bool(system) or (has_template and not _was_pretrained(location))
+            chat = bool(system) or (has_template and not was_pretrained(location))
         if chat and not has_template:
             raise UserError(f"{model} has no chat template, so it can only continue a text.")
         if system and not chat:
@@ -78,7 +77,7 @@ class Writer:
         self.chats, self._encoder = chat, load_encoder(location, trust_remote_code) if chat else None
         self._opening = [turn("system", system)] if system else []
         self._sampling = Sampling(max_new_tokens, float(temperature), top_p, seed)
-        self._model = weights.load_pretrained(location, trust_remote_code)
+        self._model = inference.load_on_cpu(location, trust_remote_code)
         self._model.to("cuda" if torch.cuda.is_available() else "cpu")
 
     def write(self, prompt: Prompt) -> str:
@@ -96,9 +95,3 @@ class Writer:
             return reply_to(self._model, self._encoder, Dialogue(turns, len(turns), None), self._sampling)
         except Unreadable as error:
             raise UserError(f"Cannot reply to this prompt: {error}.") from None
-
-
-def _was_pretrained(location: str) -> bool:
-    """Such a run may have a template from its tokenizer, and yet has seen no conversation."""
-    run = RunFolder(location.removesuffix("/model"))
-    return storage.exists(run.path("run.json")) and run.frozen().recipe.train.objective == "pretrain"

@@ -7,6 +7,7 @@ from typing import Any
 from rayapp.api.fitting import assign, fit
 from rayapp.api.inputs import Inputs, require_reward_functions, storage_faults_explained, where
 from rayapp.api.signals import stop_on_signals
+from rayapp.api.stages import Stages, require_inputs
 from rayapp.cluster import connect
 from rayapp.data.order import Order
 from rayapp.errors import Stopped, UserError
@@ -31,10 +32,12 @@ def train(recipe: RecipeLike, overrides: Overrides = (), *, local: bool = False)
         run = RunFolder.of(checked)
         if run.result() and (result := _finished(checked, Start.of(checked))):
             progress.note(f"The run in {run.uri} has finished already.")
-            return result
+            if not (stages := Stages(checked, run, result)).pending:
+                return stages.complete(local, progress)
         with Lease(run, progress.note) as lease:
             start = Start.of(checked)
-            return _finished(checked, start) or _train(checked, start, lease, progress, local)
+            result = _finished(checked, start) or _train(checked, start, lease, progress, local)
+            return Stages(checked, run, result).complete(local, progress)
 
 
 def _finished(recipe: Recipe, start: Start) -> RunResult | None:
@@ -54,6 +57,7 @@ def _train(recipe: Recipe, start: Start, lease: Lease, progress: Progress, local
     run = start.run
     require_clients(recipe.tracking)
     require_reward_functions(recipe)
+    require_inputs(recipe)
     inputs = Inputs(recipe, start, progress)
     progress.note(f"Run folder: {where(run)}")
 

@@ -10,6 +10,9 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 import rayapp
+from rayapp.cli import finishing
+from rayapp.cli.options import Local, Model, Trust, say
+from rayapp.reporting.scores import score_rows
 from rayapp.reporting.text import headline, highlighted, printable, table
 
 if TYPE_CHECKING:
@@ -23,37 +26,35 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+app.add_typer(finishing.app)
 
 Recipe = Annotated[str, typer.Argument(metavar="RECIPE", help="A YAML file.")]
 Overrides = Annotated[
     list[str] | None, typer.Argument(metavar="[KEY.PATH=VALUE]...", help="Replace keys of the recipe.")
 ]
-Local = Annotated[bool, typer.Option("--local", help="Work in this process, without Ray.")]
-
-
-def _say(text: str) -> None:
-    print(printable(text))
 
 
 @app.command()
 def train(recipe: Recipe, overrides: Overrides = None, local: Local = False) -> None:
     """Tokenize what is missing, train or resume, and export the model."""
     result = rayapp.train(recipe, overrides or (), local=local)
-    _say(
+    say(
         f"Trained for {result.steps:,} steps on {result.tokens:,} tokens. The model is in {result.folder}/model"
     )
     if losses := result.validation_loss_by_source:
-        _say(table(["source", "held-out loss"], [[name, f"{loss:.3f}"] for name, loss in losses.items()]))
+        say(table(["source", "held-out loss"], [[name, f"{loss:.3f}"] for name, loss in losses.items()]))
     if metrics := headline(result.validation_metrics):
-        _say(f"Held out:{metrics}")
+        say(f"Held out:{metrics}")
+    for results in result.scores.values():
+        say("\n" + table(*score_rows(results)))
 
 
 @app.command()
 def sweep(recipe: Recipe, overrides: Overrides = None, local: Local = False) -> None:
     """Search for the best values of some keys, or resume the search."""
     result = rayapp.sweep(recipe, overrides or (), local=local)
-    _say(f"The report is in {result.folder}/report.html. To train the best recipe:")
-    _say(f"  rayapp train {shlex.quote(result.best_recipe)}")
+    say(f"The report is in {result.folder}/report.html. To train the best recipe:")
+    say(f"  rayapp train {shlex.quote(result.best_recipe)}")
 
 
 @app.command()
@@ -65,7 +66,7 @@ def report(
     ] = None,
 ) -> None:
     """Write one self-contained page about runs or sweeps."""
-    _say(f"Wrote {rayapp.report(*runs, output=output)}")
+    say(f"Wrote {rayapp.report(*runs, output=output)}")
 
 
 @app.command()
@@ -81,7 +82,7 @@ def prepare(recipe: Recipe, overrides: Overrides = None, local: Local = False) -
         ]
         for name, source in rayapp.prepare(recipe, overrides or (), local=local).items()
     ]
-    _say(table(["source", "tokens", "documents", "shards", "skipped"], rows))
+    say(table(["source", "tokens", "documents", "shards", "skipped"], rows))
 
 
 @app.command()
@@ -98,15 +99,15 @@ def plan(recipe: Recipe, overrides: Overrides = None, local: Local = False) -> N
         ]
         for name, source in run.sources.items()
     ]
-    _say(table(["source", "tokens", "share", "repeats", "validation tokens"], rows))
+    say(table(["source", "tokens", "share", "repeats", "validation tokens"], rows))
     if counted := [[name, *_counts(one.examples)] for name, one in run.sources.items() if one.examples]:
-        _say("\n" + table(["examples", "kept", "cut", "dropped", "packing efficiency"], counted))
+        say("\n" + table(["examples", "kept", "cut", "dropped", "packing efficiency"], counted))
     adapted = f" ({run.trained_parameters:,} trained)" * (run.trained_parameters < run.parameters)
-    _say(f"\nTraining    {run.steps:,} steps, {run.tokens:,} tokens")
-    _say(f"Model       {run.parameters:,} parameters{adapted}, {run.precision}")
-    _say(f"Workers     {run.workers} on {run.accelerator.upper()}, {run.micro_batch_size} rows a pass")
-    _say(f"Memory      about {run.memory_per_worker / 2**30:,.1f} GiB for each worker")
-    _say(f"Checkpoint  {run.checkpoint_size / 2**20:,.0f} MiB each")
+    say(f"\nTraining    {run.steps:,} steps, {run.tokens:,} tokens")
+    say(f"Model       {run.parameters:,} parameters{adapted}, {run.precision}")
+    say(f"Workers     {run.workers} on {run.accelerator.upper()}, {run.micro_batch_size} rows a pass")
+    say(f"Memory      about {run.memory_per_worker / 2**30:,.1f} GiB for each worker")
+    say(f"Checkpoint  {run.checkpoint_size / 2**20:,.0f} MiB each")
 
 
 def _counts(examples: "Examples") -> list[str]:
@@ -128,12 +129,12 @@ def peek(
     if as_json:
         print(json.dumps(asdict(batch)))
         return
-    _say(f"step {step:,}, batch_hash {batch.batch_hash}")
+    say(f"step {step:,}, batch_hash {batch.batch_hash}")
     for number, row in enumerate(batch.rows, 1):
         more = f" and {len(row.origins) - 4} more" if len(row.origins) > 4 else ""
-        _say(f"\n--- row {number}, {row.source}: {', '.join(row.origins[:4])}{more}")
+        say(f"\n--- row {number}, {row.source}: {', '.join(row.origins[:4])}{more}")
         if not row.passages:
-            _say(row.text)
+            say(row.text)
         for passage in row.passages:
             parts = ((printable(text), trained) for text, trained in passage.parts)
             print(f"[{passage.kind}, {passage.tokens:,} tokens]")
@@ -146,17 +147,13 @@ def peek(
 
 @app.command()
 def generate(
-    model: Annotated[
-        str, typer.Argument(metavar="MODEL", help="A run's folder, a model's folder or a hub name.")
-    ],
+    model: Model,
     prompt: Annotated[str, typer.Option("--prompt", "-p", help="The text to continue or reply to.")] = "",
     max_new_tokens: int = 100,
     temperature: Annotated[float, typer.Option(help="0 always takes the likeliest token.")] = 0.8,
     top_p: float = 0.95,
     seed: int = 0,
-    trust_remote_code: Annotated[
-        bool, typer.Option("--trust-remote-code", help="Run the model's own code.")
-    ] = False,
+    trust_remote_code: Trust = False,
     chat: Annotated[bool | None, typer.Option(help="Default: chat if the model has a chat template.")] = None,
     system: Annotated[str | None, typer.Option(help="The system message of a chat.")] = None,
 ) -> None:
@@ -167,7 +164,7 @@ def generate(
     if writer.chats and not prompt:
         _converse(writer)
     else:
-        _say(("" if writer.chats else prompt) + writer.write(prompt))
+        say(("" if writer.chats else prompt) + writer.write(prompt))
 
 
 def _converse(writer: "Writer") -> None:
@@ -177,7 +174,7 @@ def _converse(writer: "Writer") -> None:
             if line := input("> " if sys.stdin.isatty() else "").strip():
                 turns.append({"role": "user", "content": line})
                 turns.append({"role": "assistant", "content": writer.write(turns)})
-                _say(turns[-1]["content"])
+                say(turns[-1]["content"])
 
 
 @app.command(

@@ -1,13 +1,15 @@
 """Everything Ray, behind a few verbs: connect, map, fit, search and stream. `--local` has the same verbs."""
 
+import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from rayapp.cluster.interface import Cluster, Failure, Fitter, Job, Worker
+from rayapp.cluster.interface import Cluster, Devices, Failure, Fitter, Job, Pool, Worker
 from rayapp.cluster.local import LocalCluster
 from rayapp.recipe import Recipe
+from rayapp.recipe.schema import Cluster as Settings
 
-__all__ = ["Cluster", "Failure", "Fitter", "Job", "Worker", "connect"]
+__all__ = ["Cluster", "Devices", "Failure", "Fitter", "Job", "Pool", "Worker", "connect", "connect_pool"]
 
 
 @contextmanager
@@ -23,5 +25,20 @@ def connect(
         return
     from rayapp.cluster.on_ray import RayCluster
 
-    with RayCluster(recipe, log_folder, note, runs) as cluster:
+    with RayCluster(recipe.cluster, recipe.train.batch_size, log_folder, note, runs) as cluster:
+        yield cluster
+
+
+@contextmanager
+def connect_pool(settings: Settings, local: bool, note: Callable[[str], None]) -> Iterator[Pool]:
+    """For work that only reads, and so needs no storage that the nodes share."""
+    if local:
+        yield LocalCluster(settings)
+        return
+    from rayapp.cluster.on_ray import RayCluster
+
+    with (
+        tempfile.TemporaryDirectory(prefix="rayapp-", ignore_cleanup_errors=True) as logs,
+        RayCluster(settings, 1, logs, note, runs=1) as cluster,
+    ):
         yield cluster

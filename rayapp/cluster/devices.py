@@ -77,6 +77,11 @@ def choose_gpus(settings: Settings, visible: list[Gpu]) -> list[Gpu]:
     return allowed[: max(settings.fewest_workers, len(idle))][: settings.most_workers]
 
 
+def threads_for(kind: str, each: int, workers_on_node: int) -> int:
+    real_cores = max(1, (os.cpu_count() or 1) // workers_on_node)
+    return min(real_cores, each if kind == "CPU" else 4)
+
+
 def number_as_nvml_does() -> None:
     """CUDA's own order puts the fastest GPU first."""
     os.environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")

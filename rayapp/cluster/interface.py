@@ -91,6 +91,25 @@ class Cluster(Fitter, Protocol):
         """Run trials, as many at once as fit, until there are no more."""
 
 
+class Devices(NamedTuple):
+    """Those of one copy of a model."""
+
+    names: tuple[str, ...]
+    """As torch names them."""
+    threads: int | None
+
+
+class Pool(Protocol):
+    def map_on_devices(
+        self,
+        start: Callable[[Devices], Callable[[Item], Result]],
+        items: Sequence[Item],
+        inputs: Sequence[str] = (),
+        gpus: int = 1,
+    ) -> Iterator[Result]:
+        """Each worker starts once, with `gpus` of one node or with CPUs. Results come as they finish."""
+
+
 class Survey(NamedTuple):
     alive: set[str]
     leaving: set[str]

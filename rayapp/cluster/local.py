@@ -8,7 +8,8 @@ from contextlib import ExitStack, closing
 from typing import Any
 
 from rayapp.cluster.devices import Gpu, least_used_first, number_as_nvml_does, visible_gpus
-from rayapp.cluster.interface import Failure, Item, Result, Search, Worker
+from rayapp.cluster.interface import Devices, Failure, Item, Result, Search, Worker
+from rayapp.cluster.placement import require_gpus_on_a_node
 from rayapp.cluster.prefetch import Prefetcher, chunks
 from rayapp.errors import UserError
 from rayapp.recipe.schema import Cluster as Settings
@@ -23,6 +24,17 @@ class LocalCluster:
         self, function: Callable[[Item], Result], items: Sequence[Item], inputs: Sequence[str] = ()
     ) -> Iterator[Result]:
         return map(function, items)
+
+    def map_on_devices(
+        self,
+        start: Callable[[Devices], Callable[[Item], Result]],
+        items: Sequence[Item],
+        inputs: Sequence[str] = (),
+        gpus: int = 1,
+    ) -> Iterator[Result]:
+        names = self._devices()
+        require_gpus_on_a_node(gpus, len(names))
+        return map(start(Devices(tuple(names[:gpus]), None)), items)
 
     def check_capacity(self) -> None:
         """One worker sees the same batches as any number, so `cluster.workers` is no obstacle."""
@@ -66,16 +78,21 @@ class LocalCluster:
         search.end(name, result, failure)
 
     def _device(self, on_event: Callable[[Any], None]) -> str:
+        name = self._devices()[0]
+        if self._chosen:
+            on_event(f"{socket.gethostname()}: rank 0 on GPU {self._chosen[0].name}")
+        return name
+
+    def _devices(self) -> list[str]:
         visible = visible_gpus()
         # Chosen once: afterwards this process's own use would make it look busy.
         if gpus := self._chosen or least_used_first(self._settings, visible):
             self._chosen = gpus
             number_as_nvml_does()
-            on_event(f"{socket.gethostname()}: rank 0 on GPU {gpus[0].name}")
-            return f"cuda:{[gpu.name for gpu in visible].index(gpus[0].name)}"
+            return [f"cuda:{[one.name for one in visible].index(gpu.name)}" for gpu in gpus]
         if self._settings.accelerator == "gpu":
             raise UserError("cluster.accelerator is gpu, but this process sees no NVIDIA GPU.")
-        return "cpu"
+        return ["cpu"]
 
 
 class OnlyWorker:

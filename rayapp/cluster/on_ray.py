@@ -6,18 +6,19 @@ import tempfile
 import threading
 import time
 import uuid
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, redirect_stderr, redirect_stdout, suppress
 from typing import TYPE_CHECKING, Any
 
 from rayapp import storage
-from rayapp.cluster.interface import Item, Result, Search, Worker
-from rayapp.cluster.placement import Want, slots_of, want_of
+from rayapp.cluster.interface import Devices, Item, Result, Search, Worker
+from rayapp.cluster.placement import Want, require_gpus_on_a_node, slots_of, want_of
 from rayapp.cluster.reach import Reach
 from rayapp.cluster.supervisor import Supervisor, wait_for_room
 from rayapp.errors import UserError, brief
 from rayapp.imports import quick_imports
-from rayapp.recipe import Recipe
+from rayapp.recipe.schema import Cluster as Settings
 
 if TYPE_CHECKING:
     from rayapp.cluster.nodes import RayNodes
@@ -34,9 +35,12 @@ _DEFAULTS = {
 
 
 class RayCluster(ExitStack):
-    def __init__(self, recipe: Recipe, log_folder: str, note: Callable[[str], None], runs: int) -> None:
+    def __init__(
+        self, settings: Settings, batch_size: int, log_folder: str, note: Callable[[str], None], runs: int
+    ) -> None:
         super().__init__()
-        self._recipe, self._log_folder, self._note, self._runs = recipe, log_folder, note, runs
+        self._settings, self._batch_size = settings, batch_size
+        self._log_folder, self._note, self._runs = log_folder, note, runs
         self._embedded = False
 
     def map(
@@ -51,6 +55,27 @@ class RayCluster(ExitStack):
         with quick_imports():
             from rayapp.cluster.pipelines import map_items
         return map_items(function, items, reach)
+
+    def map_on_devices(
+        self,
+        start: Callable[[Devices], Callable[[Item], Result]],
+        items: Sequence[Item],
+        inputs: Sequence[str] = (),
+        gpus: int = 1,
+    ) -> Iterator[Result]:
+        nodes, want = self._nodes, self._want_for(len(items))
+        reach = None if self._embedded else Reach(None, tuple(inputs))
+        if reach:
+            nodes.require(reach, want.kind)
+        placement = wait_for_room(want, nodes, self._note, threading.Event())
+        assert placement
+        require_gpus_on_a_node(gpus, max(int(has.get("GPU", 0)) for has in nodes.resources().values()))
+        workers = max(1, min(len(items), sum(count // gpus for count in Counter(placement.nodes).values())))
+        most = max(workers, min(len(items), want.requested // gpus)) if nodes.autoscaler else workers
+        share = gpus if want.kind == "GPU" else placement.each
+        with quick_imports():
+            from rayapp.cluster.pipelines import map_on_workers
+        return map_on_workers(start, items, reach, placement, share, (workers, most))
 
     def check_capacity(self) -> None:
         self._require((), self._want.kind)
@@ -67,9 +92,7 @@ class RayCluster(ExitStack):
         with quick_imports():
             from rayapp.cluster.trainer import launch
         start = functools.partial(launch, function, mailbox, self._scratch)
-        return Supervisor(
-            self._want, self._nodes, start, on_event, stop, self._recipe.cluster.max_failures
-        ).run()
+        return Supervisor(self._want, self._nodes, start, on_event, stop, self._settings.max_failures).run()
 
     def search(self, search: Search, most_at_once: int, inputs: Sequence[str] = ()) -> None:
         kind, nodes = self._want.kind, self._nodes
@@ -87,15 +110,16 @@ class RayCluster(ExitStack):
 
     @functools.cached_property
     def _want(self) -> Want:
-        settings, nodes = self._recipe.cluster, self._nodes
+        return self._want_for(self._batch_size)
+
+    def _want_for(self, rows: int) -> Want:
+        settings, nodes = self._settings, self._nodes
         if settings.devices and not self._embedded:
             raise UserError(
                 "cluster.devices names GPUs of one machine, but on a running cluster Ray hands them out. "
                 "Set cluster.devices=null, and CUDA_VISIBLE_DEVICES where `ray start` is run."
             )
-        return want_of(
-            settings, self._recipe.train.batch_size, list(nodes.resources().values()), nodes.autoscaler
-        )
+        return want_of(settings, rows, list(nodes.resources().values()), nodes.autoscaler)
 
     @functools.cached_property
     def _mailbox(self) -> Any:
@@ -133,7 +157,7 @@ class RayCluster(ExitStack):
             pass
         elif address == "local":  # Without an address Ray would join any cluster on this machine.
             self._embedded = True
-            self.enter_context(embedded_ray(self._recipe.cluster, self._runs))
+            self.enter_context(embedded_ray(self._settings, self._runs))
         else:
             self.callback(ray.shutdown)
             try:

@@ -2,6 +2,7 @@
 
 import os
 import pickle
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -11,8 +12,10 @@ import ray.data
 
 from rayapp import storage
 from rayapp.cluster.credentials import WithCredentials
-from rayapp.cluster.interface import Item, Result
+from rayapp.cluster.devices import number_as_nvml_does, threads_for
+from rayapp.cluster.interface import Devices, Item, Result
 from rayapp.cluster.nodes import on_node, this_node
+from rayapp.cluster.placement import Placement
 from rayapp.cluster.prefetch import chunks
 from rayapp.cluster.reach import Reach, check_once
 from rayapp.errors import UserError
@@ -33,6 +36,34 @@ def map_items(
         return function(item)
 
     return _run(on_one_core, items, ordered=False, num_cpus=1)
+
+
+def map_on_workers(
+    start: Callable[[Devices], Callable[[Item], Result]],
+    items: Sequence[Item],
+    reach: Reach | None,
+    placement: Placement,
+    share: int,
+    workers: tuple[int, int],
+) -> Iterator[Result]:
+    """Each holds a `share` of GPUs or CPUs. `workers` is how many begin, and how many there may be."""
+    started: list[Callable[[Item], Result]] = []
+    on_gpus, crowd = placement.kind == "GPU", max(Counter(placement.nodes).values())
+
+    def on_own_devices(item: Item) -> Result:
+        if not started:  # Not in the actor's constructor, where Ray would retry a user's mistake.
+            if reach:
+                reach.check()
+            number_as_nvml_does()
+            names = tuple(f"cuda:{number}" for number in range(share)) if on_gpus else ("cpu",)
+            started.append(start(Devices(names, threads_for(placement.kind, share, crowd))))
+        return started[0](item)
+
+    pool = ray.data.ActorPoolStrategy(
+        min_size=1, initial_size=workers[0], max_size=workers[1], max_tasks_in_flight_per_actor=2
+    )
+    resources = {"num_cpus": 0, "num_gpus": share} if on_gpus else {"num_cpus": share}
+    return _run(on_own_devices, items, ordered=False, compute=pool, **resources)
 
 
 def stream_windows(read: Callable[[range], Result], steps: range, steps_per_read: int) -> Iterator[Result]:
@@ -64,12 +95,17 @@ def _run(
                 outcomes.append(error)
         return pyarrow.table({"outcome": [pickle.dumps(outcome) for outcome in outcomes]})
 
+    class Worker:
+        def __call__(self, block: pyarrow.Table) -> pyarrow.Table:
+            return task(block)
+
+    work = Worker if isinstance(options.get("compute"), ray.data.ActorPoolStrategy) else task
     # Ray Data's other sources run tasks that want a CPU, and wait forever when training holds them all.
     blocks = min(len(items), _MAX_TASKS)
     dataset = ray.data.from_items([pickle.dumps(item) for item in items], override_num_blocks=blocks)
     dataset.context.execution_options.preserve_order = ordered
     dataset.context.enable_progress_bars = False
-    dataset = dataset.map_batches(task, batch_size=None, batch_format="pyarrow", **options)
+    dataset = dataset.map_batches(work, batch_size=None, batch_format="pyarrow", **options)
     for block in dataset.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0):
         for outcome in map(pickle.loads, block["outcome"].to_pylist()):
             if isinstance(outcome, Exception):

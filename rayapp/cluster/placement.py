@@ -122,6 +122,13 @@ def slots_of(want: Want, trials: int, nodes: Sequence[Resources], autoscaler: Au
     return Slots(count, want.fewest, want.kind, fitting.each if fitting else 1)
 
 
+def require_gpus_on_a_node(needed: int, most: int) -> None:
+    if needed > max(1, most):
+        raise UserError(
+            f"The model needs {needed} GPUs of one node, and {most} can be had there. Quantize it, or use more."
+        )
+
+
 def too_many(workers: int, kind: str, capacity: str) -> UserError:
     if workers == 1:
         return UserError(f"A worker needs a {kind}, but {capacity}. See cluster.accelerator.")

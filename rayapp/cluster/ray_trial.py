@@ -16,12 +16,12 @@ import ray.tune
 from ray._private.state import state
 
 from rayapp import storage
-from rayapp.cluster.devices import number_as_nvml_does
+from rayapp.cluster.devices import number_as_nvml_does, threads_for
 from rayapp.cluster.interface import Failure, Job, Result, Worker
 from rayapp.cluster.local import OnlyWorker
 from rayapp.cluster.nodes import this_node
 from rayapp.cluster.placement import Placement, Slots
-from rayapp.cluster.ray_worker import failure_of, own_device, threads_for
+from rayapp.cluster.ray_worker import failure_of, own_device
 from rayapp.cluster.reach import Reach, check_once
 from rayapp.cluster.supervisor import POLL_SECONDS
 from rayapp.cluster.trial_group import StandingGroup

@@ -16,7 +16,7 @@ import ray.train
 from ray.train.collective import broadcast_from_rank_zero
 
 from rayapp import storage
-from rayapp.cluster.devices import number_as_nvml_does
+from rayapp.cluster.devices import number_as_nvml_does, threads_for
 from rayapp.cluster.interface import Failure, Item, Result, Worker
 from rayapp.cluster.mailbox import Arrived
 from rayapp.cluster.nodes import this_node
@@ -67,11 +67,6 @@ def failure_of(error: Exception, node: str) -> Failure:
         return Failure(error, passing, blamed)
     text = f"{type(error).__name__}: {error}" if passing else "".join(traceback.format_exception(error))
     return Failure(RuntimeError(text), passing, blamed)
-
-
-def threads_for(kind: str, each: int, workers_on_node: int) -> int:
-    real_cores = max(1, (os.cpu_count() or 1) // workers_on_node)
-    return min(real_cores, each if kind == "CPU" else 4)
 
 
 def own_device() -> str:

@@ -11,15 +11,15 @@ from rayapp.errors import UnfitNode, brief
 
 @dataclass(frozen=True)
 class Reach:
-    witness: str
-    """A file that the driver has just written to the storage, so that no copy can pass for it."""
+    witness: str | None
+    """A file that the driver has just written to the storage, so that no copy can pass for it. None without one."""
     inputs: tuple[str, ...]
 
     def check(self) -> None:
-        node, folder = f"The node {socket.gethostname()}", self.witness.rpartition("/")[0]
+        node, folder = f"The node {socket.gethostname()}", (self.witness or "").rpartition("/")[0]
         try:
-            shared = storage.exists(self.witness)
-            if shared:
+            shared = not self.witness or storage.exists(self.witness)
+            if shared and self.witness:
                 own = f"{self.witness}-{uuid.uuid4().hex[:8]}"
                 storage.write_bytes(own, b"")
                 storage.remove(own)

@@ -3,7 +3,7 @@
 import fnmatch
 import glob
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -73,6 +73,16 @@ def find_sources(data: Data, names: list[str], storage_root: str) -> dict[str, S
         if not any(file.size for file in read):
             raise UserError(f"data.sources.{name} is empty: {read[0].name} holds nothing.")
     return sources
+
+
+def find_files(patterns: Sequence[str]) -> list[InputFile]:
+    """Outside any recipe."""
+    found: dict[str, InputFile] = {}
+    for pattern in patterns:
+        if pattern.startswith(demo.PREFIX) or not (matches := _match(pattern, Source(path=[pattern]), "")):
+            raise UserError(f"{pattern} matches no file{_where(pattern)}.")
+        found |= {identity(file.uri): file for file in matches}
+    return list(found.values())
 
 
 def identity(name: str) -> str:

@@ -17,6 +17,7 @@ MAX_DOCUMENT_CHARS = 4 << 20
 
 TOO_LONG = f"this record is longer than the limit of {MAX_RECORD_CHARS:,} characters"
 _NOT_TEXT = "this is not UTF-8 text, or holds a NUL. Save the file as UTF-8, or leave it out with 'exclude'"
+_SQUAD = re.compile(r'\{[^\[]*"data"\s*:\s*\[\s*\{.*?"paragraphs"\s*:', re.DOTALL)
 _UNDECODED = re.compile("[\ud800-\udfff]")
 
 
@@ -116,13 +117,40 @@ def json_values(stream: IO[str], column: str | None) -> Records:
     """The items of an array, or values one after another, without holding the file in memory."""
     window = _JsonWindow(stream)
     while window.peek():
+        if column is None and window.begins_with(_SQUAD):
+            yield from _squad_questions(window)
+            continue
         if not window.take("["):
             yield _checked(_field(window.line, window.value(), column))
             continue
-        while not window.take("]"):
+        for _ in window.members("]"):
             yield _checked(_field(window.line, window.value(), column))
-            if not window.take(",") and window.peek() != "]":
-                raise BadFile(window.line, "not valid JSON (expected ',' or ']')")
+
+
+def _squad_questions(window: "_JsonWindow") -> Records:
+    """A record for each question, on its article's line. The whole file is one value, and may be past the limit."""
+    window.take("{")
+    for _ in window.members("}"):
+        key = window.value()
+        if not window.take(":"):
+            raise BadFile(window.line, "not valid JSON (expected ':')")
+        if not (key == "data" and window.take("[")):
+            window.value()
+            continue
+        for _ in window.members("]"):
+            line, article = window.line, window.value()
+            try:
+                questions = [
+                    {"title": article.get("title"), "context": paragraph["context"], **question}
+                    for paragraph in article["paragraphs"]
+                    for question in paragraph["qas"]
+                ]
+            except (AttributeError, KeyError, TypeError):
+                yield BadRecord(
+                    line, "a SQuAD article has 'paragraphs', each with 'context' and a list of 'qas'"
+                )
+            else:
+                yield from (Fields(line, question) for question in questions)
 
 
 def table_rows(stream: IO[str], column: str | None, delimiter: str, quotes: bool) -> Records:
@@ -270,6 +298,7 @@ class _JsonWindow:
 
     _SPACE = re.compile(r"\s*")
     _READ_CHARS = 1 << 20
+    _GLANCE_CHARS = 2048
 
     def __init__(self, stream: IO[str]) -> None:
         self._stream, self._text, self._position, self._line = stream, "", 0, 1
@@ -290,6 +319,18 @@ class _JsonWindow:
         found = self.peek() == mark
         self._position += found
         return found
+
+    def begins_with(self, pattern: re.Pattern[str]) -> bool:
+        if len(self._text) - self._position < self._GLANCE_CHARS:
+            self._read_more()
+        return bool(pattern.match(self._text, self._position, self._position + self._GLANCE_CHARS))
+
+    def members(self, closing: str) -> Iterator[None]:
+        """Stops at each member of the array or object that has been opened, for the caller to read it."""
+        while not self.take(closing):
+            yield
+            if not self.take(",") and self.peek() != closing:
+                raise BadFile(self.line, f"not valid JSON (expected ',' or '{closing}')")
 
     def value(self) -> Any:
         self.peek()

@@ -41,9 +41,19 @@ class Span:
 class SpanReader:
     """Iterates over the records that begin in a span. Lines count from the span's first."""
 
-    def __init__(self, span: Span, reading: Reading, interpret: Callable[[Any], Any] | None = None) -> None:
-        """Each whole record is passed through `interpret`, which may find it Unreadable."""
+    def __init__(
+        self,
+        span: Span,
+        reading: Reading,
+        interpret: Callable[[Any], Any] | None = None,
+        may_skip: bool = True,
+    ) -> None:
+        """Each whole record is passed through `interpret`, which may find it Unreadable.
+
+        `may_skip` is whether the user has the choice of skipping bad records.
+        """
         self._span, self._reading, self._interpret = span, reading, interpret
+        self._remedy = ". To skip and count bad records, set data.on_bad_record=skip" * may_skip
         self.lines = 0
         """After reading a byte range, its number of lines, by which the next range's are offset."""
 
@@ -61,8 +71,7 @@ class SpanReader:
                     if not isinstance(record, BadRecord) or self._reading.skip_bad_records:
                         yield record
                     else:
-                        remedy = "To skip and count bad records, set data.on_bad_record=skip"
-                        raise BadFile(record.line, f"{record.cause}. {remedy}")
+                        raise BadFile(record.line, record.cause + self._remedy)
         except BadFile as fault:
             raise UserError(f"{self._span.file.name}:{self._file_line(fault.line)}: {fault.cause}.") from None
 
@@ -185,7 +194,7 @@ def _parquet_rows(raw: IO[bytes], span: Span, column: str | None) -> Records:
 def texts_in(value: Any) -> Iterator[str]:
     if isinstance(value, str):
         yield value
-    elif isinstance(value, dict | list):
+    elif isinstance(value, dict | list | tuple):
         for one in value.values() if isinstance(value, dict) else value:
             yield from texts_in(one)
 

@@ -19,12 +19,17 @@ from rayapp.recipe import Model, Recipe
 from rayapp.recipe.section import unknown_key
 
 _CONTEXT_KEYS = ("n_positions", "max_position_embeddings", "max_seq_len", "max_target_positions")
+_NO_WRITER = re.compile("For(MaskedLM|PreTraining|QuestionAnswering|TokenClassification|MultipleChoice)$")
 _DERIVED_KEYS = {"rope_theta", "rope_scaling", "torch_dtype", "attn_implementation"}
 
 
 def load_config(recipe: Recipe) -> Any:
     model, length = recipe.model, recipe.data.sequence_length
     config = _from_architecture(model.architecture) if model.architecture else from_pretrained(model)
+    if is_quantized(config):
+        raise UserError(
+            f"{model.pretrained} is quantized and cannot be trained. Start from its float original."
+        )
     key, context = context_length(config)
     if context and length > context:
         remedy = f", or raise model.architecture.{key}" if model.architecture else ""
@@ -44,6 +49,18 @@ def load_config(recipe: Recipe) -> Any:
 
 def is_reward_model(config: Any) -> bool:
     return any(name.endswith("ForSequenceClassification") for name in config.architectures or ())
+
+
+def is_quantized(config: Any) -> bool:
+    return bool(getattr(config, "quantization_config", None))
+
+
+def require_writer(config: Any, name: str) -> None:
+    """Of a model that is used as it is. transformers would give an encoder a causal head without a word."""
+    require_language_model(config, name)
+    kinds = config.architectures or [config.model_type]
+    if config.is_encoder_decoder or all(map(_NO_WRITER.search, kinds)):
+        raise UserError(f"{name} is a {kinds[0]}, and not a causal language model that can generate text.")
 
 
 def require_language_model(config: Any, name: str | None) -> None:
@@ -105,7 +122,8 @@ def from_pretrained(model: Model) -> Any:
     if "AutoModelForCausalLM" in getattr(config, "auto_map", {}) and model.trust_remote_code:
         return config
     if config.model_type not in CAUSAL_MODELS:
-        raise UserError(f"{model.pretrained} is a {config.model_type} model, not a causal language model.")
+        kind = (config.architectures or [f"{config.model_type} model"])[0]
+        raise UserError(f"{model.pretrained} is a {kind}, not a causal language model.")
     return config
 
 

@@ -13,8 +13,31 @@ from rayapp import storage
 from rayapp.data.tokenizer import TEMPLATE_FILE, StoredTokenizer
 from rayapp.models.build import stop_ids
 from rayapp.models.config import is_reward_model
+from rayapp.models.weights import stored_weights
+from rayapp.recipe import Model
 
 _FILE_SIZE = "5GB"
+
+
+def export_trained(
+    model: Any,
+    weights: Iterator[tuple[list[str], Tensor]],
+    settings: Model,
+    tokenizer: StoredTokenizer,
+    tokens_folder: str,
+    uri: str,
+    adapter_uri: str | None = None,
+) -> None:
+    """With any adapter merged in."""
+    if not (settings.lora and settings.pretrained):
+        export(model, weights, tokenizer, tokens_folder, uri)
+        return
+    from rayapp.models.lora import Merger
+
+    merger = Merger(model, stored_weights(settings.pretrained, settings.trust_remote_code, model.config))
+    export(model, merger.merged(weights), tokenizer, tokens_folder, uri)
+    if adapter_uri:
+        merger.save_adapter(settings.pretrained, adapter_uri)
 
 
 def export(

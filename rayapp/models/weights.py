@@ -86,11 +86,18 @@ def load_pretrained(
     take_block: TakeBlock = lambda block: None,
     config: Any = None,
     dtype: torch.dtype | str = torch.float32,
+    prepare: Callable[[Any], None] | None = None,
+    whole: bool = False,
 ) -> Any:
-    """From safetensors only: the older .bin files are pickles. A `config` makes it a reward model."""
+    """From safetensors only: the older .bin files are pickles. A `config` may make it a reward model.
+
+    `prepare` gets the model before it has weights. If it must be `whole`, none are made up.
+    """
     read_weights = PreTrainedModel._load_pretrained_model
 
     def take_blocks_first(model: Any, *arguments: Any, **options: Any) -> Any:
+        if prepare:
+            prepare(model)
         for block in blocks(model):
             take_block(block)
         report, offloaded = read_weights(model, *arguments, **options)
@@ -110,6 +117,10 @@ def load_pretrained(
             )
         except Exception as error:
             raise UserError(f"Cannot load the model {name}: {explain_load_failure(error)}") from None
+    if whole and report["missing_keys"]:
+        raise UserError(
+            f"{name} is not a whole {type(model).__name__}: it lacks {min(report['missing_keys'])}."
+        )
     if "score.weight" in report["missing_keys"]:  # A new head begins with no preference, on every worker.
         torch.nn.init.zeros_(model.score.weight)
     return model

@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import PurePath
-from typing import Any
+from typing import Any, TypeVar
 
 import yaml
 from pydantic import ValidationError
@@ -16,11 +16,13 @@ from pydantic_core import ErrorDetails
 from rayapp import storage
 from rayapp.errors import UserError, brief
 from rayapp.recipe.schema import Recipe
+from rayapp.recipe.section import Section
 from rayapp.recipe.sweep import Range
 
 MAX_RECIPE_BYTES = 1 << 22
 _NAME_KEYS = ("name", "column")
 
+Kind = TypeVar("Kind", bound=Section)
 RecipeLike = str | os.PathLike[str] | Mapping[str, Any]
 Overrides = Sequence[str] | Mapping[str, Any]
 
@@ -66,7 +68,7 @@ class Draft:
             return cls("recipe", _plain(recipe))
         origin = os.fspath(recipe)
         name = re.sub(r"[^\w.-]+", "-", PurePath(origin).stem).lstrip(".-")
-        return cls(origin, {"name": name} | _read(origin))
+        return cls(origin, {"name": name} | read_yaml(origin, "recipe", "'model' and 'data'"))
 
     def overridden(self, overrides: Overrides) -> "Draft":
         content = copy.deepcopy(self.content)
@@ -75,12 +77,21 @@ class Draft:
         return Draft(self.origin, content)
 
     def check(self) -> Recipe:
-        try:
-            return Recipe.model_validate(self.content).with_defaults()
-        except ValidationError as error:
-            # For a key that takes several forms, the deepest complaint is about the form that was meant.
-            problem = max(error.errors(), key=lambda one: (one["type"] == "value_error", len(one["loc"])))
-            raise UserError(f"{self.origin}: {_describe(problem)}".removeprefix(": ")) from None
+        return _checked(Recipe, self.content, self.origin).with_defaults()
+
+
+def load_section(kind: type[Kind], options: Mapping[str, Any], origin: str = "") -> Kind:
+    """Of a command that takes a section's keys as its options."""
+    return _checked(kind, _plain(options), origin)
+
+
+def _checked(kind: type[Kind], content: dict[str, Any], origin: str) -> Kind:
+    try:
+        return kind.model_validate(content)
+    except ValidationError as error:
+        # For a key that takes several forms, the deepest complaint is about the form that was meant.
+        problem = max(error.errors(), key=lambda one: (one["type"] == "value_error", len(one["loc"])))
+        raise UserError(f"{origin}: {_describe(problem)}".removeprefix(": ")) from None
 
 
 def load_recipe(recipe: RecipeLike, overrides: Overrides = ()) -> Recipe:
@@ -120,17 +131,17 @@ def _plain(content: Any) -> Any:
     return json.loads("".join(parts))
 
 
-def _read(path: str) -> dict[str, Any]:
+def read_yaml(path: str, kind: str, keys: str) -> dict[str, Any]:
     try:
         with storage.open_file(path) as file:
             source = file.read(MAX_RECIPE_BYTES + 1)
     except OSError as error:
-        raise UserError(f"Cannot read the recipe {path}: {error.strerror or brief(error)}.") from None
+        raise UserError(f"Cannot read the {kind} {path}: {error.strerror or brief(error)}.") from None
     if len(source) > MAX_RECIPE_BYTES:
-        raise UserError(f"{path} is over {MAX_RECIPE_BYTES >> 20} MiB, too large to be a recipe.")
+        raise UserError(f"{path} is over {MAX_RECIPE_BYTES >> 20} MiB, too large to be a {kind}.")
     content = _parse(source, path)
     if not isinstance(content, dict):
-        raise UserError(f"{path}: a recipe is a YAML mapping with at least 'model' and 'data'.")
+        raise UserError(f"{path}: a {kind} is a YAML mapping with at least {keys}.")
     return content
 
 

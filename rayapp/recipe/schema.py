@@ -18,7 +18,8 @@ from pydantic import (
 )
 
 from rayapp.recipe import objectives
-from rayapp.recipe.section import Section, Text, count_or, unknown_key
+from rayapp.recipe.evaluation import Evaluate, Quantize
+from rayapp.recipe.section import Paths, Section, Text, count_or, unknown_key
 from rayapp.recipe.sweep import Sweep
 
 DEFAULT_STEPS = 1000
@@ -32,7 +33,6 @@ COLUMNS = (
 Format = Literal["text", "jsonl", "json", "csv", "tsv", "parquet"]
 Share = Annotated[float, Field(ge=0, le=1)]
 Beta = Annotated[float, Field(ge=0, lt=1)]
-Paths = Annotated[list[Text], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
 
 
 def _plain_name(name: str) -> str:
@@ -330,6 +330,8 @@ class Recipe(Section):
     model: Model
     data: Data
     train: Train = Train()
+    evaluate: Evaluate = Evaluate()
+    quantize: Annotated[Quantize | None, BeforeValidator(_switch)] = None
     cluster: Cluster = Cluster()
     tracking: Tracking = Tracking()
     sweep: Sweep | None = None
@@ -354,6 +356,8 @@ class Recipe(Section):
             raise ValueError(
                 "data.chat_template is for conversations. Set train.objective, for example to sft."
             )
+        if self.train.objective == "reward" and self.evaluate != Evaluate():
+            raise ValueError("'evaluate' measures a language model, and a reward model writes no text.")
         if self.train.objective == "grpo" and self.train.grpo.max_new_tokens >= self._sequence_length:
             raise ValueError("data.sequence_length must hold a prompt besides train.grpo.max_new_tokens.")
         return self

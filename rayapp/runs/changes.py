@@ -16,6 +16,8 @@ _FREE = (
     "cluster",
     "sweep",
     "tracking",
+    "evaluate",
+    "quantize",
     "model.trust_remote_code",
     "data.on_bad_record",
     "train.micro_batch_size",

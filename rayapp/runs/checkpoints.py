@@ -45,6 +45,9 @@ class Checkpoints:
     def at(self, step: int) -> Checkpoint | None:
         return next((one for one in self._newest_first() if one.step == step and _is_complete(one)), None)
 
+    def steps(self) -> list[int]:
+        return sorted({one.step for one in self._newest_first() if _is_complete(one)})
+
     def prune(self, saved: int) -> None:
         """Once the checkpoint of step `saved` is complete."""
         if self.keep == "all":

@@ -3,7 +3,7 @@
 import os
 import re
 from dataclasses import asdict, dataclass, field
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from rayapp import storage
 from rayapp.data.corpus import Corpus
@@ -33,6 +33,8 @@ class RunResult:
     validation_loss_by_source: dict[str, float]
     validation_metrics: dict[str, float] = field(default_factory=dict)
     """The objective's own, such as the accuracy, over the held-out rows of all sources."""
+    scores: dict[str, list[Any]] = field(default_factory=dict)
+    """Of each evaluation that the recipe names: the model's, then the quantized model's."""
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,7 @@ class RunFolder:
         return storage.join(self.uri, *names)
 
     def freeze(self, recipe: Recipe, corpus: Corpus) -> None:
+        storage.remove(self.path("stages.json"))
         storage.remove(self.path("summary.json"))
         state = {"format": FORMAT, "recipe": recipe.model_dump(), "corpus": corpus.to_json()}
         storage.write_json(self.path("run.json"), state)
@@ -74,7 +77,7 @@ class RunFolder:
         return Checkpoints(self.path("checkpoints"), keep)
 
     def finish(self, result: RunResult) -> None:
-        summary = {key: value for key, value in asdict(result).items() if key != "folder"}
+        summary = {key: value for key, value in asdict(result).items() if key not in ("folder", "scores")}
         storage.write_json(self.path("summary.json"), {"format": FORMAT, **summary}, indent=2)
 
     def result(self) -> RunResult | None:
@@ -85,13 +88,32 @@ class RunFolder:
         return RunResult(self.uri, **summary)
 
 
+def find_run(name: str) -> RunFolder | None:
+    for folder in dict.fromkeys([storage.absolute(name).rstrip("/"), storage.lasting(name).rstrip("/")]):
+        if storage.exists(storage.join(folder, "run.json")):
+            above = folder.rpartition("/trials/")[0]
+            in_sweep = above and storage.exists(storage.join(above, "sweep.json"))
+            return RunFolder(folder, RunFolder(above) if in_sweep else None)
+        if storage.exists(folder):
+            break
+    return None
+
+
+def was_pretrained(location: str) -> bool:
+    """Such a run's model may have a template from its tokenizer, and yet has seen no conversation."""
+    run = RunFolder(re.sub("/(model|quantized)$", "", location))
+    return storage.exists(run.path("run.json")) and run.frozen().recipe.train.objective == "pretrain"
+
+
 def locate_model(name: str) -> str:
     """A run's exported model, a model's folder, or else a hub name, unchanged."""
+    if run := find_run(name):
+        if run.result() is None:
+            raise UserError(
+                f"The run {name} has not finished, so it has no model yet. Resume it first, or export a checkpoint."
+            )
+        return run.path("model")
     for folder in dict.fromkeys([storage.absolute(name), storage.lasting(name)]):
-        if storage.exists(storage.join(folder, "run.json")):
-            if RunFolder(folder).result() is None:
-                raise UserError(f"The run {name} has not finished, so it has no model yet. Resume it first.")
-            return storage.join(folder, "model")
         if storage.exists(folder):
             return folder
     looks_like_hub_name = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name) and not os.path.isdir(

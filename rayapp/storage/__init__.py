@@ -18,6 +18,7 @@ from rayapp.storage.files import (
     write_json,
 )
 from rayapp.storage.folders import local_copy, upload_folder
+from rayapp.storage.outputs import model_folder, require_free
 from rayapp.storage.paths import absolute, digest, filesystem, in_ray_job, is_local, join, lasting
 
 __all__ = [
@@ -35,6 +36,7 @@ __all__ = [
     "lasting",
     "list_names",
     "local_copy",
+    "model_folder",
     "open_file",
     "patient",
     "read_bytes",
@@ -43,6 +45,7 @@ __all__ = [
     "remove",
     "remove_folder",
     "require_format",
+    "require_free",
     "upload_folder",
     "wait_out_faults",
     "write_bytes",

@@ -17,7 +17,7 @@ def upload_folder(local_folder: str, uri: str) -> None:
     """Copy the files directly inside a folder, each atomically."""
     for file in sorted(Path(local_folder).iterdir()):
         if file.is_file():
-            _copy(str(file), join(uri, file.name))
+            copy_file(str(file), join(uri, file.name))
 
 
 def local_copy(uri: str, weights: bool = True) -> str:
@@ -41,11 +41,11 @@ def local_copy(uri: str, weights: bool = True) -> str:
     with FileLock(f"{copy}.lock"):
         for name in files:
             if not name.endswith(unwanted) and not (copy / name).exists():
-                _copy(join(uri, name), str(copy / name))
+                copy_file(join(uri, name), str(copy / name))
     return str(copy)
 
 
 @patient
-def _copy(source: str, target: str) -> None:
+def copy_file(source: str, target: str) -> None:
     with open_file(source) as reader, atomic_writer(target) as writer:
         shutil.copyfileobj(reader, writer, _BLOCK_BYTES)

@@ -17,7 +17,7 @@ from rayapp.sweeps.ranges import points
 MAX_TOKENIZATIONS = 32
 _DEFAULT_POINTS = 9
 _DEFAULT_REACH = 10
-_UNSWEPT = ("name", "storage", "cluster", "tracking", "sweep")
+_UNSWEPT = ("name", "storage", "cluster", "tracking", "sweep", "evaluate", "quantize")
 _DECIDING_EXAMPLES = (
     *("data.chat_template", "data.end_of_turn", "data.template_arguments"),
     *("data.sequence_length", "data.split", "data.packing", "train.grpo.max_new_tokens"),

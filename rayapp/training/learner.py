@@ -13,6 +13,7 @@ from rayapp.errors import Diverged
 from rayapp.objectives.base import Objective, Passes, Work
 from rayapp.training.optimizer import Optimizer
 from rayapp.training.parallel import Replicated
+from rayapp.training.restoring import saved_weights
 
 
 @dataclass(frozen=True)
@@ -52,15 +53,9 @@ class Learner:
         self._passes, self._seed = passes, seed
 
     def state(self) -> dict[str, torch.Tensor]:
-        """The live tensors that a checkpoint saves and loads. Tied weights appear once, frozen ones never."""
-        unique: dict[int, tuple[str, torch.Tensor]] = {}
-        for name, tensor in self.objective.state_dict(keep_vars=True).items():
-            if tensor.requires_grad or not (
-                self.objective.adapted and isinstance(tensor, torch.nn.Parameter)
-            ):
-                unique.setdefault(id(tensor), (f"weights.{name}", tensor.detach()))
+        """The live tensors that a checkpoint saves and loads."""
         optimizer = {f"optimizer.{name}": tensor for name, tensor in self._optimizer.state().items()}
-        return dict(unique.values()) | optimizer | self.objective.kept
+        return saved_weights(self.objective) | optimizer | self.objective.kept
 
     def step(
         self, step: int, batch: Share, learning_rate: float, flags: Callable[[], list[bool]]

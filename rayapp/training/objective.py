@@ -20,8 +20,7 @@ from rayapp.objectives.reward import RewardModel
 from rayapp.objectives.sft import Sft
 from rayapp.recipe import Recipe
 from rayapp.training.parallel import Replicated, local
-
-FROZEN_SUM = "frozen_sum"
+from rayapp.training.restoring import FROZEN_SUM, frozen_sum
 
 
 def make_objective(
@@ -96,11 +95,5 @@ def _without_adapter(policy: OnPassages) -> Scorer:
 
 
 def _frozen_sum(module: torch.nn.Module, parallel: Replicated) -> torch.Tensor:
-    """Checkpoints leave these weights out, so this shows whether a resumed run has found the same ones."""
     frozen = (local(weight) for weight in module.parameters() if not weight.requires_grad)
-    sums = [
-        some.bfloat16().sum(dtype=torch.float64)
-        for weight in frozen
-        for some in weight.flatten().split(1 << 20)
-    ]
-    return parallel.group.shards.add_up(torch.stack(sums).sum()).cpu()
+    return parallel.group.shards.add_up(frozen_sum(frozen)).cpu()

@@ -1,5 +1,6 @@
 """Whole commands on real Ray: one shared `ray start` cluster, and an embedded one."""
 
+import json
 import os
 import shutil
 import signal
@@ -28,6 +29,7 @@ from tests.helpers import (
     wait_for,
 )
 from tests.processes import ray_head, started
+from tests.squads import paragraphs, write_squad
 
 pytestmark = pytest.mark.ray
 FIFTY_STEPS = ["train.steps=50", "train.checkpoint_every=25", "train.learning_rate=1e-3"]
@@ -104,6 +106,29 @@ def test_a_submitted_job_aligns_on_two_workers_as_on_one(head, chat_model, tmp_p
     rayapp.train("sft.yaml", local=True)
     alone = rayapp.train("dpo.yaml", ["model.pretrained=runs/sft"], local=True).folder
     assert_same_run(Path(head["HOME"], "rayapp-jobs/runs/dpo"), alone, 2)
+
+
+def test_a_submitted_job_scores_as_one_process_does(head, chat_model, tmp_path):
+    shutil.copytree(ROOT / "jobs", tmp_path / "jobs")
+    squad = write_squad(tmp_path / "squad.json", paragraphs(20))
+    done = submit(
+        head, tmp_path, "jobs/quantize_and_score.py", chat_model, "--output=out", "--squad=squad.json"
+    )
+    assert "f1: float" in done.stdout
+    output = Path(head["HOME"], "rayapp-jobs/out")
+    (alone,) = rayapp.eval_squad(output / "model", squad, local=True)
+    assert json.loads((output / "squad/2-model/predictions.json").read_text()) == alone.predictions
+
+
+def test_two_workers_measure_the_perplexity_of_one(head, chat_model, tmp_path):
+    (tmp_path / "a.txt").write_text("\n".join(sentences(400)))
+    flags = ["-s", tmp_path / "a.txt", "--sequence-length=32", "--workers=2", "--output", tmp_path]
+    done = cli("eval", "perplexity", chat_model, *flags, **head)
+    assert done.returncode == 0, done.stderr
+    (alone,) = rayapp.eval_perplexity(chat_model, tmp_path / "a.txt", sequence_length=32, local=True)
+    assert json.loads((tmp_path / "scores.json").read_text())["loss"] == pytest.approx(
+        alone.scores["loss"], abs=1e-6
+    )
 
 
 def test_workers_import_a_reward_from_the_working_folder(head, chat_model, tmp_path):

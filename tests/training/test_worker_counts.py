@@ -2,6 +2,7 @@
 
 import json
 import math
+import shutil
 from pathlib import Path
 
 import pytest
@@ -119,6 +120,16 @@ def test_fsdp_creates_loads_and_exports_the_same_model(folder, model):
     assert (sharded / "config.json").read_text() == (whole / "config.json").read_text()
     weights = [load_file(one / "model.safetensors") for one in (sharded, whole)]
     torch.testing.assert_close(*weights, atol=2e-3, rtol=0)
+
+
+@pytest.mark.parametrize("name", ["experts3", "tuned-tied3"])
+def test_one_process_exports_a_sharded_checkpoint(folder, name, tmp_path):
+    shutil.copytree(folder / "runs/tokens", tmp_path / "tokens")
+    run = shutil.copytree(folder / "runs" / name, tmp_path / name, ignore=shutil.ignore_patterns("model"))
+    exports = rayapp.export(run, tmp_path / "out"), folder / "runs" / name / "model"
+    torch.testing.assert_close(
+        *(load_file(Path(one, "model.safetensors")) for one in exports), atol=0, rtol=0
+    )
 
 
 @pytest.mark.parametrize(("name", "parts"), [("muon3", 1), ("muon-fsdp", 3), ("hybrid", 2)])

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from rayapp.data.answers import expected_answer
 from rayapp.data.chat.turns import Turn, list_of, read_tools, read_turns, text_of, turn, with_calls_linked
 from rayapp.data.formats import Unreadable
+from rayapp.data.squad import is_question, read_question
 
 _ALIASES = {
     "conversations": "messages",
@@ -118,6 +119,10 @@ class _Fields:
         self._names: dict[str, str] = {}
         if shaping.columns:
             self._rename(dict(fields))
+        if is_question(fields) and _REPLY_KEYS.isdisjoint(fields):
+            asked = read_question(fields)
+            del fields["context"], fields["question"]
+            fields |= {"prompt": asked.prompt(), "completion": asked.reply}
         for key in _EITHER_TEXT_OR_TURNS & fields.keys():  # A table's cell holds messages as text.
             if isinstance(fields[key], str) and _MESSAGES_AS_TEXT.match(fields[key]):
                 fields[key] = list_of(fields[key], self._names.get(key, key))

@@ -1,0 +1,109 @@
+"""SQuAD's questions a second beside batched `model.generate`, and decoding in int8 beside float32."""
+
+import argparse
+import tempfile
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import rayapp
+from benchmarks.measure import report
+from rayapp.api.evaluating import examine
+from rayapp.evaluation.squad import SquadTask
+from rayapp.models.inference import load_on_cpu
+from rayapp.recipe.evaluation import Squad
+from rayapp.training.hardware import claim
+
+
+def by_turns(sides: dict[str, Callable[[], Any]], repeats: int) -> tuple[dict[str, float], dict[str, Any]]:
+    seconds, results = defaultdict(list), {}
+    for _ in range(repeats):
+        for name, work in sides.items():
+            began = time.monotonic()
+            results[name] = work()
+            seconds[name].append(time.monotonic() - began)
+    return {name: report(f"{name}, seconds", times) for name, times in seconds.items()}, results
+
+
+def squad(options: argparse.Namespace) -> None:
+    """From text to predictions, with the model loaded. The peer sorts by length and stops at a newline too."""
+    subject = examine(options.model, False)
+    settings = Squad(path=options.file, questions=options.questions, batch_size=options.batch_size)
+    task, tokenizer = (
+        SquadTask(settings),
+        AutoTokenizer.from_pretrained(subject.location, padding_side="left"),
+    )
+    tokenizer.pad_token = tokenizer.eos_token
+    model = AutoModelForCausalLM.from_pretrained(subject.location, dtype=torch.float32)
+    solve = task.solver(model, tokenizer)
+    texts = tokenizer.batch_decode([[number] for number in range(len(tokenizer))])
+    ends = [tokenizer.eos_token_id, *(number for number, text in enumerate(texts) if "\n" in text)]
+
+    def ours() -> dict[str, str]:
+        return dict(pair for item in task.cut(subject, tokenizer, print) for pair in solve(item))
+
+    def peer() -> dict[str, str]:
+        questions, predictions = (
+            sorted(task.questions, key=lambda one: len(tokenizer.encode(one.prompt()))),
+            {},
+        )
+        for start in range(0, len(questions), options.batch_size):
+            some = questions[start : start + options.batch_size]
+            inputs = tokenizer([one.prompt() for one in some], padding=True, return_tensors="pt")
+            written = model.generate(
+                **inputs, max_new_tokens=settings.max_new_tokens, do_sample=False, eos_token_id=ends
+            )
+            replies = tokenizer.batch_decode(
+                written[:, inputs.input_ids.shape[1] :], skip_special_tokens=True
+            )
+            predictions |= {
+                one.id: text.strip().partition("\n")[0].strip()
+                for one, text in zip(some, replies, strict=True)
+            }
+        return predictions
+
+    seconds, said = by_turns({"rayapp": ours, "generate": peer}, options.repeats)
+    same = sum(text == said["generate"][name] for name, text in said["rayapp"].items())
+    print(
+        f"speed {seconds['generate'] / seconds['rayapp']:.2f}x, {same} of {len(task.questions)} predictions the same"
+    )
+
+
+def int8(options: argparse.Namespace) -> None:
+    """Of 32 new tokens in each row, after a prompt of one."""
+    with tempfile.TemporaryDirectory() as folder:
+        locations = {"float32": examine(options.model, False).location}
+        locations["int8"] = rayapp.quantize(options.model, f"{folder}/int8").folder
+        models = {name: load_on_cpu(location, False) for name, location in locations.items()}
+        for rows in (1, 8, 32):
+            ids = torch.arange(100, 100 + rows)[:, None]
+
+            def decode(model: Any, ids: torch.Tensor = ids, tokens: int = 32) -> None:
+                model.generate(ids, min_new_tokens=tokens, max_new_tokens=tokens, do_sample=False)
+
+            for model in models.values():
+                decode(model, tokens=2)
+            sides = {name: lambda model=model: decode(model) for name, model in models.items()}
+            seconds, _ = by_turns(sides, options.repeats)
+            print(f"{rows} rows: int8's speed {seconds['float32'] / seconds['int8']:.2f}x")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("benchmark", choices=["squad", "int8"])
+    parser.add_argument("model", help="a run, a folder or a hub name")
+    parser.add_argument("file", nargs="?", help="of SQuAD")
+    parser.add_argument("--questions", type=int, default=64)
+    parser.add_argument("--batch-size", type=int, default=32)
+    parser.add_argument("--repeats", type=int, default=3)
+    options = parser.parse_args()
+    claim("cpu", None, None, sharded=False)  # Both sides get the allocator of rayapp's workers.
+    {"squad": squad, "int8": int8}[options.benchmark](options)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,109 @@
+"""What follows training if the recipe asks for it: quantizing and evaluating the model."""
+
+from dataclasses import replace
+
+from rayapp import storage
+from rayapp.api.evaluating import Scores, evaluate, examine, read_scores
+from rayapp.api.quantize import write_int8
+from rayapp.evaluation.perplexity import PerplexityTask
+from rayapp.evaluation.squad import SquadTask
+from rayapp.evaluation.task import Subject, Task
+from rayapp.recipe import Model, Recipe
+from rayapp.recipe.evaluation import Perplexity, Squad
+from rayapp.reporting.progress import Progress
+from rayapp.runs.folder import RunFolder, RunResult
+
+FORMAT = 1
+
+
+def require_inputs(recipe: Recipe) -> None:
+    """Before training, so that a wrong path does not wait for its end."""
+    for _, settings in recipe.evaluate:
+        if settings:
+            _task(settings, [])
+
+
+def scores_of(run: RunFolder) -> dict[str, list[Scores]]:
+    """By evaluation, for the model that the run has now."""
+    done = _done(run)
+    names = (name for name in done if storage.exists(run.path("scores", name, "scores.json")))
+    return {name: read_scores(run.path("scores", name)) for name in sorted(names)}
+
+
+class Stages:
+    """Each is done once for a model and its settings, so that a rerun does only what is missing."""
+
+    def __init__(self, recipe: Recipe, run: RunFolder, result: RunResult) -> None:
+        self._recipe, self._run, self._result = recipe, run, result
+        quantize = recipe.quantize and recipe.quantize.model_dump()
+        self._wanted = {"quantize": storage.digest(quantize)} if quantize else {}
+        self._wanted |= {
+            name: storage.digest(quantize, one.model_dump()) for name, one in recipe.evaluate if one
+        }
+
+    @property
+    def pending(self) -> list[str]:
+        done = _done(self._run) if self._wanted else {}
+        return [
+            name
+            for name, digest in self._wanted.items()
+            if done.get(name) != digest or not storage.exists(self._marker(name))
+        ]
+
+    def complete(self, local: bool, progress: Progress) -> RunResult:
+        for name in self.pending:
+            self._record(name, None)
+            if name == "quantize":
+                self._quantize(progress)
+            else:
+                self._evaluate(name, local, progress)
+            self._record(name, self._wanted[name])
+        scores = scores_of(self._run) if self._wanted else {}
+        return replace(self._result, scores={name: scores[name] for name in scores if name in self._wanted})
+
+    def _marker(self, name: str) -> str:
+        return self._run.path(
+            *(("quantized", "config.json") if name == "quantize" else ("scores", name, "scores.json"))
+        )
+
+    def _quantize(self, progress: Progress) -> None:
+        assert self._recipe.quantize
+        model = Model(
+            pretrained=self._run.path("model"), trust_remote_code=self._recipe.model.trust_remote_code
+        )
+        storage.remove_folder(self._run.path("quantized"))
+        made = write_int8(model, self._recipe.quantize, self._run.path("quantized"), False, progress)
+        progress.note(
+            f"Quantized from {made.size_before / 1e6:,.1f} to {made.size_after / 1e6:,.1f} MB in {made.folder}"
+        )
+
+    def _evaluate(self, name: str, local: bool, progress: Progress) -> None:
+        recipe, run = self._recipe, self._run
+        subjects = [
+            replace(examine(run.path(folder), recipe.model.trust_remote_code), name=folder)
+            for folder in ["model", "quantized"][: 2 if recipe.quantize else 1]
+        ]
+        settings = getattr(recipe.evaluate, name)
+        if name == "perplexity" and recipe.model.architecture and not settings.sequence_length:
+            # It has never seen a later position.
+            settings = settings.model_copy(update={"sequence_length": recipe.data.sequence_length})
+        # Any number of workers gives the same scores, so none is waited for.
+        most = recipe.cluster.most_workers
+        cluster = recipe.cluster.model_copy(update={"workers": (1, most) if most else "auto"})
+        storage.remove_folder(run.path("scores", name))
+        evaluate(subjects, _task(settings, subjects), cluster, local, progress, run.path("scores", name))
+
+    def _record(self, name: str, digest: str | None) -> None:
+        done = {key: value for key, value in (_done(self._run) | {name: digest}).items() if value}
+        content = {"format": FORMAT, "done": done}
+        storage.write_json(self._run.path("stages.json"), content, indent=2)
+
+
+def _task(settings: Squad | Perplexity, subjects: list[Subject]) -> Task:
+    return SquadTask(settings) if isinstance(settings, Squad) else PerplexityTask(settings, subjects)
+
+
+def _done(run: RunFolder) -> dict[str, str]:
+    if not storage.exists(run.path("stages.json")):
+        return {}
+    return storage.read_json(run.path("stages.json"), newest_format=FORMAT)["done"]

@@ -1,0 +1,195 @@
+"""The commands for a trained model: eval, quantize and export."""
+
+from typing import Annotated, Any
+
+import typer
+
+import rayapp
+from rayapp.cli.options import FilesAfterSource, Local, Model, Trust, say
+from rayapp.errors import UserError
+from rayapp.reporting.scores import score_rows
+from rayapp.reporting.text import table
+
+app = typer.Typer()
+evaluations = typer.Typer(help="Measure models, and compare them.", no_args_is_help=True)
+app.add_typer(evaluations, name="eval")
+
+Models = Annotated[
+    list[str] | None, typer.Argument(metavar="MODEL...", help="Folders of runs or models, or hub names.")
+]
+ScoresFolder = Annotated[str | None, typer.Option("--output", "-o", help="A folder for scores.json.")]
+NewFolder = Annotated[str, typer.Option("--output", "-o", help="The folder to make.")]
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace a model in that folder.")]
+Workers = Annotated[int | None, typer.Option(help="Default: one for each GPU, or else for each node.")]
+Accelerator = Annotated[str, typer.Option(help="auto, cpu or gpu.")]
+Precision = Annotated[str | None, typer.Option(help="Default: bfloat16 on a GPU, float32 on a CPU.")]
+BatchSize = Annotated[int | None, typer.Option(help="Default: 32.")]
+
+
+def _given(**options: Any) -> dict[str, Any]:
+    return {key: value for key, value in options.items() if value is not None}
+
+
+@evaluations.command()
+def squad(
+    path: Annotated[
+        str, typer.Option("--source", "-s", "--dataset_path", metavar="FILE", help="SQuAD v1.1 or v2.0.")
+    ],
+    models: Models = None,
+    questions: Annotated[
+        int | None, typer.Option("--questions", "-n", "--n_samples", help="Only the first. 0 or -1 is all.")
+    ] = None,
+    config: Annotated[
+        str | None,
+        typer.Option("--config", "-c", "--config_path", help="Golden Stick's YAML, in place of MODEL."),
+    ] = None,
+    output: ScoresFolder = None,
+    first_question_only: Annotated[
+        bool | None, typer.Option("--first-question-only", help="Of each passage.")
+    ] = None,
+    template: Annotated[
+        str | None, typer.Option(help=r"With {context}, {question} and {title}. \n is a new line.")
+    ] = None,
+    shots: Annotated[int | None, typer.Option(help="Answered examples before each question.")] = None,
+    shots_from: Annotated[str | None, typer.Option(metavar="FILE", help="Where they are drawn from.")] = None,
+    max_new_tokens: Annotated[int | None, typer.Option(help="Default: 48.")] = None,
+    sequence_length: Annotated[
+        int | None, typer.Option(help="Of prompt and answer. Default: up to 4,096.")
+    ] = None,
+    do_sample: Annotated[bool | None, typer.Option(help="Default: greedy.")] = None,
+    temperature: float | None = None,
+    top_k: int | None = None,
+    top_p: float | None = None,
+    seed: int | None = None,
+    batch_size: BatchSize = None,
+    precision: Precision = None,
+    workers: Workers = None,
+    accelerator: Accelerator = "auto",
+    local: Local = False,
+    trust_remote_code: Trust = False,
+) -> None:
+    """Exact match and F1 on SQuAD's questions."""
+    if bool(models) == bool(config):
+        raise UserError("Name the models, or give a config with -c, and not both.")
+    options = _given(
+        path=path,
+        questions=questions,
+        first_question_only=first_question_only,
+        template=template and template.replace(r"\n", "\n"),
+        shots=shots,
+        shots_from=shots_from,
+        max_new_tokens=max_new_tokens,
+        sequence_length=sequence_length,
+        do_sample=do_sample,
+        temperature=temperature,
+        top_k=top_k,
+        top_p=top_p,
+        seed=seed,
+        batch_size=batch_size,
+        precision=precision,
+    )
+    where = _given(workers=workers, accelerator=accelerator)
+    if not config:
+        results = rayapp.eval_squad(
+            models or [], output=output, local=local, trust_remote_code=trust_remote_code, **where, **options
+        )
+        say(table(*score_rows(results)))
+        return
+    from rayapp.compat.golden_stick import closing_lines, evaluate_config
+
+    results = evaluate_config(config, options, where, local, trust_remote_code, output)
+    say(table(*score_rows(results)))
+    say(closing_lines(results[0].scores))
+
+
+@evaluations.command(cls=FilesAfterSource)
+def perplexity(
+    paths: Annotated[
+        list[str], typer.Option("--source", "-s", metavar="FILE...", help="Files, folders or globs of text.")
+    ],
+    models: Models = None,
+    output: ScoresFolder = None,
+    column: Annotated[str | None, typer.Option(help="That holds the text. Default: text.")] = None,
+    sequence_length: Annotated[int | None, typer.Option(help="Of a window. Default: up to 1,024.")] = None,
+    stride: Annotated[int | None, typer.Option(help="Tokens between windows. Default: a window.")] = None,
+    batch_size: BatchSize = None,
+    precision: Precision = None,
+    workers: Workers = None,
+    accelerator: Accelerator = "auto",
+    local: Local = False,
+    trust_remote_code: Trust = False,
+) -> None:
+    """Loss, perplexity and bits per byte on files of text."""
+    if not models:
+        raise UserError("Name the models before -s, which takes every file that follows it.")
+    options = _given(
+        column=column,
+        sequence_length=sequence_length,
+        stride=stride,
+        batch_size=batch_size,
+        precision=precision,
+        workers=workers,
+        accelerator=accelerator,
+    )
+    results = rayapp.eval_perplexity(
+        models, paths, output=output, local=local, trust_remote_code=trust_remote_code, **options
+    )
+    say(table(*score_rows(results)))
+
+
+@app.command(cls=FilesAfterSource)
+def quantize(
+    model: Model,
+    output: NewFolder,
+    skip: Annotated[
+        list[str] | None,
+        typer.Option(help="Layers to leave in float, such as down_proj. Repeat, or use commas."),
+    ] = None,
+    text: Annotated[
+        list[str] | None,
+        typer.Option("--source", "-s", metavar="FILE...", help="Text to compare the perplexity on."),
+    ] = None,
+    overwrite: Overwrite = False,
+    local: Local = False,
+    trust_remote_code: Trust = False,
+) -> None:
+    """Copy a model with its weights in int8."""
+    made = rayapp.quantize(
+        model,
+        output,
+        skip=[name.strip() for names in skip or () for name in names.split(",")],
+        text=text or (),
+        overwrite=overwrite,
+        local=local,
+        trust_remote_code=trust_remote_code,
+    )
+    sizes = {
+        "all weights": (made.size_before, made.size_after),
+        f"{made.layers:,} quantized layers, from 16 bits": (made.layers_size_16_bit, made.layers_size),
+    }
+    rows = [
+        [name, f"{old / 1e6:,.2f}", f"{new / 1e6:,.2f}", f"{new / old:.1%}"]
+        for name, (old, new) in sizes.items()
+    ]
+    say(table(["MB", "before", "after", "share"], rows))
+    if made.perplexity:
+        say("\n" + table(*score_rows(made.perplexity)))
+    say(f"The quantized model is in {made.folder}")
+
+
+@app.command()
+def export(
+    run: Annotated[
+        str, typer.Argument(metavar="RUN", help="A run's folder, a model's folder or a hub name.")
+    ],
+    output: NewFolder,
+    step: Annotated[int | None, typer.Option(help="Of a checkpoint. Default: the last.")] = None,
+    format: Annotated[str, typer.Option(help="huggingface or mlflow.")] = "huggingface",
+    overwrite: Overwrite = False,
+    trust_remote_code: Trust = False,
+) -> None:
+    """Write a model with its card, to take elsewhere."""
+    folder = rayapp.export(
+        run, output, step=step, format=format, overwrite=overwrite, trust_remote_code=trust_remote_code
+    )
+    say(f"The model is in {folder}")

@@ -1,0 +1,29 @@
+"""What several commands share."""
+
+from typing import Annotated, Any
+
+import typer
+from typer.core import TyperCommand
+
+from rayapp.reporting.text import printable
+
+Model = Annotated[
+    str, typer.Argument(metavar="MODEL", help="A run's folder, a model's folder or a hub name.")
+]
+Local = Annotated[bool, typer.Option("--local", help="Work in this process, without Ray.")]
+Trust = Annotated[bool, typer.Option("--trust-remote-code", help="Run the model's own code.")]
+
+
+class FilesAfterSource(TyperCommand):
+    """Takes `-s A B` for `-s A -s B`, as a shell's glob gives it."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        spread: list[str] = []
+        for word in args:
+            more = spread[-2:-1] in (["-s"], ["--source"]) and not word.startswith("-")
+            spread += ["-s", word] if more else [word]
+        return super().parse_args(ctx, spread)
+
+
+def say(text: str) -> None:
+    print(printable(text))

@@ -1,0 +1,1 @@
+"""Measuring a model: perplexity, and SQuAD's exact match and F1."""

@@ -1,0 +1,31 @@
+"""The loss of each scored token of some windows."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from rayapp.evaluation.perplexity import Window
+from rayapp.models.decoding import forward, padded_right
+
+# More run no faster, and their logits fill the memory.
+_TOKENS_IN_A_PASS = {"cpu": 1024, "cuda": 8192}
+
+
+@torch.inference_mode()
+def window_losses(model: Any, batch_size: int, windows: list[Window]) -> list[tuple[int, int, np.ndarray]]:
+    """With its document, and the place in that of the first scored token. The longest window comes first."""
+    size = max(1, min(batch_size, _TOKENS_IN_A_PASS[model.device.type] // len(windows[0].ids)))
+    answers = []
+    for start in range(0, len(windows), size):
+        some = windows[start : start + size]
+        inputs = padded_right([one.ids[:-1] for one in some])  # No token sees the padding that follows it.
+        kept = inputs.shape[1] + 1 - min(one.given for one in some)
+        logits_BTV = forward(model, inputs, use_cache=False, logits_to_keep=kept).logits
+        skipped = inputs.shape[1] - logits_BTV.shape[1]
+        for one, logits_TV in zip(some, logits_BTV, strict=True):
+            scored_NV = logits_TV[one.given - 1 - skipped : len(one.ids) - 1 - skipped].float()
+            targets_N = torch.tensor(one.ids[one.given :], dtype=torch.long, device=scored_NV.device)
+            losses_N = torch.nn.functional.cross_entropy(scored_NV, targets_N, reduction="none")
+            answers.append((one.document, one.start + one.given, losses_N.cpu().numpy()))
+    return answers

@@ -1,0 +1,33 @@
+"""Whether two models compute the same."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rayapp.errors import UserError
+from rayapp.models.config import context_length
+from rayapp.models.decoding import forward
+
+_TOKENS = 32
+# Of the largest logit. Merging an adapter changes the order of float32 sums.
+_ROUNDING = 1e-3
+
+
+@torch.no_grad()
+def sample_logits(model: Any) -> Tensor:
+    """For fixed, random tokens."""
+    count = min(_TOKENS, context_length(model.config)[1] or _TOKENS)
+    ids = np.random.default_rng(0).integers(model.config.get_text_config().vocab_size, size=(1, count))
+    return forward(model.eval(), ids, use_cache=False).logits
+
+
+def require_same_logits(expected: Tensor, found: Tensor) -> float:
+    """Returns the largest difference."""
+    gap = float((expected - found).abs().max())
+    if not gap <= _ROUNDING * expected.abs().max():
+        raise UserError(
+            f"Loaded again, the export gives logits that are off by {gap:.3g}, so it was not kept."
+        )
+    return gap

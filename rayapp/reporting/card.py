@@ -1,0 +1,95 @@
+"""A run's model card: its data, scores and recipe, in Markdown."""
+
+import re
+from typing import Any
+
+import yaml
+
+from rayapp import storage
+from rayapp.data.order import Order
+from rayapp.recipe import Recipe
+from rayapp.reporting.scores import score_rows
+from rayapp.reporting.text import printable
+from rayapp.runs.folder import RunFolder, RunResult
+from rayapp.runs.metrics import read_metrics
+
+# Where it ran says nothing of the model, and may be private.
+_LEFT_OUT = {"storage", "cluster", "tracking", "sweep", "evaluate", "quantize"}
+_TITLES = {"perplexity": "Perplexity", "squad": "SQuAD"}
+
+
+def model_card(run: RunFolder, step: int, result: RunResult | None, scores: dict[str, list[Any]]) -> str:
+    """`result` is given for the model of the run's end."""
+    recipe, corpus = run.frozen()
+    order, base = Order(recipe, corpus), recipe.model.pretrained
+    task = "text-classification" if recipe.train.objective == "reward" else "text-generation"
+    facts = {"library_name": "transformers", "pipeline_tag": task, "tags": ["rayapp", recipe.train.objective]}
+    if base and re.fullmatch(r"\w[\w.-]*/[\w.-]+", base) and not _is_a_folder(base, run):
+        facts["base_model"] = base
+    origin = f"from {_text(base)}" if base else "from scratch"
+    rows, repeats = order.rows_by_source(), order.repeats()
+    sources = [
+        [name, f"{one.train_tokens:,}", f"{rows[name] / order.total_rows:.1%}", f"{repeats[name]:,.2f}"]
+        for name, one in order.sources.items()
+    ]
+    parts = [
+        f"---\n{yaml.safe_dump(facts, sort_keys=False)}---",
+        f"# {_text(run.name)}",
+        f"Trained with rayapp {origin}, with the objective `{recipe.train.objective}`. "
+        f"These are the weights after step {step:,} of {order.steps:,}.",
+        f"## Data\n\nShares and repeats are of all {order.steps:,} steps.",
+        _table(["source", "tokens", "share", "repeats"], sources),
+        "## Scores",
+        _held_out(run, step, result),
+    ]
+    for name, results in scores.items():
+        parts += [f"### {_TITLES[name]}", _table(*score_rows(results))]
+    return "\n\n".join([*parts, "## Recipe", _recipe(recipe)]) + "\n"
+
+
+def _is_a_folder(name: str, run: RunFolder) -> bool:
+    beside = storage.join(run.storage_root, name.rpartition("/")[2], "run.json")
+    return storage.exists(name) or storage.exists(beside)
+
+
+def _held_out(run: RunFolder, step: int, result: RunResult | None) -> str:
+    if result:
+        losses, others = result.validation_loss_by_source, result.validation_metrics
+    else:
+        record = next((one for one in read_metrics(run) if one["step"] == step), {})
+        losses, others = record.get("validation_loss_by_source", {}), {}
+    if not losses:
+        return "No held-out data was scored at this step."
+    figures = {f"loss on {name}": loss for name, loss in losses.items()} | others
+    return _table(["held out", "value"], [[name, f"{value:.4f}"] for name, value in figures.items()])
+
+
+def _recipe(recipe: Recipe) -> str:
+    text = yaml.safe_dump(
+        _without_secrets(recipe.model_dump(exclude=_LEFT_OUT)), sort_keys=False, allow_unicode=True
+    )
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    return f"{fence}yaml\n{text}{fence}"
+
+
+def _without_secrets(value: Any) -> Any:
+    """A URL may hold a password or a signature."""
+    if isinstance(value, dict):
+        return {key: _without_secrets(one) for key, one in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_without_secrets, value))
+    if isinstance(value, str) and re.match(r"(https?|s?ftp)://", value):
+        return re.sub(r"(?<=://)[^/]*@|\?.*", "", value)
+    return value
+
+
+def _table(header: list[str], rows: list[list[str]]) -> str:
+    lines = [list(map(_text, header)), ["---"] * len(header), *(list(map(_text, row)) for row in rows)]
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
+
+
+def _text(text: str) -> str:
+    """Markdown shows it as it is."""
+    return re.sub(
+        r"[\\`*\[\]<>|&$~#]|\b_|_\b", r"\\\g<0>", " ".join(printable(_without_secrets(text)).split())
+    )

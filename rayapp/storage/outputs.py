@@ -1,0 +1,80 @@
+"""A folder that a user asked for: it appears whole, and replaces nothing unasked."""
+
+import os
+import shutil
+import tempfile
+import uuid
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from rayapp.errors import UserError
+from rayapp.storage.files import exists, list_names, remove, remove_folder
+from rayapp.storage.folders import copy_file
+from rayapp.storage.paths import filesystem, is_local, join
+
+# Loaders look for one of these, so in a store it is written last and removed first.
+_MARKERS = ("config.json", "MLmodel")
+
+
+def require_free(uri: str, overwrite: bool, inputs: Sequence[str] = ()) -> None:
+    if not exists(uri):
+        return
+    fs, path = filesystem(uri)
+    if fs.isfile(path):
+        raise UserError(f"{uri} is a file, and the output is a folder.")
+    for needed in (*inputs, os.getcwd()):
+        if _resolved(needed).startswith(_resolved(uri)):
+            raise UserError(f"Writing {uri} would replace {needed}. Choose another folder.")
+    if not (names := list_names(uri)):
+        return
+    if not overwrite:
+        raise UserError(f"{uri} exists. Choose another folder, or give --overwrite.")
+    if "MLmodel" not in names and not (
+        "config.json" in names and any(".safetensors" in one for one in names)
+    ):
+        raise UserError(f"{uri} is no model's folder, so it is not overwritten. Choose another.")
+
+
+@contextmanager
+def model_folder(uri: str, overwrite: bool) -> Iterator[Path]:
+    """A local folder to fill. If that succeeds, it becomes `uri`."""
+    if not is_local(uri):
+        with tempfile.TemporaryDirectory(prefix="rayapp-") as folder:
+            yield Path(folder)
+            require_free(uri, overwrite)
+            _upload(Path(folder), uri)
+        return
+    target = Path(uri).resolve()
+    partial, old = (
+        target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.{end}") for end in ("partial", "old")
+    )
+    partial.mkdir(parents=True)
+    try:
+        yield partial
+        require_free(uri, overwrite)  # Something may have come meanwhile.
+        if target.exists():
+            target.rename(old)
+        partial.rename(target)
+        shutil.rmtree(old, ignore_errors=True)
+    finally:
+        if old.exists() and not target.exists():
+            old.rename(target)
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+def _resolved(uri: str) -> str:
+    return join(os.path.realpath(uri) if is_local(uri) else uri, "")
+
+
+def _upload(folder: Path, uri: str) -> None:
+    for marker in _MARKERS:
+        remove(join(uri, marker))
+    remove_folder(uri)
+    names = [str(file.relative_to(folder)) for file in folder.rglob("*") if file.is_file()]
+    try:
+        for name in sorted(names, key=lambda name: name in _MARKERS):
+            copy_file(str(folder / name), join(uri, name))
+    except BaseException:
+        remove_folder(uri)
+        raise

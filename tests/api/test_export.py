@@ -1,0 +1,128 @@
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+import torch
+import yaml
+
+import rayapp
+from rayapp.models import files
+from tests.chats import chat_recipe, make_model, pairs, refused
+from tests.helpers import python, sentences
+from tests.squads import write_squad
+
+SERVE = """
+import json, sys
+sys.modules["rayapp"] = None
+import mlflow.pyfunc
+print(json.dumps(mlflow.pyfunc.load_model(sys.argv[1]).predict(["the old", "a"], params={"max_new_tokens": 5})))
+"""
+
+
+def weights(folder):
+    return safetensors.torch.load_file(Path(folder, "model.safetensors"))
+
+
+def test_a_finished_run_with_its_card(unbroken, tmp_path):
+    folder = Path(rayapp.export(unbroken.folder, tmp_path / "out"))
+    originals = {file.name: file.read_bytes() for file in Path(unbroken.folder, "model").iterdir()}
+    card = (folder / "README.md").read_text("utf-8")
+    assert {file.name: file.read_bytes() for file in folder.iterdir()} == originals | {
+        "README.md": card.encode()
+    }
+    share = rayapp.plan(f"{unbroken.folder}/recipe.yaml", local=True).sources["a"].share
+    assert f"| {share:.1%} |" in card and f"| {unbroken.validation_loss_by_source['b']:.4f} |" in card
+    recipe = yaml.safe_load(card.split("```yaml")[1].split("```")[0])
+    assert recipe["train"]["steps"] == 12 and "storage" not in recipe
+
+
+@pytest.mark.parametrize(
+    ("objective", "lora"), [("sft", False), ("dpo", True), ("reward", True), ("reward", False)]
+)
+def test_a_checkpoint_gives_the_model_of_its_step(tmp_path, objective, lora):
+    base = make_model(tmp_path / "base")
+    recipe = chat_recipe(tmp_path, base, pairs(12), objective)
+    recipe["data"]["sources"] = {"<b>|`x`": recipe["data"]["sources"]["chats"]}
+    run = Path(
+        rayapp.train(
+            recipe, {"model.lora": lora, "train.steps": 4, "train.checkpoint_every": 2}, local=True
+        ).folder
+    )
+    final = weights(shutil.move(run / "model", tmp_path / "final"))
+    torch.testing.assert_close(weights(rayapp.export(run, tmp_path / "last")), final)
+    earlier = weights(rayapp.export(run, tmp_path / "earlier", step=2))
+    assert earlier.keys() == final.keys() and any(not earlier[key].equal(final[key]) for key in final)
+    card = (tmp_path / "earlier/README.md").read_text()
+    assert "after step 2 of 4" in card and r"| \<b\>\|\`x\` |" in card
+    with refused("no checkpoint of step 3, only of 2, 4"):
+        rayapp.export(run, tmp_path / "none", step=3)
+    if lora:
+        make_model(base, seed=1)
+        with refused("no longer has the weights"):
+            rayapp.export(run, tmp_path / "none", step=2)
+
+
+def test_an_unfinished_run_gives_its_newest_checkpoint(interrupted, tmp_path):
+    assert "after step 8 of 12" in Path(rayapp.export(interrupted, tmp_path / "out"), "README.md").read_text()
+
+
+def test_an_export_that_differs_is_not_kept(chat_model, tmp_path, monkeypatch):
+    other, copy = make_model(tmp_path / "other", seed=1), files.copy_model
+    kept = weights(rayapp.export(chat_model, tmp_path / "out"))
+    with refused("exists"):
+        rayapp.export(other, tmp_path / "out")
+    monkeypatch.setattr(files, "copy_model", lambda _, *rest: copy(other, *rest))
+    with refused("logits that are off"):
+        rayapp.export(chat_model, tmp_path / "out", overwrite=True)
+    torch.testing.assert_close(weights(tmp_path / "out"), kept)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["other", "out"]
+
+
+def test_mlflow_serves_it_without_rayapp(chat_model, tmp_path):
+    folder = rayapp.export(chat_model, tmp_path / "out", format="mlflow")
+    assert [path.name for path in tmp_path.iterdir()] == ["out"] and not list(tmp_path.rglob("*.pkl"))
+    done = python("-c", SERVE, folder, cwd=tmp_path, MLFLOW_DISABLE_TELEMETRY="true")
+    assert done.returncode == 0, done.stderr
+    expected = [
+        rayapp.generate(chat_model, text, max_new_tokens=5, temperature=0) for text in ("the old", "a")
+    ]
+    assert json.loads(done.stdout.splitlines()[-1]) == expected
+
+
+def test_a_recipes_last_stages(recipe, tmp_path, capsys):
+    (tmp_path / "test.txt").write_text("\n".join(sentences(60, seed=9)))
+    squad = {"path": write_squad(tmp_path / "squad.json"), "max_new_tokens": 3}
+    stages = {"quantize": True, "evaluate.squad": squad, "evaluate.perplexity": str(tmp_path / "test.txt")}
+
+    def train(**more):
+        result = rayapp.train(recipe, stages | more, local=True)
+        return result, capsys.readouterr().out.count("Evaluating ")
+
+    with refused("none.txt matches no file"):
+        train(**{"evaluate.perplexity": "none.txt"})
+    assert not list(tmp_path.glob("runs/tiny/checkpoints/*"))
+    first, evaluations = train()
+    run = Path(first.folder)
+    alone = rayapp.eval_perplexity(
+        [run, run / "quantized"], tmp_path / "test.txt", sequence_length=32, local=True
+    )
+    assert [one.scores for one in first.scores["perplexity"]] == [one.scores for one in alone]
+    assert (evaluations, first.scores["squad"][1].scores["total"]) == (4, 10)
+    card = Path(rayapp.export(run, tmp_path / "out"), "README.md").read_text()
+    assert f"{alone[1].scores['perplexity']:.3f}" in card and "### SQuAD" in card
+
+    capsys.readouterr()
+    assert train() == (first, 0)
+    assert train(**{"evaluate.perplexity": {"path": str(tmp_path / "test.txt"), "stride": 8}})[1] == 2
+    assert train(quantize={"skip": "mlp"})[1] == 4
+    assert rayapp.train(recipe, local=True).scores == {}
+
+
+def test_a_longer_run_is_scored_again(recipe, tmp_path):
+    (tmp_path / "test.txt").write_text("\n".join(sentences(20, seed=9)))
+    flat = {"train.warmup_steps": 0, "train.final_learning_rate_fraction": 1}
+    settings = flat | {"evaluate.perplexity": str(tmp_path / "test.txt")}
+    short, long = (rayapp.train(recipe, settings | {"train.steps": steps}, local=True) for steps in (2, 12))
+    assert long.scores["perplexity"][0].scores["loss"] < short.scores["perplexity"][0].scores["loss"]
