@@ -71,8 +71,7 @@ class Stages:
         model = Model(
             pretrained=self._run.path("model"), trust_remote_code=self._recipe.model.trust_remote_code
         )
-        storage.remove_folder(self._run.path("quantized"))
-        made = write_int8(model, self._recipe.quantize, self._run.path("quantized"), False, progress)
+        made = write_int8(model, self._recipe.quantize, self._run.path("quantized"), True, progress)
         progress.note(
             f"Quantized from {made.size_before / 1e6:,.1f} to {made.size_after / 1e6:,.1f} MB in {made.folder}"
         )
@@ -90,8 +89,9 @@ class Stages:
         # Any number of workers gives the same scores, so none is waited for.
         most = recipe.cluster.most_workers
         cluster = recipe.cluster.model_copy(update={"workers": (1, most) if most else "auto"})
+        task = _task(settings, subjects)
         storage.remove_folder(run.path("scores", name))
-        evaluate(subjects, _task(settings, subjects), cluster, local, progress, run.path("scores", name))
+        evaluate(subjects, task, cluster, local, progress, run.path("scores", name))
 
     def _record(self, name: str, digest: str | None) -> None:
         done = {key: value for key, value in (_done(self._run) | {name: digest}).items() if value}
