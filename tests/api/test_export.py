@@ -117,7 +117,10 @@ def test_a_recipes_last_stages(recipe, tmp_path, capsys):
     assert train() == (first, 0)
     assert train(**{"evaluate.perplexity": {"path": str(tmp_path / "test.txt"), "stride": 8}})[1] == 2
     assert train(quantize={"skip": "mlp"})[1] == 4
-    for mistake, message in (({"quantize": {"skip": "mpl"}}, "no layer"), ({"evaluate.squad": "none"}, "no file")):
+    for mistake, message in (
+        ({"quantize": {"skip": "mpl"}}, "no layer"),
+        ({"evaluate.squad": "none"}, "no file"),
+    ):
         with refused(message):
             train(**mistake)
         assert (run / "quantized/config.json").exists() and (run / "scores/squad/scores.json").exists()

@@ -73,9 +73,9 @@ def test_a_whole_run_and_its_model(bucket, recipe, tmp_path, unbroken, monkeypat
     (tmp_path / "metrics.jsonl").write_bytes(storage.read_bytes(f"{result.folder}/metrics.jsonl"))
     assert curve(tmp_path) == curve(unbroken.folder)
 
-    downloads, copy = [], folders._copy
+    downloads, copy = [], folders.copy_file
     monkeypatch.setattr(
-        folders, "_copy", lambda source, target: downloads.append(source) or copy(source, target)
+        folders, "copy_file", lambda source, target: downloads.append(source) or copy(source, target)
     )
     model = f"{result.folder}/model"
     assert not list(Path(storage.local_copy(model, weights=False)).glob("*.safetensors"))
