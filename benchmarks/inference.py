@@ -40,8 +40,6 @@ def squad(options: argparse.Namespace) -> None:
     tokenizer.pad_token = tokenizer.eos_token
     model = AutoModelForCausalLM.from_pretrained(subject.location, dtype=torch.float32)
     solve = task.solver(model, tokenizer)
-    texts = tokenizer.batch_decode([[number] for number in range(len(tokenizer))])
-    ends = [tokenizer.eos_token_id, *(number for number, text in enumerate(texts) if "\n" in text)]
 
     def ours() -> dict[str, str]:
         return dict(pair for item in task.cut(subject, tokenizer, print) for pair in solve(item))
@@ -54,12 +52,19 @@ def squad(options: argparse.Namespace) -> None:
         for start in range(0, len(questions), options.batch_size):
             some = questions[start : start + options.batch_size]
             inputs = tokenizer([one.prompt() for one in some], padding=True, return_tensors="pt")
+            width = inputs.input_ids.shape[1]
+
+            def has_a_line(ids: torch.Tensor, scores: Any, width: int = width) -> torch.Tensor:
+                texts = tokenizer.batch_decode(ids[:, width:], skip_special_tokens=True)
+                return torch.tensor(["\n" in text.lstrip() for text in texts])
+
             written = model.generate(
-                **inputs, max_new_tokens=settings.max_new_tokens, do_sample=False, eos_token_id=ends
+                **inputs,
+                max_new_tokens=settings.max_new_tokens,
+                do_sample=False,
+                stopping_criteria=[has_a_line],
             )
-            replies = tokenizer.batch_decode(
-                written[:, inputs.input_ids.shape[1] :], skip_special_tokens=True
-            )
+            replies = tokenizer.batch_decode(written[:, width:], skip_special_tokens=True)
             predictions |= {
                 one.id: text.strip().partition("\n")[0].strip()
                 for one, text in zip(some, replies, strict=True)
