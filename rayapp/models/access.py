@@ -4,14 +4,14 @@ from rayapp import storage
 from rayapp.data.tokenizer import explain_load_failure
 from rayapp.errors import UserError
 
-_WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json")
+WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 
 
 def require_weights(name: str) -> None:
     in_folder = not storage.is_local(name) or storage.exists(name)
     if not any(
         storage.exists(storage.join(name, file)) if in_folder else _on_hub(name, file)
-        for file in _WEIGHT_FILES
+        for file in (WEIGHTS, INDEX)
     ):
         raise UserError(f"{name} has no .safetensors weights. Other formats are pickles, which can run code.")
 

@@ -8,6 +8,7 @@ import torch
 import transformers
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 from transformers.modeling_layers import GradientCheckpointingLayer
+from transformers.pytorch_utils import Conv1D
 
 from rayapp.errors import UserError, brief
 from rayapp.models.config import is_reward_model
@@ -70,6 +71,16 @@ def blocks(model: Any) -> list[torch.nn.Module]:
             yield from [child] if named or isinstance(child, GradientCheckpointingLayer) else find(child)
 
     return list(dict.fromkeys(find(model)))
+
+
+def linear_layers(model: Any) -> dict[str, torch.nn.Module]:
+    """Those inside the blocks, by name."""
+    inside = {module for block in blocks(model) for module in block.modules()}
+    return {
+        name: module
+        for name, module in model.named_modules()
+        if module in inside and isinstance(module, torch.nn.Linear | Conv1D)
+    }
 
 
 def hidden_matrices(model: Any) -> list[torch.nn.Parameter]:

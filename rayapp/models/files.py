@@ -11,9 +11,8 @@ from transformers.utils import cached_file
 from rayapp import storage
 from rayapp.data.tokenizer import explain_load_failure, load_pretrained
 from rayapp.errors import UserError
-from rayapp.models.access import require_weights
+from rayapp.models.access import INDEX, WEIGHTS, require_weights
 
-WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 _COMPANIONS = (".json", ".txt", ".model", ".tiktoken", ".jinja", ".py")
 
 

@@ -15,7 +15,7 @@ from transformers.pytorch_utils import Conv1D
 
 from rayapp import storage
 from rayapp.errors import UserError
-from rayapp.models.build import blocks
+from rayapp.models.build import linear_layers
 from rayapp.models.config import is_reward_model
 from rayapp.recipe.schema import Lora
 from rayapp.recipe.section import suggestion
@@ -27,12 +27,7 @@ Weights = Iterator[tuple[list[str], Tensor]]
 
 def adapt(model: Any, settings: Lora, seed: int) -> None:
     """Freezes all but the adapters, a reward model's head and, if asked, the embeddings."""
-    inside = {module for block in blocks(model) for module in block.modules()}
-    layers = {
-        name: module
-        for name, module in model.named_modules()
-        if module in inside and isinstance(module, torch.nn.Linear | Conv1D)
-    }
+    layers = linear_layers(model)
     known = sorted({name.rpartition(".")[2] for name in layers})
     for target in settings.targets:
         if not any(f".{name}".endswith(f".{target}") for name in layers):

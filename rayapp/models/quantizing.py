@@ -11,8 +11,8 @@ from torch import Tensor
 
 from rayapp.errors import UserError, brief
 from rayapp.models import int8
-from rayapp.models.build import blocks
-from rayapp.models.files import INDEX, WEIGHTS
+from rayapp.models.access import INDEX, WEIGHTS
+from rayapp.models.build import linear_layers
 from rayapp.recipe.section import suggestion
 
 FILE_BYTES = 1 << 30
@@ -29,7 +29,6 @@ class Sizes(NamedTuple):
 
 def layers_to_quantize(outline: Any, skip: Sequence[str]) -> dict[str, torch.nn.Module]:
     """`skip` holds whole parts of names, such as down_proj, mlp or layers.0."""
-    inside = {module for block in blocks(outline) for module in block.modules()}
     linear = {name: one for name, one in outline.named_modules() if isinstance(one, int8.LINEAR)}
     for part in skip:
         if part != "lm_head" and not any(_has(name, [part]) for name in linear):
@@ -39,9 +38,8 @@ def layers_to_quantize(outline: Any, skip: Sequence[str]) -> dict[str, torch.nn.
             )
     return {
         name: one
-        for name, one in linear.items()
-        if one in inside
-        and (type(one) in int8.LINEAR or type(one).__name__ == "FalconLinear")  # Others may do more.
+        for name, one in linear_layers(outline).items()
+        if (type(one) in int8.LINEAR or type(one).__name__ == "FalconLinear")  # Others may do more.
         and not _has(name, [*skip, *_NO_PROJECTIONS])
     }
 
