@@ -163,17 +163,18 @@ def _differences(first: Measured, other: Measured) -> dict[str, dict[str, float 
     }
 
 
+def _folder_name(number: int, model: str) -> str:
+    last = model.rstrip("/").rpartition("/")[2]
+    return re.sub(r"[^\w.-]+", "-", f"{number}-{last:.100}").rstrip(".")
+
+
 def _write(results: list[Scores], folder: str) -> None:
     """Each of several models gets a folder with what it would have got alone."""
     entries = []
     for number, one in enumerate(results, 1):
-        name = re.sub(r"[^\w.-]+", "-", f"{number}-{one.model.rstrip('/').rpartition('/')[2]:.100}").rstrip(
-            "."
-        )
-        own, entry = (
-            storage.join(folder, name) if len(results) > 1 else folder,
-            {"model": one.model} | one.scores,
-        )
+        name = _folder_name(number, one.model)
+        own = storage.join(folder, name) if len(results) > 1 else folder
+        entry = {"model": one.model} | one.scores
         if one.predictions:
             storage.write_json(storage.join(own, "predictions.json"), one.predictions, indent=2)
         storage.write_json(storage.join(own, "scores.json"), {"format": FORMAT} | entry, indent=2)

@@ -46,7 +46,10 @@ def map_on_workers(
     share: int,
     workers: tuple[int, int],
 ) -> Iterator[Result]:
-    """Each holds a `share` of GPUs or CPUs. `workers` is how many begin, and how many there may be."""
+    """Each holds a `share` of GPUs or CPUs. `workers` is how many begin, and how many there may be.
+
+    An embedded Ray has no `reach`.
+    """
     started: list[Callable[[Item], Result]] = []
     on_gpus, crowd = placement.kind == "GPU", max(Counter(placement.nodes).values())
 
@@ -63,7 +66,14 @@ def map_on_workers(
         min_size=1, initial_size=workers[0], max_size=workers[1], max_tasks_in_flight_per_actor=2
     )
     resources = {"num_cpus": 0, "num_gpus": share} if on_gpus else {"num_cpus": share}
-    return _run(on_own_devices, items, ordered=False, compute=pool, **resources)
+    # On one machine only a lack of memory kills a worker, and Ray would restart it forever.
+    restarts = {} if reach else {"max_restarts": 0}
+    try:
+        yield from _run(on_own_devices, items, ordered=False, compute=pool, **resources, **restarts)
+    except (ray.exceptions.RayActorError, ray.exceptions.OutOfMemoryError):
+        raise UserError(
+            "A worker was killed, most likely for lack of memory. Lower the batch size or the sequence length."
+        ) from None
 
 
 def stream_windows(read: Callable[[range], Result], steps: range, steps_per_read: int) -> Iterator[Result]:

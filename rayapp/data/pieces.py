@@ -1,7 +1,7 @@
 """Cut input into units of work by the data alone, so that every cluster makes the same shards."""
 
 from collections.abc import Iterator
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 
 import xxhash
 
@@ -37,7 +37,7 @@ def cut_into_pieces(files: list[InputFile], fingerprints: list[str], reading: Re
             option = f"{option}/{reading.quotes}"
         return [content[file.uri], file.size, file.format, file.compression, option, span.start, span.end]
 
-    shaping = [astuple(reading.shaping)] if reading.shaping else []
+    shaping = [reading.shaping.identity] if reading.shaping else []
     return [
         Piece(tuple(spans), reading, storage.digest([identity(span) for span in spans], *shaping))
         for spans in _groups(files, -(-PIECE_BYTES // _EXAMPLE_COST) if shaping else PIECE_BYTES)

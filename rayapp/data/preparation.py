@@ -2,16 +2,17 @@
 
 import functools
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import replace
 
 from rayapp import storage
 from rayapp.data import shards
-from rayapp.data.chat.shapes import Shaping, is_plain_text, read_examples
+from rayapp.data.chat.shapes import Shaping, is_plain_text, question_in, read_examples
 from rayapp.data.corpus import Shard, SourceShards
 from rayapp.data.files import SourceFiles
 from rayapp.data.fingerprints import fingerprint_files
 from rayapp.data.footers import FooterCache
-from rayapp.data.formats import Fields
+from rayapp.data.formats import Fields, Unreadable
 from rayapp.data.pieces import Piece, cut_into_pieces
 from rayapp.data.records import Reading, Span, SpanReader
 from rayapp.data.tokenizer import StoredTokenizer
@@ -61,7 +62,12 @@ def _shaping(recipe: Recipe, source: Source, files: SourceFiles, reading: Readin
     spans = (Span(file, file.size) for file in files.train or files.validation if file.format != "text")
     records = (one for span in spans for one in SpanReader(span, replace(reading, shaping=shaping)))
     first = next((record.value for record in records if isinstance(record, Fields)), "")
-    return None if is_plain_text(first, shaping) else shaping
+    with suppress(Unreadable):  # It is reported with its line when it is read.
+        if question_in(first, shaping):
+            return replace(shaping, question_tokens=recipe.data.sequence_length)
+        if is_plain_text(first, shaping):
+            return None
+    return shaping
 
 
 def _try_first_record(name: str, pieces: list[Piece]) -> None:

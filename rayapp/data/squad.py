@@ -1,6 +1,8 @@
 """SQuAD's questions, and the prompt that both fine-tuning and evaluation make of them."""
 
+import bisect
 import re
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from rayapp.data.chat.turns import text_of
@@ -25,6 +27,15 @@ class Question(NamedTuple):
     def prompt(self, template: str = TEMPLATE) -> str:
         """In one pass, so that braces in a passage stay text."""
         return _FIELD.sub(lambda field: getattr(self, field[1]), template)
+
+    def shortened(self, tokens: Callable[["Question"], int], most: int) -> "Question | None":
+        """With as much of its passage as fits in `most` tokens. None if it is too long without any."""
+
+        def until(chars: int) -> Question:
+            return self._replace(context=self.context[:chars])
+
+        fitting = bisect.bisect_right(range(len(self.context)), most, key=lambda chars: tokens(until(chars)))
+        return until(fitting - 1) if fitting else None
 
     @property
     def reply(self) -> str:

@@ -1,6 +1,5 @@
 """From a SQuAD file to prompts, and from replies to scores."""
 
-import bisect
 import functools
 import itertools
 import random
@@ -106,16 +105,12 @@ class SquadTask:
 
 
 def _shortened(question: Question, encode: Callable[[Question], list[int]], most: int) -> list[int]:
-    def within(chars: int) -> list[int]:
-        return encode(question._replace(context=question.context[:chars]))
-
-    fitting = bisect.bisect_right(range(len(question.context)), most, key=lambda chars: len(within(chars)))
-    if not fitting:
+    if not (shorter := question.shortened(lambda one: len(encode(one)), most)):
         raise UserError(
             f"Even without its passage, the question {question.id!r:.60} takes over {most:,} tokens and leaves "
             "no room to answer. Use fewer shots, a shorter template or a longer sequence length."
         )
-    return within(fitting - 1)
+    return encode(shorter)
 
 
 def _answerer(settings: Squad, model: Any, tokenizer: Any) -> Callable[[list[Any]], list[Any]]:

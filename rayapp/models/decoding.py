@@ -68,7 +68,7 @@ class Decoder:
         )
         self._cache, self.logits_RV = output.get("cache"), output.logits[:, -1]
         if not hasattr(self._cache, "reorder_cache"):
-            raise UserError(f"grpo samples with a KV cache, and {type(self._model).__name__} returns none.")
+            raise UserError(f"Sampling takes a KV cache, and {type(self._model).__name__} returns none.")
 
 
 class Rereader:

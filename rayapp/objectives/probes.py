@@ -9,6 +9,8 @@ from rayapp.objectives.head import FusedHead, LogitTransform
 
 _TOKENS = 6
 _FLOAT32_ROUNDING, _BFLOAT16_ROUNDING = 2e-5, 3e-2
+# Inputs of other shapes are summed in another order, and a deep model magnifies that.
+_RESHAPED_ROUNDING = 5e-4
 
 
 @torch.no_grad()
@@ -56,7 +58,7 @@ def isolates_documents(model: Any, **options: Any) -> bool:
     except (TypeError, ValueError):
         return False
     # Inputs of one shape are rounded alike, so a leak shows that bfloat16's allowance would hide.
-    return _alike(packed, other, _FLOAT32_ROUNDING) and _alike(packed, _logits(model, [4, 5, 6]))
+    return not _differ(packed, other) and _alike(packed, _logits(model, [4, 5, 6]), _RESHAPED_ROUNDING)
 
 
 def _logits(model: Any, ids: Any, **options: Any) -> Tensor:
@@ -65,7 +67,10 @@ def _logits(model: Any, ids: Any, **options: Any) -> Tensor:
     return output.logits if "logits" in output else output.last_hidden_state
 
 
-def _alike(first: Tensor, second: Tensor, rounding: float | None = None) -> bool:
-    if rounding is None:
-        rounding = _BFLOAT16_ROUNDING if torch.is_autocast_enabled(first.device.type) else _FLOAT32_ROUNDING
-    return bool((first - second).abs().max() <= rounding * first.abs().max())
+def _alike(first: Tensor, second: Tensor, in_float32: float = _FLOAT32_ROUNDING) -> bool:
+    halved = torch.is_autocast_enabled(first.device.type)
+    return not _differ(first, second, _BFLOAT16_ROUNDING if halved else in_float32)
+
+
+def _differ(first: Tensor, second: Tensor, rounding: float = _FLOAT32_ROUNDING) -> bool:
+    return not (first - second).abs().max() <= rounding * first.abs().max()

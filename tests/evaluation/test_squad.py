@@ -184,6 +184,19 @@ def test_a_squad_file_is_a_source_for_sft(tmp_path):
     assert set(map(shown, rows)) == expected
 
 
+def test_sft_shortens_a_long_passage_and_keeps_its_question(tmp_path, capsys):
+    asked = [{"id": "a", "question": "q", "answers": [{"text": "x"}]}]
+    listed = [{"context": context, "qas": asked} for context in ("c", "1234567890" * 50)]
+    recipe = chat_recipe(
+        tmp_path, make_model(tmp_path / "base"), write_squad(tmp_path / "train.json", listed)
+    )
+    short, long = sorted(rows_of(recipe, {"data.sequence_length": 150}), key=lambda row: len(row.input_ids))
+    assert len(long.input_ids) == 150
+    kept = ("1234567890" * 50)[: 151 - len(short.input_ids)]
+    assert shown(long) == PROMPT.replace("\n", "|").format(context=kept, question="q") + "[x$]"
+    assert "end of the passage in 1 examples" in "".join(capsys.readouterr())
+
+
 def test_two_models_side_by_side(chat_model, tmp_path):
     listed, other = paragraphs(), make_model(tmp_path / "other", seed=1)
     said = replies(chat_model, write_squad(tmp_path / "squad.json"))

@@ -5,14 +5,14 @@ import os
 import re
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from enum import IntEnum
 from typing import Any, NamedTuple
 
 from rayapp.data.answers import expected_answer
 from rayapp.data.chat.turns import Turn, list_of, read_tools, read_turns, text_of, turn, with_calls_linked
 from rayapp.data.formats import Unreadable
-from rayapp.data.squad import is_question, read_question
+from rayapp.data.squad import Question, is_question, read_question
 
 _ALIASES = {
     "conversations": "messages",
@@ -48,6 +48,13 @@ class Shaping:
     """The fields that rewards compare with, and whether as numbers."""
     carried: tuple[str, ...] = ()
     """Fields to keep beside the tokens."""
+    question_tokens: int | None = None
+    """The most for a SQuAD question and its answer, to which its passage is shortened."""
+
+    @property
+    def identity(self) -> tuple[Any, ...]:
+        """Part of a shard's name."""
+        return astuple(self) if self.question_tokens else astuple(self)[:-1]
 
 
 class Dialogue(NamedTuple):
@@ -88,6 +95,10 @@ def is_plain_text(record: Any, shaping: Shaping) -> bool:
     return "text" in fields and _SHAPE_KEYS.isdisjoint(fields)
 
 
+def question_in(record: Any, shaping: Shaping) -> Question | None:
+    return _Fields(record, shaping).question if isinstance(record, dict) else None
+
+
 def lacks_a_column(record: Any, shaping: Shaping) -> bool:
     if not (shaping.columns and isinstance(record, dict)):
         return False
@@ -119,8 +130,9 @@ class _Fields:
         self._names: dict[str, str] = {}
         if shaping.columns:
             self._rename(dict(fields))
+        self.question = None
         if is_question(fields) and _REPLY_KEYS.isdisjoint(fields):
-            asked = read_question(fields)
+            self.question = asked = read_question(fields)
             del fields["context"], fields["question"]
             fields |= {"prompt": asked.prompt(), "completion": asked.reply}
         for key in _EITHER_TEXT_OR_TURNS & fields.keys():  # A table's cell holds messages as text.

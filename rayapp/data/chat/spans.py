@@ -30,6 +30,7 @@ class Remark(IntFlag):
     TOOLS = 2
     SYSTEM = 4
     COLUMN = 8
+    PASSAGE = 16
 
 
 class Marked(NamedTuple):

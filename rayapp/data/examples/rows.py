@@ -35,6 +35,7 @@ _LEFT_OUT = {
     "tools": "the chat template leaves out the tool definitions of",
     "system": "the chat template leaves out the system message of",
     "column": "a field that 'columns' names is missing from",
+    "passage": "data.sequence_length cuts off the end of the passage in",
 }
 
 

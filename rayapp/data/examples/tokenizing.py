@@ -8,10 +8,11 @@ import xxhash
 
 from rayapp.data import shards
 from rayapp.data.chat.encoding import TRAINED, SideEncoder
-from rayapp.data.chat.shapes import Dropped, Shaping, lacks_a_column, read_examples
+from rayapp.data.chat.shapes import Dropped, Raw, Shaping, lacks_a_column, question_in, read_examples
 from rayapp.data.chat.spans import Marked, Remark
 from rayapp.data.encoders import Encode
 from rayapp.data.examples.records import WORD, to_bytes
+from rayapp.data.squad import Question
 
 RULES = 1
 """Part of a shard's name. It must change whenever the same record would give other tokens."""
@@ -21,6 +22,7 @@ class MarkedExample(NamedTuple):
     sides: list[Marked]
     facts: dict[str, Any]
     remarks: int
+    question: Question | None = None
 
 
 def characters(marked: list[MarkedExample | Dropped]) -> int:
@@ -35,10 +37,13 @@ class Examples:
         # A reward model is read at the last token of all that the template writes, as transformers reads it.
         whole = self._shaping.objective == "reward"
         remarks = Remark.COLUMN if lacks_a_column(record, self._shaping) else 0
+        question = question_in(record, self._shaping) if self._shaping.question_tokens else None
         return [
             one
             if isinstance(one, Dropped)
-            else MarkedExample([self._encoder.mark(side, whole) for side in one.sides], one.facts, remarks)
+            else MarkedExample(
+                [self._encoder.mark(side, whole) for side in one.sides], one.facts, remarks, question
+            )
             for one in read_examples(record, self._shaping)
         ]
 
@@ -52,6 +57,8 @@ class Examples:
         for file, line, example in marked:
             if not isinstance(example, Dropped):
                 sides = [next(encoded) for _ in example.sides]
+                if example.question and (shorter := self._shortened(example.question, len(sides[0]))):
+                    sides, example = shorter, example._replace(remarks=example.remarks | Remark.PASSAGE)
                 example = self._unusable(sides) or example
             if isinstance(example, Dropped):
                 entries.append((start, line, file, 0, 0, 0, 0, 0, int(example), 0))
@@ -63,6 +70,16 @@ class Examples:
             entries.append((start, line, file, words, key, *lengths, needs, 0, remarks))
             start += words
         return b"".join(contents), np.array(entries, shards.EXAMPLE)
+
+    def _shortened(self, question: Question, tokens: int) -> list[np.ndarray] | None:
+        """Cut from the right, it would lose what it asks."""
+
+        def encode(one: Question) -> list[np.ndarray]:
+            return self._encoder.encode([self._encoder.mark(Raw(one.prompt(), one.reply))])
+
+        most = self._shaping.question_tokens or tokens
+        shorter = question.shortened(lambda one: len(encode(one)[0]), most) if tokens > most else None
+        return encode(shorter) if shorter else None
 
     def _unusable(self, sides: list[np.ndarray]) -> Dropped | None:
         if len(sides) == 2 and np.array_equal(sides[0], sides[1]):
