@@ -14,7 +14,7 @@ import rayapp
 from benchmarks.measure import report
 from rayapp.api.evaluating import examine
 from rayapp.evaluation.squad import SquadTask
-from rayapp.models.inference import load_on_cpu
+from rayapp.models.inference import load_on_cpu, place
 from rayapp.recipe.evaluation import Squad
 from rayapp.training.hardware import claim
 
@@ -83,7 +83,9 @@ def int8(options: argparse.Namespace) -> None:
     with tempfile.TemporaryDirectory() as folder:
         locations = {"float32": examine(options.model, False).location}
         locations["int8"] = rayapp.quantize(options.model, f"{folder}/int8").folder
-        models = {name: load_on_cpu(location, False) for name, location in locations.items()}
+        models = {
+            name: place(load_on_cpu(location, False), ["cpu"], None) for name, location in locations.items()
+        }
         for rows in (1, 8, 32):
             ids = torch.arange(100, 100 + rows)[:, None]
 

@@ -77,7 +77,7 @@ class Writer:
         self.chats, self._encoder = chat, load_encoder(location, trust_remote_code) if chat else None
         self._opening = [turn("system", system)] if system else []
         self._sampling = Sampling(max_new_tokens, float(temperature), top_p, seed)
-        self._model = inference.load_on_cpu(location, trust_remote_code)
+        self._model = inference.place(inference.load_on_cpu(location, trust_remote_code), ["cpu"], None)
         self._model.to("cuda" if torch.cuda.is_available() else "cpu")
 
     def write(self, prompt: Prompt) -> str:

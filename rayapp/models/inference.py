@@ -32,6 +32,8 @@ def load_on_cpu(location: str, trust_remote_code: bool, dtype: torch.dtype = tor
 def place(model: Any, devices: Sequence[str], memory_limit: float | None) -> Any:
     """Several GPUs each get some of its layers."""
     if devices[0] == "cpu":
+        if model.dtype == torch.float32:
+            int8.pack_for_cpu(model)
         return model
     numbers = [torch.device(name).index for name in devices]
     share = _WEIGHTS_SHARE * (memory_limit or 1)

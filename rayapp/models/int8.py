@@ -1,5 +1,6 @@
 """W8A16: weights as int8 with a scale for each output channel, in compressed-tensors' format."""
 
+import functools
 from typing import Any
 
 import torch
@@ -8,6 +9,9 @@ from transformers.pytorch_utils import Conv1D
 
 FORMAT, FORMAT_KEY = 1, "rayapp_int8_format"
 LINEAR = (torch.nn.Linear, Conv1D)
+_OFFSET = 128
+# A bag reads the weights again for each row. For more, widening it once is quicker.
+_MOST_ROWS_IN_A_BAG = 8
 
 
 def quantize_weight(weight: Tensor, inputs_axis: int) -> tuple[Tensor, Tensor]:
@@ -49,13 +53,53 @@ class Int8Layer(torch.nn.Module):
 
     def __init__(self, layer: Any) -> None:
         super().__init__()
-        self.bias, self._turned = layer.bias, inputs_axis(layer) == 0
-        channels = layer.weight[:1] if self._turned else layer.weight[:, :1]
+        self.bias, self.turned = layer.bias, inputs_axis(layer) == 0
+        channels = layer.weight[:1] if self.turned else layer.weight[:, :1]
         self.register_buffer("weight", torch.empty_like(layer.weight, dtype=torch.int8))
         self.register_buffer("weight_scale", torch.empty_like(channels, dtype=torch.float32))
 
     def forward(self, inputs: Tensor) -> Tensor:
         """The integers are exact in any float type, and scaling the outputs is less work than scaling them."""
         weight = self.weight.to(inputs.dtype)
-        outputs = (inputs @ (weight if self._turned else weight.T)).mul_(self.weight_scale.view(-1))
+        outputs = (inputs @ (weight if self.turned else weight.T)).mul_(self.weight_scale.view(-1))
         return outputs if self.bias is None else outputs.add_(self.bias)
+
+
+def pack_for_cpu(model: Any) -> None:
+    for name in [name for name, layer in model.named_modules() if isinstance(layer, Int8Layer)]:
+        model.set_submodule(name, PackedLayer(model.get_submodule(name)))
+
+
+class PackedLayer(torch.nn.Module):
+    """For float32 on a CPU, where torch's only quick product of floats and bytes is its quantized embedding bag.
+
+    `weight` has a row for each input: its weights plus 128, then the bag's scale and offset as float32.
+    """
+
+    weight: Tensor
+    weight_scale: Tensor
+
+    def __init__(self, layer: Any) -> None:
+        super().__init__()
+        unsigned = (layer.weight if layer.turned else layer.weight.T).view(torch.uint8) ^ _OFFSET
+        ending = torch.tensor([1.0, -_OFFSET]).view(torch.uint8).expand(len(unsigned), -1)
+        self.bias = layer.bias
+        self.register_buffer("weight", torch.cat([unsigned, ending], 1).contiguous())
+        self.register_buffer("weight_scale", layer.weight_scale.flatten())
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        rows = inputs.reshape(-1, len(self.weight))
+        if 0 < len(rows) <= _MOST_ROWS_IN_A_BAG:
+            outputs = torch.ops.quantized.embedding_bag_byte_rowwise_offsets(
+                self.weight, *_bags(*rows.shape), per_sample_weights=rows.flatten()
+            )
+        else:
+            widened = self.weight[:, : len(self.weight_scale)].float()
+            outputs = (rows @ widened).sub_(rows.sum(1, keepdim=True), alpha=_OFFSET)
+        outputs = outputs.mul_(self.weight_scale).view(*inputs.shape[:-1], len(self.weight_scale))
+        return outputs if self.bias is None else outputs.add_(self.bias)
+
+
+@functools.lru_cache(maxsize=256)
+def _bags(rows: int, inputs: int) -> tuple[Tensor, Tensor]:
+    return torch.arange(inputs).repeat(rows), torch.arange(rows) * inputs
