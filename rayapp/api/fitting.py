@@ -54,7 +54,7 @@ def fit(
                 functools.partial(work, assignment),
                 watch,
                 stop,
-                inputs_of(assignment.recipe, assignment.branch_point),
+                inputs_of(assignment.recipe, assignment.branch_point) + assignment.reader.files_in_place,
             )
         except OutOfMemory as error:
             rows = rows if error.rows is None else error.rows
@@ -72,7 +72,12 @@ def inputs_of(recipe: Recipe, branch_point: Checkpoint | None) -> list[str]:
     parent = branch_point and branch_point.uri.rpartition("/")[0]
     return [
         uri
-        for uri in (recipe.model.pretrained, parent, *recipe.train.reward_models)
+        for uri in (
+            recipe.model.pretrained,
+            recipe.model.initial_weights,
+            parent,
+            *recipe.train.reward_models,
+        )
         if uri and storage.exists(uri)
     ]
 

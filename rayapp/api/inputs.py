@@ -13,15 +13,18 @@ from rayapp.data.corpus import Corpus, SourceShards
 from rayapp.data.examples.records import WORD
 from rayapp.data.examples.rows import remarks_on, with_rows
 from rayapp.data.files import find_sources
+from rayapp.data.languages.rules import markers_of
 from rayapp.data.leaks import refuse_leaks
+from rayapp.data.megatron.sources import found_again, open_in_place, with_splits
 from rayapp.data.preparation import Preparation, cut_sources
 from rayapp.data.shards import body_bytes, damaged, shard_name, token_dtype
-from rayapp.data.tokenizer import StoredTokenizer, store_trained
+from rayapp.data.tokenizer import StoredTokenizer, store_trained, with_markers
 from rayapp.data.tokenizing import write_shard
 from rayapp.errors import UserError, brief
 from rayapp.models.preflight import preflight, preflight_all
 from rayapp.recipe import Recipe, TrainedTokenizer
 from rayapp.recipe.functions import load_function
+from rayapp.recipe.schema import NULL_TOKENIZER
 from rayapp.reporting.progress import Progress
 from rayapp.runs.changes import model_change
 from rayapp.runs.folder import Frozen, RunFolder, locate_model
@@ -36,6 +39,8 @@ def with_located_model(recipe: Recipe) -> Recipe:
     content = recipe.model_dump(exclude_unset=True)
     if recipe.model.pretrained:
         content["model"]["pretrained"] = locate_model(recipe.model.pretrained)
+    if recipe.model.initial_weights:
+        content["model"]["initial_weights"] = locate_model(recipe.model.initial_weights)
     for name, reward in recipe.train.grpo.rewards.items():
         if reward.model:
             content["train"]["grpo"]["rewards"][name]["model"] = locate_model(reward.model)
@@ -43,7 +48,9 @@ def with_located_model(recipe: Recipe) -> Recipe:
 
 
 def _with_located_tokenizer(recipe: Recipe) -> Recipe:
-    name = locate_model(recipe.tokenizer) if isinstance(recipe.tokenizer, str) else recipe.tokenizer
+    name = recipe.tokenizer
+    if isinstance(name, str) and not name.startswith(NULL_TOKENIZER):
+        name = locate_model(name)
     return with_located_model(recipe).model_copy(update={"tokenizer": name})
 
 
@@ -70,17 +77,30 @@ class Inputs:
         )
 
         refuse_leaks(recipe.data, files, self._present)
+        self._present |= {
+            name: open_in_place(name, one, recipe) for name, one in files.items() if one.in_place
+        }
 
+        markers = markers_of(recipe.data)
         tokenizer = inherited = _inherited_tokenizer(frozen, start) if frozen else None
         if tokenizer is None:
             tokenizer = preflight(_with_located_tokenizer(recipe), run.tokens_folder)
-        pieces = cut_sources(recipe, files, run.tokens_folder)
+        pieces = cut_sources(
+            recipe, {name: one for name, one in files.items() if not one.in_place}, run.tokens_folder
+        )
         if tokenizer is None:
+            _require_text(recipe)
             assert isinstance(recipe.tokenizer, TrainedTokenizer)
             if self._present:  # Their text, which it was trained on, is not being read.
                 raise _lost("tokenizer", run)
             samples = [listed for (_, part), listed in pieces.items() if part == "train" and listed]
             tokenizer = store_trained(samples, recipe.tokenizer.train.vocab_size, run.tokens_folder)
+        if not inherited:
+            tokenizer = with_markers(tokenizer, markers, run.tokens_folder)
+        elif missing := [marker for marker in markers if marker not in dict(tokenizer.markers)]:
+            raise UserError(
+                f"The run's tokenizer lacks the marker {missing[0]}. Start a new run from its model."
+            )
         if frozen and tokenizer.fingerprint != frozen.corpus.tokenizer.fingerprint:
             raise _lost("tokenizer", run)
         if frozen and not inherited:
@@ -100,7 +120,9 @@ class Inputs:
                 f"Tokenizing {self.pending_bytes / 1e6:,.1f} MB into {self._run.tokens_folder}"
             )
             self._progress.begin("shard", self.pending_shards)
-            for shard in cluster.map(write_shard, self._preparation.pending, self._preparation.sample_files):
+            for shard in cluster.map(
+                write_shard, self._preparation.ready(cluster.map), self._preparation.sample_files
+            ):
                 written.append(shard)
                 self._progress.advance(len(written))
             self._progress.end()
@@ -117,6 +139,8 @@ class Inputs:
     def _in_rows(self, name: str, source: SourceShards) -> SourceShards:
         if source.rows or name in self._preparation.of_examples:
             source = with_rows(name, source, self._recipe, self._run.tokens_folder, self._stored)
+        if self._recipe.data.order != "rayapp":
+            source = with_splits(source, self._recipe.data.split, self._run.tokens_folder)
         for remark in remarks_on(source.rows) if source.rows else ():
             self._progress.note(f"{name}: {remark}")
         return source
@@ -126,6 +150,12 @@ def require_reward_functions(recipe: Recipe) -> None:
     for reward in recipe.train.grpo.rewards.values():
         if reward.function:
             load_function(reward.function)
+
+
+def _require_text(recipe: Recipe) -> None:
+    for name, source in recipe.data.sources.items():
+        if source.format == "ids":
+            raise UserError(f"data.sources.{name} holds tokens. Set 'tokenizer' to the one that made them.")
 
 
 def _with_chat(
@@ -191,7 +221,7 @@ def _inherited_tokenizer(frozen: Frozen, start: Start) -> StoredTokenizer | None
 def _unchanged_sources(frozen: Frozen, recipe: Recipe) -> dict[str, SourceShards]:
     before = frozen.recipe.data.sources
     return {
-        name: frozen.corpus.sources[name]
+        name: found_again(frozen.corpus.sources[name])
         for name, source in recipe.data.sources.items()
         if name in before and before[name].reads_like(source)
     }
@@ -202,7 +232,7 @@ def _ids(source: SourceShards) -> list[str]:
 
 
 def _all_in(source: SourceShards, stored: dict[str, int]) -> bool:
-    return all(shard_name(shard_id) in stored for shard_id in _ids(source))
+    return all(one.prefix or shard_name(one.id) in stored for one in (*source.train, *source.validation))
 
 
 def _refuse_cut_shards(corpus: Corpus, stored: dict[str, int], run: RunFolder) -> None:

@@ -64,7 +64,7 @@ def peek(recipe: RecipeLike, overrides: Overrides = (), *, step: int = 1, local:
             format_hash(batch.row_hash_sum()),
             [
                 PeekedRow(row.source, list(origins.of(row)), ids, trained, decode(ids), passages)
-                for row, (ids, trained, passages) in zip(reader.order.rows(step), contents, strict=True)
+                for row, (ids, trained, passages) in zip(reader.rows.rows(step), contents, strict=True)
             ],
         )
 

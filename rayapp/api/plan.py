@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from rayapp.api.inputs import preview_corpus, storage_faults_explained, with_located_model
 from rayapp.cluster.devices import least_used_first, visible_gpus
 from rayapp.data.corpus import Rows
-from rayapp.data.order import Order
+from rayapp.data.ordering import order_of
 from rayapp.imports import quick_imports
 from rayapp.recipe import Overrides, Recipe, RecipeLike, load_recipe
 from rayapp.reporting.progress import Progress
@@ -64,7 +64,7 @@ def plan(recipe: RecipeLike, overrides: Overrides = (), *, local: bool = False) 
     checked = load_recipe(recipe, overrides)
     with storage_faults_explained(), Progress(sys.stdout) as progress:
         corpus = preview_corpus(checked, Start.of(checked), progress, local)
-    order = Order(checked, corpus)
+    order = order_of(checked, corpus)
     rows, repeats = order.rows_by_source(), order.repeats()
     sources = {
         name: SourcePlan(

@@ -72,22 +72,23 @@ def sweep(recipe: RecipeLike, overrides: Overrides = (), *, local: bool = False)
         Progress(sys.stdout) as progress,
         Lease(ledger.folder, progress.note) as lease,
     ):
-        plans, director = _search(space, ledger, lease, progress, local)
+        if keys := space.keys_that_move_validation():
+            progress.note(f"Held-out rows differ with {', '.join(keys)}, which adds noise to the scores.")
+        plans, director = run_trials(space, ledger, lease, progress, local)
         progress.end()
         return _conclude(ledger, plans, director, progress)
 
 
-def _search(
+def run_trials(
     space: Space, ledger: Ledger, lease: Lease, progress: Progress, local: bool
 ) -> tuple[Plans, Director]:
+    """Those that are still to be run."""
     base, folder, most_at_once = space.base, ledger.folder, _most_at_once(space.settings)
     frozen = ledger.frozen() if ledger.exists() and ledger.trials() else FrozenSweep(base, {})
     require_comparable(frozen.recipe, base)
     space.require_sound_models(functools.partial(_refusals, folder))
     inputs, shared = _inputs(space, frozen, folder, progress)
     progress.note(f"Sweep folder: {where(folder)}")
-    if keys := space.keys_that_move_validation():
-        progress.note(f"Held-out rows differ with {', '.join(keys)}, which adds noise to the scores.")
 
     with connect(base, folder.path("logs"), local, progress.note, most_at_once) as cluster:
         if any(one.pending_shards for one in inputs.values()):

@@ -9,7 +9,7 @@ from rayapp.api.inputs import Inputs, require_reward_functions, storage_faults_e
 from rayapp.api.signals import stop_on_signals
 from rayapp.api.stages import Stages, require_inputs
 from rayapp.cluster import connect
-from rayapp.data.order import Order
+from rayapp.data.ordering import order_of
 from rayapp.errors import Stopped, UserError
 from rayapp.recipe import Overrides, Recipe, RecipeLike, load_recipe
 from rayapp.reporting.progress import Progress
@@ -46,7 +46,7 @@ def _finished(recipe: Recipe, start: Start) -> RunResult | None:
         return None
     require_same_past(start.frozen, recipe, start.taken)
     same_data = recipe.model_copy(update={"data": start.frozen.recipe.data})
-    if (result := start.run.result()) and result.steps == Order(same_data, start.frozen.corpus).steps:
+    if (result := start.run.result()) and result.steps == order_of(same_data, start.frozen.corpus).steps:
         return result
     if not start.checkpoint:
         raise UserError(f"{start.run.uri} cannot be extended: its last checkpoint has been deleted.")

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 import rayapp
-from rayapp.cli import finishing
-from rayapp.cli.options import Local, Model, Trust, say
+from rayapp.cli import finishing, languages
+from rayapp.cli.options import Local, Model, Overrides, Recipe, Trust, say
 from rayapp.reporting.scores import score_rows
 from rayapp.reporting.text import headline, highlighted, printable, table
 
@@ -27,11 +27,9 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.add_typer(finishing.app)
+app.add_typer(languages.app, name="languages")
 
-Recipe = Annotated[str, typer.Argument(metavar="RECIPE", help="A YAML file.")]
-Overrides = Annotated[
-    list[str] | None, typer.Argument(metavar="[KEY.PATH=VALUE]...", help="Replace keys of the recipe.")
-]
+_WITH_OWN_FLAGS = {"allow_extra_args": True, "ignore_unknown_options": True}
 
 
 @app.command()
@@ -177,9 +175,15 @@ def _converse(writer: "Writer") -> None:
                 say(turns[-1]["content"])
 
 
-@app.command(
-    add_help_option=False, context_settings={"allow_extra_args": True, "ignore_unknown_options": True}
-)
+@app.command(add_help_option=False, context_settings=_WITH_OWN_FLAGS)
+def megatron(context: typer.Context) -> None:
+    """Write token files as Megatron's preprocess_data.py does."""
+    from rayapp.compat.megatron.arguments import main
+
+    main(context.args)
+
+
+@app.command(add_help_option=False, context_settings=_WITH_OWN_FLAGS)
 def colossal(context: typer.Context) -> None:
     """Prepare data as ColossalChat's scripts do."""
     from rayapp.compat.colossal.arguments import main

@@ -7,6 +7,10 @@ from typer.core import TyperCommand
 
 from rayapp.reporting.text import printable
 
+Recipe = Annotated[str, typer.Argument(metavar="RECIPE", help="A YAML file.")]
+Overrides = Annotated[
+    list[str] | None, typer.Argument(metavar="[KEY.PATH=VALUE]...", help="Replace keys of the recipe.")
+]
 Model = Annotated[
     str, typer.Argument(metavar="MODEL", help="A run's folder, a model's folder or a hub name.")
 ]

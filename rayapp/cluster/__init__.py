@@ -9,7 +9,18 @@ from rayapp.cluster.local import LocalCluster
 from rayapp.recipe import Recipe
 from rayapp.recipe.schema import Cluster as Settings
 
-__all__ = ["Cluster", "Devices", "Failure", "Fitter", "Job", "Pool", "Worker", "connect", "connect_pool"]
+__all__ = [
+    "Cluster",
+    "Devices",
+    "Failure",
+    "Fitter",
+    "Job",
+    "Pool",
+    "Worker",
+    "connect",
+    "connect_pool",
+    "connect_to_map",
+]
 
 
 @contextmanager
@@ -26,6 +37,18 @@ def connect(
     from rayapp.cluster.on_ray import RayCluster
 
     with RayCluster(recipe.cluster, recipe.train.batch_size, log_folder, note, runs) as cluster:
+        yield cluster
+
+
+@contextmanager
+def connect_to_map(folder: str, local: bool, note: Callable[[str], None]) -> Iterator[Cluster]:
+    """For work outside any recipe, whose nodes all write to the folder."""
+    if local:
+        yield LocalCluster(Settings())
+        return
+    from rayapp.cluster.on_ray import RayCluster
+
+    with RayCluster(Settings(), 1, folder, note, runs=0) as cluster:
         yield cluster
 
 

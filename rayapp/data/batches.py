@@ -8,8 +8,10 @@ import numpy as np
 import xxhash
 
 from rayapp.data.corpus import Corpus, read_tokens
-from rayapp.data.order import Order
+from rayapp.data.masking import mask, usable_pad
+from rayapp.data.ordering import order_of
 from rayapp.recipe import Recipe
+from rayapp.recipe.schema import Resets
 
 HASH_MODULUS = 1 << 64
 
@@ -33,7 +35,10 @@ class Batch:
     lengths_B: np.ndarray
     """Tokens before the padding."""
     position_ids_BT: np.ndarray | None = None
-    """Restart at each document, when documents are isolated."""
+    """Restart at each document. Given if the positions or the attention are reset."""
+    resets: Resets = Resets(True, True, True)
+    extra_tokens: int = 0
+    """At the end of each row, which are predicted and not given to the model."""
 
     def __len__(self) -> int:
         return len(self.input_ids_BT)
@@ -59,6 +64,8 @@ class Batch:
             self.trained_BT[rows],
             self.lengths_B[rows],
             positions,
+            self.resets,
+            self.extra_tokens,
         )
 
     def row_hash_sum(self) -> int:
@@ -87,13 +94,19 @@ class BatchReader:
     """Reads any worker's slice of any step, with no state between steps."""
 
     def __init__(self, recipe: Recipe, corpus: Corpus, tokens_folder: str) -> None:
-        self.order, self.tokenizer = Order(recipe, corpus), corpus.tokenizer
+        self.order, self.tokenizer = order_of(recipe, corpus), corpus.tokenizer
+        self.rows = self.order.opened(tokens_folder)
+        firsts = (
+            listed[0] for one in corpus.sources.values() for listed in (one.train, one.validation) if listed
+        )
+        self.files_in_place = [f"{shard.prefix}.bin" for shard in firsts if shard.dtype]
+        """Some of them, for finding out whether another node sees them."""
         self._recipe, self.tokens_folder = recipe, tokens_folder
         self.example_rows = {name: source.rows for name, source in corpus.sources.items() if source.rows}
 
     def read_steps(self, steps: range, rank: int = 0, workers: int = 1) -> list[Any]:
         share = share_of(self.order.batch_size, rank, workers)
-        return list(self._read([(share.start, self.order.rows(step, share)) for step in steps]))
+        return list(self._read([(share.start, self.rows.rows(step, share)) for step in steps]))
 
     def read_validation(self, rank: int = 0, workers: int = 1) -> dict[str, Any]:
         """For each source that holds any rows out, a worker's share of those that are scored."""
@@ -101,28 +114,27 @@ class BatchReader:
         for name, source in self.order.sources.items():
             if rows := min(source.validation_rows, self._recipe.train.eval_rows):
                 share = share_of(rows, rank, workers)
-                groups[name] = share.start, [source.validation_row(index) for index in share]
+                groups[name] = share.start, self.rows.validation(name, share)
         return dict(zip(groups, self._read(list(groups.values())), strict=True))
 
     def _read(self, groups: Sequence[tuple[int, Sequence[Any]]]) -> Iterator[Any]:
-        slices = [
-            part for _, rows in groups for row in rows for part in row.stream.slices(row.start, row.end)
-        ]
+        slices = [part for _, rows in groups for row in rows for part in row.slices()]
         tokens = read_tokens(slices, self.tokenizer, self.tokens_folder)
         for first_row, rows in groups:
-            lengths_B = np.array([row.end - row.start for row in rows], np.int64)
+            lengths_B = np.array([row.length for row in rows], np.int64)
             own, tokens = np.split(tokens, [lengths_B.sum()])
             yield self._assemble(first_row, own, lengths_B)
 
     def _assemble(self, first_row: int, tokens: np.ndarray, lengths_B: np.ndarray) -> Batch:
-        data, end_id = self._recipe.data, self.tokenizer.end_id
-        column_T = np.arange(data.sequence_length, dtype=np.int32)
-        is_token_BT = column_T < lengths_B[:, None]
-        input_ids_BT = np.full(is_token_BT.shape, end_id, tokens.dtype)
-        input_ids_BT[is_token_BT] = tokens
-        if not data.isolate_documents:
-            return Batch(first_row, input_ids_BT, is_token_BT & (column_T > 0), lengths_B)
-        # Text never yields the end-of-text id, so it marks exactly the ends of documents.
-        follows_end_BT = np.roll(input_ids_BT == end_id, 1, axis=1)
-        positions_BT = column_T - np.maximum.accumulate(np.where(follows_end_BT, column_T, 0), axis=1)
-        return Batch(first_row, input_ids_BT, is_token_BT & (positions_BT > 0), lengths_B, positions_BT)
+        data, tokenizer = self._recipe.data, self.tokenizer
+        resets, extra, pad_id = data.resets, data.extra_tokens, None
+        if data.order == "megatron":
+            others = [tokenizer.end_id, tokenizer.bos_id]
+            pad_id = usable_pad(tokenizer.pad_id, others, data.allow_ambiguous_pad_tokens)
+        ids_BT, trained_BT, positions_BT = mask(
+            tokens, lengths_B, data.sequence_length + extra, tokenizer.end_id, pad_id, resets.loss
+        )
+        restarted_BT = positions_BT if resets.positions or resets.attention else None
+        return Batch(
+            first_row, ids_BT.astype(tokens.dtype), trained_BT, lengths_B - extra, restarted_BT, resets, extra
+        )

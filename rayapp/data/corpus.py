@@ -10,7 +10,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rayapp.data import shards
+from rayapp.data.megatron import mock
+from rayapp.data.megatron.files import TokenFiles
+from rayapp.data.megatron.mock import MockTokens
 from rayapp.data.tokenizer import StoredTokenizer
+from rayapp.errors import UserError
 
 _ID_BYTES = 16
 _PARTS = "train", "validation"
@@ -27,6 +31,22 @@ class Shard:
     """For each file, whether a document's line breaks are the file's."""
     lines_before: int
     """In its file, for a shard made from a byte range."""
+    prefix: str | None = None
+    """Of Megatron's token files, which stand in for a shard. Its documents are their sequences."""
+    dtype: str = ""
+
+    @property
+    def token_files(self) -> TokenFiles:
+        return TokenFiles(str(self.prefix), self.dtype, self.documents, self.tokens)
+
+
+@dataclass(frozen=True)
+class Splits:
+    """Of a source that is split by sequences."""
+
+    split: str
+    train_tokens: int
+    validation_tokens: int
 
 
 @dataclass(frozen=True)
@@ -51,6 +71,7 @@ class SourceShards:
     train: list[Shard]
     validation: list[Shard]
     rows: Rows | None = None
+    splits: Splits | None = None
 
 
 @dataclass(frozen=True)
@@ -62,6 +83,7 @@ class Corpus:
         sources = {  # Not through asdict, whose deep copies of a million shards take a minute.
             name: {part: list(map(vars, getattr(source, part))) for part in _PARTS}
             | ({"rows": vars(source.rows)} if source.rows else {})
+            | ({"splits": vars(source.splits)} if source.splits else {})
             for name, source in self.sources.items()
         }
         return {"tokenizer": asdict(self.tokenizer), "sources": sources}
@@ -72,6 +94,7 @@ class Corpus:
             name: SourceShards(
                 **{part: [Shard(**shard) for shard in source[part]] for part in _PARTS},
                 rows=Rows(**source["rows"]) if "rows" in source else None,
+                splits=Splits(**source["splits"]) if "splits" in source else None,
             )
             for name, source in content["sources"].items()
         }
@@ -84,18 +107,21 @@ class Slice(NamedTuple):
     shard_id: str
     start: int
     end: int
+    files: TokenFiles | None = None
+    """If it is read in place."""
 
 
 class TokenStream:
     """Shards end to end. Where one stops and the next begins makes no difference to a row.
 
-    Every worker gets a copy, so it holds 24 bytes for each shard and no objects.
+    Every worker gets a copy, so it holds 24 bytes and no object for each shard of ours.
     """
 
     def __init__(self, parts: list[Shard]) -> None:
         self._ids = bytes.fromhex("".join(shard.id for shard in parts))
         self._starts = array("q", itertools.accumulate((shard.tokens for shard in parts), initial=0))
         self.tokens = self._starts[-1]
+        self._files = {index: shard.token_files for index, shard in enumerate(parts) if shard.prefix}
 
     def slices(self, start: int, end: int) -> Iterator[Slice]:
         """The stream's tokens from `start` to `end`, as positions in shards."""
@@ -103,13 +129,43 @@ class TokenStream:
             index = bisect.bisect_right(self._starts, start) - 1
             stop = min(end, self._starts[index + 1])
             shard_id = self._ids[_ID_BYTES * index : _ID_BYTES * (index + 1)].hex()
-            yield Slice(index, shard_id, start - self._starts[index], stop - self._starts[index])
+            first = self._starts[index]
+            yield Slice(index, shard_id, start - first, stop - first, self._files.get(index))
             start = stop
 
 
 def read_tokens(slices: Sequence[Slice], tokenizer: StoredTokenizer, tokens_folder: str) -> np.ndarray:
     """The slices' tokens, end to end."""
     dtype = shards.token_dtype(tokenizer.vocab_size)
-    size = dtype.itemsize
-    ranges = [(shards.shard_name(one.shard_id), one.start * size, one.end * size) for one in slices]
-    return np.frombuffer(b"".join(shards.read_whole(tokens_folder, ranges)), dtype)
+    places: dict[TokenFiles | None, list[int]] = {}
+    for place, one in enumerate(slices):
+        places.setdefault(one.files, []).append(place)
+    contents = [b""] * len(slices)
+    for files, own in places.items():
+        some, size = [slices[place] for place in own], dtype.itemsize
+        if files:
+            read = _read_in_place(files, [(one.start, one.end) for one in some], tokenizer, dtype)
+        else:
+            ranges = [(shards.shard_name(one.shard_id), one.start * size, one.end * size) for one in some]
+            read = shards.read_whole(tokens_folder, ranges)
+        for place, content in zip(own, read, strict=True):
+            contents[place] = content
+    return np.frombuffer(b"".join(contents), dtype)
+
+
+def readable(files: TokenFiles, tokenizer: StoredTokenizer) -> TokenFiles | MockTokens:
+    return MockTokens(tokenizer.vocab_size, tokenizer.end_id) if files.prefix == mock.PATH else files
+
+
+def _read_in_place(
+    files: TokenFiles, spans: list[tuple[int, int]], tokenizer: StoredTokenizer, dtype: np.dtype
+) -> list[bytes]:
+    tokens = readable(files, tokenizer).read(spans)
+    if len(foreign := tokens[(tokens < 0) | (tokens >= tokenizer.vocab_size)]):
+        raise UserError(
+            f"{files.prefix}.bin holds the id {foreign[0]}, and the tokenizer has {tokenizer.vocab_size:,} tokens. "
+            "Set 'tokenizer' to the one that made the file."
+        )
+    content = tokens.astype(dtype).tobytes()
+    edges = itertools.accumulate(((end - start) * dtype.itemsize for start, end in spans), initial=0)
+    return [content[start:end] for start, end in itertools.pairwise(edges)]

@@ -22,7 +22,9 @@ def write_corpus(path: str, storage_root: str) -> str:
         "sums": _sums,
     }
     if name not in corpora:
-        raise UserError(f"There is no {path}. The built-in corpora are demo:docs, demo:code and demo:sums.")
+        raise UserError(
+            f"There is no {path}. The built-in corpora are demo:docs, demo:code, demo:sums and demo:mock."
+        )
     uri = storage.join(storage_root, "tokens", "demo", f"python-{platform.python_version()}-{name}.jsonl")
     if not storage.exists(uri):
         storage.write_bytes(uri, "".join(json.dumps(record) + "\n" for record in corpora[name]()).encode())

@@ -5,6 +5,7 @@ import itertools
 import json
 import re
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
 
@@ -57,12 +58,14 @@ class Reference:
                 one.ids for one in rust.encode_batch_fast(texts, add_special_tokens=False)
             ]
             self.decode = lambda ids: rust.decode(ids, skip_special_tokens=False)
+            self._plain = functools.cache(lambda: _plain_rust(rust.to_str()))
             added = rust.get_added_tokens_decoder()
         else:
             python = load_pretrained(folder, tokenizer.trust_remote_code)
             options = {"add_special_tokens": False, "split_special_tokens": True, "verbose": False}
             self._encode = lambda texts: python(texts, **options)["input_ids"]
             self.decode = python.decode
+            self._plain = functools.cache(lambda: python.encode)
             added = python.added_tokens_decoder
         self.added: dict[int, Any] = added
         special = {number: token.content for number, token in added.items() if token.special}
@@ -73,6 +76,19 @@ class Reference:
         encoded = [self._as_text(text, ids) for text, ids in zip(texts, self._encode(texts), strict=True)]
         ids = np.fromiter(itertools.chain.from_iterable(encoded), np.uint32)
         return Encoded(ids, np.array([len(one) for one in encoded], np.int64))
+
+    def spells_special(self, text: str) -> bool:
+        return bool(self._special_spelling.search(text))
+
+    def as_spelled(self, text: str) -> list[int]:
+        """For other tools' files, in which the spelling of a special token is that token."""
+        return self._plain()(text, add_special_tokens=False)
+
+    def wrapping(self) -> tuple[list[int], list[int]]:
+        """What the tokenizer's own template puts before a text, and after it."""
+        bare, wrapped = self.as_spelled("a"), self._plain()("a", add_special_tokens=True)
+        start = wrapped.index(bare[0])
+        return wrapped[:start], wrapped[start + len(bare) :]
 
     def _as_text(self, text: str, ids: list[int]) -> list[int]:
         # Unigram vocabularies hold their special tokens as ordinary pieces too: break the spelling.
@@ -88,6 +104,13 @@ class Reference:
         ]
 
 
+def _plain_rust(definition: str) -> Callable[..., list[int]]:
+    from tokenizers import Tokenizer
+
+    rust = Tokenizer.from_str(definition)
+    return lambda text, **options: rust.encode(text, **options).ids
+
+
 def reference(tokenizer: StoredTokenizer, tokens_folder: str) -> Reference:
     return _reference(replace(tokenizer, chat=None), tokens_folder)
 
@@ -97,10 +120,20 @@ _reference = functools.lru_cache(maxsize=2)(Reference)
 
 def encoders(tokenizer: StoredTokenizer, tokens_folder: str) -> Iterator[tuple[str, Encode]]:
     """Back ends by name, fastest first. All but the last, the reference, may raise Disagreement."""
-    for name in FAST_LIBRARIES if tokenizer.standalone else ():
+    for name in FAST_LIBRARIES if tokenizer.standalone and not tokenizer.decimal else ():
         if encode := _fast_encoder(name, tokenizer, tokens_folder):
             yield name, encode
     yield "reference", reference(tokenizer, tokens_folder)
+
+
+def with_fastest(
+    tokenizer: StoredTokenizer, tokens_folder: str, work: Callable[[str, Encode], Output]
+) -> Output:
+    """`work` begins again with the next back end if one disagrees, so it must keep nothing when it fails."""
+    for backend, encode in encoders(tokenizer, tokens_folder):
+        with suppress(Disagreement):
+            return work(backend, encode)
+    raise AssertionError("the reference cannot disagree with itself")
 
 
 def _gigatoken(definition: str) -> Encode:

@@ -4,11 +4,12 @@ import fnmatch
 import glob
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from rayapp import storage
 from rayapp.data import demo
+from rayapp.data.megatron import mock
 from rayapp.errors import UserError, brief
 from rayapp.recipe import Data, Source
 
@@ -21,6 +22,9 @@ _FORMATS = {
     ".tsv": "tsv",
     ".parquet": "parquet",
     ".pq": "parquet",
+    ".conllu": "conllu",
+    ".bin": "megatron",
+    ".idx": "megatron",
 }
 _CLUTTER = {"__pycache__", "__MACOSX", "_SUCCESS", "Thumbs.db", "desktop.ini"}
 _CONTENT_TAGS = ("ETag", "etag", "md5Hash", "blob_id")
@@ -47,6 +51,10 @@ class SourceFiles:
     train: list[InputFile]
     validation: list[InputFile]
 
+    @property
+    def in_place(self) -> bool:
+        return any(file.format == "megatron" for file in (*self.train, *self.validation))
+
 
 def find_sources(data: Data, names: list[str], storage_root: str) -> dict[str, SourceFiles]:
     """The files of the named sources. No source trains on a file that any of them validates on."""
@@ -70,7 +78,7 @@ def find_sources(data: Data, names: list[str], storage_root: str) -> dict[str, S
             raise UserError(f"data.sources.{name}: every file in 'path' is also a validation file.")
         sources[name] = SourceFiles(train, list(validation[name].values()))
         read = train or sources[name].validation
-        if not any(file.size for file in read):
+        if not (sources[name].in_place or any(file.size for file in read)):
             raise UserError(f"data.sources.{name} is empty: {read[0].name} holds nothing.")
     return sources
 
@@ -98,11 +106,15 @@ def _where(pattern: str) -> str:
 
 
 def _match(pattern: str, source: Source, storage_root: str) -> list[InputFile]:
+    if pattern == mock.PATH:
+        return [InputFile(pattern, pattern, pattern, 0, "megatron", None, None, None)]
     location = demo.write_corpus(pattern, storage_root) if pattern.startswith(demo.PREFIX) else pattern
     fs, path = storage.filesystem(location)
     local = storage.is_local(location)
     try:
         entries = sorted(_walk(fs, path, source.exclude, storage_root), key=lambda entry: entry[0])
+        for half in (f"{path}.bin", f"{path}.idx"):  # The path may be a Megatron prefix.
+            entries = entries or list(_walk(fs, half, [], storage_root))
     except Exception as error:  # Each store's client has errors of its own.
         raise UserError(f"Cannot list {pattern}: {brief(error)}.") from None
 
@@ -132,7 +144,16 @@ def _match(pattern: str, source: Source, storage_root: str) -> list[InputFile]:
         )
     if any(file.format != "text" for file in files):  # A data set's card is not part of its data.
         files = [file for file in files if file.inner_path.lower() != "readme.md"]
-    return files
+    return list(map(_by_prefix, files))
+
+
+def _by_prefix(file: InputFile) -> InputFile:
+    """Both halves of a Megatron corpus stand for the pair."""
+    if file.format != "megatron":
+        return file
+    if file.compression:
+        raise UserError(f"{file.name}: Megatron's token files are read in place, so unpack it first.")
+    return replace(file, uri=file.uri[:-4], name=file.name[:-4])
 
 
 def _excludes(pattern: str, inner_path: str) -> bool:

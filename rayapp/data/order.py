@@ -2,11 +2,12 @@
 
 import math
 from collections import Counter
+from collections.abc import Iterator
 from fractions import Fraction
 from typing import NamedTuple
 
 from rayapp.data.blend import Blend
-from rayapp.data.corpus import Corpus, Rows, SourceShards, TokenStream
+from rayapp.data.corpus import Corpus, Rows, Slice, SourceShards, TokenStream
 from rayapp.data.permutation import key_of, permute
 from rayapp.errors import UserError
 from rayapp.recipe import Data, Recipe
@@ -20,6 +21,13 @@ class Row(NamedTuple):
     stream: TokenStream
     start: int
     end: int
+
+    @property
+    def length(self) -> int:
+        return self.end - self.start
+
+    def slices(self) -> Iterator[Slice]:
+        return self.stream.slices(self.start, self.end)
 
 
 class NumberedRow(NamedTuple):
@@ -121,6 +129,13 @@ class Order:
             self._blend.locate(first + position) for position in wanted if first + position < self.total_rows
         )
         return [self.sources[name].train_row(taken, self._seed) for name, taken in located]
+
+    def validation(self, name: str, indices: range) -> list[Row | NumberedRow]:
+        return [self.sources[name].validation_row(index) for index in indices]
+
+    def opened(self, tokens_folder: str) -> "Order":
+        """It needs no index."""
+        return self
 
     def rows_by_source(self) -> Counter[str]:
         return self._blend.counts(self.total_rows)

@@ -7,9 +7,10 @@ import numpy as np
 
 from rayapp import storage
 from rayapp.data import shards
-from rayapp.data.corpus import Corpus, Slice, read_tokens
+from rayapp.data.corpus import Corpus, Slice, read_tokens, readable
 from rayapp.data.encoders import reference
 from rayapp.data.examples.rows import read_entries
+from rayapp.data.megatron.order import Window
 from rayapp.data.order import NumberedRow, Row
 
 
@@ -20,15 +21,20 @@ class Origins:
         decode = reference(corpus.tokenizer, tokens_folder).decode
         self._line_breaks = functools.cache(lambda token: decode([token]).count("\n"))
 
-    def of(self, row: Row | NumberedRow) -> Iterator[str]:
-        """`file:line` for each document or example in a training row, in order."""
+    def of(self, row: Row | NumberedRow | Window) -> Iterator[str]:
+        """`file:line` for each document or example in a training row, in order. Token files have sequences for lines."""
         if isinstance(row, NumberedRow):
             for entry in read_entries(row.rows, [row.number], self._tokens_folder)[0]:
                 shard = self._corpus.sources[row.source].train[entry["shard"]]
                 yield f"{shard.files[entry['file']]}:{shard.lines_before + int(entry['line'])}"
             return
-        for part in row.stream.slices(row.start, row.end):
+        for part in row.slices():
             shard = self._corpus.sources[row.source].train[part.shard]
+            if part.files:
+                sequence_at = readable(part.files, self._corpus.tokenizer).sequence_at
+                sequences = range(sequence_at(part.start), sequence_at(part.end - 1) + 1)
+                yield from (f"{shard.files[0]}:{number}" for number in sequences)
+                continue
             documents = self._documents(storage.join(self._tokens_folder, shards.shard_name(shard.id)))
             first, last = np.searchsorted(documents["start"], [part.start, part.end - 1], side="right") - 1
             for document_start, line, file in documents[first : last + 1].tolist():

@@ -7,6 +7,7 @@ import xxhash
 
 from rayapp import storage
 from rayapp.data.files import InputFile
+from rayapp.data.languages import rules as languages
 from rayapp.data.records import Reading, Span, row_group_sizes
 
 PIECE_BYTES = 32 << 20
@@ -37,10 +38,11 @@ def cut_into_pieces(files: list[InputFile], fingerprints: list[str], reading: Re
             option = f"{option}/{reading.quotes}"
         return [content[file.uri], file.size, file.format, file.compression, option, span.start, span.end]
 
-    shaping = [reading.shaping.identity] if reading.shaping else []
+    rules: list[object] = [reading.shaping.identity] if reading.shaping else []
+    rules += languages.identity(reading.perturbation) if reading.perturbation else []
     return [
-        Piece(tuple(spans), reading, storage.digest([identity(span) for span in spans], *shaping))
-        for spans in _groups(files, -(-PIECE_BYTES // _EXAMPLE_COST) if shaping else PIECE_BYTES)
+        Piece(tuple(spans), reading, storage.digest([identity(span) for span in spans], *rules))
+        for spans in _groups(files, -(-PIECE_BYTES // _EXAMPLE_COST) if rules else PIECE_BYTES)
     ]
 
 
@@ -65,7 +67,7 @@ def _groups(files: list[InputFile], piece_bytes: int) -> Iterator[list[Span]]:
 
 
 def _split(file: InputFile, piece_bytes: int) -> Iterator[Span]:
-    if file.compression is None and file.format in ("text", "jsonl"):
+    if file.compression is None and file.format in ("text", "jsonl", "conllu", "ids"):
         for start in range(0, file.size, piece_bytes):
             end = min(start + piece_bytes, file.size)
             yield Span(file, end - start, start, end)

@@ -1,9 +1,10 @@
 """From the files of some sources to their shards: what is there already, and what is left to do."""
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
 from rayapp import storage
 from rayapp.data import shards
@@ -13,10 +14,12 @@ from rayapp.data.files import SourceFiles
 from rayapp.data.fingerprints import fingerprint_files
 from rayapp.data.footers import FooterCache
 from rayapp.data.formats import Fields, Unreadable
+from rayapp.data.languages.rules import language
+from rayapp.data.languages.sentences import sentences_in
 from rayapp.data.pieces import Piece, cut_into_pieces
 from rayapp.data.records import Reading, Span, SpanReader
 from rayapp.data.tokenizer import StoredTokenizer
-from rayapp.data.tokenizing import ShardTask, try_first_example
+from rayapp.data.tokenizing import Map, ShardTask, tasks_for, try_first_example, with_generators
 from rayapp.errors import UserError
 from rayapp.recipe import Recipe, Source
 
@@ -31,7 +34,14 @@ def cut_sources(
     pieces, data = {}, recipe.data
     for name, found in sorted(files.items()):
         source = data.sources[name]
-        reading = Reading(source.column, source.documents, data.on_bad_record == "skip", source.quotes)
+        reading = Reading(
+            source.column,
+            source.documents,
+            data.on_bad_record == "skip",
+            source.quotes,
+            None,
+            source.perturbation,
+        )
         reading = replace(reading, shaping=shaping or _shaping(recipe, source, found, reading))
         for part, listed, patterns in (
             ("train", found.train, source.path),
@@ -48,7 +58,9 @@ def cut_sources(
 def _shaping(recipe: Recipe, source: Source, files: SourceFiles, reading: Reading) -> Shaping | None:
     """None for a source of plain text, which SFT tells by its first record."""
     objective = recipe.train.objective
-    if objective == "pretrain" or (objective == "sft" and source.column != "text"):
+    if objective == "pretrain" or (
+        objective == "sft" and (source.column != "text" or source.format == "ids")
+    ):
         return None
     rewards = recipe.train.grpo.rewards.values() if objective == "grpo" else ()
     answers = {
@@ -72,9 +84,16 @@ def _shaping(recipe: Recipe, source: Source, files: SourceFiles, reading: Readin
 
 def _try_first_record(name: str, pieces: list[Piece]) -> None:
     """A wrong column or an empty source is found here, before a cluster is started for it."""
-    shaping = pieces[0].reading.shaping
-    interpret = functools.partial(read_examples, shaping=shaping) if shaping else None
-    readers = (SpanReader(span, piece.reading, interpret) for piece in pieces for span in piece.spans)
+    reading = pieces[0].reading
+    interpret: Callable[[Any], Any] | None = None
+    if reading.shaping:
+        interpret = functools.partial(read_examples, shaping=reading.shaping)
+    elif reading.perturbation:
+        needs_tags = not language(reading.perturbation).rule
+        interpret = functools.partial(
+            sentences_in, column=reading.column, whole_lines=True, needs_tags=needs_tags
+        )
+    readers = (SpanReader(span, reading, interpret) for piece in pieces for span in piece.spans)
     if not any(next(iter(reader), None) for reader in readers):
         raise UserError(f"data.sources.{name} is empty: its files hold no text.")
 
@@ -86,10 +105,7 @@ class Preparation:
         self, pieces: Pieces, tokenizer: StoredTokenizer, tokens_folder: str, stored: dict[str, int]
     ) -> None:
         """`stored` has the size of each file in the folder."""
-        self._tasks = {
-            key: [ShardTask(piece, tokenizer, tokens_folder) for piece in listed]
-            for key, listed in pieces.items()
-        }
+        self._tasks = {key: tasks_for(listed, tokenizer, tokens_folder) for key, listed in pieces.items()}
         unique = {task.shard_id: task for listed in self._tasks.values() for task in listed}
         self._cache = FooterCache(tokens_folder, [tokenizer.fingerprint, sorted(pieces)], stored)
         finished = [task for shard_id, task in unique.items() if shards.shard_name(shard_id) in stored]
@@ -117,6 +133,16 @@ class Preparation:
         )
         """For finding out whether another node sees the input."""
 
+    def ready(self, map: Map) -> list[ShardTask]:
+        """The pending tasks, with what they must know of those before them."""
+        ready = {task.shard_id: task for task in self.pending}
+        for listed in self._tasks.values():
+            last = max((number for number, task in enumerate(listed) if task.shard_id in ready), default=-1)
+            ready |= {
+                one.shard_id: one for one in with_generators(listed[: last + 1], map) if one.shard_id in ready
+            }
+        return list(ready.values())
+
     def finish(self, written: Iterable[tuple[str, shards.Footer]]) -> dict[str, SourceShards]:
         self._footers.update(written)
         self._cache.keep(self._footers)
@@ -131,7 +157,7 @@ class Preparation:
             footer, spans = self._footers[task.shard_id], task.piece.spans
             lines_before = lines_before if spans[0].start else 0
             names = [span.file.name for span in spans]
-            plain_text = [span.file.format == "text" for span in spans]
+            plain_text = [span.file.format == "text" and not task.reads_ids for span in spans]
             listed.append(
                 Shard(
                     task.shard_id,

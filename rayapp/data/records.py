@@ -9,11 +9,12 @@ from typing import IO, Any
 from rayapp import storage
 from rayapp.data import formats
 from rayapp.data.chat.shapes import Shaping
+from rayapp.data.conllu import read_sentence
 from rayapp.data.files import InputFile
 from rayapp.data.formats import BadFile, BadRecord, Document, Fields, Record, Records, Unreadable
 from rayapp.errors import UserError, brief
 
-_TEXT_PARSERS = {"file": formats.text_files, "paragraph": formats.text_paragraphs, "line": formats.text_lines}
+_TEXT_PARSERS = {"file": formats.text_files, "paragraph": formats.text_paragraphs}
 # Enough bytes to hold more than the longest record, in any script.
 _SEARCH_BYTES = 4 * (formats.MAX_RECORD_CHARS + 1)
 
@@ -26,6 +27,21 @@ class Reading:
     quotes: bool = True
     shaping: Shaping | None = None
     """Given, records are examples, and are read whole."""
+    perturbation: str | None = None
+    """Given, records are sentences."""
+    fields: bool = False
+    """Whether records are read whole in any case."""
+    may_skip: bool = True
+    """Whether the user has the choice of skipping bad records."""
+
+    @property
+    def whole(self) -> bool:
+        return bool(self.shaping or self.perturbation or self.fields)
+
+    def by_line(self, file: InputFile) -> bool:
+        """Whether each line of text is a document."""
+        sentences = self.perturbation and self.documents == "file"
+        return file.format == "ids" or (file.format == "text" and bool(sentences or self.documents == "line"))
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,6 +53,14 @@ class Span:
     start: int = 0
     end: int | None = None
 
+    def place(self, line: int) -> str:
+        """`file:line`, for a line that is counted from the span's first."""
+        if self.file.format != "parquet":
+            with storage.open_file(self.file.uri) as raw:
+                while block := raw.read(min(1 << 24, self.start - raw.tell())):
+                    line += block.count(b"\n")
+        return f"{self.file.name}:{line}"
+
 
 class SpanReader:
     """Iterates over the records that begin in a span. Lines count from the span's first."""
@@ -46,14 +70,10 @@ class SpanReader:
         span: Span,
         reading: Reading,
         interpret: Callable[[Any], Any] | None = None,
-        may_skip: bool = True,
     ) -> None:
-        """Each whole record is passed through `interpret`, which may find it Unreadable.
-
-        `may_skip` is whether the user has the choice of skipping bad records.
-        """
+        """Each record is passed through `interpret`, which may find it Unreadable."""
         self._span, self._reading, self._interpret = span, reading, interpret
-        self._remedy = ". To skip and count bad records, set data.on_bad_record=skip" * may_skip
+        self._remedy = ". To skip and count bad records, set data.on_bad_record=skip" * reading.may_skip
         self.lines = 0
         """After reading a byte range, its number of lines, by which the next range's are offset."""
 
@@ -61,19 +81,20 @@ class SpanReader:
         """Documents that hold text, and bad records only if they are to be skipped."""
         if not self._span.file.size:
             return
+        interpreted = self._interpret or self._reading.whole
         try:
             with _opened(self._span.file) as raw:
                 for record in self._parse(raw):
                     if isinstance(record, Document) and (not record.text or record.text.isspace()):
                         continue
-                    if self._reading.shaping and not isinstance(record, BadRecord):
+                    if interpreted and not isinstance(record, BadRecord):
                         record = self._interpreted(*record)
                     if not isinstance(record, BadRecord) or self._reading.skip_bad_records:
                         yield record
                     else:
                         raise BadFile(record.line, record.cause + self._remedy)
         except BadFile as fault:
-            raise UserError(f"{self._span.file.name}:{self._file_line(fault.line)}: {fault.cause}.") from None
+            raise UserError(f"{self._span.place(fault.line)}: {fault.cause}.") from None
 
     def _interpreted(self, line: int, value: Any) -> Record:
         try:
@@ -84,7 +105,7 @@ class SpanReader:
             return BadRecord(line, "this record is nested too deeply")
 
     def _parse(self, raw: IO[bytes]) -> Records:
-        span, column = self._span, None if self._reading.shaping else self._reading.column
+        span, column = self._span, None if self._reading.whole else self._reading.column
         if span.file.format == "parquet":
             return _parquet_rows(raw, span, column)
         if span.end is not None:
@@ -99,6 +120,14 @@ class SpanReader:
             case "csv" | "tsv":
                 delimiter = "," if span.file.format == "csv" else "\t"
                 return formats.table_rows(text, column, delimiter, self._reading.quotes)
+            case "conllu":
+                blocks = formats.text_paragraphs(text)
+                return (
+                    read_sentence(one, not column) if isinstance(one, Document) and one.text else one
+                    for one in blocks
+                )
+            case _ if self._reading.by_line(span.file):
+                return formats.text_lines(text)
             case _:
                 return _TEXT_PARSERS[self._reading.documents](text)
 
@@ -118,17 +147,11 @@ class SpanReader:
         raw.seek(offset - 1)
         lines = io.BufferedReader(_Borrowed(raw))
         position = offset - 1 + len(lines.readline(give_up - offset + 1))
-        if self._span.file.format == "text" and self._reading.documents == "paragraph":
+        format = self._span.file.format
+        if format == "conllu" or (format == "text" and self._reading.documents == "paragraph"):
             while position < give_up and (line := lines.readline(_SEARCH_BYTES)).strip():
                 position += len(line)
         return position
-
-    def _file_line(self, line: int) -> int:
-        if self._span.file.format != "parquet":
-            with storage.open_file(self._span.file.uri) as raw:
-                while block := raw.read(min(1 << 24, self._span.start - raw.tell())):
-                    line += block.count(b"\n")
-        return line
 
 
 class _Borrowed(io.RawIOBase):

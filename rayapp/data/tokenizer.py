@@ -1,9 +1,10 @@
 """Tokenizers as rayapp keeps them: a Hugging Face folder beside the shards, named by its content."""
 
 import json
+import shutil
 import tempfile
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +12,11 @@ import xxhash
 
 from rayapp import storage
 from rayapp.data.formats import BadRecord
+from rayapp.data.languages.sentences import sentences_in
 from rayapp.data.pieces import Piece
-from rayapp.data.records import SpanReader, texts_in
+from rayapp.data.records import Reading, Span, SpanReader, texts_in
 from rayapp.errors import UserError, brief, causes
+from rayapp.recipe.schema import NULL_TOKENIZER
 
 END_OF_TEXT = "<|endoftext|>"
 TEMPLATE_FILE = "chat_template.jinja"
@@ -48,6 +51,11 @@ class StoredTokenizer:
     """Whether tokenizer.json alone gives the ids; if not, they take transformers."""
     trust_remote_code: bool = False
     chat: Chat | None = None
+    pad_id: int | None = None
+    markers: tuple[tuple[str, int], ...] = ()
+    """Tokens that were added for perturbed languages, and their ids."""
+    decimal: bool = False
+    """Whether it is the null tokenizer."""
 
     @property
     def stop_ids(self) -> tuple[int, ...]:
@@ -58,7 +66,10 @@ class StoredTokenizer:
         chat = content.get("chat") and Chat(
             **content["chat"] | {"stop_ids": tuple(content["chat"]["stop_ids"])}
         )
-        return cls(**{**content, "prefix_ids": tuple(content["prefix_ids"]), "chat": chat})
+        markers = tuple(map(tuple, content.get("markers", ())))
+        return cls(
+            **{**content, "prefix_ids": tuple(content["prefix_ids"]), "chat": chat, "markers": markers}
+        )
 
 
 def load_pretrained(name: str, trust_remote_code: bool) -> Any:
@@ -80,6 +91,8 @@ def explain_load_failure(error: Exception) -> str:
 
 
 def store_pretrained(name: str, trust_remote_code: bool, tokens_folder: str) -> StoredTokenizer:
+    if name.startswith(NULL_TOKENIZER):
+        return _store_null(int(name.removeprefix(NULL_TOKENIZER)), tokens_folder)
     tokenizer = load_pretrained(name, trust_remote_code)
     end_id = tokenizer.sep_token_id if tokenizer.eos_token_id is None else tokenizer.eos_token_id
     bare, wrapped = tokenizer.encode("a", add_special_tokens=False), tokenizer.encode("a")
@@ -103,7 +116,40 @@ def store_pretrained(name: str, trust_remote_code: bool, tokens_folder: str) -> 
             bos_id=tokenizer.bos_token_id,
             standalone=tokenizer.is_fast and "auto_map" not in settings,
             trust_remote_code=trust_remote_code,
+            pad_id=tokenizer.pad_token_id,
         )
+
+
+def _store_null(end_id: int, tokens_folder: str) -> StoredTokenizer:
+    from tokenizers import Tokenizer, models, pre_tokenizers
+
+    tokenizer = Tokenizer(
+        models.WordLevel({str(number): number for number in range(end_id + 1)}, str(end_id))
+    )
+    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    return replace(_store_own(tokenizer, str(end_id), tokens_folder), decimal=True)
+
+
+def with_markers(stored: StoredTokenizer, markers: list[str], tokens_folder: str) -> StoredTokenizer:
+    """They take the next free ids, and swallow the space before them."""
+    if not markers:
+        return stored
+    if stored.decimal or not stored.standalone:
+        raise UserError("Markers can be added only to a tokenizer of text that has a tokenizer.json.")
+    from tokenizers import AddedToken, Tokenizer
+
+    with tempfile.TemporaryDirectory() as folder:
+        shutil.copytree(
+            storage.local_copy(storage.join(tokens_folder, stored.folder)), folder, dirs_exist_ok=True
+        )
+        tokenizer = Tokenizer.from_file(f"{folder}/tokenizer.json")
+        tokenizer.add_tokens([AddedToken(marker, lstrip=True, normalized=False) for marker in markers])
+        tokenizer.save(f"{folder}/tokenizer.json")
+        vocabulary = tokenizer.get_vocab()
+        ids = tuple((marker, vocabulary[marker]) for marker in markers)
+        facts = {key: value for key, value in vars(stored).items() if key not in ("folder", "fingerprint")}
+        size = max(stored.vocab_size, *(number + 1 for _, number in ids))
+        return _store(folder, tokens_folder, **facts | {"vocab_size": size, "markers": ids})
 
 
 def store_trained(sources: list[list[Piece]], vocab_size: int, tokens_folder: str) -> StoredTokenizer:
@@ -126,16 +172,18 @@ def store_trained(sources: list[list[Piece]], vocab_size: int, tokens_folder: st
     )
     share = _SAMPLE_CHARS // len(sources)
     tokenizer.train_from_iterator([text for pieces in sources for text in _sample(pieces, share)], trainer)
-    end_id = tokenizer.token_to_id(END_OF_TEXT)
-    settings = {
-        "tokenizer_class": "PreTrainedTokenizerFast",
-        "bos_token": END_OF_TEXT,
-        "eos_token": END_OF_TEXT,
-    }
+    stored = _store_own(tokenizer, END_OF_TEXT, tokens_folder)
+    storage.write_json(note, asdict(stored))
+    return stored
+
+
+def _store_own(tokenizer: Any, end: str, tokens_folder: str) -> StoredTokenizer:
+    end_id = tokenizer.token_to_id(end)
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "bos_token": end, "eos_token": end}
     with tempfile.TemporaryDirectory() as folder:
         tokenizer.save(f"{folder}/tokenizer.json")
         Path(folder, "tokenizer_config.json").write_text(json.dumps(settings, indent=2))
-        stored = _store(
+        return _store(
             folder,
             tokens_folder,
             vocab_size=tokenizer.get_vocab_size(),
@@ -144,8 +192,6 @@ def store_trained(sources: list[list[Piece]], vocab_size: int, tokens_folder: st
             bos_id=end_id,
             standalone=True,
         )
-    storage.write_json(note, asdict(stored))
-    return stored
 
 
 def _sample(pieces: list[Piece], chars: int) -> Iterator[str]:
@@ -153,13 +199,20 @@ def _sample(pieces: list[Piece], chars: int) -> Iterator[str]:
     allowance = 0
     for piece in chosen:
         allowance += chars // len(chosen)
-        for record in (record for span in piece.spans for record in SpanReader(span, piece.reading)):
+        for record in (record for span in piece.spans for record in _texts(span, piece.reading)):
             if not isinstance(record, BadRecord):
                 # The trainer's time grows with the square of an unbroken word's length.
                 text = "\n".join(texts_in(record[1]))[:allowance].encode(errors="replace").decode()
                 yield from (text[start : start + 4096] for start in range(0, len(text), 4096))
                 if (allowance := allowance - len(text)) <= 0:
                     break
+
+
+def _texts(span: Span, reading: Reading) -> SpanReader:
+    def untagged(record: Any) -> list[str]:
+        return [one.text for one in sentences_in(record, reading.column, True, needs_tags=False)]
+
+    return SpanReader(span, reading, untagged if reading.perturbation else None)
 
 
 def _store(local: str, tokens_folder: str, **facts: Any) -> StoredTokenizer:

@@ -2,26 +2,36 @@
 
 import functools
 import gc
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from rayapp import storage
 from rayapp.data import shards
+from rayapp.data.batching import Batches
 from rayapp.data.chat.encoding import side_encoder
-from rayapp.data.encoders import Disagreement, Encode, Encoded, encoders
+from rayapp.data.decimal_ids import read_ids
+from rayapp.data.encoders import Encode, Encoded, with_fastest
 from rayapp.data.examples.records import WORD
 from rayapp.data.examples.tokenizing import RULES, Examples, characters
-from rayapp.data.formats import BadRecord
+from rayapp.data.languages.perturbing import (
+    Perturber,
+    State,
+    running_states,
+    sentence_batches,
+    sentence_lengths,
+)
+from rayapp.data.languages.rules import language
 from rayapp.data.pieces import Piece
 from rayapp.data.records import SpanReader
 from rayapp.data.tokenizer import StoredTokenizer
 from rayapp.errors import UserError
 
-_BATCH_CHARS = 2 << 20
+Map = Callable[..., Iterable[Any]]
+"""A cluster's."""
 
 
 @dataclass(frozen=True)
@@ -29,10 +39,14 @@ class ShardTask:
     piece: Piece
     tokenizer: StoredTokenizer
     tokens_folder: str
+    earlier: tuple[str, ...] = ()
+    """A digest of the pieces that a running generator has been through."""
+    generator: State | None = None
+    """Its state after them."""
 
     @functools.cached_property
     def shard_id(self) -> str:
-        parts = self.piece.fingerprint, self.tokenizer.fingerprint
+        parts = self.piece.fingerprint, self.tokenizer.fingerprint, *self.earlier
         if not self.piece.reading.shaping:
             return storage.digest(shards.FORMAT, *parts)
         chat = self.tokenizer.chat
@@ -44,18 +58,54 @@ class ShardTask:
         return Examples(side_encoder(self.tokenizer, self.tokens_folder), self.piece.reading.shaping)
 
     @property
+    def reads_ids(self) -> bool:
+        return self.tokenizer.decimal or self.piece.spans[0].file.format == "ids"
+
+    def batches(self) -> Batches:
+        if self.piece.reading.shaping:
+            return Batches(self.piece, lambda _: self.examples.mark, characters)
+        if self.piece.reading.perturbation:
+            return sentence_batches(self.piece)
+        ids = functools.partial(read_ids, self.tokenizer.vocab_size) if self.reads_ids else None
+        return Batches(self.piece, lambda _: ids)
+
+    @property
     def uri(self) -> str:
         return storage.join(self.tokens_folder, shards.shard_name(self.shard_id))
 
 
+def tasks_for(pieces: list[Piece], tokenizer: StoredTokenizer, tokens_folder: str) -> list[ShardTask]:
+    """Of one split of one source."""
+    name = pieces[0].reading.perturbation if pieces else None
+    running, tasks, earlier = name and language(name).running_seed is not None, [], ""
+    for piece in pieces:
+        tasks.append(ShardTask(piece, tokenizer, tokens_folder, (earlier,) if earlier else ()))
+        earlier = storage.digest(earlier, piece.fingerprint) if running else ""
+    return tasks
+
+
+def with_generators(tasks: list[ShardTask], map: Map) -> list[ShardTask]:
+    """Of a split's first tasks. A running generator is taken through the lengths of all but the last's sentences."""
+    if not (tasks and tasks[-1].earlier):
+        return tasks
+    lengths = dict(map(_lengths, list(enumerate(tasks[:-1])), [tasks[0].piece.spans[0].file.uri]))
+    states = running_states(str(tasks[0].piece.reading.perturbation), [lengths[n] for n in sorted(lengths)])
+    return [replace(task, generator=state) for task, state in zip(tasks, states, strict=True)]
+
+
+@storage.patient
+def _lengths(numbered: tuple[int, ShardTask]) -> tuple[int, np.ndarray]:
+    number, task = numbered
+    return number, with_fastest(
+        task.tokenizer, task.tokens_folder, lambda _, encode: sentence_lengths(task.piece, encode)
+    )
+
+
 @storage.patient
 def write_shard(task: ShardTask) -> tuple[str, shards.Footer]:
-    for backend, encode in encoders(task.tokenizer, task.tokens_folder):
-        try:
-            return task.shard_id, _write_with(task, backend, encode)
-        except Disagreement:
-            continue  # Nothing that this library wrote is kept.
-    raise AssertionError("the reference cannot disagree with itself")
+    return task.shard_id, with_fastest(
+        task.tokenizer, task.tokens_folder, functools.partial(_write_with, task)
+    )
 
 
 def try_first_example(task: ShardTask) -> None:
@@ -77,8 +127,9 @@ def _collecting_rarely() -> Iterator[None]:
 
 @_collecting_rarely()
 def _write_with(task: ShardTask, backend: str, encode: Encode) -> shards.Footer:
-    examples = task.examples if task.piece.reading.shaping else None
-    batches = _Batches(task.piece, examples)
+    reading, batches = task.piece.reading, task.batches()
+    examples = task.examples if reading.shaping else None
+    perturb = Perturber(task.piece, task.tokenizer, encode, task.generator) if reading.perturbation else None
     dtype = WORD if examples else shards.token_dtype(task.tokenizer.vocab_size)
     with shards.shard_writer(task.uri, dtype, bool(examples)) as shard:
         for values, files, lines in batches:
@@ -89,42 +140,20 @@ def _write_with(task: ShardTask, backend: str, encode: Encode) -> shards.Footer:
                         [(file, line, one) for file, line, made in located for one in made], encode
                     )
                 )
-            else:
-                shard.add(*_delimit(encode(values), task.tokenizer), files, lines)
+            elif not perturb:
+                encoded = joined(values) if task.reads_ids else encode(values)
+                shard.add(*_delimit(encoded, task.tokenizer), files, lines)
+            elif kept := perturb(values, files, lines):
+                files, lines, _, sentences, _ = map(list, zip(*kept, strict=True))
+                shard.add(*_delimit(joined(sentences), task.tokenizer), files, lines)
         _require_unchanged(task.piece)
         return shard.finish(batches.lines, batches.skipped, batches.first_skipped, backend)
 
 
-class _Batches:
-    """A piece's documents or marked examples, a few megabytes at a time, with each one's file and line."""
-
-    def __init__(self, piece: Piece, examples: Examples | None) -> None:
-        self._piece, self._examples = piece, examples
-        self.lines = self.skipped = 0
-        self.first_skipped: tuple[int, int, str] | None = None
-
-    def __iter__(self) -> Iterator[tuple[list[Any], list[int], list[int]]]:
-        values, files, lines, chars = [], [], [], 0
-        interpret = self._examples.mark if self._examples else None
-        for file, span in enumerate(self._piece.spans):
-            reader = SpanReader(span, self._piece.reading, interpret)
-            for record in reader:
-                if isinstance(record, BadRecord):
-                    self.skipped += 1
-                    self.first_skipped = self.first_skipped or (file, *record)
-                    continue
-                line, value = record
-                values.append(value)
-                files.append(file)
-                lines.append(line)
-                if (
-                    chars := chars + (len(value) if isinstance(value, str) else characters(value))
-                ) >= _BATCH_CHARS:
-                    yield values, files, lines
-                    values, files, lines, chars = [], [], [], 0
-            self.lines = reader.lines
-        if values:
-            yield values, files, lines
+def joined(sequences: list[Any]) -> Encoded:
+    return Encoded(
+        np.concatenate([np.zeros(0, np.int64), *sequences]), np.array(list(map(len, sequences)), np.int64)
+    )
 
 
 def _delimit(encoded: Encoded, tokenizer: StoredTokenizer) -> Encoded:

@@ -1,6 +1,7 @@
 """The files that a model is measured on, through the reader of training data."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 from rayapp.data.files import InputFile, find_files
@@ -20,8 +21,10 @@ def records_in(
     if sum(file.size for file in files) > MAX_CHARS:
         raise too_much
     for file in files:
+        if file.format == "megatron":
+            raise UserError(f"{file.name} holds Megatron's tokens, and an evaluation reads text.")
         before = chars
-        for line, value in SpanReader(Span(file, file.size), reading, interpret, may_skip=False):
+        for line, value in SpanReader(Span(file, file.size), replace(reading, may_skip=False), interpret):
             if (chars := chars + 1 + sum(map(len, texts_in(value)))) > MAX_CHARS:
                 raise too_much
             yield file, line, value

@@ -20,6 +20,7 @@ from rayapp.recipe.section import unknown_key
 
 _CONTEXT_KEYS = ("n_positions", "max_position_embeddings", "max_seq_len", "max_target_positions")
 _NO_WRITER = re.compile("For(MaskedLM|PreTraining|QuestionAnswering|TokenClassification|MultipleChoice)$")
+NO_POSITIONS = "rayapp_no_position_embeddings"
 _DERIVED_KEYS = {"rope_theta", "rope_scaling", "torch_dtype", "attn_implementation"}
 
 
@@ -36,6 +37,13 @@ def load_config(recipe: Recipe) -> Any:
         raise UserError(
             f"data.sequence_length is {length:,}, but the model's context is {context:,} tokens. Lower it{remedy}."
         )
+    window = getattr(config.get_text_config(), "sliding_window", None) or length
+    if recipe.data.resets.attention and not recipe.data.resets.positions and window < length:
+        raise UserError(
+            "data.reset_attention_mask alone would replace this model's sliding window. Set reset_position_ids too."
+        )
+    if not model.position_embeddings:
+        setattr(config, NO_POSITIONS, True)
     if recipe.train.objective != "reward":
         require_language_model(config, model.pretrained)
     elif config.model_type not in SCORING_MODELS:
@@ -96,9 +104,13 @@ def require_room(config: Any, model: Model, tokenizer_size: int) -> None:
 def fitted_config(recipe: Recipe, tokenizer: StoredTokenizer) -> Any:
     """A model that starts from scratch takes its vocabulary and special ids from the tokenizer."""
     config = load_config(recipe)
-    require_room(config, recipe.model, tokenizer.vocab_size)
+    require_room(config, recipe.model, tokenizer.vocab_size - len(tokenizer.markers))
+    text = config.get_text_config()
+    if text.vocab_size < tokenizer.vocab_size:
+        if recipe.model.lora:
+            raise UserError("model.lora leaves the embeddings as they are, so they cannot grow by markers.")
+        text.vocab_size = tokenizer.vocab_size
     if given := recipe.model.architecture:
-        text = config.get_text_config()
         if not _has_own_vocab_size(recipe.model):
             text.vocab_size = tokenizer.vocab_size
         text.bos_token_id, text.eos_token_id = tokenizer.bos_id, tokenizer.end_id

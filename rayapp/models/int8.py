@@ -91,7 +91,7 @@ class PackedLayer(torch.nn.Module):
         rows = inputs.reshape(-1, len(self.weight))
         if 0 < len(rows) <= _MOST_ROWS_IN_A_BAG:
             outputs = torch.ops.quantized.embedding_bag_byte_rowwise_offsets(
-                self.weight, *_bags(*rows.shape), per_sample_weights=rows.flatten()
+                self.weight, *_bags(*rows.shape), per_sample_weights=rows.contiguous().view(-1)
             )
         else:
             widened = self.weight[:, : len(self.weight_scale)].float()

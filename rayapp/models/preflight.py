@@ -70,8 +70,8 @@ def _check(recipe: Recipe, tokens_folder: str) -> StoredTokenizer | None:
     from rayapp.models.config import load_config, load_reward_config, require_room
 
     config = load_config(recipe)
-    if recipe.model.pretrained:
-        require_weights(recipe.model.pretrained)
+    if origin := recipe.model.pretrained or recipe.model.initial_weights:
+        require_weights(origin)
     for name in recipe.train.reward_models:
         load_reward_config(name, recipe.model.trust_remote_code)
         require_weights(name)

@@ -14,7 +14,8 @@ from rayapp import storage
 from rayapp.data.tokenizer import explain_load_failure
 from rayapp.errors import UserError
 from rayapp.models.build import blocks, create, model_class
-from rayapp.models.config import is_reward_model
+from rayapp.models.config import NO_POSITIONS, is_reward_model
+from rayapp.models.transplanting import Donor, grow_vocabulary
 from rayapp.recipe import Model
 
 TakeBlock = Callable[[torch.nn.Module], None]
@@ -27,15 +28,32 @@ def first_weights(
 
     Drawn on the CPU, so that a seed gives the same weights on any device and any number of workers.
     """
+    model = _first_weights(config, settings, seed, take_block, dtype)
+    if getattr(config, NO_POSITIONS, False):  # A table of zeros is none, and transformers loads it.
+        model.base_model.wpe.weight.requires_grad_(False).zero_()
+    return model
+
+
+def _first_weights(
+    config: Any, settings: Model, seed: int | None, take_block: TakeBlock, dtype: torch.dtype
+) -> Any:
     # Whether weights are really tied shows only in their files: transformers unties those that differ.
     if settings.pretrained and (seed is not None or getattr(config, "tie_word_embeddings", False)):
         reward = config if is_reward_model(config) else None
-        return load_pretrained(settings.pretrained, settings.trust_remote_code, take_block, reward, dtype)
+        model = load_pretrained(settings.pretrained, settings.trust_remote_code, take_block, reward, dtype)
+        grow_vocabulary(model, config.get_text_config().vocab_size)
+        return model
+    donor = None
+    if settings.initial_weights and seed is not None:
+        stored = load_pretrained(
+            settings.initial_weights, settings.trust_remote_code, dtype="auto", whole=True
+        )
+        donor = Donor(stored, settings.initial_weights)
     torch.manual_seed(seed or 0)
     # Vectors and buffers are made as usual, since some get their values only in a constructor.
     with register_module_parameter_registration_hook(_outline_matrix):
         model = create(config, settings, "cpu")
-    _fill_matrices(model, seed is not None, take_block)
+    _fill_matrices(model, seed is not None, take_block, donor)
     if settings.pretrained:
         try:
             folder = storage.local_copy(settings.pretrained, weights=False)
@@ -53,7 +71,7 @@ def _outline_matrix(module: Any, name: str, weight: Any) -> Any:
 
 
 @torch.no_grad()
-def _fill_matrices(model: Any, draw: bool, take_block: TakeBlock) -> None:
+def _fill_matrices(model: Any, draw: bool, take_block: TakeBlock, donor: Donor | None) -> None:
     """As transformers would, module by module."""
     outermost = set(blocks(model))
     embeddings = model.get_input_embeddings()
@@ -74,6 +92,8 @@ def _fill_matrices(model: Any, draw: bool, take_block: TakeBlock) -> None:
             for weight in module.parameters():  # A few architectures leave some to the constructor.
                 if draw and type(weight) is torch.nn.Parameter and weight.is_cpu and weight.sum().isnan():
                     weight.normal_(0, getattr(model.config, "initializer_range", 0.02))
+            if donor:
+                donor.give(model, module)
         if module in outermost:
             take_block(module)
 

@@ -12,6 +12,7 @@ from rayapp.errors import UserError, brief
 from rayapp.objectives import probes
 from rayapp.objectives.head import FusedHead
 from rayapp.objectives.tally import Tally
+from rayapp.recipe.schema import Resets
 
 Value = TypeVar("Value")
 
@@ -70,11 +71,11 @@ class Objective(torch.nn.Module):
         """Does all that precedes the passes with gradients. Validation has no step."""
         raise NotImplementedError
 
-    def examine(self, isolate_documents: bool = False) -> None:
+    def examine(self, resets: Resets = Resets()) -> None:
         """Refuses a model that cannot be trained so, and fuses its head if it can. Once it is on its devices."""
         halved = any(weight.dtype != torch.float32 for weight in self.parameters())
         with self._autocast() if halved else nullcontext():
-            self.infer(lambda: self._examine(isolate_documents))
+            self.infer(lambda: self._examine(resets))
 
     def infer(self, work: Callable[[], Value]) -> Value:
         """Runs the model without gradients or dropout."""
@@ -95,7 +96,7 @@ class Objective(torch.nn.Module):
         """The part of the model that takes tokens and gives something for each."""
         return self.model
 
-    def _examine(self, isolate_documents: bool) -> None:
+    def _examine(self, resets: Resets) -> None:
         name = type(self.model).__name__
         try:
             causal = probes.is_causal(self.network)
@@ -103,13 +104,18 @@ class Objective(torch.nn.Module):
             raise UserError(f"model: {name} does not run with these settings: {brief(error)}") from None
         if not causal:
             raise UserError(f"model: {name} sees later tokens, so it cannot learn to predict them.")
-        if isolate_documents and not probes.isolates_documents(self.network):
-            raise UserError(f"data.isolate_documents: in {name}, documents in a row cannot be kept apart.")
+        if not probes.honours(self.network, resets):
+            if not resets.attention:
+                raise UserError(f"data.reset_position_ids: {name} makes no use of position ids.")
+            key = "isolate_documents" if resets.positions else "reset_attention_mask"
+            raise UserError(f"data.{key}: in {name}, documents in a row cannot be kept apart.")
         self.head = probes.find_fused_head(self.model)
 
-    def _next_token_loss(self, inputs: dict[str, Any], trained: np.ndarray) -> Tensor:
-        """Summed. `trained` counts positions through all rows."""
-        output, values_N_, targets_N = self._predicting(inputs, trained)
+    def _next_token_loss(
+        self, inputs: dict[str, Any], trained: np.ndarray, targets: np.ndarray | None = None
+    ) -> Tensor:
+        """Summed. `trained` counts positions through all rows. `targets` default to the inputs there."""
+        output, values_N_, targets_N = self._predicting(inputs, trained, targets)
         if self.head is None:
             loss = torch.nn.functional.cross_entropy(values_N_, targets_N, reduction="sum")
         else:
@@ -124,11 +130,13 @@ class Objective(torch.nn.Module):
             return -torch.nn.functional.cross_entropy(values_N_ / temperature, targets_N, reduction="none")
         return self.head.log_probs(values_N_, targets_N, self._dtype, temperature)
 
-    def _predicting(self, inputs: dict[str, Any], trained: np.ndarray) -> tuple[Any, Tensor, Tensor]:
+    def _predicting(
+        self, inputs: dict[str, Any], trained: np.ndarray, targets: np.ndarray | None = None
+    ) -> tuple[Any, Tensor, Tensor]:
         """The model's output; what precedes each trained token, as the head's input or else as logits; the tokens."""
         before_N, targets_N = (
             self._on_device(trained - 1),
-            self._on_device(inputs["input_ids"].ravel()[trained]),
+            self._on_device(inputs["input_ids"].ravel()[trained] if targets is None else targets),
         )
         if self.head is None:
             output = self._run(inputs)

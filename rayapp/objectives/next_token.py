@@ -5,6 +5,7 @@ from torch import Tensor
 
 from rayapp.data.batches import Batch
 from rayapp.objectives.base import Objective, Passes, Work
+from rayapp.objectives.resets import resetting_inputs
 
 
 class NextToken(Objective):
@@ -15,8 +16,14 @@ class NextToken(Objective):
         return Work(parts, batch.loss_terms, batch.tokens)
 
     def forward(self, batch: Batch) -> Tensor:
-        inputs = {"input_ids": batch.input_ids_BT}
+        given = batch.input_ids_BT.shape[1] - batch.extra_tokens
+        inputs = {"input_ids": batch.input_ids_BT[:, :given]}
         if batch.position_ids_BT is not None:
-            inputs["position_ids"] = batch.position_ids_BT
+            inputs |= resetting_inputs(
+                self.model, self._on_device(batch.position_ids_BT[:, :given]), batch.resets
+            )
         # Found on the host: selecting by a mask would make a GPU wait.
-        return self._next_token_loss(inputs, np.flatnonzero(batch.trained_BT))
+        rows_N, columns_N = np.nonzero(batch.trained_BT)
+        return self._next_token_loss(
+            inputs, rows_N * given + columns_N, batch.input_ids_BT[rows_N, columns_N]
+        )

@@ -13,6 +13,7 @@ from rayapp.data.examples.records import Passage
 from rayapp.objectives import probes
 from rayapp.objectives.attention import Segments
 from rayapp.objectives.base import Objective, Passes
+from rayapp.recipe.schema import Resets
 
 # The mask that transformers builds grows with the square of a row's width.
 _SEGMENTED_WIDTH = 4096
@@ -112,8 +113,8 @@ class OnPassages(Objective):
         rows, half = sorted(rows, key=lambda row: max(map(len, row.passages))), len(rows) // 2
         return self._within(rows[:half], tokens) + self._within(rows[half:], tokens)
 
-    def _examine(self, isolate_documents: bool) -> None:
-        super()._examine(isolate_documents=False)
+    def _examine(self, resets: Resets) -> None:
+        super()._examine(Resets())
         self.packs = probes.isolates_documents(self.network)
         if self.model.device.type == "cpu":
             segments = Segments([[3, 3]])

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 
 from rayapp.objectives.head import FusedHead, LogitTransform
+from rayapp.objectives.resets import resetting_inputs
+from rayapp.recipe.schema import Resets
 
 _TOKENS = 6
 _FLOAT32_ROUNDING, _BFLOAT16_ROUNDING = 2e-5, 3e-2
@@ -59,6 +61,22 @@ def isolates_documents(model: Any, **options: Any) -> bool:
         return False
     # Inputs of one shape are rounded alike, so a leak shows that bfloat16's allowance would hide.
     return not _differ(packed, other) and _alike(packed, _logits(model, [4, 5, 6]), _RESHAPED_ROUNDING)
+
+
+@torch.no_grad()
+def honours(model: Any, resets: Resets) -> bool:
+    if resets.positions == resets.attention:
+        return not resets.attention or isolates_documents(model)
+    try:
+        options = resetting_inputs(model, torch.tensor([[0, 1, 2, 0, 1, 2]], device=model.device), resets)
+        packed, other = (
+            _logits(model, [*first, 4, 5, 6], **options)[:, 3:] for first in ([1, 2, 3], [7, 8, 9])
+        )
+    except (TypeError, ValueError, RuntimeError, IndexError):
+        return False
+    if resets.attention:
+        return not _differ(packed, other)
+    return _differ(packed, other, 0) and _differ(packed, _logits(model, range(1, 7))[:, 3:], 0)
 
 
 def _logits(model: Any, ids: Any, **options: Any) -> Tensor:

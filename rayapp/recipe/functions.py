@@ -9,7 +9,7 @@ from typing import Any
 from rayapp.errors import UserError, brief
 
 
-def load_function(name: str) -> Callable[..., Any]:
+def load_function(name: str, role: str = "reward") -> Callable[..., Any]:
     """`module:function`, from the working folder or from what is installed."""
     module, _, attribute = name.partition(":")
     if os.getcwd() not in sys.path:
@@ -17,7 +17,7 @@ def load_function(name: str) -> Callable[..., Any]:
     try:
         function = getattr(importlib.import_module(module), attribute)
     except Exception as error:  # Importing runs the user's code.
-        raise UserError(f"Cannot import the reward {name} from {os.getcwd()}: {brief(error)}") from None
+        raise UserError(f"Cannot import the {role} {name} from {os.getcwd()}: {brief(error)}") from None
     if not callable(function):
-        raise UserError(f"The reward {name} is not a function.")
+        raise UserError(f"The {role} {name} is not a function.")
     return function

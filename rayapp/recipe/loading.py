@@ -1,10 +1,11 @@
 """YAML and `key.path=value` overrides to a checked recipe, or to one clear message."""
 
 import copy
+import itertools
 import json
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import PurePath
 from typing import Any, TypeVar
@@ -20,6 +21,7 @@ from rayapp.recipe.section import Section
 from rayapp.recipe.sweep import Range
 
 MAX_RECIPE_BYTES = 1 << 22
+_MAX_INHERITED = 32
 _NAME_KEYS = ("name", "column")
 
 Kind = TypeVar("Kind", bound=Section)
@@ -68,7 +70,7 @@ class Draft:
             return cls("recipe", _plain(recipe))
         origin = os.fspath(recipe)
         name = re.sub(r"[^\w.-]+", "-", PurePath(origin).stem).lstrip(".-")
-        return cls(origin, {"name": name} | read_yaml(origin, "recipe", "'model' and 'data'"))
+        return cls(origin, {"name": name} | _with_inherited(origin, itertools.count()))
 
     def overridden(self, overrides: Overrides) -> "Draft":
         content = copy.deepcopy(self.content)
@@ -78,6 +80,27 @@ class Draft:
 
     def check(self) -> Recipe:
         return _checked(Recipe, self.content, self.origin).with_defaults()
+
+
+def _with_inherited(path: str, files_read: Iterator[int]) -> dict[str, Any]:
+    """Each inherited file is overruled by the next, and all by the file's own keys."""
+    if next(files_read) > _MAX_INHERITED:
+        raise UserError(f"{path}: 'inherit' leads to over {_MAX_INHERITED} files, or in a circle.")
+    content = read_yaml(path, "recipe", "'model' and 'data'")
+    parents = content.pop("inherit", None) or []
+    merged: dict[str, Any] = {}
+    for parent in parents if isinstance(parents, list) else [parents]:
+        if not isinstance(parent, str):
+            raise UserError(f"{path}: 'inherit' names files, not {parent!r:.80}.")
+        beside = os.path.join(os.path.dirname(path), parent) if storage.is_local(parent) else parent
+        merged = _merged(merged, _with_inherited(beside, files_read))
+    return _merged(merged, content)
+
+
+def _merged(under: Any, over: Any) -> Any:
+    if not (isinstance(under, dict) and isinstance(over, dict)):
+        return over
+    return under | {key: _merged(under.get(key), value) for key, value in over.items()}
 
 
 def load_section(kind: type[Kind], options: Mapping[str, Any], origin: str = "") -> Kind:
@@ -99,7 +122,10 @@ def load_recipe(recipe: RecipeLike, overrides: Overrides = ()) -> Recipe:
 
 
 def dump_recipe(recipe: Recipe, defaults: bool = True) -> str:
-    content = recipe.model_dump(exclude_unset=not defaults)
+    return dump_yaml(recipe.model_dump(exclude_unset=not defaults))
+
+
+def dump_yaml(content: dict[str, Any]) -> str:
     return yaml.dump(content, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
 
 

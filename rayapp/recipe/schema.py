@@ -3,7 +3,7 @@
 import math
 import re
 from fractions import Fraction
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import (
     AfterValidator,
@@ -18,19 +18,27 @@ from pydantic import (
 )
 
 from rayapp.recipe import objectives
+from rayapp.recipe.blend_strings import with_named_sources
 from rayapp.recipe.evaluation import Evaluate, Quantize
+from rayapp.recipe.languages import LanguageName
 from rayapp.recipe.section import Paths, Section, Text, count_or, unknown_key
 from rayapp.recipe.sweep import Sweep
 
 DEFAULT_STEPS = 1000
 DEFAULT_VOCAB_SIZE = 4096
 MIN_VOCAB_SIZE = 257  # Every byte, and the end of a text.
+NULL_TOKENIZER = "null:"
+_SWITCHES = ("reset_position_ids", "reset_attention_mask", "eod_mask_loss")
+_MEGATRON_KEYS = (
+    *("add_extra_token_to_sequence", "drop_last_partial_validation_sequence"),
+    *("allow_ambiguous_pad_tokens", "mid_level_dataset_surplus"),
+)
 COLUMNS = (
     *("messages", "system", "tools", "instruction", "input", "output", "history"),
     *("prompt", "completion", "label", "chosen", "rejected", "margin", "answer"),
 )
 
-Format = Literal["text", "jsonl", "json", "csv", "tsv", "parquet"]
+Format = Literal["text", "jsonl", "json", "csv", "tsv", "parquet", "conllu", "ids"]
 Share = Annotated[float, Field(ge=0, le=1)]
 Beta = Annotated[float, Field(ge=0, lt=1)]
 
@@ -69,6 +77,8 @@ class Model(Section):
     architecture: dict[str, Any] | None = None
     trust_remote_code: bool = False
     lora: Annotated[Lora | None, BeforeValidator(_switch)] = None
+    initial_weights: Text | None = None
+    position_embeddings: bool = True
 
     @model_validator(mode="after")
     def _one_origin(self) -> Self:
@@ -78,6 +88,12 @@ class Model(Section):
             raise ValueError("'architecture' needs a 'model_type', such as llama or gpt2.")
         if self.lora and self.architecture:
             raise ValueError("'lora' adapts a 'pretrained' model, and would leave random weights frozen.")
+        if self.initial_weights and self.pretrained:
+            raise ValueError("'initial_weights' are for an 'architecture'. A 'pretrained' model has its own.")
+        if not self.position_embeddings and (self.architecture or {}).get("model_type") != "gpt2":
+            raise ValueError(
+                "'position_embeddings' can be false only for an 'architecture' of the type gpt2."
+            )
         return self
 
 
@@ -92,6 +108,7 @@ class Source(Section):
     quotes: bool = True
     columns: dict[Text, Text | None] = {}
     system: Text | None = None
+    perturbation: LanguageName | None = None
 
     @field_validator("columns")
     @classmethod
@@ -123,6 +140,8 @@ class Source(Section):
             raise ValueError("'path' is required, or 'validation' for a source that is only scored.")
         if not self.path and any(self.weight_schedule.values()):
             raise ValueError("a source without 'path' is for validation only, so it takes no weight.")
+        if self.perturbation and self.format == "ids":
+            raise ValueError("a 'perturbation' rewrites sentences of text, and not ids.")
         return self
 
     @property
@@ -140,6 +159,14 @@ class Source(Section):
         return self.model_dump(exclude={"weight"}) == other.model_dump(exclude={"weight"})
 
 
+class Resets(NamedTuple):
+    """What starts anew with each document in a row."""
+
+    positions: bool = False
+    attention: bool = False
+    loss: bool = False
+
+
 class Data(Section):
     sources: Annotated[dict[Text, Source], Field(min_length=1)]
     sequence_length: Annotated[int, Field(ge=2)] = 256
@@ -150,6 +177,20 @@ class Data(Section):
     chat_template: Text | None = None
     end_of_turn: Text | None = None
     template_arguments: dict[Text, Any] = {}
+    markers: Paths = []
+    order: Literal["rayapp", "megatron", "documents"] = "rayapp"
+    reset_position_ids: bool = False
+    reset_attention_mask: bool = False
+    eod_mask_loss: bool = False
+    add_extra_token_to_sequence: bool = True
+    drop_last_partial_validation_sequence: bool = True
+    allow_ambiguous_pad_tokens: bool = False
+    mid_level_dataset_surplus: Annotated[float, Field(ge=0, le=100)] = 0.005
+
+    @model_validator(mode="before")
+    @classmethod
+    def _blend_strings(cls, content: Any) -> Any:
+        return with_named_sources(content) if isinstance(content, dict) else content
 
     @field_validator("sources", mode="before")
     @classmethod
@@ -179,6 +220,27 @@ class Data(Section):
             if not any(source.weight_after(start) for source in self.sources.values()):
                 raise ValueError(f"every source has weight 0 from step {start + 1} on.")
         return self
+
+    @model_validator(mode="after")
+    def _order_agrees(self) -> Self:
+        for key in _MEGATRON_KEYS if self.order != "megatron" else ():
+            if getattr(self, key) != Data.model_fields[key].default:
+                raise ValueError(f"{key!r} applies only with 'order: megatron'.")
+        weights = [source.weight for source in self.sources.values() if source.path]
+        if self.order != "rayapp" and self.weighted and not all(isinstance(w, float) and w for w in weights):
+            raise ValueError(
+                f"with 'order: {self.order}', every source or none has a weight: one number above 0."
+            )
+        return self
+
+    @property
+    def extra_tokens(self) -> int:
+        """In a row, after those that the model is given."""
+        return int(self.order == "megatron" and self.add_extra_token_to_sequence)
+
+    @property
+    def resets(self) -> Resets:
+        return Resets(*(self.isolate_documents or getattr(self, key) for key in _SWITCHES))
 
     @property
     def split_shares(self) -> list[Fraction]:
@@ -343,6 +405,13 @@ class Recipe(Section):
                 "train.epochs sees every row equally often, so it takes no weights. "
                 "Remove the weights from data.sources, or give train.steps."
             )
+        if self.data.order != "rayapp" and self.train.epochs not in (None, 1):
+            raise ValueError(f"with data.order={self.data.order}, give train.steps, or train.epochs=1.")
+        if self.train.objective != "pretrain" and (key := self._pretraining_key):
+            raise ValueError(f"{key} is for pretraining, and train.objective is {self.train.objective}.")
+        null = isinstance(self.tokenizer, str) and self.tokenizer.startswith(NULL_TOKENIZER)
+        if null and not re.fullmatch(r"null:([1-9][0-9]{0,5}|1000000)", str(self.tokenizer)):
+            raise ValueError("the null tokenizer is null:N, with its end-of-document id N from 1 to 1000000.")
         if self.model.pretrained and isinstance(self.tokenizer, TrainedTokenizer):
             raise ValueError(
                 "a newly trained tokenizer means nothing to a pretrained model. "
@@ -361,6 +430,16 @@ class Recipe(Section):
         if self.train.objective == "grpo" and self.train.grpo.max_new_tokens >= self._sequence_length:
             raise ValueError("data.sequence_length must hold a prompt besides train.grpo.max_new_tokens.")
         return self
+
+    @property
+    def _pretraining_key(self) -> str | None:
+        changed = (
+            key for key in ("order", *_SWITCHES) if getattr(self.data, key) != Data.model_fields[key].default
+        )
+        perturbed = (
+            f"sources.{name}.perturbation" for name, one in self.data.sources.items() if one.perturbation
+        )
+        return next((f"data.{key}" for key in (*changed, *perturbed)), None)
 
     @property
     def _sequence_length(self) -> int:

@@ -6,7 +6,7 @@ from typing import Any
 import yaml
 
 from rayapp import storage
-from rayapp.data.order import Order
+from rayapp.data.ordering import order_of
 from rayapp.recipe import Recipe
 from rayapp.reporting.scores import score_rows
 from rayapp.reporting.text import printable
@@ -21,7 +21,7 @@ _TITLES = {"perplexity": "Perplexity", "squad": "SQuAD"}
 def model_card(run: RunFolder, step: int, result: RunResult | None, scores: dict[str, list[Any]]) -> str:
     """`result` is given for the model of the run's end."""
     recipe, corpus = run.frozen()
-    order, base = Order(recipe, corpus), recipe.model.pretrained
+    order, base = order_of(recipe, corpus), recipe.model.pretrained
     task = "text-classification" if recipe.train.objective == "reward" else "text-generation"
     facts = {"library_name": "transformers", "pipeline_tag": task, "tags": ["rayapp", recipe.train.objective]}
     if base and re.fullmatch(r"\w[\w.-]*/[\w.-]+", base) and not _is_a_folder(base, run):

@@ -1,6 +1,7 @@
-"""Charts as SVG. Titles and legends are the page's, so the only text of a user's here is a listed value."""
+"""Charts as SVG. Those for a page have no titles and legends, which are the page's."""
 
 import io
+import itertools
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -49,6 +50,48 @@ class Line(NamedTuple):
     colour: str
     marks: Sequence[float] = ()
     """Where the run restarted."""
+
+
+class Band(NamedTuple):
+    name: str
+    colour: int
+    x: Sequence[float]
+    y: Sequence[float]
+    margin: Sequence[float] | None
+
+
+class Panel(NamedTuple):
+    title: str
+    unit: str
+    logarithmic: bool
+    bands: Sequence[Band]
+
+
+def panels(drawn: Sequence[Panel]) -> str:
+    """A whole figure of curves over the steps, with their intervals."""
+
+    def draw(grid: Any) -> None:
+        for axes, panel in itertools.zip_longest(np.ravel(grid), drawn):
+            if panel is None:
+                axes.set_axis_off()
+                continue
+            for band in panel.bands:
+                colour, y = COLOURS[band.colour % len(COLOURS)], np.array(band.y)
+                axes.plot(band.x, y, color=colour, linewidth=1.3, marker="o", markersize=2.5, label=band.name)
+                if band.margin:
+                    axes.fill_between(
+                        band.x, y - band.margin, y + band.margin, color=colour, alpha=0.2, linewidth=0
+                    )
+            axes.set(title=panel.title, xlabel="Step", ylabel=panel.unit)
+            if panel.logarithmic:
+                axes.set_yscale("log")
+                axes.yaxis.set_major_locator(LogLocator(subs=(1, 1.5, 2, 3, 5, 7)))
+                axes.yaxis.set_major_formatter(FuncFormatter(lambda tick, _: f"{tick:g}"))
+                axes.yaxis.set_minor_formatter(NullFormatter())
+            axes.legend(frameon=False, fontsize=8, loc="upper left", bbox_to_anchor=(0, -0.2), ncols=2)
+
+    columns = min(2, len(drawn))
+    return _svg(draw, -(-len(drawn) // columns), columns, height=4.2)
 
 
 def lines(drawn: Sequence[Line], counts: bool = False) -> str:
@@ -133,11 +176,11 @@ def scores(trials: Sequence[Trial], key: str, logarithmic: bool, best: Trial | N
     return _svg(draw)
 
 
-def _svg(draw: Callable[[Any], None]) -> str:
+def _svg(draw: Callable[[Any], None], rows: int = 1, columns: int = 1, height: float = 3.1) -> str:
     text = io.StringIO()
     # It warns of glyphs that its own font lacks, though the browser draws the text.
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings(action="ignore"):
-        figure = Figure(figsize=(5.4, 3.1), layout="constrained")
-        draw(figure.subplots())
+        figure = Figure(figsize=(5.4 * columns, height * rows), layout="constrained")
+        draw(figure.subplots(rows, columns))
         figure.savefig(text, format="svg", metadata=dict.fromkeys(["Creator", "Date", "Format", "Type"]))
     return text.getvalue()[text.getvalue().index("<svg") :]

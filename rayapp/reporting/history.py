@@ -10,8 +10,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from rayapp.data.corpus import TokenStream
 from rayapp.data.encoders import reference
 from rayapp.data.examples.batches import ExampleReader
+from rayapp.data.megatron.order import IndexedSource
+from rayapp.data.order import Row
 from rayapp.errors import UserError
 from rayapp.recipe import Recipe
 from rayapp.runs.folder import RunFolder, RunResult
@@ -106,7 +109,13 @@ def read_samples(run: RunFolder) -> dict[str, str]:
     with suppress(OSError, UserError):
         reader = ExampleReader(recipe, corpus, run.tokens_folder)
         for name, source in reader.order.sources.items():
-            row = source.validation_row(0) if source.validation_rows else source.train_row(0, recipe.seed)
+            if source.validation_rows:
+                row = reader.rows.validation(name, range(1))[0]
+            elif isinstance(source, IndexedSource):
+                stream = TokenStream(corpus.sources[name].train)
+                row = Row(name, stream, 0, min(stream.tokens, recipe.data.sequence_length))
+            else:
+                row = source.train_row(0, recipe.seed)
             ids = [token for one in reader.read_row(row).passages for token in one.ids.tolist()][
                 :_SAMPLE_TOKENS
             ]

@@ -4,7 +4,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from rayapp.data.blend import whole_number_phases
+from rayapp.data.megatron.order import IndexedOrder
 from rayapp.data.order import Order, weight_phases
+from rayapp.data.ordering import order_of
 from rayapp.errors import UserError
 from rayapp.recipe import Recipe
 from rayapp.recipe.schedule import learning_rate
@@ -37,6 +39,7 @@ _MODEL = (
     "data.chat_template",
     "data.end_of_turn",
     "data.template_arguments",
+    "data.markers",
 )
 _SCHEDULE = (
     "train.steps",
@@ -67,7 +70,9 @@ def require_same_past(frozen: Frozen, new: Recipe, taken: int) -> None:
         if not old.data.sources[name].reads_like(new.data.sources[name]):
             own = (change for change in changed if _under(change, (f"data.sources.{name}",)))
             raise _refusal(next(change for change in own if not change[0].endswith(".weight")), new, taken)
-    if _past_blend(old, frozen, taken) != _past_blend(new, frozen, taken):
+    if old.data.order != "rayapp":
+        _require_same_indices(frozen, new, changed, taken)
+    elif _past_blend(old, frozen, taken) != _past_blend(new, frozen, taken):
         raise _refusal(next(change for change in changed if _under(change, ("data.sources",))), new, taken)
     if not _same_past_schedule(frozen, new, taken):
         raise _refusal(next(change for change in changed if _under(change, _SCHEDULE)), new, taken)
@@ -75,6 +80,19 @@ def require_same_past(frozen: Frozen, new: Recipe, taken: int) -> None:
 
 def model_change(old: Recipe, new: Recipe) -> Change | None:
     return next((change for change in changes(old, new) if _under(change, _MODEL)), None)
+
+
+def _require_same_indices(frozen: Frozen, new: Recipe, changed: list[Change], taken: int) -> None:
+    """Megatron's samples depend on the order of the sources, and on the epochs that the run's length takes."""
+    old = frozen.recipe
+    before, after = (
+        [(name, one.weight) for name, one in r.data.sources.items() if one.path] for r in (old, new)
+    )
+    if before != after:
+        raise _refusal(("data.sources", before, after), new, taken)
+    longer = old.model_copy(update={"train": new.train})
+    if IndexedOrder(old, frozen.corpus).identity != IndexedOrder(longer, frozen.corpus).identity:
+        raise _refusal(next(change for change in changed if _under(change, _SCHEDULE)), new, taken)
 
 
 def _past_blend(recipe: Recipe, frozen: Frozen, taken: int) -> object:
@@ -88,7 +106,9 @@ def _past_blend(recipe: Recipe, frozen: Frozen, taken: int) -> object:
 
 def _same_past_schedule(frozen: Frozen, new: Recipe, taken: int) -> bool:
     old = frozen.recipe
-    before, after = (Order(old.model_copy(update={"train": one.train}), frozen.corpus) for one in (old, new))
+    before, after = (
+        order_of(old.model_copy(update={"train": one.train}), frozen.corpus) for one in (old, new)
+    )
     rows = taken * before.batch_size
     # The curves are smooth between a few corners, so a thousand points tell them apart.
     steps = {*range(1, taken, taken // 1000 + 1), taken}

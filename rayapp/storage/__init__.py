@@ -5,6 +5,7 @@ from rayapp.storage.files import (
     atomic_writer,
     create,
     exists,
+    file_size,
     file_sizes,
     list_names,
     open_file,
@@ -17,16 +18,18 @@ from rayapp.storage.files import (
     write_bytes,
     write_json,
 )
-from rayapp.storage.folders import local_copy, upload_folder
+from rayapp.storage.folders import concatenate, local_copy, scratch_folder, upload_folder
 from rayapp.storage.outputs import model_folder, require_free
 from rayapp.storage.paths import absolute, digest, filesystem, in_ray_job, is_local, join, lasting
 
 __all__ = [
     "absolute",
     "atomic_writer",
+    "concatenate",
     "create",
     "digest",
     "exists",
+    "file_size",
     "file_sizes",
     "filesystem",
     "in_ray_job",
@@ -46,6 +49,7 @@ __all__ = [
     "remove_folder",
     "require_format",
     "require_free",
+    "scratch_folder",
     "upload_folder",
     "wait_out_faults",
     "write_bytes",

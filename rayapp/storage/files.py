@@ -1,6 +1,7 @@
 """Reading, writing and listing files."""
 
 import bisect
+import itertools
 import json
 import os
 import re
@@ -16,7 +17,7 @@ from fsspec.utils import merge_offset_ranges
 
 from rayapp.errors import UserError, brief
 from rayapp.storage.faults import patient, wait_out_faults
-from rayapp.storage.paths import filesystem, is_local, join
+from rayapp.storage.paths import absolute, filesystem, is_local, join
 
 # A request to an object store takes about as long as receiving this much more.
 _MERGED_GAP_BYTES = 256 << 10
@@ -52,6 +53,13 @@ def entries(folder: str, detail: bool) -> list[Any]:
 def list_names(folder: str) -> list[str]:
     """Sorted names directly inside a folder, which need not exist."""
     return sorted(map(_last_part, entries(folder, detail=False)))
+
+
+@patient
+def file_size(uri: str) -> int:
+    fs, path = filesystem(uri)
+    fs.invalidate_cache(path)
+    return fs.size(path)
 
 
 def file_sizes(folder: str) -> dict[str, int]:
@@ -99,7 +107,7 @@ def read_bytes(uri: str, start: int | None = None, end: int | None = None) -> by
 def read_ranges(folder: str, ranges: Sequence[tuple[str, int, int]]) -> list[bytes]:
     """Many (file name, start, end) slices, short where a file is. Near ones share a request to a store."""
     if not ranges or is_local(folder):
-        return _request(folder, ranges)
+        return _read_locally(absolute(folder), ranges)
     names, starts, ends = map(list, zip(*sorted(set(ranges)), strict=True))
     merged = sorted(
         zip(*merge_offset_ranges(names, starts, ends, _MERGED_GAP_BYTES, _MERGED_BYTES), strict=True)
@@ -114,9 +122,19 @@ def read_ranges(folder: str, ranges: Sequence[tuple[str, int, int]]) -> list[byt
 
 
 @patient
+def _read_locally(folder: str, ranges: Sequence[tuple[str, int, int]]) -> list[bytes]:
+    """fsspec opens a file for each range, and a step of short sentences has tens of thousands."""
+    contents = []
+    for name, same in itertools.groupby(ranges, lambda one: one[0]):
+        with open(join(folder, name), "rb", buffering=1024) as file:
+            for _, start, end in same:
+                file.seek(start)
+                contents.append(file.read(end - start))
+    return contents
+
+
+@patient
 def _request(folder: str, ranges: Sequence[tuple[str, int, int]]) -> list[bytes]:
-    if not ranges:
-        return []
     fs, path = filesystem(folder)
     names, starts, ends = zip(*ranges, strict=True)
     answers = fs.cat_ranges([join(path, name) for name in names], list(starts), list(ends), on_error="return")

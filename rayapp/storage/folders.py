@@ -2,10 +2,13 @@
 
 import os
 import shutil
+import uuid
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 from rayapp.storage.faults import patient
-from rayapp.storage.files import atomic_writer, entries, open_file
+from rayapp.storage.files import atomic_writer, entries, open_file, remove_folder
 from rayapp.storage.paths import digest, is_local, join
 
 _BLOCK_BYTES = 8 << 20
@@ -45,7 +48,23 @@ def local_copy(uri: str, weights: bool = True) -> str:
     return str(copy)
 
 
-@patient
 def copy_file(source: str, target: str) -> None:
-    with open_file(source) as reader, atomic_writer(target) as writer:
-        shutil.copyfileobj(reader, writer, _BLOCK_BYTES)
+    concatenate([source], target)
+
+
+@patient
+def concatenate(sources: Sequence[str], target: str) -> None:
+    with atomic_writer(target) as writer:
+        for source in sources:
+            with open_file(source) as reader:
+                shutil.copyfileobj(reader, writer, _BLOCK_BYTES)
+
+
+@contextmanager
+def scratch_folder(inside: str) -> Iterator[str]:
+    """For the parts of an output, where every node that may write the output can write them."""
+    uri = join(inside, f".rayapp-{uuid.uuid4().hex[:8]}.partial")
+    try:
+        yield uri
+    finally:
+        remove_folder(uri)

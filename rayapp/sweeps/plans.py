@@ -6,7 +6,7 @@ from statistics import fmean
 from typing import Any
 
 from rayapp.data.corpus import Corpus
-from rayapp.data.order import Order
+from rayapp.data.ordering import AnyOrder, order_of
 from rayapp.errors import UserError
 from rayapp.recipe import Recipe
 from rayapp.recipe.schedule import steps_before_decay, warmup_steps
@@ -47,7 +47,7 @@ class Plans:
         settings, corpus = self.space.settings, self._corpus(trial.values)
         name = f"{self.space.base.name:.180}-{trial.name}"
         recipe = self.space.recipe(trial.values | self.shortening(trial.values) | {"name": name})
-        order = Order(recipe, corpus)
+        order = order_of(recipe, corpus)
         rungs = rung_steps(
             settings, _branch_step(recipe), warmup_steps(recipe.train, order.steps), order.steps
         )
@@ -62,7 +62,7 @@ class Plans:
         if not (steps := self.space.settings.steps):
             return {}
         recipe = self.space.recipe(values)
-        first, full = _branch_step(recipe), Order(recipe, self._corpus(values)).steps
+        first, full = _branch_step(recipe), order_of(recipe, self._corpus(values)).steps
 
         def scaled(step: int) -> int:
             return (
@@ -87,14 +87,14 @@ class Plans:
 
     def most_repeated(self, values: Values) -> tuple[str, float]:
         """At full length, since that is the run that would memorise it."""
-        return _most_repeated(Order(self.space.recipe(values), self._corpus(values)))
+        return _most_repeated(order_of(self.space.recipe(values), self._corpus(values)))
 
     def obstacle(self, values: Values) -> str | None:
         """Why these values are not worth a trial, or do not go together."""
         settings = self.space.settings
         try:
             recipe = self.space.recipe(values)
-            order = Order(recipe, self._corpus(values))
+            order = order_of(recipe, self._corpus(values))
         except UserError as error:
             return str(error)
         if min(order.steps, settings.steps or order.steps) <= (first := _branch_step(recipe)):
@@ -116,7 +116,7 @@ class Plans:
             raise UserError("These values do not go together.")
         return corpus
 
-    def _scored(self, order: Order) -> list[str]:
+    def _scored(self, order: AnyOrder) -> list[str]:
         wanted = self.space.settings.rank_by
         return [
             name for name, rows in order.sources.items() if rows.validation_rows and wanted in (None, name)
@@ -133,7 +133,7 @@ class Plans:
         return sum(shard.tokens for shard in own) / sum(shard.tokens for shard in first)
 
 
-def _most_repeated(order: Order) -> tuple[str, float]:
+def _most_repeated(order: AnyOrder) -> tuple[str, float]:
     return max(order.repeats().items(), key=lambda source: source[1])
 
 

@@ -50,11 +50,11 @@ def write_table(ledger: Ledger, keys: Sequence[str], trials: Sequence[Trial]) ->
     writer.writerow(["trial", "status", "steps", "score", *keys, "reason"])
     for trial in trials:
         cells = [*(trial.values[key] for key in keys), trial.reason]
-        writer.writerow([trial.name, trial.status, trial.steps, trial.score, *map(_cell, cells)])
+        writer.writerow([trial.name, trial.status, trial.steps, trial.score, *map(spreadsheet_cell, cells)])
     storage.write_bytes(ledger.folder.path("trials.csv"), text.getvalue().encode(errors="backslashreplace"))
 
 
-def _cell(value: Any) -> str:
+def spreadsheet_cell(value: Any) -> str:
     """A spreadsheet would run text that begins like a formula."""
     looks_like_formula = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
     return "'" * looks_like_formula + as_text(value)

@@ -105,6 +105,7 @@ class Space:
         if source := source_named_in(self._draft.content, key):
             return not f"{key}.".startswith(f"data.sources.{source}.weight.")
         deciding = ["tokenizer", "model.pretrained", "data.sources", "data.on_bad_record", "train.init_from"]
+        deciding += ["data.order", "data.markers"] + ["data.split"] * (self.base.data.order != "rayapp")
         deciding += [] if self._draft.content.get("tokenizer") else ["model.architecture.vocab_size"]
         if self.base.train.objective != "pretrain":
             deciding += _DECIDING_EXAMPLES

@@ -52,7 +52,7 @@ def make_objective(
 
     parallel.take(objective)
     objective.train()
-    objective.examine(recipe.data.isolate_documents)
+    objective.examine(recipe.data.resets)
     if copy:
         parallel.take_frozen(copy)
         copy.examine()

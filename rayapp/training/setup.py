@@ -76,9 +76,7 @@ def set_up(
     compiled = train.compile is True or (train.compile == "auto" and device.type == "cuda" and not ragged)
     if compiled:
         shapes = recipe.data.sequence_length, train.batch_size, micro_rows, train.activation_checkpointing
-        _forget_other_graphs(
-            config.to_json_string(), dtype, recipe.data.isolate_documents, train.objective, *shapes
-        )
+        _forget_other_graphs(config.to_json_string(), dtype, recipe.data.resets, train.objective, *shapes)
         # Alike blocks share one compiled graph, so the wait does not grow with depth.
         for block in build.blocks(model):
             block.compile(dynamic=ragged)

@@ -12,8 +12,10 @@ import pytest
 import yaml
 
 import rayapp
+from rayapp import languages
 from tests.chats import chat_recipe, pairs, write_records
 from tests.helpers import (
+    LLAMA,
     ROOT,
     assert_same_steps,
     cli,
@@ -28,6 +30,8 @@ from tests.helpers import (
     trial_rows,
     wait_for,
 )
+from tests.languages.corpora import study_recipe
+from tests.megatrons import random_documents, write_corpus
 from tests.processes import ray_head, started
 from tests.squads import paragraphs, write_squad
 
@@ -159,6 +163,44 @@ def test_colossal_parts_are_the_same_on_ray(head, chat_model, tmp_path):
         assert done.returncode == 0, done.stderr
         parts.append([file.read_bytes() for file in sorted(folder.glob("jsonl_output/*"))])
     assert len(parts[0]) == 10 and parts[0] == parts[1]
+
+
+def test_a_run_in_megatrons_order_goes_on_as_a_job_on_two_workers(head, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in "ab":
+        write_corpus(name, random_documents(60, ord(name)))
+    data = {"order": "megatron", "sources": "1 a 2 b", "sequence_length": 16, "reset_attention_mask": True}
+    train = {"steps": 12, "batch_size": 5, "precision": "float32", "checkpoint_every": 6}
+    recipe = {"tokenizer": "null:99", "model": {"architecture": LLAMA}, "data": data, "train": train}
+    Path("tokens.yaml").write_text(yaml.safe_dump(recipe))
+    whole, runs = rayapp.train("tokens.yaml", local=True).folder, Path(head["HOME"], "rayapp-jobs/runs")
+    shutil.copytree(
+        "runs", runs, dirs_exist_ok=True, ignore=shutil.ignore_patterns("step-*12-*", "summary.json")
+    )
+    assert (
+        "from step 6"
+        in submit(head, tmp_path, "-m", "rayapp", "train", "tokens.yaml", "cluster.workers=2").stdout
+    )
+    assert_same_steps(runs / "tokens", whole)
+
+
+def test_a_submitted_study_gives_the_curves_of_one_process(head, tmp_path):
+    shutil.copytree(ROOT / "jobs", tmp_path / "jobs")
+    recipe = study_recipe(tmp_path)
+    recipe["study"] = {
+        "languages": ["shuffle_nondeterministic"],
+        "seeds": [0, 1],
+        "test": str(tmp_path / "test"),
+    }
+    (tmp_path / "study.yaml").write_text(yaml.safe_dump(recipe))
+    done = submit(head, tmp_path, "jobs/impossible_languages.py", "study.yaml")
+    assert "shuffle_nondeterministic" in done.stdout.partition("best first")[2]
+    (alone,) = languages.study(recipe, {"storage": str(tmp_path / "alone")}, local=True).curves
+    means = [
+        float(line.split(",")[6])
+        for line in (tmp_path / "runs/study/curves.csv").read_text().splitlines()[1:]
+    ]
+    assert means == pytest.approx(alone.mean, rel=1e-4)
 
 
 def test_sigkill_while_ray_tokenizes_then_one_worker(head, reference, recipe, tmp_path):

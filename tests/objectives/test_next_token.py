@@ -7,6 +7,7 @@ from rayapp import UserError
 from rayapp.data.batches import Batch
 from rayapp.objectives import head
 from rayapp.objectives.next_token import NextToken
+from rayapp.recipe.schema import Resets
 from tests.helpers import GPT2, LLAMA
 
 SMALL = LLAMA | {"num_key_value_heads": 2, "pad_token_id": None}
@@ -24,7 +25,7 @@ MODELS = {
 
 def examined(model, dtype=torch.float32, isolate_documents=False):
     objective = NextToken(model, dtype)
-    objective.examine(isolate_documents)
+    objective.examine(Resets(isolate_documents, isolate_documents))
     return objective
 
 

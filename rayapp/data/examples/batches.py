@@ -15,6 +15,7 @@ from rayapp.data.batches import HASH_MODULUS, BatchReader
 from rayapp.data.corpus import Corpus
 from rayapp.data.examples.records import WORD, Passage, from_bytes
 from rayapp.data.examples.rows import read_entries
+from rayapp.data.megatron.order import Window
 from rayapp.data.order import NumberedRow, Row
 from rayapp.recipe import Recipe
 
@@ -68,22 +69,24 @@ class ExampleReader(BatchReader):
             if source.rows
         }
 
-    def read_row(self, row: Row | NumberedRow) -> ExampleRow:
+    def read_row(self, row: Row | NumberedRow | Window) -> ExampleRow:
         return next(self._read([(0, [row])])).rows[0]
 
-    def _read(self, groups: Sequence[tuple[int, Sequence[Row | NumberedRow]]]) -> Iterator[ExampleBatch]:
+    def _read(
+        self, groups: Sequence[tuple[int, Sequence[Row | NumberedRow | Window]]]
+    ) -> Iterator[ExampleBatch]:
         wanted = [row for _, rows in groups for row in rows]
-        texts = self._read_text([row for row in wanted if isinstance(row, Row)])
+        texts = self._read_text([row for row in wanted if not isinstance(row, NumberedRow)])
         numbered = defaultdict(list)
         for row in wanted:
             if isinstance(row, NumberedRow):
                 numbered[row.source].append(row)
         examples = {name: self._read_examples(rows) for name, rows in numbered.items()}
         for first_row, rows in groups:
-            readers = (texts if isinstance(row, Row) else examples[row.source] for row in rows)
+            readers = (examples[row.source] if isinstance(row, NumberedRow) else texts for row in rows)
             yield ExampleBatch(first_row, [next(reader) for reader in readers])
 
-    def _read_text(self, rows: list[Row]) -> Iterator[ExampleRow]:
+    def _read_text(self, rows: list[Row | Window]) -> Iterator[ExampleRow]:
         (batch,) = super()._read([(0, rows)])
         for index, length in enumerate(batch.lengths_B):
             ids, trained = batch.input_ids_BT[index, :length], batch.trained_BT[index, :length]

@@ -1,0 +1,55 @@
+"""The flags of `preprocess_data.py`. argparse, because scripts rely on its taking any unique prefix of one."""
+
+import argparse
+import sys
+from typing import Any
+
+from rayapp.api.inputs import storage_faults_explained
+from rayapp.compat.megatron.preprocess import TOKENIZER_TYPES, preprocess
+from rayapp.reporting.progress import Progress
+
+_IGNORED_NUMBERS = "--workers", "--log-interval"
+_IGNORED_SWITCHES = "--tokenizer-hf-use-fast", "--tokenizer-hf-no-use-fast"
+
+
+def main(arguments: list[str]) -> None:
+    options = _parser().parse_args(arguments)
+    with storage_faults_explained(), Progress(sys.stdout) as progress:
+        preprocess(options, progress)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("rayapp megatron", description="Write token files as Megatron does.")
+    verbs = parser.add_subparsers(dest="verb", required=True)
+    flag = verbs.add_parser("preprocess", help="Tokenize JSON Lines into .bin and .idx files.").add_argument
+    flag("--input", required=True, help="JSON Lines, also compressed. A glob's files are joined.")
+    flag("--output-prefix", required=True, help="Gets _KEY_document.bin and .idx.")
+    flag("--json-keys", nargs="+", default=["text"], help="Each gets a corpus.")
+    flag("--append-eod", action="store_true", help="End each document with the end-of-document id.")
+    flag("--tokenizer-type", default=TOKENIZER_TYPES[0], help=", ".join(TOKENIZER_TYPES))
+    flag("--tokenizer-model", help="For HuggingFaceTokenizer, a folder or a hub name.")
+    flag("--vocab-file", help="For GPT2BPETokenizer.")
+    flag("--merge-file", help="For GPT2BPETokenizer.")
+    flag("--vocab-size", type=int, help="For NullTokenizer, its end-of-document id.")
+    special: dict[str, Any] = {"dest": "include_special_tokens", "default": False}
+    flag(
+        "--tokenizer-hf-include-special-tokens", action="store_true", help="Add BOS and the like.", **special
+    )
+    flag("--tokenizer-hf-no-include-special-tokens", action="store_false", help="The default.", **special)
+    flag(
+        "--legacy-tokenizer",
+        action="store_true",
+        help="Treat special tokens as Megatron's older tokenizers do.",
+    )
+    flag("--trust-remote-code", action="store_true", help="Run the tokenizer's own code.")
+    flag("--split-sentences", action="store_true", help="One sequence for each sentence, by NLTK's Punkt.")
+    flag("--keep-newlines", action="store_true", help="A sentence keeps the white space after it.")
+    flag("--lang", default="english", help="Punkt's language.")
+    flag("--partitions", type=int, default=1, help="Deal the documents out to parts, and join those.")
+    flag("--keep-sequential-samples", action="store_true", help="Keep the order with several partitions.")
+    flag("--local", action="store_true", help="Work in this process, without Ray.")
+    for name in _IGNORED_NUMBERS:
+        flag(name, type=int, help="Has no effect.")
+    for name in _IGNORED_SWITCHES:
+        flag(name, action="store_true", help="Has no effect.")
+    return parser

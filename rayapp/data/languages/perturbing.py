@@ -1,0 +1,139 @@
+"""A piece of input as perturbed sentences, the same wherever the pieces are cut."""
+
+import functools
+import itertools
+import operator
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rayapp.data.batching import Batches
+from rayapp.data.encoders import Encode
+from rayapp.data.formats import Unreadable
+from rayapp.data.languages import hops
+from rayapp.data.languages.rules import Language, language
+from rayapp.data.languages.sentences import sentences_in
+from rayapp.data.permutation import key_of
+from rayapp.data.pieces import Piece
+from rayapp.data.records import Reading, Span
+from rayapp.data.tokenizer import StoredTokenizer
+from rayapp.errors import UserError, brief
+
+# Placing markers takes time with the square of a sentence's words.
+MAX_WORDS = 10_000
+
+State = dict[str, Any]
+"""Of a generator."""
+
+
+class Perturbed(NamedTuple):
+    file: int
+    line: int
+    text: str
+    ids: list[int]
+    affected: bool
+
+
+class _Read(NamedTuple):
+    text: str
+    hopped: hops.Hopped | None
+
+
+def sentence_batches(piece: Piece) -> Batches:
+    return Batches(
+        piece, functools.partial(_interpreter, piece.reading), lambda read: sum(len(one.text) for one in read)
+    )
+
+
+def sentence_lengths(piece: Piece, encode: Encode) -> np.ndarray:
+    texts = ([one.text for read in values for one in read] for values, *_ in sentence_batches(piece))
+    return np.concatenate([np.zeros(0, np.int64), *(encode(some).lengths for some in texts if some)]).astype(
+        np.int32
+    )
+
+
+def running_states(name: str, lengths: list[np.ndarray]) -> Iterator[State]:
+    """Before each piece and after the last. What a rule draws depends on a sentence's length alone."""
+    spoken = language(name)
+    assert spoken.rule
+    generator = np.random.default_rng(spoken.running_seed)
+    for of_piece in lengths:
+        yield dict(generator.bit_generator.state)
+        for length in of_piece.tolist():
+            spoken.rule([0] * length, generator, [0])
+    yield dict(generator.bit_generator.state)
+
+
+class Perturber:
+    def __init__(self, piece: Piece, tokenizer: StoredTokenizer, encode: Encode, state: State | None) -> None:
+        assert piece.reading.perturbation
+        self._piece, self._name, self._encode = piece, piece.reading.perturbation, encode
+        self._language, self._vocab_size = language(self._name), tokenizer.vocab_size
+        self._markers = [dict(tokenizer.markers)[marker] for marker in self._language.markers]
+        if self._language.running_seed is None:  # Only a user's function draws from these.
+            self._generators = [
+                np.random.default_rng(key_of(one.file.size, one.start)) for one in piece.spans
+            ]
+        else:
+            running = np.random.default_rng(self._language.running_seed)
+            running.bit_generator.state = state or running.bit_generator.state
+            self._generators = [running] * len(piece.spans)
+
+    def __call__(self, values: list[list[_Read]], files: list[int], lines: list[int]) -> list[Perturbed]:
+        """The sentences of a batch that are kept."""
+        rule, kept = self._language.rule, []
+        located = [
+            (file, line, one) for read, file, line in zip(values, files, lines, strict=True) for one in read
+        ]
+        texts = [text for *_, one in located for text in (one.hopped.texts if one.hopped else [one.text])]
+        encoded = self._encoded(texts)
+        for file, line, (text, hopped) in located:
+            if hopped:
+                pieces, markers = (
+                    [next(encoded) for _ in hopped.texts],
+                    [self._markers[n] for n in hopped.markers],
+                )
+                ids = hops.with_markers(pieces, markers, self._language.tokens_hopped or 0)
+            else:
+                ids = self._applied(next(encoded), file, line)
+            marked = sum(map(ids.count, self._markers))
+            if len(ids) - marked > 1 and len(ids) <= self._language.longest:
+                kept.append(Perturbed(file, line, text, ids, bool(rule or marked)))
+        return kept
+
+    def _encoded(self, texts: list[str]) -> Iterator[list[int]]:
+        if texts:
+            ids, lengths = self._encode(texts)
+            listed, edges = ids.tolist(), itertools.accumulate(lengths.tolist(), initial=0)
+            yield from (listed[start:end] for start, end in itertools.pairwise(edges))
+
+    def _applied(self, ids: list[int], file: int, line: int) -> list[int]:
+        assert self._language.rule
+        arguments = ids, self._generators[file], self._markers
+        if ":" not in self._name:
+            return self._language.rule(*arguments) or []
+        try:
+            made = self._language.rule(*arguments)
+            made = [] if made is None else list(map(operator.index, made))
+            if made and not 0 <= min(made) <= max(made) < self._vocab_size:
+                raise ValueError(f"it gave an id outside the vocabulary of {self._vocab_size:,}")
+        except Exception as error:  # The user's code.
+            where = self._piece.spans[file].place(line)
+            raise UserError(f"{where}: the perturbation {self._name} failed: {brief(error)}") from None
+        return made
+
+
+def _interpreter(reading: Reading, span: Span) -> Any:
+    assert reading.perturbation
+    return functools.partial(_read, reading, language(reading.perturbation), reading.by_line(span.file))
+
+
+def _read(reading: Reading, spoken: Language, whole_lines: bool, record: Any) -> list[_Read]:
+    sentences = sentences_in(record, reading.column, whole_lines, needs_tags=not spoken.rule)
+    if spoken.rule:
+        return [_Read(one.text, None) for one in sentences]
+    if any(len(one.words) > MAX_WORDS for one in sentences):
+        raise Unreadable(f"this sentence is past the limit of {MAX_WORDS:,} words")
+    hopped = ((one.text, hops.hop(one.words, spoken.tokens_hopped is None)) for one in sentences)
+    return [_Read(text, made) for text, made in hopped if made]

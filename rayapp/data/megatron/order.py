@@ -1,0 +1,191 @@
+"""The rows of step N where sequences are shuffled before they are cut, which takes indices."""
+
+import functools
+from collections import Counter
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from rayapp.data.corpus import Corpus, Shard, Slice, SourceShards, TokenStream
+from rayapp.data.megatron.blends import Mix, Picks
+from rayapp.data.megatron.row_file import PIECE, Chunks, RowFile
+from rayapp.data.megatron.samples import Cutting, Samples, Sizes, runs_from, sizes_of, split_ranges
+from rayapp.data.megatron.sources import sequence_lengths
+from rayapp.errors import UserError
+from rayapp.recipe import Recipe
+
+_TOKENS_IN_A_CHUNK = 1 << 26
+
+
+class Window(NamedTuple):
+    source: str
+    stream: TokenStream
+    pieces: np.ndarray
+
+    @property
+    def length(self) -> int:
+        return int(self.pieces["length"].sum())
+
+    def slices(self) -> Iterator[Slice]:
+        for start, length, _ in self.pieces.tolist():
+            yield from self.stream.slices(start, start + length)
+
+
+class _Part(NamedTuple):
+    """One split of one source."""
+
+    source: str
+    shards: list[Shard]
+    split: str
+    share: int
+    """Its place in the split."""
+    sizes: Sizes
+    cutting: Cutting
+
+    @property
+    def identity(self) -> object:
+        """Decides its first samples, however many follow."""
+        sizes = None if self.cutting.once else self.sizes
+        return [shard.id for shard in self.shards], self.split, self.share, sizes, self.cutting
+
+    def samples(self, seed: int, tokens_folder: str) -> Samples:
+        lengths = sequence_lengths(self.shards, tokens_folder)
+        ids = split_ranges(self.split, len(lengths))[self.share]
+        assert ids
+        return Samples(lengths, ids, self.sizes, self.cutting, seed)
+
+
+class IndexedSource:
+    def __init__(self, name: str, source: SourceShards, cutting: Cutting, keep_tail: bool) -> None:
+        assert source.splits
+        self._name, self._source, self._splits, self._cutting = name, source, source.splits, cutting
+        tail = cutting._replace(keep_tail=keep_tail)
+        sizes = sizes_of(self._splits.validation_tokens, None, tail, name)
+        self.validation = _Part(
+            name,
+            source.validation or source.train,
+            self._splits.split,
+            int(not source.validation),
+            sizes,
+            tail,
+        )
+        self.train_rows, self.validation_rows = self.train(None).sizes.samples, sizes.samples
+        self.train_tokens = self.train_rows * cutting.length
+        self.validation_tokens = self.validation_rows * cutting.length
+
+    def train(self, requested: int | None) -> _Part:
+        what = f"The training split of data.sources.{self._name}"
+        sizes = sizes_of(self._splits.train_tokens, requested, self._cutting, what)
+        return _Part(self._name, self._source.train, self._splits.split, 0, sizes, self._cutting)
+
+
+class IndexedOrder:
+    """It counts without reading anything. `opened` gives the rows."""
+
+    def __init__(self, recipe: Recipe, corpus: Corpus) -> None:
+        data, train = recipe.data, recipe.train
+        self._seed, self.batch_size, self._eval_rows = recipe.seed, train.batch_size, train.eval_rows
+        cutting = Cutting(data.sequence_length, data.extra_tokens, once=data.order == "documents")
+        keep_tail = not data.drop_last_partial_validation_sequence
+        self.sources = {
+            name: IndexedSource(name, corpus.sources[name], cutting, keep_tail) for name in data.sources
+        }
+        trained = {name: source for name, source in data.sources.items() if source.path}
+        weights = [source.weight_after(0) for source in trained.values()] if data.weighted else None
+        size = train.steps * self.batch_size if train.steps else None
+        self._mix = Mix(len(trained), weights, size, data.mid_level_dataset_surplus)
+        self._parts = [
+            self.sources[name].train(request)
+            for name, request in zip(trained, self._mix.requests(), strict=True)
+        ]
+        available = self._mix.length([part.sizes.samples for part in self._parts])
+        self.total_rows = size or available
+        if available < max(1, self.total_rows):
+            raise UserError(
+                f"A blend without weights goes through its sources once, which gives {available:,} rows, "
+                f"{available // self.batch_size:,} steps. Give weights, or fewer train.steps."
+            )
+        self.steps = -(-self.total_rows // self.batch_size)
+
+    @property
+    def identity(self) -> object:
+        """Runs that agree in this begin with the same rows."""
+        return [part.identity for part in self._parts], self._mix.weights, self._seed
+
+    def rows_by_source(self) -> Counter[str]:
+        taken = np.bincount(self._picks().sources).tolist()
+        return Counter({part.source: count for part, count in zip(self._parts, taken, strict=False)})
+
+    def repeats(self) -> dict[str, float]:
+        rows = self.rows_by_source()
+        return {name: rows[name] / (source.train_rows or 1) for name, source in self.sources.items()}
+
+    def opened(self, tokens_folder: str) -> "IndexedRows":
+        """Builds the indices if their rows are not stored yet."""
+
+        def stored(parts: list[_Part], identity: object, rows: int, picks: Picks | None = None) -> _Stored:
+            def make() -> Chunks:
+                return _chunks(parts, picks or self._picks(), self._seed, tokens_folder)
+
+            streams = [(part.source, TokenStream(part.shards)) for part in parts]
+            return _Stored(RowFile.of(tokens_folder, identity, rows, make), streams)
+
+        validation = {
+            name: stored([one.validation], [one.validation.identity, self._seed], rows, _first(rows))
+            for name, one in self.sources.items()
+            if (rows := min(one.validation_rows, self._eval_rows))
+        }
+        train = stored(self._parts, self.identity, self.total_rows)
+        return IndexedRows(train, validation, self.batch_size, self.total_rows)
+
+    def _picks(self) -> Picks:
+        if self._mix.is_single:
+            return _first(self.total_rows)
+        counts, names = zip(*((part.sizes.samples, part.source) for part in self._parts), strict=True)
+        return self._mix.picks(counts, names, self.total_rows)
+
+
+class _Stored(NamedTuple):
+    file: RowFile
+    streams: list[tuple[str, TokenStream]]
+
+    def read(self, rows: range) -> list[Window]:
+        return [Window._make([*self.streams[pieces["source"][0]], pieces]) for pieces in self.file.read(rows)]
+
+
+class IndexedRows(NamedTuple):
+    train: _Stored
+    held_out: dict[str, _Stored]
+    batch_size: int
+    total_rows: int
+
+    def rows(self, step: int, positions: range | None = None) -> list[Window]:
+        wanted = range(self.total_rows)[(step - 1) * self.batch_size :][: self.batch_size]
+        return self.train.read(wanted if positions is None else wanted[positions.start : positions.stop])
+
+    def validation(self, name: str, indices: range) -> list[Window]:
+        return self.held_out[name].read(indices)
+
+
+def _first(rows: int) -> Picks:
+    return Picks(np.zeros(rows, np.int16), np.arange(rows))
+
+
+def _chunks(parts: list[_Part], picks: Picks, seed: int, tokens_folder: str) -> Chunks:
+    samples_of = functools.cache(lambda number: parts[number].samples(seed, tokens_folder))
+    rows = max(1, _TOKENS_IN_A_CHUNK // parts[0].cutting.length)
+    for start in range(0, len(picks.sources), rows):
+        sources, items = (one[start : start + rows] for one in picks)
+        found = {}
+        counts = np.empty(len(sources), np.int64)
+        for number in np.unique(sources).tolist():
+            own = np.flatnonzero(sources == number)
+            found[number] = own, samples_of(number).pieces(items[own])
+            counts[own] = found[number][1].counts
+        pieces, firsts = np.empty(counts.sum(), PIECE), np.cumsum(counts) - counts
+        for number, (own, some) in found.items():
+            places = runs_from(firsts[own], some.counts)
+            pieces["start"][places], pieces["length"][places] = some.starts, some.lengths
+            pieces["source"][places] = number
+        yield pieces, counts

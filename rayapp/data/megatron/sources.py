@@ -1,0 +1,92 @@
+"""A recipe's sources as sequences: token files that stay where they are, or our shards' documents."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from rayapp import storage
+from rayapp.data import shards
+from rayapp.data.corpus import Shard, SourceShards, Splits
+from rayapp.data.files import InputFile, SourceFiles
+from rayapp.data.megatron import mock
+from rayapp.data.megatron.files import TokenFiles
+from rayapp.data.megatron.samples import split_ranges
+from rayapp.errors import UserError
+from rayapp.recipe import Recipe, TrainedTokenizer
+
+
+def open_in_place(name: str, found: SourceFiles, recipe: Recipe) -> SourceShards:
+    key = f"data.sources.{name}"
+    if not all(file.format == "megatron" for file in (*found.train, *found.validation)):
+        raise UserError(f"{key} has both Megatron's token files and others. Give each kind a source.")
+    if not recipe.train.predicts_tokens or recipe.data.sources[name].perturbation:
+        raise UserError(f"{key} holds tokens, which serve only as they are, and only to predict the next.")
+    if isinstance(recipe.tokenizer, TrainedTokenizer):
+        raise UserError(
+            f"{key} holds tokens. Set 'tokenizer' to the one that made them, or to null:N if their "
+            "end-of-document id is N and all others are lower."
+        )
+    source = SourceShards(list(map(_opened, found.train)), list(map(_opened, found.validation)))
+    if empty := next((one for one in (*source.train, *source.validation) if not one.tokens), None):
+        raise UserError(f"{key} is empty: {empty.files[0]} holds no token.")
+    return source
+
+
+def found_again(source: SourceShards) -> SourceShards:
+    """Of a run that has begun. Each job has another copy of its working folder."""
+
+    def reopened(shard: Shard) -> Shard:
+        if shard.prefix in (None, mock.PATH):
+            return shard
+        moved = storage.absolute(shard.files[0])
+        files = TokenFiles.open(moved if storage.exists(f"{moved}.idx") else str(shard.prefix))
+        if files.fingerprint() != shard.id:
+            raise UserError(
+                f"{files.prefix}.bin no longer holds the tokens that this run began with. "
+                "Restore it, or choose another name to start afresh."
+            )
+        return replace(shard, prefix=files.prefix)
+
+    return replace(
+        source, train=list(map(reopened, source.train)), validation=list(map(reopened, source.validation))
+    )
+
+
+def with_splits(source: SourceShards, split: str, tokens_folder: str) -> SourceShards:
+    """Counts the tokens of both splits, so that a run's length is known without the files."""
+    if source.validation:
+        return replace(
+            source, splits=Splits("1", *(sum(one.tokens for one in part) for part in _parts(source)))
+        )
+    split = mock.SPLIT if source.train[0].prefix == mock.PATH else split
+    if source.splits and source.splits.split == split:
+        return source
+    lengths = sequence_lengths(source.train, tokens_folder)
+    ranges = (one or range(0) for one in split_ranges(split, len(lengths))[:2])
+    return replace(
+        source, splits=Splits(split, *(int(lengths[one.start : one.stop].sum()) for one in ranges))
+    )
+
+
+def sequence_lengths(listed: list[Shard], tokens_folder: str) -> np.ndarray:
+    def of(shard: Shard) -> np.ndarray:
+        if shard.prefix:
+            return mock.lengths() if shard.prefix == mock.PATH else shard.token_files.lengths()
+        starts = shards.read_documents(storage.join(tokens_folder, shards.shard_name(shard.id)))["start"]
+        return np.diff(starts.astype(np.int64), append=shard.tokens).astype(np.int32)
+
+    return np.concatenate(list(map(of, listed)))
+
+
+def _parts(source: SourceShards) -> tuple[list[Shard], list[Shard]]:
+    return source.train, source.validation
+
+
+def _opened(file: InputFile) -> Shard:
+    if file.uri == mock.PATH:
+        tokens = int(mock.lengths().sum())
+        return Shard(storage.digest(mock.PATH), tokens, mock.SEQUENCES, 0, [file.name], [False], 0, mock.PATH)
+    files = TokenFiles.open(file.uri)
+    return Shard(
+        files.fingerprint(), files.tokens, files.sequences, 0, [file.name], [False], 0, file.uri, files.dtype
+    )

@@ -1,0 +1,169 @@
+"""`languages study`: train a model for each language, seed and kind of positions, and score every checkpoint."""
+
+import functools
+import itertools
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+from rayapp import storage
+from rayapp.api.inputs import Inputs, storage_faults_explained, with_located_model
+from rayapp.api.sweep import run_trials
+from rayapp.cluster import connect, connect_pool
+from rayapp.data.languages.rules import language
+from rayapp.data.megatron.samples import split_ranges
+from rayapp.errors import SweepStopped, UserError
+from rayapp.languages.models import Model
+from rayapp.languages.results import Curve, write_results
+from rayapp.languages.samples import TestSet
+from rayapp.languages.scoring import Scoring, start_scoring
+from rayapp.recipe import Draft, Overrides, Recipe, RecipeLike
+from rayapp.recipe.languages import Study
+from rayapp.recipe.loading import load_section
+from rayapp.reporting.progress import Progress
+from rayapp.reporting.tracking import require_clients
+from rayapp.runs.folder import Frozen, RunFolder
+from rayapp.runs.lease import Lease
+from rayapp.runs.start import Start
+from rayapp.sweeps.director import Director
+from rayapp.sweeps.ledger import Ledger, identity
+from rayapp.sweeps.space import Space
+
+_POSITIONS = "model.position_embeddings"
+
+
+@dataclass(frozen=True)
+class StudyResult:
+    folder: str
+    curves: list[Curve]
+    warnings: list[str]
+
+
+def study(recipe: RecipeLike, overrides: Overrides = (), *, local: bool = False) -> StudyResult:
+    """Run or resume the study that a recipe's `study` section describes.
+
+    Raises UserError for a mistake, and Stopped after Ctrl-C or SIGTERM.
+    """
+    draft = Draft.read(recipe).overridden(overrides)
+    settings = load_section(Study, draft.content.get("study") or {}, f"{draft.origin}: study")
+    space, source = _grid(draft, settings)
+    base, ledger = space.base, Ledger(RunFolder.of(space.base))
+    require_clients(base.tracking)
+    with (
+        storage_faults_explained(),
+        Progress(sys.stdout) as progress,
+        Lease(ledger.folder, progress.note) as lease,
+    ):
+        tests = _test_sets(space, source, settings, ledger, progress, local)
+        _, director = run_trials(space, ledger, lease, progress, local)
+        progress.end()
+        if director.interrupted.is_set():
+            raise SweepStopped(sum(trial.steps for trial in director.trials))
+        models = list(_models(director, ledger, source, settings, tests))
+        broken = [one for one in director.trials if one.status != "completed"]
+        warnings = [f"{one.name} is left out: {one.status}. {one.reason}" for one in broken]
+        if not models:
+            raise UserError(f"No model of the study was trained. {' '.join(warnings[:1])}")
+        _score([one for model in models for one in model.scorings], base, progress, local)
+        curves = write_results(models, settings, ledger.folder.uri)
+        for warning in warnings:
+            progress.note(f"Warning: {warning}")
+    return StudyResult(ledger.folder.uri, curves, warnings)
+
+
+def _grid(draft: Draft, settings: Study) -> tuple[Space, str]:
+    """The study as a sweep that stops nothing early and keeps every checkpoint, and the name of its source."""
+    draft = replace(draft, content={key: value for key, value in draft.content.items() if key != "study"})
+    given = draft.check()
+    if given.sweep or len(given.data.sources) != 1 or not given.train.checkpoint_every:
+        raise UserError(f"{draft.origin}: a study has one source, train.checkpoint_every, and no 'sweep'.")
+    (source,) = given.data.sources
+    if not (settings.test or (given.data.order != "rayapp" and _has_test_share(given, source))):
+        raise UserError(
+            f"{draft.origin}: study.test names the files to score on. Without it, the sentences are those of "
+            "data.split's third share, which takes data.order=documents and a source without 'validation'."
+        )
+    families = {language(name).markers for name in settings.languages}
+    if foreign := next((name for name in settings.also_test if language(name).markers not in families), None):
+        raise UserError(f"{draft.origin}: study.also_test: {foreign} has other markers than any model knows.")
+    axes: dict[str, list[Any]] = {_key(source): settings.languages, "seed": settings.seeds}
+    axes[_POSITIONS] = settings.position_embeddings
+    grid = {key: {"grid": list(dict.fromkeys(values))} for key, values in axes.items()}
+    fixed = {
+        "train.keep_checkpoints": "all",
+        "sweep": {"parameters": grid, "search": "grid", "scheduler": "none"},
+    }
+    return Space(draft.overridden(fixed)), source
+
+
+def _key(source: str) -> str:
+    return f"data.sources.{source}.perturbation"
+
+
+def _has_test_share(recipe: Recipe, source: str) -> bool:
+    return bool(recipe.data.split_shares[2]) and not recipe.data.sources[source].validation
+
+
+def _test_sets(
+    space: Space, source: str, settings: Study, ledger: Ledger, progress: Progress, local: bool
+) -> dict[str, TestSet]:
+    """Before the training, so that a wrong file costs no time."""
+    folder, sets = ledger.folder, {}
+    frozen = ledger.frozen().corpora if ledger.exists() and ledger.trials() else {}
+    with connect(space.base, folder.path("logs"), local, progress.note) as cluster:
+        for name in dict.fromkeys([*settings.languages, *settings.also_test]):
+            recipe = space.recipe(values := {_key(source): name})
+            known = frozen.get(identity(values))
+            start = Start(folder, frozen=Frozen(recipe, known)) if known else Start(folder)
+            corpus = Inputs(recipe, start, progress).corpus(cluster)
+            if settings.test:
+                own = {"name": "test", f"data.sources.{source}.path": settings.test}
+                tested = space.recipe(values | own | {f"data.sources.{source}.validation": []})
+                start = Start(folder, frozen=Frozen(recipe, corpus))
+                corpus = Inputs(tested, start, progress).corpus(cluster)
+            listed = corpus.sources[source].train
+            count = sum(shard.documents for shard in listed)
+            documents = range(count) if settings.test else split_ranges(recipe.data.split, count)[2]
+            sets[name] = TestSet(name, listed, documents or range(0), corpus.tokenizer, folder.tokens_folder)
+            if not sets[name]:
+                raise UserError(f"The study has no test sentence that {name} affects.")
+    return sets
+
+
+def _models(
+    director: Director, ledger: Ledger, source: str, settings: Study, tests: dict[str, TestSet]
+) -> Iterator[Model]:
+    """In the order of the study's lists. Trials of values that have left them are passed over."""
+    done = {
+        (one.values[_key(source)], one.values[_POSITIONS], one.values["seed"]): one
+        for one in director.trials
+        if one.status == "completed"
+    }
+    for cell in dict.fromkeys(
+        itertools.product(settings.languages, settings.position_embeddings, settings.seeds)
+    ):
+        if trial := done.get(cell):
+            run, markers = ledger.run_of(trial), language(cell[0]).markers
+            recipe, corpus = run.frozen()
+            names = [cell[0], *(name for name in settings.also_test if language(name).markers == markers)]
+            yield Model.of(
+                *cell,
+                run,
+                with_located_model(recipe),
+                corpus,
+                {name: tests[name] for name in names},
+                settings,
+            )
+
+
+def _score(scorings: list[Scoring], base: Recipe, progress: Progress, local: bool) -> None:
+    if not (pending := [one for one in scorings if not storage.exists(one.uri)]):
+        return
+    progress.note(f"Scoring {len(pending):,} checkpoints")
+    start = functools.partial(start_scoring, base.cluster.gpu_memory_limit)
+    with connect_pool(base.cluster.model_copy(update={"workers": "auto"}), local, progress.note) as pool:
+        progress.begin("checkpoint", len(pending))
+        for done, _ in enumerate(pool.map_on_devices(start, pending, [pending[0].checkpoint.uri]), 1):
+            progress.advance(done)
+        progress.end()
