@@ -6,6 +6,8 @@ ray job submit --working-dir . -- python jobs/quantize_and_score.py MODEL --outp
 import argparse
 import sys
 
+import fsspec
+
 import rayapp
 
 
@@ -19,21 +21,27 @@ def main() -> None:
     parser.add_argument("--text", nargs="+", help="files for the perplexity")
     parser.add_argument("-n", "--questions", type=int, help="only the first")
     parser.add_argument("--overwrite", action="store_true")
+    parser.add_argument("--trust-remote-code", action="store_true")
     options = parser.parse_args()
     if not (options.squad or options.text):
         parser.error("give --squad, --text or both")
+    for path in filter(None, [options.squad, *(options.text or ())]):
+        files, pattern = fsspec.url_to_fs(path)
+        if not (files.exists(pattern) or files.glob(pattern)):
+            parser.error(f"{path} matches no file")
 
-    made = rayapp.quantize(options.model, f"{options.output}/model", overwrite=options.overwrite)
+    trust = {"trust_remote_code": options.trust_remote_code}
+    made = rayapp.quantize(options.model, f"{options.output}/model", overwrite=options.overwrite, **trust)
     print(f"{made.size_before / 1e6:,.1f} MB became {made.size_after / 1e6:,.1f} MB, in {made.folder}")
     models, comparisons = [options.model, made.folder], []
     if options.squad:
         folder = f"{options.output}/squad"
         comparisons.append(
-            rayapp.eval_squad(models, options.squad, questions=options.questions, output=folder)
+            rayapp.eval_squad(models, options.squad, questions=options.questions, output=folder, **trust)
         )
     if options.text:
         comparisons.append(
-            rayapp.eval_perplexity(models, options.text, output=f"{options.output}/perplexity")
+            rayapp.eval_perplexity(models, options.text, output=f"{options.output}/perplexity", **trust)
         )
     for original, int8 in comparisons:
         for name, change in int8.differences.items():

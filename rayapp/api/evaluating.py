@@ -180,7 +180,8 @@ def _write(results: list[Scores], folder: str) -> None:
         storage.write_json(storage.join(own, "scores.json"), {"format": FORMAT} | entry, indent=2)
         entries.append(entry | {"folder": name, "differences": one.differences})
     if len(results) > 1:
-        storage.remove(storage.join(folder, "predictions.json"))  # Of an earlier model on its own.
+        if results[0].predictions:
+            storage.remove(storage.join(folder, "predictions.json"))  # Of an earlier model on its own.
         storage.write_json(
             storage.join(folder, "scores.json"), {"format": FORMAT, "models": entries}, indent=2
         )

@@ -16,7 +16,7 @@ from rayapp.imports import quick_imports
 from rayapp.reporting.card import model_card
 from rayapp.reporting.progress import Progress
 from rayapp.runs.checkpoints import Checkpoint
-from rayapp.runs.folder import RunFolder, find_run, locate_model, was_pretrained
+from rayapp.runs.folder import RunFolder, find_run, folders_needed_by, locate_model, was_pretrained
 
 _FORMATS = ("huggingface", "mlflow")
 
@@ -45,7 +45,7 @@ def export(
             raise UserError(f"{name} is no run, so it has no checkpoints to choose a step from.")
         checkpoint = _checkpoint(found, step) if found else None
         location = found.path("model") if found else locate_model(name)
-        storage.require_free(target, overwrite, [location])
+        storage.require_free(target, overwrite, [location, *folders_needed_by(name)])
         with storage.model_folder(target, overwrite) as staged:
             if format == "huggingface":
                 _write_checked(found, checkpoint, location, trust_remote_code, staged, progress)

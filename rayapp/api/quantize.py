@@ -16,7 +16,7 @@ from rayapp.recipe.evaluation import Perplexity, Quantize
 from rayapp.recipe.loading import load_section
 from rayapp.recipe.schema import Cluster
 from rayapp.reporting.progress import Progress
-from rayapp.runs.folder import locate_model
+from rayapp.runs.folder import folders_needed_by, locate_model
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,9 @@ def quantize(
     settings = load_section(Quantize, {"skip": skip})
     with storage_faults_explained(), Progress(sys.stdout) as progress:
         source = Model(pretrained=locate_model(name), trust_remote_code=trust_remote_code)
-        storage.require_free(folder, overwrite, [str(source.pretrained), *listed(text)])
+        storage.require_free(
+            folder, overwrite, [str(source.pretrained), *listed(text), *folders_needed_by(name)]
+        )
         if not listed(text):
             return write_int8(source, settings, folder, overwrite, progress)
         before = examine(name, trust_remote_code)
@@ -84,7 +86,7 @@ def write_int8(
         )
     if left := len(layers) - sizes.layers:
         progress.note(
-            f"{left:,} layers stay in float, as the files hold them under other names than the model."
+            f"{left:,} of the layers stay in float, as the files hold them under other names than the model."
         )
     if stacked := sum(one.numel() for one in build.hidden_matrices(outline) if one.ndim > 2):
         progress.note(f"{stacked:,} weights of stacked experts stay in float.")

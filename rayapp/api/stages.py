@@ -4,12 +4,13 @@ from dataclasses import replace
 
 from rayapp import storage
 from rayapp.api.evaluating import Scores, evaluate, examine, read_scores
+from rayapp.api.inputs import with_located_model
 from rayapp.api.quantize import write_int8
 from rayapp.evaluation.perplexity import PerplexityTask
 from rayapp.evaluation.squad import SquadTask
 from rayapp.evaluation.task import Subject, Task
+from rayapp.imports import quick_imports
 from rayapp.recipe import Model, Recipe
-from rayapp.recipe.evaluation import Perplexity, Squad
 from rayapp.reporting.progress import Progress
 from rayapp.runs.folder import RunFolder, RunResult
 
@@ -17,10 +18,16 @@ FORMAT = 1
 
 
 def require_inputs(recipe: Recipe) -> None:
-    """Before training, so that a wrong path does not wait for its end."""
-    for _, settings in recipe.evaluate:
+    """Before training, so that a mistake does not wait for its end."""
+    for name, settings in recipe.evaluate:
         if settings:
-            _task(settings, [])
+            _task(recipe, name, [])
+    if recipe.quantize and recipe.quantize.skip:
+        with quick_imports():
+            from rayapp.models import build, config, quantizing
+        located = with_located_model(recipe)
+        outline = build.create(config.load_config(located), located.model, "meta")
+        quantizing.layers_to_quantize(outline, recipe.quantize.skip)
 
 
 def scores_of(run: RunFolder) -> dict[str, list[Scores]]:
@@ -52,7 +59,12 @@ class Stages:
 
     def complete(self, local: bool, progress: Progress) -> RunResult:
         for name in self.pending:
-            self._record(name, None)
+            # Scores that the recipe no longer asks for would describe a replaced int8 model.
+            for outdated in {
+                name,
+                *(_done(self._run).keys() - self._wanted.keys() if name == "quantize" else ()),
+            }:
+                self._record(outdated, None)
             if name == "quantize":
                 self._quantize(progress)
             else:
@@ -82,14 +94,10 @@ class Stages:
             replace(examine(run.path(folder), recipe.model.trust_remote_code), name=folder)
             for folder in ["model", "quantized"][: 2 if recipe.quantize else 1]
         ]
-        settings = getattr(recipe.evaluate, name)
-        if name == "perplexity" and recipe.model.architecture and not settings.sequence_length:
-            # It has never seen a later position.
-            settings = settings.model_copy(update={"sequence_length": recipe.data.sequence_length})
         # Any number of workers gives the same scores, so none is waited for.
         most = recipe.cluster.most_workers
         cluster = recipe.cluster.model_copy(update={"workers": (1, most) if most else "auto"})
-        task = _task(settings, subjects)
+        task = _task(recipe, name, subjects)
         storage.remove_folder(run.path("scores", name))
         evaluate(subjects, task, cluster, local, progress, run.path("scores", name))
 
@@ -99,8 +107,13 @@ class Stages:
         storage.write_json(self._run.path("stages.json"), content, indent=2)
 
 
-def _task(settings: Squad | Perplexity, subjects: list[Subject]) -> Task:
-    return SquadTask(settings) if isinstance(settings, Squad) else PerplexityTask(settings, subjects)
+def _task(recipe: Recipe, name: str, subjects: list[Subject]) -> Task:
+    settings = getattr(recipe.evaluate, name)
+    if name == "squad":
+        return SquadTask(settings)
+    if recipe.model.architecture and not settings.sequence_length:  # It has never seen a later position.
+        settings = settings.model_copy(update={"sequence_length": recipe.data.sequence_length})
+    return PerplexityTask(settings, subjects)
 
 
 def _done(run: RunFolder) -> dict[str, str]:

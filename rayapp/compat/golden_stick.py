@@ -1,6 +1,7 @@
 """`eval squad -c CONFIG`: the YAML and the printed lines of MindSpore Golden Stick's Llama 2 example."""
 
 import os
+import re
 import sys
 from typing import Any
 
@@ -16,6 +17,7 @@ from rayapp.reporting.progress import Progress
 
 _LLAMAS = ("LlamaForCausalLM", "ParallelLlamaForCausalLM")
 _OURS = {"batch_size": "batch_size", "seq_length": "sequence_length", "do_sample": "do_sample"}
+_STANDARD_FILE = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 _SAMPLING = ("top_k", "top_p", "temperature")
 
 
@@ -91,6 +93,11 @@ def _checkpoint(config: str, content: Any) -> str:
     if name.endswith(".ckpt"):
         raise UserError(
             f"{config}: {name} is MindSpore's format. Name the model's Hugging Face folder instead."
+        )
+    if _folder_of(name) != name and not _STANDARD_FILE.fullmatch(os.path.basename(name)):
+        raise UserError(
+            f"{config}: a model is loaded from its folder, where {name} would be passed over. "
+            "Give it a folder of its own, as model.safetensors beside the config and the tokenizer."
         )
     return _folder_of(name)
 

@@ -7,13 +7,17 @@ from typing import Any, Protocol
 import numpy as np
 import xxhash
 
+from rayapp import storage
 from rayapp.data.corpus import Corpus, read_tokens
 from rayapp.data.masking import mask, usable_pad
 from rayapp.data.ordering import order_of
+from rayapp.data.shards import shard_name
 from rayapp.recipe import Recipe
 from rayapp.recipe.schema import Resets
 
 HASH_MODULUS = 1 << 64
+# Shuffled documents that are shorter than this are too many to fetch from a store one by one.
+_SHORT_DOCUMENT_TOKENS = 200
 
 
 class Share(Protocol):
@@ -102,6 +106,9 @@ class BatchReader:
         self.files_in_place = [f"{shard.prefix}.bin" for shard in firsts if shard.dtype]
         """Some of them, for finding out whether another node sees them."""
         self._recipe, self.tokens_folder = recipe, tokens_folder
+        own = [shard for one in corpus.sources.values() for shard in one.train if not shard.prefix]
+        short = sum(one.tokens for one in own) < _SHORT_DOCUMENT_TOKENS * sum(one.documents for one in own)
+        self._copies_shards = short and recipe.data.order != "rayapp" and not storage.is_local(tokens_folder)
         self.example_rows = {name: source.rows for name, source in corpus.sources.items() if source.rows}
 
     def read_steps(self, steps: range, rank: int = 0, workers: int = 1) -> list[Any]:
@@ -119,7 +126,12 @@ class BatchReader:
 
     def _read(self, groups: Sequence[tuple[int, Sequence[Any]]]) -> Iterator[Any]:
         slices = [part for _, rows in groups for row in rows for part in row.slices()]
-        tokens = read_tokens(slices, self.tokenizer, self.tokens_folder)
+        folder = self.tokens_folder
+        if self._copies_shards:
+            folder = storage.cached_files(
+                folder, {shard_name(one.shard_id) for one in slices if not one.files}
+            )
+        tokens = read_tokens(slices, self.tokenizer, folder)
         for first_row, rows in groups:
             lengths_B = np.array([row.length for row in rows], np.int64)
             own, tokens = np.split(tokens, [lengths_B.sum()])

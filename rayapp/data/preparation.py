@@ -47,6 +47,8 @@ def cut_sources(
             ("train", found.train, source.path),
             ("validation", found.validation, source.validation),
         ):
+            if source.perturbation:  # The order in which a running generator meets them.
+                listed = sorted(listed, key=lambda file: file.uri.rpartition("/")[2])
             cache = storage.join(
                 tokens_folder, "fingerprints", f"{storage.digest(patterns, source.exclude)}.json"
             )

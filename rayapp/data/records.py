@@ -123,7 +123,9 @@ class SpanReader:
             case "conllu":
                 blocks = formats.text_paragraphs(text)
                 return (
-                    read_sentence(one, not column) if isinstance(one, Document) and one.text else one
+                    read_sentence(one, bool(self._reading.perturbation))
+                    if isinstance(one, Document) and one.text
+                    else one
                     for one in blocks
                 )
             case _ if self._reading.by_line(span.file):

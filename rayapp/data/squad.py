@@ -51,7 +51,7 @@ def read_question(record: Any) -> Question:
     if not (isinstance(record, dict) and is_question(record)):
         found = ", ".join(repr(key[:40]) for key in list(record)[:12]) if isinstance(record, dict) else "none"
         raise Unreadable(f"a SQuAD question has 'context', 'question' and 'answers' (found: {found})")
-    given, name = record["answers"], str(record.get("id") or "")
+    given, name = record["answers"], "" if record.get("id") is None else str(record["id"])
     listed = given.get("text") if isinstance(given, dict) else given
     try:
         if not isinstance(listed, list):

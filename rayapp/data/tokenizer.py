@@ -143,6 +143,12 @@ def with_markers(stored: StoredTokenizer, markers: list[str], tokens_folder: str
             storage.local_copy(storage.join(tokens_folder, stored.folder)), folder, dirs_exist_ok=True
         )
         tokenizer = Tokenizer.from_file(f"{folder}/tokenizer.json")
+        added = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
+        for marker in markers:
+            if marker not in added and tokenizer.token_to_id(marker) is not None:
+                raise UserError(
+                    f"The marker {marker!r} is an ordinary token of this tokenizer. Choose another."
+                )
         tokenizer.add_tokens([AddedToken(marker, lstrip=True, normalized=False) for marker in markers])
         tokenizer.save(f"{folder}/tokenizer.json")
         vocabulary = tokenizer.get_vocab()

@@ -71,6 +71,8 @@ def perturb(
                     progress.advance(len(counts))
                 progress.end()
                 folder, kept[name] = storage.join(root, f"babylm_{label(name)}"), sum(counts)
+                if not kept[name]:
+                    raise UserError(f"The input has no sentence that {name} keeps.")
                 for genre, file in genres.items():
                     parts = [job.folder for job in jobs if job.task.piece.spans[0].file == file]
                     for path, kinds in _outputs(split, genre):
@@ -82,7 +84,7 @@ def perturb(
 
 def label(name: str) -> str:
     """Of a language, in a file's name."""
-    return name.rpartition(":")[2]
+    return name.replace(":", ".")
 
 
 def _by_genre(files: list[InputFile]) -> dict[str, InputFile]:
@@ -91,6 +93,8 @@ def _by_genre(files: list[InputFile]) -> dict[str, InputFile]:
     for file in sorted(files, key=lambda file: os.path.basename(file.uri)):
         if file.format == "megatron":
             raise UserError(f"{file.name} holds Megatron's tokens, and not sentences.")
+        if not file.size:
+            raise UserError(f"{file.name} is empty.")
         name = os.path.basename(file.uri)
         genre = re.sub(
             r"(_parsed)?(\.\w+)?$", "", name.rpartition(".")[0] if file.compression else name, count=1

@@ -11,7 +11,8 @@ from rayapp import storage
 from rayapp.api.inputs import Inputs, storage_faults_explained, with_located_model
 from rayapp.api.sweep import run_trials
 from rayapp.cluster import connect, connect_pool
-from rayapp.data.languages.rules import language
+from rayapp.data import files
+from rayapp.data.languages import rules
 from rayapp.data.megatron.samples import split_ranges
 from rayapp.errors import SweepStopped, UserError
 from rayapp.languages.models import Model
@@ -30,6 +31,7 @@ from rayapp.sweeps.director import Director
 from rayapp.sweeps.ledger import Ledger, identity
 from rayapp.sweeps.space import Space
 
+FORMAT = 1
 _POSITIONS = "model.position_embeddings"
 
 
@@ -84,8 +86,10 @@ def _grid(draft: Draft, settings: Study) -> tuple[Space, str]:
             f"{draft.origin}: study.test names the files to score on. Without it, the sentences are those of "
             "data.split's third share, which takes data.order=documents and a source without 'validation'."
         )
-    families = {language(name).markers for name in settings.languages}
-    if foreign := next((name for name in settings.also_test if language(name).markers not in families), None):
+    families = {rules.language(name).markers for name in settings.languages}
+    if foreign := next(
+        (name for name in settings.also_test if rules.language(name).markers not in families), None
+    ):
         raise UserError(f"{draft.origin}: study.also_test: {foreign} has other markers than any model knows.")
     axes: dict[str, list[Any]] = {_key(source): settings.languages, "seed": settings.seeds}
     axes[_POSITIONS] = settings.position_embeddings
@@ -105,23 +109,47 @@ def _has_test_share(recipe: Recipe, source: str) -> bool:
     return bool(recipe.data.split_shares[2]) and not recipe.data.sources[source].validation
 
 
+def _require_same_rules(names: list[str], ledger: Ledger) -> None:
+    """Models that were trained on one version of a function must not be scored on another."""
+    uri, now = (
+        ledger.folder.path("study.json"),
+        {name: storage.digest(rules.identity(name)) for name in names},
+    )
+    begun = storage.exists(uri) and ledger.trials()
+    before = storage.read_json(uri, newest_format=FORMAT)["rules"] if begun else {}
+    if changed := next((name for name in now if before.get(name, now[name]) != now[name]), None):
+        raise UserError(
+            f"The file of {changed} has changed since this study began. Restore it, or choose another name."
+        )
+    storage.write_json(uri, {"format": FORMAT, "rules": before | now}, indent=2)
+
+
 def _test_sets(
     space: Space, source: str, settings: Study, ledger: Ledger, progress: Progress, local: bool
 ) -> dict[str, TestSet]:
     """Before the training, so that a wrong file costs no time."""
     folder, sets = ledger.folder, {}
+    names = list(dict.fromkeys([*settings.languages, *settings.also_test]))
+    _require_same_rules(names, ledger)
+    test_files = {files.identity(file.uri) for file in files.find_files(settings.test)}
     frozen = ledger.frozen().corpora if ledger.exists() and ledger.trials() else {}
     with connect(space.base, folder.path("logs"), local, progress.note) as cluster:
-        for name in dict.fromkeys([*settings.languages, *settings.also_test]):
+        for name in names:
             recipe = space.recipe(values := {_key(source): name})
             known = frozen.get(identity(values))
             start = Start(folder, frozen=Frozen(recipe, known)) if known else Start(folder)
             corpus = Inputs(recipe, start, progress).corpus(cluster)
+            trained = (file for shard in corpus.sources[source].train for file in shard.files)
+            if leak := next((file for file in trained if files.identity(file) in test_files), None):
+                raise UserError(
+                    f"{leak} is in study.test and in the source. Leave it out of that with 'exclude'."
+                )
             if settings.test:
-                own = {"name": "test", f"data.sources.{source}.path": settings.test}
-                tested = space.recipe(values | own | {f"data.sources.{source}.validation": []})
-                start = Start(folder, frozen=Frozen(recipe, corpus))
-                corpus = Inputs(tested, start, progress).corpus(cluster)
+                own = {"path": settings.test, "validation": [], "exclude": []}
+                tested = space.recipe(values | {f"data.sources.{source}.{key}": own[key] for key in own})
+                corpus = Inputs(tested, Start(folder, frozen=Frozen(recipe, corpus)), progress).corpus(
+                    cluster
+                )
             listed = corpus.sources[source].train
             count = sum(shard.documents for shard in listed)
             documents = range(count) if settings.test else split_ranges(recipe.data.split, count)[2]
@@ -144,9 +172,12 @@ def _models(
         itertools.product(settings.languages, settings.position_embeddings, settings.seeds)
     ):
         if trial := done.get(cell):
-            run, markers = ledger.run_of(trial), language(cell[0]).markers
+            run, markers = ledger.run_of(trial), rules.language(cell[0]).markers
             recipe, corpus = run.frozen()
-            names = [cell[0], *(name for name in settings.also_test if language(name).markers == markers)]
+            names = [
+                cell[0],
+                *(name for name in settings.also_test if rules.language(name).markers == markers),
+            ]
             yield Model.of(
                 *cell,
                 run,

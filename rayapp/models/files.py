@@ -13,7 +13,13 @@ from rayapp.data.tokenizer import explain_load_failure, load_pretrained
 from rayapp.errors import UserError
 from rayapp.models.access import INDEX, WEIGHTS, require_weights
 
-_COMPANIONS = (".json", ".txt", ".model", ".tiktoken", ".jinja", ".py")
+# By name, since users keep scores and data in a model's folder too.
+_COMPANIONS = (
+    *("config.json", "*_config.json", "tokenizer*.json", "tekken.json", "special_tokens_map.json"),
+    *("added_tokens.json", "vocab*.json", "vocab.txt", "merges.txt", "dict.txt", "bpe.codes", "emoji.json"),
+    *("*.model", "*.spm", "*.tiktoken", "chat_template.*", "additional_chat_templates/*.jinja"),
+    *("*.py", "LICEN[SC]E*", "Licen[sc]e*", "licen[sc]e*", "NOTICE*", "Notice*"),
+)
 
 
 def weight_files(location: str) -> list[Path]:
@@ -35,10 +41,10 @@ def copy_companions(location: str, trust_remote_code: bool, target: Path) -> Non
         load_pretrained(folder, trust_remote_code)
         with suppress(OSError):
             GenerationConfig.from_pretrained(folder)
-    for file in Path(cached_file(folder, "config.json")).parent.iterdir():
-        wanted = file.suffix in _COMPANIONS or file.name.upper().startswith(("LICENSE", "NOTICE"))
-        if wanted and file.is_file() and not file.name.endswith(".index.json"):
-            shutil.copyfile(file, target / file.name)
+    source = Path(cached_file(folder, "config.json")).parent
+    for file in filter(Path.is_file, {file for pattern in _COMPANIONS for file in source.glob(pattern)}):
+        (copy := target / file.relative_to(source)).parent.mkdir(exist_ok=True)
+        shutil.copyfile(file, copy)
 
 
 def copy_model(location: str, trust_remote_code: bool, target: Path) -> None:

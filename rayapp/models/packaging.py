@@ -20,7 +20,8 @@ def save_for_mlflow(model: Path, target: Path, chats: bool) -> None:
     quantized = config.get("quantization_config")
     if any(name.endswith("ForSequenceClassification") for name in config.get("architectures") or ()):
         raise UserError("MLflow's format serves text, and a reward model writes none.")
-    if "Conv1D" in json.dumps(quantized) or "auto_map" in config:
+    experts = quantized and any(value and key.endswith("_experts") for key, value in config.items())
+    if experts or "Conv1D" in json.dumps(quantized) or "auto_map" in config:
         raise UserError(
             "MLflow's format is for models that transformers loads as they are, which this one is not."
         )

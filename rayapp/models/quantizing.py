@@ -18,6 +18,8 @@ from rayapp.recipe.section import suggestion
 FILE_BYTES = 1 << 30
 # The routers of experts, and a layer of Mamba whose weight is read without calling it.
 _NO_PROJECTIONS = ("gate", "router", "shared_expert_gate", "dt_proj")
+# Weights that the model rescales in place.
+_RESCALED = {"rwkv": ("attention.output", "feed_forward.value")}
 
 
 class Sizes(NamedTuple):
@@ -40,7 +42,7 @@ def layers_to_quantize(outline: Any, skip: Sequence[str]) -> dict[str, torch.nn.
         name: one
         for name, one in linear_layers(outline).items()
         if (type(one) in int8.LINEAR or type(one).__name__ == "FalconLinear")  # Others may do more.
-        and not _has(name, [*skip, *_NO_PROJECTIONS])
+        and not _has(name, [*skip, *_NO_PROJECTIONS, *_RESCALED.get(outline.config.model_type, ())])
     }
 
 
@@ -57,9 +59,11 @@ def convert(
 ) -> Sizes:
     """Into a folder that has the model's config. `advance` hears how many layers are done."""
     done: set[str] = set()
+    stored: list[int] = []
 
     def converted() -> Iterator[tuple[str, Tensor]]:
         for key, tensor in _tensors(files):
+            stored.append(tensor.numel())
             names = (
                 f"{prefix}{key.removesuffix('.weight')}" for prefix in ("", f"{outline.base_model_prefix}.")
             )
@@ -77,6 +81,8 @@ def convert(
     _write(converted(), folder)
     if not done:
         raise UserError(f"This {type(outline).__name__} has no linear layer left to quantize.")
+    if (missing := layers.keys() - done) and sum(stored) < outline.num_parameters():
+        raise UserError(f"This is not a whole {type(outline).__name__}: it lacks {min(missing)}.weight.")
     config = folder / "config.json"
     content = json.loads(config.read_bytes()) | int8.config_entries(outline, done)
     config.write_text(json.dumps(content, indent=2) + "\n")

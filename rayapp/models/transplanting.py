@@ -22,11 +22,16 @@ class Donor:
 
     def __init__(self, model: Any, name: str) -> None:
         self._name, self._weights = name, dict(model.named_parameters(remove_duplicate=False))
+        self._shape = _depth_and_heads(model)
         self._given: set[str] = set()
 
     @torch.no_grad()
     def give(self, model: Any, part: torch.nn.Module) -> None:
         """To the weights of a part of the model that have got none yet."""
+        if _depth_and_heads(model) != self._shape:
+            raise UserError(
+                f"model.initial_weights: the architecture has {_depth_and_heads(model)}, and {self._name} has {self._shape}."
+            )
         own, vocabulary = set(part.parameters()), _of_vocabulary(model)
         tables = {one.weight for one in model.modules() if isinstance(one, torch.nn.Embedding)}
         for name, weight in model.named_parameters():
@@ -45,6 +50,12 @@ class Donor:
                 weight.copy_(stored)
             elif weight not in vocabulary:  # Positions, which mean the same in any model.
                 weight[: len(stored)] = stored[: len(weight)]
+
+
+def _depth_and_heads(model: Any) -> str:
+    """The shapes of the weights show neither."""
+    config = model.config.get_text_config()
+    return f"{config.num_hidden_layers} layers of {getattr(config, 'num_attention_heads', 'no')} heads"
 
 
 def _of_vocabulary(model: Any) -> set[torch.nn.Parameter]:

@@ -49,7 +49,11 @@ def with_named_sources(data: dict[str, Any]) -> dict[str, Any]:
         return data | {"sources": _named([*train, *scored]), "split": "1"}
     if data.get("order") == "megatron" and isinstance(split := data.get("split", DEFAULT_SPLIT), str):
         data = data | {"split": ",".join(split_numbers(split))}
-    return data | {"sources": _named(_sources(sources))} if isinstance(sources, str) else data
+    return data | {"sources": named_blend(sources)} if isinstance(sources, str) else data
+
+
+def named_blend(blend: str) -> dict[str, dict[str, Any]]:
+    return _named(_sources(blend))
 
 
 def _sources(blend: Any) -> list[dict[str, Any]]:

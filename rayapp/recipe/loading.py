@@ -6,6 +6,7 @@ import json
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import PurePath
 from typing import Any, TypeVar
@@ -16,6 +17,7 @@ from pydantic_core import ErrorDetails
 
 from rayapp import storage
 from rayapp.errors import UserError, brief
+from rayapp.recipe.blend_strings import named_blend
 from rayapp.recipe.schema import Recipe
 from rayapp.recipe.section import Section
 from rayapp.recipe.sweep import Range
@@ -195,6 +197,8 @@ def _override_pairs(overrides: Overrides) -> list[tuple[str, Any]]:
 
 
 def _assign(content: dict[str, Any], key: str, value: Any) -> None:
+    if key.startswith("data.sources.") and (sources := _sources_in(content)):
+        content["data"]["sources"] = sources
     *parents, last = _path(content, key)
     if parents[:2] == ["sweep", "parameters"] and len(parents) == 3:  # A range has one kind.
         *parents, last, value = *parents, {last: value}
@@ -221,12 +225,18 @@ def _path(content: dict[str, Any], key: str) -> list[str]:
 
 
 def source_named_in(content: dict[str, Any], key: str) -> str | None:
-    data = content.get("data")
-    sources = data.get("sources") if isinstance(data, dict) else None
-    names = sources if isinstance(sources, dict) else ()
+    names = _sources_in(content)
     return max(
         (name for name in names if f"{key}.".startswith(f"data.sources.{name}.")), key=len, default=None
     )
+
+
+def _sources_in(content: dict[str, Any]) -> dict[str, Any]:
+    data = content.get("data")
+    sources = data.get("sources") if isinstance(data, dict) else None
+    with suppress(ValueError):  # A wrong blend string is explained when the recipe is checked.
+        sources = named_blend(sources) if isinstance(sources, str) else sources
+    return sources if isinstance(sources, dict) else {}
 
 
 def _describe(problem: ErrorDetails) -> str:

@@ -412,6 +412,10 @@ class Recipe(Section):
         null = isinstance(self.tokenizer, str) and self.tokenizer.startswith(NULL_TOKENIZER)
         if null and not re.fullmatch(r"null:([1-9][0-9]{0,5}|1000000)", str(self.tokenizer)):
             raise ValueError("the null tokenizer is null:N, with its end-of-document id N from 1 to 1000000.")
+        if null and any(source.perturbation for source in self.data.sources.values()):
+            raise ValueError(
+                "a 'perturbation' rewrites sentences of text, which the null tokenizer cannot read."
+            )
         if self.model.pretrained and isinstance(self.tokenizer, TrainedTokenizer):
             raise ValueError(
                 "a newly trained tokenizer means nothing to a pretrained model. "

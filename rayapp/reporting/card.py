@@ -78,8 +78,8 @@ def _without_secrets(value: Any) -> Any:
         return {key: _without_secrets(one) for key, one in value.items()}
     if isinstance(value, list | tuple):
         return list(map(_without_secrets, value))
-    if isinstance(value, str) and re.match(r"(https?|s?ftp)://", value):
-        return re.sub(r"(?<=://)[^/]*@|\?.*", "", value)
+    if isinstance(value, str) and "://" in value:
+        return re.sub(r"(?<=://)[^/]*@|\?(?=[\w-]+(=|&|$)).*", "", value)
     return value
 
 

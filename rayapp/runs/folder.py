@@ -63,7 +63,10 @@ class RunFolder:
         return storage.join(self.uri, *names)
 
     def freeze(self, recipe: Recipe, corpus: Corpus) -> None:
-        storage.remove(self.path("stages.json"))
+        if storage.exists(self.path("stages.json")):  # They were made of a model that will be replaced.
+            storage.remove_folder(self.path("quantized"))
+            storage.remove_folder(self.path("scores"))
+            storage.remove(self.path("stages.json"))
         storage.remove(self.path("summary.json"))
         state = {"format": FORMAT, "recipe": recipe.model_dump(), "corpus": corpus.to_json()}
         storage.write_json(self.path("run.json"), state)
@@ -97,6 +100,19 @@ def find_run(name: str) -> RunFolder | None:
         if storage.exists(folder):
             break
     return None
+
+
+def folders_needed_by(name: str) -> list[str]:
+    """Of a run, those that no output may replace: its own, and the models that it was trained from."""
+    if not (run := find_run(name)):
+        return []
+    model = run.frozen().recipe.model
+    origins = filter(None, (model.pretrained, model.initial_weights))
+    places = (place(origin) for origin in origins for place in (storage.absolute, storage.lasting))
+    return [
+        run.path("quantized"),
+        *(one for place in places for one in (place, storage.join(place, "model"))),
+    ]
 
 
 def was_pretrained(location: str) -> bool:

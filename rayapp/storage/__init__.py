@@ -18,13 +18,14 @@ from rayapp.storage.files import (
     write_bytes,
     write_json,
 )
-from rayapp.storage.folders import concatenate, local_copy, scratch_folder, upload_folder
+from rayapp.storage.folders import cached_files, concatenate, local_copy, scratch_folder, upload_folder
 from rayapp.storage.outputs import model_folder, require_free
 from rayapp.storage.paths import absolute, digest, filesystem, in_ray_job, is_local, join, lasting
 
 __all__ = [
     "absolute",
     "atomic_writer",
+    "cached_files",
     "concatenate",
     "create",
     "digest",

@@ -3,7 +3,7 @@
 import os
 import shutil
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -30,20 +30,25 @@ def local_copy(uri: str, weights: bool = True) -> str:
     """
     if is_local(uri):
         return uri
-    from filelock import FileLock
-
     files = {
         info["name"].rpartition("/")[2]: [info["size"], *(str(info.get(key)) for key in _VERSION_KEYS)]
         for info in entries(uri, detail=True)
         if info["type"] == "file"
     }
-    cache = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-    copy = Path(cache, "rayapp", digest(uri, files))
-    copy.mkdir(parents=True, exist_ok=True)
     unwanted = _OTHER_WEIGHTS if weights else (*_OTHER_WEIGHTS, ".safetensors")
+    return cached_files(uri, [name for name in files if not name.endswith(unwanted)], files)
+
+
+def cached_files(uri: str, names: Iterable[str], version: object = None) -> str:
+    """A folder of this node with those files of a store, which stay the same for a `version`."""
+    from filelock import FileLock
+
+    cache = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+    copy = Path(cache, "rayapp", digest(uri, version))
+    copy.mkdir(parents=True, exist_ok=True)
     with FileLock(f"{copy}.lock"):
-        for name in files:
-            if not name.endswith(unwanted) and not (copy / name).exists():
+        for name in names:
+            if not (copy / name).exists():
                 copy_file(join(uri, name), str(copy / name))
     return str(copy)
 

@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -9,6 +10,7 @@ import yaml
 
 import rayapp
 from rayapp.models import files
+from rayapp.reporting.card import _without_secrets
 from tests.chats import chat_recipe, make_model, pairs, refused
 from tests.helpers import python, sentences
 from tests.squads import write_squad
@@ -64,6 +66,30 @@ def test_a_checkpoint_gives_the_model_of_its_step(tmp_path, objective, lora):
             rayapp.export(run, tmp_path / "none", step=2)
 
 
+def test_the_base_of_an_adapter_is_never_replaced(tmp_path):
+    recipe = chat_recipe(tmp_path, make_model(tmp_path / "base"), pairs(8))
+    run = rayapp.train(recipe, ["model.lora=true"], local=True).folder
+    for command in (rayapp.export, rayapp.quantize):
+        with refused("would replace"):
+            command(run, tmp_path / "base", overwrite=True)
+
+
+def test_only_the_models_own_files_are_copied(tmp_path):
+    source = Path(make_model(tmp_path / "model"))
+    (source / "additional_chat_templates").mkdir()
+    for name in ("additional_chat_templates/tools.jinja", "LICENSE"):
+        (source / name).write_text("x")
+    own = {file.relative_to(source) for file in source.rglob("*")}
+    (source / "private.json").write_text("{}")
+    output = Path(rayapp.export(source, tmp_path / "out"))
+    assert {file.relative_to(output) for file in output.rglob("*")} == own
+
+
+@pytest.mark.parametrize("url", ["s3://KEY:SECRET@b/x?.txt", "cache::HTTPS://u:SECRET@h/x?.txt?sig=SECRET"])
+def test_a_card_has_no_secret_of_a_url(url):
+    assert _without_secrets([url]) == [re.sub(r"\w+:SECRET@|\?sig.*", "", url)]
+
+
 def test_an_unfinished_run_gives_its_newest_checkpoint(interrupted, tmp_path):
     assert "after step 8 of 12" in Path(rayapp.export(interrupted, tmp_path / "out"), "README.md").read_text()
 
@@ -102,6 +128,10 @@ def test_a_recipes_last_stages(recipe, tmp_path, capsys):
 
     with refused("none.txt matches no file"):
         train(**{"evaluate.perplexity": "none.txt"})
+    with refused("no layer 'downproj'"):
+        train(quantize={"skip": "downproj"})
+    with refused("a window has 32 tokens"):
+        train(**{"evaluate.perplexity": {"path": str(tmp_path / "test.txt"), "stride": 64}})
     assert not list(tmp_path.glob("runs/tiny/checkpoints/*"))
     first, evaluations = train()
     run = Path(first.folder)

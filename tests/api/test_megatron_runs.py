@@ -185,6 +185,11 @@ def test_token_files_in_a_bucket(recipe, blend, s3, tmp_path):
     remote["data"]["sources"] = blend.replace(str(tmp_path), f"{bucket}/megatron")
     assert rayapp.peek(remote, step=9).batch_hash == rayapp.peek(recipe, step=9).batch_hash
 
+    (tmp_path / "short.txt").write_text("1 2 3\n4 5\n" * 500)
+    short = {"data.sources": {"short": {"path": str(tmp_path / "short.txt"), "format": "ids"}}}
+    assert rayapp.peek(remote, short).batch_hash == rayapp.peek(recipe, short).batch_hash
+    assert len(list(tmp_path.glob("cache/rayapp/*/*.shard"))) == 1
+
 
 @pytest.mark.parametrize(
     ("overrides", "message"),
@@ -202,6 +207,7 @@ def test_token_files_in_a_bucket(recipe, blend, s3, tmp_path):
             "applies only with",
         ),
         ({"train.objective": "sft"}, "data.order is for pretraining"),
+        ({"data.sources.a.perturbation": "shuffle_control"}, "the null tokenizer cannot read"),
         ({"seed": 2**32}, "seed below"),
     ],
 )
@@ -218,3 +224,4 @@ def test_a_blend_string_names_its_sources():
         "c (2)": (["y/c"], 0.2),
     }
     assert data.split == "969,30,1"
+    assert load_recipe(content, ["data.sources.c.weight=5"]).data.sources["c"].weight == 5

@@ -24,6 +24,7 @@ ARCHITECTURES = {
     "gpt_neox": (LLAMA | {"model_type": "gpt_neox"}, 8),
     "falcon": (SMALL | {"model_type": "falcon", "num_attention_heads": 2}, 8),
     "mixtral": (LLAMA | {"model_type": "mixtral", "num_key_value_heads": 1, "num_local_experts": 2}, 8),
+    "rwkv": (SMALL | {"model_type": "rwkv"}, 10),
     "mamba": (SMALL | {"model_type": "mamba", "state_size": 4}, 6),
 }
 
@@ -131,6 +132,17 @@ def test_mistakes_leave_everything_as_it_was(chat_model, tmp_path):
     (output / "config.json").write_text(json.dumps(config | {"rayapp_int8_format": 2}))
     with refused("Upgrade rayapp"):
         rayapp.generate(output, "a")
+
+
+def test_a_model_that_lacks_a_weight_is_refused(tmp_path):
+    file = Path(make_model(tmp_path / "float"), "model.safetensors")
+    tensors = {
+        key: one.clone() for key, one in safetensors.torch.load_file(file).items() if "0.mlp.up" not in key
+    }
+    safetensors.torch.save_file(tensors, file)
+    with refused("lacks model.layers.0.mlp.up_proj.weight"):
+        rayapp.quantize(file.parent, tmp_path / "int8")
+    assert not (tmp_path / "int8").exists()
 
 
 def test_to_and_from_a_bucket(chat_model, s3):

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from rayapp.compat.megatron import NullTokenizer, build_datasets
+from rayapp.data.megatron import files, mock
 from rayapp.data.megatron.blends import Mix, greedy
 from rayapp.data.megatron.files import write_index
 from rayapp.data.megatron.samples import Cutting, normalised, sizes_of, split_ranges
@@ -156,8 +157,6 @@ def test_a_kept_tail_of_mock_data():
 
 
 def test_golden_mock(golden):
-    from rayapp.data.megatron import mock
-
     assert mock.lengths()[:8].tolist() == golden["mock"]["first_lengths"]
     assert mock.lengths().sum() == golden["mock"]["total_tokens"]
     assert [[one.start, one.stop] for one in split_ranges(mock.SPLIT, mock.SEQUENCES)] == golden["mock"][
@@ -226,6 +225,22 @@ def test_a_blend_for_each_split(corpus, tmp_path):
     assert np.array_equal(pickle.loads(pickle.dumps(valid))[3]["tokens"], valid[3]["tokens"])
 
 
+def test_other_ways_of_naming_a_blend(corpus):
+    assert len(train_set(Path(corpus))) == len(train_set(([corpus], None))) == len(train_set(corpus))
+    paired, spelled = train_set(([corpus] * 2, [1, 3]), 20), train_set(f"1 {corpus} 3 {corpus}", 20)
+    assert paired.dataset_index.tolist() == spelled.dataset_index.tolist()
+
+
+def test_finding_a_tokens_sequence(tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "_SEARCHED_AT_ONCE", 4)
+    lengths = [*[1] * 60, 0, 0, 300, *[2] * 60, 0]
+    opened = files.TokenFiles.open(write_corpus(tmp_path / "uneven", [[[1] * one] for one in lengths]))
+    assert (
+        list(map(opened.sequence_at, range(opened.tokens)))
+        == np.repeat(range(len(lengths)), lengths).tolist()
+    )
+
+
 @pytest.mark.parametrize("dtype", CODES)
 def test_every_type_of_token(corpus, tmp_path, dtype):
     other = write_corpus(tmp_path / dtype, random_documents(40), dtype)
@@ -265,6 +280,7 @@ def test_damaged_files(corpus, end, damage, message):
         ("{0}", {"split": "1,1,1,1"}, "up to three numbers"),
         ("{0}", {"split": "0,0"}, "not all 0"),
         ("{0}", {"split": "1,1000", "size": 5}, "train split .* gives no sample"),
+        ("", {}, "from 1 to"),
         ("1 {0} {0}", {}, "every prefix or before none"),
         ("0 {0} 1 {0}", {}, "above 0"),
         ("1 {0} 1 {0}", {}, "needs a size"),

@@ -247,6 +247,18 @@ def test_golden_sticks_config(chat_model, squad, tmp_path, kind):
     assert json.loads((tmp_path / "predictions.json").read_text()) == expected
 
 
+def test_a_config_cannot_name_weights_that_would_be_passed_over(tmp_path, squad):
+    (tmp_path / "tuned.safetensors").touch()
+    (tmp_path / "c.yaml").write_text(f"load_checkpoint: {tmp_path}/tuned.safetensors")
+    done = CliRunner().invoke(app, ["eval", "squad", "-c", str(tmp_path / "c.yaml"), "-s", squad, "--local"])
+    assert "would be passed over" in str(done.exception)
+
+
+def test_ids_may_be_numbers_from_zero(tmp_path):
+    records = [{"id": number, "context": "c", "question": "q", "answers": ["a"]} for number in range(3)]
+    assert [one.id for one in read_questions(write_records(tmp_path / "q.jsonl", records))] == ["0", "1", "2"]
+
+
 @pytest.mark.parametrize("kind", ["BertForQuestionAnswering", "T5ForConditionalGeneration", "LlamaModel"])
 def test_what_cannot_generate_is_named(tmp_path, squad, kind):
     import transformers

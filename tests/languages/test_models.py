@@ -102,7 +102,7 @@ def test_initial_weights_of_another_vocabulary(recipe, tmp_path):
     )
     for settings, message in (
         ({"n_embd": 16}, r"has the shape \[\d+(, \d+)?\]\.$"),
-        ({"n_layer": 1}, "has none"),
+        ({"n_layer": 1}, "has 1 layers of 2 heads"),
     ):
         parenthesis_model(tmp_path / "parens", **settings)
         with refused(message):

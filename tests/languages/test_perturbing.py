@@ -175,6 +175,8 @@ def test_a_generator_runs_on_through_all_pieces(tmp_path, corpus, gpt2, encode, 
 
     recipe = recipe_of(tmp_path, gpt2, perturbation=name)
     assert stored_sentences(recipe) == expected
+    listed = [str(tmp_path / "in" / file) for file in ("b.txt", "a.txt")]
+    assert stored_sentences(recipe_of(tmp_path, gpt2, path=listed, perturbation=name)) == expected
     shards = sorted(tmp_path.glob("runs/tokens/*.shard"))
     assert len(shards) > 10
     for shard in shards[::3]:
@@ -234,8 +236,13 @@ def test_a_function_of_ones_own(tmp_path, corpus, gpt2, encode, monkeypatch):
     assert stored_sentences(recipe_of(tmp_path, gpt2, perturbation="own_language:turn")) == expected
     languages.perturb("own_language:turn", "10M", "in", "out", tokenizer=gpt2, local=True)
     assert [
-        ids for file in sorted(Path("out/babylm_turn/babylm_10M").iterdir()) for ids in written(file)
+        ids
+        for file in sorted(Path("out/babylm_own_language.turn/babylm_10M").iterdir())
+        for ids in written(file)
     ] == expected
+    monkeypatch.setattr(language("own_language:turn").rule, "markers", ["§"])
+    with refused("'§' is an ordinary token"):
+        languages.perturb("own_language:turn", "10M", "in", "out", tokenizer=gpt2, local=True)
     with refused("a.txt:1: the perturbation own_language:wild failed: it gave an id outside"):
         languages.perturb("own_language:wild", "10M", "in", "out", tokenizer=gpt2, local=True)
 
@@ -254,6 +261,8 @@ def test_a_function_of_ones_own(tmp_path, corpus, gpt2, encode, monkeypatch):
         ("hop_control", "g.conllu", conllu(["a b"]) * 2, "g.conllu:3: word 3 is due"),
         ("hop_control", "g.json", '[{"sent_annotations": [{}]}]', "'sent_text'"),
         ("shuffle_control", "g.jsonl", '{"body": "a b"}', "no column 'text'"),
+        ("shuffle_control", "g.txt", "", "is empty"),
+        ("shuffle_control", "g.txt", "a\nb", "no sentence that shuffle_control keeps|is empty"),
         ("shufle_control", "g.txt", "a b", "Did you mean 'shuffle_control'"),
     ],
 )

@@ -103,6 +103,21 @@ def test_the_test_share_of_prose_with_text_that_looks_like_a_formula(tmp_path):
     assert result.curves[0].margin is None
 
 
+def test_a_study_is_not_scored_on_what_it_trains_on_or_on_another_rule(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    recipe = study_recipe(tmp_path)
+    recipe["study"] = {"languages": ["study_rule:same"], "seeds": [0], "test": "test/b.conllu"}
+    Path("train.conllu").rename("test/train.conllu")
+    recipe["data"]["sources"] = "test"
+    Path("study_rule.py").write_text("def same(ids, *_):\n    return ids\n")
+    with refused("b.conllu is in study.test and in the source"):
+        languages.study(recipe, local=True)
+    assert languages.study(recipe, ["data.sources.test.exclude=b.*"], local=True).curves
+    Path("study_rule.py").write_text("def same(ids, *_):\n    return ids[::-1]\n")
+    with refused("study_rule:same has changed"):
+        languages.study(recipe, ["data.sources.test.exclude=b.*"], local=True)
+
+
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [

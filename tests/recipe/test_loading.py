@@ -129,7 +129,7 @@ def test_shipped_recipes_describe_valid_models(name):
 def test_every_key_is_documented():
     from rayapp.recipe import schema
 
-    manual = (ROOT / "docs/recipe.md").read_text("utf-8")
+    manual = "".join((ROOT / "docs" / page).read_text("utf-8") for page in ("recipe.md", "languages.md"))
     keys = {key for section in schema.Section.__subclasses__() for key in section.model_fields}
     assert {key for key in keys if f"`{key}`" not in manual} == set()
 

@@ -1,6 +1,8 @@
 """The samples of token files as indexable datasets, for a training loop of the user's own."""
 
 import functools
+import itertools
+import os
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -23,7 +25,7 @@ from rayapp.recipe.schema import Resets
 _SPLITS = "train", "valid", "test"
 
 Item = dict[str, Any]
-BlendLike = str | Sequence[Any]
+BlendLike = str | os.PathLike[str] | Sequence[Any]
 
 
 @dataclass(frozen=True)
@@ -161,16 +163,22 @@ def build_datasets(
         made = [single(prefix, number, asked) for prefix, asked in zip(prefixes, mix.requests(), strict=True)]
         return made[0] if mix.is_single else BlendedDataset(made, prefixes, mix)
 
-    shares = (split or DEFAULT_SPLIT) if blend else mock.SPLIT
-    blends = blend_per_split or [
-        None if one is None else blend or mock.PATH for one in split_ranges(shares, 0)
+    whole, shares = (mock.PATH, mock.SPLIT) if blend is None else (blend, split or DEFAULT_SPLIT)
+    blends = blend_per_split or [None if one is None else whole for one in split_ranges(shares, 0)]
+    return [
+        None if one is None else build(number, one) for number, one in enumerate([*blends, None, None][:3])
     ]
-    return [build(number, one) if one else None for number, one in enumerate([*blends, None, None][:3])]
 
 
 def _read(blend: BlendLike) -> Blend:
+    words = [blend] if isinstance(blend, os.PathLike) else blend
     try:
-        return read_blend(blend)
+        if len(words) == 2 and isinstance(
+            words[0], list | tuple
+        ):  # Megatron's own pair of prefixes and weights.
+            prefixes, weights = words
+            words = list(itertools.chain(*zip(weights, prefixes, strict=True))) if weights else prefixes
+        return read_blend(words)
     except ValueError as error:
         raise UserError(f"Cannot read the blend {blend!r:.80}: {error}") from None
 

@@ -69,10 +69,12 @@ def preprocess(options: argparse.Namespace, progress: Progress) -> None:
 def _input_files(pattern: str) -> list[InputFile]:
     """Megatron takes a glob's files as the folder lists them."""
     listed = glob.glob(pattern) if storage.is_local(pattern) else []
-    files = [replace(file, format="jsonl") for file in find_files(listed or [pattern])]
+    files = find_files(listed or [pattern])
+    if any(file.format == "megatron" for file in files):
+        raise UserError(f"{pattern} names token files. The input is JSON Lines.")
     if not any(file.size for file in files):
         raise UserError(f"{pattern} is empty.")
-    return files
+    return [replace(file, format="jsonl") for file in files]
 
 
 def _tokenizer(options: argparse.Namespace, scratch: str) -> StoredTokenizer:

@@ -1,6 +1,5 @@
 """A `.bin` and `.idx` pair, read where it lies. See docs/megatron.md."""
 
-import bisect
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,6 +16,7 @@ _MAGIC = b"MMIDIDX\0\0"
 _DTYPES = dict(enumerate(["|u1", "|i1", "<i2", "<i4", "<i8", "<f8", "<f4", "<u2"], 1))
 _SAMPLES, _SAMPLE_BYTES = 16, 4096
 _CHECKED_AT_ONCE = 1 << 22
+_SEARCHED_AT_ONCE = 1 << 14
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,9 @@ class TokenFiles:
         files = cls(prefix, _DTYPES[code], sequences, size // np.dtype(_DTYPES[code]).itemsize)
         last = sequences - 1
         length = _number(index, _HEADER.size + 4 * last, 4) if sequences else 0
-        if size != (expected := files._offset(last) + length * files._itemsize if sequences else 0):
+        if size != (
+            expected := int(files._offsets(last, sequences)[0]) + length * files._itemsize if sequences else 0
+        ):
             raise UserError(
                 f"{prefix}.bin has {size:,} bytes, and its index describes {expected:,}. "
                 "It is truncated, or belongs to another index."
@@ -81,8 +83,8 @@ class TokenFiles:
             0,
         )
         for start in range(0, count, _CHECKED_AT_ONCE):
-            some, first = lengths[start : start + _CHECKED_AT_ONCE], _HEADER.size + 4 * count + 8 * start
-            offsets = np.frombuffer(storage.read_bytes(index, first, first + 8 * len(some)), "<i8")
+            some = lengths[start : start + _CHECKED_AT_ONCE]
+            offsets = self._offsets(start, start + len(some))
             ends = position + np.cumsum(some, dtype=np.int64)
             if some.min() < 0 or not np.array_equal(offsets, (ends - some) * self._itemsize):
                 raise UserError(f"{index} is damaged: its lengths and its offsets disagree.")
@@ -90,7 +92,18 @@ class TokenFiles:
         return lengths
 
     def sequence_at(self, token: int) -> int:
-        return bisect.bisect_right(range(self.sequences), token * self._itemsize, key=self._offset) - 1
+        """By turns it interpolates and halves, with a block at a time, since a store is slow to answer."""
+        byte, turn = token * self._itemsize, 0
+        (low, low_byte), (high, high_byte) = (0, 0), (self.sequences, self.tokens * self._itemsize)
+        while high - low > 1:
+            share = 0.5 if (turn := turn + 1) % 3 == 0 else (byte - low_byte) / max(1, high_byte - low_byte)
+            first = max(low + 1, low + int(share * (high - low)) - _SEARCHED_AT_ONCE // 2)
+            offsets = self._offsets(first, min(high, first + _SEARCHED_AT_ONCE))
+            if place := int(np.searchsorted(offsets, byte, "right")):
+                low, low_byte = first + place - 1, int(offsets[place - 1])
+            if place < len(offsets):
+                high, high_byte = first + place, int(offsets[place])
+        return low
 
     def read(self, spans: Sequence[tuple[int, int]]) -> np.ndarray:
         """The tokens from each start to its end, one span after another."""
@@ -104,8 +117,11 @@ class TokenFiles:
     def _itemsize(self) -> int:
         return np.dtype(self.dtype).itemsize
 
-    def _offset(self, sequence: int) -> int:
-        return _number(f"{self.prefix}.idx", _HEADER.size + 4 * self.sequences + 8 * sequence, 8)
+    def _offsets(self, start: int, end: int) -> np.ndarray:
+        first = _HEADER.size + 4 * self.sequences
+        return np.frombuffer(
+            storage.read_bytes(f"{self.prefix}.idx", first + 8 * start, first + 8 * end), "<i8"
+        )
 
 
 def dtype_for(vocab_size: int) -> np.dtype:
