@@ -7,6 +7,7 @@ import logging
 import multiprocessing
 import os
 import random
+import sys
 import tempfile
 import time
 import warnings
@@ -17,6 +18,7 @@ from unittest.mock import patch
 
 import numpy as np
 
+from benchmarks import prepare
 from benchmarks.measure import report, run
 from rayapp import UserError
 from rayapp.compat.megatron import build_datasets
@@ -183,11 +185,10 @@ def preprocessing(options: argparse.Namespace, folder: Path) -> None:
     import megatron.core.datasets.indexed_dataset  # noqa: F401
 
     _start_encoder(options.tokenizer)
-    content = b"".join(Path(one).read_bytes() for one in options.files)
     small, large = folder / "small.jsonl", folder / "large.jsonl"
-    for path, size in (small, options.megabytes // 10), (large, options.megabytes):
-        with path.open("wb") as file:
-            file.writelines([content] * max(1, round(size * 1e6 / len(content))))
+    prepare.write_corpus(
+        options.folders, {large: options.megabytes * 10**6, small: options.megabytes * 10**5}
+    )
 
     def ours(path: Path) -> float:
         flags = "--input", path, "--output-prefix", folder / "ours", "--tokenizer-model", options.tokenizer
@@ -210,7 +211,7 @@ def main() -> None:
     benchmarks = {one.__name__: one for one in (agreement, indices, preprocessing)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("benchmark", choices=benchmarks)
-    parser.add_argument("files", nargs="*", help="JSON Lines with `text`, repeated to make the input")
+    parser.add_argument("folders", nargs="*", type=Path, default=[Path(sys.prefix), Path(sys.base_prefix)])
     parser.add_argument("--tokenizer", default="openai-community/gpt2")
     parser.add_argument("--configurations", type=int, default=200)
     parser.add_argument("--samples", type=int, default=10_000_000)
