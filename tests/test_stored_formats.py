@@ -38,6 +38,18 @@ def test_a_stored_run_on_conversations_resumes(sample, objective, tmp_path, monk
     assert_resumes(f"runs/{objective}/recipe.yaml", f"expected/{objective}", capsys)
 
 
+@samples("indexed-*")
+@pytest.mark.parametrize("name", ["megatron", "perturbed"])
+@pytest.mark.parametrize("rebuilt", [False, True])
+def test_a_stored_run_with_indices_resumes(sample, name, rebuilt, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(shutil.copytree(sample, tmp_path / "copy"))
+    made = {*Path("runs/tokens").glob("*.order"), *Path("runs/tokens").glob("*.shard")}
+    for file in made if rebuilt else ():
+        file.unlink()
+    assert_resumes(f"runs/{name}/recipe.yaml", f"expected/{name}", capsys)
+    assert made >= set(Path("runs/tokens").glob("*.order"))
+
+
 @samples("int8-*")
 def test_a_stored_int8_model_has_its_stored_scores(sample):
     (found,), (stored,) = (

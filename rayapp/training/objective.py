@@ -19,6 +19,7 @@ from rayapp.objectives.reference import Scorer
 from rayapp.objectives.reward import RewardModel
 from rayapp.objectives.sft import Sft
 from rayapp.recipe import Recipe
+from rayapp.recipe.schema import Resets
 from rayapp.training.parallel import Replicated, local
 from rayapp.training.restoring import FROZEN_SUM, frozen_sum
 
@@ -52,7 +53,8 @@ def make_objective(
 
     parallel.take(objective)
     objective.train()
-    objective.examine(recipe.data.resets)
+    # Blank weights show nothing of the resets, which were examined when the run began.
+    objective.examine(Resets() if resuming else recipe.data.resets)
     if copy:
         parallel.take_frozen(copy)
         copy.examine()
