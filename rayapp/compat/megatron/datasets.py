@@ -171,7 +171,7 @@ def build_datasets(
 
 
 def _read(blend: BlendLike) -> Blend:
-    words = [blend] if isinstance(blend, os.PathLike) else blend
+    words: Any = [blend] if isinstance(blend, os.PathLike) else blend
     try:
         if len(words) == 2 and isinstance(
             words[0], list | tuple
