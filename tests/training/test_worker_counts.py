@@ -20,6 +20,13 @@ EXPERTS = LLAMA | {
     "num_local_experts": 2,
     "num_experts_per_tok": 2,
 }
+STEADY_GPT2 = GPT2 | dict.fromkeys(["resid_pdrop", "embd_pdrop", "attn_pdrop"], 0)
+NO_POSITIONS = {"architecture": STEADY_GPT2, "position_embeddings": False}
+REVERSED = {
+    "data.order": "documents",
+    "data.sources.b.weight": 1,
+    "data.sources.b.perturbation": "reverse_full",
+}
 
 
 @pytest.fixture(scope="module")
@@ -67,11 +74,9 @@ def folder(tmp_path_factory):
             scenario(f"{name}{n}", n, {"model": model, "cluster.parallelism": kind} | more)
             for name, model, more in [
                 ("experts", {"architecture": EXPERTS}, {}),
-                (
-                    "tied",
-                    {"architecture": GPT2 | dict.fromkeys(["resid_pdrop", "embd_pdrop", "attn_pdrop"], 0)},
-                    {},
-                ),
+                ("tied", {"architecture": STEADY_GPT2}, {}),
+                ("marked", {"pretrained": f"{folder}/runs/tied3"}, {"tokenizer": None} | REVERSED),
+                ("given", NO_POSITIONS | {"initial_weights": f"{folder}/runs/tied3"}, REVERSED),
                 ("tuned-tied", {"pretrained": f"{folder}/runs/tied3"}, {"tokenizer": None}),
                 ("tuned-experts", {"pretrained": f"{folder}/runs/experts3"}, {"tokenizer": None}),
             ]
@@ -112,7 +117,7 @@ def test_fsdp_gives_the_gradients_of_one_worker(folder, optimizer):
     torch.testing.assert_close(load_file(folder / name), load_file(folder / reference), atol=1e-6, rtol=1e-5)
 
 
-@pytest.mark.parametrize("model", ["experts", "tied", "tuned-tied", "tuned-experts"])
+@pytest.mark.parametrize("model", ["experts", "tied", "tuned-tied", "tuned-experts", "marked", "given"])
 def test_fsdp_creates_loads_and_exports_the_same_model(folder, model):
     assert_same_run(folder, f"{model}3", f"{model}1")
     sharded, whole = (folder / f"runs/{model}{n}/model" for n in (3, 1))
