@@ -172,16 +172,16 @@ def test_a_run_in_megatrons_order_goes_on_as_a_job_on_two_workers(head, tmp_path
     data = {"order": "megatron", "sources": "1 a 2 b", "sequence_length": 16, "reset_attention_mask": True}
     train = {"steps": 12, "batch_size": 5, "precision": "float32", "checkpoint_every": 6}
     recipe = {"tokenizer": "null:99", "model": {"architecture": LLAMA}, "data": data, "train": train}
-    Path("tokens.yaml").write_text(yaml.safe_dump(recipe))
-    whole, runs = rayapp.train("tokens.yaml", local=True).folder, Path(head["HOME"], "rayapp-jobs/runs")
+    Path("blend.yaml").write_text(yaml.safe_dump(recipe))
+    whole, runs = rayapp.train("blend.yaml", local=True).folder, Path(head["HOME"], "rayapp-jobs/runs")
     shutil.copytree(
         "runs", runs, dirs_exist_ok=True, ignore=shutil.ignore_patterns("step-*12-*", "summary.json")
     )
     assert (
         "from step 6"
-        in submit(head, tmp_path, "-m", "rayapp", "train", "tokens.yaml", "cluster.workers=2").stdout
+        in submit(head, tmp_path, "-m", "rayapp", "train", "blend.yaml", "cluster.workers=2").stdout
     )
-    assert_same_steps(runs / "tokens", whole)
+    assert_same_steps(runs / "blend", whole)
 
 
 def test_a_submitted_study_gives_the_curves_of_one_process(head, tmp_path):
