@@ -2,13 +2,12 @@
 
 from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager
 
 from rayapp.api.recorder import Recorder, Silent
 from rayapp.api.worker import Assignment
 from rayapp.cluster import Worker
 from rayapp.data.batches import Share
-from rayapp.errors import OutOfMemory, UserError, causes
+from rayapp.errors import UserError
 from rayapp.models.export import export_trained
 from rayapp.runs.checkpoints import Checkpoint
 from rayapp.runs.folder import RunResult
@@ -47,7 +46,7 @@ def _train_in(
     steps, position = reader.order.steps, checkpoints.Position()
     # A branch may have another optimizer, and its model is examined for its own settings, which takes weights.
     resuming = checkpoint not in (None, assignment.branch_point)
-    with _memory_faults_explained(0):
+    with hardware.memory_faults_explained(0):
         learner, model, description = set_up(
             recipe, reader.tokenizer, group, worker.workers_on_node, assignment.most_rows, resuming, reader
         )
@@ -57,7 +56,7 @@ def _train_in(
     started = Started(position.step, steps, description, learner.micro_rows)
 
     with (
-        _memory_faults_explained(learner.micro_rows),
+        hardware.memory_faults_explained(learner.micro_rows),
         Recorder(worker, assignment, started) if group.rank == 0 else Silent(worker) as reporter,
     ):
         saver = Saver(learner.state, group, run.checkpoints(recipe.train.keep_checkpoints), reporter)
@@ -100,13 +99,3 @@ def _load(checkpoint: Checkpoint, learner: Learner, resuming: bool) -> checkpoin
         found, float(kept.get(FROZEN_SUM, 0)), checkpoint, ", or choose another name to start afresh"
     )
     return position
-
-
-@contextmanager
-def _memory_faults_explained(rows: int) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        if any(map(hardware.ran_out_of_memory, causes(error))):
-            raise OutOfMemory(rows) from None
-        raise

@@ -29,6 +29,9 @@ class Silent:
     def abandoned(self) -> bool:
         return False
 
+    def converged(self) -> bool:
+        return False
+
     def step_done(self, done: StepDone) -> None: ...
 
     def saving(self, step: int) -> None: ...

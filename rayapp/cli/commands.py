@@ -189,3 +189,11 @@ def colossal(context: typer.Context) -> None:
     from rayapp.compat.colossal.arguments import main
 
     main(context.args)
+
+
+@app.command(add_help_option=False, context_settings=_WITH_OWN_FLAGS)
+def ludwig(context: typer.Context) -> None:
+    """Train and use declarative models as Ludwig's commands do."""
+    from rayapp.compat.ludwig.arguments import main
+
+    main(context.args)

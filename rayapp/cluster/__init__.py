@@ -2,7 +2,7 @@
 
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 from rayapp.cluster.interface import Cluster, Devices, Failure, Fitter, Job, Pool, Worker
 from rayapp.cluster.local import LocalCluster
@@ -20,35 +20,35 @@ __all__ = [
     "connect",
     "connect_pool",
     "connect_to_map",
+    "connect_with",
 ]
 
 
-@contextmanager
 def connect(
     recipe: Recipe, log_folder: str, local: bool, note: Callable[[str], None], runs: int = 0
+) -> AbstractContextManager[Cluster]:
+    return connect_with(recipe.cluster, recipe.train.batch_size, log_folder, local, note, runs)
+
+
+def connect_to_map(folder: str, local: bool, note: Callable[[str], None]) -> AbstractContextManager[Cluster]:
+    """For work outside any recipe, whose nodes all write to the folder."""
+    return connect_with(Settings(), 1, folder, local, note, runs=0)
+
+
+@contextmanager
+def connect_with(
+    settings: Settings, batch_size: int, log_folder: str, local: bool, note: Callable[[str], None], runs: int
 ) -> Iterator[Cluster]:
     """Nothing is started until there is work for it. `note` tells the user what is waited for.
 
     `runs` is the most that will be trained at once, for which an embedded Ray takes GPUs.
     """
     if local:
-        yield LocalCluster(recipe.cluster)
+        yield LocalCluster(settings)
         return
     from rayapp.cluster.on_ray import RayCluster
 
-    with RayCluster(recipe.cluster, recipe.train.batch_size, log_folder, note, runs) as cluster:
-        yield cluster
-
-
-@contextmanager
-def connect_to_map(folder: str, local: bool, note: Callable[[str], None]) -> Iterator[Cluster]:
-    """For work outside any recipe, whose nodes all write to the folder."""
-    if local:
-        yield LocalCluster(Settings())
-        return
-    from rayapp.cluster.on_ray import RayCluster
-
-    with RayCluster(Settings(), 1, folder, note, runs=0) as cluster:
+    with RayCluster(settings, batch_size, log_folder, note, runs) as cluster:
         yield cluster
 
 

@@ -76,21 +76,6 @@ class Search(Protocol):
     def end(self, name: str, result: Any, failure: "Failure | None") -> None: ...
 
 
-class Cluster(Fitter, Protocol):
-    """`inputs` are files and folders that every node must see, besides the storage."""
-
-    def map(
-        self, function: Callable[[Item], Result], items: Sequence[Item], inputs: Sequence[str] = ()
-    ) -> Iterator[Result]:
-        """Results in the order in which they finish."""
-
-    def check_capacity(self) -> None:
-        """Refuse now if the recipe's workers could never be placed."""
-
-    def search(self, search: Search, most_at_once: int, inputs: Sequence[str] = ()) -> None:
-        """Run trials, as many at once as fit, until there are no more."""
-
-
 class Devices(NamedTuple):
     """Those of one copy of a model."""
 
@@ -108,6 +93,23 @@ class Pool(Protocol):
         gpus: int = 1,
     ) -> Iterator[Result]:
         """Each worker starts once, with `gpus` of one node or with CPUs. Results come as they finish."""
+
+
+class Cluster(Fitter, Pool, Protocol):
+    """`inputs` are files and folders that every node must see, besides the storage."""
+
+    def map(
+        self, function: Callable[[Item], Result], items: Sequence[Item], inputs: Sequence[str] = ()
+    ) -> Iterator[Result]:
+        """Results in the order in which they finish."""
+
+    def check_capacity(self) -> None:
+        """Refuse now if the recipe's workers could never be placed."""
+
+    def search(
+        self, search: Search, most_at_once: int, inputs: Sequence[str] = (), cpus_each: int = 1
+    ) -> None:
+        """Run trials, as many at once as fit, until there are no more. A CPU worker gets `cpus_each` or more."""
 
 
 class Survey(NamedTuple):

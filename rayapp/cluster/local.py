@@ -49,7 +49,9 @@ class LocalCluster:
         with ExitStack() as cleanup:
             return function(OnlyWorker(self._device(on_event), None, on_event, stop, cleanup))
 
-    def search(self, search: Search, most_at_once: int, inputs: Sequence[str] = ()) -> None:
+    def search(
+        self, search: Search, most_at_once: int, inputs: Sequence[str] = (), cpus_each: int = 1
+    ) -> None:
         while name := search.next():
             self._run_trial(search, name)
             gc.collect()  # Its model.

@@ -94,10 +94,14 @@ class RayCluster(ExitStack):
         start = functools.partial(launch, function, mailbox, self._scratch)
         return Supervisor(self._want, self._nodes, start, on_event, stop, self._settings.max_failures).run()
 
-    def search(self, search: Search, most_at_once: int, inputs: Sequence[str] = ()) -> None:
+    def search(
+        self, search: Search, most_at_once: int, inputs: Sequence[str] = (), cpus_each: int = 1
+    ) -> None:
         kind, nodes = self._want.kind, self._nodes
         reach = self._require(inputs, kind)
-        slots = slots_of(self._want, most_at_once, list(nodes.resources().values()), nodes.autoscaler)
+        slots = slots_of(
+            self._want, most_at_once, list(nodes.resources().values()), nodes.autoscaler, cpus_each
+        )
         nodes.have_trained = True  # A node that comes later and is unfit is left out.
         self._note(f"Up to {slots}.")
         with quick_imports():

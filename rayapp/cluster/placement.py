@@ -109,14 +109,16 @@ def place(want: Want, free: Mapping[str, int]) -> Placement | None:
     return Placement(tuple(slots[:workers]), want.kind, each)
 
 
-def slots_of(want: Want, trials: int, nodes: Sequence[Resources], autoscaler: Autoscaler | None) -> Slots:
+def slots_of(
+    want: Want, trials: int, nodes: Sequence[Resources], autoscaler: Autoscaler | None, cpus_each: int = 1
+) -> Slots:
     """More trials at once beat more workers for each, which must exchange gradients."""
     present = {str(number): int(node.get(want.kind, 0)) for number, node in enumerate(nodes)}
     capacity = sum(present.values())
     if autoscaler:
         limit = autoscaler.limits.get(want.kind, 0) if autoscaler.limits else capacity + _GPUS_TO_TRY_FOR
         capacity = max(capacity, int(limit))
-    count = max(1, min(trials, capacity // want.fewest))
+    count = max(1, min(trials, capacity // (want.fewest * (cpus_each if want.kind == "CPU" else 1))))
     workers = count * want.fewest
     fitting = place(Want(want.kind, workers, workers, workers), present)
     return Slots(count, want.fewest, want.kind, fitting.each if fitting else 1)

@@ -26,7 +26,7 @@ from rayapp.cluster.reach import Reach, check_once
 from rayapp.cluster.supervisor import POLL_SECONDS
 from rayapp.cluster.trial_group import StandingGroup
 from rayapp.threads import OneThread
-from rayapp.training.events import StepDone
+from rayapp.training.events import RoundDone, StepDone
 
 
 class News(NamedTuple):
@@ -104,7 +104,9 @@ class TrialActor(ray.tune.Trainable):
         """After a score it waits for the verdict, so that a poor trial goes no further."""
         with self._changed:
             self._events.append(event)
-            if isinstance(event, StepDone) and event.validation_loss_by_source:
+            if isinstance(event, RoundDone) or (
+                isinstance(event, StepDone) and event.validation_loss_by_source
+            ):
                 self._scores_posted += 1
                 self._changed.notify_all()
                 self._changed.wait_for(lambda: self._scores_heard >= self._scores_posted)

@@ -40,6 +40,10 @@ def fingerprint_files(files: list[InputFile], cache_uri: str) -> list[str]:
     return fingerprints
 
 
+def fingerprint_file(file: InputFile) -> str:
+    return file.content_tag or _hash(file)
+
+
 def _cache_key(file: InputFile) -> str:
     return f"{file.uri}@{file.stamp}"
 

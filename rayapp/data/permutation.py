@@ -1,5 +1,9 @@
 """A shuffle that is computed one position at a time, and so needs no index."""
 
+from typing import Any
+
+import numpy as np
+
 from rayapp import storage
 
 _MASK = (1 << 64) - 1
@@ -31,9 +35,19 @@ def permute(position: int, size: int, key: int) -> int:
             return position
 
 
-def _mix(value: int) -> int:
-    """SplitMix64's finaliser."""
-    value &= _MASK
+def scrambled(numbers: np.ndarray, key: int) -> np.ndarray:
+    """64 bits for each number. Sorted, they give a shuffle that no version of NumPy can change."""
+    return _mix((numbers.astype(np.uint64) + 1) * 0x9E3779B97F4A7C15 + key)
+
+
+def shuffled(size: int, key: int) -> np.ndarray:
+    """For what is in memory anyway."""
+    return np.argsort(scrambled(np.arange(size), key))
+
+
+def _mix(value: Any) -> Any:
+    """SplitMix64's finaliser, of a number or an array."""
+    value = value & _MASK
     value = (value ^ value >> 30) * 0xBF58476D1CE4E5B9 & _MASK
     value = (value ^ value >> 27) * 0x94D049BB133111EB & _MASK
     return value ^ value >> 31

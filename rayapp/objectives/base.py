@@ -71,6 +71,14 @@ class Objective(torch.nn.Module):
         """Does all that precedes the passes with gradients. Validation has no step."""
         raise NotImplementedError
 
+    def saved_weights(self) -> dict[str, Tensor]:
+        """By their names in a checkpoint. Tied weights appear once, frozen ones never."""
+        unique: dict[int, tuple[str, Tensor]] = {}
+        for name, tensor in self.state_dict(keep_vars=True).items():
+            if tensor.requires_grad or not (self.adapted and isinstance(tensor, torch.nn.Parameter)):
+                unique.setdefault(id(tensor), (f"weights.{name}", tensor.detach()))
+        return dict(unique.values())
+
     def examine(self, resets: Resets = Resets()) -> None:
         """Refuses a model that cannot be trained so, and fuses its head if it can. Once it is on its devices."""
         halved = any(weight.dtype != torch.float32 for weight in self.parameters())

@@ -12,21 +12,20 @@ from pathlib import PurePath
 from typing import Any, TypeVar
 
 import yaml
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from rayapp import storage
 from rayapp.errors import UserError, brief
 from rayapp.recipe.blend_strings import named_blend
 from rayapp.recipe.schema import Recipe
-from rayapp.recipe.section import Section
 from rayapp.recipe.sweep import Range
 
 MAX_RECIPE_BYTES = 1 << 22
 _MAX_INHERITED = 32
 _NAME_KEYS = ("name", "column")
 
-Kind = TypeVar("Kind", bound=Section)
+Kind = TypeVar("Kind", bound=BaseModel)
 RecipeLike = str | os.PathLike[str] | Mapping[str, Any]
 Overrides = Sequence[str] | Mapping[str, Any]
 
@@ -81,7 +80,7 @@ class Draft:
         return Draft(self.origin, content)
 
     def check(self) -> Recipe:
-        return _checked(Recipe, self.content, self.origin).with_defaults()
+        return checked(Recipe, self.content, self.origin).with_defaults()
 
 
 def _with_inherited(path: str, files_read: Iterator[int]) -> dict[str, Any]:
@@ -107,10 +106,10 @@ def _merged(under: Any, over: Any) -> Any:
 
 def load_section(kind: type[Kind], options: Mapping[str, Any], origin: str = "") -> Kind:
     """Of a command that takes a section's keys as its options."""
-    return _checked(kind, _plain(options), origin)
+    return checked(kind, _plain(options), origin)
 
 
-def _checked(kind: type[Kind], content: dict[str, Any], origin: str) -> Kind:
+def checked(kind: type[Kind], content: Any, origin: str) -> Kind:
     try:
         return kind.model_validate(content)
     except ValidationError as error:
@@ -167,13 +166,13 @@ def read_yaml(path: str, kind: str, keys: str) -> dict[str, Any]:
         raise UserError(f"Cannot read the {kind} {path}: {error.strerror or brief(error)}.") from None
     if len(source) > MAX_RECIPE_BYTES:
         raise UserError(f"{path} is over {MAX_RECIPE_BYTES >> 20} MiB, too large to be a {kind}.")
-    content = _parse(source, path)
+    content = parse_yaml(source, path)
     if not isinstance(content, dict):
         raise UserError(f"{path}: a {kind} is a YAML mapping with at least {keys}.")
     return content
 
 
-def _parse(source: str | bytes, origin: str) -> Any:
+def parse_yaml(source: str | bytes, origin: str) -> Any:
     try:
         return _plain(yaml.load(source, _Loader))
     except yaml.MarkedYAMLError as error:
@@ -192,7 +191,7 @@ def _override_pairs(overrides: Overrides) -> list[tuple[str, Any]]:
         if not (key and equals):
             raise UserError(f"{override!r} is not an override. Write key.path=value, as in train.steps=100.")
         is_name = key.rpartition(".")[2] in _NAME_KEYS and not key.startswith("sweep.parameters.")
-        pairs.append((key, value.strip("'\"") if is_name else _parse(value, f"override {key}")))
+        pairs.append((key, value.strip("'\"") if is_name else parse_yaml(value, f"override {key}")))
     return pairs
 
 

@@ -28,8 +28,11 @@ class TensorBoard:
         self._write(taken + 1, session_log=SessionLog(status=SessionLog.START))
 
     def add(self, done: StepDone) -> None:
-        values = [Summary.Value(tag=tag, simple_value=figure) for tag, figure in scalars(done).items()]
-        self._write(done.step, summary=Summary(value=values))
+        self.add_figures(done.step, scalars(done))
+
+    def add_figures(self, step: int, figures: dict[str, float]) -> None:
+        values = [Summary.Value(tag=tag, simple_value=figure) for tag, figure in figures.items()]
+        self._write(step, summary=Summary(value=values))
 
     def flush(self) -> None:
         self._writer.flush()

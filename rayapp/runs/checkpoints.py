@@ -2,7 +2,7 @@
 
 import re
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -61,9 +61,10 @@ class Checkpoints:
             elif checkpoint.step < saved:
                 _remove(checkpoint)
 
-    def remove_all(self) -> None:
+    def remove_all(self, but: Callable[[int], bool] = lambda step: False) -> None:
         for checkpoint in self._newest_first():
-            _remove(checkpoint)
+            if not but(checkpoint.step):
+                _remove(checkpoint)
 
     def remove_unfinished(self) -> None:
         """When nothing is being saved. They may be what filled the disk."""

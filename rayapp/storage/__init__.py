@@ -18,7 +18,14 @@ from rayapp.storage.files import (
     write_bytes,
     write_json,
 )
-from rayapp.storage.folders import cached_files, concatenate, local_copy, scratch_folder, upload_folder
+from rayapp.storage.folders import (
+    cached_files,
+    concatenate,
+    download_folder,
+    local_copy,
+    scratch_folder,
+    upload_folder,
+)
 from rayapp.storage.outputs import model_folder, require_free
 from rayapp.storage.paths import absolute, digest, filesystem, in_ray_job, is_local, join, lasting
 
@@ -29,6 +36,7 @@ __all__ = [
     "concatenate",
     "create",
     "digest",
+    "download_folder",
     "exists",
     "file_size",
     "file_sizes",

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from rayapp.storage.faults import patient
 from rayapp.storage.files import atomic_writer, entries, open_file, remove_folder
-from rayapp.storage.paths import digest, is_local, join
+from rayapp.storage.paths import digest, filesystem, is_local, join
 
 _BLOCK_BYTES = 8 << 20
 _VERSION_KEYS = ("ETag", "etag", "blob_id", "created", "mtime")
@@ -21,6 +21,14 @@ def upload_folder(local_folder: str, uri: str) -> None:
     for file in sorted(Path(local_folder).iterdir()):
         if file.is_file():
             copy_file(str(file), join(uri, file.name))
+
+
+def download_folder(uri: str, target: Path) -> None:
+    """With the folders inside it."""
+    fs, path = filesystem(uri)
+    for file in fs.find(path):
+        inner = file[len(path.rstrip("/")) + 1 :]
+        copy_file(join(uri, inner), str(target / inner))
 
 
 def local_copy(uri: str, weights: bool = True) -> str:

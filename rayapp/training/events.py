@@ -41,6 +41,25 @@ class Saved:
     step: int
 
 
+@dataclass(frozen=True)
+class RoundDone:
+    """An epoch of a table model, with its scores."""
+
+    epoch: int
+    step: int
+    figures: dict[str, dict[str, dict[str, float]]]
+    """By split, output and metric."""
+
+    @property
+    def scalars(self) -> dict[str, float]:
+        return {
+            f"{split}/{output}/{metric}": figure
+            for split, outputs in self.figures.items()
+            for output, metrics in outputs.items()
+            for metric, figure in metrics.items()
+        }
+
+
 def mean_loss(by_source: dict[str, float] | None) -> float | None:
     """Every source counts alike, so that the figure does not move with the blend."""
     return fmean(by_source.values()) if by_source else None

@@ -6,11 +6,13 @@ import platform
 import re
 import resource
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import psutil
 import torch
 
-from rayapp.errors import UnfitNode
+from rayapp.errors import OutOfMemory, UnfitNode, causes
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
@@ -94,6 +96,16 @@ def ran_out_of_memory(error: BaseException) -> bool:
         "out of memory|ALLOC_FAILED|can't allocate memory", str(error)
     )
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or bool(said)
+
+
+@contextmanager
+def memory_faults_explained(rows: int) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if any(map(ran_out_of_memory, causes(error))):
+            raise OutOfMemory(rows) from None
+        raise
 
 
 def _tune_allocator(sharded: bool) -> None:

@@ -1,7 +1,9 @@
 """One worker's part in a step or an evaluation, giving the same result on any number of workers."""
 
 import math
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -13,7 +15,6 @@ from rayapp.errors import Diverged
 from rayapp.objectives.base import Objective, Passes, Work
 from rayapp.training.optimizer import Optimizer
 from rayapp.training.parallel import Replicated
-from rayapp.training.restoring import saved_weights
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,7 @@ class Learner:
     def state(self) -> dict[str, torch.Tensor]:
         """The live tensors that a checkpoint saves and loads."""
         optimizer = {f"optimizer.{name}": tensor for name, tensor in self._optimizer.state().items()}
-        return saved_weights(self.objective) | optimizer | self.objective.kept
+        return self.objective.saved_weights() | optimizer | self.objective.kept
 
     def step(
         self, step: int, batch: Share, learning_rate: float, flags: Callable[[], list[bool]]
@@ -83,13 +84,13 @@ class Learner:
         )
 
     @torch.no_grad()
-    def evaluate(self, batches: dict[str, Share]) -> Validation:
+    def evaluate(self, batches: Mapping[str, Share]) -> Validation:
         """The mean loss of each named batch, over the shares of all workers."""
         self.objective.eval()
         losses, tally = {}, self.objective.tally
         for name, batch in batches.items():
             work = self.objective.plan(batch, None, self._passes)
-            with torch.compiler.set_stance("force_eager"):  # Too little work to repay compiling its shapes.
+            with _uncompiled():
                 own = sum(self.objective(part).double() for part in work.parts)
             loss_sum, terms = self.group.sum([work.loss + float(own), work.terms])
             losses[name] = require_finite(loss_sum / max(terms, 1), f"The validation loss of {name}")
@@ -103,6 +104,11 @@ class Learner:
             torch.manual_seed(key_of(self._seed, step, part.first_row))
             total += self._parallel.backward(part, last=part is work.parts[-1])
         return total.item()
+
+
+def _uncompiled() -> AbstractContextManager[Any]:
+    """Validation is too little work to repay compiling its shapes. Saying so would import the compiler."""
+    return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
 
 
 def require_finite(value: float, what: str) -> float:

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from typing import Protocol
 
 from rayapp.data.batches import Share
@@ -12,7 +12,6 @@ from rayapp.training.checkpoints import Position
 from rayapp.training.events import StepDone
 from rayapp.training.hardware import peak_memory_bytes
 from rayapp.training.learner import Learner, Validation
-from rayapp.training.saver import Saver
 
 
 class Reporter(Protocol):
@@ -22,13 +21,24 @@ class Reporter(Protocol):
 
     def abandoned(self) -> bool: ...
 
+    def converged(self) -> bool:
+        """Whether the step just reported is to be the last. Every worker must give the same answer."""
+
+
+class Saving(Protocol):
+    def save(self, position: Position, wait: bool) -> None: ...
+
+    def check(self) -> None: ...
+
+    def finish(self) -> None: ...
+
 
 def train(
     learner: Learner,
     batches: Iterator[Share],
-    validation: dict[str, Share],
+    validation: Mapping[str, Share],
     reporter: Reporter,
-    saver: Saver,
+    saver: Saving,
     settings: Train,
     position: Position,
     steps: int,
@@ -76,15 +86,16 @@ def train(
                 samples=totals.samples,
             )
         )
-        if abandoned and step < steps:
+        ended = step == steps or reporter.converged()
+        if abandoned and not ended:
             saver.finish()
             break
-        last = stop or step == steps
+        last = stop or ended
         saver.check()
         if last or overdue or _due(step, settings.checkpoint_every):
             saver.save(position, wait=last)
             saved_at = time.monotonic()
-        if stop:
+        if last:
             break
     return position, scores
 

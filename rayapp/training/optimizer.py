@@ -1,7 +1,10 @@
 """AdamW for every weight, or Muon for the hidden matrices and AdamW for the rest."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
+from torch.optim.adamw import adamw
 
 from rayapp.recipe import Train
 from rayapp.training.group import Group
@@ -24,25 +27,23 @@ class Optimizer:
         self._max_grad_norm, self._shards = train.max_grad_norm, group.shards
         for_muon = [weight for weight in matrices if train.optimizer == "muon" and weight.requires_grad]
         self._muon = Muon(for_muon, train.weight_decay, dtype, group)
-        rest = [weight for weight in self._names if weight not in self._muon.state]
-        decayed = {
-            "params": [weight for weight in rest if weight.ndim >= 2],
-            "weight_decay": train.weight_decay,
-        }
-        gains_and_biases = {"params": [weight for weight in rest if weight.ndim < 2], "weight_decay": 0.0}
-        self._adamw = torch.optim.AdamW([decayed, gains_and_biases], betas=train.betas, fused=True)
-        for weight in rest:  # Made now, not at the first step, so that a checkpoint can be loaded into it.
-            self._adamw.state[weight] = {
+        self._betas, self._weight_decay = train.betas, train.weight_decay
+        # Made now, not at the first step, so that a checkpoint can be loaded into it.
+        self._moments = {
+            weight: {
                 "step": torch.zeros((), device=weight.device),
                 "exp_avg": torch.zeros_like(weight),
                 "exp_avg_sq": torch.zeros_like(weight),
             }
+            for weight in self._names
+            if weight not in self._muon.state
+        }
 
     def state(self) -> dict[str, Tensor]:
         """The live tensors, by weight name."""
         return {
             f"{self._names[weight]}.{key}": tensor
-            for states in (self._adamw.state, self._muon.state)
+            for states in (self._moments, self._muon.state)
             for weight, state in states.items()
             for key, tensor in state.items()
         }
@@ -58,9 +59,29 @@ class Optimizer:
         return norm
 
     def step(self, learning_rate: float) -> None:
-        for group in self._adamw.param_groups:
-            group["lr"] = learning_rate
-        self._adamw.step()
+        reached = [weight for weight in self._moments if weight.grad is not None]
+        self._adamw([weight for weight in reached if weight.ndim >= 2], learning_rate, self._weight_decay)
+        self._adamw([weight for weight in reached if weight.ndim < 2], learning_rate, 0.0)
         self._muon.step(learning_rate)
         for weight in self._names:
             weight.grad = None
+
+    @torch.no_grad()
+    def _adamw(self, weights: list[Any], learning_rate: float, weight_decay: float) -> None:
+        """Not through torch's class, which imports its compiler: that takes longer than a small model trains."""
+        adamw(
+            weights,
+            [weight.grad for weight in weights],
+            exp_avgs=[self._moments[weight]["exp_avg"] for weight in weights],
+            exp_avg_sqs=[self._moments[weight]["exp_avg_sq"] for weight in weights],
+            max_exp_avg_sqs=[],
+            state_steps=[self._moments[weight]["step"] for weight in weights],
+            fused=True,
+            amsgrad=False,
+            beta1=self._betas[0],
+            beta2=self._betas[1],
+            lr=learning_rate,
+            weight_decay=weight_decay,
+            eps=1e-8,
+            maximize=False,
+        )

@@ -19,15 +19,6 @@ from rayapp.training import checkpoints
 FROZEN_SUM = "frozen_sum"
 
 
-def saved_weights(objective: Objective) -> dict[str, Tensor]:
-    """By their names in a checkpoint. Tied weights appear once, frozen ones never."""
-    unique: dict[int, tuple[str, Tensor]] = {}
-    for name, tensor in objective.state_dict(keep_vars=True).items():
-        if tensor.requires_grad or not (objective.adapted and isinstance(tensor, torch.nn.Parameter)):
-            unique.setdefault(id(tensor), (f"weights.{name}", tensor.detach()))
-    return dict(unique.values())
-
-
 def frozen_sum(frozen: Iterable[Tensor]) -> Tensor:
     """Checkpoints leave these weights out, so this shows whether a reader has found the same ones."""
     parts = (some for weight in frozen for some in weight.flatten().split(1 << 20))
@@ -54,6 +45,6 @@ def model_at(checkpoint: Checkpoint, recipe: Recipe, tokenizer: StoredTokenizer)
         adapt(model, lora, recipe.seed)
         kept[FROZEN_SUM] = frozen_sum(weight for weight in model.parameters() if not weight.requires_grad)
     found = float(kept.get(FROZEN_SUM, 0))
-    checkpoints.load(checkpoint.uri, saved_weights(Objective(model)) | kept)
+    checkpoints.load(checkpoint.uri, Objective(model).saved_weights() | kept)
     require_same_base(found, float(kept.get(FROZEN_SUM, 0)), checkpoint)
     return model

@@ -103,3 +103,13 @@ class Saver:
         for key in keys:
             self._store.delete_key(key)
         return checksums
+
+
+class Unsaved:
+    """For a run that is never to be resumed."""
+
+    def save(self, position: Position, wait: bool) -> None: ...
+
+    def check(self) -> None: ...
+
+    def finish(self) -> None: ...

@@ -1,0 +1,94 @@
+"""One attempt at training a table model, on one worker: a module, an objective and batches for the loop."""
+
+import os
+
+import torch
+
+from rayapp.api.tables.course import Course
+from rayapp.api.tables.rounds import Rounds
+from rayapp.cluster import Worker
+from rayapp.data.permutation import key_of
+from rayapp.data.tables.batches import held_out_batches, training_batches
+from rayapp.models.tables.network import Network
+from rayapp.objectives.base import Passes
+from rayapp.objectives.table import TableLoss
+from rayapp.recipe import Train
+from rayapp.training import checkpoints, hardware, loop
+from rayapp.training.events import Started
+from rayapp.training.group import Group, join
+from rayapp.training.learner import Learner
+from rayapp.training.optimizer import Optimizer
+from rayapp.training.parallel import Replicated
+from rayapp.training.saver import Saver, Unsaved
+
+
+def attempt(course: Course, batches: str, worker: Worker) -> bool | None:
+    """From the newest checkpoint. None if the workers were asked to stop before the end."""
+    device = hardware.claim(worker.device, course.threads or worker.threads, course.gpu_memory_limit, False)
+    if device.type == "cuda":  # Sums by index are otherwise made in any order.
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.use_deterministic_algorithms(True, warn_only=True)
+    with (
+        join(worker.rank, worker.workers, device, worker.host, worker.from_first, always=False) as group,
+        hardware.memory_faults_explained(0),
+    ):
+        return _train_in(group, course, batches, worker) or None
+
+
+def _train_in(group: Group, course: Course, digest: str, worker: Worker) -> bool:
+    trainer, splits = course.config.trainer, course.data.splits
+    settings = Train.model_construct(**trainer.as_train_section(course.rows))  # A rate of 0 is allowed here.
+    network = _first_network(course)
+    group.wait_for_all("made")
+    rounds = Rounds(course, digest, network, worker, group)
+    learner = _learner(course, settings, network, rounds, group)
+
+    stored = course.folder.checkpoints
+    checkpoint = worker.from_first(stored.newest() if worker.rank == 0 else None)
+    position = checkpoints.load(checkpoint.uri, learner.state()) if checkpoint else checkpoints.Position()
+    rounds.resume(position.step)
+    steps = position.step if rounds.converged() else trainer.steps(course.rows)
+    if group.rank == 0:
+        stored.remove_unfinished()
+        worker.post(Started(position.step, steps, _description(network, group, settings), learner.micro_rows))
+
+    seed = course.seed if trainer.should_shuffle else None
+    batches = training_batches(
+        splits["training"], settings.batch_size, seed, position.step + 1, group.rank, group.size
+    )
+    held_out = held_out_batches(splits, group.rank, group.size)
+    saver = Saver(learner.state, group, stored, rounds) if course.checkpoints else Unsaved()
+    position, _ = loop.train(learner, batches, held_out, rounds, saver, settings, position, steps)
+    rounds.conclude()
+    return position.step >= steps or rounds.converged()
+
+
+def _first_network(course: Course) -> Network:
+    torch.manual_seed(key_of(course.seed, "weights"))
+    network = Network(course.config, course.data.metadata, pretrained_weights=True)
+    for name, decoder in network.decoders.items():
+        decoder.start_from_mean(course.data.splits["training"].columns[name])
+    if course.first_weights:
+        network.load(course.first_weights)
+    return network
+
+
+def _learner(course: Course, settings: Train, network: Network, rounds: Rounds, group: Group) -> Learner:
+    config, parallel = course.config, Replicated(group)
+    objective = TableLoss(
+        network, config.output_features, config.trainer.rows_per_evaluation(course.rows), rounds.observe
+    )
+    objective.kept |= rounds.best
+    parallel.take(objective)
+    objective.train()
+    optimizer = Optimizer(objective, [], settings, torch.float32, group)
+    rows = -(-settings.batch_size // group.size)
+    return Learner(
+        objective, parallel, optimizer, Passes(group, settings.batch_size, rows, rows), course.seed, None
+    )
+
+
+def _description(network: Network, group: Group, settings: Train) -> str:
+    trained = sum(weight.numel() for weight in network.parameters() if weight.requires_grad)
+    workers = f"{group.size} {'GPU' if group.device.type == 'cuda' else 'CPU'} worker{'s' * (group.size > 1)}"
+    return f"{trained:,} parameters, {workers}, {settings.batch_size} rows a step"

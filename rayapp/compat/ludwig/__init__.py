@@ -1,0 +1,1 @@
+"""Ludwig's command line on our engine. docs/ludwig.md describes it."""

@@ -1,0 +1,205 @@
+"""The flags. argparse, because scripts rely on its taking any unique prefix of one."""
+
+import argparse
+import importlib
+import shlex
+from collections.abc import Callable
+from typing import Any
+
+from rayapp.errors import UserError
+from rayapp.imports import quick_imports
+
+Flag = Callable[..., Any]
+
+_SPLITS = ("training", "validation", "test", "full")
+_LEVELS = ("critical", "error", "warning", "info", "debug", "notset")
+_OTHER_VERBS = (
+    *("serve", "forecast", "upload", "datasets", "check_install", "inspect", "generate_config"),
+    *("collect_weights", "collect_activations", "export_model", "export_schema", "export_torchscript"),
+)
+
+
+def main(arguments: list[str]) -> None:
+    if arguments[:1] and arguments[0] in _OTHER_VERBS:
+        raise UserError(
+            f"Ludwig's verb {arguments[0]} is not supported. `rayapp ludwig -h` lists those that are."
+        )
+    options = _parser().parse_args(arguments)
+    options.command = shlex.join(["rayapp", "ludwig", *arguments])
+    with quick_imports():
+        from rayapp.api.inputs import storage_faults_explained
+        from rayapp.compat.ludwig.voice import Voice
+
+        module = importlib.import_module(f"rayapp.compat.ludwig.{options.module}")
+    with storage_faults_explained(), Voice(getattr(options, "logging_level", "warning")) as voice:
+        getattr(module, options.verb)(options, voice)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        "rayapp ludwig", description="Train and use models as Ludwig's commands do."
+    )
+    verbs = parser.add_subparsers(dest="verb", required=True, metavar="VERB")
+
+    def verb(name: str, module: str, summary: str, *groups: Callable[[Flag], None]) -> Flag:
+        added = verbs.add_parser(name, help=summary, description=summary)
+        added.set_defaults(module=module)
+        for group in groups:
+            group(added.add_argument)
+        return added.add_argument
+
+    running = _logging, _devices, _threads
+    verb("train", "training", "Train a model.", _data, _config, _run, *running)
+
+    flag = verb("experiment", "training", "Train a model and evaluate it.", _data, _config, _run, *running)
+    flag("-es", "--eval_split", choices=_SPLITS, default="test")
+    _switch(flag, "-ssuo", "--skip_save_unprocessed_output", "Write no .npy files.")
+    _switch(flag, "-sstp", "--skip_save_predictions", "Write no predictions.parquet and no .csv files.")
+    _switch(flag, "-sstes", "--skip_save_eval_stats", "Write no test_statistics.json.")
+    _later(flag, "-kf", "--k_fold")
+    _later(flag, "-skfsi", "--skip_save_k_fold_split_indices", nargs=0)
+
+    flag = verb("predict", "predicting", "Predict the outputs of each row.", _saved_model, _rows, *running)
+    _switch(flag, "-sstp", "--skip_save_predictions", "Write no predictions.parquet and no .csv files.")
+    flag("-gc", "--generation_config", metavar="JSON", help="For an llm: keys of its `generation` section.")
+
+    flag = verb(
+        "evaluate", "predicting", "Predict, and compare with the targets.", _saved_model, _rows, *running
+    )
+    _switch(flag, "-sses", "--skip_save_eval_stats", "Write no test_statistics.json.")
+    _switch(flag, "-scp", "--skip_collect_predictions", "Write no predictions.")
+    _switch(flag, "-scos", "--skip_collect_overall_stats", "Leave out the confusion matrix and its figures.")
+
+    flag = verb("hyperopt", "hyperopt", "Search for the best settings.", _data, _config, _logging, _devices)
+    _run(flag, experiment="hyperopt")
+    _switch(flag, "-sshs", "--skip_save_hyperopt_statistics", "Write no hyperopt_statistics.json.")
+    flag("-hlv", "--hyperopt_log_verbosity", type=int, choices=range(4), default=3)
+
+    flag = verb("visualize", "plots", "Draw learning curves.", _logging)
+    flag("-v", "--visualization", required=True, metavar="NAME", help="learning_curves")
+    flag("-od", "--output_directory", default=".")
+    flag("-ff", "--file_format", choices=("pdf", "png"), default="pdf")
+    flag("-ofn", "--output_feature_name", help="Default: all.")
+    flag("-trs", "--training_statistics", nargs="+", default=[], metavar="FILE")
+    flag("-tes", "--test_statistics", nargs="+", default=[], metavar="FILE")
+    flag("-mn", "--model_names", nargs="+", default=[], metavar="NAME", help="One for each file.")
+    _later(flag, "-gm", "--ground_truth_metadata")
+    _later(flag, "-hs", "--hyperopt_stats_path")
+
+    flag = verb("collect_summary", "describing", "Print a model's layers and parameters.", _logging)
+    flag("-m", "--model_path", metavar="FOLDER")
+    flag("-pm", "--pretrained_model", metavar="NAME", help="Of Hugging Face or torchvision.")
+
+    flag = verb("synthesize_dataset", "synthesis", "Write a CSV file of random rows.", _logging)
+    flag("-od", "--output_path", required=True, metavar="FILE")
+    flag("-d", "--dataset_size", type=_at_least(0), default=100)
+    flag("-f", "--features", metavar="YAML", help="A list of {name, type, ...}.")
+
+    flag = verb("preprocess", "data", "Encode and split a table, beside its file.", _data, _logging, _backend)
+    flag("-pc", "--preprocessing_config", dest="config", metavar="FILE")
+    flag("-pcs", "--preprocessing_config_str", dest="config_str", metavar="YAML")
+
+    flag = verb("init_config", "guessing", "Write a config with the type of each column.", _output)
+    flag("-d", "--dataset", required=True, metavar="FILE")
+    flag("-t", "--target", action="append", default=[], metavar="COLUMN")
+    flag("--data_format", default="auto")
+    for name in ("--suggested", "--hyperopt", "--time_limit_s", "--random_seed", "--use_reference_config"):
+        _later(flag, name)
+
+    verb("render_config", "describing", "Write a config with all its defaults.", _config, _output)
+
+    flag = verb(
+        "export_mlflow", "packaging", "Write a model as one that MLflow loads.", _saved_model, _logging
+    )
+    flag("-o", "--output_path", default="mlflow", metavar="FOLDER", help="It must not exist yet.")
+    _later(flag, "-rmn", "--registered_model_name")
+    return parser
+
+
+def _data(flag: Flag) -> None:
+    flag("--dataset", metavar="FILE", help="Split as the config says.")
+    for split in _SPLITS[:3]:
+        flag(f"--{split}_set", metavar="FILE")
+    flag("--training_set_metadata", metavar="JSON", help="Vocabularies and figures to reuse.")
+    flag("--data_format", default="auto", help="csv, tsv, json, jsonl or parquet. Default: by the extension.")
+    flag("-rs", "--random_seed", type=_at_least(0), help="Default: 42.")
+
+
+def _config(flag: Flag) -> None:
+    flag("-c", "--config", metavar="FILE")
+    flag("-cs", "--config_str", metavar="YAML")
+
+
+def _run(flag: Flag, experiment: str = "experiment") -> None:
+    flag("--output_directory", default="results")
+    flag("--experiment_name", default=experiment)
+    flag("--model_name", default="run")
+    flag("-mlp", "--model_load_path", metavar="FOLDER", help="Start from this model's weights.")
+    flag("-mrp", "--model_resume_path", metavar="FOLDER", help="Continue this run in place.")
+    _switch(flag, "-sspi", "--skip_save_processed_input", "Write nothing beside the data.")
+    _switch(flag, "-sstd", "--skip_save_training_description", "Write no description.json.")
+    _switch(flag, "-ssts", "--skip_save_training_statistics", "Write no training_statistics.json.")
+    _switch(flag, "-ssm", "--skip_save_model", "Keep no model.")
+    _switch(flag, "-ssp", "--skip_save_progress", "Keep no checkpoint to resume from.")
+    _switch(flag, "-ssl", "--skip_save_log", "Write no TensorBoard logs.")
+
+
+def _saved_model(flag: Flag) -> None:
+    """Scripts write --model for it, so no other flag of these verbs may begin so."""
+    flag("-m", "--model_path", required=True, metavar="FOLDER")
+
+
+def _rows(flag: Flag) -> None:
+    flag("--dataset", required=True, metavar="FILE")
+    flag("--data_format", default="auto")
+    flag("-s", "--split", choices=_SPLITS, default="full")
+    flag("-bs", "--batch_size", type=_at_least(1), default=128)
+    flag("-od", "--output_directory", default="results")
+    _switch(flag, "-ssuo", "--skip_save_unprocessed_output", "Write no .npy files.")
+
+
+def _backend(flag: Flag) -> None:
+    flag("-b", "--backend", choices=("local", "ray"), help="Default: the config's, or else local.")
+
+
+def _devices(flag: Flag) -> None:
+    _backend(flag)
+    flag("-g", "--gpus", nargs="+", help="Their numbers, or -1 for none.")
+    flag("-gml", "--gpu_memory_limit", type=float, help="A fraction of each GPU's memory.")
+
+
+def _threads(flag: Flag) -> None:
+    _switch(flag, "-dpt", "--disable_parallel_threads", "Compute on one thread.")
+
+
+def _logging(flag: Flag) -> None:
+    flag("-l", "--logging_level", choices=_LEVELS, default="info")
+
+
+def _output(flag: Flag) -> None:
+    flag("-o", "--output", metavar="FILE", help="Default: standard output.")
+
+
+def _switch(flag: Flag, short: str, long: str, help: str) -> None:
+    flag(short, long, action="store_true", help=help)
+
+
+class _NotYet(argparse.Action):
+    def __call__(self, parser: Any, options: Any, values: Any, option: str | None = None) -> None:
+        plot = getattr(options, "visualization", None)
+        raise UserError(
+            f"{self.option_strings[-1]} is not supported yet" + (f", nor is {plot}." if plot else ".")
+        )
+
+
+def _later(flag: Flag, *names: str, nargs: Any = "?") -> None:
+    flag(*names, action=_NotYet, nargs=nargs, help=argparse.SUPPRESS)
+
+
+def _at_least(lowest: int) -> Callable[[str], int]:
+    def count(text: str) -> int:
+        if int(text) < lowest:
+            raise argparse.ArgumentTypeError(f"must be {lowest} or more, not {text}")
+        return int(text)
+
+    return count

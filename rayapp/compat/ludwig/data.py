@@ -1,0 +1,70 @@
+"""The data flags, the cache beside the data, and `preprocess`."""
+
+import os
+from argparse import Namespace
+
+from rayapp import storage
+from rayapp.cluster import connect_to_map
+from rayapp.compat.ludwig import settings
+from rayapp.compat.ludwig.voice import Voice
+from rayapp.data.tables.cache import Cache
+from rayapp.data.tables.columns import Metadata
+from rayapp.data.tables.metadata import require_fitting
+from rayapp.data.tables.preparation import Map, Prepared, Sources, prepare
+from rayapp.errors import UserError, brief
+from rayapp.recipe.tables.config import Config
+
+_ROLES = ("dataset", "training_set", "validation_set", "test_set")
+
+
+def preprocess(options: Namespace, voice: Voice) -> None:
+    config = settings.trainable_config(settings.config_content(options))
+    sources, metadata = sources_of(options), given_metadata(options, config)
+    seed = settings.DEFAULT_SEED if options.random_seed is None else options.random_seed
+    cache = Cache(config, sources, seed, metadata)
+    with (
+        storage.scratch_folder(os.path.dirname(storage.absolute(cache.metadata_uri))) as logs,
+        connect_to_map(logs, settings.is_local(options, config), voice.note) as cluster,
+    ):
+        prepared = prepare(config, sources, seed, metadata, cluster.map, voice.warn)
+    cache.write(prepared)
+    voice.note(f"{_sizes(prepared)}. Wrote {cache.metadata_uri}, and the splits beside it.")
+
+
+def sources_of(options: Namespace) -> Sources:
+    paths = {role: path for role in _ROLES if (path := getattr(options, role))}
+    if not ({"dataset", "training_set"} & paths.keys()) or ("dataset" in paths and len(paths) > 1):
+        raise UserError("Give either --dataset, or --training_set with any --validation_set and --test_set.")
+    return Sources(paths, options.data_format)
+
+
+def given_metadata(options: Namespace, config: Config) -> Metadata | None:
+    if not (path := options.training_set_metadata):
+        return None
+    if not storage.exists(path):
+        raise UserError(f"--training_set_metadata: there is no file {path}.")
+    metadata = storage.read_json(path)
+    require_fitting(config, metadata, path)
+    return metadata
+
+
+def cached_or_prepared(
+    options: Namespace, config: Config, seed: int, metadata: Metadata | None, map: Map, voice: Voice
+) -> Prepared:
+    sources = sources_of(options)
+    cache = None if options.skip_save_processed_input else Cache(config, sources, seed, metadata)
+    if cache and (prepared := cache.read()):
+        voice.note(f"{_sizes(prepared)}, from the cache beside {cache.metadata_uri}")
+        return prepared
+    prepared = prepare(config, sources, seed, metadata, map, voice.warn)
+    voice.note(_sizes(prepared))
+    try:
+        if cache:
+            cache.write(prepared)
+    except (OSError, UserError) as error:  # The data's folder may be read-only, and training needs no cache.
+        voice.warn(f"The encoded data is not kept: {brief(error)}")
+    return prepared
+
+
+def _sizes(prepared: Prepared) -> str:
+    return "Rows: " + ", ".join(f"{len(rows):,} {split}" for split, rows in prepared.splits.items())

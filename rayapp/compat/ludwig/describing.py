@@ -1,0 +1,32 @@
+"""`render_config` and `collect_summary`."""
+
+from argparse import Namespace
+
+from rayapp.compat.ludwig import settings
+from rayapp.compat.ludwig.voice import Voice
+from rayapp.errors import UserError
+from rayapp.imports import quick_imports
+from rayapp.recipe.loading import dump_yaml
+from rayapp.recipe.tables.config import read_config
+from rayapp.reporting.text import printable
+from rayapp.runs.table_model import ModelFolder
+
+
+def render_config(options: Namespace, voice: Voice) -> None:
+    config = read_config(settings.config_content(options))
+    settings.warn_of_ignored_keys(config, voice)
+    settings.write_yaml(dump_yaml(config.plain()), options.output)
+
+
+def collect_summary(options: Namespace, voice: Voice) -> None:
+    if bool(options.model_path) == bool(options.pretrained_model):
+        raise UserError("Give either --model_path FOLDER or --pretrained_model NAME.")
+    folder = options.model_path and ModelFolder.find(options.model_path)
+    with quick_imports():
+        from rayapp.models.tables.summary import names_of_published, summarise_saved
+    if folder:
+        structure, names = summarise_saved(folder)
+        print(printable(structure), end="\n\n")
+    else:
+        names = names_of_published(options.pretrained_model)
+    print(printable("\n".join(names)))

@@ -1,0 +1,98 @@
+"""The folder of one run, and the files that Ludwig's users look for in it."""
+
+import itertools
+import os
+from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from importlib.metadata import version
+
+from rayapp import storage
+from rayapp.api.tables.course import Course, training_statistics
+from rayapp.compat.ludwig.data import sources_of
+from rayapp.compat.ludwig.voice import Voice
+from rayapp.data.tables.sheet import locate
+from rayapp.errors import UserError
+from rayapp.runs.folder import RunFolder
+from rayapp.runs.lease import Lease
+from rayapp.runs.table_model import ModelFolder
+
+
+def to_resume(options: Namespace, voice: Voice) -> ModelFolder | None:
+    if not (path := options.model_resume_path):
+        return None
+    if not (storage.exists(path) or storage.exists(storage.lasting(path))):
+        voice.warn(f"There is no run {path} to resume, so a new one begins.")
+        return None
+    folder = ModelFolder.find(path)
+    if folder.has_weights() and not folder.progress():
+        raise UserError(
+            f"{path} was saved without its progress. Start from its weights with --model_load_path."
+        )
+    return folder
+
+
+@contextmanager
+def claimed(options: Namespace, resumed: ModelFolder | None, voice: Voice) -> Iterator[ModelFolder]:
+    """A new run that fails before it trains leaves no folder to take its name."""
+    folder = resumed or ModelFolder(storage.join(_first_free(options), "model"))
+    try:
+        with Lease(RunFolder(folder.uri), voice.note):
+            yield folder
+    except BaseException:
+        if not (resumed or folder.progress()):
+            storage.remove_folder(run_of(folder))
+        raise
+    with suppress(OSError):
+        os.rmdir(folder.uri)
+
+
+def run_of(folder: ModelFolder) -> str:
+    return folder.uri.rpartition("/")[0]
+
+
+def write_description(options: Namespace, course: Course, workers: int | str) -> None:
+    sources = sources_of(options)
+    description = {
+        "command": options.command,
+        "random_seed": course.seed,
+        **sources.paths,
+        **({"training_set_metadata": options.training_set_metadata} if options.training_set_metadata else {}),
+        "data_format": locate(next(iter(sources.paths.values())), sources.format)[0].format,
+        "config": course.config.plain(),
+        "rayapp_version": version("rayapp"),
+        "torch_version": version("torch"),
+        "compute": {"num_nodes": 1} if workers == 1 else {"num_workers": workers},
+    }
+    storage.write_json(storage.join(run_of(course.folder), "description.json"), description, indent=2)
+
+
+def write_training_statistics(course: Course) -> None:
+    uri = storage.join(run_of(course.folder), "training_statistics.json")
+    storage.write_json(uri, training_statistics(course.rounds()), indent=2)
+
+
+def remove_what_was_skipped(options: Namespace, folder: ModelFolder) -> None:
+    """Training and evaluating need these files meanwhile."""
+    if options.skip_save_model:
+        folder.remove_model()
+    if options.skip_save_progress:
+        folder.remove_progress()
+
+
+def _first_free(options: Namespace) -> str:
+    name = "_".join(filter(None, [options.experiment_name, options.model_name]))
+    base = storage.join(storage.lasting(options.output_directory), name)
+    return next(filter(_take, itertools.chain([base], (f"{base}_{number}" for number in itertools.count()))))
+
+
+def _take(uri: str) -> bool:
+    if not storage.is_local(uri):
+        return not storage.exists(uri)
+    try:
+        os.makedirs(uri)
+    except FileExistsError:
+        if not os.path.lexists(uri):  # It is a parent that is a file.
+            raise
+        return False
+    return True

@@ -1,0 +1,33 @@
+"""What MLflow loads an export with. Stored exports name this module and its `_load_pyfunc`."""
+
+from typing import Any
+
+import pandas as pd
+
+from rayapp.api.tables.predicting import Request, start
+from rayapp.cluster import Devices
+from rayapp.data.tables.preparation import to_predict
+from rayapp.data.tables.sheet import sheet_of
+from rayapp.runs.table_model import ModelFolder
+
+
+class Served:
+    def __init__(self, path: str) -> None:
+        folder = ModelFolder.find(path)
+        self._config, self._metadata = folder.config(), folder.metadata()
+        self._answer = start(Request(folder), Devices(("cpu",), None))
+
+    def predict(self, rows: Any, params: dict[str, Any] | None = None) -> pd.DataFrame:
+        frame = pd.DataFrame(rows)
+        if frame.empty:
+            return pd.DataFrame(index=frame.index)
+        cells = frame.astype(object).where(frame.notna(), None)
+        sheet = sheet_of(
+            "The DataFrame", {str(name): column.tolist() for name, column in cells.items()}, len(frame)
+        )
+        _, answered = self._answer((0, to_predict(sheet, self._config, self._metadata, False, "full", 0)))
+        return answered.columns.to_pandas().set_index(frame.index)
+
+
+def _load_pyfunc(path: str) -> Served:
+    return Served(path)

@@ -1,0 +1,188 @@
+"""A table's file as columns of text, in which a missing cell is null."""
+
+import dataclasses
+import datetime
+import itertools
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet
+
+from rayapp import storage
+from rayapp.data.files import InputFile, find_files
+from rayapp.data.formats import Fields, find_column
+from rayapp.data.records import Reading, Span, SpanReader
+from rayapp.errors import UserError, brief
+from rayapp.recipe.section import suggestion
+from rayapp.recipe.tables.parts import unsupported
+
+FORMATS = ("csv", "tsv", "json", "jsonl", "parquet")
+MAX_TABLE_BYTES = 16 << 30
+MISSING = (
+    *("", "NA", "N/A", "n/a", "#N/A", "#NA", "<NA>"),
+    *("NaN", "nan", "-NaN", "-nan", "null", "NULL"),
+)
+HEADER_ADVICE = "The first line must name the columns, with no title above it."
+
+_ROWS_AT_ONCE = 20_000
+_TEXT = pa.large_string()
+
+
+@dataclass(frozen=True)
+class Sheet:
+    name: str
+    cells: dict[str, pa.Array]
+    lines: np.ndarray
+    """On which each row begins. Where a file has no lines, its number."""
+    header: Sequence[str] = ()
+    """Every column's name, also of those that were not kept."""
+    dates: frozenset[str] = frozenset()
+    """Columns that the file stores as dates."""
+
+    def __len__(self) -> int:
+        return len(self.lines)
+
+    def has(self, column: str) -> bool:
+        return find_column(list(self.cells), column) is not None
+
+    def column(self, name: str) -> pa.Array:
+        if name in self.cells:
+            return self.cells[name]
+        if (index := find_column(list(self.cells), name)) is not None:
+            return list(self.cells.values())[index]
+        found = ", ".join(repr(one[:40]) for one in self.header[:12]) + ", …" * (len(self.header) > 12)
+        hint = suggestion(name, self.header) or f" {HEADER_ADVICE}"
+        raise UserError(f"{self.name} has no column {name!r} (found: {found}).{hint}")
+
+    def fault(self, row: int, column: str, cause: str) -> UserError:
+        return UserError(f"{self.name}:{self.lines[row]}: in the column {column!r}, {cause}.")
+
+
+def locate(path: str, format: str = "auto") -> list[InputFile]:
+    """One file, or the parts of a folder."""
+    if format not in ("auto", *FORMATS):
+        raise unsupported("--data_format", format, ("auto", *FORMATS))
+    files = find_files([path])
+    files = files if format == "auto" else [dataclasses.replace(file, format=format) for file in files]
+    for file in files:
+        if file.format not in FORMATS:
+            raise UserError(
+                f"{file.name}: this format is not supported. Save it as one of {', '.join(FORMATS)}, "
+                "or name its format with --data_format."
+            )
+    if sum(file.size for file in files) > MAX_TABLE_BYTES:
+        raise UserError(f"{path} is over the limit of {MAX_TABLE_BYTES >> 30} GiB for a table.")
+    return files
+
+
+def read_sheet(path: str, format: str = "auto", columns: Collection[str] | None = None) -> Sheet:
+    """Only those `columns` are kept, if any are named."""
+    wanted = columns and {name.casefold() for name in columns}
+    header: dict[str, None] = {}
+    parts, lines, dates = [], [], set()
+    for file in locate(path, format):
+        for numbers, table in _parquet_blocks(file) if file.format == "parquet" else _text_blocks(file):
+            header |= dict.fromkeys(table)
+            kept = [name for name in table if not wanted or name.strip().casefold() in wanted]
+            dates |= {name for name in kept if pa.types.is_temporal(getattr(table[name], "type", _TEXT))}
+            parts.append({name: _as_text(table[name]) for name in kept})
+            lines.append(np.asarray(numbers, np.int64))
+    if not sum(map(len, lines)):
+        raise UserError(f"{path} has no rows. {HEADER_ADVICE}")
+    cells = {
+        name: pa.concat_arrays(
+            [part.get(name, pa.nulls(len(rows), _TEXT)) for part, rows in zip(parts, lines, strict=True)]
+        )
+        for name in header
+        if any(name in part for part in parts)
+    }
+    return Sheet(path, cells, np.concatenate(lines), list(header), frozenset(dates))
+
+
+def sheet_of(name: str, columns: dict[str, Sequence[Any]], rows: int) -> Sheet:
+    """Of values that are in memory."""
+    return Sheet(
+        name, {key: _as_text(one) for key, one in columns.items()}, np.arange(rows) + 1, list(columns)
+    )
+
+
+def _parquet_blocks(file: InputFile) -> Iterator[tuple[Any, dict[str, Any]]]:
+    try:
+        with storage.open_file(file.uri) as raw:
+            first = 1
+            for batch in pyarrow.parquet.ParquetFile(raw).iter_batches(_ROWS_AT_ONCE):
+                columns = zip(batch.schema.names, batch.columns, strict=True)
+                # pandas stores an unnamed index so.
+                yield (
+                    range(first, first + len(batch)),
+                    {k: v for k, v in columns if not k.startswith("__index_level_")},
+                )
+                first += len(batch)
+    except (OSError, pa.ArrowException) as error:
+        raise UserError(f"Cannot read {file.name}: {brief(error).rstrip('.')}.") from None
+
+
+def _text_blocks(file: InputFile) -> Iterator[tuple[Any, dict[str, Any]]]:
+    records = _records(file)
+    while block := list(itertools.islice(records, _ROWS_AT_ONCE)):
+        lines, rows = zip(*block, strict=True)
+        names = dict.fromkeys(itertools.chain.from_iterable(rows))
+        yield lines, {name: [row.get(name) for row in rows] for name in names}
+
+
+def _records(file: InputFile) -> Iterator[Fields]:
+    reader = iter(SpanReader(Span(file, file.size), Reading(fields=True, may_skip=False)))
+    try:
+        first = list(itertools.islice(reader, 2))
+        whole = _by_columns(first[0][1]) if len(first) == 1 and file.format == "json" else None
+        for line, row in enumerate(whole, 1) if whole else itertools.chain(first, reader):
+            if not isinstance(row, dict):
+                raise UserError(f"{file.name}:{line}: a row should be an object, not {row!r:.60}.")
+            yield Fields(line, row)
+    except UserError as error:
+        # The reader's remedies name keys of a recipe.
+        cause = (
+            str(error)
+            .partition(" If this file never quotes")[0]
+            .replace(", or leave it out with 'exclude'", "")
+        )
+        cause = cause.replace("set the source's 'format' to json", "give --data_format json")
+        raise UserError(f"{cause} {HEADER_ADVICE}" if "the header" in cause else cause) from None
+
+
+def _by_columns(content: Any) -> list[dict[str, Any]] | None:
+    """The rows of JSON that is written column by column, as pandas does by default."""
+    kinds = set(map(type, content.values())) if isinstance(content, dict) else set()
+    if kinds == {list} and len(set(map(len, content.values()))) == 1:
+        return [dict(zip(content, row, strict=True)) for row in zip(*content.values(), strict=True)]
+    if kinds == {dict}:
+        keys = dict.fromkeys(itertools.chain.from_iterable(content.values()))
+        return [{name: cells.get(key) for name, cells in content.items()} for key in keys]
+    return None
+
+
+def _as_text(values: Any) -> pa.Array:
+    if isinstance(values, pa.Array) and _casts_to_text(values.type):
+        texts = values.cast(_TEXT)
+    else:
+        listed: Iterable[Any] = values.to_pylist() if isinstance(values, pa.Array) else values
+        texts = pa.array([one if type(one) is str else text_of(one) for one in listed], _TEXT)
+    texts = pc.utf8_trim_whitespace(texts)
+    return pc.if_else(pc.is_in(texts, pa.array(MISSING, _TEXT)), None, texts)
+
+
+def _casts_to_text(kind: pa.DataType) -> bool:
+    return kind in (pa.string(), _TEXT) or pa.types.is_integer(kind)
+
+
+def text_of(value: Any) -> str | None:
+    """As a CSV file would have it."""
+    if value is None:
+        return None
+    if isinstance(value, list | tuple | np.ndarray):
+        return " ".join(map(str, value))
+    return value.isoformat() if isinstance(value, datetime.date) else str(value)

@@ -1,0 +1,1 @@
+"""A declarative model's predictions, and the statistics of them."""
