@@ -101,9 +101,16 @@ class Learner:
     def _accumulate_gradients(self, step: int, work: Work) -> float:
         total = torch.zeros((), dtype=torch.float64, device=self.group.device)
         for part in work.parts:
-            torch.manual_seed(key_of(self._seed, step, part.first_row))
+            _seed(self.group.device, key_of(self._seed, step, part.first_row))
             total += self._parallel.backward(part, last=part is work.parts[-1])
         return total.item()
+
+
+def _seed(device: torch.device, key: int) -> None:
+    """`torch.manual_seed` formats a traceback for each absent kind of device, which outlasts a small step."""
+    torch.default_generator.manual_seed(key)
+    if device.type == "cuda":
+        torch.cuda.manual_seed(key)
 
 
 def _uncompiled() -> AbstractContextManager[Any]:

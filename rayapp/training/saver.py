@@ -11,7 +11,8 @@ from torch import Tensor
 from rayapp import storage
 from rayapp.runs.checkpoints import Checkpoints
 from rayapp.threads import in_background
-from rayapp.training.checkpoints import FILES_AT_ONCE, Layout, Position, write_file, write_marker
+from rayapp.training.checkpoints import Layout, Position, write_file, write_marker
+from rayapp.training.chunks import FILES_AT_ONCE
 from rayapp.training.group import SLOWEST_WORKER, Group
 from rayapp.training.parallel import local
 
