@@ -8,11 +8,13 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pandas
 import pytest
 import yaml
 
 import rayapp
 from rayapp import languages
+from tests import tables
 from tests.chats import chat_recipe, pairs, write_records
 from tests.helpers import (
     LLAMA,
@@ -122,6 +124,47 @@ def test_a_submitted_job_scores_as_one_process_does(head, chat_model, tmp_path):
     output = Path(head["HOME"], "rayapp-jobs/out")
     (alone,) = rayapp.eval_squad(output / "model", squad, local=True)
     assert json.loads((output / "squad/2-model/predictions.json").read_text()) == alone.predictions
+
+
+def test_three_workers_train_a_table_model_to_the_statistics_of_one(head, tmp_path):
+    """Each epoch ends with a batch of two rows, which leaves one worker without any."""
+    config = tables.EVERY_TYPE | {"trainer": {"epochs": 3, "batch_size": 41, "learning_rate": 0.01}}
+    alone = tables.trained(tmp_path, config, "-sspi")
+    config |= {"backend": {"type": "ray", "trainer": {"num_workers": 3}}}
+    done = cli("ludwig", "experiment", "-cs", json.dumps(config), "--dataset=data.csv", cwd=tmp_path, **head)
+    assert done.returncode == 0 and "3 CPU workers" in done.stdout, done.stderr
+    run = tmp_path / "results/experiment_run"
+    found, expected = (tables.numbers_in(list(tables.statistics(one))) for one in (run, alone))
+    assert found == pytest.approx(expected, rel=1e-3, abs=1e-4)
+    pandas.testing.assert_frame_equal(tables.predictions(run), tables.predictions(alone), atol=1e-3)
+
+    # One worker goes on from the checkpoint of three.
+    config["trainer"] |= {"epochs": 4}
+    tables.trained(tmp_path, config, "-b", "local", "-mrp", run)
+    assert len(tables.statistics(run)[0]["test"]["combined"]["loss"]) == 4
+
+
+def test_hyperopt_on_tune_finds_what_one_process_finds(head, tmp_path):
+    search = {"parameters": {"trainer.learning_rate": {"space": "grid_search", "values": [1e-3, 0.03, 0.01]}}}
+    config = tables.SIMPLE | {"hyperopt": search}
+    alone = tables.trained(tmp_path, config, "-sspi", verb="hyperopt")
+    done = cli(
+        "ludwig",
+        "hyperopt",
+        "-cs",
+        json.dumps(config),
+        "--dataset=data.csv",
+        "-b",
+        "ray",
+        cwd=tmp_path,
+        **head,
+    )
+    assert done.returncode == 0 and "Up to 3 trials at a time" in done.stdout, done.stderr
+    found, expected = (
+        tables.numbers_in(tables.stored(one, "hyperopt_statistics"))
+        for one in (tmp_path / "results/hyperopt", alone)
+    )
+    assert found == pytest.approx(expected, abs=1e-5)
 
 
 def test_two_workers_measure_the_perplexity_of_one(head, chat_model, tmp_path):

@@ -89,7 +89,7 @@ def readings_as_dates(cells: list[str]) -> list[np.ndarray]:
     readings = []
     for form in ["ISO8601"] if iso else dict.fromkeys([*forms, "%m/%d/%y", "%d/%m/%y", "%d.%m.%y"]):
         with suppress(ValueError):
-            readings.append(pd.to_datetime(cells, format=form, utc=True).values)
+            readings.append(pd.to_datetime(cells, format=form, utc=True).tz_localize(None).to_numpy())
     return readings
 
 

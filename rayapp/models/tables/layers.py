@@ -46,8 +46,8 @@ def linear(inputs: int, outputs: int) -> nn.Linear:
 
 
 def embedding(tokens: int, width: int) -> Any:
-    # Not nn.Embedding's own N(0, 1), which a constant rate of 0.001 takes long to outgrow.
-    return nn.Embedding.from_pretrained(torch.empty(tokens, width).uniform_(-1, 1), freeze=False)
+    # Small, since at a rate of 0.001 early stopping comes before larger noise is outgrown.
+    return nn.Embedding.from_pretrained(torch.empty(tokens, width).uniform_(-0.1, 0.1), freeze=False)
 
 
 def activated(activation: str | None, dropout: float) -> nn.Module:
