@@ -127,4 +127,4 @@ def numbers_in(content, path=""):
     if isinstance(content, dict | list):
         items = content.items() if isinstance(content, dict) else enumerate(content)
         return {key: one for name, value in items for key, one in numbers_in(value, f"{path}/{name}").items()}
-    return {path: content}
+    return {} if isinstance(content, str) else {path: content}
