@@ -153,7 +153,10 @@ def _squad_questions(window: "_JsonWindow") -> Records:
                 yield from (Fields(line, question) for question in questions)
 
 
-def table_rows(stream: IO[str], column: str | None, delimiter: str, quotes: bool) -> Records:
+def table_rows(
+    stream: IO[str], column: str | None, delimiter: str, quotes: bool, keep_quoted_empty: bool = False
+) -> Records:
+    """pandas writes a missing cell as "" if it is alone in its row, which is otherwise an empty one."""
     csv.field_size_limit(MAX_RECORD_CHARS)
     lines = _lines(stream)
 
@@ -174,7 +177,7 @@ def table_rows(stream: IO[str], column: str | None, delimiter: str, quotes: bool
             if len(row) >= len(names) and not any(cell.strip() for cell in row[len(names) :]):
                 if index is not None:
                     yield _checked(Document(number, row[index]))
-                elif any(cell.strip() for cell in row):
+                elif any(cell.strip() for cell in row) or (keep_quoted_empty and row == [""]):
                     yield Fields(number, dict(zip(map(str.strip, names), row, strict=False)))
             elif any(cell.strip() for cell in row):
                 cause = f"this row has {len(row)} fields and the header has {len(names)}"

@@ -119,7 +119,7 @@ class SpanReader:
                 return formats.json_values(text, column)
             case "csv" | "tsv":
                 delimiter = "," if span.file.format == "csv" else "\t"
-                return formats.table_rows(text, column, delimiter, self._reading.quotes)
+                return formats.table_rows(text, column, delimiter, self._reading.quotes, self._reading.fields)
             case "conllu":
                 blocks = formats.text_paragraphs(text)
                 return (

@@ -10,8 +10,10 @@ from rayapp.data.tables.metadata import require_fitting
 from rayapp.errors import UserError
 from rayapp.recipe.tables.config import Config, read_config
 from rayapp.runs.checkpoints import Checkpoints
+from rayapp.runs.folder import RunFolder
 
 FORMAT = 1
+LLM_RUN = "sft"
 _CONFIG = "model_hyperparameters.json"
 _METADATA = "training_set_metadata.json"
 _PROGRESS = "training_progress.json"
@@ -46,6 +48,10 @@ class ModelFolder:
     def checkpoints(self) -> Checkpoints:
         return Checkpoints(self.path(_CHECKPOINTS), keep=1)
 
+    @property
+    def llm_run(self) -> RunFolder:
+        return RunFolder(self.path(_CHECKPOINTS, LLM_RUN))
+
     def encoder(self, number: int) -> str:
         """The config and the tokenizer of that input's pretrained encoder."""
         return self.path("encoders", str(number))
@@ -63,6 +69,9 @@ class ModelFolder:
 
     def has_weights(self) -> bool:
         return storage.exists(self.weights) or storage.exists(self.llm_weights)
+
+    def has_checkpoint(self) -> bool:
+        return bool(self.checkpoints.newest() or self.llm_run.checkpoints().newest())
 
     def describe(self, config: Config, metadata: Metadata, seed: int) -> None:
         storage.write_json(self.path(_METADATA), metadata, indent=2)
@@ -113,7 +122,7 @@ class ModelFolder:
         if not (isinstance(content, dict) and isinstance(content.get("rayapp"), dict)):
             raise UserError(
                 f"{self.uri} was not trained by rayapp, and Ludwig's own weights are not supported. "
-                f"Train it again, with its {_CONFIG} as the config."
+                f"Train it again, with its {_CONFIG} as the config and combiner.type set to concat."
             )
         storage.require_format(content["rayapp"]["format"], FORMAT, self.path(_CONFIG))
         return content

@@ -104,6 +104,8 @@ def test_what_pandas_writes_is_the_same_table(tmp_path, name, write):
         ('n,kind,text,y\n"1,200",a,b,yes\n', "'1,200' may mean 1200 or 1.2"),
         (CLEAN.replace("yes", "maybe", 1), "'y' has 3 values"),
         (CLEAN.encode("utf-16"), "not UTF-8 text"),
+        (CLEAN.replace("five", "café").encode("cp1252"), "t.csv:5: this is not UTF-8 text"),
+        ("n,kind,text,y\n1,a,b,\n", "No row is left to train on: 1 of 1 rows have no cell in 'y'"),
         (CLEAN.replace("five", '"five'), "t.csv:5: a quotation mark is out of place.$"),
     ],
 )
@@ -185,6 +187,38 @@ def test_truth_values(tmp_path):
     assert "bool2str" not in column(tmp_path, ["0", "1"], "binary")[0]
     facts, values = column(tmp_path, ["cat", "dog"], "binary", fallback_true_label="dog")
     assert (facts["bool2str"], values) == (["cat", "dog"], [False, True])
+    assert column(tmp_path, ["yes", "maybe"], "binary")[1] == [True, False]
+    assert column(tmp_path, ["no", "perhaps"], "binary")[1] == [False, True]
+    cells = ["yes", "no", "maybe"]
+    assert column(tmp_path, cells, "binary", fallback_true_label=True)[1] == [True, False, False]
+    assert column(tmp_path, cells, "binary", fallback_true_label="maybe")[1] == [True, False, True]
+
+
+def test_a_fill_value_is_read_as_its_writer_meant_it(tmp_path):
+    assert column(tmp_path, ["yes", "no", ""], "category", fill_value=False)[0]["idx2str"] == ["no", "yes"]
+    assert column(tmp_path, ["a", ""], "category", fill_value=None)[0]["idx2str"] == ["<UNK>", "a"]
+
+
+def test_an_accent_is_part_of_its_word_however_it_is_stored(tmp_path):
+    assert column(tmp_path, ["caf\u00e9", "cafe\u0301"], "text")[0]["idx2str"][4:] == ["caf\u00e9"]
+
+
+def test_a_column_is_found_under_ludwigs_spelling_and_a_lone_missing_cell_is_a_row(tmp_path):
+    found = sheet.read_sheet(str(saved(tmp_path, 'Sepal.Length\n1\n""\n\n2\n')), columns=["Sepal_Length"])
+    assert found.column("Sepal_Length").to_pylist() == ["1", None, "2"]
+
+
+def test_defaults_reach_every_encoder_of_their_type_and_no_targets_cells():
+    shared = {"encoder": {"dropout": 0.5}, "preprocessing": {"missing_value_strategy": "fill_with_mean"}}
+    inputs = [{"name": "x", "type": "number", "encoder": "dense"}]
+    config = read_config(
+        config_of(inputs, ["y:number"], defaults={"number": shared}, trainer={"learning_rate": "0.1"})
+    )
+    assert (config.input_features[0].encoder.dropout, config.trainer.learning_rate) == (0.5, 0.1)
+    assert [one.preprocessing.missing_value_strategy for one in config.features] == [
+        "fill_with_mean",
+        "drop_row",
+    ]
 
 
 def test_a_label_is_found_again_after_pandas_or_a_spreadsheet_has_respelt_it(tmp_path):

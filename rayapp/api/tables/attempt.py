@@ -65,11 +65,17 @@ def _train_in(group: Group, course: Course, digest: str, worker: Worker) -> bool
 
 def _first_network(course: Course) -> Network:
     torch.manual_seed(key_of(course.seed, "weights"))
-    network = Network(course.config, course.data.metadata, pretrained_weights=True)
+    # A checkpoint lacks the frozen weights, which a resumed run has in its own model.
+    saved = (
+        course.folder
+        if course.folder.has_weights() and course.folder.has_checkpoint()
+        else course.first_weights
+    )
+    network = Network(course.config, course.data.metadata, pretrained_weights=not saved)
     for name, decoder in network.decoders.items():
         decoder.start_from_mean(course.data.splits["training"].columns[name])
-    if course.first_weights:
-        network.load(course.first_weights)
+    if saved:
+        network.load(saved)
     return network
 
 

@@ -44,10 +44,10 @@ class Course:
             hasher.hexdigest(), self.seed, trainer.rows_per_step(self.rows), trainer.should_shuffle
         )
         earlier = self.folder.progress()
-        if earlier and earlier["rounds"] and earlier["batches"] != batches:
+        if earlier and earlier["batches"] != batches:
             raise UserError(
-                f"{self.folder.uri} was trained on other batches: the data, its preprocessing, the random seed or "
-                "the batch size has changed. Restore it, or start a new run from these weights with --model_load_path."
+                f"{self.folder.uri} was trained on other batches: the data, the random seed or the batch size "
+                "has changed. Restore it, or start a new run from these weights with --model_load_path."
             )
         return batches
 

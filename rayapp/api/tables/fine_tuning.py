@@ -14,6 +14,7 @@ from rayapp.api.inputs import Inputs, with_located_model
 from rayapp.api.tables.course import Course, best_round, has_converged
 from rayapp.cluster import Fitter, Worker
 from rayapp.cluster.local import LocalCluster
+from rayapp.data.corpus import Corpus
 from rayapp.data.tables.prompts import write_examples
 from rayapp.errors import UserError
 from rayapp.evaluation.tables.metrics import figures_of, of_llm_loss, with_combined
@@ -21,11 +22,11 @@ from rayapp.imports import quick_imports
 from rayapp.recipe import Model, Recipe, load_recipe
 from rayapp.reporting.progress import Progress
 from rayapp.reporting.tensorboard import TensorBoard
-from rayapp.runs.changes import require_same_past
 from rayapp.runs.folder import RunFolder
 from rayapp.runs.lease import Lease
 from rayapp.runs.metrics import read_metrics
 from rayapp.runs.start import Start
+from rayapp.runs.table_model import LLM_RUN
 from rayapp.training.events import RoundDone, Saved, StepDone
 
 _MARKER_TOKENS = 8
@@ -35,31 +36,45 @@ def fine_tune(
     course: Course, batches: str, fitter: Fitter, on_event: Callable[[Any], None], stop: threading.Event
 ) -> bool:
     if course.config.trainer.type == "none":
+        if course.first_weights and course.first_weights.has_weights():
+            raise UserError(
+                "--model_load_path needs trainer.type finetune. To score that model, use `evaluate`."
+            )
         scored = fitter.fit(functools.partial(_score_base_model, course), on_event, stop)
-        rounds = [scored] if isinstance(scored, RoundDone) else []
-        course.folder.record(batches, rounds)
-        return bool(rounds)
+        if isinstance(scored, RoundDone):
+            course.folder.record(batches, [scored])
+        return isinstance(scored, RoundDone)
 
-    recipe = recipe_of(course)
-    run, halt = RunFolder.of(recipe), _Either(stop)
+    recipe, run, halt = recipe_of(course), course.folder.llm_run, _Either(stop)
     history = _History(course, batches, run, on_event, halt)
     with Lease(run, on_event) as lease:
         start = Start.of(recipe)
-        if start.frozen:
-            require_same_past(start.frozen, recipe, start.taken)
+        if start.frozen:  # It may have begun from another run's weights.
+            recipe = recipe.model_copy(update={"model": start.frozen.recipe.model})
         history.resume(start.taken)
-        if not history.finished:
-            for split, rows in course.data.splits.items():
-                write_examples(_examples(course, split), course.config, rows)
-            said = io.StringIO()
-            corpus = Inputs(recipe, start, Progress(said)).corpus(LocalCluster(recipe.cluster))
-            for line in said.getvalue().splitlines():
-                on_event(line)
-            fit(assign(recipe, corpus, start, lease.claim), fitter, history.hear, halt)
-        if history.rounds:
-            _export(course, run, best_round(history.rounds, course.config.trainer).step)
-            history.write_log()
+        try:
+            corpus = _tokenized(course, recipe, start, on_event)
+            if not history.finished:
+                fit(assign(recipe, corpus, start, lease.claim), fitter, history.hear, halt)
+            if history.rounds:
+                _export(course, run, best_round(history.rounds, course.config.trainer).step)
+                history.write_log()
+        finally:  # Model folders are passed on, so the user's text does not stay in one.
+            storage.remove_folder(run.tokens_folder)
+            for split in course.data.splits:
+                storage.remove(_examples(course, split))
     return history.finished
+
+
+def _tokenized(course: Course, recipe: Recipe, start: Start, tell: Callable[[str], None]) -> Corpus:
+    config: Any = course.config
+    for split, rows in course.data.splits.items():
+        write_examples(_examples(course, split), config, rows, recipe.data.sequence_length)
+    said = io.StringIO()
+    corpus = Inputs(recipe, start, Progress(said)).corpus(LocalCluster(recipe.cluster))
+    for line in said.getvalue().splitlines():
+        tell(line.replace("data.sequence_length", "preprocessing.global_max_sequence_length"))
+    return corpus
 
 
 def recipe_of(course: Course) -> Recipe:
@@ -88,7 +103,7 @@ def recipe_of(course: Course) -> Recipe:
     scoring = {"eval_rows": max(map(len, splits.values())), "keep_checkpoints": "all"}
     return load_recipe(
         {
-            "name": "sft",
+            "name": LLM_RUN,
             "storage": course.folder.checkpoints.folder,
             "seed": course.seed,
             "model": {"pretrained": base, "lora": lora},
@@ -148,6 +163,8 @@ class _History:
         self._losses = {record["step"]: record["loss"] for record in read_metrics(self._run)} if taken else {}
 
     def hear(self, event: Any) -> None:
+        if isinstance(event, Saved) and not self.rounds:
+            self._course.folder.record(self._batches, [])
         if isinstance(event, Saved) and (rounds := list(self.rounds)):
             best = best_round(rounds, self._trainer).step
             self._run.checkpoints().remove_all(

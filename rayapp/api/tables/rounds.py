@@ -10,7 +10,7 @@ from rayapp.api.tables.course import Course, best_round, has_converged
 from rayapp.cluster import Worker
 from rayapp.data.tables.rows import Rows
 from rayapp.data.tables.splitting import SPLITS
-from rayapp.evaluation.tables.answers import evidence_of, joined
+from rayapp.evaluation.tables.answers import evidence_of, joined, thinned
 from rayapp.evaluation.tables.metrics import figures_of
 from rayapp.models.tables.network import Network
 from rayapp.reporting.tensorboard import TensorBoard
@@ -32,7 +32,8 @@ class Rounds:
         self.done: list[RoundDone] = []
         self._evidence: dict[str, list[Any]] = defaultdict(list)
         self._board: TensorBoard | None = None
-        self._converged, self._posted_at = False, time.monotonic()
+        self._converged = self._wrote_weights = False
+        self._posted_at = time.monotonic()
 
     def resume(self, step: int) -> None:
         self.done = [one for one in self._course.rounds() if one.step <= step] if step else []
@@ -41,8 +42,9 @@ class Rounds:
             self._board = TensorBoard(self._course.folder.path("logs"), step)
 
     def observe(self, split: str, rows: Rows, decoded: Any) -> None:
-        outputs, metadata = self._course.config.output_features, self._course.data.metadata
-        self._evidence[split].append(evidence_of(self._network, outputs, metadata, rows, decoded))
+        outputs, data = self._course.config.output_features, self._course.data
+        evidence = evidence_of(self._network, outputs, data.metadata, rows, decoded)
+        self._evidence[split].append(thinned(evidence, rows.numbers, len(data.splits[split])))
 
     def stop_requested(self) -> bool:
         return self._worker.stop_requested()
@@ -68,15 +70,15 @@ class Rounds:
         self._worker.post(Saved(step))
 
     def conclude(self) -> None:
-        """Writes the model with the best weights so far."""
         if self._board:
             self._board.flush()
             self._board.close()
         if self._group.rank == 0 and self.done:
-            for name, weight in self._trained.items():
-                weight.data.copy_(self.best[name])
             self._course.folder.record(self._batches, self.done)
-            self._network.save(self._course.folder)
+            if not self._wrote_weights:  # The file may be of a round after the checkpoint.
+                for name, weight in self._trained.items():
+                    weight.data.copy_(self.best[name])
+                self._network.save(self._course.folder)
 
     def _end_round(self, step: int) -> None:
         config, own = self._course.config, {split: joined(parts) for split, parts in self._evidence.items()}
@@ -92,6 +94,9 @@ class Rounds:
         if best_round(self.done, config.trainer) is latest:
             for name, weight in self._trained.items():
                 self.best[name].copy_(weight.detach())
+            if self._group.rank == 0:  # Now, so that a run that fails or is killed leaves a model.
+                self._network.save(self._course.folder)
+                self._wrote_weights = True
         self._converged = has_converged(self.done, config.trainer)
         if self._board:
             self._board.add_figures(step, latest.scalars)

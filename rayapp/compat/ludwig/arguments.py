@@ -83,8 +83,8 @@ def _parser() -> argparse.ArgumentParser:
     flag("-trs", "--training_statistics", nargs="+", default=[], metavar="FILE")
     flag("-tes", "--test_statistics", nargs="+", default=[], metavar="FILE")
     flag("-mn", "--model_names", nargs="+", default=[], metavar="NAME", help="One for each file.")
-    _later(flag, "-gm", "--ground_truth_metadata")
-    _later(flag, "-hs", "--hyperopt_stats_path")
+    flag("-gm", "--ground_truth_metadata", help=argparse.SUPPRESS)
+    flag("-hs", "--hyperopt_stats_path", help=argparse.SUPPRESS)
 
     flag = verb("collect_summary", "describing", "Print a model's layers and parameters.", _logging)
     flag("-m", "--model_path", metavar="FOLDER")
@@ -186,10 +186,7 @@ def _switch(flag: Flag, short: str, long: str, help: str) -> None:
 
 class _NotYet(argparse.Action):
     def __call__(self, parser: Any, options: Any, values: Any, option: str | None = None) -> None:
-        plot = getattr(options, "visualization", None)
-        raise UserError(
-            f"{self.option_strings[-1]} is not supported yet" + (f", nor is {plot}." if plot else ".")
-        )
+        raise UserError(f"{self.option_strings[-1]} is not supported yet.")
 
 
 def _later(flag: Flag, *names: str, nargs: Any = "?") -> None:

@@ -15,12 +15,14 @@ from rayapp.errors import UserError, brief
 from rayapp.recipe.tables.config import Config
 
 _ROLES = ("dataset", "training_set", "validation_set", "test_set")
+_FOR_TRAINING = ("combiner", "trainer", "hyperopt", "adapter", "quantization", "generation")
 
 
 def preprocess(options: Namespace, voice: Voice) -> None:
-    config = settings.trainable_config(settings.config_content(options))
+    content = settings.config_content(options)
+    config = settings.trainable_config({key: content[key] for key in content if key not in _FOR_TRAINING})
     sources, metadata = sources_of(options), given_metadata(options, config)
-    seed = settings.DEFAULT_SEED if options.random_seed is None else options.random_seed
+    seed = settings.seed(options)
     cache = Cache(config, sources, seed, metadata)
     with (
         storage.scratch_folder(os.path.dirname(storage.absolute(cache.metadata_uri))) as logs,

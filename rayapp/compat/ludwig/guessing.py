@@ -9,7 +9,6 @@ import pyarrow.compute as pc
 
 from rayapp.compat.ludwig import settings
 from rayapp.compat.ludwig.voice import Voice
-from rayapp.data.formats import find_column
 from rayapp.data.tables.cells import BINARY_WORDS, AmbiguousNumber, numbers_of, readings_as_dates
 from rayapp.data.tables.sheet import HEADER_ADVICE, Sheet, read_sheet
 from rayapp.errors import UserError
@@ -27,19 +26,20 @@ def init_config(options: Namespace, voice: Voice) -> None:
     columns = [name for name in sheet.cells if name]  # pandas writes its index under no name.
     for target in options.target:
         sheet.column(target)
-    targets = {find_column(columns, target) for target in options.target}
+    targets = set(map(sheet.find, options.target))
     if (
         not targets
         and (numbers := [name for name in columns if re.fullmatch(r"-?[\d.,]+", name)])
         and columns != list(map(str, range(len(columns))))
     ):
         raise UserError(
-            f"{sheet.name} has a column named {numbers[0]}, so its first line looks like data. {HEADER_ADVICE} If it does, give a --target."
+            f"{sheet.name} has a column named {numbers[0]}, so its first line looks like data. "
+            f"{HEADER_ADVICE} If it does, give a --target."
         )
     config: dict[str, list[dict[str, str]]] = {"input_features": [], "output_features": []}
     for place, name in enumerate(columns):
         feature = {"name": name, "type": type_of(sheet, name)}
-        if place in targets:
+        if name in targets:
             config["output_features"].append(feature)
         elif reason := _why_left_out(sheet, name, feature["type"], place, len(columns)):
             voice.warn(f"{name!r} is left out: {reason}.")

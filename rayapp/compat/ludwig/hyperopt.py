@@ -34,37 +34,31 @@ def hyperopt(options: Namespace, voice: Voice) -> None:
     if options.model_resume_path:
         raise UserError("--model_resume_path is not supported for hyperopt.")
     content = settings.config_content(options)
-    config, local = (config := settings.trainable_config(content)), settings.is_local(options, config)
-    search, seed = (
-        _checked_search(config),
-        settings.DEFAULT_SEED if options.random_seed is None else options.random_seed,
-    )
+    config = settings.trainable_config(content)
+    search, seed, local = _checked_search(config), settings.seed(options), settings.is_local(options, config)
     values = draw_trials(
         search, seed if search.search_alg.random_state_seed is None else search.search_alg.random_state_seed
     )
     _require_effect(content, config, values, voice)
     data.sources_of(options)
 
-    folder, executor = (
-        RunFolder(storage.join(storage.lasting(options.output_directory), options.experiment_name)),
-        search.executor,
-    )
+    folder = RunFolder(storage.join(storage.lasting(options.output_directory), options.experiment_name))
+    executor = search.executor
     machines = _machines(settings.cluster_settings(options, config, voice), search, local)
     at_once = min(
         len(values),
         executor.max_concurrent_trials if isinstance(executor.max_concurrent_trials, int) else len(values),
     )
+    cpus = math.ceil(executor.cpu_resources_per_trial)
+    courses = _Courses(options, content, seed, folder, None if local else cpus, voice)
     with (
         Lease(folder, voice.note),
         connect_with(machines, 1, folder.path("logs"), local, voice.note, at_once) as cluster,
     ):
-        courses = _Courses(
-            options, content, seed, folder, None if local else executor.cpu_resources_per_trial, voice
-        )
         courses.prepare_first(config, cluster.map)
         trials = Trials(search, values, courses.of, machines, voice, options.hyperopt_log_verbosity)
         with stop_on_signals(voice, trials.interrupted):
-            cluster.search(trials, at_once, cpus_each=executor.cpu_resources_per_trial)
+            cluster.search(trials, at_once, cpus_each=cpus)
         for model in courses.folders.values():
             run_folder.remove_what_was_skipped(options, model)
         _conclude(options, search, trials, folder, voice)
@@ -85,6 +79,11 @@ class _Courses:
         self._options, self._content, self._seed, self._folder = options, content, seed, folder
         self._threads, self._voice = threads, voice
         self._loaded = ModelFolder.find(options.model_load_path) if options.model_load_path else None
+        if self._loaded and self._loaded.uri.startswith(storage.join(folder.uri, "")):
+            raise UserError(
+                f"--model_load_path is inside {folder.uri}, whose trials this search replaces. "
+                "Choose another --experiment_name."
+            )
         self._latest: tuple[Any, Prepared]
         self.folders: dict[str, ModelFolder] = {}
 

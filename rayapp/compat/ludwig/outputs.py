@@ -17,8 +17,8 @@ from rayapp.compat.ludwig.voice import Voice
 from rayapp.data.tables.rows import Ragged
 
 _NAME_BYTES = 200
-# Labels such as -1, + and @user are no formulas, and scripts compare them with the data's.
-_FORMULA = re.compile(r"\s*(=.|[-+@].*[(|!])", re.DOTALL)
+# Labels such as "-1 (bad)", + and @user call nothing, and scripts compare them with the data's.
+_FORMULA = re.compile(r"\s*(=.|[-+@].*([^\W\d]\w{0,40}\s*\(|\|))", re.DOTALL)
 
 
 def write_statistics(figures: dict[str, Any], folder: str | None, voice: Voice) -> None:

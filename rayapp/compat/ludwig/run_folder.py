@@ -13,9 +13,18 @@ from rayapp.compat.ludwig.data import sources_of
 from rayapp.compat.ludwig.voice import Voice
 from rayapp.data.tables.sheet import locate
 from rayapp.errors import UserError
+from rayapp.recipe.tables.config import Config, read_config
+from rayapp.recipe.tables.parts import differences
 from rayapp.runs.folder import RunFolder
 from rayapp.runs.lease import Lease
 from rayapp.runs.table_model import ModelFolder
+
+_FROM_WEIGHTS = "Start a new run from its weights with --model_load_path."
+# Another batch size is noticed with the data, which `auto` depends on.
+_FREE_ON_RESUMING = (
+    *("backend", "hyperopt", "generation"),
+    *(f"trainer.{key}" for key in ("epochs", "train_steps", "early_stop", "batch_size", "eval_batch_size")),
+)
 
 
 def to_resume(options: Namespace, voice: Voice) -> ModelFolder | None:
@@ -25,11 +34,24 @@ def to_resume(options: Namespace, voice: Voice) -> ModelFolder | None:
         voice.warn(f"There is no run {path} to resume, so a new one begins.")
         return None
     folder = ModelFolder.find(path)
-    if folder.has_weights() and not folder.progress():
+    if not folder.uri.endswith("/model"):
+        raise UserError(f"{path} is a model outside its run's folder. {_FROM_WEIGHTS}")
+    if folder.has_weights() and not (folder.progress() and folder.has_checkpoint()):
+        raise UserError(f"{path} has no progress to resume from. {_FROM_WEIGHTS}")
+    if options.skip_save_model or options.skip_save_progress:
         raise UserError(
-            f"{path} was saved without its progress. Start from its weights with --model_load_path."
+            f"--skip_save_model and --skip_save_progress would remove what {path} has saved. {_FROM_WEIGHTS}"
         )
     return folder
+
+
+def require_same_model(resumed: ModelFolder, config: Config) -> None:
+    changes = differences(read_config(resumed.stored_config()), config)
+    for key, before, after in changes if resumed.progress() else ():
+        if not key.startswith(_FREE_ON_RESUMING):
+            raise UserError(
+                f"A resumed run cannot change {key} from {before!r:.80} to {after!r:.80}. {_FROM_WEIGHTS}"
+            )
 
 
 @contextmanager

@@ -13,8 +13,9 @@ from rayapp.recipe.schema import Cluster as Settings
 from rayapp.recipe.tables.config import Config, LlmConfig, read_config
 from rayapp.recipe.tables.parts import ignored_keys
 from rayapp.runs.folder import locate_model
+from rayapp.runs.table_model import ModelFolder
 
-DEFAULT_SEED = 42
+_DEFAULT_SEED = 42
 _KEYS = "'input_features' and 'output_features'"
 _KEYS_NAMED = 12
 
@@ -54,6 +55,12 @@ def warn_of_ignored_keys(config: Config, voice: Voice) -> None:
 
 def is_local(options: Namespace, config: Config) -> bool:
     return (options.backend or (config.backend.type if config.backend else "local")) == "local"
+
+
+def seed(options: Namespace, resumed: ModelFolder | None = None) -> int:
+    if options.random_seed is not None:
+        return options.random_seed
+    return resumed.seed() if resumed else _DEFAULT_SEED
 
 
 def threads(options: Namespace) -> int | None:

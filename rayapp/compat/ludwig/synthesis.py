@@ -189,6 +189,5 @@ def _columns(features: str | None) -> list[Column]:
 def _spaced(content: dict[str, Any]) -> dict[str, Any]:
     """YAML reads {type:text} as a key without a value."""
     glued = [key for key, value in content.items() if value is None and ":" in key]
-    return content | parse_yaml(
-        "{" + ", ".join(key.replace(":", ": ", 1) for key in glued) + "}", "--features"
-    )
+    apart = parse_yaml("{" + ", ".join(key.replace(":", ": ", 1) for key in glued) + "}", "--features")
+    return {key: value for key, value in (content | apart).items() if value is not None}

@@ -78,13 +78,9 @@ def _trained(options: Namespace, voice: Voice) -> Iterator[tuple[Course, Cluster
         earlier.stored_config() if earlier and saved_config else settings.config_content(options)
     )
     settings.warn_of_ignored_keys(config, voice)
-    seed = (
-        options.random_seed
-        if options.random_seed is not None
-        else resumed.seed()
-        if resumed
-        else settings.DEFAULT_SEED
-    )
+    if resumed:
+        run_folder.require_same_model(resumed, config)
+    seed = settings.seed(options, resumed)
     machines, local = settings.cluster_settings(options, config, voice), settings.is_local(options, config)
     rows = config.trainer.batch_size if config.trainer.batch_size != "auto" else _MOST_AUTOMATIC_ROWS
 
@@ -121,9 +117,10 @@ def _fit(options: Namespace, course: Course, cluster: Cluster, voice: Voice, wor
     if (rounds := course.rounds()) and not options.skip_save_training_statistics:
         run_folder.write_training_statistics(course)
     if not finished:
+        resumable = course.checkpoints and course.folder.has_checkpoint()
+        remedy = f" To go on, add --model_resume_path {shlex.quote(run)}" * resumable
         if not rounds:
-            raise RunStopped(0, "Stopped within the first epoch.")
-        remedy = f" To go on, add --model_resume_path {shlex.quote(run)}" * course.checkpoints
+            raise RunStopped(0, f"Stopped within the first epoch.{remedy}")
         raise RunStopped(
             rounds[-1].step, f"Stopped after epoch {rounds[-1].epoch}, with the best weights saved.{remedy}"
         )

@@ -14,14 +14,13 @@ from rayapp.data.fingerprints import fingerprint_file
 from rayapp.data.tables.columns import Metadata
 from rayapp.data.tables.preparation import Prepared, Sources
 from rayapp.data.tables.rows import Rows, from_arrow, to_arrow
-from rayapp.data.tables.sheet import locate
+from rayapp.data.tables.sheet import CACHE_MARK, locate
 from rayapp.data.tables.splitting import SPLITS
 from rayapp.data.tables.tokens import pretrained_tokenizer
 from rayapp.errors import UserError
 from rayapp.recipe.tables.config import Config
 
 FORMAT = 1
-_MARK = b"rayapp"
 _NUMBERS = "__row__"
 
 
@@ -57,7 +56,9 @@ class Cache:
         for split, rows in prepared.splits.items():
             columns = {name: to_arrow(one) for name, one in (rows.columns | {_NUMBERS: rows.numbers}).items()}
             with storage.atomic_writer(self._uris[split]) as file:
-                pq.write_table(pa.table(columns, metadata={_MARK: self._mark_for(prepared.metadata)}), file)
+                pq.write_table(
+                    pa.table(columns, metadata={CACHE_MARK: self._mark_for(prepared.metadata)}), file
+                )
         storage.write_json(self.metadata_uri, prepared.metadata, indent=2)
 
     def _require_replaceable(self) -> None:
@@ -85,7 +86,7 @@ class Cache:
     def _mark_of(uri: str) -> bytes | None:
         try:
             with storage.open_file(uri) as file:
-                return (pq.read_schema(file).metadata or {}).get(_MARK)
+                return (pq.read_schema(file).metadata or {}).get(CACHE_MARK)
         except pa.ArrowException:
             return None
 

@@ -8,7 +8,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from rayapp.data.tables.cells import numbers_of, vectors_of
+from rayapp.data.tables.cells import FALSE_WORDS, TRUE_WORDS, numbers_of, vectors_of
 from rayapp.data.tables.sheet import Sheet, sheet_of, text_of
 from rayapp.errors import UserError
 from rayapp.recipe.tables.config import Config, LlmConfig
@@ -54,7 +54,16 @@ def fill_value(feature: Any, column: pa.ChunkedArray) -> Any:
         return _parsed(given, feature, len(present[0]))[0].as_py() or [0.0] * len(present[0])
     if settings.missing_value_strategy == "fill_with_false":
         return None
-    return settings.fill_value if feature.type == "number" else text_of(settings.fill_value)
+    if feature.type == "number":
+        return settings.fill_value
+    given = type(settings)().fill_value if settings.fill_value is None else settings.fill_value
+    return label_for(given, present.unique().to_pylist() if isinstance(given, bool) else [])
+
+
+def label_for(value: Any, labels: list[str]) -> str | None:
+    """YAML reads an unquoted yes or no as a truth value, which stands for the label that spells it."""
+    words = (TRUE_WORDS if value else FALSE_WORDS) if isinstance(value, bool) else ()
+    return next((label for label in labels if label.lower() in words), text_of(value))
 
 
 def filled(table: pa.Table, features: Sequence[Any], metadata: Metadata) -> pa.Table:

@@ -8,9 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from rayapp.data.tables.cells import BINARY_WORDS, TRUE_WORDS
-from rayapp.data.tables.columns import Metadata
-from rayapp.data.tables.sheet import text_of
+from rayapp.data.tables.cells import BINARY_WORDS, FALSE_WORDS, TRUE_WORDS
+from rayapp.data.tables.columns import Metadata, label_for
 from rayapp.data.tables.tokens import MARKERS, pretrained_ids, pretrained_tokenizer, tokens_of
 from rayapp.errors import UserError
 from rayapp.recipe.tables.config import Config
@@ -129,15 +128,29 @@ def _truth_labels(feature: Any, counts: Counter[str]) -> dict[str, Any]:
     facts: dict[str, Any] = {}
     if all(label.lower() in BINARY_WORDS for label in labels):
         truths = {label: label.lower() in TRUE_WORDS for label in labels}
-    elif len(labels) > 2:
-        shown = ", ".join(repr(label[:40]) for label in labels[:5])
-        raise UserError(
-            f"The binary feature {feature.name!r} has {len(labels)} values, among them {shown}. Make it a category."
-        )
     else:
-        true = text_of(feature.preprocessing.fallback_true_label) or min(labels)
-        if true not in labels and len(labels) == 2:
-            raise UserError(f"{feature.name}: fallback_true_label is {true!r}, but its labels are {labels}.")
-        truths, facts = {label: label == true for label in labels}, {"fallback_true_label": true}
+        true = _true_label(feature, labels)
+        truths = {
+            label: label == true or (len(labels) > 2 and label.lower() in TRUE_WORDS) for label in labels
+        }
+        facts = {"fallback_true_label": true}
     names = [next((label for label in labels if truths[label] == side), str(side)) for side in (False, True)]
     return facts | {"str2bool": truths, "bool2str": names}
+
+
+def _true_label(feature: Any, labels: list[str]) -> str:
+    shown = ", ".join(repr(label[:40]) for label in labels[:5])
+    if given := label_for(feature.preprocessing.fallback_true_label, labels):
+        if given not in labels and len(labels) > 1:
+            raise UserError(
+                f"{feature.name}: fallback_true_label is {given!r}, but it has the labels {shown}."
+            )
+        return given
+    if len(labels) > 2:
+        raise UserError(
+            f"The binary feature {feature.name!r} has {len(labels)} values, among them {shown}. "
+            "Make it a category, or name the true one in preprocessing.fallback_true_label."
+        )
+    return min(
+        labels, key=lambda label: (label.lower() not in TRUE_WORDS, label.lower() in FALSE_WORDS, label)
+    )

@@ -60,10 +60,17 @@ def prepare(
     """Given `metadata`, nothing is learnt from these rows."""
     table, places = _read(config, sources, seed, metadata or {})
     if dropped := int((places < 0).sum()):
-        note(f"Left out {dropped:,} of {len(places):,} rows, in which a cell is missing.")
+        lacking = [repr(one.column) for one in config.features if not complete_rows(table, [one]).all()]
+        cause = f"{dropped:,} of {len(places):,} rows have no cell in {' or '.join(lacking)}"
+        if not (places == 0).any():
+            raise UserError(f"No row is left to train on: {cause}.")
+        note(f"{cause}, and are left out.")
         table, places = table.filter(places >= 0), places[places >= 0]
     if not (places == 0).any():
         raise UserError("No row is left to train on.")
+    for feature in config.input_features:
+        if table[feature.name].null_count == len(table):
+            note(f"The column {feature.column!r} is empty in every row.")
 
     given = metadata or {}
     settings = {

@@ -1,11 +1,13 @@
 """The rows of an llm as examples for SFT."""
 
 import json
+from typing import Any
 
 from rayapp import storage
 from rayapp.data.chat.shapes import Raw
 from rayapp.data.tables.rows import Rows
-from rayapp.recipe.tables.config import Config
+from rayapp.data.tables.tokens import pretrained_tokenizer
+from rayapp.recipe.tables.config import Config, LlmConfig
 
 
 def side_of(prompt: str, target: str | None) -> Raw:
@@ -19,7 +21,24 @@ def pairs_of(config: Config, rows: Rows) -> tuple[list[str], list[str]]:
     return list(prompts), list(targets)
 
 
-def write_examples(uri: str, config: Config, rows: Rows) -> None:
+def write_examples(uri: str, config: LlmConfig, rows: Rows, length: int) -> None:
+    tokenizer = pretrained_tokenizer(config.base_model)
     with storage.atomic_writer(uri) as file:
         for side in map(side_of, *pairs_of(config, rows)):
-            file.write(json.dumps(side._asdict()).encode() + b"\n")
+            file.write(json.dumps(_within(length, side, tokenizer)._asdict()).encode() + b"\n")
+
+
+def _within(length: int, side: Raw, tokenizer: Any) -> Raw:
+    """A long prompt loses its beginning, as it does when it is answered. SFT would leave the row out."""
+    room = length - 1 - tokenizer.num_special_tokens_to_add()
+    if len(f"{side.prompt}{side.completion}".encode()) < room:
+        return side
+    prompt, target = tokenizer(
+        list(side),
+        add_special_tokens=False,
+        return_offsets_mapping=True,
+        split_special_tokens=True,
+        verbose=False,
+    )["offset_mapping"]
+    kept = max(room - len(target), 1)
+    return side if len(prompt) <= kept else side._replace(prompt=side.prompt[prompt[-kept][0] :])

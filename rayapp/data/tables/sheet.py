@@ -3,6 +3,8 @@
 import dataclasses
 import datetime
 import itertools
+import re
+import unicodedata
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +16,7 @@ import pyarrow.parquet
 
 from rayapp import storage
 from rayapp.data.files import InputFile, find_files
-from rayapp.data.formats import Fields, find_column
+from rayapp.data.formats import Fields
 from rayapp.data.records import Reading, Span, SpanReader
 from rayapp.errors import UserError, brief
 from rayapp.recipe.section import suggestion
@@ -27,6 +29,7 @@ MISSING = (
     *("NaN", "nan", "-NaN", "-nan", "null", "NULL"),
 )
 HEADER_ADVICE = "The first line must name the columns, with no title above it."
+CACHE_MARK = b"rayapp"
 
 _ROWS_AT_ONCE = 20_000
 _TEXT = pa.large_string()
@@ -47,13 +50,18 @@ class Sheet:
         return len(self.lines)
 
     def has(self, column: str) -> bool:
-        return find_column(list(self.cells), column) is not None
+        return self.find(column) is not None
+
+    def find(self, column: str) -> str | None:
+        """As the file spells it. Configs that Ludwig has written have _ for a name's punctuation."""
+        if column in self.cells:
+            return column
+        alike = [name for name in self.cells if _plain(name) == _plain(column)]
+        return alike[0] if len(alike) == 1 else None
 
     def column(self, name: str) -> pa.Array:
-        if name in self.cells:
-            return self.cells[name]
-        if (index := find_column(list(self.cells), name)) is not None:
-            return list(self.cells.values())[index]
+        if (spelling := self.find(name)) is not None:
+            return self.cells[spelling]
         found = ", ".join(repr(one[:40]) for one in self.header[:12]) + ", …" * (len(self.header) > 12)
         hint = suggestion(name, self.header) or f" {HEADER_ADVICE}"
         raise UserError(f"{self.name} has no column {name!r} (found: {found}).{hint}")
@@ -81,15 +89,29 @@ def locate(path: str, format: str = "auto") -> list[InputFile]:
 
 def read_sheet(path: str, format: str = "auto", columns: Collection[str] | None = None) -> Sheet:
     """Only those `columns` are kept, if any are named."""
-    wanted = columns and {name.casefold() for name in columns}
+    wanted = columns and set(map(_plain, columns))
     header: dict[str, None] = {}
     parts, lines, dates = [], [], set()
     for file in locate(path, format):
         for numbers, table in _parquet_blocks(file) if file.format == "parquet" else _text_blocks(file):
             header |= dict.fromkeys(table)
-            kept = [name for name in table if not wanted or name.strip().casefold() in wanted]
+            kept = [name for name in table if not wanted or _plain(name) in wanted]
             dates |= {name for name in kept if pa.types.is_temporal(getattr(table[name], "type", _TEXT))}
-            parts.append({name: _as_text(table[name]) for name in kept})
+            try:
+                parts.append({name: _as_text(table[name]) for name in kept})
+            except UnicodeEncodeError as error:
+                line = next(
+                    (
+                        line
+                        for name in kept
+                        for line, cell in zip(numbers, table[name], strict=True)
+                        if cell == error.object
+                    ),
+                    numbers[0],
+                )
+                raise UserError(
+                    f"{file.name}:{line}: this is not UTF-8 text. Save the file as UTF-8."
+                ) from None
             lines.append(np.asarray(numbers, np.int64))
     if not sum(map(len, lines)):
         raise UserError(f"{path} has no rows. {HEADER_ADVICE}")
@@ -110,11 +132,19 @@ def sheet_of(name: str, columns: dict[str, Sequence[Any]], rows: int) -> Sheet:
     )
 
 
+def _plain(name: str) -> str:
+    return re.sub(r"\W", "_", unicodedata.normalize("NFC", name).strip().casefold())
+
+
 def _parquet_blocks(file: InputFile) -> Iterator[tuple[Any, dict[str, Any]]]:
     try:
         with storage.open_file(file.uri) as raw:
-            first = 1
-            for batch in pyarrow.parquet.ParquetFile(raw).iter_batches(_ROWS_AT_ONCE):
+            first, stored = 1, pyarrow.parquet.ParquetFile(raw)
+            if CACHE_MARK in (stored.schema_arrow.metadata or {}):
+                raise UserError(
+                    f"{file.name} holds encoded rows. Name the table that it was made of, and it is used as its cache."
+                )
+            for batch in stored.iter_batches(_ROWS_AT_ONCE):
                 columns = zip(batch.schema.names, batch.columns, strict=True)
                 # pandas stores an unnamed index so.
                 yield (

@@ -2,6 +2,7 @@
 
 import functools
 import re
+import unicodedata
 from collections.abc import Callable
 from typing import Any
 
@@ -25,9 +26,11 @@ def tokens_of(cells: list[str | None], feature: Any) -> list[list[str]]:
     settings = feature.preprocessing
     split = _SPLITTERS[settings.tokenizer] if hasattr(settings, "tokenizer") else lambda text: [text]
     lower = getattr(settings, "lowercase", False)
+    # macOS writes an accent after its letter, where it would end a word.
+    texts = (cell and unicodedata.normalize("NFC", cell) for cell in cells)
     return [
-        [] if cell is None else [cell] if cell == UNKNOWN else split(cell.lower() if lower else cell)
-        for cell in cells
+        [] if text is None else [text] if text == UNKNOWN else split(text.lower() if lower else text)
+        for text in texts
     ]
 
 

@@ -6,12 +6,15 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from rayapp.data.permutation import scrambled
 from rayapp.data.tables.encoding import original_units
 from rayapp.data.tables.rows import Ragged, Rows, to_arrow
 from rayapp.data.tables.tokens import END, PAD
 
 Evidence = dict[str, np.ndarray]
 """Of one output: arrays with an entry for each row, which can be joined in any order."""
+
+_MOST_PROBABILITIES = 1 << 25
 
 
 def evidence_of(
@@ -27,6 +30,15 @@ def evidence_of(
         }
         found[feature.name] = {key: values[rows.scored] for key, values in evidence.items()}
     return found
+
+
+def thinned(evidence: dict[str, Evidence], numbers: np.ndarray, rows: int) -> dict[str, Evidence]:
+    """Of a split with that many rows. Only roc_auc needs every class's probability, and it gets a sample."""
+    for own in evidence.values():
+        if "classes" in own and (step := -(-rows * own["values"].shape[1] // _MOST_PROBABILITIES)) > 1:
+            kept = scrambled(numbers, 0) % np.uint64(step) == 0
+            own |= {key: own[key][kept] for key in ("values", "classes")}
+    return evidence
 
 
 def joined(parts: Sequence[dict[str, Evidence]]) -> dict[str, Evidence]:
@@ -89,9 +101,20 @@ def _compared(feature: Any, facts: dict[str, Any], answer: Any, truth: Any) -> E
             "values": original_units(values, feature, facts),
             "truth": original_units(truth, feature, facts),
         }
-    if feature.type in ("binary", "category"):
-        chosen = values >= feature.threshold if feature.type == "binary" else values.argmax(1)
+    if feature.type == "binary":
+        chosen = values >= feature.threshold
         return {"values": values, "chosen": chosen.astype(np.int64), "truth": truth.astype(np.int64)}
+    if feature.type == "category":
+        own, truth = values[np.arange(len(truth)), truth, None], truth.astype(np.int64)
+        # Among equals the earlier class comes first, as it does for the prediction.
+        ahead = (values > own) | ((values == own) & (np.arange(values.shape[1]) < truth[:, None]))
+        return {
+            "values": values,
+            "classes": truth,
+            "chosen": values.argmax(1),
+            "truth": truth,
+            "ahead": ahead.sum(1),
+        }
     if feature.type == "set":
         chosen, given = values >= feature.threshold, truth.flags(values.shape[1])
         either = (chosen | given).sum(1)

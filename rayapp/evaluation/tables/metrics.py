@@ -54,7 +54,7 @@ def _figures(feature: Any, evidence: Evidence) -> dict[str, float]:
     elif feature.type == "binary":
         figures |= _of_truths(evidence["values"], evidence["chosen"] > 0, evidence["truth"] > 0)
     elif feature.type == "category":
-        figures |= _of_classes(evidence["values"], evidence["chosen"], evidence["truth"], feature.top_k)
+        figures |= _of_classes(evidence, feature.top_k)
     elif feature.type == "set":
         figures["jaccard"] = evidence["jaccard"].mean()
     else:
@@ -101,16 +101,14 @@ def _of_truths(scores: np.ndarray, chosen: np.ndarray, truth: np.ndarray) -> dic
     }
 
 
-def _of_classes(scores: np.ndarray, chosen: np.ndarray, truth: np.ndarray, top_k: int) -> dict[str, Any]:
+def _of_classes(evidence: Evidence, top_k: int) -> dict[str, Any]:
+    scores, classes, chosen, truth = (evidence[key] for key in ("values", "classes", "chosen", "truth"))
     given, said, right = (
         np.bincount(one, minlength=scores.shape[1]) for one in (truth, chosen, truth[chosen == truth])
     )
-    own = scores[np.arange(len(truth)), truth, None]
-    # Among equals the earlier class comes first, as it does for the prediction.
-    ahead = (scores > own) | ((scores == own) & (np.arange(scores.shape[1]) < truth[:, None]))
     return {
         "accuracy": ratio(right, given)[given + said > 0].mean(),
         "accuracy_micro": right.sum() / len(truth),
-        "hits_at_k": (ahead.sum(1) < top_k).mean(),
-        "roc_auc": np.mean([roc_auc(scores[:, label], truth == label) for label in np.flatnonzero(given)]),
+        "hits_at_k": (evidence["ahead"] < top_k).mean(),
+        "roc_auc": np.mean([roc_auc(scores[:, label], classes == label) for label in np.unique(classes)]),
     }

@@ -59,7 +59,7 @@ class Writer:
 
     def write(self, prompts: Any, settings: Generation, seed: int) -> list[Passage]:
         """Each prompt with what follows it, the stop token included."""
-        new = min(settings.max_new_tokens, self._context - 1)
+        new = min(settings.max_new_tokens, self._context // 2)
         room = min(self._limit, self._context - new)
         starts = [one.ids[-room:] for one in self.passages(prompts, [None] * len(prompts))]
         width = max(map(len, starts))

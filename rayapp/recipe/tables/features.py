@@ -205,9 +205,12 @@ def read_feature(content: Any, defaults: dict[str, Any], kinds: dict[str, Kind],
         raise unsupported(f"{section}: the type of {name}", kind_name, usable)
     kind, shared = kinds[kind_name], mapping(defaults.get(kind_name), f"defaults.{kind_name}")
 
-    def merged(key: str, default_type: str | None = None) -> dict[str, Any]:
+    if output:  # As in Ludwig: what fills an input's missing cells is not to invent targets.
+        shared = shared | {"preprocessing": None}
+
+    def merged(key: str) -> dict[str, Any]:
         own, common = mapping(given.get(key), f"{name}.{key}"), mapping(shared.get(key), f"defaults.{key}")
-        same_type = own.get("type") in (None, common.get("type", default_type))
+        same_type = own.get("type") is None or common.get("type") in (None, own["type"])
         return common | own if same_type else own
 
     first = dict(kind.defaults or {})
@@ -221,10 +224,10 @@ def read_feature(content: Any, defaults: dict[str, Any], kinds: dict[str, Kind],
     if output:
         assert kind.target
         decoders, losses = kind.target.decoders, kind.target.losses
-        parts["decoder"] = of_type(decoders, merged("decoder", next(iter(decoders))), f"{name}.decoder")
-        parts["loss"] = of_type(dict.fromkeys(losses, layers.Loss), merged("loss", losses[0]), f"{name}.loss")
+        parts["decoder"] = of_type(decoders, merged("decoder"), f"{name}.decoder")
+        parts["loss"] = of_type(dict.fromkeys(losses, layers.Loss), merged("loss"), f"{name}.loss")
     else:
-        encoder = merged("encoder", next(iter(kind.encoders)))
+        encoder = merged("encoder")
         published = _PUBLISHED.get(str(encoder.get("type")), {})
         parts["encoder"] = of_type(kind.encoders, published | encoder, f"{name}.encoder")
     column = name if given.get("column") in (None, "", "null") else given["column"]

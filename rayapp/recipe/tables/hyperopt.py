@@ -26,7 +26,7 @@ class Executor(Part):
     type: str = "ray"
     num_samples: Annotated[int, Field(ge=1, le=MAX_TRIALS)] | None = None
     time_budget_s: PositiveFloat | None = 3600
-    cpu_resources_per_trial: PositiveInt = 1
+    cpu_resources_per_trial: PositiveInt | PositiveFloat = 1
     gpu_resources_per_trial: NonNegativeFloat = 0
     max_concurrent_trials: Annotated[int | Literal["auto"], count_or("auto")] | None = "auto"
     scheduler: Scheduler = Field(default_factory=Scheduler)

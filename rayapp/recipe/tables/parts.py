@@ -33,6 +33,8 @@ class Part(BaseModel):
         """Except where null has a meaning of its own."""
         if not isinstance(given := as_section(content), dict):
             return given
+        if given.get("reduce_output") in ("none", "None"):
+            given = given | {"reduce_output": None}
         return {key: value for key, value in given.items() if value is not None or cls._takes_null(key)}
 
     @classmethod
@@ -76,3 +78,21 @@ def ignored_keys(part: Any, path: str = "") -> Iterator[str]:
             yield from ignored_keys(getattr(part, key), f"{path}{key}.")
         extra = part.model_extra or {}
         yield from (path + key for key in extra if key not in _LEFTOVERS and extra[key] not in (None, [], {}))
+
+
+def differences(old: Any, new: Any, path: str = "") -> Iterator[tuple[str, Any, Any]]:
+    """Key, old value and new value, of the keys that have an effect."""
+    if isinstance(old, Part) and isinstance(new, Part):
+        for key in type(old).model_fields:
+            yield from differences(getattr(old, key), getattr(new, key, None), f"{path}.{key}".lstrip("."))
+    elif isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
+        for before, after in zip(old, new, strict=True):
+            yield from differences(before, after, before.name if hasattr(before, "column") else path)
+    elif old != new:
+        yield path, _in_short(old), _in_short(new)
+
+
+def _in_short(value: Any) -> Any:
+    if isinstance(value, list):
+        return list(map(_in_short, value))
+    return getattr(value, "name", getattr(value, "type", value))

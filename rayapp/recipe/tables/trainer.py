@@ -1,5 +1,6 @@
 """The `trainer` section, and its meaning for the training loop."""
 
+from contextlib import suppress
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveInt, field_validator, model_validator
@@ -47,6 +48,8 @@ class Trainer(Part):
     @field_validator("learning_rate")
     @classmethod
     def _rate_or_auto(cls, rate: Any) -> Any:
+        with suppress(ValueError):
+            rate = float(rate) if isinstance(rate, str) else rate
         if rate not in ("auto", None) and not (type(rate) in (int, float) and 0 <= rate < 1e30):
             raise ValueError(f"must be 'auto' or a number of 0 or more, not {rate!r:.60}.")
         return rate
@@ -92,3 +95,9 @@ class LlmTrainer(Trainer):
     eval_batch_size: Annotated[int | Literal["auto"], count_or("auto")] | None = 2
     learning_rate: Any = 0.0002
     early_stop: Annotated[int, Field(ge=-1)] = -1
+
+    @model_validator(mode="after")
+    def _shuffled_as_sft_is(self) -> Self:
+        if self.type == "finetune" and not self.should_shuffle:
+            raise ValueError("'should_shuffle: false' is not supported for an llm.")
+        return self

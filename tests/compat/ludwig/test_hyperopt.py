@@ -81,6 +81,14 @@ def test_hyperband_stops_poor_trials_and_still_scores_them(tmp_path):
     assert all(one["eval_stats"]["label"]["confusion_matrix"] for one in found["hyperopt_results"])
 
 
+def test_a_search_never_replaces_the_model_that_it_starts_from(tmp_path):
+    config = SIMPLE | {"hyperopt": {"parameters": {"trainer.epochs": grid(1)}}}
+    (model,) = trained(tmp_path, config, verb="hyperopt").glob("*/model")
+    with pytest.raises(UserError, match="whose trials this search replaces"):
+        trained(tmp_path, config, "-mlp", model, verb="hyperopt")
+    assert (model / "model_weights.safetensors").exists()
+
+
 def test_a_spent_time_budget_begins_no_trial(tmp_path, capsys):
     config = SIMPLE | {"trainer": {"epochs": 10**6, "early_stop": -1, "batch_size": 128}}
     found = searched(

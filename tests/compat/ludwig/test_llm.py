@@ -1,6 +1,7 @@
 import json
 import math
 import shutil
+import signal
 
 import pytest
 import torch
@@ -8,6 +9,8 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from rayapp import UserError
+from rayapp.errors import Stopped
+from rayapp.training.learner import Learner
 from tests.tables import config_of, ludwig, predictions, rows_of, statistics, stored, trained, write_csv
 
 
@@ -83,14 +86,56 @@ def test_lora_is_saved_for_peft_and_resumes_to_the_same_statistics(tmp_path, cha
         and after < before - 0.01
     )
 
-    run = trained(tmp_path, config | {"trainer": tuning(epochs=1)}, verb="train")
-    assert statistics(trained(tmp_path, config, "-mrp", run, "-es", "full")) == statistics(whole)
+    first = trained(tmp_path, config | {"trainer": tuning(epochs=1)}, verb="train")
+    run = shutil.move(first, tmp_path / "moved")
+    assert not any(b"very red" in one.read_bytes() for one in run.rglob("*") if one.is_file())
+    trained(tmp_path, config, "-mrp", run, "-es", "full")
+    assert statistics(run) == statistics(whole)
     capsys.readouterr()
     ludwig("collect_summary", "-m", run / "model")
     assert (
         "base_model.model.model.layers.0.self_attn.v_proj.lora_A.weight"
         in capsys.readouterr().out.splitlines()
     )
+
+
+def test_a_run_that_began_from_anothers_weights_resumes(tmp_path, chat_model):
+    data, brief = write_csv(tmp_path / "d.csv", rows_of(21)), {"generation": {"max_new_tokens": 2}}
+    short, long = (llm(chat_model, tuning(epochs=epochs), **brief) for epochs in (1, 2))
+    first = trained(tmp_path, short, data=data, name="first")
+    whole = trained(tmp_path, long, "-mlp", first, data=data, name="whole")
+    run = trained(tmp_path, short, "-mlp", first, data=data)
+    assert statistics(trained(tmp_path, long, "-mrp", run, data=data)) == statistics(whole)
+    with pytest.raises(UserError, match=r"needs trainer.type finetune"):
+        trained(tmp_path, llm(chat_model, {}), "-mlp", first, data=data)
+
+
+def test_a_stop_within_the_first_epoch_can_be_resumed(tmp_path, chat_model, monkeypatch):
+    config, step = llm(chat_model, tuning(epochs=1), generation={"max_new_tokens": 2}), Learner.step
+    whole = trained(tmp_path, config, name="whole")
+    with (
+        monkeypatch.context() as patch,
+        pytest.raises(Stopped, match=r"first epoch. To go on, add --model_res"),
+    ):
+        patch.setattr(
+            Learner,
+            "step",
+            lambda self, at, *rest: (at == 3 and signal.raise_signal(2)) or step(self, at, *rest),
+        )
+        trained(tmp_path, config)
+    assert statistics(trained(tmp_path, config, "-mrp", tmp_path / "one_run")) == statistics(whole)
+
+
+def test_a_long_prompt_loses_its_beginning_in_training_as_in_answering(tmp_path, chat_model):
+    config = llm(
+        chat_model,
+        tuning(epochs=6),
+        preprocessing={"global_max_sequence_length": 30},
+        generation={"max_new_tokens": 1_000_000, "do_sample": False},
+    )
+    config["prompt"]["task"] = "Say " * 100
+    curves, test = statistics(trained(tmp_path, config))
+    assert curves["test"]["phrase"]["loss"][-1] < 0.05 and test["phrase"]["loss"] < 0.2
 
 
 def test_early_stopping_keeps_the_best_epochs_weights(tmp_path, chat_model):

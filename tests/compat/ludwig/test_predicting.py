@@ -173,14 +173,14 @@ def test_the_switches_of_evaluate(simple, tmp_path):
 
 
 def test_labels_and_names_stay_text_in_files(tmp_path):
-    labels = ["=SUM(A1)", "-1", "../up", "a b", "a-b"]
+    labels = ["=SUM(A1)", "-1 (bad)", "../up", "a b", "a-b"]
     rows = [{"in.put": labels[number % 5], "../type": labels[number % 5]} for number in range(60)]
     config = config_of(
         ["in.put:category"], ["../type:category"], trainer={"epochs": 10, "validation_metric": "loss"}
     )
     run = trained(tmp_path, config, "-es", "full", data=write_csv(tmp_path / "d.csv", rows))
     assert predictions(run)["../type_predictions"][:5].tolist() == labels
-    assert csv_rows(run / ".._type_predictions.csv")[:3] == [["'=SUM(A1)"], ["-1"], ["../up"]]
+    assert csv_rows(run / ".._type_predictions.csv")[:3] == [["'=SUM(A1)"], ["-1 (bad)"], ["../up"]]
     assert len(list(run.glob("*probabilities_*.csv"))) == 5
     assert file_names(["y_probabilities_a b", "y_probabilities_a-b"]) == [
         "y_probabilities_a_b",

@@ -209,7 +209,7 @@ def test_unknown_keys_draw_one_warning_and_leftovers_none(tmp_path, capsys):
 def test_preprocess_writes_the_splits_that_train_then_reuses(tmp_path, monkeypatch):
     data = write_csv(tmp_path / "x.csv", rows_of(100))
     before = data.read_bytes()
-    ludwig("preprocess", "-pcs", yaml.safe_dump(SIMPLE), "--dataset", "x.csv")
+    ludwig("preprocess", "-pcs", yaml.safe_dump(SIMPLE | {"combiner": "tabnet"}), "--dataset", "x.csv")
     assert data.read_bytes() == before and len(list(tmp_path.iterdir())) == 5
     splits = [pd.read_parquet(f"x.{name}.parquet") for name in ("training", "validation", "test")]
     assert list(map(len, splits)) == [70, 10, 20] and pd.concat(splits)["x"].std() == pytest.approx(1)
@@ -217,6 +217,9 @@ def test_preprocess_writes_the_splits_that_train_then_reuses(tmp_path, monkeypat
     assert (
         " ".join(tokens[one] for one in row["note"]) == f"<SOS> {rows_of(100)[row['__row__']]['note']} <EOS>"
     )
+
+    with pytest.raises(UserError, match="holds encoded rows"):
+        trained(tmp_path, SIMPLE, data="x.training.parquet")
 
     reads, read = [], preparation.read_sheet
     monkeypatch.setattr(preparation, "read_sheet", lambda *given: reads.append(1) or read(*given))

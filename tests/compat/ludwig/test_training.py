@@ -206,10 +206,45 @@ def test_a_resumed_run_equals_an_unbroken_one(tmp_path):
     assert statistics(run) == statistics(whole) and not (tmp_path / "one_run_0").exists()
     with pytest.raises(UserError, match="trained on other batches"):
         trained(tmp_path, with_trainer(config, batch_size=8), "-mrp", run)
-    with pytest.raises(UserError, match="of another model"):
+    with pytest.raises(UserError, match=r"cannot change combiner.num_fc_layers from 1 to 0"):
         trained(tmp_path, config | {"combiner": {}}, "-mrp", run)
     trained(tmp_path, config, "-mrp", run)
     assert statistics(run) == statistics(whole)
+
+
+def test_a_resume_that_would_lose_or_falsify_a_run_is_refused(tmp_path):
+    run = trained(tmp_path, SIMPLE)
+    before = weights(run)
+    for config, flags, message in (
+        (with_trainer(SIMPLE, validation_metric="loss"), [], "cannot change trainer.validation_metric"),
+        (SIMPLE | {"input_features": SIMPLE["input_features"][:1]}, [], r"from \['x', 'note'\] to \['x'\]"),
+        (SIMPLE, ["-ssm"], "would remove"),
+        (SIMPLE, ["-mrp", shutil.copytree(run / "model", tmp_path / "copy")], "outside its run's folder"),
+        (SIMPLE | {"combiner": {"num_fc_layers": 1}}, ["-mrp", "new", "-mlp", run], "of another model"),
+    ):
+        with pytest.raises(UserError, match=message):
+            trained(tmp_path, config, "-mrp", run, *flags)
+    shutil.rmtree(run / "model" / "training_checkpoints")
+    with pytest.raises(UserError, match="no progress to resume from"):
+        trained(tmp_path, with_trainer(SIMPLE, epochs=1), "-mrp", run)
+    assert all((weights(run)[name] == weight).all() for name, weight in before.items())
+
+
+def test_a_run_that_fails_leaves_its_best_weights(tmp_path, monkeypatch):
+    short, step = trained(tmp_path, with_trainer(SIMPLE, epochs=2), name="short"), Learner.step
+    monkeypatch.setattr(Learner, "step", lambda self, at, *rest: step(self, at, *rest) if at < 8 else 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        trained(tmp_path, SIMPLE)
+    assert all((weights(tmp_path / "one_run")[name] == one).all() for name, one in weights(short).items())
+
+
+def test_of_many_probabilities_only_an_epochs_roc_auc_is_sampled(tmp_path, monkeypatch):
+    config = config_of(["x:number"], ["label:category"])
+    curves, test = statistics(trained(tmp_path, config, name="whole"))
+    monkeypatch.setattr("rayapp.evaluation.tables.answers._MOST_PROBABILITIES", 150)
+    sampled, same = statistics(trained(tmp_path, config))
+    exact, rough = (one["training"]["label"].pop("roc_auc") for one in (curves, sampled))
+    assert (sampled, same) == (curves, test) and exact != rough == pytest.approx(exact, abs=0.15)
 
 
 def test_ctrl_c_saves_the_best_weights_and_says_how_to_go_on(tmp_path):
@@ -272,6 +307,10 @@ def test_a_pretrained_encoder_is_saved_inside_the_model(tmp_path, chat_model):
         assert (
             weights(run)["input_features.0_colour.transformer.norm.weight"] != original
         ).any() == trainable
+    tuned, encoder["trainable"] = weights(run), False
+    frozen = trained(tmp_path, config, "-mlp", run, name="frozen")
+    trained(tmp_path, with_trainer(config, epochs=8, early_stop=-1), "-mrp", frozen)
+    assert all((weights(frozen)[name] == tuned[name]).all() for name in tuned if "transformer" in name)
     shutil.rmtree(source)
     ludwig(
         "predict", "-m", shutil.move(run / "model", tmp_path / "moved"), "--dataset", tmp_path / "data.csv"
