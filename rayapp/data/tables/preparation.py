@@ -82,6 +82,13 @@ def prepare(
         metadata = describe(
             config, table, map(functools.partial(count_tokens, config), [one for _, one in chunks])
         )
+        for feature in config.output_features:
+            if (true := metadata[feature.name].get("fallback_true_label")) and (
+                feature.preprocessing.fallback_true_label is None
+            ):
+                note(
+                    f"{feature.name}: {true!r} counts as true. To choose, set preprocessing.fallback_true_label."
+                )
     metadata = {name: metadata[name] | settings[name] for name in settings}
 
     parts = map(functools.partial(_encode_chunk, config, metadata), chunks)

@@ -280,6 +280,11 @@ def test_a_run_starts_from_saved_weights_with_their_vocabulary(tmp_path, simple)
     assert stored(run / "model", "training_set_metadata") == stored(simple / "model", "training_set_metadata")
 
 
+def test_a_guess_at_the_true_label_is_told(tmp_path, capsys):
+    trained(tmp_path, config_of(["x:number"], ["sign:binary"]))
+    assert "sign: 'down' counts as true" in capsys.readouterr().err
+
+
 def test_divergence_is_explained_in_the_configs_terms(tmp_path):
     config = config_of(
         ["x:number"], ["price:number"], combiner={"num_fc_layers": 3}, trainer={"learning_rate": 1e20}
