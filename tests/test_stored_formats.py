@@ -8,6 +8,7 @@ import pytest
 import rayapp
 from rayapp.api.evaluating import read_scores
 from tests.helpers import metrics, trial_rows
+from tests.tables import ludwig, numbers_in, stored
 
 
 def samples(pattern):
@@ -52,11 +53,11 @@ def test_a_stored_run_with_indices_resumes(sample, name, rebuilt, tmp_path, monk
 
 @samples("int8-*")
 def test_a_stored_int8_model_has_its_stored_scores(sample):
-    (found,), (stored,) = (
+    (found,), (saved,) = (
         rayapp.eval_perplexity(sample / "model", sample / "a.txt", local=True),
         read_scores(str(sample)),
     )
-    assert found.scores["loss"] == pytest.approx(stored.scores["loss"], abs=1e-5)
+    assert found.scores["loss"] == pytest.approx(saved.scores["loss"], abs=1e-5)
 
 
 @samples("sweep-*")
@@ -68,3 +69,23 @@ def test_a_stored_sweep_resumes(sample, tmp_path, monkeypatch, capsys):
     scores = [[float(row.pop("score")) for row in table] for table in (rows, expected)]
     assert rows == expected
     assert scores[0] == pytest.approx(scores[1], abs=1e-4)
+
+
+@samples("tables-*")
+@pytest.mark.parametrize("name", ["ecd", "llm"])
+def test_a_stored_declarative_model_has_its_stored_statistics(sample, name, tmp_path):
+    run = sample / f"{name}_run"
+    ludwig("evaluate", "-m", run / "model", "--dataset", sample / "data.csv", "-s", "test", "-od", tmp_path)
+    found, expected = (numbers_in(stored(folder, "test_statistics")) for folder in (tmp_path, run))
+    assert found == pytest.approx(expected, rel=1e-4, abs=1e-5)
+
+
+@samples("tables-*")
+def test_a_stored_declarative_run_resumes(sample, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(shutil.copytree(sample, tmp_path / "copy"))
+    ludwig("train", "-c", "ecd.yaml", "--dataset", "data.csv", "-mrp", "ecd_run")
+    assert "from step 4" in capsys.readouterr().out
+    found, expected = (
+        numbers_in(stored(Path(one), "training_statistics")) for one in ("ecd_run", "expected")
+    )
+    assert found == pytest.approx(expected, rel=1e-3, abs=1e-4)

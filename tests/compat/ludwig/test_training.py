@@ -11,7 +11,7 @@ import safetensors.numpy
 import torch
 import yaml
 
-from rayapp import UserError
+from rayapp import UserError, storage
 from rayapp.training.learner import Learner
 from tests.helpers import cli, python
 from tests.processes import started
@@ -278,6 +278,20 @@ def test_a_run_starts_from_saved_weights_with_their_vocabulary(tmp_path, simple)
     run = trained(tmp_path, with_trainer(SIMPLE, learning_rate=0), "-mlp", simple / "model", data=data)
     assert all((weights(run)[name] == weight).all() for name, weight in weights(simple).items())
     assert stored(run / "model", "training_set_metadata") == stored(simple / "model", "training_set_metadata")
+
+
+def test_data_and_runs_may_lie_in_a_bucket(tmp_path, s3, simple):
+    bucket = s3.new_bucket()
+    storage.write_bytes(data := f"{bucket}/data.csv", (simple.parent / "data.csv").read_bytes())
+    flags, run = ["--dataset", data, "--output_directory", bucket], f"{bucket}/experiment_run"
+    ludwig("train", "-cs", json.dumps(with_trainer(SIMPLE, epochs=1)), *flags)
+    ludwig("experiment", "-cs", json.dumps(SIMPLE), *flags, "-mrp", run)
+    found = [storage.read_json(f"{run}/{split}_statistics.json") for split in ("training", "test")]
+    assert tuple(found) == statistics(simple) and storage.exists(f"{bucket}/data.test.parquet")
+    ludwig("predict", "-m", f"{run}/model", "--dataset", data, "-s", "test")
+    assert predictions(tmp_path / "results")["label_predictions"].equals(
+        predictions(simple)["label_predictions"]
+    )
 
 
 def test_a_guess_at_the_true_label_is_told(tmp_path, capsys):
