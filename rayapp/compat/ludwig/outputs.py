@@ -49,7 +49,7 @@ def file_names(columns: list[str]) -> list[str]:
     taken: dict[str, None] = {}
     for column in columns:
         start, between, label = column.partition("_probabilities_")
-        name = safe_name(start + between + re.sub(r"\W", "_", label))
+        name = safe_name(start + between + re.sub(r"\W", "_", label).rstrip("_"))
         others = (f"{name}_{number}" for number in itertools.count(1))
         taken[next(one for one in itertools.chain([name], others) if one not in taken)] = None
     return list(taken)

@@ -182,7 +182,7 @@ def test_labels_and_names_stay_text_in_files(tmp_path):
     assert predictions(run)["../type_predictions"][:5].tolist() == labels
     assert csv_rows(run / ".._type_predictions.csv")[:3] == [["'=SUM(A1)"], ["-1 (bad)"], ["../up"]]
     assert len(list(run.glob("*probabilities_*.csv"))) == 5
-    assert file_names(["y_probabilities_a b", "y_probabilities_a-b"]) == [
+    assert file_names(["y_probabilities_a b?", "y_probabilities_a-b"]) == [
         "y_probabilities_a_b",
         "y_probabilities_a_b_1",
     ]
