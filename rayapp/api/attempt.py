@@ -1,14 +1,23 @@
 """One attempt at a run, on one worker: load the checkpoint, run the loop, export the model."""
 
+import math
 from collections import deque
 from collections.abc import Iterator
+from datetime import timedelta
+
+import psutil
+import torch
 
 from rayapp.api.recorder import Recorder, Silent
 from rayapp.api.worker import Assignment
 from rayapp.cluster import Worker
 from rayapp.data.batches import Share
 from rayapp.errors import UserError
+from rayapp.models import build
+from rayapp.models.config import fitted_config
 from rayapp.models.export import export_trained
+from rayapp.planning.target import Target
+from rayapp.planning.verdicts import choose_micro_batch
 from rayapp.runs.checkpoints import Checkpoint
 from rayapp.runs.folder import RunResult
 from rayapp.training import checkpoints, hardware, loop
@@ -21,6 +30,7 @@ from rayapp.training.saver import Saver
 from rayapp.training.setup import set_up
 
 _SAVE_GRACE_SECONDS = 60
+_LONGEST_EXPORT = timedelta(days=2)
 
 
 def attempt(
@@ -30,13 +40,22 @@ def attempt(
     sharded = settings.parallelism != "ddp"
     device = hardware.claim(worker.device, worker.threads, settings.gpu_memory_limit, sharded)
     with join(worker.rank, worker.workers, device, worker.host, worker.from_first, always=sharded) as group:
+        # With `hybrid`, a copy of the model never spans two nodes.
+        team = math.gcd(*group.from_each(worker.workers_on_node))
         if sharded:
-            group = group.sharded(worker.workers_on_node if settings.parallelism == "hybrid" else None)
-        return _train_in(group, assignment, worker, checkpoint, batches)
+            group = group.sharded(team if settings.parallelism == "hybrid" else group.size)
+        return _train_in(group, _target(worker, device, team), assignment, worker, checkpoint, batches)
+
+
+def _target(worker: Worker, device: torch.device, team: int) -> Target:
+    card = hardware.card_of(device)
+    memory = card.memory_bytes if card else psutil.virtual_memory().total // worker.workers_on_node
+    return Target(worker.workers, team, memory, card)
 
 
 def _train_in(
     group: Group,
+    target: Target,
     assignment: Assignment,
     worker: Worker,
     checkpoint: Checkpoint | None,
@@ -44,14 +63,19 @@ def _train_in(
 ) -> RunResult | None:
     recipe, run, reader = assignment.recipe, assignment.run, assignment.reader
     steps, position = reader.order.steps, checkpoints.Position()
-    # A branch may have another optimizer, and its model is examined for its own settings, which takes weights.
-    resuming = checkpoint not in (None, assignment.branch_point)
+    note = worker.post if group.rank == 0 else lambda _: None
+    build.silence_transformers()
+    config = fitted_config(recipe, reader.tokenizer)
+    fitting = choose_micro_batch(recipe, config.to_dict(), reader, target, assignment.most_rows, note)
+    group.wait_for_all("sized")
+    micro_rows = min(group.from_each(fitting))  # Workers make as many passes, also if their devices differ.
+
+    # A branch may have another optimizer, or weights that its parent's checkpoint lacks.
+    resume_from = checkpoint.uri if checkpoint and checkpoint != assignment.branch_point else None
     with hardware.memory_faults_explained(0):
-        learner, model, description = set_up(
-            recipe, reader.tokenizer, group, worker.workers_on_node, assignment.most_rows, resuming, reader
-        )
+        learner, model, description = set_up(recipe, config, reader, group, micro_rows, resume_from, note)
         if checkpoint:
-            position = _load(checkpoint, learner, resuming)
+            position = _load(checkpoint, learner, bool(resume_from))
     validation = reader.read_validation(worker.rank, worker.workers)
     started = Started(position.step, steps, description, learner.micro_rows)
 
@@ -84,15 +108,20 @@ def _train_in(
     result = RunResult(run.uri, steps, position.tokens, mean_loss(scores.losses), *scores)
     if group.rank == 0:
         places = run.tokens_folder, run.path("model"), run.path("adapter")
-        export_trained(model, whole_weights(model), recipe.model, reader.tokenizer, *places)
+        export_trained(model, whole_weights(model, group), recipe.model, reader.tokenizer, *places)
         run.finish(result)
     else:
-        deque(whole_weights(model), maxlen=0)
+        deque(whole_weights(model, group), maxlen=0)
+    # NCCL takes a worker that waits long to leave its group for one that hangs.
+    group.wait_for_all("exported", _LONGEST_EXPORT)
+    group.sum([0])  # The first worker holds the store, and must not leave before the others have heard.
     return result
 
 
 def _load(checkpoint: Checkpoint, learner: Learner, resuming: bool) -> checkpoints.Position:
     state, kept = learner.state(), learner.objective.kept
+    for name in learner.objective.saved_weights() if resuming else ():  # `set_up` has loaded them.
+        del state[name]
     found = float(kept.get(FROZEN_SUM, 0))
     position = checkpoints.load(checkpoint.uri, state, optional=kept if resuming else state)
     require_same_base(

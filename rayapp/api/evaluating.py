@@ -135,6 +135,7 @@ def _start(
     dtype = hardware.compute_dtype(
         "float32" if (precision, device.type) == ("auto", "cpu") else precision, device
     )
+    hardware.choose_kernels(dtype, steady_shapes=False)
     model = inference.load_on_cpu(subject.location, subject.trust_remote_code, dtype)
     model = inference.place(model, devices.names, memory_limit)
     if not is_causal(model):

@@ -25,7 +25,7 @@ from rayapp.training.events import Started
 
 def assign(recipe: Recipe, corpus: Corpus, start: Start, claim: Claim) -> Assignment:
     """Binds the run's folder to the recipe and the shards."""
-    run = start.run
+    run, recipe = start.run, recipe.continuing(start.frozen.recipe) if start.frozen else recipe
     reader = reader_of(recipe, corpus, run.tokens_folder)
     branching = start.owner not in (None, run)
     if start.owner and branching:

@@ -4,14 +4,16 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from rayapp.cluster.local import LocalCluster
 from rayapp.data import tokenizer
 from rayapp.data.chat.setup import load_encoder
 from rayapp.data.chat.shapes import Dialogue
 from rayapp.data.chat.turns import read_turns, turn, with_calls_linked
 from rayapp.data.formats import Unreadable
-from rayapp.errors import UserError
+from rayapp.errors import TooFewGpus, UserError
 from rayapp.imports import quick_imports
 from rayapp.recipe import Model
+from rayapp.recipe.schema import Cluster
 from rayapp.runs.folder import locate_model, was_pretrained
 
 Prompt = str | Sequence[Mapping[str, Any]]
@@ -59,9 +61,7 @@ class Writer:
             )
         location = locate_model(os.fspath(model))
         with quick_imports():
-            import torch
-
-            from rayapp.models import build, config, inference
+            from rayapp.models import build, config
             from rayapp.models.generate import Sampling
         build.silence_transformers()
         settings = config.from_pretrained(Model(pretrained=location, trust_remote_code=trust_remote_code))
@@ -77,8 +77,7 @@ class Writer:
         self.chats, self._encoder = chat, load_encoder(location, trust_remote_code) if chat else None
         self._opening = [turn("system", system)] if system else []
         self._sampling = Sampling(max_new_tokens, float(temperature), top_p, seed)
-        self._model = inference.place(inference.load_on_cpu(location, trust_remote_code), ["cpu"], None)
-        self._model.to("cuda" if torch.cuda.is_available() else "cpu")
+        self._model = _load(location, trust_remote_code)
 
     def write(self, prompt: Prompt) -> str:
         from rayapp.models.generate import continue_text, reply_to
@@ -95,3 +94,23 @@ class Writer:
             return reply_to(self._model, self._encoder, Dialogue(turns, len(turns), None), self._sampling)
         except Unreadable as error:
             raise UserError(f"Cannot reply to this prompt: {error}.") from None
+
+
+def _load(location: str, trust_remote_code: bool) -> Any:
+    """On the least used GPU, or on as many as it takes, or else on the CPU."""
+    import torch
+
+    from rayapp.models import inference
+    from rayapp.training import hardware
+
+    names = LocalCluster(Cluster()).devices()  # Before CUDA starts, which it gives the order of the GPUs.
+    names = names if torch.cuda.is_available() else ["cpu"]
+    model, count = inference.load_on_cpu(location, trust_remote_code), 1
+    while count <= len(names):
+        for name in names[:count]:
+            hardware.require_kernels(torch.device(name))
+        try:
+            return inference.place(model, names[:count], None)
+        except TooFewGpus as error:
+            count = error.needed
+    return inference.place(model, ["cpu"], None)

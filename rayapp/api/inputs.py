@@ -47,7 +47,7 @@ def with_located_model(recipe: Recipe) -> Recipe:
     return Recipe.model_validate(content)
 
 
-def _with_located_tokenizer(recipe: Recipe) -> Recipe:
+def with_located_tokenizer(recipe: Recipe) -> Recipe:
     name = recipe.tokenizer
     if isinstance(name, str) and not name.startswith(NULL_TOKENIZER):
         name = locate_model(name)
@@ -55,14 +55,14 @@ def _with_located_tokenizer(recipe: Recipe) -> Recipe:
 
 
 def model_refusals(recipes: list[Recipe], tokens_folder: str) -> list[str | None]:
-    answers = preflight_all(list(map(_with_located_tokenizer, recipes)), tokens_folder)
+    answers = preflight_all(list(map(with_located_tokenizer, recipes)), tokens_folder)
     return [answer if isinstance(answer, str) else None for answer in answers]
 
 
 class Inputs:
     """A recipe's data, checked as far as it can be before Ray starts. What a run has frozen stays as it is."""
 
-    def __init__(self, recipe: Recipe, start: Start, progress: Progress) -> None:
+    def __init__(self, recipe: Recipe, start: Start, progress: Progress, needs_weights: bool = True) -> None:
         self._recipe, self._progress = recipe, progress
         run, frozen = start.run, start.frozen
         if frozen and model_change(frozen.recipe, recipe):
@@ -84,7 +84,7 @@ class Inputs:
         markers = markers_of(recipe.data)
         tokenizer = inherited = _inherited_tokenizer(frozen, start) if frozen else None
         if tokenizer is None:
-            tokenizer = preflight(_with_located_tokenizer(recipe), run.tokens_folder)
+            tokenizer = preflight(with_located_tokenizer(recipe), run.tokens_folder, needs_weights)
         pieces = cut_sources(
             recipe, {name: one for name, one in files.items() if not one.in_place}, run.tokens_folder
         )
@@ -107,7 +107,7 @@ class Inputs:
             tokenizer = replace(tokenizer, chat=frozen.corpus.tokenizer.chat)
         elif not frozen and recipe.train.objective != "pretrain":
             tokenizer = _with_chat(tokenizer, recipe, run.tokens_folder, progress)
-        self._run, self._tokenizer, self._stored = run, tokenizer, stored
+        self._run, self.tokenizer, self._stored = run, tokenizer, stored
         self._preparation = Preparation(pieces, tokenizer, run.tokens_folder, stored)
         self.pending_shards = len(self._preparation.pending)
         self.pending_bytes = sum(task.piece.size for task in self._preparation.pending)
@@ -133,7 +133,7 @@ class Inputs:
             if _ids(sources[name]) != _ids(shards):
                 raise _lost(f"shards of {name}", self._run)
         return Corpus(
-            self._tokenizer, {name: self._in_rows(name, sources[name]) for name in self._recipe.data.sources}
+            self.tokenizer, {name: self._in_rows(name, sources[name]) for name in self._recipe.data.sources}
         )
 
     def _in_rows(self, name: str, source: SourceShards) -> SourceShards:
@@ -182,9 +182,11 @@ def _with_chat(
     return made
 
 
-def preview_corpus(recipe: Recipe, start: Start, progress: Progress, local: bool) -> Corpus:
+def preview_corpus(
+    recipe: Recipe, start: Start, progress: Progress, local: bool, needs_weights: bool = True
+) -> Corpus:
     """For commands that only look: Ray is started only if much is left to tokenize."""
-    inputs = Inputs(recipe, start, progress)
+    inputs = Inputs(recipe, start, progress, needs_weights)
     local = local or inputs.pending_bytes <= _PREVIEW_IN_PROCESS_BYTES
     with connect(recipe, start.run.path("logs"), local, progress.note) as cluster:
         return inputs.corpus(cluster)

@@ -1,20 +1,26 @@
 """`plan`: what a run would consume and need."""
 
 import sys
+from collections.abc import Iterator
 from dataclasses import dataclass
 
-from rayapp.api.inputs import preview_corpus, storage_faults_explained, with_located_model
-from rayapp.cluster.devices import least_used_first, visible_gpus
-from rayapp.data.corpus import Rows
-from rayapp.data.ordering import order_of
-from rayapp.imports import quick_imports
-from rayapp.recipe import Overrides, Recipe, RecipeLike, load_recipe
+from rayapp.api.inputs import preview_corpus, storage_faults_explained, with_located_tokenizer
+from rayapp.api.sizing import surely_small, target_on_this_machine
+from rayapp.data.corpus import Corpus, Rows
+from rayapp.data.ordering import AnyOrder, order_of
+from rayapp.errors import UserError
+from rayapp.models.access import require_weights
+from rayapp.planning.estimate import Estimate, Request, estimate
+from rayapp.planning.target import Target, parse_gpus
+from rayapp.planning.verdicts import shortfall
+from rayapp.recipe import Overrides, Recipe, RecipeLike
+from rayapp.recipe.loading import Draft
 from rayapp.reporting.progress import Progress
 from rayapp.runs.start import Start
 
-# For a recipe that asks for GPUs, planned on a machine without one.
-_ASSUMED_GPU_BYTES = 80 << 30
-_ASSUMED_GPUS_ON_NODE = 8
+USUAL_SHARE_OF_PEAK = 0.4
+# Past about 4 epochs repeated text is worth less, and past 16 little (Muennighoff et al., 2023).
+_MOST_REPEATS = 16
 
 
 @dataclass(frozen=True)
@@ -44,8 +50,11 @@ class SourcePlan:
 @dataclass(frozen=True)
 class Plan:
     sources: dict[str, SourcePlan]
-    steps: int
-    tokens: int
+    """Empty without data."""
+    steps: int | None
+    """None for epochs without data."""
+    tokens: int | None
+    """Without data, as if every row were full."""
     parameters: int
     trained_parameters: int
     workers: int
@@ -54,77 +63,103 @@ class Plan:
     precision: str
     micro_batch_size: int
     memory_per_worker: int
-    """Bytes, estimated."""
+    """Bytes of tensors, at their peak."""
     checkpoint_size: int
     """Bytes."""
+    gpu: str | None
+    memory_by_part: dict[str, int]
+    memory_available: int
+    """Bytes that a worker has for tensors."""
+    fits: bool
+    suggestions: list[list[str]]
+    """If it does not fit: overrides with which it does."""
+    gpu_hours: float | None
+    share_of_peak: float
+    """Of the card's data sheet, that `gpu_hours` assumes."""
+    warnings: list[str]
 
 
-def plan(recipe: RecipeLike, overrides: Overrides = (), *, local: bool = False) -> Plan:
-    """Tokenizes what is missing, since shares and repeats are counted in tokens. Trains nothing."""
-    checked = load_recipe(recipe, overrides)
+def plan(
+    recipe: RecipeLike,
+    overrides: Overrides = (),
+    *,
+    local: bool = False,
+    gpus: str | None = None,
+    data: bool = True,
+    share_of_peak: float = USUAL_SHARE_OF_PEAK,
+) -> Plan:
+    """For this machine, or for `gpus` such as "64xH100". It needs no weights, and trains nothing.
+
+    With `data` it tokenizes what is missing, since shares and repeats are counted in tokens.
+    """
+    if not 0 < share_of_peak <= 1:
+        raise UserError(f"The share of peak is above 0 and up to 1, not {share_of_peak}.")
+    checked, target = _for_cluster(Draft.read(recipe), overrides, gpus)
     with storage_faults_explained(), Progress(sys.stdout) as progress:
-        corpus = preview_corpus(checked, Start.of(checked), progress, local)
-    order = order_of(checked, corpus)
+        corpus = None
+        if data:
+            own = Draft.read(recipe).overridden(overrides).check()  # Tokenizing is for the machines at hand.
+            corpus = preview_corpus(own, Start.of(own), progress, local, needs_weights=False)
+        located = with_located_tokenizer(checked)
+        request = Request(located, corpus.tokenizer if corpus else None, target, suggest=True)
+        found = estimate(request, in_process=surely_small(request))
+    order = corpus and order_of(checked, corpus)
+    steps = order.steps if order else checked.train.steps
+    tokens = _tokens(order) if order else steps and steps * checked.train.batch_size * checked.tokens_per_row
+    sources = _sources(checked, corpus, order) if corpus and order else {}
+    return Plan(
+        sources=sources,
+        steps=steps,
+        tokens=tokens,
+        parameters=found.parameters,
+        trained_parameters=found.trained_parameters,
+        workers=target.workers,
+        accelerator="gpu" if target.card else "cpu",
+        precision=found.precision,
+        micro_batch_size=found.micro_batch_size,
+        memory_per_worker=found.peak_bytes,
+        checkpoint_size=found.checkpoint_bytes,
+        gpu=target.card and target.card.name,
+        memory_by_part=dict(sorted(found.parts.items(), key=lambda part: -part[1])),
+        memory_available=found.available_bytes,
+        fits=found.fits,
+        suggestions=found.suggestions,
+        gpu_hours=_gpu_hours(checked, target, found, tokens, share_of_peak),
+        share_of_peak=share_of_peak,
+        warnings=list(_warnings(located, target, found, sources, data)),
+    )
+
+
+def _for_cluster(draft: Draft, overrides: Overrides, gpus: str | None) -> tuple[Recipe, Target]:
+    """`gpus` overrules the recipe's workers, and an override of `cluster.workers` overrules both."""
+    if gpus is None:
+        recipe = draft.overridden(overrides).check()
+        return recipe, target_on_this_machine(recipe)
+    count, card = parse_gpus(gpus)
+    rented = {"cluster.accelerator": "gpu", "cluster.devices": None} | (
+        {"cluster.workers": count} if count else {}
+    )
+    recipe = draft.overridden(rented).overridden(overrides).check()
+    return recipe, Target.of_gpus(recipe.cluster.fewest_workers, card)
+
+
+def _tokens(order: AnyOrder) -> int:
+    rows = order.rows_by_source()
+    return sum(rows[name] * one.train_tokens // max(1, one.train_rows) for name, one in order.sources.items())
+
+
+def _sources(recipe: Recipe, corpus: Corpus, order: AnyOrder) -> dict[str, SourcePlan]:
     rows, repeats = order.rows_by_source(), order.repeats()
-    sources = {
+    return {
         name: SourcePlan(
             tokens=source.train_tokens,
             share=rows[name] / order.total_rows,
             repeats=repeats[name],
             validation_tokens=source.validation_tokens,
-            examples=_examples(corpus.sources[name].rows, checked),
+            examples=_examples(corpus.sources[name].rows, recipe),
         )
         for name, source in order.sources.items()
     }
-
-    with quick_imports():
-        import torch
-
-        from rayapp.models import build
-        from rayapp.models.config import fitted_config
-        from rayapp.models.footprint import Footprint, outline_of
-        from rayapp.objectives.head import chunk_positions
-        from rayapp.training.hardware import compute_dtype, memory_bytes
-    settings, precision = checked.cluster, checked.train.precision
-    gpus = len(least_used_first(settings.model_copy(update={"devices": None}), visible_gpus()))
-    gpus *= torch.cuda.is_available()
-    device = torch.device("cuda" if gpus or settings.accelerator == "gpu" else "cpu")
-    workers = (
-        max(1, len(settings.devices or range(gpus)))
-        if settings.workers == "auto"
-        else settings.fewest_workers
-    )
-    shards = {"ddp": 1, "fsdp": workers, "hybrid": min(workers, gpus or _ASSUMED_GPUS_ON_NODE)}[
-        settings.parallelism
-    ]
-    if device.type == "cuda" and not gpus:
-        memory, bfloat16 = int(_ASSUMED_GPU_BYTES * (settings.gpu_memory_limit or 1)), precision != "float32"
-    else:
-        memory = memory_bytes(device, 1, settings.gpu_memory_limit)
-        bfloat16 = compute_dtype(precision, device) == torch.bfloat16
-    build.silence_transformers()
-    located = with_located_model(checked)
-    model = outline_of(fitted_config(located, corpus.tokenizer), located.model)
-    vocab_size = model.config.get_text_config().vocab_size
-    footprint = Footprint.of(model, checked, bfloat16, device.type, workers, shards).with_logits(
-        vocab_size, chunk_positions(device.type, vocab_size)
-    )
-    micro_rows = footprint.micro_batch_rows(checked, workers, device.type, memory)
-    return Plan(
-        sources=sources,
-        steps=order.steps,
-        tokens=sum(
-            rows[name] * one.train_tokens // max(1, one.train_rows) for name, one in order.sources.items()
-        ),
-        parameters=footprint.parameters,
-        trained_parameters=footprint.trained,
-        workers=workers,
-        accelerator="gpu" if device.type == "cuda" else "cpu",
-        precision="bfloat16" if bfloat16 else "float32",
-        micro_batch_size=micro_rows,
-        memory_per_worker=footprint.bytes_for(micro_rows),
-        checkpoint_size=footprint.checkpoint_bytes,
-    )
 
 
 def _examples(rows: Rows | None, recipe: Recipe) -> Examples | None:
@@ -133,3 +168,43 @@ def _examples(rows: Rows | None, recipe: Recipe) -> Examples | None:
     packed = recipe.train.objective == "sft" and recipe.data.packing and rows.train
     filled = rows.train_tokens / (rows.train * recipe.data.sequence_length) if packed else None
     return Examples(rows.kept, rows.cut, rows.dropped, filled)
+
+
+def _gpu_hours(
+    recipe: Recipe, target: Target, found: Estimate, tokens: int | None, share: float
+) -> float | None:
+    """None for GRPO, whose time goes into sampling, and where the data sheet's rate does not apply."""
+    peak, objective = target.card and target.card.peak_flops, recipe.train.objective
+    if not (peak and tokens) or objective == "grpo" or found.precision != "bfloat16":
+        return None
+    # In forward passes. A backward pass is two, or one without the weights' gradients.
+    passes = (2 if recipe.model.lora else 3) + {"dpo": 1, "kto": 3}.get(objective, 0)
+    # A step lasts as long as its busiest worker.
+    occupied = target.rows(recipe) * target.workers / recipe.train.batch_size
+    return occupied * tokens * found.flops_per_token * passes / 3 / (share * peak) / 3600
+
+
+def _warnings(
+    recipe: Recipe, target: Target, found: Estimate, sources: dict[str, SourcePlan], data: bool
+) -> Iterator[str]:
+    if not found.fits:
+        yield f"It does not fit. {shortfall(found)}"
+    if found.untraceable:
+        yield f"This model's step cannot be traced, so its activations are a generous guess. {found.untraceable}"
+    rows, workers = recipe.train.batch_size, max(target.workers, recipe.cluster.most_workers or 0)
+    if workers > rows:
+        yield (
+            f"There are more workers than rows: of {workers:,} workers, {workers - rows:,} would be idle in every "
+            f"step. Raise train.batch_size from {rows:,}."
+        )
+    for name, source in sources.items():
+        if source.repeats > _MOST_REPEATS:
+            yield (
+                f"The run repeats {name} {source.repeats:,.0f} times, so the model may learn it by heart. "
+                "Add text, or lower its weight or train.steps."
+            )
+    if data and (origin := recipe.model.pretrained or recipe.model.initial_weights):
+        try:
+            require_weights(origin)
+        except UserError as error:
+            yield f"Training would be refused: {error}"

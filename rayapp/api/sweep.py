@@ -96,9 +96,9 @@ def run_trials(
         corpora = frozen.corpora | {key: one.corpus(cluster) for key, one in inputs.items()}
         plans = Plans(space, corpora)
         with Trackers(progress.note) as trackers:
-            trials = Trials(ledger, plans, lease, progress, trackers)
+            trials = Trials(ledger, plans, frozen.recipe, lease, progress, trackers)
             lease.require_held()
-            ledger.freeze(FrozenSweep(base, corpora))
+            ledger.freeze(FrozenSweep(base.continuing(frozen.recipe), corpora))
             if trials.has_more:
                 with stop_on_signals(progress, trials.director.interrupted):
                     cluster.search(trials, min(most_at_once, trials.director.left), shared)

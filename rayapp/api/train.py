@@ -5,8 +5,15 @@ import threading
 from typing import Any
 
 from rayapp.api.fitting import assign, fit
-from rayapp.api.inputs import Inputs, require_reward_functions, storage_faults_explained, where
+from rayapp.api.inputs import (
+    Inputs,
+    require_reward_functions,
+    storage_faults_explained,
+    where,
+    with_located_model,
+)
 from rayapp.api.signals import stop_on_signals
+from rayapp.api.sizing import MemoryCheck
 from rayapp.api.stages import Stages, require_inputs
 from rayapp.cluster import connect
 from rayapp.data.ordering import order_of
@@ -62,8 +69,11 @@ def _train(recipe: Recipe, start: Start, lease: Lease, progress: Progress, local
     progress.note(f"Run folder: {where(run)}")
 
     with connect(recipe, run.path("logs"), local, progress.note, runs=1) as cluster:
+        memory = MemoryCheck(with_located_model(recipe), inputs.tokenizer, cluster.capacity(), progress.note)
+        memory.require_hope()
         cluster.check_capacity()
         corpus = inputs.corpus(cluster)
+        memory.require_hope(order_of(recipe, corpus))
         lease.require_held()
         assignment = assign(recipe, corpus, start, lease.claim)
         with stop_on_signals(progress, threading.Event()) as stop, Trackers(progress.note) as trackers:

@@ -7,6 +7,7 @@ from typing import Any
 from rayapp.api.fitting import assign, fit
 from rayapp.cluster import Failure, Job
 from rayapp.errors import UserError
+from rayapp.recipe import Recipe
 from rayapp.reporting.board import Board
 from rayapp.reporting.progress import Progress
 from rayapp.reporting.tracking import Tracked, Trackers
@@ -22,8 +23,16 @@ from rayapp.training.events import Started
 
 class Trials:
     def __init__(
-        self, ledger: Ledger, plans: Plans, lease: Lease, progress: Progress, trackers: Trackers
+        self,
+        ledger: Ledger,
+        plans: Plans,
+        first_recipe: Recipe,
+        lease: Lease,
+        progress: Progress,
+        trackers: Trackers,
     ) -> None:
+        """`first_recipe` is the one that the sweep began with."""
+        self._first_recipe = first_recipe
         self._ledger, self._lease, self._progress, self._trackers = ledger, lease, progress, trackers
         self._keys = list(plans.space.parameters)
         self._tracked: dict[str, Tracked] = {}
@@ -53,7 +62,8 @@ class Trials:
         if result := run.result():  # The sweep was killed before it heard of this.
             return functools.partial(_already, result)
         try:
-            assignment = assign(plan.recipe, plan.corpus, Start.of(plan.recipe, run), self._lease.claim)
+            recipe = plan.recipe.continuing(self._first_recipe)
+            assignment = assign(recipe, plan.corpus, Start.of(recipe, run), self._lease.claim)
         except UserError as error:  # Of this trial alone.
             return functools.partial(_raise, error)
         keeps_all = plan.recipe.train.keep_checkpoints == "all"

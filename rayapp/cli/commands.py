@@ -10,14 +10,13 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 import rayapp
-from rayapp.cli import finishing, languages
+from rayapp.cli import finishing, languages, planning
 from rayapp.cli.options import Local, Model, Overrides, Recipe, Trust, say
 from rayapp.reporting.scores import score_rows
 from rayapp.reporting.text import headline, highlighted, printable, table
 
 if TYPE_CHECKING:
     from rayapp.api.generate import Writer
-    from rayapp.api.plan import Examples
 
 app = typer.Typer(
     help="From text files to a trained language model, on Ray.",
@@ -26,6 +25,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+app.add_typer(planning.app)
 app.add_typer(finishing.app)
 app.add_typer(languages.app, name="languages")
 
@@ -81,37 +81,6 @@ def prepare(recipe: Recipe, overrides: Overrides = None, local: Local = False) -
         for name, source in rayapp.prepare(recipe, overrides or (), local=local).items()
     ]
     say(table(["source", "tokens", "documents", "shards", "skipped"], rows))
-
-
-@app.command()
-def plan(recipe: Recipe, overrides: Overrides = None, local: Local = False) -> None:
-    """Show what a run would consume and need."""
-    run = rayapp.plan(recipe, overrides or (), local=local)
-    rows = [
-        [
-            name,
-            f"{source.tokens:,}",
-            f"{source.share:.1%}",
-            f"{source.repeats:,.2f}",
-            f"{source.validation_tokens:,}",
-        ]
-        for name, source in run.sources.items()
-    ]
-    say(table(["source", "tokens", "share", "repeats", "validation tokens"], rows))
-    if counted := [[name, *_counts(one.examples)] for name, one in run.sources.items() if one.examples]:
-        say("\n" + table(["examples", "kept", "cut", "dropped", "packing efficiency"], counted))
-    adapted = f" ({run.trained_parameters:,} trained)" * (run.trained_parameters < run.parameters)
-    say(f"\nTraining    {run.steps:,} steps, {run.tokens:,} tokens")
-    say(f"Model       {run.parameters:,} parameters{adapted}, {run.precision}")
-    say(f"Workers     {run.workers} on {run.accelerator.upper()}, {run.micro_batch_size} rows a pass")
-    say(f"Memory      about {run.memory_per_worker / 2**30:,.1f} GiB for each worker")
-    say(f"Checkpoint  {run.checkpoint_size / 2**20:,.0f} MiB each")
-
-
-def _counts(examples: "Examples") -> list[str]:
-    dropped = ", ".join(f"{count:,} {reason}" for reason, count in examples.dropped.items())
-    filled = examples.packing_efficiency
-    return [f"{examples.kept:,}", f"{examples.cut:,}", dropped or "0", f"{filled:.1%}" if filled else "-"]
 
 
 @app.command()

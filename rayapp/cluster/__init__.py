@@ -4,12 +4,14 @@ import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 
-from rayapp.cluster.interface import Cluster, Devices, Failure, Fitter, Job, Pool, Worker
+from rayapp.cluster.devices import this_machine
+from rayapp.cluster.interface import Capacity, Cluster, Devices, Failure, Fitter, Job, Pool, Worker
 from rayapp.cluster.local import LocalCluster
 from rayapp.recipe import Recipe
 from rayapp.recipe.schema import Cluster as Settings
 
 __all__ = [
+    "Capacity",
     "Cluster",
     "Devices",
     "Failure",
@@ -21,6 +23,7 @@ __all__ = [
     "connect_pool",
     "connect_to_map",
     "connect_with",
+    "this_machine",
 ]
 
 

@@ -4,10 +4,13 @@ import os
 from contextlib import suppress
 from typing import NamedTuple
 
+import psutil
 import pynvml
 
+from rayapp.cluster.interface import Capacity
 from rayapp.errors import UserError
 from rayapp.recipe.schema import Cluster as Settings
+from rayapp.training.cards import Card, card_found
 
 # More than a driver or a desktop takes.
 _BUSY_BYTES = 2 << 30
@@ -52,6 +55,29 @@ def _installed_gpus() -> dict[str, Gpu]:
         return gpus
     finally:
         pynvml.nvmlShutdown()
+
+
+def card_of(gpu: Gpu) -> Card | None:
+    """None for a MIG slice, and for memory that is shared with the CPU."""
+    pynvml.nvmlInit()
+    try:
+        handle = pynvml.nvmlDeviceGetHandleByIndex(int(gpu.name))
+        # CUDA's figure leaves out what the driver reserves.
+        memory = pynvml.nvmlDeviceGetMemoryInfo(handle, pynvml.nvmlMemory_v2)
+        major, _ = pynvml.nvmlDeviceGetCudaComputeCapability(handle)
+        return card_found(pynvml.nvmlDeviceGetName(handle), memory.total - memory.reserved, major)
+    except (pynvml.NVMLError, ValueError):
+        return None
+    finally:
+        pynvml.nvmlShutdown()
+
+
+def this_machine(settings: Settings) -> Capacity:
+    memory = psutil.virtual_memory().total
+    if not (gpus := least_used_first(settings, visible_gpus())):
+        return Capacity("CPU", settings.fewest_workers, settings.fewest_workers, None, memory)
+    workers = min(len(gpus), settings.most_workers or len(gpus))
+    return Capacity("GPU", workers, len(gpus), card_of(gpus[0]), memory)
 
 
 def least_used_first(settings: Settings, visible: list[Gpu]) -> list[Gpu]:

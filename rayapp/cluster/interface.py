@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from rayapp.cluster.placement import Autoscaler
+from rayapp.training.cards import Card
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -95,6 +96,19 @@ class Pool(Protocol):
         """Each worker starts once, with `gpus` of one node or with CPUs. Results come as they finish."""
 
 
+class Capacity(NamedTuple):
+    """The most that a run may get."""
+
+    kind: str
+    """GPU or CPU."""
+    workers: int
+    on_node: int
+    card: Card | None
+    """The largest, if all are known."""
+    memory_bytes: int | None
+    """Of the largest node, if that is known."""
+
+
 class Cluster(Fitter, Pool, Protocol):
     """`inputs` are files and folders that every node must see, besides the storage."""
 
@@ -102,6 +116,9 @@ class Cluster(Fitter, Pool, Protocol):
         self, function: Callable[[Item], Result], items: Sequence[Item], inputs: Sequence[str] = ()
     ) -> Iterator[Result]:
         """Results in the order in which they finish."""
+
+    def capacity(self) -> Capacity:
+        """Found without starting a node."""
 
     def check_capacity(self) -> None:
         """Refuse now if the recipe's workers could never be placed."""

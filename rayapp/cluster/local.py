@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from typing import Any
 
-from rayapp.cluster.devices import Gpu, least_used_first, number_as_nvml_does, visible_gpus
-from rayapp.cluster.interface import Devices, Failure, Item, Result, Search, Worker
+from rayapp.cluster.devices import Gpu, least_used_first, number_as_nvml_does, this_machine, visible_gpus
+from rayapp.cluster.interface import Capacity, Devices, Failure, Item, Result, Search, Worker
 from rayapp.cluster.placement import require_gpus_on_a_node
 from rayapp.cluster.prefetch import Prefetcher, chunks
 from rayapp.errors import UserError
@@ -32,9 +32,15 @@ class LocalCluster:
         inputs: Sequence[str] = (),
         gpus: int = 1,
     ) -> Iterator[Result]:
-        names = self._devices()
+        names = self.devices()
         require_gpus_on_a_node(gpus, len(names))
         return map(start(Devices(tuple(names[:gpus]), None)), items)
+
+    def capacity(self) -> Capacity:
+        capacity = this_machine(self._settings)._replace(workers=1, on_node=1)
+        if self._settings.accelerator == "gpu" and capacity.kind != "GPU":
+            raise _no_gpu()
+        return capacity
 
     def check_capacity(self) -> None:
         """One worker sees the same batches as any number, so `cluster.workers` is no obstacle."""
@@ -80,12 +86,13 @@ class LocalCluster:
         search.end(name, result, failure)
 
     def _device(self, on_event: Callable[[Any], None]) -> str:
-        name = self._devices()[0]
+        name = self.devices()[0]
         if self._chosen:
             on_event(f"{socket.gethostname()}: rank 0 on GPU {self._chosen[0].name}")
         return name
 
-    def _devices(self) -> list[str]:
+    def devices(self) -> list[str]:
+        """As torch names them, the least used first."""
         visible = visible_gpus()
         # Chosen once: afterwards this process's own use would make it look busy.
         if gpus := self._chosen or least_used_first(self._settings, visible):
@@ -93,8 +100,12 @@ class LocalCluster:
             number_as_nvml_does()
             return [f"cuda:{[one.name for one in visible].index(gpu.name)}" for gpu in gpus]
         if self._settings.accelerator == "gpu":
-            raise UserError("cluster.accelerator is gpu, but this process sees no NVIDIA GPU.")
+            raise _no_gpu()
         return ["cpu"]
+
+
+def _no_gpu() -> UserError:
+    return UserError("cluster.accelerator is gpu, but this process sees no NVIDIA GPU.")
 
 
 class OnlyWorker:

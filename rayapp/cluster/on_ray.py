@@ -2,6 +2,7 @@
 
 import functools
 import os
+import sys
 import tempfile
 import threading
 import time
@@ -12,7 +13,9 @@ from contextlib import ExitStack, redirect_stderr, redirect_stdout, suppress
 from typing import TYPE_CHECKING, Any
 
 from rayapp import storage
-from rayapp.cluster.interface import Devices, Item, Result, Search, Worker
+from rayapp.cluster.capacity import capacity_of
+from rayapp.cluster.devices import this_machine
+from rayapp.cluster.interface import Capacity, Devices, Item, Result, Search, Worker
 from rayapp.cluster.placement import Want, require_gpus_on_a_node, slots_of, want_of
 from rayapp.cluster.reach import Reach
 from rayapp.cluster.supervisor import Supervisor, wait_for_room
@@ -32,6 +35,10 @@ _DEFAULTS = {
     "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
     "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "20",
 }
+
+
+def _address() -> str:
+    return os.environ.get("RAY_ADDRESS") or "local"
 
 
 class RayCluster(ExitStack):
@@ -76,6 +83,13 @@ class RayCluster(ExitStack):
         with quick_imports():
             from rayapp.cluster.pipelines import map_on_workers
         return map_on_workers(start, items, reach, placement, share, (workers, most))
+
+    def capacity(self) -> Capacity:
+        if _address() == "local" and not ("ray" in sys.modules and sys.modules["ray"].is_initialized()):
+            capacity = this_machine(self._settings)
+            if capacity.kind == "GPU" or self._settings.accelerator != "gpu":
+                return capacity
+        return capacity_of(self._want, list(self._nodes.resources().values()), self._nodes.autoscaler)
 
     def check_capacity(self) -> None:
         self._require((), self._want.kind)
@@ -156,7 +170,7 @@ class RayCluster(ExitStack):
 
             from rayapp.cluster.embedded import embedded_ray
             from rayapp.cluster.nodes import RayNodes
-        address = os.environ.get("RAY_ADDRESS") or "local"
+        address = _address()
         if ray.is_initialized():  # The calling program's own connection, which is not ours to end.
             pass
         elif address == "local":  # Without an address Ray would join any cluster on this machine.

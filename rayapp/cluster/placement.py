@@ -17,6 +17,8 @@ _GPUS_TO_TRY_FOR = 64
 class Autoscaler:
     limits: Resources | None
     """The most of each resource that it may provide, if it says."""
+    node_types: Sequence[Resources] = ()
+    """What each kind of node that it may add has, if it says."""
 
 
 @dataclass(frozen=True)

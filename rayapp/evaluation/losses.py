@@ -9,13 +9,14 @@ from rayapp.evaluation.perplexity import Window
 from rayapp.models.decoding import forward, padded_right
 
 # More run no faster, and their logits fill the memory.
-_TOKENS_IN_A_PASS = {"cpu": 1024, "cuda": 8192}
+_CPU_PASS_TOKENS, _GPU_PASS_TOKENS = 1024, 8192
 
 
 @torch.inference_mode()
 def window_losses(model: Any, batch_size: int, windows: list[Window]) -> list[tuple[int, int, np.ndarray]]:
     """With its document, and the place in that of the first scored token. The longest window comes first."""
-    size = max(1, min(batch_size, _TOKENS_IN_A_PASS[model.device.type] // len(windows[0].ids)))
+    tokens = _CPU_PASS_TOKENS if model.device.type == "cpu" else _GPU_PASS_TOKENS
+    size = max(1, min(batch_size, tokens // len(windows[0].ids)))
     answers = []
     for start in range(0, len(windows), size):
         some = windows[start : start + size]

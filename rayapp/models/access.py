@@ -1,4 +1,6 @@
-"""Whether workers will be able to get a pretrained model's weights. Downloads none, and needs no torch."""
+"""What can be known of a pretrained model without torch and without downloading its weights."""
+
+from typing import Any
 
 from rayapp import storage
 from rayapp.data.tokenizer import explain_load_failure
@@ -14,6 +16,16 @@ def require_weights(name: str) -> None:
         for file in (WEIGHTS, INDEX)
     ):
         raise UserError(f"{name} has no .safetensors weights. Other formats are pickles, which can run code.")
+
+
+def stored_config(name: str) -> dict[str, Any]:
+    """Of a hub model, only if it is in this machine's cache. Otherwise empty."""
+    path: Any = storage.join(name, "config.json")
+    if storage.is_local(name) and not storage.exists(name):
+        from huggingface_hub import try_to_load_from_cache
+
+        path = try_to_load_from_cache(name, "config.json")
+    return storage.read_json(path) if isinstance(path, str) and storage.exists(path) else {}
 
 
 def _on_hub(name: str, file: str) -> bool:

@@ -12,6 +12,7 @@ from transformers.pytorch_utils import Conv1D
 
 from rayapp.errors import UserError, brief
 from rayapp.models.config import is_reward_model
+from rayapp.models.kernels import hub_kernels_allowed
 from rayapp.recipe import Model
 
 
@@ -27,7 +28,7 @@ def model_class(config: Any) -> Any:
 def create(config: Any, model: Model, device: str) -> Any:
     """On the `meta` device, weights have shapes and no values."""
     try:
-        with torch.device(device):
+        with torch.device(device), hub_kernels_allowed(model.trust_remote_code):
             return model_class(config).from_config(
                 copy.deepcopy(config), dtype=torch.float32, trust_remote_code=model.trust_remote_code
             )
@@ -53,12 +54,6 @@ def remove_dropout(model: Any) -> None:
             for name, value in list(vars(holder).items()):
                 if isinstance(value, float) and ("dropout" in name or name in ("layerdrop", "jitter_noise")):
                     setattr(holder, name, 0.0)
-
-
-def checkpoint_activations(model: Any) -> None:
-    if not model.supports_gradient_checkpointing:
-        raise UserError(f"train.activation_checkpointing: {type(model).__name__} does not support it.")
-    model.activation_checkpointing_enable()
 
 
 def blocks(model: Any) -> list[torch.nn.Module]:

@@ -15,7 +15,9 @@ from transformers.models.auto.modeling_auto import (
 from rayapp import storage
 from rayapp.data.tokenizer import StoredTokenizer, explain_load_failure
 from rayapp.errors import UserError, brief
+from rayapp.models.kernels import without_hub_kernels
 from rayapp.recipe import Model, Recipe
+from rayapp.recipe.schema import OWN_ATTENTIONS
 from rayapp.recipe.section import unknown_key
 
 _CONTEXT_KEYS = ("n_positions", "max_position_embeddings", "max_seq_len", "max_target_positions")
@@ -26,7 +28,11 @@ _DERIVED_KEYS = {"rope_theta", "rope_scaling", "torch_dtype", "attn_implementati
 
 def load_config(recipe: Recipe) -> Any:
     model, length = recipe.model, recipe.data.sequence_length
-    config = _from_architecture(model.architecture) if model.architecture else from_pretrained(model)
+    config = (
+        _with_attention(_from_architecture(model.architecture), model)
+        if model.architecture
+        else from_pretrained(model)
+    )
     if is_quantized(config):
         raise UserError(
             f"{model.pretrained} is quantized and cannot be trained. Start from its float original."
@@ -92,7 +98,7 @@ def context_length(config: Any) -> tuple[str, int | None]:
 
 def require_room(config: Any, model: Model, tokenizer_size: int) -> None:
     room = config.get_text_config().vocab_size
-    if _has_own_vocab_size(model) and tokenizer_size > room:
+    if has_own_vocab_size(model) and tokenizer_size > room:
         remedy = (
             "Use the model's own tokenizer" if model.pretrained else "Remove vocab_size to have it follow"
         )
@@ -111,7 +117,7 @@ def fitted_config(recipe: Recipe, tokenizer: StoredTokenizer) -> Any:
             raise UserError("model.lora leaves the embeddings as they are, so they cannot grow by markers.")
         text.vocab_size = tokenizer.vocab_size
     if given := recipe.model.architecture:
-        if not _has_own_vocab_size(recipe.model):
+        if not has_own_vocab_size(recipe.model):
             text.vocab_size = tokenizer.vocab_size
         text.bos_token_id, text.eos_token_id = tokenizer.bos_id, tokenizer.end_id
         # An architecture's default pad id would freeze the embedding of some ordinary token.
@@ -119,7 +125,7 @@ def fitted_config(recipe: Recipe, tokenizer: StoredTokenizer) -> Any:
     return config
 
 
-def _has_own_vocab_size(model: Model) -> bool:
+def has_own_vocab_size(model: Model) -> bool:
     given = model.architecture
     return given is None or "vocab_size" in given or "vocab_size" in (given.get("text_config") or {})
 
@@ -131,11 +137,18 @@ def from_pretrained(model: Model) -> Any:
         config = AutoConfig.from_pretrained(folder, trust_remote_code=model.trust_remote_code)
     except Exception as error:  # The hub, the file system and each config class fail in their own ways.
         raise UserError(f"Cannot load the model {model.pretrained}: {explain_load_failure(error)}") from None
+    config = _with_attention(config if model.trust_remote_code else without_hub_kernels(config), model)
     if "AutoModelForCausalLM" in getattr(config, "auto_map", {}) and model.trust_remote_code:
         return config
     if config.model_type not in CAUSAL_MODELS:
         kind = (config.architectures or [f"{config.model_type} model"])[0]
         raise UserError(f"{model.pretrained} is a {kind}, not a causal language model.")
+    return config
+
+
+def _with_attention(config: Any, model: Model) -> Any:
+    if model.attention not in OWN_ATTENTIONS:
+        config._attn_implementation = model.attention
     return config
 
 

@@ -17,9 +17,9 @@ from rayapp.models.access import require_weights
 from rayapp.recipe import Recipe, TrainedTokenizer, load_recipe
 
 
-def preflight(recipe: Recipe, tokens_folder: str) -> StoredTokenizer | None:
+def preflight(recipe: Recipe, tokens_folder: str, needs_weights: bool = True) -> StoredTokenizer | None:
     """The tokenizer, or None if it is still to be trained."""
-    return _only(preflight_all([recipe], tokens_folder))
+    return _only(preflight_all([recipe], tokens_folder, "all" if needs_weights else "config"))
 
 
 def preflight_tokenizer(name: str, trust_remote_code: bool, tokens_folder: str) -> StoredTokenizer:
@@ -59,22 +59,23 @@ def _answer(recipe: Recipe, tokens_folder: str, scope: str) -> StoredTokenizer |
     try:
         if scope == "tokenizer":
             return store_pretrained(str(recipe.tokenizer), recipe.model.trust_remote_code, tokens_folder)
-        return _check(recipe, tokens_folder)
+        return _check(recipe, tokens_folder, needs_weights=scope == "all")
     except UserError as error:
         return str(error)
     except OSError as error:
         return f"Cannot use the storage: {brief(error)}."
 
 
-def _check(recipe: Recipe, tokens_folder: str) -> StoredTokenizer | None:
+def _check(recipe: Recipe, tokens_folder: str, needs_weights: bool) -> StoredTokenizer | None:
     from rayapp.models.config import load_config, load_reward_config, require_room
 
     config = load_config(recipe)
-    if origin := recipe.model.pretrained or recipe.model.initial_weights:
+    if needs_weights and (origin := recipe.model.pretrained or recipe.model.initial_weights):
         require_weights(origin)
     for name in recipe.train.reward_models:
         load_reward_config(name, recipe.model.trust_remote_code)
-        require_weights(name)
+        if needs_weights:
+            require_weights(name)
     if isinstance(recipe.tokenizer, TrainedTokenizer):
         require_room(config, recipe.model, recipe.tokenizer.train.vocab_size)
         return None

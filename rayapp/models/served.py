@@ -9,7 +9,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 class Served:
     def __init__(self, folder: str) -> None:
         self._tokenizer = AutoTokenizer.from_pretrained(folder)
-        self._model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, use_safetensors=True)
+        self._model = AutoModelForCausalLM.from_pretrained(
+            folder, dtype=torch.float32, use_safetensors=True, use_kernels=False
+        )
         self._model.to("cuda" if torch.cuda.is_available() else "cpu")
 
     def predict(self, prompts: Any, params: dict[str, Any]) -> list[str]:

@@ -14,7 +14,8 @@ from rayapp import storage
 from rayapp.data.tokenizer import explain_load_failure
 from rayapp.errors import UserError
 from rayapp.models.build import blocks, create, model_class
-from rayapp.models.config import NO_POSITIONS, is_reward_model
+from rayapp.models.config import NO_POSITIONS, from_pretrained, is_reward_model
+from rayapp.models.kernels import hub_kernels_allowed
 from rayapp.models.transplanting import Donor, grow_vocabulary
 from rayapp.recipe import Model
 
@@ -39,16 +40,16 @@ def _first_weights(
 ) -> Any:
     # Whether weights are really tied shows only in their files: transformers unties those that differ.
     if settings.pretrained and (seed is not None or getattr(config, "tie_word_embeddings", False)):
-        reward = config if is_reward_model(config) else None
-        model = load_pretrained(settings.pretrained, settings.trust_remote_code, take_block, reward, dtype)
+        stored = config if is_reward_model(config) else from_pretrained(settings)  # With its own vocabulary.
+        model = load_pretrained(settings.pretrained, settings.trust_remote_code, take_block, stored, dtype)
         grow_vocabulary(model, config.get_text_config().vocab_size)
         return model
     donor = None
     if settings.initial_weights and seed is not None:
-        stored = load_pretrained(
+        giver = load_pretrained(
             settings.initial_weights, settings.trust_remote_code, dtype="auto", whole=True
         )
-        donor = Donor(stored, settings.initial_weights)
+        donor = Donor(giver, settings.initial_weights)
     torch.manual_seed(seed or 0)
     # Vectors and buffers are made as usual, since some get their values only in a constructor.
     with register_module_parameter_registration_hook(_outline_matrix):
@@ -125,7 +126,10 @@ def load_pretrained(
         return report, offloaded
 
     # transformers reads only this worker's rows of a sharded weight, but has no hook for sharding it our way.
-    with patch.object(PreTrainedModel, "_load_pretrained_model", staticmethod(take_blocks_first)):
+    with (
+        patch.object(PreTrainedModel, "_load_pretrained_model", staticmethod(take_blocks_first)),
+        hub_kernels_allowed(trust_remote_code),
+    ):
         try:
             model, report = model_class(config).from_pretrained(
                 storage.local_copy(name),
@@ -133,6 +137,7 @@ def load_pretrained(
                 dtype=dtype,
                 output_loading_info=True,
                 use_safetensors=True,
+                use_kernels=False,
                 trust_remote_code=trust_remote_code,
             )
         except Exception as error:

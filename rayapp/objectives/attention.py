@@ -1,51 +1,117 @@
-"""Attention for one packed passage at a time. A CPU would otherwise compute all that the mask then hides."""
+"""An attention implementation for transformers that keeps the segments of packed rows apart.
 
-import itertools
+It is registered under names of its own, and is the stock function wherever no segments are given.
+"""
+
+import functools
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AttentionInterface
+from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
+
+from rayapp.models.build import blocks
+from rayapp.objectives.segments import Segments, attend_in_one_operator, attend_one_by_one
 
 
 @dataclass
-class Segments:
-    """Given to a model as `segments=`, which transformers hands on to the attention function."""
+class Packing:
+    lengths: Sequence[int]
+    varlen: bool
+    used: bool = False
+    """Whether the model has asked for segments in place of a mask."""
 
-    lengths: list[list[int]]
-    """In each row, adding up to its width."""
-    honoured: bool = False
+
+_packing: ContextVar[Packing | None] = ContextVar("packing", default=None)
+
+
+@contextmanager
+def packed(lengths: Sequence[int] | None, varlen: bool = False) -> Iterator[Packing | None]:
+    """Forward passes within it are of segments of these lengths, counted through all rows."""
+    token = _packing.set(None if lengths is None else Packing(lengths, varlen))
+    try:
+        yield _packing.get()
+    finally:
+        _packing.reset(token)
+
+
+def accept_segments(model: Any) -> bool:
+    """Switches the model over, if it attends in a way that can be done a segment at a time."""
+    stock = attention_of(model)
+    function = {"sdpa": sdpa_attention_forward, "eager": _eager_function(model)}.get(stock)
+    if function is None:
+        return False
+    name = f"rayapp_{model.config.model_type}_eager" if stock == "eager" else "rayapp_sdpa"
+    if name not in AttentionInterface():
+        AttentionInterface.register(name, functools.partial(_attend, function))
+        AttentionMaskInterface.register(name, functools.partial(_mask, AttentionMaskInterface()[stock]))
+    use_attention(model, name)
+    return True
+
+
+def attention_of(model: Any) -> str:
+    return model.config.get_text_config()._attn_implementation
+
+
+def use_attention(model: Any, name: str) -> None:
+    model.config.get_text_config()._attn_implementation = name
+
+
+def _eager_function(model: Any) -> Callable[..., Any] | None:
+    """Each family has its own, with its caps and sinks."""
+    files = (sys.modules[kind.__module__] for block in blocks(model)[:1] for kind in type(block).__mro__)
+    return next(filter(None, (getattr(file, "eager_attention_forward", None) for file in files)), None)
+
+
+def _mask(stock: Callable[..., Any], **given: Any) -> Any:
+    """What it returns reaches `_attend` as the mask."""
+    if not (packing := _packing.get()) or given.get(
+        "use_vmap"
+    ):  # The latter for a pattern of the model's own.
+        return stock(**given)
+    packing.used, lengths, window = True, packing.lengths, given.get("local_size")
+    if window and window == getattr(given.get("config"), "attention_chunk_size", None):
+        lengths = [min(window, length - start) for length in lengths for start in range(0, length, window)]
+        window = None
+    return Segments.of(lengths, window, packing.varlen, given["device"])
 
 
 def _attend(
+    stock: Callable[..., Any],
     module: Any,
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attention_mask: Tensor | None,
+    attention_mask: Tensor | Segments | None,
     *arguments: Any,
-    segments: Segments | None = None,
     **options: Any,
-) -> tuple[Tensor, None]:
-    mask = attention_mask
-    plain = mask is not None and mask.dtype == torch.bool and query.shape[2] == key.shape[2]
-    if segments is None or mask is None or not plain or options.get("position_bias") is not None:
-        return sdpa_attention_forward(module, query, key, value, mask, *arguments, **options)
-    segments.honoured = True
-    rows = []
-    for row, (lengths, *tensors) in enumerate(
-        zip(segments.lengths, query.split(1), key.split(1), value.split(1), strict=True)
-    ):
-        outputs, edges = [], itertools.pairwise([0, *itertools.accumulate(lengths)])
-        for (start, end), *own in zip(edges, *(one.split(lengths, 2) for one in tensors), strict=True):
-            # If its last token sees its first, no window applies, and the quicker causal kernel serves.
-            block = None if mask[row, 0, end - 1, start] else mask[row : row + 1, :, start:end, start:end]
-            outputs.append(sdpa_attention_forward(module, *own, block, *arguments, **options)[0])
-        rows.append(torch.cat(outputs, 1))
-    return rows[0] if len(rows) == 1 else torch.cat(rows), None
+) -> tuple[Tensor, Any]:
+    if not isinstance(attention_mask, Segments):
+        return stock(module, query, key, value, attention_mask, *arguments, **options)
+    segments, sdpa = attention_mask, stock is sdpa_attention_forward
+    plain = sdpa and not arguments and not options.get("dropout") and options.get("position_bias") is None
+    if plain and (segments.varlen or torch.compiler.is_compiling()):
+        return attend_in_one_operator(query, key, value, segments, options.get("scaling")), None
+    return _attend_eagerly(stock, module, (query, key, value), segments, arguments, options), None
 
 
-# Under the stock name, which models test for. Without `segments` it is the stock function.
-AttentionInterface.register("sdpa", _attend)
+@torch.compiler.disable
+def _attend_eagerly(
+    stock: Callable[..., Any],
+    module: Any,
+    tensors: tuple[Tensor, Tensor, Tensor],
+    segments: Segments,
+    arguments: tuple[Any, ...],
+    options: dict[str, Any],
+) -> Tensor:
+    def attend(*own: Tensor | None) -> Any:
+        return stock(module, *own, *arguments, **options)
+
+    sdpa = stock is sdpa_attention_forward
+    return attend_one_by_one(attend, *tensors, segments.lengths, segments.window, causal_by_itself=sdpa)

@@ -23,8 +23,8 @@ from rayapp.objectives.reference import Scorer
 from rayapp.objectives.tally import Tally
 from rayapp.recipe import objectives
 
-# A token in the KV cache takes at most this share of the memory of one that is trained.
-_CACHED_PER_TRAINED_TOKEN = 16
+# The KV cache holds this many tokens for each token of a micro-batch.
+CACHED_PER_TRAINED_TOKEN = 16
 
 
 class Vocabulary(NamedTuple):
@@ -33,20 +33,15 @@ class Vocabulary(NamedTuple):
 
 
 class Grpo(OnPassages):
-    def __init__(
-        self,
-        model: Any,
-        dtype: torch.dtype,
-        settings: objectives.Grpo,
-        judges: dict[str, Judge],
-        vocabulary: Vocabulary,
-        seed: int,
-    ) -> None:
+    def __init__(self, model: Any, dtype: torch.dtype, settings: objectives.Grpo, seed: int) -> None:
         super().__init__(model, dtype)
-        self._settings, self._judges, self._vocabulary, self._seed = settings, judges, vocabulary, seed
+        self._settings, self._seed = settings, seed
         self._reference: Scorer | None = None
         own = ["reward", "reward_std", "completion_tokens", "finished", "kl"]
-        self.tally = Tally([*own, *(f"reward/{name}" for name in judges)])
+        self.tally = Tally([*own, *(f"reward/{name}" for name in settings.rewards)])
+
+    def reward_with(self, judges: dict[str, Judge], vocabulary: Vocabulary) -> None:
+        self._judges, self._vocabulary = judges, vocabulary
 
     def refer_to(self, reference: Scorer, sources: dict[str, Rows]) -> None:
         self._reference = reference
@@ -116,7 +111,7 @@ class Grpo(OnPassages):
             for row in range(batch.first_row, batch.first_row + len(batch))
         ]
         longest = max(map(len, prompts), default=1)
-        cached = _CACHED_PER_TRAINED_TOKEN * passes.tokens // (size * (longest + settings.max_new_tokens))
+        cached = CACHED_PER_TRAINED_TOKEN * passes.tokens // (size * (longest + settings.max_new_tokens))
         at_once = max(1, min(cached, 4 * passes.tokens // longest))
         rounds = -(-len(prompts) // at_once)
         order = sorted(range(len(prompts)), key=lambda index: len(prompts[index]))
@@ -133,7 +128,7 @@ class Grpo(OnPassages):
                 settings.temperature,
                 anyone,
             )
-            with self._autocast(), torch.compiler.set_stance("force_eager"):
+            with self.autocast(cache=True):
                 groups |= zip(some, self.infer(work), strict=True)
         return [groups[index] for index in range(len(prompts))]
 

@@ -59,7 +59,7 @@ def chunk_loss(
     return -picked_C1[:, 0]
 
 
-def _chunk_loss_to_compile(
+def chunk_loss_to_compile(
     logits_CV: Tensor, targets_C: Tensor, transform: LogitTransform, want_gradient: bool
 ) -> Tensor:
     """`chunk_loss` without gathers and scatters, so that it becomes one kernel and no float32 copy is made."""
@@ -78,25 +78,25 @@ class FusedHead:
     def __init__(self, layer: torch.nn.Linear, transform: LogitTransform) -> None:
         self.layer, self.transform = layer, transform
         self.chunk_loss: Callable[..., Tensor] = chunk_loss
-
-    def compile(self) -> None:
-        self.chunk_loss = torch.compile(_chunk_loss_to_compile)
+        self.chunk_positions = chunk_positions(layer.weight.device.type, layer.out_features)
 
     def loss(self, hidden_NH: Tensor, targets_N: Tensor, dtype: torch.dtype) -> Tensor:
         """Summed over positions. The matrix products run in `dtype`, the softmax and the sums in float32."""
-        chunks = _Chunks(self.chunk_loss, self.transform, dtype, targets_N)
+        chunks = _Chunks(self.chunk_loss, self.chunk_positions, self.transform, dtype, targets_N)
         return _Loss.apply(hidden_NH, self.layer.weight, self.layer.bias, chunks, torch.is_grad_enabled())
 
     def log_probs(
         self, hidden_NH: Tensor, targets_N: Tensor, dtype: torch.dtype, temperature: float
     ) -> Tensor:
-        chunks = _Chunks(self.chunk_loss, self.transform.divided_by(temperature), dtype, targets_N)
+        transform = self.transform.divided_by(temperature)
+        chunks = _Chunks(self.chunk_loss, self.chunk_positions, transform, dtype, targets_N)
         return _LogProbs.apply(hidden_NH, self.layer.weight, self.layer.bias, chunks)
 
 
 @dataclass(frozen=True)
 class _Chunks:
     chunk_loss: Callable[..., Tensor]
+    size: int
     transform: LogitTransform
     dtype: torch.dtype
     targets_N: Tensor
@@ -114,10 +114,9 @@ class _Chunks:
         hidden_NH, weight_VH, bias_V = inputs[0].to(self.dtype), inputs[1].to(self.dtype), inputs[2]
         d_hidden_NH, d_weight_VH, d_bias_V = gradients
         wanted = any(one is not None for one in gradients)
-        size = chunk_positions(hidden_NH.device.type, len(weight_VH))
-        buffer_CV = hidden_NH.new_empty(min(size, len(hidden_NH)), len(weight_VH))
-        for start in range(0, len(hidden_NH), size):
-            chunk = slice(start, start + size)
+        buffer_CV = hidden_NH.new_empty(min(self.size, len(hidden_NH)), len(weight_VH))
+        for start in range(0, len(hidden_NH), self.size):
+            chunk = slice(start, start + self.size)
             hidden_CH = hidden_NH[chunk]
             logits_CV = torch.mm(hidden_CH, weight_VH.T, out=buffer_CV[: len(hidden_CH)])
             if bias_V is not None:
@@ -135,7 +134,12 @@ class _Chunks:
 
 
 def _zeros_for(inputs: Sequence[Any], needed: Sequence[bool]) -> list[Tensor | None]:
-    return [torch.zeros_like(one) if wanted else None for one, wanted in zip(inputs, needed, strict=False)]
+    """The layer's gradients are sums over chunks, and so float32 even if FSDP has gathered it in bfloat16."""
+    dtypes = inputs[0].dtype, torch.float32, torch.float32
+    return [
+        torch.zeros_like(one, dtype=dtype) if wanted else None
+        for one, dtype, wanted in zip(inputs, dtypes, needed, strict=False)
+    ]
 
 
 class _Loss(torch.autograd.Function):

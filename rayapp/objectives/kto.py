@@ -40,10 +40,12 @@ class Kto(OnPassages):
         gain_R, desirable_R = self.log_probs(part.passages) - reference_R, label_R > 0
         ahead_R = (gain_R - baseline_R) * torch.where(desirable_R, 1, -1)
         reward_R = settings.beta * gain_R.detach()
+        labels_R = np.array([row.facts["label"] for row in part.rows]) > 0
         self.tally.add(
             accuracy=ahead_R > 0,
-            chosen_reward=reward_R[desirable_R],
-            rejected_reward=reward_R[~desirable_R],
+            # Found on the host: selecting by a mask would make a GPU wait.
+            chosen_reward=reward_R[self._on_device(np.flatnonzero(labels_R))],
+            rejected_reward=reward_R[self._on_device(np.flatnonzero(~labels_R))],
             kl=baseline_R,
         )
         weight_R = torch.where(desirable_R, settings.desirable_weight, settings.undesirable_weight)

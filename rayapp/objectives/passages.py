@@ -11,31 +11,30 @@ from rayapp.data.examples.batches import ExampleBatch, ExampleRow
 from rayapp.data.examples.packing import pack
 from rayapp.data.examples.records import Passage
 from rayapp.objectives import probes
-from rayapp.objectives.attention import Segments
-from rayapp.objectives.base import Objective, Passes
+from rayapp.objectives.base import Passes
+from rayapp.objectives.language import Inputs, LanguageObjective
 from rayapp.recipe.schema import Resets
 
-# The mask that transformers builds grows with the square of a row's width.
+# Wider rows would have less padding, but Llama 4 scales attention by a token's column from 8,192 on.
 _SEGMENTED_WIDTH = 4096
 _OVERRUN = 1.125
 _BLANK = Passage(np.zeros(2, np.int64), np.zeros(2, bool))
 
 
 class Layout(NamedTuple):
-    inputs: dict[str, Any]
+    inputs: Inputs
     starts_S: np.ndarray
     """Counted through all rows, as is `trained_N`."""
     trained_N: np.ndarray
 
 
-class OnPassages(Objective):
+class OnPassages(LanguageObjective):
     """How a step's rows were packed decides the batch. How they are laid out here changes only the speed."""
 
     def __init__(self, model: Any, dtype: torch.dtype = torch.float32) -> None:
         super().__init__(model, dtype)
         self.packs = False
         """Whether the model keeps the passages of one row apart. If not, each gets a row."""
-        self.segmented = False
 
     def token_log_probs(self, passages: Sequence[Passage], temperature: float = 1.0) -> Tensor:
         """Of the trained tokens, passage after passage."""
@@ -93,10 +92,14 @@ class OnPassages(Objective):
             if used < width:  # Padding is a passage too, whose positions stay within the model's context.
                 positions[row * width + used : (row + 1) * width] = np.arange(width - used) % lengths_S.max()
                 segments[row].append(width - used)
-        inputs: dict[str, Any] = {"input_ids": ids.reshape(-1, width)}
-        if len(segments) < len(placed):
-            inputs["position_ids"] = positions.reshape(-1, width)
-            inputs |= {"segments": Segments(segments)} if self.segmented else {}
+        inputs = Inputs(
+            ids.reshape(-1, width),
+            np.arange(width) < np.array(filled)[:, None] * bool(passages),
+            {"position_ids": positions.reshape(-1, width)}
+            if self.segmented or len(segments) < len(placed)
+            else {},
+            [length for row in segments for length in row] if self.segmented else None,
+        )
         trained = [start + np.flatnonzero(one.trained) for start, one in zip(starts, placed, strict=True)]
         return Layout(inputs, np.array(starts[: len(passages)], np.int64), np.concatenate(trained))
 
@@ -113,9 +116,6 @@ class OnPassages(Objective):
         rows, half = sorted(rows, key=lambda row: max(map(len, row.passages))), len(rows) // 2
         return self._within(rows[:half], tokens) + self._within(rows[half:], tokens)
 
-    def _examine(self, resets: Resets) -> None:
-        super()._examine(Resets())
-        self.packs = probes.isolates_documents(self.network)
-        if self.model.device.type == "cpu":
-            segments = Segments([[3, 3]])
-            self.segmented = probes.isolates_documents(self.network, segments=segments) and segments.honoured
+    def _examine_packing(self, resets: Resets, segments: bool) -> None:
+        self.segmented = segments and self._try_segments(Resets(positions=True, attention=True))
+        self.packs = self.segmented or probes.isolates_documents(self.network)

@@ -5,13 +5,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rayapp.objectives.attention import packed
 from rayapp.objectives.head import FusedHead, LogitTransform
 from rayapp.objectives.resets import resetting_inputs
 from rayapp.recipe.schema import Resets
 
 _TOKENS = 6
+# One document after another, after a third, and first in its row.
+_PACKED = [[1, 2, 3, 4, 5, 6], [7, 8, 9, 4, 5, 6], [4, 5, 6, 1, 2, 3]]
+_SEGMENTS = [3] * 6
 _FLOAT32_ROUNDING, _BFLOAT16_ROUNDING = 2e-5, 3e-2
-# Inputs of other shapes are summed in another order, and a deep model magnifies that.
+# Tokens in other places are summed in another order, and a deep model magnifies that.
 _RESHAPED_ROUNDING = 5e-4
 
 
@@ -34,7 +38,7 @@ def find_fused_head(model: Any) -> FusedHead | None:
         return known.clone() if output.shape == known.shape else output
 
     with layer.register_forward_hook(replace):
-        logits = _logits(model, range(_TOKENS))
+        logits = _logits(model, [range(_TOKENS)])
     if shapes != [known.shape] or logits.shape != known.shape:
         return None
     scale, largest = logits[0, 0, 0].item() / tiny, logits[0, 1, 0].item()
@@ -44,23 +48,43 @@ def find_fused_head(model: Any) -> FusedHead | None:
 
 @torch.no_grad()
 def is_causal(model: Any) -> bool:
-    first, second = (_logits(model, [1, 2, 3, *ending])[:, :3] for ending in ([4, 5, 6], [7, 8, 9]))
+    first, second = _logits(model, [[1, 2, 3, 4, 5, 6], [1, 2, 3, 7, 8, 9]])[:, :3]
     return _alike(first, second)
 
 
 @torch.no_grad()
-def isolates_documents(model: Any, **options: Any) -> bool:
+def isolates_documents(model: Any) -> bool:
     """Whether restarting the positions makes a document's logits those it would have alone."""
-    positions = torch.tensor([[0, 1, 2, 0, 1, 2]], device=model.device)
     try:
-        packed, other = (
-            _logits(model, [*first, 4, 5, 6], position_ids=positions, **options)[:, 3:]
-            for first in ([1, 2, 3], [7, 8, 9])
-        )
+        after, after_other, first = _logits(model, _PACKED, position_ids=_restarting_positions(model))
     except (TypeError, ValueError):
         return False
-    # Inputs of one shape are rounded alike, so a leak shows that bfloat16's allowance would hide.
-    return not _differ(packed, other) and _alike(packed, _logits(model, [4, 5, 6]), _RESHAPED_ROUNDING)
+    # In one place of two rows they are rounded alike, so a leak shows that bfloat16's allowance would hide.
+    return not _differ(after[3:], after_other[3:]) and _alike(after[3:], first[:3], _RESHAPED_ROUNDING)
+
+
+@torch.no_grad()
+def runs_on_segments(model: Any) -> bool:
+    """Whether the model takes segments in place of a mask."""
+    with packed(_SEGMENTS) as packing:
+        try:
+            _logits(model, _PACKED)
+        except (
+            AttributeError,
+            TypeError,
+            ValueError,
+            RuntimeError,
+            IndexError,
+        ):  # It computes with its mask.
+            return False
+    return bool(packing and packing.used)
+
+
+@torch.no_grad()
+def segments_isolate(model: Any, restarting: bool) -> bool:
+    """They do not in a model that also mixes tokens in another way, such as a convolution."""
+    with packed(_SEGMENTS):
+        return isolates_documents(model) if restarting else _ignores_first(_logits(model, _PACKED))
 
 
 @torch.no_grad()
@@ -68,20 +92,32 @@ def honours(model: Any, resets: Resets) -> bool:
     if resets.positions == resets.attention:
         return not resets.attention or isolates_documents(model)
     try:
-        options = resetting_inputs(model, torch.tensor([[0, 1, 2, 0, 1, 2]], device=model.device), resets)
-        packed, other = (
-            _logits(model, [*first, 4, 5, 6], **options)[:, 3:] for first in ([1, 2, 3], [7, 8, 9])
-        )
+        logits = _logits(model, _PACKED, **resetting_inputs(model, _restarting_positions(model), resets))
     except (TypeError, ValueError, RuntimeError, IndexError):
         return False
     if resets.attention:
-        return not _differ(packed, other)
-    return _differ(packed, other, 0) and _differ(packed, _logits(model, range(1, 7))[:, 3:], 0)
+        return _ignores_first(logits)
+    return _differ(logits[0, 3:], logits[1, 3:], 0) and _differ(logits, _logits(model, _PACKED), 0)
 
 
-def _logits(model: Any, ids: Any, **options: Any) -> Tensor:
+def run_on_a_few_tokens(model: Any) -> int:
+    """Returns how many."""
+    _logits(model, [range(_TOKENS)])
+    return _TOKENS
+
+
+def _restarting_positions(model: Any) -> Tensor:
+    return torch.tensor([[0, 1, 2, 0, 1, 2]] * len(_PACKED), device=model.device)
+
+
+def _ignores_first(logits: Tensor) -> bool:
+    return not _differ(logits[0, 3:], logits[1, 3:])
+
+
+def _logits(model: Any, rows: Any, **options: Any) -> Tensor:
     """Or the last hidden states, of a model without a head."""
-    output = model(input_ids=torch.tensor([list(ids)], device=model.device), use_cache=False, **options)
+    ids = torch.tensor([list(row) for row in rows], device=model.device)
+    output = model(input_ids=ids, use_cache=False, **options)
     return output.logits if "logits" in output else output.last_hidden_state
 
 

@@ -29,7 +29,7 @@ class Scorer:
     def of(self, rows: Sequence[ExampleRow], passes: Passes, score: Score) -> list[Tensor]:
         """In the order of the rows."""
         found: dict[int, Tensor] = {}
-        with self._context(), torch.compiler.set_stance("force_eager"):
+        with self._context():
             for part in self._model.parts(0, rows, passes, least=0):
                 scores = self._model.infer(functools.partial(score, self._model, part))
                 found |= zip(map(id, part.rows), scores, strict=True)

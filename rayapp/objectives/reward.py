@@ -31,7 +31,8 @@ class RewardModel(OnPassages):
         layout = self.lay_out(passages)
         last_S = self._on_device(layout.starts_S + np.array(list(map(len, passages))) - 1)
         hidden_SH = self._run(layout.inputs).last_hidden_state.flatten(0, 1).index_select(0, last_S)
-        return self.model.score(hidden_SH.float())[:, 0]
+        layer = self.model.score  # FSDP may have gathered it in bfloat16.
+        return hidden_SH.float() @ layer.weight[0].float() + (0 if layer.bias is None else layer.bias.float())
 
     def plan(self, batch: ExampleBatch, step: int | None, passes: Passes) -> Work:
         return Work(self.parts(batch.first_row, batch.rows, passes), len(batch), batch.tokens)

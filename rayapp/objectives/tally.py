@@ -20,8 +20,12 @@ class Tally:
         totals = []
         for added in self._added.values():
             totals += [float(sum(some.sum() for some in added)), float(sum(map(len, added)))]
-            added.clear()
+        self.clear()
         return totals
+
+    def clear(self) -> None:
+        for added in self._added.values():
+            added.clear()
 
     def means(self, totals: Sequence[float]) -> dict[str, float]:
         sums = zip(self._added, totals[::2], totals[1::2], strict=True)

@@ -21,7 +21,7 @@ from rayapp.recipe import objectives
 from rayapp.recipe.blend_strings import with_named_sources
 from rayapp.recipe.evaluation import Evaluate, Quantize
 from rayapp.recipe.languages import LanguageName
-from rayapp.recipe.section import Paths, Section, Text, count_or, unknown_key
+from rayapp.recipe.section import Paths, Section, Text, count_or, switch_or, unknown_key
 from rayapp.recipe.sweep import Sweep
 
 DEFAULT_STEPS = 1000
@@ -36,6 +36,14 @@ _MEGATRON_KEYS = (
 COLUMNS = (
     *("messages", "system", "tools", "instruction", "input", "output", "history"),
     *("prompt", "completion", "label", "chosen", "rejected", "margin", "answer"),
+)
+OWN_ATTENTIONS = ("auto", "segments")
+ATTENTIONS = (
+    *OWN_ATTENTIONS,
+    "sdpa",
+    "eager",
+    "flex_attention",
+    *(f"flash_attention_{n}" for n in (2, 3, 4)),
 )
 
 Format = Literal["text", "jsonl", "json", "csv", "tsv", "parquet", "conllu", "ids"]
@@ -79,6 +87,14 @@ class Model(Section):
     lora: Annotated[Lora | None, BeforeValidator(_switch)] = None
     initial_weights: Text | None = None
     position_embeddings: bool = True
+    attention: Text = "auto"
+
+    @field_validator("attention")
+    @classmethod
+    def _known_attention(cls, name: str) -> str:
+        if name not in ATTENTIONS and "/" not in name:
+            raise ValueError(f"must be one of {', '.join(ATTENTIONS)}, or a kernel on the hub, not {name!r}.")
+        return name
 
     @model_validator(mode="after")
     def _one_origin(self) -> Self:
@@ -86,6 +102,10 @@ class Model(Section):
             raise ValueError("give either 'pretrained' (a hub name or folder) or 'architecture' (a config).")
         if self.architecture is not None and not isinstance(self.architecture.get("model_type"), str):
             raise ValueError("'architecture' needs a 'model_type', such as llama or gpt2.")
+        if "/" in self.attention and not self.trust_remote_code:
+            raise ValueError(
+                f"the kernel {self.attention} is code from the hub, which needs 'trust_remote_code'."
+            )
         if self.lora and self.architecture:
             raise ValueError("'lora' adapts a 'pretrained' model, and would leave random weights frozen.")
         if self.initial_weights and self.pretrained:
@@ -277,7 +297,10 @@ class Train(Section):
     max_grad_norm: PositiveFloat | None = 1.0
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
     compile: Literal["auto", True, False] = "auto"
-    activation_checkpointing: bool = False
+    activation_checkpointing: Annotated[bool | Literal["selective"], switch_or("selective")] = False
+    expert_balancing: Literal["auto", "loss", "bias", "none"] = "auto"
+    expert_loss_weight: PositiveFloat | None = None
+    expert_bias_rate: PositiveFloat = 1e-3
     checkpoint_every: PositiveInt | None = None
     checkpoint_minutes: PositiveFloat | None = 15
     keep_checkpoints: Annotated[int | Literal["all"], count_or("all")] = 3
@@ -307,6 +330,9 @@ class Train(Section):
             raise ValueError("kto compares each row with the one before it, so 'batch_size' is 2 or more.")
         return self
 
+    def compiles_on(self, device_type: str) -> bool:
+        return self.compile is True or (self.compile == "auto" and device_type == "cuda")
+
     @property
     def predicts_tokens(self) -> bool:
         """Its loss is then in nats per token."""
@@ -328,6 +354,7 @@ class Cluster(Section):
     devices: list[NonNegativeInt] | None = None
     gpu_memory_limit: Annotated[float, Field(gt=0, le=1)] | None = None
     max_failures: NonNegativeInt = 5
+    memory_check: bool = True
 
     @field_validator("workers", mode="before")
     @classmethod
@@ -425,6 +452,10 @@ class Recipe(Section):
             raise ValueError(
                 "under LoRA the reference is the model without its adapter, so model.lora.embeddings must be false."
             )
+        if self.model.lora and self.train.expert_balancing == "bias":
+            raise ValueError(
+                "model.lora leaves the routers as they are, so train.expert_balancing cannot be bias."
+            )
         if self.train.objective == "pretrain" and self.data.chat_template:
             raise ValueError(
                 "data.chat_template is for conversations. Set train.objective, for example to sft."
@@ -449,6 +480,23 @@ class Recipe(Section):
     def _sequence_length(self) -> int:
         given = self.train.objective == "pretrain" or "sequence_length" in self.data.model_fields_set
         return self.data.sequence_length if given else objectives.EXAMPLE_LENGTH
+
+    @property
+    def tokens_per_row(self) -> int:
+        """At most."""
+        return self.data.sequence_length * (2 if self.train.objective in ("dpo", "reward") else 1)
+
+    @classmethod
+    def from_stored(cls, content: dict[str, Any]) -> "Recipe":
+        """Of a run or a sweep. One that began before experts were balanced goes on without."""
+        return cls.model_validate(content | {"train": {"expert_balancing": "none"} | content["train"]})
+
+    def continuing(self, earlier: "Recipe") -> "Recipe":
+        """Where it leaves the choice open, with the balancing that the earlier steps had."""
+        if self.train.expert_balancing != "auto":
+            return self
+        train = self.train.model_copy(update={"expert_balancing": earlier.train.expert_balancing})
+        return self.model_copy(update={"train": train})
 
     def with_defaults(self) -> "Recipe":
         """Fill in the defaults that depend on other keys."""

@@ -1,10 +1,18 @@
 """What all sections of a recipe have in common."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Annotated, Any
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    WrapValidator,
+    model_validator,
+)
 
 Text = Annotated[str, Field(min_length=1)]
 Paths = Annotated[list[Text], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
@@ -26,6 +34,16 @@ def count_or(word: str) -> BeforeValidator:
         return value
 
     return BeforeValidator(check)
+
+
+def switch_or(word: str) -> WrapValidator:
+    def check(value: Any, parse: Callable[[Any], Any]) -> Any:
+        try:
+            return parse(value)
+        except ValidationError:
+            raise ValueError(f"must be true, false or {word!r}, not {value!r}.") from None
+
+    return WrapValidator(check)
 
 
 class Section(BaseModel):

@@ -21,6 +21,7 @@ _FREE = (
     "evaluate",
     "quantize",
     "model.trust_remote_code",
+    "model.attention",
     "data.on_bad_record",
     "train.micro_batch_size",
     "train.compile",
@@ -55,9 +56,8 @@ Change = tuple[str, Any, Any]
 
 def changes(old: Recipe, new: Recipe) -> list[Change]:
     """Key, old value and new value, of the keys that bear on what is learnt."""
-    return [
-        change for change in _differences("", old.model_dump(), new.model_dump()) if not _under(change, _FREE)
-    ]
+    differences = _differences("", old.model_dump(), new.continuing(old).model_dump())
+    return [change for change in differences if not _under(change, _FREE)]
 
 
 def require_same_past(frozen: Frozen, new: Recipe, taken: int) -> None:

@@ -74,7 +74,7 @@ class RunFolder:
 
     def frozen(self) -> Frozen:
         state = storage.read_json(self.path("run.json"), newest_format=FORMAT)
-        return Frozen(Recipe.model_validate(state["recipe"]), Corpus.from_json(state["corpus"]))
+        return Frozen(Recipe.from_stored(state["recipe"]), Corpus.from_json(state["corpus"]))
 
     def checkpoints(self, keep: int | Literal["all"] = "all") -> Checkpoints:
         return Checkpoints(self.path("checkpoints"), keep)

@@ -72,7 +72,7 @@ class Ledger:
     def frozen(self) -> FrozenSweep:
         state = storage.read_json(self.folder.path("sweep.json"), newest_format=FORMAT)
         corpora = {key: Corpus.from_json(corpus) for key, corpus in state["corpora"].items()}
-        return FrozenSweep(Recipe.model_validate(state["recipe"]), corpora)
+        return FrozenSweep(Recipe.from_stored(state["recipe"]), corpora)
 
     def run_of(self, trial: Trial) -> RunFolder:
         return RunFolder(self.folder.path("trials", trial.name), sweep=self.folder)

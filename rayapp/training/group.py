@@ -1,7 +1,6 @@
 """The workers of a run, and the little that they say to each other outside DDP and FSDP."""
 
 import gc
-import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -95,16 +94,15 @@ class Group:
             dist.broadcast_object_list(box)
         return box[0]
 
-    def wait_for_all(self, point: str) -> None:
+    def wait_for_all(self, point: str, patience: timedelta = SLOWEST_WORKER) -> None:
         """After work that may take one worker far longer than a collective would wait, such as a download."""
         if self.store and self.size > 1:
             if self.store.add(f"reached/{point}", 1) == self.size:
                 self.store.set(f"passed/{point}", "1")
-            self.store.wait([f"passed/{point}"], SLOWEST_WORKER)
+            self.store.wait([f"passed/{point}"], patience)
 
-    def sharded(self, workers_on_node: int | None = None) -> "Group":
-        """For FSDP over all workers or, given this node's count, in teams that never span two nodes."""
-        team = math.gcd(*self.from_each(workers_on_node)) if workers_on_node else self.size
+    def sharded(self, team: int) -> "Group":
+        """For FSDP, with a copy of the model on every `team` workers."""
         sizes = {"replicate": self.size // team, "shard": team} if team < self.size else {"shard": team}
         mesh = init_device_mesh(self.device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
         return replace(self, mesh=mesh)
@@ -112,19 +110,24 @@ class Group:
 
 @contextmanager
 def join(
-    rank: int, size: int, device: torch.device, host: str, from_first: Callable[[Any], Any], always: bool
+    rank: int,
+    size: int,
+    device: torch.device,
+    host: str,
+    from_first: Callable[[Any], Any],
+    always: bool,
+    timeout: timedelta | None = None,
 ) -> Iterator[Group]:
     """`host` is this worker's address; `from_first` hands rank 0's value to every worker.
 
-    A single worker gets a process group only with `always`.
+    A single worker gets a process group only with `always`. By default, NCCL's collectives wait ten minutes.
     """
     if size == 1 and not always:
         yield Group(rank, size, device)
         return
     store: dist.Store = dist.HashStore() if size == 1 else _meet(rank, size, host, from_first)
-    dist.init_process_group(
-        "nccl" if device.type == "cuda" else "gloo", store=store, rank=rank, world_size=size
-    )
+    backend = "nccl" if device.type == "cuda" else "gloo"
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
     try:
         yield Group(rank, size, device, store)
     except BaseException:

@@ -5,37 +5,17 @@ import os
 import platform
 import re
 import resource
+import socket
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-import psutil
 import torch
 
 from rayapp.errors import OutOfMemory, UnfitNode, causes
+from rayapp.training.cards import Card, card_found
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
-
-# Dense bfloat16 TFLOP/s with float32 sums, by NVIDIA's data sheets. The first match counts.
-_PEAK_TFLOPS = {
-    "H100 PCIe": 756,
-    "H100 NVL": 835,
-    "H200 NVL": 835,
-    "H100": 989,
-    "H200": 989,
-    "GH200": 989,
-    "GB200": 2500,
-    "B200": 2250,
-    "A100": 312,
-    "A10G": 70,
-    "A10": 125,
-    "A40": 150,
-    "L40S": 362,
-    "L40": 181,
-    "L4": 121,
-    "RTX 4090": 165,
-    "RTX 3090": 71,
-}
 
 
 def claim(name: str, threads: int | None, gpu_memory_limit: float | None, sharded: bool) -> torch.device:
@@ -54,11 +34,40 @@ def claim(name: str, threads: int | None, gpu_memory_limit: float | None, sharde
             f"A worker was given a GPU, but its torch {torch.__version__} cannot use it. Install a CUDA "
             "build that suits the driver, or set cluster.accelerator=cpu."
         )
+    require_kernels(device)
     torch.cuda.set_device(device)
     torch.cuda.empty_cache()  # Of an earlier attempt in this process.
     torch.cuda.set_per_process_memory_fraction(gpu_memory_limit or 1.0, device)
     torch.cuda.reset_peak_memory_stats(device)
     return device
+
+
+def require_kernels(device: torch.device) -> None:
+    """Otherwise the first operation fails as a faulty GPU would, and is tried again."""
+    if device.type != "cuda":
+        return
+    major, minor = capability = torch.cuda.get_device_capability(device)
+    built = torch.cuda.get_arch_list()
+    parsed = [found for name in built if (found := re.fullmatch(r"(sm|compute)_(\d+)(\d)(\w?)", name))]
+
+    def serves(kind: str, own: tuple[int, int], suffix: str) -> bool:
+        """Machine code runs on later cards of its generation, and PTX on all later ones."""
+        if suffix == "a":
+            return own == capability
+        return own <= capability and (own[0] == major or (kind == "compute" and not suffix))
+
+    if parsed and not any(serves(one[1], (int(one[2]), int(one[3])), one[4]) for one in parsed):
+        raise UnfitNode(
+            f"The {torch.cuda.get_device_name(device)} of {socket.gethostname()} is sm_{major}{minor}, and torch "
+            f"{torch.__version__} was built only for {', '.join(built)}. Install a build of torch for this card."
+        )
+
+
+def choose_kernels(dtype: torch.dtype, steady_shapes: bool) -> None:
+    """A run in bfloat16 may use TF32 for what autocast leaves in float32. A run in float32 is exact."""
+    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = dtype != torch.float32
+    # cuDNN's attention is the fastest, but makes a plan for every new shape.
+    torch.backends.cuda.enable_cudnn_sdp(steady_shapes)
 
 
 def compute_dtype(precision: str, device: torch.device) -> torch.dtype:
@@ -73,21 +82,17 @@ def compute_dtype(precision: str, device: torch.device) -> torch.dtype:
     return torch.bfloat16 if native else torch.float32
 
 
-def memory_bytes(device: torch.device, workers_on_node: int, gpu_memory_limit: float | None) -> int:
-    if device.type == "cuda":
-        return int(torch.cuda.get_device_properties(device).total_memory * (gpu_memory_limit or 1))
-    return psutil.virtual_memory().total // workers_on_node
-
-
 def peak_memory_bytes(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.max_memory_reserved(device)
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
-def peak_flops(device_name: str) -> float | None:
-    words = f" {device_name.replace('-', ' ')} "
-    return next((rate * 1e12 for name, rate in _PEAK_TFLOPS.items() if f" {name} " in words), None)
+def card_of(device: torch.device) -> Card | None:
+    if device.type != "cuda":
+        return None
+    properties = torch.cuda.get_device_properties(device)
+    return card_found(properties.name, properties.total_memory, properties.major)
 
 
 def ran_out_of_memory(error: BaseException) -> bool:

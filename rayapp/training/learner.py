@@ -63,6 +63,7 @@ class Learner:
     ) -> StepTotals:
         """`flags` is asked as late as possible, and its answer rides on the step's all-reduce."""
         work, tally = self.objective.plan(batch, step, self._passes), self.objective.tally
+        self.objective.before_passes(work, self.group)
         own_loss, tallied = self._accumulate_gradients(step, work), tally.drain()
         # The hash travels in halves, which float64 adds exactly.
         own = [own_loss, work.terms, work.tokens, *divmod(batch.row_hash_sum(), 1 << 32), *tallied, *flags()]
@@ -79,7 +80,7 @@ class Learner:
             tokens=int(tokens),
             batch_hash=format_hash((int(hash_high) << 32) + int(hash_low)),
             flags=[count > 0 for count in rest[len(tallied) :]],
-            metrics=tally.means(rest[: len(tallied)]),
+            metrics=tally.means(rest[: len(tallied)]) | self.objective.after_update(self.group),
             samples=self.objective.samples,
         )
 

@@ -1,74 +1,111 @@
 """From a recipe to its objective, with the model and any reference on this worker's device."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from rayapp.data.batches import BatchReader
 from rayapp.data.encoders import reference
-from rayapp.models import build, weights
-from rayapp.objectives.base import Objective
+from rayapp.models import build, experts, weights
+from rayapp.objectives import probes, segments
+from rayapp.objectives.balancing import EXPERT_LOAD, balancer_of
 from rayapp.objectives.dpo import Dpo
 from rayapp.objectives.grpo import Grpo, Vocabulary
 from rayapp.objectives.judges import judge_of
 from rayapp.objectives.kto import Kto
+from rayapp.objectives.language import LanguageObjective
 from rayapp.objectives.next_token import NextToken
 from rayapp.objectives.passages import OnPassages
 from rayapp.objectives.reference import Scorer
 from rayapp.objectives.reward import RewardModel
 from rayapp.objectives.sft import Sft
 from rayapp.recipe import Recipe
-from rayapp.recipe.schema import Resets
-from rayapp.training.parallel import Replicated, local
+from rayapp.recipe.schema import OWN_ATTENTIONS
+from rayapp.training import checkpoints
+from rayapp.training.parallel import Replicated, is_sharded, local
 from rayapp.training.restoring import FROZEN_SUM, frozen_sum
+
+MakeModel = Callable[[bool, torch.dtype], Any]
+"""Given whether it is the reference, and the type of its weights."""
 
 
 def make_objective(
     recipe: Recipe,
     config: Any,
-    reader: BatchReader | None,
+    reader: BatchReader,
     dtype: torch.dtype,
     parallel: Replicated,
-    resuming: bool,
-) -> Objective:
-    """When `resuming`, the trained weights are left for the caller to load. Pretraining needs no reader."""
+    resume_from: str | None,
+    note: Callable[[str], None],
+) -> LanguageObjective:
+    """With the trained weights of the checkpoint `resume_from`, if there is one."""
     lora, group = recipe.model.lora, parallel.group
-    seed = None if resuming and not lora else recipe.seed
-    model = weights.first_weights(
-        config, recipe.model, seed, parallel.take_block, dtype if lora else torch.float32
-    )
-    if lora:
-        from rayapp.models.lora import adapt
 
-        adapt(model, lora, recipe.seed)
-    if not recipe.train.predicts_tokens:
-        build.remove_dropout(model)
-    objective = _around(model, recipe, reader, dtype, group.device)
-    copy = None
-    if recipe.train.has_reference and not lora:
-        start = weights.first_weights(config, recipe.model, recipe.seed, parallel.take_block)
-        copy = OnPassages(start.requires_grad_(False), dtype)
-    group.wait_for_all("made")
+    def make_model(is_reference: bool, stored: torch.dtype) -> Any:
+        seed = None if resume_from and not (lora or is_reference) else recipe.seed
+        return weights.first_weights(config, recipe.model, seed, parallel.take_block, stored)
 
-    parallel.take(objective)
-    objective.train()
-    # Blank weights show nothing of the resets, which were examined when the run began.
-    objective.examine(Resets() if resuming else recipe.data.resets)
-    if copy:
-        parallel.take_frozen(copy)
-        copy.examine()
+    objective, copy = assemble(recipe, make_model, dtype, parallel)
+    if resume_from:  # Before it is examined, since blank weights would pass every probe.
+        checkpoints.load(resume_from, objective.saved_weights())
+        group.wait_for_all("restored")
+    for one in filter(None, (objective, copy)):
+        one.examine(recipe.data.resets, recipe.model.attention in OWN_ATTENTIONS, parallel.gathers_halved)
+    if objective.segmented and wants_varlen(recipe, dtype) and segments.has_varlen_kernel(group.device):
+        objective.varlen = (copy or objective).varlen = segments.varlen_kernel_agrees(group.device)
+        if not objective.varlen:
+            note("Warning: torch's variable-length attention fails here, so segments are taken one by one.")
+    add_balancer(objective, recipe)
+    if isinstance(objective, Grpo):
+        _add_rewards(objective, recipe, reader, dtype, group.device)
     if isinstance(objective, Dpo | Kto | Grpo) and recipe.train.has_reference:
-        assert reader
         objective.refer_to(Scorer(copy) if copy else _without_adapter(objective), reader.example_rows)
     if lora or copy:
         objective.kept[FROZEN_SUM] = _frozen_sum(copy or objective, parallel)
     return objective
 
 
-def _around(
-    model: Any, recipe: Recipe, reader: BatchReader | None, dtype: torch.dtype, device: torch.device
-) -> Objective:
+def assemble(
+    recipe: Recipe, make_model: MakeModel, dtype: torch.dtype, parallel: Replicated
+) -> tuple[LanguageObjective, OnPassages | None]:
+    """The objective and any frozen copy, on their devices. It looks at no value, so fake tensors serve."""
+    lora = recipe.model.lora
+    model = make_model(False, dtype if lora else torch.float32)
+    if lora:
+        from rayapp.models.lora import adapt
+
+        adapt(model, lora, recipe.seed)
+    if not recipe.train.predicts_tokens:
+        build.remove_dropout(model)
+    objective, copy = _around(model, recipe, dtype), None
+    if recipe.train.has_reference and not lora:
+        copy = OnPassages(make_model(True, torch.float32).requires_grad_(False), dtype)
+    for one in filter(None, (objective, copy)) if dtype != torch.float32 else ():
+        experts.autocast_experts(one.model)
+    parallel.group.wait_for_all("made")
+
+    parallel.take(objective)
+    if copy:
+        parallel.take_frozen(copy)
+    return objective.train(), copy
+
+
+def wants_varlen(recipe: Recipe, dtype: torch.dtype) -> bool:
+    return recipe.model.attention == "auto" and dtype == torch.bfloat16
+
+
+def add_balancer(objective: LanguageObjective, recipe: Recipe) -> None:
+    def run() -> int:
+        with objective.autocast():
+            return objective.infer(lambda: probes.run_on_a_few_tokens(objective.network))
+
+    if balancer := balancer_of(objective.model, run, recipe):
+        objective.balancer, objective.kept[EXPERT_LOAD] = balancer, balancer.load
+
+
+def _around(model: Any, recipe: Recipe, dtype: torch.dtype) -> LanguageObjective:
     train = recipe.train
     match train.objective:
         case "pretrain":
@@ -82,12 +119,16 @@ def _around(
         case "reward":
             return RewardModel(model, dtype, train.reward.centering)
         case "grpo":
-            assert reader
-            trust, tokenizer = recipe.model.trust_remote_code, reader.tokenizer
-            judges = {name: judge_of(one, device, dtype, trust) for name, one in train.grpo.rewards.items()}
-            decode = reference(tokenizer, reader.tokens_folder).decode
-            vocabulary = Vocabulary(decode, build.stop_ids(model, tokenizer.stop_ids))
-            return Grpo(model, dtype, train.grpo, judges, vocabulary, recipe.seed)
+            return Grpo(model, dtype, train.grpo, recipe.seed)
+
+
+def _add_rewards(
+    grpo: Grpo, recipe: Recipe, reader: BatchReader, dtype: torch.dtype, device: torch.device
+) -> None:
+    trust, tokenizer = recipe.model.trust_remote_code, reader.tokenizer
+    judges = {name: judge_of(one, device, dtype, trust) for name, one in recipe.train.grpo.rewards.items()}
+    decode = reference(tokenizer, reader.tokens_folder).decode
+    grpo.reward_with(judges, Vocabulary(decode, build.stop_ids(grpo.model, tokenizer.stop_ids)))
 
 
 def _without_adapter(policy: OnPassages) -> Scorer:
@@ -97,5 +138,10 @@ def _without_adapter(policy: OnPassages) -> Scorer:
 
 
 def _frozen_sum(module: torch.nn.Module, parallel: Replicated) -> torch.Tensor:
-    frozen = (local(weight) for weight in module.parameters() if not weight.requires_grad)
-    return parallel.group.shards.add_up(frozen_sum(frozen)).cpu()
+    shards = parallel.group.shards
+    frozen = (
+        local(weight)
+        for weight in module.parameters()
+        if not weight.requires_grad and (is_sharded(weight) or shards.rank == 0)
+    )
+    return shards.add_up(frozen_sum(frozen)).cpu()

@@ -70,10 +70,10 @@ class Optimizer:
     def _adamw(self, weights: list[Any], learning_rate: float, weight_decay: float) -> None:
         """Not through torch's class, which imports its compiler: that takes longer than a small model trains."""
         adamw(
-            weights,
-            [weight.grad for weight in weights],
-            exp_avgs=[self._moments[weight]["exp_avg"] for weight in weights],
-            exp_avg_sqs=[self._moments[weight]["exp_avg_sq"] for weight in weights],
+            [local(weight) for weight in weights],
+            [local(weight.grad) for weight in weights],
+            exp_avgs=[local(self._moments[weight]["exp_avg"]) for weight in weights],
+            exp_avg_sqs=[local(self._moments[weight]["exp_avg_sq"]) for weight in weights],
             max_exp_avg_sqs=[],
             state_steps=[self._moments[weight]["step"] for weight in weights],
             fused=True,

@@ -7,16 +7,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rayapp.models.experts import routing_biases
 from rayapp.training.group import Group
+
+
+def is_sharded(tensor: Tensor) -> bool:
+    return hasattr(tensor, "to_local")
 
 
 def local(tensor: Tensor) -> Tensor:
     """This worker's rows of a sharded tensor, or all of any other. It shares the tensor's memory."""
-    tensor = tensor.detach()
-    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
+    detached: Any = tensor.detach()
+    return detached.to_local() if is_sharded(detached) else detached
 
 
 class Replicated:
+    gathers_halved = False
+    """Whether the model runs on bfloat16 copies of its weights."""
+
     def __init__(self, group: Group) -> None:
         self.group = group
         self._root: Any = None
@@ -51,12 +59,14 @@ class Replicated:
 
 
 class Sharded(Replicated):
-    """Weights are gathered in float32 and rounded by autocast, so that the arithmetic is that of DDP."""
+    """Weights are gathered in the type of the products, and gradients are summed in float32."""
+
+    def __init__(self, group: Group, dtype: torch.dtype) -> None:
+        super().__init__(group)
+        self._dtype, self.gathers_halved = dtype, dtype != torch.float32
 
     def take_block(self, block: torch.nn.Module) -> None:
-        from torch.distributed import fsdp
-
-        fsdp.fully_shard(block, mesh=self.group.mesh)
+        self._shard(block)
 
     def take(self, objective: torch.nn.Module) -> None:
         self._root = self.take_frozen(objective)
@@ -69,18 +79,32 @@ class Sharded(Replicated):
         for module in objective.modules():  # Those of a pretrained block were made after it was sharded.
             for name, buffer in module.named_buffers(recurse=False):
                 setattr(module, name, buffer.to(self.group.device))
+        for bias in _whole_parameters(objective):
+            bias.data = bias.data.to(self.group.device)
         # Adapters join blocks that are sharded already, where FSDP would not look. So the root takes them.
         objective.latecomers = torch.nn.ModuleList(
             module
             for block in objective.modules()
             if isinstance(block, fsdp.FSDPModule)
             for module in block.modules()
-            if any(not hasattr(weight, "to_local") for weight in module.parameters(recurse=False))
+            if any(
+                weight.requires_grad and not is_sharded(weight) for weight in module.parameters(recurse=False)
+            )
         )
-        fsdp.fully_shard(objective, mesh=self.group.mesh, reshard_after_forward=True)
+        self._shard(objective, reshard_after_forward=True)
         del objective.latecomers
         fsdp.register_fsdp_forward_method(objective, "with_weights")
         return objective
+
+    def _shard(self, module: torch.nn.Module, **options: Any) -> None:
+        from torch.distributed import fsdp
+
+        # Left to autocast, the rounded copies of every block would live until the backward pass.
+        # Inputs keep their type: rounding would spoil the rotary angles.
+        halved = fsdp.MixedPrecisionPolicy(self._dtype, torch.float32, cast_forward_inputs=False)
+        policy = halved if self.gathers_halved else fsdp.MixedPrecisionPolicy()
+        whole = _whole_parameters(module)
+        fsdp.fully_shard(module, mesh=self.group.mesh, mp_policy=policy, ignored_params=whole, **options)
 
     def _accumulating(self, last: bool) -> AbstractContextManager[Any]:
         # Gradients are scattered after every pass, as they would not fit whole, but cross nodes only once.
@@ -88,7 +112,16 @@ class Sharded(Replicated):
         return nullcontext()
 
 
-def whole_weights(model: torch.nn.Module) -> Iterator[tuple[list[str], Tensor]]:
+def _whole_parameters(module: torch.nn.Module) -> set[torch.nn.Parameter]:
+    """Routing biases move in steps that bfloat16 would round away, and have no gradient."""
+    return {
+        bias
+        for bias in routing_biases(module)
+        if isinstance(bias, torch.nn.Parameter) and not bias.requires_grad
+    }
+
+
+def whole_weights(model: torch.nn.Module, group: Group = Group()) -> Iterator[tuple[list[str], Tensor]]:
     """One weight at a time, with all its names. Under FSDP every worker must ask for each."""
     state = model.state_dict(keep_vars=True)
     names: dict[int, list[str]] = {}
@@ -96,4 +129,8 @@ def whole_weights(model: torch.nn.Module) -> Iterator[tuple[list[str], Tensor]]:
         names.setdefault(id(tensor), []).append(name)
     for aliases in names.values():
         tensor = state[aliases[0]].detach()
-        yield aliases, tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+        if is_sharded(tensor):
+            # The others would run ahead of the one that writes, and their collectives would time out.
+            group.wait_for_all(f"gathering/{aliases[0]}")
+            tensor = tensor.full_tensor()
+        yield aliases, tensor

@@ -43,6 +43,7 @@ class Saver:
     def save(self, position: Position, wait: bool) -> None:
         """Unless told to wait, it returns as soon as the tensors are copied."""
         self.finish()
+        self._group.wait_for_all(f"saving/{position.step}")  # One may have waited long for its last upload.
         uri = self._group.from_first(self._checkpoints.new(position.step))
         state = self._state()
         share = {name: local(state[name]) for keys in self._layout.files.values() for name in keys.values()}

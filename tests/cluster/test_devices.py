@@ -6,7 +6,7 @@ import pytest
 from rayapp import UserError
 from rayapp.cluster.devices import choose_gpus, visible_gpus
 from rayapp.recipe.schema import Cluster
-from rayapp.training.hardware import peak_flops
+from rayapp.training.cards import card_found
 
 USED_GIB = [70, 0.6, 30, 0.4, 0.5]
 
@@ -76,4 +76,4 @@ def test_refusals(chosen, settings, message):
     ],
 )
 def test_peak_rates_go_by_whole_words(name, tflops):
-    assert peak_flops(name) == (tflops and tflops * 1e12)
+    assert card_found(name, 1, 9).peak_flops == (tflops and tflops * 1e12)

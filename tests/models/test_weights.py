@@ -3,7 +3,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from rayapp.models import build, weights
-from rayapp.models.footprint import flops_per_token
+from rayapp.models.counting import flops_per_token
 from rayapp.recipe import Model
 from tests.helpers import GPT2, LLAMA
 

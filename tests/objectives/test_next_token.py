@@ -142,7 +142,7 @@ def test_the_softmax_that_is_compiled_agrees_with_the_plain_one(transform):
     torch.manual_seed(0)
     logits, targets = 4 * torch.randn(7, 50), torch.randint(50, (7,))
     gradients = logits.clone(), logits.clone()
-    functions = head.chunk_loss, head._chunk_loss_to_compile
+    functions = head.chunk_loss, head.chunk_loss_to_compile
     losses = [
         function(one, targets, transform, True) for function, one in zip(functions, gradients, strict=True)
     ]

@@ -22,10 +22,29 @@ ARCHITECTURES = {
     "gpt2": (GPT2 | {"n_positions": 20}, True, True),
     "windowed": (GROUPED | {"model_type": "mistral", "sliding_window": 5}, True, True),
     "capped": (
-        GROUPED | {"model_type": "gemma2", "head_dim": 16, "attn_implementation": "eager"},
+        GROUPED
+        | {"model_type": "gemma2", "head_dim": 16, "sliding_window": 5, "attn_logit_softcapping": 1.0},
         True,
-        False,
+        True,
     ),
+    "sinks": (
+        GROUPED | {"model_type": "gpt_oss", "head_dim": 16, "sliding_window": 5, "num_local_experts": 4},
+        True,
+        True,
+    ),
+    "chunked": (
+        GROUPED
+        | {
+            "model_type": "llama4_text",
+            "head_dim": 16,
+            "attention_chunk_size": 4,
+            "num_local_experts": 2,
+            "intermediate_size_mlp": 32,
+        },
+        True,
+        True,
+    ),
+    "masked": (GROUPED, True, False),
     "bloom": ({"model_type": "bloom", "hidden_size": 32, "n_layer": 2, "n_head": 2}, False, False),
     "convolving": (GROUPED | {"model_type": "lfm2", "layer_types": ["conv", "full_attention"]}, False, False),
 }
@@ -67,7 +86,7 @@ def test_packed_equals_unpacked(name, width, monkeypatch):
     monkeypatch.setattr(layout, "_SEGMENTED_WIDTH", width)
     model, passages = make(name), some_passages()
     objective = Sft(model)
-    objective.examine()
+    objective.examine(segments=name != "masked")
     assert (objective.packs, objective.segmented) == ARCHITECTURES[name][1:]
     work = objective.plan(
         ExampleBatch(0, [ExampleRow(passages[:4]), ExampleRow(passages[4:])]), 1, Passes(Group(), 2, 1, 70)
@@ -93,12 +112,12 @@ def test_bfloat16_does_not_hide_a_small_leak():
 
 
 def test_padding_counts_towards_the_size_of_a_pass():
-    objective = Sft(make("capped"))
-    objective.examine()
+    objective = Sft(make("masked"))
+    objective.examine(segments=False)
     rows = [ExampleRow([Passage(np.zeros(n, int), np.zeros(n, bool))]) for n in [100] + [51] * 40]
     parts = objective.parts(0, rows, Passes(Group(), 41, 8, 800))
     assert sum(map(len, parts)) == len(rows)
-    assert max(objective.lay_out(part.passages).inputs["input_ids"].size for part in parts) <= 900
+    assert max(objective.lay_out(part.passages).inputs.ids_BT.size for part in parts) <= 900
 
 
 @pytest.mark.parametrize("name", ARCHITECTURES)

@@ -15,6 +15,7 @@ from rayapp.data.tokenizer import explain_load_failure
 from rayapp.errors import UserError
 from rayapp.models.build import silence_transformers
 from rayapp.models.config import context_length
+from rayapp.models.kernels import hub_kernels_allowed, without_hub_kernels
 from rayapp.models.tables.encoders import Encoder
 from rayapp.models.tables.layers import Reduction
 
@@ -64,8 +65,12 @@ def load_bare_model(name: str, with_weights: bool) -> Any:
     options = {"trust_remote_code": False, "dtype": torch.float32}
     try:
         folder = storage.local_copy(name, with_weights)
-        if with_weights:
-            return AutoModel.from_pretrained(folder, use_safetensors=True, **options)
-        return AutoModel.from_config(AutoConfig.from_pretrained(folder, trust_remote_code=False), **options)
+        config = without_hub_kernels(AutoConfig.from_pretrained(folder, trust_remote_code=False))
+        with hub_kernels_allowed(False):
+            if not with_weights:
+                return AutoModel.from_config(config, **options)
+            return AutoModel.from_pretrained(
+                folder, config=config, use_safetensors=True, use_kernels=False, **options
+            )
     except Exception as error:  # The hub, the file system and each model class fail in their own ways.
         raise UserError(f"Cannot load the model {name}: {explain_load_failure(error)}") from None

@@ -1,0 +1,93 @@
+"""The commands that come before paying for a cluster."""
+
+import json
+import sys
+from contextlib import redirect_stdout
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+import rayapp
+from rayapp.cli.options import Local, Overrides, Recipe, say
+from rayapp.reporting.text import table
+
+if TYPE_CHECKING:
+    from rayapp.api.plan import Examples, Plan
+
+app = typer.Typer()
+
+Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+
+
+@app.command()
+def plan(
+    recipe: Recipe,
+    overrides: Overrides = None,
+    gpus: Annotated[
+        str | None, typer.Option(help="Plan for these, such as 64xH100, and not for this machine.")
+    ] = None,
+    data: Annotated[bool, typer.Option(help="Without data, no input is read.")] = True,
+    share_of_peak: Annotated[float, typer.Option(help="Of the card's peak FLOPs, for the GPU-hours.")] = 0.4,
+    as_json: Json = False,
+    local: Local = False,
+) -> None:
+    """Show what a run would consume and need, and whether it fits."""
+    with redirect_stdout(sys.stderr if as_json else sys.stdout):
+        run = rayapp.plan(
+            recipe, overrides or (), local=local, gpus=gpus, data=data, share_of_peak=share_of_peak
+        )
+    if as_json:
+        print(json.dumps(asdict(run)))
+        return
+    if run.sources:
+        _show_sources(run)
+    _show_needs(run)
+    if run.warnings:
+        say("\n" + "\n".join(f"Warning: {warning}" for warning in run.warnings))
+    if not run.fits:
+        say(
+            "\nIt fits with any of these:"
+            if run.suggestions
+            else "\nNone of the settings that were tried fits."
+        )
+    for overrides in run.suggestions:
+        say(f"  {' '.join(overrides)}")
+
+
+def _show_sources(run: "Plan") -> None:
+    rows = [
+        [name, f"{one.tokens:,}", f"{one.share:.1%}", f"{one.repeats:,.2f}", f"{one.validation_tokens:,}"]
+        for name, one in run.sources.items()
+    ]
+    say(table(["source", "tokens", "share", "repeats", "validation tokens"], rows) + "\n")
+    if counted := [[name, *_counts(one.examples)] for name, one in run.sources.items() if one.examples]:
+        say(table(["examples", "kept", "cut", "dropped", "packing efficiency"], counted) + "\n")
+
+
+def _counts(examples: "Examples") -> list[str]:
+    dropped = ", ".join(f"{count:,} {reason}" for reason, count in examples.dropped.items())
+    filled = examples.packing_efficiency
+    return [f"{examples.kept:,}", f"{examples.cut:,}", dropped or "0", f"{filled:.1%}" if filled else "-"]
+
+
+def _show_needs(run: "Plan") -> None:
+    adapted = f" ({run.trained_parameters:,} trained)" * (run.trained_parameters < run.parameters)
+    if run.steps:
+        say(f"Training    {run.steps:,} steps, {run.tokens:,} tokens")
+    say(f"Model       {run.parameters:,} parameters{adapted}, {run.precision}")
+    say(f"Workers     {run.workers:,} on {run.gpu or 'CPU'}, with a micro-batch of {run.micro_batch_size}")
+    verdict = "fits" if run.fits else "does not fit"
+    say(
+        f"Memory      {_size(run.memory_per_worker)} for each worker, of {_size(run.memory_available)}: it {verdict}"
+    )
+    for part, size in run.memory_by_part.items():
+        say(f"  {part:<16}{_size(size):>12}")
+    say(f"Checkpoint  {_size(run.checkpoint_size)} each")
+    if run.gpu_hours:
+        hours = f"{run.gpu_hours:,.1f} GPU-hours, or {run.gpu_hours / run.workers:,.1f} hours"
+        say(f"Time        {hours}, at {run.share_of_peak:.0%} of peak")
+
+
+def _size(count: int) -> str:
+    return f"{count / 2**30:,.1f} GiB" if count >= 2**30 else f"{count / 2**20:,.1f} MiB"

@@ -1,0 +1,89 @@
+"""The routers and experts of a mixture of experts."""
+
+import re
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+_BIAS_NAMES = ("e_score_correction_bias", "expert_bias")
+_LOSS_WEIGHT_KEYS = ("router_aux_loss_coef", "aux_loss_coef", "aux_loss_alpha")
+_USUAL_LOSS_WEIGHT = 1e-3
+_AUTOCAST_EXPERTS = "rayapp_grouped_mm"
+_STACKS = ("gate_up_proj", "up_proj", "down_proj")
+
+
+class Router(NamedTuple):
+    module: torch.nn.Module
+    output: int
+    """Which of its outputs has a score for every expert."""
+    bias: Tensor | None
+    """That is added to the scores only for choosing, as in DeepSeek-V3."""
+
+
+def routers(model: Any) -> list[Router]:
+    """Those that the family declares to transformers, or else those that are called so."""
+    declared = {}
+    for part in model.modules():
+        recorders = (getattr(part, "_can_record_outputs", None) or {}).get("router_logits") or []
+        for recorder in recorders if isinstance(recorders, list) else [recorders]:
+            if isinstance(kind := getattr(recorder, "target_class", recorder), type):
+                declared[kind] = getattr(recorder, "index", 0)
+    found = []
+    for parent in model.modules():
+        for module in parent.children():
+            named = not declared and re.search("Router$|MoEGate$", type(module).__name__)
+            if named or type(module) in declared:
+                found.append(
+                    Router(module, declared.get(type(module), 0), next(iter(routing_biases(parent)), None))
+                )
+    return found
+
+
+def routing_biases(module: torch.nn.Module) -> list[Tensor]:
+    tensors = (*module.named_parameters(), *module.named_buffers())
+    return [tensor for name, tensor in tensors if name.rpartition(".")[2] in _BIAS_NAMES]
+
+
+def balancing_loss_weight(config: Any) -> float:
+    given = (getattr(config.get_text_config(), key, None) for key in _LOSS_WEIGHT_KEYS)
+    return next((weight for weight in given if weight is not None), _USUAL_LOSS_WEIGHT)
+
+
+def autocast_experts(model: Any) -> None:
+    """torch's grouped matrix product ignores autocast, and would run in the type of the weights."""
+    stacked = [module for module in model.modules() if hasattr(module, "is_transposed") and _stacks(module)]
+    for experts in stacked:
+        aligned = all(size % 8 == 0 for stack in _stacks(experts).values() for size in stack.shape[1:])
+        if aligned and experts.config._experts_implementation in ("auto", "grouped_mm"):
+            from transformers.integrations.moe import ExpertsInterface
+
+            ExpertsInterface.register(_AUTOCAST_EXPERTS, _multiply_autocast)
+            experts.config._experts_implementation = _AUTOCAST_EXPERTS
+
+
+def _stacks(experts: Any) -> dict[str, Tensor]:
+    return {name: getattr(experts, name) for name in _STACKS if hasattr(experts, name)}
+
+
+class _Rounded:
+    """The experts, with their matrices in another type."""
+
+    def __init__(self, experts: Any, dtype: torch.dtype) -> None:
+        self._experts = experts
+        for name, stack in _stacks(experts).items():
+            setattr(self, name, stack.to(dtype))
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._experts, name)
+
+
+def _multiply_autocast(experts: Any, hidden_states: Tensor, *arguments: Any, **options: Any) -> Tensor:
+    from transformers.integrations.moe import grouped_mm_experts_forward
+
+    device = hidden_states.device.type
+    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else experts.down_proj.dtype
+    output = grouped_mm_experts_forward(
+        _Rounded(experts, dtype), hidden_states.to(dtype), *arguments, **options
+    )
+    return output.to(hidden_states.dtype)

@@ -1,0 +1,1 @@
+"""What a run needs of its workers, found without weights, data or a GPU."""

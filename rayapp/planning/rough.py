@@ -1,0 +1,91 @@
+"""A generous bound on a model's memory, from the numbers in its config. It spares small runs the trace."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from rayapp.planning.target import Target
+from rayapp.recipe import Recipe
+
+# Larger micro-batches than these run no faster.
+_ENOUGH_TOKENS = {"cpu": 2048, "cuda": 65536}
+# A wide model keeps a CPU busy with fewer tokens still.
+_ENOUGH_CPU_BYTES = 2 << 30
+# Weights, two moments, gradients and their copies, and a reference.
+_BYTES_PER_PARAMETER = 32
+
+
+@dataclass(frozen=True)
+class RoughSize:
+    layers: int
+    width: int
+    inner_width: int
+    heads: int
+    experts: int
+    chosen_experts: int
+    state: int
+    """Of a state-space layer."""
+    vocab_size: int
+
+    @classmethod
+    def of(cls, config: Mapping[str, Any], vocab_size: int) -> "RoughSize | None":
+        """None if the config leaves its width or depth to the family's defaults."""
+        numbers = {**config, **(config.get("text_config") or {}), **(config.get("ffn_config") or {})}
+
+        def largest(pattern: str, otherwise: int = 0) -> int:
+            values = (value for key, value in numbers.items() if re.fullmatch(pattern, key))
+            listed = (one for value in values for one in (value if isinstance(value, list) else [value]))
+            return max((one for one in listed if type(one) is int and one > 0), default=otherwise)
+
+        layers = largest("(num_hidden|num|n|decoder)_layers?") or len(numbers.get("layer_types") or ())
+        if not (layers and (width := largest("hidden_size|n_embe?d|d_model"))):
+            return None
+        heads = largest("(num_attention|num|n|decoder_attention)_heads?", width // 64 + 1)
+        return cls(
+            layers,
+            max(width, heads * largest("head_dim")),
+            largest(r"\w*(intermediate_size|ffn_dim|ffn_hidden_size)|n_inner|d_ff", 4 * width),
+            heads,
+            largest(r"(moe_)?(num|n)_\w*experts", 1),
+            largest("num_experts_per_tok|moe_top_?k|top_k_experts", 1),
+            largest(r"state_size|\w*d_state|ssm_state_size"),
+            max(vocab_size, largest("vocab_size")),
+        )
+
+    @property
+    def _values_per_token(self) -> int:
+        """That a block keeps for the backward pass: about two copies of each product's input and output."""
+        return 22 * self.width + 6 * self.inner_width * self.chosen_experts
+
+    def bytes_at_most(self, recipe: Recipe, rows: int) -> int:
+        """Unsharded, with nothing fused and nothing recomputed."""
+        block = self.width * (4 * self.width + 3 * self.inner_width * self.experts)
+        parameters = self.layers * block + 2 * self.vocab_size * self.width
+        scores, states = 3 * self.heads * recipe.data.sequence_length, 12 * self.width * self.state
+        values = self.layers * (self._values_per_token + scores + states) + 4 * self.vocab_size
+        return _BYTES_PER_PARAMETER * parameters + 4 * values * rows * recipe.tokens_per_row
+
+    def enough_cpu_tokens(self, recipe: Recipe) -> int:
+        kept = self.layers * self._values_per_token
+        if recipe.train.activation_checkpointing:
+            kept = self._values_per_token + 2 * self.layers * self.width
+        return _ENOUGH_CPU_BYTES // (4 * kept)
+
+
+def micro_batch_sizes(
+    recipe: Recipe, target: Target, size: RoughSize | None, most_rows: int | None
+) -> list[int]:
+    """Those worth trying, smallest first. Each divides a worker's rows as evenly as its number of passes can."""
+    rows = target.rows(recipe)
+    if recipe.train.micro_batch_size != "auto":
+        return [min(rows, recipe.train.micro_batch_size)]
+    tokens = _ENOUGH_TOKENS[target.device_type]
+    if size and not target.card:
+        tokens = min(tokens, size.enough_cpu_tokens(recipe))
+    most = max(1, min(rows, tokens // recipe.tokens_per_row, most_rows or rows))
+    return sorted({-(-rows // -(-rows // limit)) for limit in range(1, most + 1)})
+
+
+def surely_fits(recipe: Recipe, target: Target, size: RoughSize | None, rows: int) -> bool:
+    return size is not None and size.bytes_at_most(recipe, rows) <= target.available_bytes(recipe, 0)

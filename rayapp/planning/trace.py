@@ -1,0 +1,240 @@
+"""The real training step on fake tensors, as the first worker of a group that is not there."""
+
+import math
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils._python_dispatch import _disable_current_modes
+from transformers import masking_utils
+
+from rayapp.data.batches import Batch
+from rayapp.data.examples.batches import ExampleBatch, ExampleRow
+from rayapp.data.examples.records import Passage
+from rayapp.models import build
+from rayapp.objectives import head
+from rayapp.objectives.language import LanguageObjective
+from rayapp.objectives.passages import OnPassages
+from rayapp.planning.shortening import Shortening
+from rayapp.planning.target import Target
+from rayapp.planning.tracker import MemoryTracker
+from rayapp.recipe import Recipe
+from rayapp.recipe.schema import OWN_ATTENTIONS
+from rayapp.training.compiling import BlockRunner
+from rayapp.training.group import Group
+from rayapp.training.objective import add_balancer, assemble, wants_varlen
+from rayapp.training.optimizer import Optimizer
+from rayapp.training.parallel import Replicated, Sharded
+
+Parts = dict[str, int]
+"""Bytes."""
+
+# In one pass. They take about ten seconds.
+_MOST_OPERATIONS = 40_000
+_SHORT_ROW = 64
+
+
+@contextmanager
+def traced(recipe: Recipe, config: Any, target: Target, dtype: torch.dtype) -> Iterator["TracedStep"]:
+    """It replaces functions of torch and may make a process group, so nothing else may run meanwhile."""
+    with ExitStack() as stack:
+        group, sharded = Group(0, target.workers), recipe.cluster.parallelism != "ddp"
+        if sharded or target.workers > 1:
+            stack.enter_context(_fake_group(target.workers))
+        if sharded:
+            group = group.sharded(target.shards(recipe))
+        if target.card:
+            stack.enter_context(_replaced(torch.nn.functional, "scaled_dot_product_attention", _as_on_a_gpu))
+        # `Module.to` swaps fake weights, which torch then refuses to do.
+        stack.enter_context(_replaced(torch.utils, "swap_tensors", lambda _: _take_data))
+        fake_mode = stack.enter_context(FakeTensorMode(allow_non_fake_inputs=True))
+        tracker = stack.enter_context(MemoryTracker(fake_mode))
+        yield TracedStep(recipe, config, target, dtype, group, tracker)
+
+
+class TracedStep:
+    def __init__(
+        self,
+        recipe: Recipe,
+        config: Any,
+        target: Target,
+        dtype: torch.dtype,
+        group: Group,
+        tracker: MemoryTracker,
+    ) -> None:
+        self._recipe, self._config, self._target, self._tracker = recipe, config, target, tracker
+        self._parallel = _Replicas(group, self) if group.mesh is None else _Shards(group, dtype, self)
+        self.shortenings: list[Shortening] = []
+        self._objective, self._reference = assemble(recipe, self._make_model, dtype, self._parallel)
+        for shortening in self.shortenings:
+            shortening.add_weights(adapters=False)
+        self.shortenings[0].watch()
+        self._assume_probes(self._objective, dtype)
+        add_balancer(self._objective, recipe)
+        BlockRunner(recipe.train.activation_checkpointing, print).take(self._objective.model)
+
+        tracker.part, matrices = "optimizer state", build.hidden_matrices(self._objective.model)
+        self._optimizer = Optimizer(self._objective, matrices, recipe.train, dtype, group)
+        self._trained = [weight for weight in self._objective.parameters() if weight.requires_grad]
+        # DDP keeps a bucket for every gradient.
+        tracker.part, replicated = "gradients", group.mesh is None and group.size > 1
+        self._buckets = [torch.empty_like(weight) if replicated else None for weight in self._trained]
+        self._update: Parts | None = None
+
+    def peak(self, rows: int, short_rows: bool = False) -> Parts:
+        """Of a step in passes of so many full rows. `short_rows` hold the same tokens, and are quicker to loop over."""
+        # All passes but the first find the gradients there. DDP moves them into its buckets only in the last.
+        accumulates, self._tracker.part = rows < self._target.rows(self._recipe), "gradients"
+        for weight, bucket in zip(self._trained, self._buckets, strict=True):
+            weight.grad = torch.empty_like(weight) if accumulates else bucket
+        start = self._tracker.now()
+        length = self._recipe.data.sequence_length
+        pieces = -(-length // _SHORT_ROW) if short_rows else 1
+        self._pass(self._batch(rows * pieces, -(-length // pieces)))
+        passes = self._tracker.peak_since(start)
+        if sum(passes.values()) > 2 * self._target.memory_bytes:  # Muon would take long, and change nothing.
+            return passes
+        self._update = self._update or self._updating()
+        return max(passes, self._update, key=lambda parts: sum(parts.values()))
+
+    def _pass(self, batch: Batch | ExampleBatch) -> None:
+        self._tracker.operations_left = _MOST_OPERATIONS
+        self._tracker.part, objective = "activations", self._objective
+        masked = self._recipe.data.resets.attention and not objective.segmented
+        # Unable to read fake positions, transformers would always make a mask in case they restart.
+        with _replaced(
+            masking_utils, "find_packed_sequence_indices", lambda stock: stock if masked else lambda _: None
+        ):
+            self._parallel.backward(batch, last=True)
+        self._tracker.operations_left = math.inf
+        self._tracker.count_as("gradients", (weight.grad for weight in self._trained))
+        objective.tally.clear()
+
+    def _updating(self) -> Parts:
+        for weight, bucket in zip(self._trained, self._buckets, strict=True):
+            weight.grad = weight.grad if bucket is None else bucket
+        start, self._tracker.part = self._tracker.now(), "temporary"
+        self._optimizer.step(0.0)
+        return self._tracker.peak_since(start)
+
+    def _batch(self, rows: int, length: int) -> Batch | ExampleBatch:
+        """At its largest: every row is full, of one document, and all of it is trained."""
+        data, trained_T = self._recipe.data, np.arange(length) > 0
+        if self._recipe.train.objective == "pretrain":
+            ids_BT, resets = np.zeros((rows, length), np.int64), data.resets
+            positions_BT = ids_BT + np.arange(length) if resets.positions or resets.attention else None
+            return Batch(
+                0, ids_BT, np.tile(trained_T, (rows, 1)), np.full(rows, length), positions_BT, resets
+            )
+        sides = self._recipe.tokens_per_row // data.sequence_length
+        grpo = self._recipe.train.objective == "grpo"
+        reference = torch.empty(length - 1) if grpo else [0.0] * sides
+        facts = {"reference": reference, "baseline": 0.0, "label": 1, "advantage": 1.0}
+        return ExampleBatch(
+            0, [ExampleRow([Passage(np.zeros(length, np.int64), trained_T)] * sides, facts)] * rows
+        )
+
+    def _make_model(self, is_reference: bool, dtype: torch.dtype) -> Any:
+        with _disable_current_modes():
+            model = build.create(self._config, self._recipe.model, "meta")
+        self.shortenings.append(Shortening(model, self._tracker))
+        fakes: dict[Tensor, Tensor] = {}
+        for module in model.modules():
+            for name, weight in module.named_parameters(recurse=False):
+                if weight not in fakes:
+                    fakes[weight] = torch.nn.Parameter(
+                        torch.empty(weight.shape, dtype=dtype), weight.requires_grad
+                    )
+                setattr(module, name, fakes[weight])
+            for name, buffer in module.named_buffers(recurse=False):
+                setattr(module, name, torch.empty(buffer.shape, dtype=buffer.dtype))
+        for block in build.blocks(model):
+            self._parallel.take_block(block)
+        return model
+
+    def _assume_probes(self, objective: LanguageObjective, dtype: torch.dtype) -> None:
+        """What `examine` finds of nearly every model, which fake tensors cannot show."""
+        recipe, device_type, model = self._recipe, self._target.device_type, objective.model
+        if type(layer := model.get_output_embeddings()) is torch.nn.Linear:
+            cap = getattr(model.config.get_text_config(), "final_logit_softcapping", None)
+            objective.head = head.FusedHead(layer, head.LogitTransform(cap=cap))
+            objective.head.chunk_positions = head.chunk_positions(device_type, layer.out_features)
+            if recipe.train.compiles_on(device_type):  # Its softmax then makes no copy of the logits.
+                objective.head.chunk_loss = lambda logits_CV, *_: torch.empty(len(logits_CV))
+        packs = isinstance(objective, OnPassages) or recipe.data.resets.attention
+        if packs and recipe.model.attention in OWN_ATTENTIONS:
+            with objective.autocast():
+                objective.segmented = objective.infer(objective.use_segments)
+        objective.varlen = objective.segmented and wants_varlen(recipe, dtype) and bool(self._target.card)
+        if isinstance(objective, OnPassages):
+            objective.packs = objective.segmented
+
+
+class _Replicas(Replicated):
+    def __init__(self, group: Group, step: TracedStep) -> None:
+        super().__init__(group)
+        self._step = step
+
+    def take_block(self, block: torch.nn.Module) -> None: ...
+
+    def take(self, objective: torch.nn.Module) -> None:
+        self._step.shortenings[0].add_weights(adapters=True)
+        self._root = objective
+
+    def take_frozen(self, objective: torch.nn.Module) -> Any: ...
+
+
+class _Shards(Sharded):
+    def __init__(self, group: Group, dtype: torch.dtype, step: TracedStep) -> None:
+        super().__init__(group, dtype)
+        self._step = step
+
+    def take(self, objective: torch.nn.Module) -> None:
+        self._step.shortenings[0].add_weights(adapters=True)
+        super().take(objective)
+
+
+@contextmanager
+def _fake_group(workers: int) -> Iterator[None]:
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    dist.init_process_group("fake", rank=0, world_size=workers, store=FakeStore())
+    try:
+        yield
+    finally:
+        dist.destroy_process_group()
+
+
+@contextmanager
+def _replaced(owner: Any, name: str, wrap: Any) -> Iterator[None]:
+    stock = getattr(owner, name)
+    setattr(owner, name, wrap(stock))
+    try:
+        yield
+    finally:
+        setattr(owner, name, stock)
+
+
+def _take_data(weight: Tensor, other: Tensor) -> None:
+    weight.data = other.data
+
+
+def _as_on_a_gpu(attend: Any) -> Any:
+    """CUDA's fused kernels take dropout and narrower values, unlike a CPU's, but no grouped queries in float32."""
+
+    def on_a_gpu(query: Tensor, key: Tensor, value: Tensor, *arguments: Any, **options: Any) -> Tensor:
+        in_float32 = value.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+        if in_float32 and options.get("enable_gqa"):
+            with sdpa_kernel(SDPBackend.MATH):
+                return attend(query, key, value, *arguments, **options)
+        missing = query.shape[-1] - value.shape[-1]
+        widened = torch.nn.functional.pad(value, (0, missing)) if missing > 0 else value
+        return attend(query, key, widened, *arguments, **options | {"dropout_p": 0.0})[..., : value.shape[-1]]
+
+    return on_a_gpu

@@ -1,0 +1,115 @@
+"""How a model's blocks run in training: compiled or eagerly, with or without activation checkpointing."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from rayapp.errors import UserError, causes
+from rayapp.models import build
+from rayapp.objectives import head
+from rayapp.training import hardware
+from rayapp.training.recomputing import contexts_for, recomputed
+
+BACKEND: Any = "inductor"
+# For each kind of block, times each shape of a pass. Beyond it torch stops compiling.
+_MOST_GRAPHS = 64
+
+
+class BlockRunner:
+    """Takes over each block's `forward`, inside FSDP's hooks. Alike blocks share one graph.
+
+    It tries the fastest way first, and leaves it for good when torch cannot compile it.
+    """
+
+    def __init__(self, checkpointing: bool | str, note: Callable[[str], None]) -> None:
+        self._checkpointing, self._note = checkpointing, note
+        self._ways: list[Callable[..., Any]] = [self._checkpointed(_forward, compiled=False)]
+
+    @property
+    def compiles(self) -> bool:
+        return len(self._ways) > 1
+
+    def take(self, model: Any) -> None:
+        if self._checkpointing and not model.supports_gradient_checkpointing:
+            raise UserError(f"train.activation_checkpointing: {type(model).__name__} does not support it.")
+        for block in build.blocks(model) if self._checkpointing or self.compiles else ():
+            block.forward = functools.partial(self._run, block)
+
+    def compile(self, fused_head: head.FusedHead | None, dynamic: bool) -> None:
+        """With `dynamic`, one graph serves passes of any shape."""
+        torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, _MOST_GRAPHS)
+        compiled = functools.partial(torch.compile, backend=BACKEND, dynamic=dynamic)
+        # A graph break inside a checkpoint would leave the whole block uncompiled, without a word.
+        ways = [compiled(self._checkpointed(_whole, compiled=True), fullgraph=True)]
+        if self._checkpointing != "selective":
+            ways.append(self._checkpointed(compiled(_forward), compiled=False))
+        self._ways[:0] = ways
+        if fused_head:
+            softmax = torch.compile(head.chunk_loss_to_compile, backend=BACKEND, dynamic=dynamic or None)
+            fused_head.chunk_loss = functools.partial(self._chunk_loss, softmax)
+
+    def _checkpointed(self, forward: Callable[..., Any], compiled: bool) -> Callable[..., Any]:
+        if not self._checkpointing:
+            return forward
+        contexts = contexts_for(self._checkpointing == "selective", compiled)
+
+        def run(block: torch.nn.Module, *arguments: Any, **options: Any) -> Any:
+            return recomputed(functools.partial(forward, block), contexts, *arguments, **options)
+
+        return run
+
+    def _run(self, block: torch.nn.Module, *arguments: Any, **options: Any) -> Any:
+        # Validation, references and sampling are too little work, in too many shapes, to repay compiling.
+        if not (block.training and torch.is_grad_enabled()):
+            return _forward(block, *arguments, **options)
+        while self.compiles:
+            try:
+                return self._ways[0](block, *arguments, **options)
+            except _compiler_errors() as error:
+                self._fall_back(error)
+        return self._ways[0](block, *arguments, **options)
+
+    def _chunk_loss(self, compiled: Callable[..., Any], *arguments: Any) -> Any:
+        if self.compiles:
+            try:
+                return compiled(*arguments)
+            except _compiler_errors() as error:
+                self._fall_back(error, entirely=True)
+        return head.chunk_loss(*arguments)
+
+    def _fall_back(self, error: Exception, entirely: bool = False) -> None:
+        if any(map(hardware.ran_out_of_memory, causes(error))):
+            raise error
+        exceptions = torch._dynamo.exc
+        broken = isinstance(error, exceptions.BackendCompilerFailed | exceptions.ShortenTraceback)
+        del self._ways[: -1 if broken or entirely else 1]
+        if broken:
+            self._note(
+                f"Warning: torch.compile does not work here, so training runs eagerly: {reason(error)}"
+            )
+        elif not self.compiles:
+            remedy = " activation_checkpointing=true allows it in parts." * (
+                self._checkpointing == "selective"
+            )
+            self._note(f"Warning: this model's blocks cannot be compiled whole, so they run eagerly.{remedy}")
+
+
+def reason(error: Exception) -> str:
+    """The compiler's own error, without torch's advice on debugging."""
+    inner = getattr(error, "inner_exception", None) or error
+    return f"{type(inner).__name__}: {next(iter(str(inner).strip().splitlines()), '')}"
+
+
+def _compiler_errors() -> tuple[type[Exception], ...]:
+    return torch._dynamo.exc.TorchDynamoException, torch._dynamo.exc.FailOnRecompileLimitHit
+
+
+def _forward(block: torch.nn.Module, *arguments: Any, **options: Any) -> Any:
+    return type(block).forward(block, *arguments, **options)
+
+
+def _whole(block: torch.nn.Module, *arguments: Any, **options: Any) -> Any:
+    """torch remembers by function what it could not compile, so the attempt at one graph has its own."""
+    return type(block).forward(block, *arguments, **options)

@@ -1,0 +1,86 @@
+"""Activation checkpointing: a block's intermediate values are made again in the backward pass."""
+
+import functools
+from collections import defaultdict, deque
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils.checkpoint import (
+    CheckpointPolicy,
+    checkpoint,
+    create_selective_checkpoint_contexts,
+    noop_context_fn,
+)
+
+# What `selective` keeps: products with weights, and fused attention. Unfused attention's are too large.
+_PRODUCTS = {
+    *("aten::mm", "aten::addmm", "aten::_grouped_mm"),
+    *(f"aten::_scaled_dot_product_{kind}_attention" for kind in ("flash", "efficient", "cudnn")),
+    "aten::_scaled_dot_product_flash_attention_for_cpu",
+    *("torch_attn::_varlen_attn", "rayapp::segment_attention"),
+}
+
+Contexts = Callable[[], Any]
+
+
+def recomputed(forward: Callable[..., Any], contexts: Contexts, *arguments: Any, **options: Any) -> Any:
+    # torch finds the device whose random state it must restore from the tensor that it is given.
+    first = arguments[0] if arguments else options["hidden_states"]
+    return checkpoint(
+        lambda _: forward(*arguments, **options), first, use_reentrant=False, context_fn=contexts
+    )
+
+
+def contexts_for(selective: bool, compiled: bool) -> Contexts:
+    if not selective:
+        return noop_context_fn
+    return functools.partial(create_selective_checkpoint_contexts, _policy) if compiled else _eager_contexts
+
+
+def _policy(_: Any, operator: Any, *arguments: Any, **options: Any) -> CheckpointPolicy:
+    return CheckpointPolicy.MUST_SAVE if _is_product(operator) else CheckpointPolicy.PREFER_RECOMPUTE
+
+
+def _is_product(operator: Any) -> bool:
+    return isinstance(operator, torch._ops.OpOverload) and operator.name() in _PRODUCTS
+
+
+def _eager_contexts() -> tuple[TorchDispatchMode, TorchDispatchMode]:
+    """torch's own refuse a product that is then changed in place, as gpt-oss and Llama 4 do."""
+    kept: dict[Any, deque[list[Any]]] = defaultdict(deque)
+    return _Keep(kept), _Reuse(kept)
+
+
+class _Keep(TorchDispatchMode):
+    def __init__(self, kept: dict[Any, deque[list[Any]]]) -> None:
+        super().__init__()
+        self._kept = kept
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        output = func(*args, **kwargs or {})
+        if _is_product(func):
+            self._kept[func].append([tree_map_only(Tensor, Tensor.detach, output)])
+        elif isinstance(func, torch._ops.OpOverload) and func._schema.is_mutable:
+            changed = _storages(output)
+            for entry in (entry for entries in self._kept.values() for entry in entries):
+                if changed & _storages(entry):
+                    entry.clear()
+        return output
+
+
+class _Reuse(TorchDispatchMode):
+    def __init__(self, kept: dict[Any, deque[list[Any]]]) -> None:
+        super().__init__()
+        self._kept = kept
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        entry = self._kept[func].popleft() if _is_product(func) else None
+        return entry[0] if entry else func(*args, **kwargs or {})
+
+
+def _storages(tensors: Any) -> set[Any]:
+    return {one.untyped_storage() for one in tree_leaves(tensors) if isinstance(one, Tensor)}
