@@ -19,6 +19,7 @@ class Arrived(NamedTuple):
 class Returned(NamedTuple):
     """The last message of a worker that stays for more."""
 
+    rank: int
     result: Any
 
 

@@ -13,6 +13,7 @@ from concurrent.futures import Future, wait
 from typing import Any
 
 import ray
+import ray.train
 from ray import cloudpickle
 from ray.train.v2._internal.execution.controller import TrainController
 from ray.train.v2._internal.execution.worker_group import WorkerGroup
@@ -71,11 +72,11 @@ class StandingGroup:
             lambda: _serve(placement, mailbox), placement, self._scratch_folder, _Trainer
         )
         attempt: RayAttempt[None] = RayAttempt(mailbox, placement, self._fitting)
-        results: list[Any] = []
+        results: dict[int, Any] = {}  # By rank. Only rank 0 has the trial's.
         while not attempt.ended and len(results) < len(placement.nodes):
             for event in attempt.events(stop.is_set()):
                 if isinstance(event, Returned):
-                    results.append(event.result)
+                    results[event.rank] = event.result
                 else:
                     on_event(event)
         if attempt.ended or (results[0] is None and not stop.is_set()):  # The latter after SIGTERM.
@@ -102,5 +103,5 @@ def _serve(placement: Placement, mailbox: Any) -> None:
         # A pipeline takes seconds to start, and those of all trials would share one coordinator.
         result = run_worker(cloudpickle.loads(function), placement, mailbox, attempt, ray_data=False)
         gc.collect()  # The trial's model.
-        mailbox.post.remote(attempt, Returned(result))
+        mailbox.post.remote(attempt, Returned(ray.train.get_context().get_world_rank(), result))
         done = attempt
