@@ -1,4 +1,4 @@
-"""The driver's credentials, for the processes that work for it.
+"""The driver's credentials and network settings, for the processes that work for it.
 
 They travel inside the function that needs them. Ray would log a runtime environment and show it on its dashboard.
 """
@@ -8,6 +8,8 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Generic, TypeVar
+
+from rayapp.cluster.network import driver_interfaces
 
 Result = TypeVar("Result")
 
@@ -30,6 +32,7 @@ class WithCredentials(Generic[Result]):
         self._variables = (
             _saved_hub_token()
             | _saved_aws_keys()
+            | driver_interfaces()
             | {
                 name: value
                 for name, value in os.environ.items()
@@ -38,13 +41,17 @@ class WithCredentials(Generic[Result]):
         )
 
     def __call__(self, *arguments: Any) -> Result:
+        self.export()
+        return self._function(*arguments)
+
+    def export(self) -> None:
+        """To this process's environment."""
         from fsspec import config
 
         os.environ.update(self._variables)
         # One try of a second is too few when all of a node's workers ask for its role's keys at once.
         os.environ.setdefault("AWS_METADATA_SERVICE_NUM_ATTEMPTS", "5")
         config.set_conf_env(config.conf)
-        return self._function(*arguments)
 
 
 def _saved_aws_keys() -> dict[str, str]:

@@ -16,9 +16,11 @@ import ray.train
 from ray.train.collective import broadcast_from_rank_zero
 
 from rayapp import storage
+from rayapp.cluster.credentials import WithCredentials
 from rayapp.cluster.devices import number_as_nvml_does, threads_for
-from rayapp.cluster.interface import Failure, Item, Result, Worker
+from rayapp.cluster.interface import Failure, Item, Result
 from rayapp.cluster.mailbox import Arrived
+from rayapp.cluster.network import choose_interface, explain_connection_error
 from rayapp.cluster.nodes import this_node
 from rayapp.cluster.pipelines import stream_windows
 from rayapp.cluster.placement import Placement
@@ -37,7 +39,7 @@ _terminated = threading.Event()
 
 
 def run_worker(
-    function: Callable[[Worker], Result], placement: Placement, mailbox: Any, attempt: str, ray_data: bool
+    function: WithCredentials[Result], placement: Placement, mailbox: Any, attempt: str, ray_data: bool
 ) -> Result:
     """Without `ray_data`, batches are read by a thread."""
     number_as_nvml_does()
@@ -45,6 +47,8 @@ def run_worker(
     with ExitStack() as cleanup:
         worker = _RayWorker(placement, mailbox, attempt, ray_data, cleanup)
         try:
+            function.export()
+            choose_interface(worker.host)
             return function(worker)
         except Exception as error:
             traceback.print_exc()
@@ -58,6 +62,8 @@ def run_worker(
 def failure_of(error: Exception, node: str) -> Failure:
     if isinstance(error, OutOfMemory):
         return Failure(error, passing=False)
+    if explained := explain_connection_error(error):
+        return Failure(explained, passing=isinstance(explained, ConnectionError))
     foreign = [f"{type(one).__name__} {one}" for one in causes(error) if not isinstance(one, UserError)]
     of_gpu = any(map(_GPU_FAULT.search, foreign))
     of_ray = isinstance(error, ray.exceptions.RayError) and not isinstance(error, ray.exceptions.RayTaskError)
