@@ -12,6 +12,8 @@ spec:
   shutdownAfterJobFinishes: true
   rayClusterSpec:
     rayVersion: "2.61.0"
+    # Ray refuses a pod without the cluster's token. KubeRay makes one and gives it to each, and to the submitter.
+    authOptions: {mode: token}
     enableInTreeAutoscaling: true
     autoscalerOptions: {version: v2, idleTimeoutSeconds: 120}
     headGroupSpec:

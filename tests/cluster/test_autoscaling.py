@@ -3,8 +3,10 @@
 import copy
 import json
 import os
+import re
 import shlex
 import subprocess
+import tomllib
 from pathlib import Path
 
 import jsonschema
@@ -12,6 +14,8 @@ import psutil
 import pytest
 import ray
 import yaml
+from packaging.requirements import Requirement
+from packaging.version import Version
 from ray.autoscaler._private.fake_multi_node.node_provider import FAKE_HEAD_NODE_ID, FakeMultiNodeProvider
 from ray.autoscaler._private.util import prepare_config, validate_config
 
@@ -112,6 +116,23 @@ def test_cluster_yaml():
 def test_clusters_run_the_tested_ray(file):
     pinned = next(line for line in (ROOT / "constraints.txt").read_text().split() if line.startswith("ray=="))
     assert pinned.removeprefix("ray==") in (ROOT / file).read_text()
+
+
+@pytest.mark.parametrize("name", ["ray", "transformers"])
+def test_libraries_whose_private_parts_are_used_stay_at_the_tested_minor_version(name):
+    needs = map(Requirement, tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"])
+    accepted = next(one.specifier for one in needs if one.name == name)
+    tested = Version(re.search(f"^{name}==(.*)", (ROOT / "constraints.txt").read_text(), re.MULTILINE)[1])
+    assert [f"{tested.major}.{tested.minor + step}" in accepted for step in (-1, 0, 1)] == [
+        False,
+        True,
+        False,
+    ]
+
+
+def test_the_rayjob_asks_kuberay_for_a_token():
+    cluster = yaml.safe_load((ROOT / "jobs/rayjob.yaml").read_text())["spec"]["rayClusterSpec"]
+    assert cluster["authOptions"] == {"mode": "token"}
 
 
 def test_the_rayjob_names_a_recipe_that_its_cluster_can_hold():
