@@ -2,6 +2,7 @@
 
 import errno
 import functools
+import logging
 import random
 import re
 import threading
@@ -18,11 +19,18 @@ PATIENCE_SECONDS = 120
 _LONGEST_PAUSE_SECONDS = 8
 # By name, since the clients of S3, GCS and the hub share no base class and need not be installed.
 _PASSING_TYPES = re.compile(
-    "Connect|Timeout|Disconnected|Payload|IncompleteRead|Streaming|ProtocolError|NoCredentials|CredentialRetrieval"
+    "Connect|Timeout|Disconnected|TransportError|ProtocolError"
+    "|Payload|IncompleteRead|Streaming|ChecksumError|NoCredentials|CredentialRetrieval"
+    "|^Unknown$"  # gRPC's fault of a server, which has no HTTP status.
 )
+# A server that lacks a feature (501, 505) or is full (507) will say the same next time.
+_PASSING_STATUSES = {408, 429, *range(500, 600)} - {501, 505, 507}
+_GCS_UPLOAD_LOST = 410
 _PASSING_CODES = {errno.EBUSY, errno.ESTALE, getattr(errno, "EREMOTEIO", errno.EBUSY)}
 
 _answered = threading.Event()
+# gcsfs logs the traceback of each error that it raises, which Python would print for want of a handler.
+logging.getLogger("gcsfs").addHandler(logging.NullHandler())
 
 
 def wait_out_faults() -> None:
@@ -35,16 +43,26 @@ def is_passing(error: BaseException) -> bool:
 
 
 def _passes(error: BaseException) -> bool:
-    response = getattr(error, "response", None)
-    if isinstance(response, dict):
-        status = response.get("ResponseMetadata", {}).get("HTTPStatusCode")
-    else:
-        status = getattr(response, "status_code", None) or getattr(error, "status", None)
+    status = _http_status(error)
     return (
-        status in (408, 429, 500, 502, 503, 504)
+        status in _PASSING_STATUSES
+        or (status == _GCS_UPLOAD_LOST and type(error).__module__.startswith("gcsfs"))
+        or getattr(error, "retryable", None) is True  # Google's verdict on a token that was not renewed.
         or getattr(error, "errno", None) in _PASSING_CODES
         or any(_PASSING_TYPES.search(kind.__name__) for kind in type(error).__mro__)
     )
+
+
+def _http_status(error: BaseException) -> int | None:
+    """Each client keeps it somewhere else."""
+    response = getattr(error, "response", None)
+    if isinstance(response, dict):  # botocore
+        status = response.get("ResponseMetadata", {}).get("HTTPStatusCode")
+    elif type(error).__module__.startswith(("gcsfs", "google")):
+        status = getattr(error, "code", None)
+    else:  # requests and httpx; aiohttp
+        status = getattr(response, "status_code", None) or getattr(error, "status", None)
+    return int(status) if isinstance(status, int | str) and str(status).isdecimal() else None
 
 
 def patient(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:

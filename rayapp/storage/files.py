@@ -92,6 +92,7 @@ def remove_folder(uri: str) -> None:
             fs.rm_file(f"{path}/")
 
 
+@patient
 def open_file(uri: str) -> IO[bytes]:
     fs, path = filesystem(uri)
     return fs.open(path, "rb")

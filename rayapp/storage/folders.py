@@ -26,7 +26,7 @@ def upload_folder(local_folder: str, uri: str) -> None:
 def download_folder(uri: str, target: Path) -> None:
     """With the folders inside it."""
     fs, path = filesystem(uri)
-    for file in fs.find(path):
+    for file in patient(fs.find)(path):
         inner = file[len(path.rstrip("/")) + 1 :]
         copy_file(join(uri, inner), str(target / inner))
 
