@@ -1,25 +1,32 @@
 """A Ray of our own on this machine, which ends with the command."""
 
 import os
+import re
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import IO
 from unittest.mock import patch
 
+import psutil
 import ray
+from ray._common.utils import get_default_ray_temp_dir
 from ray._private.utils import get_num_cpus
 
 from rayapp.cluster.devices import choose_gpus, visible_gpus
 from rayapp.cluster.placement import too_many
+from rayapp.errors import UserError, brief
 from rayapp.recipe.schema import Cluster as Settings
 
 # So that a recipe written for a few workers still runs on a laptop.
 _WORKERS_PER_CORE = 2
+_STARTS = 3
+# Ray gives its processes a fixed time to start, and then raises a plain Exception or RuntimeError.
+_TIMED_OUT = re.compile("timed out|Failed to start GCS", re.IGNORECASE)
 
 
 @contextmanager
-def embedded_ray(settings: Settings, runs: int) -> Iterator[None]:
+def embedded_ray(settings: Settings, runs: int, note: Callable[[str], None] = print) -> Iterator[None]:
     """With room for the workers of up to `runs` runs, or with 0 for tokenizing only."""
     cores, workers = get_num_cpus(), settings.fewest_workers if runs else 1
     if runs > 1 and settings.workers != "auto":
@@ -33,12 +40,46 @@ def embedded_ray(settings: Settings, runs: int) -> Iterator[None]:
         )
     # Ray hands out the GPUs that are visible when it starts.
     with patch.dict(os.environ, {"CUDA_VISIBLE_DEVICES": ",".join(gpu.name for gpu in gpus)} if gpus else {}):
-        with _native_errors_to(sys.stderr):
-            ray.init("local", include_dashboard=False, num_cpus=max(cores, workers), num_gpus=len(gpus))
+        _start(max(cores, workers), len(gpus), note)
         try:
             yield
         finally:
             ray.shutdown()
+
+
+def _start(cpus: int, gpus: int, note: Callable[[str], None]) -> None:
+    for number in range(1, _STARTS + 1):
+        try:
+            with _native_errors_to(sys.stderr):
+                ray.init("local", include_dashboard=False, num_cpus=cpus, num_gpus=gpus)
+            return
+        except Exception as error:
+            _end_failed_start()
+            if not (isinstance(error, TimeoutError) or _TIMED_OUT.search(str(error))):
+                raise
+            if number == _STARTS:
+                raise UserError(
+                    f"Ray did not start in time, in {_STARTS} tries. The machine may be too busy: its load is "
+                    f"{psutil.getloadavg()[0]:.1f}. Run the command again when it is quieter, or with --local, "
+                    f"which needs no Ray. Ray's logs are in {get_default_ray_temp_dir()}/session_latest/logs, "
+                    f"and it said: {brief(error)}"
+                ) from None
+        note("Ray did not start in time. Trying again.")
+
+
+def _end_failed_start() -> None:
+    """`ray.shutdown` knows only the processes of a node that came up. The others name our session's folder."""
+    ray.shutdown()
+    session = re.compile(rf"/session_[\d_-]+_{os.getpid()}\b")
+    strays = []
+    for child in psutil.Process().children():
+        with suppress(psutil.Error):
+            if session.search(" ".join(child.cmdline())):
+                strays += [child, *child.children(recursive=True)]
+    for stray in strays:
+        with suppress(psutil.Error):
+            stray.kill()
+    psutil.wait_procs(strays, timeout=5)
 
 
 @contextmanager
