@@ -6,5 +6,6 @@ WORKDIR /home/ray/rayapp
 COPY --chown=ray pyproject.toml constraints.txt README.md ./
 COPY --chown=ray rayapp rayapp
 COPY --chown=ray configs configs
-RUN pip install --no-cache-dir --constraint constraints.txt '.[s3]'
+# The image's own boto3 does not fit the botocore that s3fs needs.
+RUN pip install --no-cache-dir --constraint constraints.txt '.[s3]' boto3
 WORKDIR /home/ray
