@@ -50,6 +50,7 @@ def gcs(monkeypatch):
     """An outage, once begun, outlasts gcsfs's own retries and ends with rayapp's first pause."""
     server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
     server.status, server.received, server.pauses = 200, b"", 0
+    server.handle_error = lambda *_: None  # gcsfs asks two things at once, and hangs up on one.
 
     def pause(_):
         server.status, server.pauses = 200, server.pauses + 1
