@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from rayapp.errors import Stopped, UserError
 
 if TYPE_CHECKING:
+    from rayapp.api.check import check
     from rayapp.api.eval_perplexity import eval_perplexity
     from rayapp.api.eval_squad import eval_squad
     from rayapp.api.export import export
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 __all__ = [
     "Stopped",
     "UserError",
+    "check",
     "eval_perplexity",
     "eval_squad",
     "export",

@@ -36,6 +36,16 @@ LLAMA = {
     "num_attention_heads": 2,
 }
 GPT2 = {"model_type": "gpt2", "n_embd": 32, "n_layer": 2, "n_head": 2, "n_positions": 64}
+_EXPERTS = LLAMA | {"num_key_value_heads": 1, "num_experts_per_tok": 2}
+MIXTRAL = _EXPERTS | {"model_type": "mixtral", "num_local_experts": 4}
+# It has a routing bias, and its first block has no experts.
+GLM_MOE = _EXPERTS | {
+    "model_type": "glm4_moe",
+    "n_routed_experts": 4,
+    "moe_intermediate_size": 16,
+    "head_dim": 16,
+}
+GPT_OSS = MIXTRAL | {"model_type": "gpt_oss", "head_dim": 16, "sliding_window": 5}
 
 
 def sentences(count, seed=0):

@@ -104,7 +104,7 @@ def _load(location: str, trust_remote_code: bool) -> Any:
     from rayapp.training import hardware
 
     names = LocalCluster(Cluster()).devices()  # Before CUDA starts, which it gives the order of the GPUs.
-    names = names if torch.cuda.is_available() else ["cpu"]
+    names = names if torch.accelerator.is_available() else ["cpu"]
     model, count = inference.load_on_cpu(location, trust_remote_code), 1
     while count <= len(names):
         for name in names[:count]:

@@ -1,6 +1,8 @@
 """The commands that come before paying for a cluster."""
 
 import json
+import os
+import re
 import sys
 from contextlib import redirect_stdout
 from dataclasses import asdict
@@ -13,6 +15,7 @@ from rayapp.cli.options import Local, Overrides, Recipe, say
 from rayapp.reporting.text import table
 
 if TYPE_CHECKING:
+    from rayapp.api.check import Check
     from rayapp.api.plan import Examples, Plan
 
 app = typer.Typer()
@@ -53,6 +56,58 @@ def plan(
         )
     for overrides in run.suggestions:
         say(f"  {' '.join(overrides)}")
+
+
+@app.command()
+def check(
+    recipe: Annotated[
+        str | None, typer.Argument(metavar="[RECIPE]", help="For its storage and its cluster.")
+    ] = None,
+    overrides: Overrides = None,
+    as_json: Json = False,
+    local: Local = False,
+) -> None:
+    """Try every node's software, device, storage and network, and name any that is slow or wrong."""
+    if recipe and re.match(r"[\w.]+=", recipe) and not os.path.exists(recipe):
+        overrides = [recipe, *(overrides or ())]
+        recipe = None
+    with redirect_stdout(sys.stderr if as_json else sys.stdout):
+        result = rayapp.check(recipe, overrides or (), local=local)
+    if as_json:
+        print(json.dumps(asdict(result)))
+    else:
+        _show_workers(result)
+    if not result.ok:
+        raise rayapp.UserError("The check failed.\n" + "\n".join(result.problems))
+
+
+def _show_workers(result: "Check") -> None:
+    def figure(value: float | None, unit: float) -> str:
+        return "-" if value is None else f"{value / unit:,.3g}"
+
+    rows = [
+        [
+            one.name,
+            one.hardware,
+            figure(one.flops, 1e12)
+            + (f" ({one.flops / one.peak_flops:.0%})" if one.flops and one.peak_flops else ""),
+            {True: "yes", False: "no", None: "-"}[one.compiles],
+            figure(one.loss_gap, 1),
+            f"{figure(one.storage_write_rate, 1e9)} / {figure(one.storage_read_rate, 1e9)}",
+            f"{figure(one.node_all_reduce_rate, 1e9)} / {figure(one.link_all_reduce_rate, 1e9)}",
+        ]
+        for one in result.workers
+    ]
+    heads = ["worker", "device", "TFLOP/s", "compiler", "bfloat16 loss gap", "storage GB/s, write / read"]
+    say(table([*heads, "all-reduce GB/s, node / link"], rows) + "\n")
+    for first in result.workers[:1]:
+        say("Versions: " + ", ".join(f"{name} {version}" for name, version in first.versions.items()))
+        if first.all_reduce_rate:
+            say(f"All-reduce over {len(result.workers):,} workers: {figure(first.all_reduce_rate, 1e9)} GB/s")
+    for warning in result.warnings:
+        say(f"Warning: {warning}")
+    if result.ok:
+        say("No node is slow or wrong.")
 
 
 def _show_sources(run: "Plan") -> None:

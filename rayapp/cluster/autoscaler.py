@@ -29,7 +29,9 @@ def find_autoscaler() -> Autoscaler | None:
     """Ray has no call for it. Its file is at hand on the head, where jobs run; KubeRay has none."""
     if config := _config_on_this_machine():
         types = config.get("available_node_types", {}).values()
-        return Autoscaler(limits_of(config), [one.get("resources") or {} for one in types])
+        return Autoscaler(
+            limits_of(config), [one.get("resources") or {} for one in types if one.get("max_workers") != 0]
+        )
     status = json.loads(_internal_kv_get(DEBUG_AUTOSCALING_STATUS) or "{}")  # Of the older autoscaler.
     types = [*status.get("autoscaler_report", {}).get("active_nodes", {})]
     types += [

@@ -123,6 +123,11 @@ class Cluster(Fitter, Pool, Protocol):
     def check_capacity(self) -> None:
         """Refuse now if the recipe's workers could never be placed."""
 
+    def run_everywhere(
+        self, function: Callable[[Worker], Result], seconds: float
+    ) -> tuple[list[tuple[str, Result]], list[str]]:
+        """Once, on every free GPU or else every node: each worker's node and result, and what went wrong."""
+
     def search(
         self, search: Search, most_at_once: int, inputs: Sequence[str] = (), cpus_each: int = 1
     ) -> None:

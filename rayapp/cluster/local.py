@@ -55,6 +55,14 @@ class LocalCluster:
         with ExitStack() as cleanup:
             return function(OnlyWorker(self._device(on_event), None, on_event, stop, cleanup))
 
+    def run_everywhere(
+        self, function: Callable[[Worker], Result], seconds: float
+    ) -> tuple[list[tuple[str, Result]], list[str]]:
+        with ExitStack() as cleanup:
+            return [
+                ("", function(OnlyWorker(self.devices()[0], None, print, threading.Event(), cleanup)))
+            ], []
+
     def search(
         self, search: Search, most_at_once: int, inputs: Sequence[str] = (), cpus_each: int = 1
     ) -> None:

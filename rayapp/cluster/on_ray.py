@@ -10,13 +10,15 @@ import uuid
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, redirect_stderr, redirect_stdout, suppress
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from rayapp import storage
 from rayapp.cluster.capacity import capacity_of
 from rayapp.cluster.devices import this_machine
-from rayapp.cluster.interface import Capacity, Devices, Item, Result, Search, Worker
-from rayapp.cluster.placement import Want, require_gpus_on_a_node, slots_of, want_of
+from rayapp.cluster.everywhere import run_everywhere
+from rayapp.cluster.interface import Attempt, Capacity, Devices, Item, Result, Search, Worker
+from rayapp.cluster.placement import Placement, Want, require_gpus_on_a_node, slots_of, want_of
 from rayapp.cluster.reach import Reach
 from rayapp.cluster.supervisor import Supervisor, wait_for_room
 from rayapp.errors import UserError, brief
@@ -108,6 +110,23 @@ class RayCluster(ExitStack):
         start = functools.partial(launch, function, mailbox, self._scratch)
         return Supervisor(self._want, self._nodes, start, on_event, stop, self._settings.max_failures).run()
 
+    def run_everywhere(
+        self, function: Callable[[Worker], Result], seconds: float
+    ) -> tuple[list[tuple[str, Result]], list[str]]:
+        nodes, want = self._nodes, replace(self._want, requested=self._want.fewest)
+        if not self._embedded:  # It names a node that cannot run rayapp at all.
+            nodes.require(Reach(None, ()), want.kind)
+        usual, mailbox = wait_for_room(want, nodes, self._note, threading.Event()), self._mailbox
+        assert usual
+        with quick_imports():
+            from rayapp.cluster.nodes import this_node
+            from rayapp.cluster.trainer import launch
+
+        def start(work: Callable[[Worker], None], placement: Placement) -> Attempt[None]:
+            return launch(work, mailbox, self._scratch, placement)
+
+        return run_everywhere(function, usual, nodes, start, this_node, seconds)
+
     def search(
         self, search: Search, most_at_once: int, inputs: Sequence[str] = (), cpus_each: int = 1
     ) -> None:
@@ -175,7 +194,7 @@ class RayCluster(ExitStack):
             pass
         elif address == "local":  # Without an address Ray would join any cluster on this machine.
             self._embedded = True
-            self.enter_context(embedded_ray(self._settings, self._runs))
+            self.enter_context(embedded_ray(self._settings, self._runs, self._note))
         else:
             self.callback(ray.shutdown)
             try:

@@ -26,7 +26,7 @@ from rayapp.cluster.pipelines import stream_windows
 from rayapp.cluster.placement import Placement
 from rayapp.cluster.prefetch import Prefetcher, chunks
 from rayapp.cluster.supervisor import POLL_SECONDS
-from rayapp.errors import OutOfMemory, UnfitNode, UserError, causes
+from rayapp.errors import OutOfMemory, UnfitNode, UserError, brief, causes
 from rayapp.threads import in_background
 
 # Beyond this, the one coordinator that every Ray Data pipeline registers with is the bottleneck.
@@ -65,6 +65,9 @@ def failure_of(error: Exception, node: str) -> Failure:
     if explained := explain_connection_error(error):
         return Failure(explained, passing=isinstance(explained, ConnectionError))
     foreign = [f"{type(one).__name__} {one}" for one in causes(error) if not isinstance(one, UserError)]
+    if any("no kernel image is available" in text for text in foreign):  # Of Triton's or another library's.
+        cause = f"A GPU of {socket.gethostname()} is not one that its torch was built for: {brief(error)}"
+        return Failure(UnfitNode(cause), passing=False, node=node)
     of_gpu = any(map(_GPU_FAULT.search, foreign))
     of_ray = isinstance(error, ray.exceptions.RayError) and not isinstance(error, ray.exceptions.RayTaskError)
     passing = of_gpu or of_ray or storage.is_passing(error) or any(map(_NETWORK_FAULT.search, foreign))

@@ -10,7 +10,7 @@ from rayapp.errors import UserError, causes
 from rayapp.models import build
 from rayapp.objectives import head
 from rayapp.training import hardware
-from rayapp.training.recomputing import contexts_for, recomputed
+from rayapp.training.recomputing import recomputed, selective_contexts
 
 BACKEND: Any = "inductor"
 # For each kind of block, times each shape of a pass. Beyond it torch stops compiling.
@@ -40,6 +40,9 @@ class BlockRunner:
     def compile(self, fused_head: head.FusedHead | None, dynamic: bool) -> None:
         """With `dynamic`, one graph serves passes of any shape."""
         torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, _MOST_GRAPHS)
+        # transformers sets and resets a context variable in every attention layer.
+        torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = True
+        torch._dynamo.config.specialize_float = True  # Or dynamic shapes would have each graph made twice.
         compiled = functools.partial(torch.compile, backend=BACKEND, dynamic=dynamic)
         # A graph break inside a checkpoint would leave the whole block uncompiled, without a word.
         ways = [compiled(self._checkpointed(_whole, compiled=True), fullgraph=True)]
@@ -53,7 +56,7 @@ class BlockRunner:
     def _checkpointed(self, forward: Callable[..., Any], compiled: bool) -> Callable[..., Any]:
         if not self._checkpointing:
             return forward
-        contexts = contexts_for(self._checkpointing == "selective", compiled)
+        contexts = selective_contexts(compiled) if self._checkpointing == "selective" else None
 
         def run(block: torch.nn.Module, *arguments: Any, **options: Any) -> Any:
             return recomputed(functools.partial(forward, block), contexts, *arguments, **options)
@@ -93,7 +96,9 @@ class BlockRunner:
             remedy = " activation_checkpointing=true allows it in parts." * (
                 self._checkpointing == "selective"
             )
-            self._note(f"Warning: this model's blocks cannot be compiled whole, so they run eagerly.{remedy}")
+            self._note(
+                f"Warning: this model's blocks cannot be compiled whole ({reason(error)}), so they run eagerly.{remedy}"
+            )
 
 
 def reason(error: Exception) -> str:

@@ -34,7 +34,7 @@ MakeModel = Callable[[bool, torch.dtype], Any]
 def make_objective(
     recipe: Recipe,
     config: Any,
-    reader: BatchReader,
+    reader: BatchReader | None,
     dtype: torch.dtype,
     parallel: Replicated,
     resume_from: str | None,
@@ -58,9 +58,9 @@ def make_objective(
         if not objective.varlen:
             note("Warning: torch's variable-length attention fails here, so segments are taken one by one.")
     add_balancer(objective, recipe)
-    if isinstance(objective, Grpo):
+    if reader and isinstance(objective, Grpo):
         _add_rewards(objective, recipe, reader, dtype, group.device)
-    if isinstance(objective, Dpo | Kto | Grpo) and recipe.train.has_reference:
+    if reader and isinstance(objective, Dpo | Kto | Grpo) and recipe.train.has_reference:
         objective.refer_to(Scorer(copy) if copy else _without_adapter(objective), reader.example_rows)
     if lora or copy:
         objective.kept[FROZEN_SUM] = _frozen_sum(copy or objective, parallel)

@@ -13,7 +13,6 @@ from torch.utils.checkpoint import (
     CheckpointPolicy,
     checkpoint,
     create_selective_checkpoint_contexts,
-    noop_context_fn,
 )
 
 # What `selective` keeps: products with weights, and fused attention. Unfused attention's are too large.
@@ -27,17 +26,16 @@ _PRODUCTS = {
 Contexts = Callable[[], Any]
 
 
-def recomputed(forward: Callable[..., Any], contexts: Contexts, *arguments: Any, **options: Any) -> Any:
+def recomputed(
+    forward: Callable[..., Any], contexts: Contexts | None, *arguments: Any, **options: Any
+) -> Any:
     # torch finds the device whose random state it must restore from the tensor that it is given.
     first = arguments[0] if arguments else options["hidden_states"]
-    return checkpoint(
-        lambda _: forward(*arguments, **options), first, use_reentrant=False, context_fn=contexts
-    )
+    given: dict[str, Any] = {"context_fn": contexts} if contexts else {}
+    return checkpoint(lambda _: forward(*arguments, **options), first, use_reentrant=False, **given)
 
 
-def contexts_for(selective: bool, compiled: bool) -> Contexts:
-    if not selective:
-        return noop_context_fn
+def selective_contexts(compiled: bool) -> Contexts:
     return functools.partial(create_selective_checkpoint_contexts, _policy) if compiled else _eager_contexts
 
 

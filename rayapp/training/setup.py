@@ -31,13 +31,13 @@ class Setup(NamedTuple):
 def set_up(
     recipe: Recipe,
     config: Any,
-    reader: BatchReader,
+    reader: BatchReader | None,
     group: Group,
     micro_rows: int,
     resume_from: str | None,
     note: Callable[[str], None],
 ) -> Setup:
-    """Of the checkpoint `resume_from` it loads the weights, and leaves the rest to the caller."""
+    """Of the checkpoint `resume_from` it loads the weights, and leaves the rest. Pretraining needs no reader."""
     train, device = recipe.train, group.device
     dtype, ragged = hardware.compute_dtype(train.precision, device), train.objective != "pretrain"
     hardware.choose_kernels(dtype, steady_shapes=not (ragged or recipe.data.resets.attention))

@@ -1,0 +1,1 @@
+"""What `rayapp check` tries on each worker, and what it makes of the results."""

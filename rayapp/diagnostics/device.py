@@ -1,0 +1,100 @@
+"""One worker's device on its own: its software, a matrix product, and a few training steps."""
+
+import time
+from collections.abc import Callable
+
+import numpy as np
+import pynvml
+import torch
+
+from rayapp.data.batches import Batch
+from rayapp.diagnostics.reports import WorkerReport
+from rayapp.models import build
+from rayapp.models.config import load_config
+from rayapp.recipe import load_recipe
+from rayapp.training import hardware
+from rayapp.training.group import Group
+from rayapp.training.setup import set_up
+
+_PRODUCT_SECONDS, _PRODUCT_ROUNDING = 2, 0.01
+_STEPS, _ROWS, _LENGTH, _DOCUMENT, _VOCABULARY = 6, 4, 128, 50, 256
+_LLAMA = {
+    "model_type": "llama",
+    "hidden_size": 128,
+    "intermediate_size": 256,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "vocab_size": _VOCABULARY,
+}
+# bfloat16 keeps 8 bits. The loss falls by about 1 in these steps.
+_MOST_LOSS_GAP = 0.03
+
+
+def describe(device: torch.device, report: WorkerReport) -> None:
+    if not (card := hardware.card_of(device)):
+        report.hardware = f"{torch.get_num_threads()} core{'s' * (torch.get_num_threads() > 1)}"
+        return
+    report.hardware, report.peak_flops = card.name, card.peak_flops
+    report.versions |= {
+        "cuda": str(torch.version.cuda),
+        "nccl": ".".join(map(str, torch.cuda.nccl.version())),
+    }
+    pynvml.nvmlInit()
+    report.versions["driver"] = pynvml.nvmlSystemGetDriverVersion()
+    pynvml.nvmlShutdown()
+
+
+def time_product(device: torch.device, report: WorkerReport) -> None:
+    """On random numbers, with which a card draws more power and runs slower than on zeros."""
+    on_cpu = device.type == "cpu"
+    size, dtype = (1024, torch.float32) if on_cpu else (8192, hardware.compute_dtype("auto", device))
+    hardware.choose_kernels(dtype, steady_shapes=True)
+    left, right = torch.randn(2, size, size, device=device).to(dtype)
+    expected = left[:: size // 64].cpu().double() @ right.cpu().double()
+    error = float(((left @ right)[:: size // 64].cpu() - expected).norm() / expected.norm())
+    if not error <= _PRODUCT_ROUNDING:
+        report.problems.append(f"A matrix product is wrong, by {error:.1%}.")
+    rates, repeats, deadline = list[float](), 1 if on_cpu else 20, time.perf_counter() + _PRODUCT_SECONDS
+    while len(rates) < 3 or time.perf_counter() < deadline:
+        began = time.perf_counter()
+        for _ in range(repeats):
+            product = left @ right
+        product[0, 0].item()
+        rates.append(repeats * 2 * size**3 / (time.perf_counter() - began))
+    # A card that throttles is quick at first. A CPU is only ever slowed by other processes.
+    report.flops = max(rates) if on_cpu else float(np.median(rates))
+
+
+def compare_steps(device: torch.device, report: WorkerReport) -> None:
+    card = hardware.card_of(device)
+    precision = "float32" if card and not card.bfloat16 else "bfloat16"
+    expected = _losses(
+        torch.device("cpu"), {"precision": "float32", "compile": False}, report.warnings.append
+    )
+    notes: list[str] = []
+    found = _losses(
+        device,
+        {"precision": precision, "compile": True, "activation_checkpointing": "selective"},
+        notes.append,
+    )
+    report.warnings += [note.removeprefix("Warning: ") for note in notes]
+    report.compiles = not any("eagerly" in note for note in notes)
+    report.loss_gap = float(np.abs(np.subtract(found, expected)).max())
+    if not report.loss_gap <= _MOST_LOSS_GAP:
+        report.problems.append(
+            f"Its losses in {precision} are wrong: {report.loss_gap:.3g} from those in float32."
+        )
+
+
+def _losses(device: torch.device, train: dict[str, object], note: Callable[[str], None]) -> list[float]:
+    """Of a small Llama that learns to count, in documents that are kept apart."""
+    data = {"sources": {"none": "none"}, "sequence_length": _LENGTH, "isolate_documents": True}
+    train = {"optimizer": "adamw", "batch_size": _ROWS, **train}
+    recipe = load_recipe({"model": {"architecture": _LLAMA}, "data": data, "train": train})
+    build.silence_transformers()
+    learner = set_up(recipe, load_config(recipe), None, Group(device=device), _ROWS, None, note).learner
+    positions_BT = np.tile(np.arange(_LENGTH) % _DOCUMENT, (_ROWS, 1))
+    ids_BT = positions_BT + np.arange(_ROWS)[:, None]
+    batch = Batch(0, ids_BT, positions_BT > 0, np.full(_ROWS, _LENGTH), positions_BT)
+    return [learner.step(step, batch, 1e-3, list).loss for step in range(1, _STEPS + 1)]

@@ -1,0 +1,104 @@
+"""A device that is not the CPU. Like a GPU, it refuses the CPU's tensors and numpy. It computes on the CPU.
+
+Installing it cannot be undone, so it is for a process of its own.
+"""
+
+import functools
+from collections import Counter
+from contextlib import nullcontext
+
+import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils.backend_registration import _DummyBackendModule, _setup_privateuseone_for_python_backend
+
+NAME = "standin"
+CALLS = Counter()
+"""On the device, by operation."""
+aten = torch.ops.aten
+# CUDA takes these from the CPU: a source to copy, and indices.
+_MAY_MIX = {aten.copy_, aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_}
+
+
+class OnDevice(torch.Tensor):
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+    def __new__(cls, values):
+        shape = {"strides": values.stride(), "storage_offset": values.storage_offset(), "dtype": values.dtype}
+        with torch.inference_mode(values.is_inference()):
+            tensor = cls._make_wrapper_subclass(cls, values.shape, device=torch.device(NAME, 0), **shape)
+        tensor.held = values
+        return tensor
+
+    def __repr__(self):
+        return f"OnDevice({self.held})"
+
+    def tolist(self):
+        return self.held.tolist()
+
+    def __tensor_flatten__(self):
+        return ["held"], None
+
+    @staticmethod
+    def __tensor_unflatten__(inner, *_):
+        return OnDevice(inner["held"])
+
+    @classmethod
+    def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+        return _run(func, args, kwargs or {})
+
+
+def _run(func, args, kwargs):
+    CALLS[func.overloadpacket.__name__] += 1
+    tensors = [one for one in tree_leaves((args, kwargs)) if isinstance(one, torch.Tensor)]
+    strays = [one for one in tensors if not isinstance(one, OnDevice) and one.ndim]
+    given = {id(one.held): one for one in tensors if isinstance(one, OnDevice)}
+    may_mix = func.overloadpacket is aten.copy_ or (
+        func.overloadpacket in _MAY_MIX and isinstance(args[0], OnDevice)
+    )
+    if given and strays and not may_mix:
+        raise RuntimeError(f"{func} got a tensor of {list(strays[0].shape)} that was left on the CPU")
+    device = kwargs.get("device")
+    stays = device is None or device.type == NAME
+    plain_args, plain_kwargs = tree_map_only(OnDevice, lambda one: one.held, (args, kwargs))
+    output = func(*plain_args, **plain_kwargs | ({"device": torch.device("cpu")} if device and stays else {}))
+    if not stays or (func.overloadpacket is aten.copy_ and not isinstance(args[0], OnDevice)):
+        return output
+    return tree_map_only(
+        torch.Tensor, lambda one: given[id(one)] if id(one) in given else OnDevice(one), output
+    )
+
+
+class _Module(_DummyBackendModule):
+    def get_amp_supported_dtype(self):
+        return [torch.bfloat16]
+
+    def get_rng_state(self, *_):
+        return torch.get_rng_state()
+
+    def set_rng_state(self, state, *_):
+        torch.set_rng_state(state)
+
+    def device(self, *_):
+        return nullcontext()
+
+
+def _copy_from(source, target, non_blocking=False):
+    """`torch.tensor` copies so, past `__torch_dispatch__`."""
+    getattr(target, "held", target).copy_(getattr(source, "held", source))
+    return target
+
+
+@functools.cache  # The kernels last as long as their library.
+def install():
+    _setup_privateuseone_for_python_backend(NAME, _Module())
+    library = torch.library.Library("aten", "IMPL")
+    library.impl("_copy_from", _copy_from, "PrivateUse1")
+    for func in (
+        aten.empty.memory_format,
+        aten.empty_strided.default,
+        aten.arange.start_step,
+        aten.arange.default,
+        aten.arange.start,
+    ):
+        library.impl(func, lambda *args, func=func, **kwargs: _run(func, args, kwargs), "PrivateUse1")
+    return library

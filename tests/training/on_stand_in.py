@@ -1,0 +1,115 @@
+"""`python on_stand_in.py FOLDER` runs every verb on the CPU and on the stand-in device, and prints the results."""
+
+import functools
+import json
+import sys
+import traceback
+from contextlib import redirect_stdout
+from pathlib import Path
+
+import torch
+
+import rayapp
+from rayapp.cluster.local import LocalCluster
+from rayapp.objectives.sft import Sft
+from rayapp.training import hardware
+from tests import stand_in_device
+from tests.chats import chat_recipe, make_model, pairs
+from tests.helpers import GLM_MOE, MIXTRAL, make_project, metrics
+from tests.squads import write_squad
+from tests.tables import EVERY_TYPE, numbers_in, stored, trained
+
+PRODUCTS = ("mm", "addmm", "linear", "matmul")
+
+
+def cases(folder, model):
+    text = make_project(folder)
+
+    def train(recipe, overrides):
+        run = rayapp.train(recipe, {"train.steps": 3} | overrides, local=True)
+        return [loss for (loss,) in metrics(run.folder, "loss")] + [run.validation_loss]
+
+    def pretrain(name, **overrides):
+        return lambda: train(text, {"name": name} | overrides)
+
+    def tune(name, objective, overrides=None):
+        recipe = chat_recipe(folder, model, pairs(20), objective)
+        return lambda: train(recipe, {"name": name, "data.split": "80,20"} | (overrides or {}))
+
+    def resume():
+        longer = {"name": "resumed", "train.warmup_steps": 0, "train.final_learning_rate_fraction": 1}
+        return train(text, longer) + train(text, longer | {"train.steps": 5})
+
+    def table():
+        run = trained(folder, EVERY_TYPE | {"trainer": {"epochs": 1, "batch_size": 64}})
+        return list(numbers_in(stored(run, "test_statistics")).values())
+
+    int8 = functools.cache(lambda: rayapp.quantize(model, folder / "int8", local=True).folder)
+    judged = {"train.grpo.beta": 0.1, "train.grpo.rewards.judge": {"model": f"{folder}/runs/reward"}}
+    squad = write_squad(folder / "squad.json")
+    return {
+        "pretrain": pretrain("plain"),
+        "documents": pretrain(
+            "apart", **{"data.isolate_documents": True, "train.activation_checkpointing": True}
+        ),
+        "mask": pretrain("mask", **{"data.reset_attention_mask": True, "model.attention": "sdpa"}),
+        "loss": pretrain(
+            "loss", **{"model.architecture": MIXTRAL, "train.activation_checkpointing": "selective"}
+        ),
+        "bias": pretrain("bias", **{"model.architecture": GLM_MOE}),
+        "resume": resume,
+        **{objective: tune(objective, objective) for objective in ("sft", "dpo", "kto", "reward")},
+        "lora": tune("lora", "dpo", {"model.lora": True}),
+        "grpo": tune("grpo", "grpo", judged),
+        "perplexity": lambda: [rayapp.eval_perplexity(model, folder / "b.txt", local=True)[0].scores["loss"]],
+        "squad": lambda: list(
+            rayapp.eval_squad(model, squad, local=True, max_new_tokens=4, do_sample=True, top_p=0.9)[
+                0
+            ].predictions.values()
+        ),
+        "generate": lambda: [rayapp.generate(model, "the cat", max_new_tokens=4, temperature=0)],
+        "int8": lambda: [rayapp.generate(int8(), "the cat", max_new_tokens=4, temperature=0, chat=False)],
+        "table": table,
+    }
+
+
+def results(folder, model):
+    folder.mkdir()
+    found = {}
+    for name, case in cases(folder, model).items():
+        stand_in_device.CALLS.clear()
+        try:
+            values = case()
+        except Exception:
+            values = traceback.format_exc()
+        found[name] = {"values": values, "products": sum(stand_in_device.CALLS[one] for one in PRODUCTS)}
+    return found
+
+
+def use_stand_in():
+    stand_in_device.install()
+    device = torch.device(stand_in_device.NAME, 0)
+    LocalCluster.devices = lambda self: [str(device)]
+    hardware.claim = lambda *_, **__: device
+    torch.cuda.mem_get_info = lambda _: (1 << 40, 1 << 40)
+
+
+def with_a_stray_tensor(folder, model):
+    forward = Sft.forward
+    Sft.forward = lambda self, part: (forward(self, part)[None] + torch.zeros(1)).sum()
+    folder.mkdir()
+    try:
+        return cases(folder, model)["sft"]()
+    except RuntimeError as error:
+        return str(error)
+
+
+if __name__ == "__main__":
+    root = Path(sys.argv[1])
+    with redirect_stdout(sys.stderr):
+        model = make_model(root / "model")
+        on_cpu = results(root / "cpu", model)
+        use_stand_in()
+        answer = {"cpu": on_cpu, "device": results(root / "device", model)}
+        answer["stray"] = with_a_stray_tensor(root / "stray", model)
+    print(json.dumps(answer))

@@ -1,0 +1,45 @@
+"""On a device that is not the CPU, every verb runs, leaves no tensor behind, and gives what the CPU gives."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from tests.helpers import python
+
+CASES = [
+    *(
+        "pretrain",
+        "documents",
+        "mask",
+        "loss",
+        "bias",
+        "resume",
+        "sft",
+        "dpo",
+        "kto",
+        "reward",
+        "lora",
+        "grpo",
+    ),
+    *("perplexity", "squad", "generate", "int8", "table"),
+]
+
+
+@pytest.fixture(scope="module")
+def results(tmp_path_factory):
+    done = python(Path(__file__).with_name("on_stand_in.py"), tmp_path_factory.mktemp("stand_in"))
+    assert done.returncode == 0, done.stderr[-4000:]
+    return json.loads(done.stdout)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_the_device_gives_what_the_cpu_gives(results, case):
+    expected, found = results["cpu"][case], results["device"][case]
+    assert isinstance(found["values"], list), found["values"]
+    assert found["values"] == pytest.approx(expected["values"], abs=1e-3, nan_ok=True)
+    assert found["products"] > 0 == expected["products"]
+
+
+def test_a_tensor_that_is_left_on_the_cpu_is_noticed(results):
+    assert "left on the CPU" in results["stray"]
