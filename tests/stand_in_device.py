@@ -48,6 +48,10 @@ class OnDevice(torch.Tensor):
 
 
 def _run(func, args, kwargs):
+    if func.overloadpacket is aten.to:  # Inference mode leaves it whole, with a device among its arguments.
+        return func.decompose(*args, **kwargs)
+    if func.overloadpacket is aten.histc:  # Only a GPU's takes whole numbers.
+        args = (args[0].float(), *args[1:])
     CALLS[func.overloadpacket.__name__] += 1
     tensors = [one for one in tree_leaves((args, kwargs)) if isinstance(one, torch.Tensor)]
     strays = [one for one in tensors if not isinstance(one, OnDevice) and one.ndim]

@@ -39,6 +39,19 @@ def test_a_stored_run_on_conversations_resumes(sample, objective, tmp_path, monk
     assert_resumes(f"runs/{objective}/recipe.yaml", f"expected/{objective}", capsys)
 
 
+@pytest.mark.parametrize(
+    "run",
+    [
+        *(f"experts-unbalanced-1/{name}" for name in ("mixtral", "glm", "router-logits")),
+        *(f"experts-1/{name}" for name in ("mixtral", "glm")),
+    ],
+)
+def test_a_stored_mixture_of_experts_keeps_its_loss(run, tmp_path, monkeypatch, capsys):
+    sample, name = run.split("/")
+    monkeypatch.chdir(shutil.copytree(Path(__file__).with_name("stored") / sample, tmp_path / "copy"))
+    assert_resumes(f"runs/{name}/recipe.yaml", f"expected/{name}", capsys)
+
+
 @samples("indexed-*")
 @pytest.mark.parametrize("name", ["megatron", "perturbed"])
 @pytest.mark.parametrize("rebuilt", [False, True])

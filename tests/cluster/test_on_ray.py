@@ -79,6 +79,11 @@ def test_a_submitted_job_matches_a_local_run_and_outlives_its_folder(head, refer
     assert (run / "model/model.safetensors").exists()
 
 
+def test_a_submitted_check_tries_the_workers_and_their_network(head, tmp_path):
+    done = submit(head, tmp_path, "-m", "rayapp", "check", "cluster.workers=2")
+    assert "All-reduce over 2 workers" in done.stdout and "No node is slow or wrong." in done.stdout
+
+
 def test_a_submitted_sweep_trains_its_winner(head, reference, tmp_path):
     recipe = make_project(tmp_path)
     recipe.write_text(recipe.read_text().replace(f"{tmp_path}/", ""))

@@ -1,17 +1,20 @@
 """`python gloo_workers.py RECIPE SCENARIOS` trains on several processes, with no Ray."""
 
 import faulthandler
+import functools
 import json
 import multiprocessing
 import sys
 import threading
+import time
 from contextlib import ExitStack, nullcontext
+from datetime import timedelta
 
 import torch.distributed.fsdp  # noqa: F401
 import transformers.models.llama.modeling_llama  # noqa: F401
 
 import rayapp
-import rayapp.api.attempt  # Imported before forking, so only once.
+from rayapp.api import attempt  # Imported before forking, so only once.
 from rayapp.api import train as verb
 from rayapp.cluster.local import LocalCluster, OnlyWorker
 from rayapp.training.optimizer import Optimizer
@@ -53,7 +56,22 @@ class ForkedCluster(LocalCluster):
         worker.workers_on_node = self.scenario.get("on_node", self.workers)
         if "gradients" in self.scenario:
             keep_first_gradients(self.scenario["gradients"], rank)
+        if "collective_seconds" in self.scenario:
+            export_slowly(self.scenario["collective_seconds"])
         function(worker)
+
+
+def export_slowly(collective_seconds):
+    def export(model, weights, *arguments):
+        def late():
+            yield next(weights)
+            time.sleep(collective_seconds + 1)
+            yield from weights
+
+        real(model, late(), *arguments)
+
+    real, attempt.export_trained = attempt.export_trained, export
+    attempt.join = functools.partial(attempt.join, timeout=timedelta(seconds=collective_seconds))
 
 
 def keep_first_gradients(path, rank):

@@ -87,7 +87,6 @@ def results(folder, model):
 
 
 def use_stand_in():
-    stand_in_device.install()
     device = torch.device(stand_in_device.NAME, 0)
     LocalCluster.devices = lambda self: [str(device)]
     hardware.claim = lambda *_, **__: device
@@ -106,6 +105,7 @@ def with_a_stray_tensor(folder, model):
 
 if __name__ == "__main__":
     root = Path(sys.argv[1])
+    stand_in_device.install()  # Autograd counts the devices at its first backward pass.
     with redirect_stdout(sys.stderr):
         model = make_model(root / "model")
         on_cpu = results(root / "cpu", model)

@@ -10,7 +10,17 @@ import torch
 from safetensors.torch import load_file
 
 import rayapp
-from tests.helpers import GPT2, LLAMA, assert_same_steps, curve, make_project, metrics, python
+from tests.helpers import (
+    GLM_MOE,
+    GPT2,
+    LLAMA,
+    MIXTRAL,
+    assert_same_steps,
+    curve,
+    make_project,
+    metrics,
+    python,
+)
 
 FSDP = {"cluster.parallelism": "fsdp"}
 # Fewer experts than workers, so that one holds none.
@@ -19,6 +29,17 @@ EXPERTS = LLAMA | {
     "num_key_value_heads": 1,
     "num_local_experts": 2,
     "num_experts_per_tok": 2,
+}
+BALANCED = {
+    "loss": {"model.architecture": MIXTRAL, "train.expert_loss_weight": 1},
+    "bias": {"model.architecture": GLM_MOE, "train.expert_bias_rate": 0.013},
+}
+# Its routing bias is a parameter.
+ERNIE = LLAMA | {"model_type": "ernie4_5_moe", "num_key_value_heads": 1, "moe_intermediate_size": 16}
+HALVED = {
+    "model.architecture": ERNIE | {"moe_num_experts": 4, "moe_k": 2},
+    "train.precision": "bfloat16",
+    "train.expert_bias_rate": 1e-4,
 }
 STEADY_GPT2 = GPT2 | dict.fromkeys(["resid_pdrop", "embd_pdrop", "attn_pdrop"], 0)
 NO_POSITIONS = {"architecture": STEADY_GPT2, "position_embeddings": False}
@@ -82,6 +103,18 @@ def folder(tmp_path_factory):
             ]
             for n, kind in [(1, "ddp"), (3, "fsdp")]
         ),
+        *(
+            scenario(f"{method}-{name}", n, balanced | more, **stop)
+            for method, balanced in BALANCED.items()
+            for name, n, more, stop in [
+                ("one", 1, {}, {}),
+                ("moved", 3, FSDP | {"train.activation_checkpointing": True}, {"stop_at": 5}),
+                ("moved", 2, {"train.micro_batch_size": 1}, {}),
+            ]
+        ),
+        scenario("halved-one", 1, HALVED),
+        scenario("halved-fsdp", 3, HALVED | FSDP),
+        scenario("slow-export", 2, FSDP | {"train.steps": 1}, collective_seconds=6),
         scenario("dropout", 3, dropout),
         scenario("resumed", 3, dropout, stop_at=5),
         scenario("resumed", 3, dropout),
@@ -146,6 +179,30 @@ def test_every_worker_writes_and_nothing_is_written_twice(folder, name, parts):
     assert len(files) == metrics(folder / "runs" / name)[0]["workers"]
     stored = sum(chunk.numel() for file in files for chunk in file.values())
     assert stored == sum(math.prod(tensor["shape"]) for tensor in tensors.values())
+
+
+@pytest.mark.parametrize("method", BALANCED)
+def test_experts_are_balanced_alike_on_any_workers_and_after_a_resume(folder, method):
+    moved, one = (folder / f"runs/{method}-{name}" for name in ("moved", "one"))
+    assert metrics(moved, "workers") == [(3,)] * 5 + [(2,)] * 7
+    assert_same_steps(moved, one)
+    assert metrics(moved, "expert_imbalance") == metrics(one, "expert_imbalance")
+    weights = [load_file(run / "model/model.safetensors") for run in (moved, one)]
+    torch.testing.assert_close(*weights, atol=2e-3, rtol=0)
+    assert any(one.any() for name, one in weights[0].items() if "bias" in name) == (method == "bias")
+
+
+def test_fsdp_in_bfloat16_stays_near_one_worker(folder):
+    sharded, one = (folder / f"runs/halved-{name}" for name in ("fsdp", "one"))
+    losses = [[loss for (loss,) in metrics(run, "loss")] for run in (sharded, one)]
+    assert losses[0] == pytest.approx(losses[1], abs=0.01)
+    weights = load_file(sharded / "model/model.safetensors")
+    (steps,) = (one / 1e-4 for name, one in weights.items() if "correction_bias" in name)
+    assert steps.any() and torch.allclose(steps, steps.round(), atol=1e-4)
+
+
+def test_an_export_may_take_longer_than_a_collective_waits(folder):
+    assert (folder / "runs/slow-export/summary.json").exists()
 
 
 def test_sharding_within_nodes(folder):
