@@ -17,6 +17,7 @@ import rayapp
 from rayapp.api import attempt  # Imported before forking, so only once.
 from rayapp.api import train as verb
 from rayapp.cluster.local import LocalCluster, OnlyWorker
+from rayapp.recipe.schema import Cluster
 from rayapp.training.optimizer import Optimizer
 
 FORK = multiprocessing.get_context("fork")
@@ -24,6 +25,7 @@ FORK = multiprocessing.get_context("fork")
 
 class ForkedCluster(LocalCluster):
     def __init__(self, workers, scenario):
+        super().__init__(Cluster())
         self.workers, self.scenario = workers, scenario
 
     def fit(self, function, on_event, stop, inputs):

@@ -44,9 +44,13 @@ def cases(folder, model):
         run = trained(folder, EVERY_TYPE | {"trainer": {"epochs": 1, "batch_size": 64}})
         return list(numbers_in(stored(run, "test_statistics")).values())
 
+    def squad():
+        sampled = {"max_new_tokens": 4, "do_sample": True, "top_p": 0.9, "precision": "float32"}
+        (result,) = rayapp.eval_squad(model, write_squad(folder / "squad.json"), local=True, **sampled)
+        return list(result.predictions.values())
+
     int8 = functools.cache(lambda: rayapp.quantize(model, folder / "int8", local=True).folder)
     judged = {"train.grpo.beta": 0.1, "train.grpo.rewards.judge": {"model": f"{folder}/runs/reward"}}
-    squad = write_squad(folder / "squad.json")
     return {
         "pretrain": pretrain("plain"),
         "documents": pretrain(
@@ -62,11 +66,7 @@ def cases(folder, model):
         "lora": tune("lora", "dpo", {"model.lora": True}),
         "grpo": tune("grpo", "grpo", judged),
         "perplexity": lambda: [rayapp.eval_perplexity(model, folder / "b.txt", local=True)[0].scores["loss"]],
-        "squad": lambda: list(
-            rayapp.eval_squad(model, squad, local=True, max_new_tokens=4, do_sample=True, top_p=0.9)[
-                0
-            ].predictions.values()
-        ),
+        "squad": squad,
         "generate": lambda: [rayapp.generate(model, "the cat", max_new_tokens=4, temperature=0)],
         "int8": lambda: [rayapp.generate(int8(), "the cat", max_new_tokens=4, temperature=0, chat=False)],
         "table": table,

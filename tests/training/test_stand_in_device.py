@@ -7,23 +7,9 @@ import pytest
 
 from tests.helpers import python
 
-CASES = [
-    *(
-        "pretrain",
-        "documents",
-        "mask",
-        "loss",
-        "bias",
-        "resume",
-        "sft",
-        "dpo",
-        "kto",
-        "reward",
-        "lora",
-        "grpo",
-    ),
-    *("perplexity", "squad", "generate", "int8", "table"),
-]
+PRETRAINING = ["pretrain", "documents", "mask", "loss", "bias", "resume"]
+POST_TRAINING = ["sft", "dpo", "kto", "reward", "lora", "grpo"]
+CASES = [*PRETRAINING, *POST_TRAINING, "perplexity", "squad", "generate", "int8", "table"]
 
 
 @pytest.fixture(scope="module")

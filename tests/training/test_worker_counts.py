@@ -32,7 +32,7 @@ EXPERTS = LLAMA | {
 }
 BALANCED = {
     "loss": {"model.architecture": MIXTRAL, "train.expert_loss_weight": 1},
-    "bias": {"model.architecture": GLM_MOE, "train.expert_bias_rate": 0.013},
+    "bias": {"model.architecture": GLM_MOE, "train.expert_bias_rate": 7e-4},
 }
 # Its routing bias is a parameter.
 ERNIE = LLAMA | {"model_type": "ernie4_5_moe", "num_key_value_heads": 1, "moe_intermediate_size": 16}
