@@ -70,7 +70,8 @@ class Sharded(Replicated):
 
     def take(self, objective: torch.nn.Module) -> None:
         self._root = self.take_frozen(objective)
-        if self.group.size > 1:  # An expert may get no token on one worker.
+        # An expert may get no token on one worker. torch 2.11 has no such switch.
+        if self.group.size > 1 and hasattr(self._root, "set_reduce_scatter_unused_params"):
             self._root.set_reduce_scatter_unused_params(True)
 
     def take_frozen(self, objective: torch.nn.Module) -> Any:
