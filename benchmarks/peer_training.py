@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -12,8 +13,15 @@ from rayapp.recipe import load_recipe
 from rayapp.reporting.progress import Progress
 from rayapp.runs.start import Start
 
+TRAINER = "benchmarks.peers.hf_trainer"
+
 
 def run_trainer(recipe_path: Path, *overrides: str) -> Measured:
+    return run(TRAINER, json.dumps(trainer_settings(recipe_path, *overrides)))
+
+
+def trainer_settings(recipe_path: Path, *overrides: str) -> dict[str, Any]:
+    """Writes the batches beside the recipe."""
     recipe = load_recipe(recipe_path, overrides)
     start = Start.of(recipe)
     with (recipe_path.parent / "peer.log").open("a") as log:
@@ -27,7 +35,7 @@ def run_trainer(recipe_path: Path, *overrides: str) -> Measured:
     np.savez(rows, train=np.concatenate([batch.input_ids_BT for batch in batches]), **validation)
     micro = recipe.train.micro_batch_size
     rows_a_pass = recipe.train.batch_size if micro == "auto" else micro
-    settings = {
+    return {
         "rows": str(rows),
         "architecture": {"vocab_size": corpus.tokenizer.vocab_size, **(recipe.model.architecture or {})},
         "steps": reader.order.steps,
@@ -37,4 +45,3 @@ def run_trainer(recipe_path: Path, *overrides: str) -> Measured:
         "gpu": recipe.cluster.accelerator == "gpu",
         "learning_rate": recipe.train.learning_rate,
     }
-    return run("benchmarks.peers.hf_trainer", json.dumps(settings))
