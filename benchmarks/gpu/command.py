@@ -20,6 +20,7 @@ from rayapp.cluster import devices
 from rayapp.diagnostics.reports import package_versions
 from rayapp.recipe.schema import Cluster
 
+# In the order in which they run. The profiler may slow what follows it in the process, so races come first.
 PARTS: dict[str, dict[str, Check]] = {
     "node": node.CHECKS,
     "pretraining": pretraining.CHECKS,
@@ -37,6 +38,8 @@ CHECKS = {f"{part}.{name}": check for part, checks in PARTS.items() for name, ch
 def main(arguments: list[str] | None = None) -> int:
     options = _parse(arguments)
     os.environ["HF_HUB_OFFLINE"] = "1"
+    if options.eager:  # `rayapp.check` has no setting for it.
+        os.environ["TORCHDYNAMO_DISABLE"] = "1"
     card = _take_one_card(options.toy)
     out = options.out or Path(tempfile.mkdtemp(prefix="rayapp-gpu-"))
     out.mkdir(parents=True, exist_ok=True)
@@ -131,6 +134,5 @@ def _parse(arguments: list[str] | None) -> argparse.Namespace:
     if options.eager and not options.toy:
         parser.error("--eager is only for --toy")
     options.text = options.text or ["demo:docs", "demo:code"]
-    chosen = (name for wanted in options.only for name in CHECKS if wanted in (name, name.partition(".")[0]))
-    options.checks = list(dict.fromkeys(chosen))
+    options.checks = [name for name in CHECKS if {name, name.partition(".")[0]} & set(options.only)]
     return options

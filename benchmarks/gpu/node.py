@@ -19,8 +19,8 @@ def node(bench: Bench, result: Result) -> None:
         share = f", {report.flops / report.peak_flops:.0%} of the data sheet's" if report.peak_flops else ""
         result.report(f"a matrix product: {report.flops / 1e12:,.2f} TFLOP/s{share}")
     if report.loss_gap is not None:
-        result.report(f"compiled steps beside float32: largest gap {report.loss_gap:.1e}")
-    result.require(bool(report.compiles), "Its steps did not run compiled.")
+        result.report(f"its steps beside float32: largest gap {report.loss_gap:.1e}")
+    result.require(bool(report.compiles) or not bench.compiles, "Its steps did not run compiled.")
 
 
 def _check(recipe: dict[str, Any]) -> tuple[list[str], WorkerReport]:

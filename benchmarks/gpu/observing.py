@@ -65,11 +65,11 @@ def train(recipe: dict[str, Any], watch: Watch | None = None, warm_up: int = 0, 
         if on_gpu and isinstance(event, Started | StepDone):
             torch.cuda.synchronize()
         show(progress, event)
-        if isinstance(event, str) and event.startswith("Warning"):
+        if isinstance(event, str) and event.startswith(("Warning", "Out of memory")):
             run.warnings.append(event)
         elif isinstance(event, Started):
             run.description, run.micro_batch_size = event.description, event.micro_rows
-            clock = time.monotonic()
+            run.steps, run.step_seconds, clock = [], [], time.monotonic()  # It may be a second attempt.
         elif isinstance(event, StepDone):
             run.steps.append(event)
             run.step_seconds.append(time.monotonic() - clock)

@@ -53,12 +53,12 @@ def race(bench: Bench, result: Result, name: str) -> None:
     )
     if last.peak_flops_share:
         share = last.peak_flops_share * speed / last.tokens_per_second
-        _report_target(bench, result, "share_of_peak", share, SHARE_TARGETS[name], "{:.1%} of peak")
+        report_target(bench.card, result, "share_of_peak", share, SHARE_TARGETS[name], "{:.1%} of peak")
     if peer.answers:
         seconds = [answer["step_seconds"] for answer in peer.answers]
         ratio = speed / _report_speed(result, "Trainer", tokens, seconds, peer.answers[-1]["peak_bytes"])
         result.report(f"Trainer's micro-batch: {peer.rows}", trainer_micro_batch_size=peer.rows)
-        _report_target(bench, result, "ratio", ratio, RATIO_TARGET, "{:.2f} times Trainer")
+        report_target(bench.card, result, "ratio", ratio, RATIO_TARGET, "{:.2f} times Trainer")
 
 
 class _Peer:
@@ -113,10 +113,10 @@ def _report_speed(
     return median(speeds)
 
 
-def _report_target(bench: Bench, result: Result, key: str, value: float, target: float, form: str) -> None:
+def report_target(card: str | None, result: Result, key: str, value: float, target: float, form: str) -> None:
     """The targets are for an H100. A miss is a result, and no failure."""
-    card = card_named(bench.card or "")
-    if card and card.name.startswith("H100"):
+    known = card_named(card or "")
+    if known and known.name.startswith("H100"):
         met = value >= target
         line = f"{form.format(value)}. Target of {form.format(target)}: {'met' if met else 'MISSED'}"
         result.report(line, **{key: value, f"{key}_target_met": met})

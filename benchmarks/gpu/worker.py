@@ -10,7 +10,6 @@ import traceback
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -43,6 +42,8 @@ class Worker:
         )
         try:
             reply = self._pool.submit(_answer, self._limit_seconds, function, arguments, options).result()
+            if reply.error:  # After a CUDA error, an orderly exit may hang.
+                self._pool.submit(os._exit, 1)
             if reply.error or self._pool.submit(_free_memory).result() > _MOST_HELD_BYTES:
                 self.close()
         except BrokenProcessPool:
@@ -54,8 +55,6 @@ class Worker:
 
     def close(self) -> None:
         if self._pool:
-            with suppress(BrokenProcessPool):  # After a CUDA error, an orderly exit may hang.
-                self._pool.submit(os._exit, 0)
             self._pool.shutdown()
         self._pool = None
 
