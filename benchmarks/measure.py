@@ -45,7 +45,7 @@ def run(module: str, *arguments: object, watch_memory: bool = False, until: str 
             threading.Thread(target=_watch, args=(process, measured), daemon=True).start()
         for line in process.stdout or ():
             measured.lines.append((time.monotonic() - began, line))
-            if reached := until and line.startswith(until):
+            if reached := bool(until and line.startswith(until)):
                 process.kill()
                 break
         if process.wait() and not reached:

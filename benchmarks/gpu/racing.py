@@ -89,14 +89,24 @@ class _Peer:
 
 def _run_trainer(settings: dict[str, Any]) -> dict[str, Any]:
     import torch
-    from transformers import AttentionMaskInterface
+    from transformers import AttentionMaskInterface, AutoModelForCausalLM
 
     # Trainer sets only torch's newer TF32 flag. Parts of the compiler raise unless the older one agrees.
     torch.backends.cuda.matmul.allow_tf32 = settings["gpu"]
     # Compiled under a torch before 2.14, transformers makes a dense mask, which rules out flash attention.
     # The rows are full, so causal attention without a mask is the same, and the peer is at its best.
     AttentionMaskInterface.register("sdpa", lambda **_: None)
-    with patch.object(sys, "argv", [TRAINER, json.dumps(settings)]):
+    from_config = AutoModelForCausalLM.from_config
+
+    def on_device(config: Any) -> Any:
+        """It is not timed, but on the host it would take longer than the steps."""
+        with torch.device("cuda" if settings["gpu"] else "cpu"):
+            return from_config(config)
+
+    with (
+        patch.object(AutoModelForCausalLM, "from_config", on_device),
+        patch.object(sys, "argv", [TRAINER, json.dumps(settings)]),
+    ):
         return runpy.run_module(TRAINER)["answer"]
 
 
