@@ -50,8 +50,8 @@ class OnDevice(torch.Tensor):
 def _run(func, args, kwargs):
     if func.overloadpacket is aten.to:  # Inference mode leaves it whole, with a device among its arguments.
         return func.decompose(*args, **kwargs)
-    if func.overloadpacket is aten._thnn_fused_gru_cell:
-        return _gru_cell(*args)
+    if func.overloadpacket in (aten.gru, aten.lstm):
+        return _recurrent(func, *args)
     if func.overloadpacket is aten.histc:  # Only a GPU's takes whole numbers.
         args = (args[0].float(), *args[1:])
     CALLS[func.overloadpacket.__name__] += 1
@@ -94,11 +94,10 @@ def _copy_from(source, target, non_blocking=False):
     return target
 
 
-def _gru_cell(from_input, from_state, state, input_bias, state_bias):
-    """torch has this one for GPUs alone."""
-    given, kept = (from_input + input_bias).chunk(3, 1), (from_state + state_bias).chunk(3, 1)
-    reset, update = (given[0] + kept[0]).sigmoid(), (given[1] + kept[1]).sigmoid()
-    return (1 - update) * (given[2] + reset * kept[2]).tanh() + update * state, state.new_empty(0)
+def _recurrent(func, *args):
+    """torch would build it from a fused cell that only GPUs have."""
+    assert all(isinstance(one, OnDevice) for one in tree_leaves(args) if isinstance(one, torch.Tensor))
+    return tuple(one.to(NAME) for one in func(*tree_map_only(OnDevice, OnDevice.cpu, args)))
 
 
 @functools.cache  # The kernels last as long as their library.
@@ -106,7 +105,8 @@ def install():
     _setup_privateuseone_for_python_backend(NAME, _Module())
     library = torch.library.Library("aten", "IMPL")
     library.impl("_copy_from", _copy_from, "PrivateUse1")
-    library.impl("_thnn_fused_gru_cell", _gru_cell, "AutogradPrivateUse1")
+    for func in (aten.gru.input, aten.lstm.input):
+        library.impl(func, functools.partial(_recurrent, func), "AutogradPrivateUse1")
     for func in (
         aten.empty.memory_format,
         aten.empty_strided.default,

@@ -48,7 +48,8 @@ class Target:
         """For the tensors of a step. From total memory, not free memory, so that a rerun chooses the same."""
         being_saved = 0 if self.card else checkpoint_bytes // self.workers
         room = min(self.limit_bytes(recipe), self.memory_bytes - _RUNTIME_BYTES[self.device_type])
-        return max(0, int(_USABLE_SHARE * room) - being_saved)
+        usable = max(0, int(_USABLE_SHARE * room))
+        return usable - min(being_saved, usable // 2)  # With a larger copy, its original does not fit anyway.
 
 
 def parse_gpus(text: str) -> tuple[int | None, Card]:

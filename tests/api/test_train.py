@@ -183,7 +183,7 @@ def test_everything_works_on_a_store_that_is_not_a_disk(recipe, tmp_path, unbrok
         ({"model.architecture.num_attention_heads": 5}, "model.architecture: "),
         ({"model.architecture.num_key_value_heads": 3}, "cannot share 3 num_key_value_heads"),
         ({"model.architecture": GPT2 | {"n_head": 3}}, "cannot be divided among 3 attention heads"),
-        ({"model.architecture.hidden_size": 1 << 20}, "GiB on each worker"),
+        ({"model.architecture.hidden_size": 1 << 20}, "does not fit 1 CPU worker"),
         ({"tokenizer": "./nowhere"}, "There is no folder ./nowhere"),
         ({"storage": "/dev/null/runs"}, "Cannot use the storage"),
         ({"train.learning_rate": 1e30}, "training diverged"),
