@@ -43,7 +43,7 @@ def load_config(recipe: Recipe) -> Any:
         raise UserError(
             f"data.sequence_length is {length:,}, but the model's context is {context:,} tokens. Lower it{remedy}."
         )
-    window = getattr(config.get_text_config(), "sliding_window", None) or length
+    window = min(getattr(layer, "sliding_window", None) or length for layer in layer_configs(config))
     if recipe.data.resets.attention and not recipe.data.resets.positions and window < length:
         raise UserError(
             "data.reset_attention_mask alone would replace this model's sliding window. Set reset_position_ids too."
@@ -87,6 +87,12 @@ def load_reward_config(name: str, trust_remote_code: bool) -> Any:
     if not (is_reward_model(config) and config.num_labels == 1):
         raise UserError(f"train.grpo.rewards: {name} is no reward model. train.objective=reward makes one.")
     return config
+
+
+def layer_configs(config: Any) -> list[Any]:
+    """One, unless the layers differ, as Gemma 4's do. The whole config then refuses to give those keys."""
+    text = config.get_text_config()
+    return list(text.per_layer_config) if text.is_heterogeneous else [text]
 
 
 def context_length(config: Any) -> tuple[str, int | None]:

@@ -1,8 +1,11 @@
 """A model's parameters and arithmetic, counted from its shapes."""
 
+from statistics import fmean
 from typing import Any
 
 from rayapp.models.build import blocks, create, hidden_matrices
+from rayapp.models.config import layer_configs
+from rayapp.models.experts import experts_per_token
 from rayapp.recipe import Model
 
 
@@ -18,15 +21,23 @@ def outline_of(config: Any, settings: Model) -> Any:
 
 def flops_per_token(model: Any, length: int) -> float:
     """Of a forward and a backward pass, counted as in PaLM (Chowdhery et al., 2022, appendix B)."""
-    text = model.config.get_text_config()
-    chosen = getattr(text, "num_experts_per_tok", None)
+    chosen = experts_per_token(model.config)
     multiplied = model.get_input_embeddings().weight.numel() + sum(
         weight.shape[1:].numel() * chosen if chosen and weight.ndim == 3 else weight.numel()
         for weight in hidden_matrices(model)
     )
-    heads = getattr(text, "num_attention_heads", 0)
-    width = heads and heads * (getattr(text, "head_dim", None) or text.hidden_size // heads)
-    return 6 * multiplied + 12 * len(blocks(model)) * width * length
+    return 6 * multiplied + 12 * len(blocks(model)) * attention_widths(model.config)[0] * length
+
+
+def attention_widths(config: Any) -> tuple[float, float]:
+    """Of a token's queries, and of its keys, in the mean layer."""
+    queries, keys = [], []
+    for layer in layer_configs(config):
+        heads = getattr(layer, "num_attention_heads", 0)
+        head_width = heads and (getattr(layer, "head_dim", None) or layer.hidden_size // heads)
+        queries.append(heads * head_width)
+        keys.append((getattr(layer, "num_key_value_heads", None) or heads) * head_width)
+    return fmean(queries), fmean(keys)
 
 
 def count_parameters(model: Any) -> tuple[int, int]:

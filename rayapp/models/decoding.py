@@ -12,6 +12,7 @@ from torch import Tensor
 from transformers import DynamicCache
 
 from rayapp.errors import UserError
+from rayapp.models.experts import without_own_balancing
 
 _HINTS = ("position_ids", "logits_to_keep")
 
@@ -20,6 +21,7 @@ def forward(model: Any, ids_RT: np.ndarray, **options: Any) -> Any:
     """Hints are left out for a model that does not take them."""
     accepted = _parameters(type(model).forward)
     given = {key: value for key, value in options.items() if key in accepted or key not in _HINTS}
+    given |= without_own_balancing(model.config)  # It cannot take a mask that is longer than the input.
     return model(input_ids=torch.tensor(ids_RT, dtype=torch.long, device=model.device), **given)
 
 

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from rayapp.models.config import layer_configs
+
 _BIAS_NAMES = ("e_score_correction_bias", "expert_bias")
 _LOSS_WEIGHT_KEYS = ("router_aux_loss_coef", "aux_loss_coef", "aux_loss_alpha")
 _USUAL_LOSS_WEIGHT = 1e-3
@@ -19,6 +21,7 @@ class Router(NamedTuple):
     """Which of its outputs has a score for every expert."""
     bias: Tensor | None
     """That is added to the scores only for choosing, as in DeepSeek-V3."""
+    top_k: int
 
 
 def routers(model: Any) -> list[Router]:
@@ -34,10 +37,22 @@ def routers(model: Any) -> list[Router]:
         for module in parent.children():
             named = not declared and re.search("Router$|MoEGate$", type(module).__name__)
             if named or type(module) in declared:
-                found.append(
-                    Router(module, declared.get(type(module), 0), next(iter(routing_biases(parent)), None))
-                )
+                bias = next(iter(routing_biases(parent)), None)
+                stated = (getattr(one, "top_k", None) for one in (module, parent))
+                top_k = next(filter(None, stated), None) or experts_per_token(model.config) or 1
+                found.append(Router(module, declared.get(type(module), 0), bias, top_k))
     return found
+
+
+def experts_per_token(config: Any) -> int:
+    """0 if it does not say."""
+    return max(getattr(layer, "num_experts_per_tok", None) or 0 for layer in layer_configs(config))
+
+
+def without_own_balancing(config: Any) -> dict[str, bool]:
+    """Arguments with which the model leaves out transformers' balancing loss."""
+    asks = getattr(config.get_text_config(), "output_router_logits", False)
+    return {"output_router_logits": False} if asks else {}
 
 
 def routing_biases(module: torch.nn.Module) -> list[Tensor]:

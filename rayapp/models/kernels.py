@@ -1,14 +1,17 @@
 """transformers fetches compiled kernels from the hub and runs them. That is remote code like any other."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any, NoReturn
+from unittest.mock import patch
 
 from rayapp.errors import UserError
 
 _LOCAL_ATTENTIONS = (None, "sdpa", "eager", "flex_attention")
 _LOCAL_EXPERTS = (None, "auto", "eager", "grouped_mm", "batched_mm")
 _DEQUANTIZABLE = ("mxfp4", "fp8")
+# transformers calls the second to learn whether flash attention is available, as when it imports GPT-Neo.
+_FETCHERS = ("transformers.integrations.hub_kernels.get_kernel_hub", "kernels.get_kernel")
 
 
 def without_hub_kernels(config: Any) -> Any:
@@ -29,15 +32,10 @@ def without_hub_kernels(config: Any) -> Any:
 @contextmanager
 def hub_kernels_allowed(trust_remote_code: bool) -> Iterator[None]:
     """Around making a model: some ask for a kernel whatever `use_kernels` says, as RWKV does."""
-    from transformers.integrations import hub_kernels
-
-    fetch = hub_kernels.get_kernel_hub
-    if not trust_remote_code:
-        hub_kernels.get_kernel_hub = _refuse
-    try:
+    with ExitStack() as patches:
+        for fetcher in () if trust_remote_code else _FETCHERS:
+            patches.enter_context(patch(fetcher, _refuse))
         yield
-    finally:
-        hub_kernels.get_kernel_hub = fetch
 
 
 def _refuse(name: str, *arguments: Any, **options: Any) -> NoReturn:

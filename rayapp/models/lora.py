@@ -17,17 +17,20 @@ from rayapp import storage
 from rayapp.errors import UserError
 from rayapp.models.build import linear_layers
 from rayapp.models.config import is_reward_model
+from rayapp.models.experts import routers
 from rayapp.recipe.schema import Lora
 from rayapp.recipe.section import suggestion
 
 _ADAPTER = "default"
+# Their fused kernels read the weight of `out_proj` past any adapter, so peft refuses it.
+_MAMBAS = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
 
 Weights = Iterator[tuple[list[str], Tensor]]
 
 
 def adapt(model: Any, settings: Lora, seed: int) -> None:
     """Freezes all but the adapters, a reward model's head and, if asked, the embeddings."""
-    layers = linear_layers(model)
+    layers = _adaptable_layers(model)
     known = sorted({name.rpartition(".")[2] for name in layers})
     for target in settings.targets:
         if not any(f".{name}".endswith(f".{target}") for name in layers):
@@ -53,6 +56,17 @@ def adapt(model: Any, settings: Lora, seed: int) -> None:
     for weight in model.parameters():
         if weight.requires_grad:
             weight.data = weight.data.float()
+
+
+def _adaptable_layers(model: Any) -> dict[str, torch.nn.Module]:
+    """Some routers, as Llama 4's, are linear layers that go on to choose the experts."""
+    choosing = {one.module for one in routers(model) if type(one.module) is not torch.nn.Linear}
+    mamba = model.config.model_type in _MAMBAS
+    return {
+        name: layer
+        for name, layer in linear_layers(model).items()
+        if layer not in choosing and not (mamba and name.endswith(".out_proj"))
+    }
 
 
 @contextmanager

@@ -33,8 +33,8 @@ class _AddLoss(torch.autograd.Function):
 class _Layer:
     """A forward hook on one router."""
 
-    def __init__(self, router: experts.Router, scores_NE: Tensor, top_k: int) -> None:
-        self.output, self.bias, self.top_k = router.output, router.bias, top_k
+    def __init__(self, router: experts.Router, scores_NE: Tensor) -> None:
+        self.output, self.bias, self.top_k = router.output, router.bias, router.top_k
         self.experts = scores_NE.shape[1] if router.bias is None else router.bias.numel()
         self.normalised = bool((scores_NE >= 0).all() & ((scores_NE.float().sum(1) - 1).abs() < 0.02).all())
         self.real_N = torch.zeros(0, device=scores_NE.device)
@@ -72,8 +72,7 @@ class Balancer:
         self.method = _method(recipe, any(layer.bias is not None for layer in layers))
         weight = train.expert_loss_weight or experts.balancing_loss_weight(model.config)
         self._loss_weight, self._bias_rate = weight * (self.method == "loss"), train.expert_bias_rate
-        asks_for_own = getattr(model.config.get_text_config(), "output_router_logits", False)
-        self._options = {"output_router_logits": False} if asks_for_own and self.method != "none" else {}
+        self._options = experts.without_own_balancing(model.config) if self.method != "none" else {}
         self.load = torch.zeros(sum(layer.experts for layer in layers), dtype=torch.float64)
         """The share of the last step's tokens that chose each expert, layer after layer."""
         self._tokens = 1.0
@@ -127,12 +126,12 @@ def balancer_of(model: Any, run: Callable[[], int], recipe: Recipe) -> Balancer 
                 )
             )
         tokens = run()
-    layers, top_k = [], getattr(model.config.get_text_config(), "num_experts_per_tok", 1)
+    layers = []
     for router in routers:
         output = outputs.get(router.module)
         scores = output[router.output] if isinstance(output, tuple) else output
         if isinstance(scores, Tensor) and scores.shape[:-1].numel() == tokens:
-            layers.append(_Layer(router, scores.flatten(0, -2), getattr(router.module, "top_k", top_k)))
+            layers.append(_Layer(router, scores.flatten(0, -2)))
             router.module.register_forward_hook(layers[-1].observe)
     return Balancer(model, layers, recipe) if layers else None
 

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from rayapp.planning.target import Target
@@ -65,6 +65,10 @@ class RoughSize:
         scores, states = 3 * self.heads * recipe.data.sequence_length, 12 * self.width * self.state
         values = self.layers * (self._values_per_token + scores + states) + 4 * self.vocab_size
         return _BYTES_PER_PARAMETER * parameters + 4 * values * rows * recipe.tokens_per_row
+
+    def recomputed(self) -> "RoughSize":
+        """A shallow model with as many activations: one block's, their gradients, and every block's input."""
+        return replace(self, layers=2 + -(-self.layers * self.width // self._values_per_token))
 
     def enough_cpu_tokens(self, recipe: Recipe) -> int:
         kept = self.layers * self._values_per_token

@@ -43,6 +43,8 @@ class Shortening:
             self._times[block].append(self.tracker.now())
             last = block is blocks[-1]
             self.tracker.part, self.output = ("output layer", None) if last else ("activations", output)
+            if last and _hidden(output).requires_grad:
+                _hidden(output).register_hook(lambda _: setattr(self.tracker, "part", "activations"))
 
         blocks = build.blocks(self._model)
         for block in blocks:
@@ -76,7 +78,7 @@ class StandIn(torch.nn.Module):
 
     def forward(self, *arguments: Any, **options: Any) -> Any:
         output = self._shortening.output
-        hidden = output if isinstance(output, Tensor) else output[0]
+        hidden = _hidden(output)
         if hidden.requires_grad:
             self._kept = torch.empty(self._shortening.kept_by(self.example), dtype=torch.uint8)
             hidden.register_hook(self._backward)
@@ -87,6 +89,10 @@ class StandIn(torch.nn.Module):
         for weight in self.weights:
             if weight.requires_grad and weight.grad is None:
                 weight.grad = torch.empty_like(weight)
+
+
+def _hidden(output: Any) -> Tensor:
+    return output if isinstance(output, Tensor) else output[0]
 
 
 def _kind(block: torch.nn.Module) -> Any:

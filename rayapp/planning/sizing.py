@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from rayapp.errors import UserError, brief
 from rayapp.models import build
 from rayapp.models.config import load_reward_config
-from rayapp.models.counting import count_parameters, flops_per_token, outline_of
+from rayapp.models.counting import attention_widths, count_parameters, flops_per_token, outline_of
 from rayapp.objectives.grpo import CACHED_PER_TRAINED_TOKEN
 from rayapp.planning.estimate import LASTING_PARTS, Estimate
 from rayapp.planning.rough import RoughSize, micro_batch_sizes, surely_fits
@@ -88,6 +88,8 @@ class Sizing:
 
     def _guess(self, recipe: Recipe, target: Target, rows: int) -> Parts:
         rough = self._rough
+        if rough and recipe.train.activation_checkpointing is True:
+            rough = rough.recomputed()
         activations = rough.bytes_at_most(recipe, rows) - rough.bytes_at_most(recipe, 0) if rough else 0
         return self.lasting_parts(recipe, target) | {"activations": activations}
 
@@ -95,17 +97,11 @@ class Sizing:
         """GRPO samples before its passes, with shapes that depend on the tokens. That is counted, not traced."""
         if recipe.train.objective != "grpo":
             return parts
-        text, dtype, length = (
-            self._config.get_text_config(),
-            _dtype(recipe, target),
-            recipe.data.sequence_length,
-        )
+        text, dtype = self._config.get_text_config(), _dtype(recipe, target)
+        length, width = recipe.data.sequence_length, round(attention_widths(self._config)[1])
         completions = min(
             target.rows(recipe), max(recipe.train.grpo.group_size, CACHED_PER_TRAINED_TOKEN * rows)
         )
-        heads = getattr(text, "num_attention_heads", 1)
-        head_width = getattr(text, "head_dim", None) or text.hidden_size // heads
-        width = (getattr(text, "num_key_value_heads", None) or heads) * head_width
         sampling = {part: parts.get(part, 0) for part in ("weights", "optimizer state")}
         # Under autocast, float32 weights give float32 keys and values, and are kept rounded as well.
         widened = dtype == torch.float32 or not (recipe.model.lora or target.shards(recipe) > 1)

@@ -96,6 +96,8 @@ class TracedStep:
         start = self._tracker.now()
         length = self._recipe.data.sequence_length
         pieces = -(-length // _SHORT_ROW) if short_rows else 1
+        if short_rows and isinstance(self._objective, OnPassages):  # A recurrent model cannot pack them.
+            self._objective.packs = False
         self._pass(self._batch(rows * pieces, -(-length // pieces)))
         passes = self._tracker.peak_since(start)
         if sum(passes.values()) > 2 * self._target.memory_bytes:  # Muon would take long, and change nothing.

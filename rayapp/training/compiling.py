@@ -26,6 +26,7 @@ class BlockRunner:
     def __init__(self, checkpointing: bool | str, note: Callable[[str], None]) -> None:
         self._checkpointing, self._note = checkpointing, note
         self._ways: list[Callable[..., Any]] = [self._checkpointed(_forward, compiled=False)]
+        self._tried: set[torch.nn.Module] = set()
 
     @property
     def compiles(self) -> bool:
@@ -69,9 +70,22 @@ class BlockRunner:
             return _forward(block, *arguments, **options)
         while self.compiles:
             try:
-                return self._ways[0](block, *arguments, **options)
+                return self._run_compiled(block, *arguments, **options)
             except _compiler_errors() as error:
                 self._fall_back(error)
+        return self._ways[0](block, *arguments, **options)
+
+    def _run_compiled(self, block: torch.nn.Module, *arguments: Any, **options: Any) -> Any:
+        if block in self._tried or not self._checkpointing:
+            return self._ways[0](block, *arguments, **options)
+        before = [weight._version for weight in block.parameters()]
+        output = self._ways[0](block, *arguments, **options)
+        self._tried.add(block)
+        if before == [weight._version for weight in block.parameters()]:
+            return output
+        # Gemma 3n clamps some. Recomputed, that would spoil what the graph has kept for the backward pass.
+        del self._ways[:-1]
+        self._note("Warning: this model's blocks change their weights, so they are recomputed eagerly.")
         return self._ways[0](block, *arguments, **options)
 
     def _chunk_loss(self, compiled: Callable[..., Any], *arguments: Any) -> Any:

@@ -73,6 +73,8 @@ def assemble(
     """The objective and any frozen copy, on their devices. It looks at no value, so fake tensors serve."""
     lora = recipe.model.lora
     model = make_model(False, dtype if lora else torch.float32)
+    for bias in experts.routing_biases(model):  # Loading makes every parameter trainable.
+        bias.requires_grad_(False)
     if lora:
         from rayapp.models.lora import adapt
 

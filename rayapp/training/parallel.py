@@ -80,6 +80,13 @@ class Sharded(Replicated):
         for module in objective.modules():  # Those of a pretrained block were made after it was sharded.
             for name, buffer in module.named_buffers(recurse=False):
                 setattr(module, name, buffer.to(self.group.device))
+            # On a CPU, autocast leaves it alone, and it takes no float32 input with bfloat16 weights.
+            if (
+                isinstance(module, torch.nn.LayerNorm)
+                and self.gathers_halved
+                and self.group.device.type == "cpu"
+            ):
+                module.register_forward_pre_hook(_input_as_weight)
         for bias in _whole_parameters(objective):
             bias.data = bias.data.to(self.group.device)
         # Adapters join blocks that are sharded already, where FSDP would not look. So the root takes them.
@@ -115,11 +122,11 @@ class Sharded(Replicated):
 
 def _whole_parameters(module: torch.nn.Module) -> set[torch.nn.Parameter]:
     """Routing biases move in steps that bfloat16 would round away, and have no gradient."""
-    return {
-        bias
-        for bias in routing_biases(module)
-        if isinstance(bias, torch.nn.Parameter) and not bias.requires_grad
-    }
+    return {bias for bias in routing_biases(module) if isinstance(bias, torch.nn.Parameter)}
+
+
+def _input_as_weight(norm: Any, inputs: tuple[Tensor]) -> Tensor:
+    return inputs[0] if norm.weight is None else inputs[0].to(norm.weight.dtype)
 
 
 def whole_weights(model: torch.nn.Module, group: Group = Group()) -> Iterator[tuple[list[str], Tensor]]:

@@ -1,6 +1,7 @@
 """Activation checkpointing: a block's intermediate values are made again in the backward pass."""
 
 import functools
+import logging
 from collections import defaultdict, deque
 from collections.abc import Callable
 from typing import Any
@@ -36,7 +37,11 @@ def recomputed(
 
 
 def selective_contexts(compiled: bool) -> Contexts:
-    return functools.partial(create_selective_checkpoint_contexts, _policy) if compiled else _eager_contexts
+    if not compiled:
+        return _eager_contexts
+    # It would tell every user to look for in-place operations in the model.
+    logging.getLogger("torch._higher_order_ops.wrap").setLevel(logging.ERROR)
+    return functools.partial(create_selective_checkpoint_contexts, _policy)
 
 
 def _policy(_: Any, operator: Any, *arguments: Any, **options: Any) -> CheckpointPolicy:

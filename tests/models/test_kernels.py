@@ -3,8 +3,10 @@
 import json
 from pathlib import Path
 
+import kernels
 import pytest
 from transformers.integrations import hub_kernels
+from transformers.utils.import_utils import is_flash_attn_kernel_fallback_available
 
 import rayapp
 from rayapp.models.kernels import hub_kernels_allowed
@@ -16,6 +18,7 @@ from tests.helpers import MIXTRAL
 def fetched(monkeypatch):
     names = []
     monkeypatch.setattr(hub_kernels, "get_kernel_hub", lambda name, *_, **__: names.append(name))
+    monkeypatch.setattr(kernels, "get_kernel", hub_kernels.get_kernel_hub)
     return names
 
 
@@ -41,3 +44,10 @@ def test_a_model_that_fetches_as_it_is_made_needs_trust(fetched):
     with hub_kernels_allowed(True):
         hub_kernels.get_kernel_hub("someone/scan")
     assert fetched == ["someone/scan"]
+
+
+def test_asking_whether_flash_attention_is_available_fetches_nothing(fetched):
+    with hub_kernels_allowed(False):
+        assert not is_flash_attn_kernel_fallback_available(2)
+    assert not fetched
+    assert is_flash_attn_kernel_fallback_available(2) and fetched

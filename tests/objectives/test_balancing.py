@@ -124,6 +124,15 @@ def test_what_post_training_balances(tmp_path, capsys, objective, architecture, 
     assert all(1 <= one <= 2 for (one,) in metrics(run.folder, "expert_imbalance"))
 
 
+def test_a_token_counts_for_as_many_experts_as_its_layer_says():
+    experts = {"ffn_hidden_size": 32, "hidden_size": 32, "moe_num_experts": 4, "moe_top_k": 3}
+    attention = {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0}
+    shape = {"d_model": 32, "n_heads": 2, "n_layers": 1, "ffn_config": experts, "attn_config": attention}
+    learner = learner_of(shape | {"model_type": "dbrx"})
+    learner.step(1, batch_of(), 0.0, list)
+    assert learner.objective.balancer.load.sum() == pytest.approx(3)
+
+
 def test_a_bias_that_the_model_lacks_is_refused():
     with refused("routers have no bias"):
         learner_of(MIXTRAL, expert_balancing="bias")

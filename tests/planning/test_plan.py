@@ -10,7 +10,7 @@ from rayapp.api import sizing
 from rayapp.cluster.capacity import capacity_of
 from rayapp.cluster.local import LocalCluster
 from rayapp.cluster.placement import Autoscaler, Want
-from rayapp.planning import verdicts
+from rayapp.planning import trace, verdicts
 from rayapp.planning.answering import answer
 from rayapp.planning.target import parse_gpus
 from tests.chats import chat_recipe, pairs, refused
@@ -54,6 +54,18 @@ def test_what_is_suggested_fits():
     assert "does not fit" in plan.warnings[0]
     assert "cluster.parallelism=fsdp" in plan.suggestions[0]
     assert rayapp.plan(LLAMA_8B, unsharded + plan.suggestions[0], gpus="8xH100", data=False).fits
+
+
+def test_a_recurrent_model_is_traced_in_short_rows(tmp_path, monkeypatch):
+    monkeypatch.setattr(trace, "_MOST_OPERATIONS", 4000)
+    layers = {"model_type": "qwen3_5_text", "layer_types": ["linear_attention", "full_attention"]}
+    recipe = {
+        "model": {"architecture": LLAMA | layers | {"num_key_value_heads": 1, "vocab_size": 300}},
+        "tokenizer": "null:299",
+        "data": {"sources": {"chats": "absent.jsonl"}, "sequence_length": 4096},
+        "train": {"objective": "sft", "batch_size": 1},
+    }
+    assert rayapp.plan(recipe, gpus="1xH100", data=False).warnings == []
 
 
 def test_it_warns_of_repeats_and_of_idle_workers(recipe):
