@@ -2,7 +2,7 @@
 # Each token uses 8 of 64 experts: 1.3B of the 6.9B parameters. Watch `expert_imbalance` in metrics.jsonl.
 # On several nodes, set `storage` to a folder or bucket that all of them share.
 name: olmoe-7b
-tokenizer: allenai/OLMoE-1B-7B-0924
+tokenizer: openai-community/gpt2
 model:
   architecture:
     model_type: olmoe

@@ -69,7 +69,7 @@ class MemoryTracker(TorchDispatchMode):
         if self.operations_left < 0:
             self.operations_left = math.inf
             raise TooManyOperations
-        if func is torch.ops.aten._local_scalar_dense.default and args[0].constant is None:
+        if func is torch.ops.aten._local_scalar_dense.default and getattr(args[0], "constant", True) is None:
             return 1.0 if args[0].is_floating_point() else args[0].dtype != torch.bool and 1
         if func is torch.ops.aten._grouped_mm.default:
             output = _grouped_product(*args, **kwargs or {})

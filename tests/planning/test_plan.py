@@ -41,8 +41,10 @@ def test_the_8b_model_fits_8_h100_and_needs_no_input(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def test_the_mixture_of_experts_fits_8_h100():
-    plan = rayapp.plan(ROOT / "configs/olmoe-7b.yaml", gpus="8xH100", data=False)
+@pytest.mark.parametrize("gpus", ["8xH100", "64xH100"])
+def test_the_mixture_of_experts_fits_each_node(gpus):
+    plan = rayapp.plan(ROOT / "configs/olmoe-7b.yaml", gpus=gpus, data=False)
+    assert plan.memory_by_part["weights"] == pytest.approx(4 * plan.parameters / 8, rel=0.01)
     assert (plan.fits, plan.warnings, round(plan.parameters / 1e8)) == (True, [], 69)
     assert plan.gpu_hours < 6 * plan.parameters * plan.tokens / (0.4 * 989e12) / 3600 / 3
 

@@ -91,6 +91,7 @@ def folder(tmp_path_factory):
         scenario("mixed", 3, uneven | FSDP, stop_at=20),
         scenario("mixed", 2, uneven | FSDP, stop_at=30),
         scenario("mixed", 1, uneven),
+        scenario("halved-one", 1, HALVED),
         *(
             scenario(f"{name}{n}", n, {"model": model, "cluster.parallelism": kind} | more)
             for name, model, more in [
@@ -99,6 +100,7 @@ def folder(tmp_path_factory):
                 ("marked", {"pretrained": f"{folder}/runs/tied3"}, {"tokenizer": None} | REVERSED),
                 ("given", NO_POSITIONS | {"initial_weights": f"{folder}/runs/tied3"}, REVERSED),
                 ("tuned-tied", {"pretrained": f"{folder}/runs/tied3"}, {"tokenizer": None}),
+                ("tuned-bias", {"pretrained": f"{folder}/runs/halved-one"}, {"tokenizer": None}),
                 ("tuned-experts", {"pretrained": f"{folder}/runs/experts3"}, {"tokenizer": None}),
             ]
             for n, kind in [(1, "ddp"), (3, "fsdp")]
@@ -112,7 +114,6 @@ def folder(tmp_path_factory):
                 ("moved", 2, {"train.micro_batch_size": 1}, {}),
             ]
         ),
-        scenario("halved-one", 1, HALVED),
         scenario("halved-fsdp", 3, HALVED | FSDP),
         scenario("slow-export", 2, FSDP | {"train.steps": 1}, collective_seconds=6),
         scenario("dropout", 3, dropout),
@@ -150,7 +151,9 @@ def test_fsdp_gives_the_gradients_of_one_worker(folder, optimizer):
     torch.testing.assert_close(load_file(folder / name), load_file(folder / reference), atol=1e-6, rtol=1e-5)
 
 
-@pytest.mark.parametrize("model", ["experts", "tied", "tuned-tied", "tuned-experts", "marked", "given"])
+@pytest.mark.parametrize(
+    "model", ["experts", "tied", "tuned-tied", "tuned-bias", "tuned-experts", "marked", "given"]
+)
 def test_fsdp_creates_loads_and_exports_the_same_model(folder, model):
     assert_same_run(folder, f"{model}3", f"{model}1")
     sharded, whole = (folder / f"runs/{model}{n}/model" for n in (3, 1))
