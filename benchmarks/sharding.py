@@ -16,7 +16,7 @@ import torch
 
 from benchmarks.measure import llama, report, run
 from rayapp.data.batches import Batch
-from rayapp.data.tokenizer import StoredTokenizer
+from rayapp.models.config import load_config
 from rayapp.recipe import load_recipe
 from rayapp.runs.checkpoints import Checkpoints
 from rayapp.training import hardware
@@ -51,7 +51,9 @@ def worker(folder: str, rank: int, size: int, settings: dict[str, Any]) -> dict[
     rows, length = settings["rows"], settings["length"]
     recipe = load_recipe(
         {
-            "model": {"architecture": llama(settings["width"]) | {"num_hidden_layers": 16}},
+            "model": {
+                "architecture": llama(settings["width"]) | {"num_hidden_layers": 16, "vocab_size": VOCAB_SIZE}
+            },
             "data": {"sequence_length": length, "sources": {"unread": "unread"}},
             "train": {"batch_size": rows * size, "optimizer": settings["optimizer"], "compile": False},
         }
@@ -61,8 +63,8 @@ def worker(folder: str, rank: int, size: int, settings: dict[str, Any]) -> dict[
     batch = Batch(rank * rows, ids, np.broadcast_to(np.arange(length) > 0, ids.shape), np.full(rows, length))
     idle = psutil.Process().memory_info().rss
     with join(rank, size, device, "127.0.0.1", from_first, settings["fsdp"]) as group:
-        group = group.sharded() if settings["fsdp"] else group
-        learner = set_up(recipe, StoredTokenizer("", "", VOCAB_SIZE, (), 0, 0, True), group).learner
+        group = group.sharded(size) if settings["fsdp"] else group
+        learner = set_up(recipe, load_config(recipe), None, group, rows, None, print).learner
 
         def step() -> float:
             began = time.monotonic()

@@ -42,14 +42,13 @@ class LanguageObjective(Objective):
         """The part of the model that takes tokens and gives something for each."""
         return self.model
 
-    def examine(
-        self, resets: Resets = Resets(), segments: bool = True, gathered_halved: bool = False
-    ) -> None:
+    def examine(self, resets: Resets = Resets(), segments: bool = True, only_halved: bool = False) -> None:
         """Refuses a model that cannot be trained so, and fuses its head if it can. Once it is on its devices.
 
-        With `segments`, packed rows are attended to by segments if the model allows it.
+        With `segments`, packed rows are attended to by segments if the model allows it. It is examined in
+        float32 unless it runs `only_halved`.
         """
-        halved = gathered_halved or any(weight.dtype != torch.float32 for weight in self.parameters())
+        halved = only_halved or any(weight.dtype != torch.float32 for weight in self.parameters())
         with self.autocast() if halved else nullcontext():
             self.infer(lambda: self._examine(resets, segments))
 

@@ -8,6 +8,7 @@ import torch
 
 from rayapp.data.batches import BatchReader
 from rayapp.data.encoders import reference
+from rayapp.errors import UserError
 from rayapp.models import build, experts, weights
 from rayapp.objectives import probes, segments
 from rayapp.objectives.balancing import EXPERT_LOAD, balancer_of
@@ -27,6 +28,9 @@ from rayapp.training import checkpoints
 from rayapp.training.parallel import Replicated, is_sharded, local
 from rayapp.training.restoring import FROZEN_SUM, frozen_sum
 
+# Flash attention has no kernel for float32.
+_FLOAT32_ATTENTIONS = (*OWN_ATTENTIONS, "sdpa", "eager", "flex_attention")
+
 MakeModel = Callable[[bool, torch.dtype], Any]
 """Given whether it is the reference, and the type of its weights."""
 
@@ -41,7 +45,9 @@ def make_objective(
     note: Callable[[str], None],
 ) -> LanguageObjective:
     """With the trained weights of the checkpoint `resume_from`, if there is one."""
-    lora, group = recipe.model.lora, parallel.group
+    lora, attention, group = recipe.model.lora, recipe.model.attention, parallel.group
+    if attention == "flex_attention" and group.device.type == "cpu":
+        raise UserError("model.attention: torch cannot train with flex_attention on a CPU.")
 
     def make_model(is_reference: bool, stored: torch.dtype) -> Any:
         seed = None if resume_from and not (lora or is_reference) else recipe.seed
@@ -51,8 +57,9 @@ def make_objective(
     if resume_from:  # Before it is examined, since blank weights would pass every probe.
         checkpoints.load(resume_from, objective.saved_weights())
         group.wait_for_all("restored")
+    only_halved = parallel.gathers_halved or attention not in _FLOAT32_ATTENTIONS
     for one in filter(None, (objective, copy)):
-        one.examine(recipe.data.resets, recipe.model.attention in OWN_ATTENTIONS, parallel.gathers_halved)
+        one.examine(recipe.data.resets, attention in OWN_ATTENTIONS, only_halved)
     if objective.segmented and wants_varlen(recipe, dtype) and segments.has_varlen_kernel(group.device):
         objective.varlen = (copy or objective).varlen = segments.varlen_kernel_agrees(group.device)
         if not objective.varlen:

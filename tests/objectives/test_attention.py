@@ -11,6 +11,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 import rayapp
 from rayapp.objectives import segments
+from rayapp.recipe import schema
 from rayapp.training import compiling, setup
 from tests.chats import chat_recipe, make_model, pairs, refused
 from tests.helpers import LLAMA, assert_same_steps, metrics
@@ -120,9 +121,24 @@ def test_a_run_may_resume_with_another_attention(recipe, interrupted, unbroken):
     assert "attn_implementation" not in (interrupted / "model/config.json").read_text()
 
 
-def test_an_attention_that_is_not_installed_is_named(recipe):
-    with refused("(?i)flash.?attention.?2"):
-        rayapp.train(recipe, ["model.attention=flash_attention_2"], local=True)
+@pytest.mark.parametrize("name", ["flash_attention_2", "flex_attention"])
+def test_an_attention_that_cannot_train_here_is_named(recipe, name):
+    with refused("(?i)" + name.replace("_", ".?")):
+        rayapp.train(recipe, {"model.attention": name}, local=True)
+
+
+def test_an_attention_that_has_no_float32_trains_in_bfloat16(recipe, monkeypatch):
+    def attend(*arguments, **options):
+        if not torch.is_autocast_enabled("cpu"):
+            raise RuntimeError("only bfloat16")
+        return sdpa_attention_forward(*arguments, **options)
+
+    monkeypatch.setitem(AttentionInterface._global_mapping, "halved", attend)
+    monkeypatch.setattr(schema, "ATTENTIONS", ("auto", "halved"))
+    halved = {"train.precision": "bfloat16"}
+    assert losses(recipe, "own", halved | {"model.attention": "halved"}) == losses(recipe, "usual", halved)
+    with refused("does not run with these settings: only bfloat16"):
+        losses(recipe, "exact", {"model.attention": "halved"})
 
 
 def test_a_resumed_model_that_would_leak_stays_unpacked(tmp_path, capsys):
