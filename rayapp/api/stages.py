@@ -24,9 +24,10 @@ def require_inputs(recipe: Recipe) -> None:
             _task(recipe, name, [])
     if recipe.quantize and recipe.quantize.skip:
         with quick_imports():
-            from rayapp.models import build, config, quantizing
+            from rayapp.models import build, config, kernels, quantizing
         located = with_located_model(recipe)
-        outline = build.create(config.load_config(located), located.model, "meta")
+        plain = kernels.without_hub_kernels(config.load_config(located))  # The driver may have no GPU.
+        outline = build.create(plain, located.model, "meta")
         quantizing.layers_to_quantize(outline, recipe.quantize.skip)
 
 

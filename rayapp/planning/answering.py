@@ -10,24 +10,33 @@ from rayapp.errors import UserError
 from rayapp.imports import quick_imports
 from rayapp.planning.estimate import Estimate, Request
 from rayapp.recipe import Recipe, TrainedTokenizer
-from rayapp.recipe.schema import NULL_TOKENIZER
+from rayapp.recipe.schema import NULL_TOKENIZER, OWN_ATTENTIONS
 
 
 def answer(request: Request) -> Estimate:
     with quick_imports():
         from rayapp.models import build
         from rayapp.models.config import fitted_config
+        from rayapp.models.kernels import without_hub_kernels
         from rayapp.planning.sizing import Sizing
         from rayapp.planning.suggestions import suggest
     build.silence_transformers()
-    recipe, target = request.recipe, request.target
-    sizing = Sizing(fitted_config(recipe, request.tokenizer or _tokenizer_of_same_size(recipe)))
+    recipe, target = _with_traceable_attention(request.recipe), request.target
+    config = fitted_config(recipe, request.tokenizer or _tokenizer_of_same_size(recipe))
+    sizing = Sizing(without_hub_kernels(config))
     found = sizing.estimate(recipe, target, request.most_rows)
     return (
         replace(found, suggestions=suggest(sizing, recipe, target, found))
         if request.suggest and not found.fits
         else found
     )
+
+
+def _with_traceable_attention(recipe: Recipe) -> Recipe:
+    """Other kernels need a GPU, and keep about as much as torch's own."""
+    if recipe.model.attention in (*OWN_ATTENTIONS, "sdpa", "eager"):
+        return recipe
+    return recipe.model_copy(update={"model": recipe.model.model_copy(update={"attention": "auto"})})
 
 
 def _tokenizer_of_same_size(recipe: Recipe) -> StoredTokenizer:

@@ -70,6 +70,14 @@ def test_a_recurrent_model_is_traced_in_short_rows(tmp_path, monkeypatch):
     assert rayapp.plan(recipe, gpus="1xH100", data=False).warnings == []
 
 
+def test_flash_attention_is_planned_where_it_is_not_installed(recipe):
+    usual, flash = (
+        rayapp.plan(recipe, {"model.attention": name}, gpus="1xH100", data=False)
+        for name in ("auto", "flash_attention_2")
+    )
+    assert flash == usual
+
+
 def test_it_warns_of_repeats_and_of_idle_workers(recipe):
     assert rayapp.plan(recipe, local=True).warnings == []
     idle, *repeats = rayapp.plan(recipe, ["train.steps=5000"], gpus="16xA100", local=True).warnings
