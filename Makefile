@@ -16,7 +16,8 @@ demo: setup
 	$(BIN)/rayapp generate runs/demo --prompt 'The "for" statement' --max-new-tokens 60
 
 test: setup
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest -m "not ray" --numprocesses 2 --dist loadfile
+	$(BIN)/pytest -m ray
 
 test-models: setup
 	$(BIN)/python tests/download_models.py

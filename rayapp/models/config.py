@@ -16,6 +16,7 @@ from rayapp import storage
 from rayapp.data.tokenizer import StoredTokenizer, explain_load_failure
 from rayapp.errors import UserError, brief
 from rayapp.models.kernels import without_hub_kernels
+from rayapp.models.layers import layer_configs
 from rayapp.recipe import Model, Recipe
 from rayapp.recipe.schema import OWN_ATTENTIONS
 from rayapp.recipe.section import unknown_key
@@ -87,12 +88,6 @@ def load_reward_config(name: str, trust_remote_code: bool) -> Any:
     if not (is_reward_model(config) and config.num_labels == 1):
         raise UserError(f"train.grpo.rewards: {name} is no reward model. train.objective=reward makes one.")
     return config
-
-
-def layer_configs(config: Any) -> list[Any]:
-    """One, unless the layers differ, as Gemma 4's do. The whole config then refuses to give those keys."""
-    text = config.get_text_config()
-    return list(text.per_layer_config) if text.is_heterogeneous else [text]
 
 
 def context_length(config: Any) -> tuple[str, int | None]:

@@ -4,8 +4,8 @@ from statistics import fmean
 from typing import Any
 
 from rayapp.models.build import blocks, create, hidden_matrices
-from rayapp.models.config import layer_configs
 from rayapp.models.experts import experts_per_token
+from rayapp.models.layers import layer_configs
 from rayapp.recipe import Model
 
 
