@@ -61,6 +61,7 @@ def test_an_outage_is_waited_out_and_never_taken_for_absence(s3, bucket):
         ("AWS_SECRET_ACCESS_KEY", "wrong", "Forbidden"),
         ("AWS_ENDPOINT_URL", f"http://127.0.0.1:{free_port()}", "Could not connect"),
     ],
+    ids=["key", "endpoint"],
 )
 def test_a_store_that_cannot_be_used_is_one_line(bucket, recipe, variable, value, message):
     done = cli("train", recipe, f"storage={bucket}", "--local", AWS_MAX_ATTEMPTS="1", **{variable: value})
