@@ -58,8 +58,11 @@ class Lease:
             if storage.create(_uri(self._run, self.claim.number), self._content()):
                 break
         self._renewing = in_background(self._renew)
-        for number in earlier:
-            storage.remove(_uri(self._run, number))
+        # With any renewal that a killed job left half written.
+        theirs = tuple(f"{dot}{number}.json" for number in earlier for dot in ("", "."))
+        for name in storage.list_names(self._run.path("lease")) if earlier else ():
+            if name.startswith(theirs):
+                storage.remove(self._run.path("lease", name))
         return self
 
     def __exit__(self, *exception: object) -> None:

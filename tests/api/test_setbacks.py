@@ -162,6 +162,7 @@ def test_a_live_job_holds_its_run_and_a_dead_one_does_not(recipe, tmp_path):
         second = cli("train", recipe, "--local", *steady, "train.steps=1e6")
         assert (second.returncode, first.poll()) == (2, None)
         assert f"is being trained by another job (process {first.pid} on" in second.stderr
+    (tmp_path / "runs/tiny/lease/.1.json.0123abcd.partial").touch()
     taken = saved_steps(tmp_path / "runs/tiny")[-1]
     result = rayapp.train(recipe, [*steady, f"train.steps={taken + 2}"], local=True)
     assert metrics(result.folder, "step") == [(step,) for step in range(1, taken + 3)]
