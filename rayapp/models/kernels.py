@@ -6,8 +6,9 @@ from typing import Any, NoReturn
 from unittest.mock import patch
 
 from rayapp.errors import UserError
+from rayapp.recipe.schema import TORCH_ATTENTIONS
 
-_LOCAL_ATTENTIONS = (None, "sdpa", "eager", "flex_attention")
+_LOCAL_ATTENTIONS = (None, *TORCH_ATTENTIONS)
 _LOCAL_EXPERTS = (None, "auto", "eager", "grouped_mm", "batched_mm")
 _DEQUANTIZABLE = ("mxfp4", "fp8")
 # transformers calls the second to learn whether flash attention is available, as when it imports GPT-Neo.

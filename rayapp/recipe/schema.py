@@ -38,13 +38,8 @@ COLUMNS = (
     *("prompt", "completion", "label", "chosen", "rejected", "margin", "answer"),
 )
 OWN_ATTENTIONS = ("auto", "segments")
-ATTENTIONS = (
-    *OWN_ATTENTIONS,
-    "sdpa",
-    "eager",
-    "flex_attention",
-    *(f"flash_attention_{n}" for n in (2, 3, 4)),
-)
+TORCH_ATTENTIONS = ("sdpa", "eager", "flex_attention")
+ATTENTIONS = (*OWN_ATTENTIONS, *TORCH_ATTENTIONS, *(f"flash_attention_{n}" for n in (2, 3, 4)))
 
 Format = Literal["text", "jsonl", "json", "csv", "tsv", "parquet", "conllu", "ids"]
 Share = Annotated[float, Field(ge=0, le=1)]

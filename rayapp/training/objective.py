@@ -23,13 +23,13 @@ from rayapp.objectives.reference import Scorer
 from rayapp.objectives.reward import RewardModel
 from rayapp.objectives.sft import Sft
 from rayapp.recipe import Recipe
-from rayapp.recipe.schema import OWN_ATTENTIONS
+from rayapp.recipe.schema import OWN_ATTENTIONS, TORCH_ATTENTIONS
 from rayapp.training import checkpoints
 from rayapp.training.parallel import Replicated, is_sharded, local
 from rayapp.training.restoring import FROZEN_SUM, frozen_sum
 
 # Flash attention has no kernel for float32.
-_FLOAT32_ATTENTIONS = (*OWN_ATTENTIONS, "sdpa", "eager", "flex_attention")
+_FLOAT32_ATTENTIONS = (*OWN_ATTENTIONS, *TORCH_ATTENTIONS)
 
 MakeModel = Callable[[bool, torch.dtype], Any]
 """Given whether it is the reference, and the type of its weights."""
