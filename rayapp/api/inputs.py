@@ -7,17 +7,19 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from rayapp import storage
+from rayapp.api.chat import with_recipes_chat
 from rayapp.cluster import Cluster, connect
-from rayapp.data.chat.setup import BUILT_IN, is_template_text, read_template, with_chat
 from rayapp.data.corpus import Corpus, SourceShards
 from rayapp.data.examples.records import WORD
-from rayapp.data.examples.rows import remarks_on, with_rows
+from rayapp.data.examples.remarks import remarks_on
+from rayapp.data.examples.rows import with_rows
 from rayapp.data.files import find_sources
 from rayapp.data.languages.rules import markers_of
 from rayapp.data.leaks import refuse_leaks
 from rayapp.data.megatron.sources import found_again, open_in_place, with_splits
-from rayapp.data.preparation import Preparation, cut_sources
+from rayapp.data.preparation import Preparation
 from rayapp.data.shards import body_bytes, damaged, shard_name, token_dtype
+from rayapp.data.sources import cut_sources
 from rayapp.data.tokenizer import StoredTokenizer, store_trained, with_markers
 from rayapp.data.tokenizing import write_shard
 from rayapp.errors import UserError, brief
@@ -106,7 +108,7 @@ class Inputs:
         if frozen and not inherited:
             tokenizer = replace(tokenizer, chat=frozen.corpus.tokenizer.chat)
         elif not frozen and recipe.train.objective != "pretrain":
-            tokenizer = _with_chat(tokenizer, recipe, run.tokens_folder, progress)
+            tokenizer = with_recipes_chat(tokenizer, recipe, run.tokens_folder, progress)
         self._run, self.tokenizer, self._stored = run, tokenizer, stored
         self._preparation = Preparation(pieces, tokenizer, run.tokens_folder, stored)
         self.pending_shards = len(self._preparation.pending)
@@ -156,30 +158,6 @@ def _require_text(recipe: Recipe) -> None:
     for name, source in recipe.data.sources.items():
         if source.format == "ids":
             raise UserError(f"data.sources.{name} holds tokens. Set 'tokenizer' to the one that made them.")
-
-
-def _with_chat(
-    tokenizer: StoredTokenizer, recipe: Recipe, tokens_folder: str, progress: Progress
-) -> StoredTokenizer:
-    data, lora = recipe.data, recipe.model.lora
-    if template := data.chat_template:
-        by_name = template != BUILT_IN and not is_template_text(template)
-        template = read_template(locate_model(template) if by_name else template)
-    made = with_chat(
-        tokenizer, tokens_folder, progress.note, template, data.end_of_turn, data.template_arguments
-    )
-    if (
-        template
-        and lora
-        and not lora.embeddings
-        and recipe.train.objective == "sft"
-        and len(made.stop_ids) > 1
-    ):
-        progress.note(
-            "Warning: if this model has never seen the template's tokens, it cannot learn to stop "
-            "without model.lora.embeddings=true."
-        )
-    return made
 
 
 def preview_corpus(

@@ -1,103 +1,14 @@
 """From the files of some sources to their shards: what is there already, and what is left to do."""
 
-import functools
-from collections.abc import Callable, Iterable
-from contextlib import suppress
-from dataclasses import replace
-from typing import Any
+from collections.abc import Iterable
 
-from rayapp import storage
 from rayapp.data import shards
-from rayapp.data.chat.shapes import Shaping, is_plain_text, question_in, read_examples
 from rayapp.data.corpus import Shard, SourceShards
-from rayapp.data.files import SourceFiles
-from rayapp.data.fingerprints import fingerprint_files
 from rayapp.data.footers import FooterCache
-from rayapp.data.formats import Fields, Unreadable
-from rayapp.data.languages.rules import language
-from rayapp.data.languages.sentences import sentences_in
-from rayapp.data.pieces import Piece, cut_into_pieces
-from rayapp.data.records import Reading, Span, SpanReader
+from rayapp.data.sources import Pieces
 from rayapp.data.tokenizer import StoredTokenizer
 from rayapp.data.tokenizing import Map, ShardTask, tasks_for, try_first_example, with_generators
 from rayapp.errors import UserError
-from rayapp.recipe import Recipe, Source
-
-Pieces = dict[tuple[str, str], list[Piece]]
-"""By source, and by 'train' or 'validation'."""
-
-
-def cut_sources(
-    recipe: Recipe, files: dict[str, SourceFiles], tokens_folder: str, shaping: Shaping | None = None
-) -> Pieces:
-    """`shaping` replaces the one that the recipe implies."""
-    pieces, data = {}, recipe.data
-    for name, found in sorted(files.items()):
-        source = data.sources[name]
-        reading = Reading(
-            source.column,
-            source.documents,
-            data.on_bad_record == "skip",
-            source.quotes,
-            None,
-            source.perturbation,
-        )
-        reading = replace(reading, shaping=shaping or _shaping(recipe, source, found, reading))
-        for part, listed, patterns in (
-            ("train", found.train, source.path),
-            ("validation", found.validation, source.validation),
-        ):
-            if source.perturbation:  # The order in which a running generator meets them.
-                listed = sorted(listed, key=lambda file: file.uri.rpartition("/")[2])
-            cache = storage.join(
-                tokens_folder, "fingerprints", f"{storage.digest(patterns, source.exclude)}.json"
-            )
-            pieces[name, part] = cut_into_pieces(listed, fingerprint_files(listed, cache), reading)
-        _try_first_record(name, pieces[name, "train"] or pieces[name, "validation"])
-    return pieces
-
-
-def _shaping(recipe: Recipe, source: Source, files: SourceFiles, reading: Reading) -> Shaping | None:
-    """None for a source of plain text, which SFT tells by its first record."""
-    objective = recipe.train.objective
-    if objective == "pretrain" or (
-        objective == "sft" and (source.column != "text" or source.format == "ids")
-    ):
-        return None
-    rewards = recipe.train.grpo.rewards.values() if objective == "grpo" else ()
-    answers = {
-        (field, bool(one.numeric_answer))
-        for one in rewards
-        if (field := one.numeric_answer or one.exact_match)
-    }
-    shaping = Shaping(objective, tuple(sorted(source.columns.items())), source.system, tuple(sorted(answers)))
-    if objective != "sft":
-        return shaping
-    spans = (Span(file, file.size) for file in files.train or files.validation if file.format != "text")
-    records = (one for span in spans for one in SpanReader(span, replace(reading, shaping=shaping)))
-    first = next((record.value for record in records if isinstance(record, Fields)), "")
-    with suppress(Unreadable):  # It is reported with its line when it is read.
-        if question_in(first, shaping):
-            return replace(shaping, question_tokens=recipe.data.sequence_length)
-        if is_plain_text(first, shaping):
-            return None
-    return shaping
-
-
-def _try_first_record(name: str, pieces: list[Piece]) -> None:
-    """A wrong column or an empty source is found here, before a cluster is started for it."""
-    reading = pieces[0].reading
-    interpret: Callable[[Any], Any] | None = None
-    if reading.shaping:
-        interpret = functools.partial(read_examples, shaping=reading.shaping)
-    elif reading.perturbation:
-        needs_tags = not language(reading.perturbation).rule
-        interpret = functools.partial(
-            sentences_in, column=reading.column, whole_lines=True, needs_tags=needs_tags
-        )
-    readers = (SpanReader(span, reading, interpret) for piece in pieces for span in piece.spans)
-    if not any(next(iter(reader), None) for reader in readers):
-        raise UserError(f"data.sources.{name} is empty: its files hold no text.")
 
 
 class Preparation:

@@ -1,6 +1,5 @@
 """Every recipe key, with its type and default. docs/recipe.md describes them."""
 
-import math
 import re
 from fractions import Fraction
 from typing import Annotated, Any, Literal, NamedTuple, Self
@@ -20,8 +19,8 @@ from pydantic import (
 from rayapp.recipe import objectives
 from rayapp.recipe.blend_strings import with_named_sources
 from rayapp.recipe.evaluation import Evaluate, Quantize
-from rayapp.recipe.languages import LanguageName
-from rayapp.recipe.section import Paths, Section, Text, count_or, switch_or, unknown_key
+from rayapp.recipe.section import Paths, Section, Text, count_or, switch_or
+from rayapp.recipe.source import Source
 from rayapp.recipe.sweep import Sweep
 
 DEFAULT_STEPS = 1000
@@ -33,15 +32,10 @@ _MEGATRON_KEYS = (
     *("add_extra_token_to_sequence", "drop_last_partial_validation_sequence"),
     *("allow_ambiguous_pad_tokens", "mid_level_dataset_surplus"),
 )
-COLUMNS = (
-    *("messages", "system", "tools", "instruction", "input", "output", "history"),
-    *("prompt", "completion", "label", "chosen", "rejected", "margin", "answer"),
-)
 OWN_ATTENTIONS = ("auto", "segments")
 TORCH_ATTENTIONS = ("sdpa", "eager", "flex_attention")
 ATTENTIONS = (*OWN_ATTENTIONS, *TORCH_ATTENTIONS, *(f"flash_attention_{n}" for n in (2, 3, 4)))
 
-Format = Literal["text", "jsonl", "json", "csv", "tsv", "parquet", "conllu", "ids"]
 Share = Annotated[float, Field(ge=0, le=1)]
 Beta = Annotated[float, Field(ge=0, lt=1)]
 
@@ -112,68 +106,6 @@ class Model(Section):
         return self
 
 
-class Source(Section):
-    path: Paths = []
-    validation: Paths = []
-    exclude: Paths = []
-    weight: float | dict[int, float] | None = None
-    column: Text = "text"
-    format: Literal["auto", Format] = "auto"
-    documents: Literal["file", "paragraph", "line"] = "file"
-    quotes: bool = True
-    columns: dict[Text, Text | None] = {}
-    system: Text | None = None
-    perturbation: LanguageName | None = None
-
-    @field_validator("columns")
-    @classmethod
-    def _known_columns(cls, columns: dict[str, str | None]) -> dict[str, str | None]:
-        for name in columns.keys() - COLUMNS:
-            raise ValueError(
-                f"{unknown_key(name, COLUMNS)} Write our name first, as in {{instruction: query}}."
-            )
-        return columns
-
-    @field_validator("weight", mode="before")
-    @classmethod
-    def _number_or_schedule(cls, weight: Any) -> Any:
-        if weight is None:
-            return None
-        schedule = weight if isinstance(weight, dict) else {0: weight}
-        for step, value in schedule.items():
-            if not str(step).isdecimal():
-                raise ValueError(f"a schedule's keys are step counts, not {step!r}.")
-            if type(value) not in (int, float) or not 0 <= value < math.inf:
-                raise ValueError(f"a weight is a number of 0 or more, not {value!r}.")
-        if 0 not in map(int, schedule):
-            raise ValueError("a schedule starts at step 0, as in {0: 1, 800: 3}.")
-        return weight
-
-    @model_validator(mode="after")
-    def _has_files(self) -> Self:
-        if not (self.path or self.validation):
-            raise ValueError("'path' is required, or 'validation' for a source that is only scored.")
-        if not self.path and any(self.weight_schedule.values()):
-            raise ValueError("a source without 'path' is for validation only, so it takes no weight.")
-        if self.perturbation and self.format == "ids":
-            raise ValueError("a 'perturbation' rewrites sentences of text, and not ids.")
-        return self
-
-    @property
-    def weight_schedule(self) -> dict[int, float]:
-        """Steps already taken, to the weight from then on."""
-        if isinstance(self.weight, dict):
-            return self.weight
-        return {0: int(bool(self.path)) if self.weight is None else self.weight}
-
-    def weight_after(self, steps: int) -> float:
-        schedule = self.weight_schedule
-        return schedule[max(start for start in schedule if start <= steps)]
-
-    def reads_like(self, other: "Source") -> bool:
-        return self.model_dump(exclude={"weight"}) == other.model_dump(exclude={"weight"})
-
-
 class Resets(NamedTuple):
     """What starts anew with each document in a row."""
 
@@ -192,6 +124,7 @@ class Data(Section):
     chat_template: Text | None = None
     end_of_turn: Text | None = None
     template_arguments: dict[Text, Any] = {}
+    special_tokens: Paths = []
     markers: Paths = []
     order: Literal["rayapp", "megatron", "documents"] = "rayapp"
     reset_position_ids: bool = False

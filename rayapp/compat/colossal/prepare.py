@@ -14,11 +14,13 @@ from rayapp.compat.colossal.parts import Part, answer_types, write_part
 from rayapp.data.chat.setup import read_settings, with_chat
 from rayapp.data.chat.shapes import Shaping
 from rayapp.data.corpus import Shard
-from rayapp.data.examples.rows import describe_losses, drop_counts, entries_of, left_out_counts, read_tables
+from rayapp.data.examples.remarks import describe_losses, drop_counts, left_out_counts
+from rayapp.data.examples.rows import entries_of, read_tables
 from rayapp.data.files import find_sources
 from rayapp.data.permutation import key_of, permute
-from rayapp.data.preparation import Preparation, cut_sources
+from rayapp.data.preparation import Preparation
 from rayapp.data.shards import shard_name
+from rayapp.data.sources import cut_sources
 from rayapp.data.tokenizer import StoredTokenizer
 from rayapp.data.tokenizing import write_shard
 from rayapp.errors import UserError

@@ -1,0 +1,80 @@
+"""The keys of one source of data."""
+
+import math
+from typing import Any, Literal, Self
+
+from pydantic import (
+    field_validator,
+    model_validator,
+)
+
+from rayapp.recipe.languages import LanguageName
+from rayapp.recipe.section import Paths, Section, Text, unknown_key
+
+COLUMNS = (
+    *("messages", "system", "tools", "instruction", "input", "output", "history"),
+    *("prompt", "completion", "label", "chosen", "rejected", "margin", "answer"),
+)
+Format = Literal["text", "jsonl", "json", "csv", "tsv", "parquet", "conllu", "ids"]
+
+
+class Source(Section):
+    path: Paths = []
+    validation: Paths = []
+    exclude: Paths = []
+    weight: float | dict[int, float] | None = None
+    column: Text = "text"
+    format: Literal["auto", Format] = "auto"
+    documents: Literal["file", "paragraph", "line"] = "file"
+    quotes: bool = True
+    columns: dict[Text, Text | None] = {}
+    system: Text | None = None
+    perturbation: LanguageName | None = None
+
+    @field_validator("columns")
+    @classmethod
+    def _known_columns(cls, columns: dict[str, str | None]) -> dict[str, str | None]:
+        for name in columns.keys() - COLUMNS:
+            raise ValueError(
+                f"{unknown_key(name, COLUMNS)} Write our name first, as in {{instruction: query}}."
+            )
+        return columns
+
+    @field_validator("weight", mode="before")
+    @classmethod
+    def _number_or_schedule(cls, weight: Any) -> Any:
+        if weight is None:
+            return None
+        schedule = weight if isinstance(weight, dict) else {0: weight}
+        for step, value in schedule.items():
+            if not str(step).isdecimal():
+                raise ValueError(f"a schedule's keys are step counts, not {step!r}.")
+            if type(value) not in (int, float) or not 0 <= value < math.inf:
+                raise ValueError(f"a weight is a number of 0 or more, not {value!r}.")
+        if 0 not in map(int, schedule):
+            raise ValueError("a schedule starts at step 0, as in {0: 1, 800: 3}.")
+        return weight
+
+    @model_validator(mode="after")
+    def _has_files(self) -> Self:
+        if not (self.path or self.validation):
+            raise ValueError("'path' is required, or 'validation' for a source that is only scored.")
+        if not self.path and any(self.weight_schedule.values()):
+            raise ValueError("a source without 'path' is for validation only, so it takes no weight.")
+        if self.perturbation and self.format == "ids":
+            raise ValueError("a 'perturbation' rewrites sentences of text, and not ids.")
+        return self
+
+    @property
+    def weight_schedule(self) -> dict[int, float]:
+        """Steps already taken, to the weight from then on."""
+        if isinstance(self.weight, dict):
+            return self.weight
+        return {0: int(bool(self.path)) if self.weight is None else self.weight}
+
+    def weight_after(self, steps: int) -> float:
+        schedule = self.weight_schedule
+        return schedule[max(start for start in schedule if start <= steps)]
+
+    def reads_like(self, other: "Source") -> bool:
+        return self.model_dump(exclude={"weight"}) == other.model_dump(exclude={"weight"})
