@@ -7,6 +7,21 @@ class UserError(Exception):
     """A mistake in the recipe, the data or the request. The message names the cause and the remedy."""
 
 
+class Damaged(UserError):
+    """A file that rayapp stored is no longer as it was written. Without a `cause`, it is missing."""
+
+    def __init__(self, uri: str, cause: str, remedy: str = "") -> None:
+        super().__init__(uri, cause, remedy)
+        self.uri, self.cause, self.remedy = uri, cause, remedy
+
+    @property
+    def finding(self) -> str:
+        return f"{self.uri} is damaged: {self.cause}." if self.cause else f"{self.uri} is missing."
+
+    def __str__(self) -> str:
+        return f"{self.finding} {self.remedy}".rstrip()
+
+
 class Stopped(Exception):
     """Training was asked to stop and saved a checkpoint first. Running the recipe again resumes it."""
 

@@ -1,5 +1,6 @@
 """Local paths and URIs behind one set of functions, through fsspec."""
 
+from rayapp.storage.checked_json import parsing, read_checked_json, write_checked_json
 from rayapp.storage.faults import is_passing, patient, wait_out_faults
 from rayapp.storage.files import (
     atomic_writer,
@@ -25,19 +26,24 @@ from rayapp.storage.folders import (
     local_copy,
     scratch_folder,
     upload_folder,
+    upload_model,
 )
+from rayapp.storage.manifests import MANIFEST, check_folder, file_checksum, write_manifest
 from rayapp.storage.outputs import model_folder, require_free
 from rayapp.storage.paths import absolute, digest, filesystem, in_ray_job, is_local, join, lasting
 
 __all__ = [
+    "MANIFEST",
     "absolute",
     "atomic_writer",
     "cached_files",
+    "check_folder",
     "concatenate",
     "create",
     "digest",
     "download_folder",
     "exists",
+    "file_checksum",
     "file_size",
     "file_sizes",
     "filesystem",
@@ -50,8 +56,10 @@ __all__ = [
     "local_copy",
     "model_folder",
     "open_file",
+    "parsing",
     "patient",
     "read_bytes",
+    "read_checked_json",
     "read_json",
     "read_ranges",
     "remove",
@@ -60,7 +68,10 @@ __all__ = [
     "require_free",
     "scratch_folder",
     "upload_folder",
+    "upload_model",
     "wait_out_faults",
     "write_bytes",
+    "write_checked_json",
     "write_json",
+    "write_manifest",
 ]

@@ -15,7 +15,7 @@ from typing import IO, Any
 
 from fsspec.utils import merge_offset_ranges
 
-from rayapp.errors import UserError, brief
+from rayapp.errors import Damaged, UserError, brief
 from rayapp.storage.faults import patient, wait_out_faults
 from rayapp.storage.paths import absolute, filesystem, is_local, join
 
@@ -149,8 +149,8 @@ def _request(folder: str, ranges: Sequence[tuple[str, int, int]]) -> list[bytes]
 def read_json(uri: str, *, newest_format: int | None = None) -> Any:
     try:
         content = json.loads(read_bytes(uri))
-    except ValueError as error:
-        raise UserError(f"{uri} is damaged: {brief(error)}.") from None
+    except (ValueError, RecursionError) as error:
+        raise Damaged(uri, brief(error)) from None
     if newest_format is not None:
         require_format(content["format"], newest_format, uri)
     return content

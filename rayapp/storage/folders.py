@@ -7,13 +7,14 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
+from rayapp.errors import Damaged
 from rayapp.storage.faults import patient
 from rayapp.storage.files import atomic_writer, entries, open_file, remove_folder
+from rayapp.storage.manifests import MANIFEST, check_folder, is_read, write_manifest
 from rayapp.storage.paths import digest, filesystem, is_local, join
 
 _BLOCK_BYTES = 8 << 20
 _VERSION_KEYS = ("ETag", "etag", "blob_id", "created", "mtime")
-_OTHER_WEIGHTS = (".bin", ".pt", ".pth", ".ckpt", ".h5", ".msgpack", ".onnx", ".gguf")
 
 
 def upload_folder(local_folder: str, uri: str) -> None:
@@ -21,6 +22,14 @@ def upload_folder(local_folder: str, uri: str) -> None:
     for file in sorted(Path(local_folder).iterdir()):
         if file.is_file():
             copy_file(str(file), join(uri, file.name))
+
+
+def upload_model(local_folder: str, uri: str) -> None:
+    """With the folders inside it, and a manifest. That goes first, so that a part never passes for the whole."""
+    write_manifest(local_folder)
+    files = (file for file in Path(local_folder).rglob("*") if file.is_file())
+    for file in sorted(files, key=lambda file: (file.name != MANIFEST, file)):
+        copy_file(str(file), join(uri, file.relative_to(local_folder).as_posix()))
 
 
 def download_folder(uri: str, target: Path) -> None:
@@ -35,16 +44,33 @@ def local_copy(uri: str, weights: bool = True) -> str:
     """A model's folder for libraries that read only local ones. Local paths and hub names pass through.
 
     It is kept in the user's cache, so that a node's workers download each file once between them.
+    A folder with a manifest is checked against it.
     """
     if is_local(uri):
+        check_folder(uri, weights)
         return uri
-    files = {
-        info["name"].rpartition("/")[2]: [info["size"], *(str(info.get(key)) for key in _VERSION_KEYS)]
-        for info in entries(uri, detail=True)
-        if info["type"] == "file"
+    found = {
+        info["name"].rpartition("/")[2]: info for info in entries(uri, detail=True) if info["type"] == "file"
     }
-    unwanted = _OTHER_WEIGHTS if weights else (*_OTHER_WEIGHTS, ".safetensors")
-    return cached_files(uri, [name for name in files if not name.endswith(unwanted)], files)
+    if MANIFEST in found:  # It may list files in folders.
+        fs, path = filesystem(uri)
+        inside = patient(fs.find)(path, detail=True)
+        found = {name.removeprefix(join(path, "")): info for name, info in inside.items()}
+    files = {
+        name: [info["size"], *(str(info.get(key)) for key in _VERSION_KEYS)] for name, info in found.items()
+    }
+    names = [name for name in files if is_read(name, weights)]
+    copy, fetched_again = cached_files(uri, names, files), set()
+    while True:
+        try:
+            check_folder(copy, weights)
+            return copy
+        except Damaged as error:  # Perhaps only the copy is.
+            if error.uri in fetched_again:
+                raise Damaged(error.uri.replace(copy, uri.rstrip("/")), error.cause, error.remedy) from None
+            fetched_again.add(error.uri)
+            Path(error.uri).unlink(missing_ok=True)
+            cached_files(uri, names, files)
 
 
 def cached_files(uri: str, names: Iterable[str], version: object = None) -> str:

@@ -11,6 +11,7 @@ from pathlib import Path
 from rayapp.errors import UserError
 from rayapp.storage.files import exists, list_names, remove, remove_folder
 from rayapp.storage.folders import copy_file
+from rayapp.storage.manifests import MANIFEST, write_manifest
 from rayapp.storage.paths import filesystem, is_local, join
 
 # Loaders look for one of these, so in a store it is written last and removed first.
@@ -30,7 +31,7 @@ def require_free(uri: str, overwrite: bool, inputs: Sequence[str] = ()) -> None:
         return
     if not overwrite:
         raise UserError(f"{uri} exists. Choose another folder, or give --overwrite.")
-    if "MLmodel" not in names and not (
+    if {"MLmodel", MANIFEST}.isdisjoint(names) and not (
         "config.json" in names and any(".safetensors" in one for one in names)
     ):
         raise UserError(f"{uri} is no model's folder, so it is not overwritten. Choose another.")
@@ -38,10 +39,11 @@ def require_free(uri: str, overwrite: bool, inputs: Sequence[str] = ()) -> None:
 
 @contextmanager
 def model_folder(uri: str, overwrite: bool) -> Iterator[Path]:
-    """A local folder to fill. If that succeeds, it becomes `uri`."""
+    """A local folder to fill. If that succeeds, it gets a manifest and becomes `uri`."""
     if not is_local(uri):
         with tempfile.TemporaryDirectory(prefix="rayapp-") as folder:
             yield Path(folder)
+            write_manifest(folder)
             require_free(uri, overwrite)
             _upload(Path(folder), uri)
         return
@@ -52,6 +54,7 @@ def model_folder(uri: str, overwrite: bool) -> Iterator[Path]:
     partial.mkdir(parents=True)
     try:
         yield partial
+        write_manifest(partial)
         require_free(uri, overwrite)  # Something may have come meanwhile.
         if target.exists():
             target.rename(old)

@@ -1,0 +1,95 @@
+"""The sizes and checksums of a model's files, kept in its folder. See docs/storage.md."""
+
+import functools
+import hashlib
+import json
+import os
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import xxhash
+
+from rayapp.errors import Damaged
+from rayapp.storage.checked_json import read_checked_json, write_checked_json
+from rayapp.storage.faults import patient
+from rayapp.storage.files import exists, file_size, open_file, read_bytes
+from rayapp.storage.paths import absolute, is_local, join
+
+MANIFEST = "rayapp_checksums.json"
+FORMAT = 2
+_OTHER_WEIGHTS = (".bin", ".pt", ".pth", ".ckpt", ".h5", ".msgpack", ".onnx", ".gguf")
+"""In formats that rayapp never loads."""
+_EDITABLE = (".json", ".jinja", ".py", ".txt", ".yaml")
+
+
+def write_manifest(folder: str | Path, names: Iterable[str] | None = None) -> None:
+    """Of a finished folder. Without `names` it is local, and all its files but the model card are listed."""
+    if names is None:
+        found = (file.relative_to(folder).as_posix() for file in Path(folder).rglob("*") if file.is_file())
+        names = (name for name in found if name not in (MANIFEST, "README.md"))
+    uris = {name: join(str(folder), name) for name in sorted(names)}
+    with ThreadPoolExecutor(8) as pool:
+        checksums = dict(zip(uris, pool.map(file_checksum, uris.values()), strict=True))
+    files = {name: {"size": file_size(uri), "xxh3_128": checksums[name]} for name, uri in uris.items()}
+    write_checked_json(join(str(folder), MANIFEST), {"format": FORMAT, "files": files}, indent=2)
+
+
+def check_folder(folder: str, weights: bool = True) -> list[str]:
+    """Raises Damaged unless the files are as the manifest says, if there is one. Returns those that were edited.
+
+    Without `weights`, their files are not looked at.
+    """
+    manifest = join(folder, MANIFEST)
+    if not exists(manifest):
+        return []
+    remedy = f"Restore the folder or make it again. To use it as it is, delete its {MANIFEST}."
+    files = read_checked_json(manifest, FORMAT, remedy)["files"]
+
+    def is_edited(name: str) -> bool:
+        uri, size = join(folder, name), files[name]["size"]
+        if not exists(uri):
+            raise Damaged(uri, "", remedy)
+        if (found := file_size(uri)) == size:
+            if file_checksum(uri) != files[name]["xxh3_128"]:
+                raise Damaged(uri, "it fails its checksum", remedy)
+        elif not _looks_edited(uri, found > size):
+            raise Damaged(uri, f"it has {found:,} bytes, and had {size:,}", remedy)
+        return found != size
+
+    names = [name for name in files if is_read(name, weights)]
+    with ThreadPoolExecutor(8) as pool:
+        return [name for name, edited in zip(names, pool.map(is_edited, names), strict=True) if edited]
+
+
+def is_read(name: str, weights: bool) -> bool:
+    return not name.endswith(_OTHER_WEIGHTS) and (weights or not name.endswith(".safetensors"))
+
+
+def _looks_edited(uri: str, longer: bool) -> bool:
+    """Of a file whose size has changed. Damage keeps the size, or cuts the file off, or leaves no text."""
+    if not uri.endswith(_EDITABLE):
+        return False
+    try:
+        text = read_bytes(uri).decode()
+        return bool(json.loads(text)) if uri.endswith(".json") else longer and "\0" not in text
+    except ValueError:
+        return False
+
+
+def file_checksum(uri: str) -> str:
+    """A large local file is read once in a process, however many loaders ask for it."""
+    if is_local(uri) and (stat := os.stat(absolute(uri))).st_size > 1 << 24:
+        return _remembered_checksum(absolute(uri), stat.st_ino, stat.st_ctime_ns)
+    return _checksum(uri)
+
+
+@functools.lru_cache(maxsize=4096)
+def _remembered_checksum(path: str, *version: int) -> str:
+    return _checksum(path)
+
+
+@patient
+def _checksum(uri: str) -> str:
+    with open_file(uri) as stream:
+        return hashlib.file_digest(stream, xxhash.xxh3_128).hexdigest()  # type: ignore[call-overload]
