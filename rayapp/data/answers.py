@@ -1,36 +1,134 @@
-"""The answer that a text gives, and the one that a record expects."""
+"""The answer that a text gives, and the one that a record expects.
+
+This file only finds the formula. `objectives/grading.py` compares two of them.
+"""
 
 import re
 from decimal import Decimal
+from fractions import Fraction
 from typing import Any
 
 from rayapp.data.formats import Unreadable
 
-_DIGITS = r"(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)(?:[eE][-+]?\d{1,3}(?!\d))?"
-_NUMBER = re.compile(rf"((?<![\w)])[-\N{{MINUS SIGN}}])?\$?({_DIGITS})(?:/({_DIGITS}))?")
-_LATEX_FRACTION = re.compile(r"\\[dt]?frac\{(\d+)\}\{(\d+)\}")
 _MAX_DIGITS = 1000
+_MAX_NESTING = 8
 
 
-def final_number(text: str) -> Decimal | None:
-    """The first number after the last `####`, as GSM8K writes its answers, or else the last number."""
-    text = _LATEX_FRACTION.sub(r"\1/\2", text)
+def _nested(opening: str, closing: str, never: str = "") -> str:
+    """A pattern for balanced brackets."""
+    pattern = "(?!)"
+    for _ in range(_MAX_NESTING):
+        pattern = f"[{opening}](?:[^{opening}{closing}{never}]++|{pattern})*+[{closing}]"
+    return pattern
+
+
+_BRACES, _BRACKETS = _nested("{", "}"), _nested(r"(\[", r")\]", r"\n")
+_DIGITS = r"(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)(?:[eE][-+]?\d{1,3}(?!\d))?"
+_NUMBER = re.compile(rf"([-+]?) ?({_DIGITS})(?:/({_DIGITS}))?")
+_LETTER = r"[^\W\d_π]"
+_FUNCTION = r"(?:sqrt|pi|sin|cos|tan|log|ln|exp)(?![a-zA-Z])"
+_UNIT = r"(?:[kcm]?m|[km]?g|m?[lL]|s|h|hrs?|min|sec|mph|lbs?|oz|ft|mi|st|nd|rd|th|[ap]m)\b"
+
+_SPELLINGS = [
+    (re.compile(pattern), replacement)
+    for pattern, replacement in [
+        ("\N{MINUS SIGN}", "-"),
+        (r"(?<=\d)(?:,\\! ?|\{,\}|\\[, ]|[\u00a0\u2009\u202f])(?=\d{3}(?!\d))", ","),
+        (r"(?<=[\d)a-z])\*\*(?=[\d(])", "^"),
+        (r"\*\*|\\\$|[€£¥₹°]|\^ ?(?:\\circ\b|\{\\circ\})", ""),
+        (r"(?<=\d) (\d+)/(\d+)", r"\\frac{\1}{\2}"),
+        (r"\\boxed\{\s*\}", " "),
+        ("²", "^2"),
+        ("³", "^3"),
+    ]
+]
+_BOXED = re.compile(rf"\\(?:boxed|fbox) *({_BRACES})")
+_BOXES = re.compile(rf"{_BOXED.pattern}(?:(?:[\s$,]|\\[()]|and|or)++{_BOXED.pattern})*+")
+# A dollar sign before a digit closes nothing: "$5 and $6" are prices.
+_DELIMITED = re.compile(
+    r"\$\$([^$]+)\$\$|\$([^$\n]+)\$(?!\d)|\\\(((?:[^\\]|\\[^()])++)\\\)|\\\[((?:[^\\]|\\[^\[\]])++)\\\]"
+)
+# Up to three letters that touch a number or an operator are variables, as in 2xy and ab + 1.
+_WORD = re.compile(
+    rf"(?<=\d) ?{_UNIT}(?! ?[-+^]\s?\w)|(?P<formula>{_BRACES}|\\[a-zA-Z]+|{_FUNCTION}|(?<=\d)[eE](?=[-+]?\d)"
+    rf"|(?:(?<=[\d+^])|(?<=\+ ))[a-z]{{1,3}}(?!{_LETTER})|[a-z]{{1,3}}(?=\^| ?\+))"
+    rf"|{_LETTER}(?:'?{_LETTER})++|[^\W\d_πa-zA-Z]"
+)
+_OPERAND = rf"(?:{_DIGITS}|\\[a-zA-Z]+ *|\\[{{}}%]|[a-zA-Z]+|[π∞√%]|{_BRACES}|{_BRACKETS})"
+# A hyphen between digits makes a range, as in "pages 3-5".
+_OPERATOR = r"(?: *(?:[+*/^×÷·=≤≥±]|[<>]=?) *-?| +- +|(?<!\d)-|-(?!\d)|_|:(?=\d)| +(?=\\))"
+_FORMULA = re.compile(rf"(?:(?<![\w)])-)?{_OPERAND}(?:{_OPERATOR}?{_OPERAND})*+")
+_MATHEMATICAL = re.compile(r"[\d\\π∞]|[a-z] ?[+^=] ?[a-z]")
+_NOT_ONE_FORMULA = re.compile(r"[\n$#\"'?]|\\[(\[]|<<|[\d.:] +\d|[.:] |^- ")
+_TRAILING_UNIT = re.compile(r"(?<=[\d}])(?:\\?[ ,~])*+\\(?:text|mbox|mathrm)\{[^{}\d]*\}(?:\^\{?\d\}?)?$")
+
+
+def final_answer(text: str) -> str | None:
+    """The last `\\boxed{}` or the first formula after the last `####`, whichever is later; or else the last formula."""
+    for pattern, replacement in _SPELLINGS:
+        text = pattern.sub(replacement, text)
     _, mark, after = text.rpartition("####")
-    numbers = (_NUMBER.findall(after)[:1] if mark else []) or _NUMBER.findall(text)
-    if not numbers or max(map(len, numbers[-1])) > _MAX_DIGITS:
-        return None
-    minus, *parts = numbers[-1]
-    above, below = (Decimal(part.replace(",", "") or 1) for part in parts)
-    if not below:
-        return None
-    value = above if below == 1 else above / below
-    return value.copy_negate() if minus else value
+    line = after.strip().partition("\n")[0]
+    if mark and not _BOXED.search(after) and (formulas := _formulas(line) or _formulas(after)):
+        return _trimmed(formulas[0])
+    if boxes := [found[0] for found in _BOXES.finditer(text)]:
+        return _trimmed(", ".join(dict.fromkeys(box[1:-1] for box in _BOXED.findall(boxes[-1]))))
+    formulas = _formulas(text)
+    return _trimmed(formulas[-1]) if formulas else None
 
 
-def expected_answer(record: dict[str, Any], field: str, numeric: bool) -> Decimal | str:
-    if record.get(field) is None:
+def plain_number(formula: str) -> Fraction | None:
+    if len(formula) > _MAX_DIGITS or not (found := _NUMBER.fullmatch(formula)):
+        return None
+    above, below = (Fraction(Decimal(part.replace(",", ""))) for part in (found[2], found[3] or "1"))
+    return (-above if found[1] == "-" else above) / below if below else None
+
+
+def expected_answer(record: dict[str, Any], field: str, numeric: bool) -> str:
+    if (value := record.get(field)) is None:
         raise Unreadable(f"a reward in train.grpo.rewards compares with {field!r}, which is not here")
-    text = str(record[field])
-    if (answer := final_number(text) if numeric else text.strip()) is None:
-        raise Unreadable(f"{field!r} holds no number for the reward numeric_answer to compare with")
+    if not numeric:
+        return str(value).strip()
+    text = ", ".join(map(str, value)) if isinstance(value, list) else str(value)
+    # In a reply, "5!" is an exclamation.
+    if (answer := text if re.fullmatch(r"\d+!", text) else final_answer(text)) is None:
+        raise Unreadable(
+            f"{field!r} holds no number or formula for the reward numeric_answer to compare with. "
+            "For words, use exact_match"
+        )
     return answer
+
+
+def _formulas(text: str) -> list[str]:
+    """In their order. A text without words is one formula, commas and all."""
+    whole = text.strip().rstrip(".!")
+    if re.fullmatch(r"-?\d{1,3}(?: \d{3})+", whole):
+        return [whole.replace(" ", ",")]
+    if re.search(r"[^\W_]|∞", whole) and not _NOT_ONE_FORMULA.search(_without_words(whole)):
+        return [whole]
+    formulas, letters, end = [], [], 0
+    for found in _DELIMITED.finditer(text):
+        inside = found[found.lastindex or 0].strip()
+        if found[2] and inside[:1].isdigit() and re.search(r" [a-zA-Z]{3}", re.sub(_BRACES, "", inside)):
+            continue  # A price, and the words after it.
+        formulas += _undelimited(text[end : found.start()])
+        (letters if len(inside) < 2 and not inside.isdigit() else formulas).append(inside)
+        end = found.end()
+    return formulas + _undelimited(text[end:]) or list(filter(None, letters))
+
+
+def _undelimited(text: str) -> list[str]:
+    return list(filter(_MATHEMATICAL.search, _FORMULA.findall(_without_words(text.replace("$", "")))))
+
+
+def _without_words(text: str) -> str:
+    return _WORD.sub(lambda found: found["formula"] or "\n", text)
+
+
+def _trimmed(formula: str) -> str:
+    """Without a unit in `\\text`, and without the arithmetic that leads to a result."""
+    formula = _TRAILING_UNIT.sub("", formula.strip().rstrip(".,")).strip()
+    working, _, result = formula.rpartition("=")
+    return (
+        formula if re.search(r"[a-zA-Z<>!]", re.sub(r"\\[a-z]+", "", working)) else result.strip() or formula
+    )

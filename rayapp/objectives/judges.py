@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from rayapp.data.answers import expected_answer, final_number
+from rayapp.data.answers import expected_answer
 from rayapp.data.chat.setup import load_encoder
 from rayapp.data.chat.shapes import Dialogue, Raw, Side
 from rayapp.data.chat.turns import turn
@@ -19,6 +19,7 @@ from rayapp.data.formats import Unreadable
 from rayapp.errors import UserError, brief
 from rayapp.models.config import context_length, load_reward_config
 from rayapp.models.weights import load_pretrained
+from rayapp.objectives.grading import gives_answer
 from rayapp.objectives.reward import RewardModel
 from rayapp.recipe.functions import load_function
 from rayapp.recipe.objectives import Reward
@@ -44,14 +45,14 @@ def judge_of(reward: Reward, device: torch.device, dtype: torch.dtype, trust_rem
 
 def _built_in(reward: Reward) -> Callable[[str, dict[str, Any]], bool]:
     if field := reward.numeric_answer:
-        return lambda text, record: final_number(text) == _expected(record, field, numeric=True)
+        return lambda text, record: gives_answer(text, _expected(record, field, numeric=True))
     if name := reward.exact_match:
         return lambda text, record: text.strip() == _expected(record, name, numeric=False)
     pattern = re.compile(reward.pattern or "")
     return lambda text, _: bool(pattern.search(text))
 
 
-def _expected(record: dict[str, Any], field: str, numeric: bool) -> object:
+def _expected(record: dict[str, Any], field: str, numeric: bool) -> str:
     try:
         return expected_answer(record, field, numeric)
     except Unreadable as error:  # A branch keeps records that were checked for other rewards.
