@@ -8,6 +8,7 @@ from decimal import Decimal
 from fractions import Fraction
 from typing import Any
 
+from rayapp.data.field_paths import value_at
 from rayapp.data.formats import Unreadable
 
 _MAX_DIGITS = 1000
@@ -85,7 +86,7 @@ def plain_number(formula: str) -> Fraction | None:
 
 
 def expected_answer(record: dict[str, Any], field: str, numeric: bool) -> str:
-    if (value := record.get(field)) is None:
+    if (value := value_at(record, field)) is None:
         raise Unreadable(f"a reward in train.grpo.rewards compares with {field!r}, which is not here")
     if not numeric:
         return str(value).strip()
