@@ -22,6 +22,8 @@ class Piece:
     spans: tuple[Span, ...]
     reading: Reading
     fingerprint: str
+    contents: tuple[str, ...] = ()
+    """The fingerprint of each span's file."""
 
     @property
     def size(self) -> int:
@@ -41,7 +43,12 @@ def cut_into_pieces(files: list[InputFile], fingerprints: list[str], reading: Re
     rules: list[object] = [reading.shaping.identity] if reading.shaping else []
     rules += languages.identity(reading.perturbation) if reading.perturbation else []
     return [
-        Piece(tuple(spans), reading, storage.digest([identity(span) for span in spans], *rules))
+        Piece(
+            tuple(spans),
+            reading,
+            storage.digest([identity(span) for span in spans], *rules),
+            tuple(content[span.file.uri] for span in spans),
+        )
         for spans in _groups(files, -(-PIECE_BYTES // _EXAMPLE_COST) if rules else PIECE_BYTES)
     ]
 
