@@ -3,7 +3,6 @@
 import functools
 import itertools
 import json
-import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -12,6 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from rayapp import storage
+from rayapp.data.chat.template import any_of
 from rayapp.data.tokenizer import StoredTokenizer, load_pretrained
 
 Input = TypeVar("Input")
@@ -40,17 +40,25 @@ class Disagreement(Exception):
 
 
 class Reference:
-    """Hugging Face's own tokenizer, made to treat the spelling of a special token as text."""
+    """Hugging Face's own tokenizer, made to treat the spelling of a special token as text.
 
-    def __init__(self, tokenizer: StoredTokenizer, tokens_folder: str, edited: bytes | None = None) -> None:
-        """`edited` replaces its tokenizer.json."""
+    The exceptions are the stored tokenizer's `special_tokens`.
+    """
+
+    def __init__(
+        self, tokenizer: StoredTokenizer, tokens_folder: str, edited: dict[str, Any] | None = None
+    ) -> None:
+        """`edited` replaces what `read_definition` gives."""
         folder = storage.join(tokens_folder, tokenizer.folder)
         self._encode: Callable[[list[str]], list[list[int]]]
         self.decode: Callable[[list[int]], str]
         if tokenizer.standalone:
             from tokenizers import Tokenizer
 
-            rust = Tokenizer.from_buffer(edited or storage.read_bytes(storage.join(folder, "tokenizer.json")))
+            if edited or tokenizer.special_tokens:
+                rust = Tokenizer.from_str(json.dumps(edited or read_definition(tokenizer, tokens_folder)))
+            else:
+                rust = Tokenizer.from_buffer(storage.read_bytes(storage.join(folder, "tokenizer.json")))
             rust.no_truncation()
             rust.no_padding()
             rust.encode_special_tokens = True
@@ -64,13 +72,21 @@ class Reference:
             python = load_pretrained(folder, tokenizer.trust_remote_code)
             options = {"add_special_tokens": False, "split_special_tokens": True, "verbose": False}
             self._encode = lambda texts: python(texts, **options)["input_ids"]
+            if tokenizer.special_tokens:
+                kept = {one: python.convert_tokens_to_ids(one) for one in tokenizer.special_tokens}
+                self._encode = functools.partial(_around_tokens, self._encode, kept)
             self.decode = python.decode
             self._plain = functools.cache(lambda: python.encode)
             added = python.added_tokens_decoder
         self.added: dict[int, Any] = added
-        special = {number: token.content for number, token in added.items() if token.special}
-        self._special_ids = set(special)
-        self._special_spelling = re.compile("|".join(map(re.escape, special.values())) or "(?!)")
+        self.reserved: dict[int, str] = {
+            number: token.content
+            for number, token in added.items()
+            if token.special and token.content not in tokenizer.special_tokens
+        }
+        """The special tokens that no text gives."""
+        self._special_ids = set(self.reserved)
+        self._special_spelling = any_of(self.reserved.values())
 
     def __call__(self, texts: list[str]) -> Encoded:
         encoded = [self._as_text(text, ids) for text, ids in zip(texts, self._encode(texts), strict=True)]
@@ -102,6 +118,24 @@ class Reference:
             for part in self._encode([text[a:b] for a, b in itertools.pairwise(cuts)])
             for number in part
         ]
+
+
+def read_definition(tokenizer: StoredTokenizer, tokens_folder: str) -> dict[str, Any]:
+    """Its tokenizer.json, in which the tokens that a text may spell are not marked as special."""
+    definition = storage.read_json(storage.join(tokens_folder, tokenizer.folder, "tokenizer.json"))
+    for token in definition["added_tokens"]:
+        token["special"] &= token["content"] not in tokenizer.special_tokens
+    return definition
+
+
+def _around_tokens(
+    encode: Callable[[list[str]], list[list[int]]], tokens: dict[str, int], texts: list[str]
+) -> list[list[int]]:
+    def one(parts: list[str]) -> list[int]:
+        between, named = encode(parts[::2]), [[tokens[name]] for name in parts[1::2]]
+        return [number for ids, token in zip(between, [*named, []], strict=True) for number in ids + token]
+
+    return list(map(one, map(any_of(tokens).split, texts)))
 
 
 def _plain_rust(definition: str) -> Callable[..., list[int]]:
@@ -167,7 +201,7 @@ FAST_LIBRARIES: dict[str, Callable[[str], Encode]] = {"gigatoken": _gigatoken, "
 @functools.lru_cache(maxsize=4)
 def _fast_encoder(name: str, tokenizer: StoredTokenizer, tokens_folder: str) -> Encode | None:
     """None if the library is not installed, refuses this tokenizer, or is wrong on awkward text."""
-    definition = storage.read_json(storage.join(tokens_folder, tokenizer.folder, "tokenizer.json"))
+    definition = read_definition(tokenizer, tokens_folder)
     # A library that knows no special tokens cannot find one inside a document.
     definition["added_tokens"] = [token for token in definition["added_tokens"] if not token["special"]]
     definition |= {"truncation": None, "padding": None, "post_processor": None}

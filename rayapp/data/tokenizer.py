@@ -3,7 +3,8 @@
 import json
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -17,9 +18,12 @@ from rayapp.data.pieces import Piece
 from rayapp.data.records import Reading, Span, SpanReader, texts_in
 from rayapp.errors import UserError, brief, causes
 from rayapp.recipe.schema import NULL_TOKENIZER
+from rayapp.recipe.section import suggestion
 
 END_OF_TEXT = "<|endoftext|>"
 TEMPLATE_FILE = "chat_template.jinja"
+# In tokenizer_config.json, so that an exported model is prompted as it was trained.
+_SPECIAL_TOKENS_KEY = "rayapp_special_tokens"
 _SAMPLE_CHARS = 32 << 20
 _SAMPLE_PIECES = 32
 
@@ -56,6 +60,8 @@ class StoredTokenizer:
     """Tokens that were added for perturbed languages, and their ids."""
     decimal: bool = False
     """Whether it is the null tokenizer."""
+    special_tokens: tuple[str, ...] = ()
+    """Those that stay tokens where a record or a prompt spells them."""
 
     @property
     def stop_ids(self) -> tuple[int, ...]:
@@ -67,9 +73,8 @@ class StoredTokenizer:
             **content["chat"] | {"stop_ids": tuple(content["chat"]["stop_ids"])}
         )
         markers = tuple(map(tuple, content.get("markers", ())))
-        return cls(
-            **{**content, "prefix_ids": tuple(content["prefix_ids"]), "chat": chat, "markers": markers}
-        )
+        tuples = {key: tuple(content.get(key, ())) for key in ("prefix_ids", "special_tokens")}
+        return cls(**content | tuples | {"chat": chat, "markers": markers})
 
 
 def load_pretrained(name: str, trust_remote_code: bool) -> Any:
@@ -117,6 +122,7 @@ def store_pretrained(name: str, trust_remote_code: bool, tokens_folder: str) -> 
             standalone=tokenizer.is_fast and "auto_map" not in settings,
             trust_remote_code=trust_remote_code,
             pad_id=tokenizer.pad_token_id,
+            special_tokens=tuple(settings.get(_SPECIAL_TOKENS_KEY, ())),
         )
 
 
@@ -138,10 +144,7 @@ def with_markers(stored: StoredTokenizer, markers: list[str], tokens_folder: str
         raise UserError("Markers can be added only to a tokenizer of text that has a tokenizer.json.")
     from tokenizers import AddedToken, Tokenizer
 
-    with tempfile.TemporaryDirectory() as folder:
-        shutil.copytree(
-            storage.local_copy(storage.join(tokens_folder, stored.folder)), folder, dirs_exist_ok=True
-        )
+    with _copy_of(stored, tokens_folder) as folder:
         tokenizer = Tokenizer.from_file(f"{folder}/tokenizer.json")
         added = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
         for marker in markers:
@@ -153,9 +156,46 @@ def with_markers(stored: StoredTokenizer, markers: list[str], tokens_folder: str
         tokenizer.save(f"{folder}/tokenizer.json")
         vocabulary = tokenizer.get_vocab()
         ids = tuple((marker, vocabulary[marker]) for marker in markers)
-        facts = {key: value for key, value in vars(stored).items() if key not in ("folder", "fingerprint")}
         size = max(stored.vocab_size, *(number + 1 for _, number in ids))
-        return _store(folder, tokens_folder, **facts | {"vocab_size": size, "markers": ids})
+        return _store_changed(stored, folder, tokens_folder, vocab_size=size, markers=ids)
+
+
+def with_special_tokens(stored: StoredTokenizer, names: Sequence[str], tokens_folder: str) -> StoredTokenizer:
+    """They join those that the tokenizer's folder names. The vocabulary stays as it is."""
+    if set(names) <= set(stored.special_tokens):
+        return stored
+    with _copy_of(stored, tokens_folder) as folder:
+        if stored.standalone:
+            listed = json.loads(Path(folder, "tokenizer.json").read_bytes())["added_tokens"]
+            added = [token["content"] for token in listed]
+        else:
+            added = list(load_pretrained(folder, stored.trust_remote_code).get_added_vocab())
+        if unknown := [name for name in names if name not in added]:
+            some = ", ".join(added[:12]) + ", ..." * (len(added) > 12) or "none"
+            raise UserError(
+                f"data.special_tokens: {unknown[0]!r:.60} is not a special token of this tokenizer, which has "
+                f"{some}. No token is added to the vocabulary, so remove it.{suggestion(unknown[0][:60], added)}"
+            )
+        kept, file = tuple(sorted({*stored.special_tokens, *names})), Path(folder, "tokenizer_config.json")
+        settings = json.loads(file.read_bytes()) | {_SPECIAL_TOKENS_KEY: kept}
+        file.write_text(json.dumps(settings, indent=2, sort_keys=True))
+        return _store_changed(stored, folder, tokens_folder, special_tokens=kept)
+
+
+@contextmanager
+def _copy_of(stored: StoredTokenizer, tokens_folder: str) -> Iterator[str]:
+    with tempfile.TemporaryDirectory() as folder:
+        shutil.copytree(
+            storage.local_copy(storage.join(tokens_folder, stored.folder)), folder, dirs_exist_ok=True
+        )
+        yield folder
+
+
+def _store_changed(
+    stored: StoredTokenizer, local: str, tokens_folder: str, **changes: Any
+) -> StoredTokenizer:
+    facts = {key: value for key, value in vars(stored).items() if key not in ("folder", "fingerprint")}
+    return _store(local, tokens_folder, **facts | changes)
 
 
 def store_trained(sources: list[list[Piece]], vocab_size: int, tokens_folder: str) -> StoredTokenizer:
@@ -227,4 +267,7 @@ def _store(local: str, tokens_folder: str, **facts: Any) -> StoredTokenizer:
     if not files.keys() <= set(storage.list_names(storage.join(tokens_folder, folder))):
         storage.upload_folder(local, storage.join(tokens_folder, folder))
     rules = files["tokenizer.json"] if facts["standalone"] else files
-    return StoredTokenizer(folder, storage.digest(rules, facts["prefix_ids"], facts["end_id"]), **facts)
+    fingerprint = storage.digest(
+        rules, facts["prefix_ids"], facts["end_id"], *facts.get("special_tokens", ())
+    )
+    return StoredTokenizer(folder, fingerprint, **facts)

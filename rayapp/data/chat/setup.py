@@ -65,11 +65,13 @@ def with_chat(
     return replace(tokenizer, chat=replace(chat, stop_ids=tuple(dict.fromkeys([*stops, tokenizer.end_id]))))
 
 
-def load_encoder(location: str, trust_remote_code: bool) -> SideEncoder:
-    """With the tokenizer and template of a model's folder or hub name."""
+def load_encoder(location: str, trust_remote_code: bool, chat: bool = True) -> SideEncoder:
+    """With the tokenizer of a model's folder or hub name, and for a chat with its template."""
     with tempfile.TemporaryDirectory(prefix="rayapp-") as folder:
         stored = store_pretrained(location, trust_remote_code, folder)
-        return side_encoder(with_chat(stored, folder, lambda _: None, unedited=True), folder)
+        return side_encoder(
+            with_chat(stored, folder, lambda _: None, unedited=True) if chat else stored, folder
+        )
 
 
 def is_template_text(name: str) -> bool:

@@ -10,26 +10,30 @@ from enum import IntEnum
 from typing import Any, NamedTuple
 
 from rayapp.data.answers import expected_answer
-from rayapp.data.chat.turns import Turn, list_of, read_tools, read_turns, text_of, turn, with_calls_linked
-from rayapp.data.formats import Unreadable
-from rayapp.data.squad import Question, is_question, read_question
-
-_ALIASES = {
-    "conversations": "messages",
-    "conversation": "messages",
-    "question": "instruction",
-    "response": "output",
-    "gt_answer": "answer",
-}
-_QUESTION_KEYS = {"messages", "instruction", "prompt"}
-_REPLY_KEYS = {"output", "completion", "chosen", "answer"}
-_SHAPE_KEYS = {*_QUESTION_KEYS, "chosen", "rejected"}
-_EITHER_TEXT_OR_TURNS = {"prompt", "context", "completion", "chosen", "rejected"}
-_MESSAGES_AS_TEXT = re.compile(
-    r"""\s*(\[\s*)?\{.*?["'](role|from)["']\s*:\s*["'](system|user|human|assistant|gpt)["']""", re.DOTALL
+from rayapp.data.chat.fields import QUESTION_KEYS, Columns, NamedFields, each_instance
+from rayapp.data.chat.turns import (
+    TRUTH,
+    Turn,
+    list_of,
+    read_reasoning,
+    read_tools,
+    text_of,
+    turn,
+    with_calls_linked,
+    with_reasoning,
 )
+from rayapp.data.chat.unread import unread_text
+from rayapp.data.field_paths import folded, value_at
+from rayapp.data.formats import Unreadable
+from rayapp.data.squad import Question
+
+_SHAPE_KEYS = {*QUESTION_KEYS, "chosen", "rejected"}
+_FOR_OTHER_OBJECTIVES = {
+    "sft": {"chosen", "rejected"},
+    **{name: {"chosen", "rejected", "output", "completion", "answer"} for name in ("dpo", "reward", "kto")},
+    "grpo": {"chosen", "rejected", "output", "completion", "answer", "reasoning"},
+}
 _HH_TURN = re.compile(r"\n\n(Human|Assistant):")
-_LABELS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
 _WANTED = {
     "sft": "'messages', 'instruction' and 'output', or 'prompt' and 'completion'",
     "pair": "'chosen' and 'rejected'",
@@ -41,8 +45,7 @@ _WANTED = {
 @dataclass(frozen=True)
 class Shaping:
     objective: str
-    columns: tuple[tuple[str, str | None], ...] = ()
-    """Our name, and the record's."""
+    columns: Columns = ()
     system: str | None = None
     answers: tuple[tuple[str, bool], ...] = ()
     """The fields that rewards compare with, and whether as numbers."""
@@ -88,6 +91,17 @@ class Dropped(IntEnum):
     UNDESIRABLE = 4
 
 
+class Shaped(NamedTuple):
+    """An example, and what its record has or lacks besides."""
+
+    example: Example | Dropped
+    unread: list[str]
+    """The names of the fields whose text is not in it."""
+    has_prompt: bool = True
+    lacks_a_column: bool = False
+    question: Question | None = None
+
+
 def is_plain_text(record: Any, shaping: Shaping) -> bool:
     if not isinstance(record, dict):
         return True
@@ -99,78 +113,52 @@ def question_in(record: Any, shaping: Shaping) -> Question | None:
     return _Fields(record, shaping).question if isinstance(record, dict) else None
 
 
-def lacks_a_column(record: Any, shaping: Shaping) -> bool:
-    if not (shaping.columns and isinstance(record, dict)):
-        return False
-    present = set(map(_folded, record))
-    return any(theirs and _folded(theirs) not in present for _, theirs in shaping.columns)
-
-
-def read_examples(record: Any, shaping: Shaping) -> list[Example | Dropped]:
-    """One, except that KTO makes two of a pair."""
+def read_examples(record: Any, shaping: Shaping) -> list[Shaped]:
+    """One, except that KTO makes two of a pair, and Self-Instruct has one for each instance."""
     if isinstance(record, str):
         record = {"text" if shaping.objective == "sft" else "prompt": record}
     if not isinstance(record, dict):
         raise Unreadable(f"a record should be an object, not {record!r:.60}")
-    fields = _Fields(record, shaping)
-    examples = _READERS[shaping.objective](fields)
-    return [Dropped.NO_QUESTION] if fields.leave_the_question_blank() else examples
+    shaped = []
+    for instance in each_instance(record, shaping.columns):
+        fields = _Fields(instance, shaping)
+        examples = _READERS[shaping.objective](fields)
+        examples = [Dropped.NO_QUESTION] if fields.leave_the_question_blank() else examples
+        has_prompt = examples[0] is not Dropped.NO_QUESTION and fields.has_prompt(examples[0])
+        unread = fields.unread_text(examples, has_prompt)
+        shaped += [
+            Shaped(one, unread, has_prompt, fields.lacks_a_column, fields.question) for one in examples
+        ]
+    return shaped or [Shaped(Dropped.NO_REPLY, [])]
 
 
-def _folded(key: str) -> str:
-    return key.strip().lower()
+def texts_of(side: Side) -> list[str]:
+    if isinstance(side, Raw):
+        return [side.prompt, side.completion or ""]
+    return [one[key] for one in side.turns for key in ("content", "reasoning_content") if key in one]
 
 
-class _Fields:
-    """A record under our names for its keys, without those that are null."""
-
+class _Fields(NamedFields):
     def __init__(self, record: dict[str, Any], shaping: Shaping) -> None:
-        self.record, self.shaping = record, shaping
-        fields = self.fields = {_folded(key): one for key, one in record.items() if one is not None}
-        self._names: dict[str, str] = {}
-        if shaping.columns:
-            self._rename(dict(fields))
-        self.question = None
-        if is_question(fields) and _REPLY_KEYS.isdisjoint(fields):
-            self.question = asked = read_question(fields)
-            del fields["context"], fields["question"]
-            fields |= {"prompt": asked.prompt(), "completion": asked.reply}
-        for key in _EITHER_TEXT_OR_TURNS & fields.keys():  # A table's cell holds messages as text.
-            if isinstance(fields[key], str) and _MESSAGES_AS_TEXT.match(fields[key]):
-                fields[key] = list_of(fields[key], self._names.get(key, key))
-        for theirs in _ALIASES.keys() & fields.keys():
-            self._alias(theirs, _ALIASES[theirs])
-        if "context" in fields:
-            self._alias("context", "input" if isinstance(fields["context"], str) else "prompt")
-        if "input" in fields and _QUESTION_KEYS.isdisjoint(fields) and not _REPLY_KEYS.isdisjoint(fields):
-            self._alias("input", "instruction" if isinstance(fields["input"], str) else "prompt")
-            del fields["input"]
-        if "instruction" in fields and "answer" in fields:
-            self._alias("answer", "output")
-        self.carried = {key: fields[key] for key in shaping.carried if key in fields}
+        super().__init__(record, shaping.columns)
+        self.shaping = shaping
+        self.carried = {key: self.take(key) for key in shaping.carried if key in self.fields}
 
-    def _rename(self, given: dict[str, Any]) -> None:
-        for ours, theirs in self.shaping.columns:
-            self.fields.pop(_folded(theirs or ours), None)
-        for ours, theirs in self.shaping.columns:
-            if theirs and (value := self.record.get(theirs, given.get(_folded(theirs)))) is not None:
-                self.fields[ours], self._names[ours] = value, theirs
+    def has_prompt(self, example: Example | Dropped) -> bool:
+        if isinstance(example, Dropped):
+            return True
+        if isinstance(side := example.sides[0], Raw):
+            return "prompt" in self.read and bool(side.prompt.strip())
+        return any(one["role"] == "user" and one["content"] for one in side.turns)
 
-    def _alias(self, theirs: str, ours: str) -> None:
-        if ours not in self.fields:
-            self.fields[ours], self._names[ours] = self.fields[theirs], self._names.get(theirs, theirs)
-
-    def text(self, key: str) -> str:
-        return text_of(self.fields.get(key, ""), self._names.get(key, key))
-
-    def turns(self, key: str, role: str | None = None) -> list[Turn]:
-        """With a role, the field may also be the text of one turn."""
-        if role and not isinstance(self.fields[key], list | dict):
-            return [turn(role, self.text(key))]
-        return read_turns(self.fields[key], self._names.get(key, key))
-
-    def are_text(self, *keys: str) -> bool:
-        return all(isinstance(self.fields.get(key), str) for key in keys)
+    def unread_text(self, examples: list[Example | Dropped], has_prompt: bool) -> list[str]:
+        self.read |= _FOR_OTHER_OBJECTIVES[self.shaping.objective]
+        if examples[0] in (Dropped.UNDESIRABLE, Dropped.EQUAL_SIDES) or not (unread := self.unread()):
+            return []
+        sides = [side for one in examples if isinstance(one, Example) for side in one.sides]
+        named = (theirs or ours for ours, theirs in self.shaping.columns)
+        hidden = set(map(folded, (*named, *(field for field, _ in self.shaping.answers))))
+        return unread_text(unread, [text for side in sides for text in texts_of(side)], hidden, has_prompt)
 
     def are_raw(self, *keys: str) -> bool:
         """Beside a system message, a string can only be a turn."""
@@ -178,7 +166,7 @@ class _Fields:
 
     def leave_the_question_blank(self) -> bool:
         """As an empty cell does. With a prompt or turns of its own, a record needs no instruction."""
-        if not self.are_text("instruction") or self.text("instruction").strip():
+        if not self.are_text("instruction") or self.fields["instruction"].strip():
             return False
         asked_elsewhere = {"prompt", "messages"} & self.fields.keys() or (
             "chosen" in self.fields and not self.are_text("chosen")
@@ -195,10 +183,26 @@ class _Fields:
         return self.turns("messages") if "messages" in self.fields else None
 
     def dialogue(self, turns: list[Turn], given: int) -> Dialogue:
-        system = self.text("system") or self.shaping.system
-        if system and not (turns and turns[0]["role"] == "system"):
+        if not (turns and turns[0]["role"] == "system") and (
+            system := self.text("system") or self.shaping.system
+        ):
             turns, given = [turn("system", system), *turns], given + 1
-        return Dialogue(with_calls_linked(turns), given, read_tools(self.fields.get("tools")))
+        return Dialogue(with_calls_linked(turns), given, read_tools(self.take("tools")))
+
+    def with_its_reasoning(self, side: Side | None) -> Side | None:
+        """Reasoning beside a conversation is that of its last reply, unless that has its own."""
+        if "reasoning" not in self.fields or not isinstance(side, Dialogue):
+            return side
+        last = max((index for index, one in enumerate(side.turns) if one["role"] == "assistant"), default=-1)
+        reply = side.turns[last] if last >= side.given else None
+        if not reply or "reasoning_content" in reply or "</think>" in reply["content"]:
+            return side
+        try:
+            reply = with_reasoning(reply, read_reasoning(self.fields["reasoning"], self.name("reasoning")))
+        except Unreadable:  # It is then named as unread.
+            return side
+        self.read.add("reasoning")
+        return side._replace(turns=[*side.turns[:last], reply, *side.turns[last + 1 :]])
 
     def unknown(self, wanted: str) -> Unreadable:
         found = ", ".join(repr(key[:40]) for key in list(self.record)[:12]) or "none"
@@ -209,7 +213,7 @@ class _Fields:
 
     def _history(self) -> list[Turn]:
         turns: list[Turn] = []
-        for exchange in list_of(self.fields.get("history") or [], "history"):
+        for exchange in list_of(self.take("history") or [], "history"):
             if not isinstance(exchange, list) or len(exchange) != 2:
                 raise Unreadable(f"'history' should hold pairs of texts, not {exchange!r:.60}")
             turns += map(turn, ("user", "assistant"), (text_of(text, "history") for text in exchange))
@@ -222,14 +226,21 @@ def _for_sft(record: _Fields) -> list[Example | Dropped]:
     label = fields.get("label", True)
     if not _label(label) if "completion" in fields else str(label).lower() == "false":
         return [Dropped.UNDESIRABLE]
-    side = _demonstration(record)
+    side = record.with_its_reasoning(_demonstration(record))
     if side is None and "chosen" in fields and "rejected" in fields:
         side = _sides(record)[0]
     elif side is None and "text" in fields and _SHAPE_KEYS.isdisjoint(fields):
         side = Raw("", record.text("text"))
     elif side is None:
         raise record.unknown("sft")
-    return [_example([side], record.carried)]
+    return [_example([_with_marked_prompt_trained(side)], record.carried)]
+
+
+def _with_marked_prompt_trained(side: Side) -> Side:
+    if isinstance(side, Raw) or not any(one.get("weight") for one in side.turns[: side.given]):
+        return side
+    prompt = [{"weight": 0} | one for one in side.turns[: side.given]]
+    return Dialogue(prompt + side.turns[side.given :], 0, side.tools)
 
 
 def _for_pairs(record: _Fields) -> list[Example | Dropped]:
@@ -240,7 +251,7 @@ def _for_pairs(record: _Fields) -> list[Example | Dropped]:
 
 
 def _for_kto(record: _Fields) -> list[Example | Dropped]:
-    if "label" in record.fields and (side := _demonstration(record, last_reply_only=True)):
+    if "label" in record.fields and (side := record.with_its_reasoning(_demonstration(record, True))):
         return [_example([side], {"label": _label(record.fields["label"])}, needs_question=True)]
     if not ("chosen" in record.fields and "rejected" in record.fields):
         raise record.unknown("kto")
@@ -252,7 +263,9 @@ def _for_kto(record: _Fields) -> list[Example | Dropped]:
 
 def _for_grpo(record: _Fields) -> list[Example | Dropped]:
     fields, side = record.fields, _prompt(record)
-    answer = next((fields[key] for key in ("answer", "output", "completion") if key in fields), None)
+    of_verl = value_at(fields.get("reward_model"), "ground_truth")
+    answers = fields.get("answer"), of_verl, fields.get("output"), fields.get("completion")
+    answer = next((one for one in answers if one is not None), None)
     if isinstance(side, Dialogue):
         turns = list(side.turns)
         while turns and turns[-1]["role"] == "assistant":
@@ -283,18 +296,16 @@ def _demonstration(record: _Fields, last_reply_only: bool = False) -> Side | Non
     fields = record.fields
     if "messages" in fields and "completion" not in fields:
         turns = record.turns("messages")
-        if "chosen" not in fields or (turns and turns[-1]["role"] == "assistant"):
+        if fields.keys().isdisjoint(("chosen", "output")) or (turns and turns[-1]["role"] == "assistant"):
             return record.dialogue(turns, max(0, len(turns) - 1) if last_reply_only else 0)
     if record.are_raw("prompt", "completion"):
         return Raw(record.text("prompt"), record.text("completion"))
-    if (context := record.context()) is None:
+    if fields.keys().isdisjoint(("completion", "output")) or (context := record.context()) is None:
         return None
     if "completion" in fields:
         return record.dialogue(context + record.turns("completion", "assistant"), len(context))
-    if "output" in fields:  # The replies of its history are trained too.
-        given = len(context) if last_reply_only or "prompt" in fields else 0
-        return record.dialogue([*context, turn("assistant", record.text("output"))], given)
-    return None
+    given = len(context) if last_reply_only or "prompt" in fields else 0  # Or its history is trained too.
+    return record.dialogue([*context, turn("assistant", record.text("output"))], given)
 
 
 def _prompt(record: _Fields) -> Side:
@@ -335,7 +346,7 @@ def _after_shared_turns(record: _Fields, *sides: list[Turn]) -> list[Side]:
     for index, (one, other) in enumerate(zip(*sides, strict=False)):
         if one["role"] == other["role"] == "assistant":
             shared = index
-        if one != other:
+        if one | {"weight": 0} != other | {"weight": 0}:
             break
     return [record.dialogue(side, shared) for side in sides]
 
@@ -360,9 +371,7 @@ def _example(sides: list[Side], facts: dict[str, Any], needs_question: bool = Fa
         if isinstance(side, Raw):
             continue
         end = len(side.turns)
-        while end > side.given and not (
-            side.turns[end - 1]["role"] == "assistant" and is_trained(side, end - 1)
-        ):
+        while end > side.given and not is_trained(side, end - 1):
             end -= 1
         if end == side.given:
             return Dropped.NO_REPLY
@@ -372,8 +381,9 @@ def _example(sides: list[Side], facts: dict[str, Any], needs_question: bool = Fa
     return Example(sides, facts)
 
 
-def is_trained(dialogue: Dialogue, reply: int) -> bool:
-    return reply >= dialogue.given and "weight" not in dialogue.turns[reply]
+def is_trained(dialogue: Dialogue, index: int) -> bool:
+    one = dialogue.turns[index]
+    return index >= dialogue.given and bool(one.get("weight", one["role"] == "assistant"))
 
 
 def _asks(turns: list[Turn]) -> bool:
@@ -381,7 +391,7 @@ def _asks(turns: list[Turn]) -> bool:
 
 
 def _label(value: Any) -> bool:
-    if (label := _LABELS.get(str(value).strip().lower())) is None:
+    if (label := TRUTH.get(str(value).strip().lower())) is None:
         raise Unreadable(f"'label' should be true or false, not {value!r:.60}")
     return label
 

@@ -11,6 +11,7 @@ from enum import IntFlag
 from typing import Any, NamedTuple
 
 from rayapp.data.chat import endings as probes
+from rayapp.data.chat.omissions import lost_content, lost_reasoning
 from rayapp.data.chat.shapes import Dialogue, is_trained
 from rayapp.data.chat.template import NONCE, Shield, Template, any_of
 from rayapp.data.chat.turns import Turn, turn
@@ -31,6 +32,8 @@ class Remark(IntFlag):
     SYSTEM = 4
     COLUMN = 8
     PASSAGE = 16
+    LAST_REASONING = 32
+    MESSAGE = 64
 
 
 class Marked(NamedTuple):
@@ -38,6 +41,8 @@ class Marked(NamedTuple):
     """Still shielded, so every special token in it is the template's."""
     spans: Spans
     remarks: int = 0
+    opening: tuple[int, ...] = ()
+    """Ids that precede the text, which is encoded as if nothing did."""
 
 
 class _Outline(NamedTuple):
@@ -61,6 +66,9 @@ class Replies:
         self._outline = functools.lru_cache(maxsize=256)(self._make_outline)
         if not self._separates(probes.CHAT, None, [probes.REPLY, probes.LAST_REPLY]):
             raise Unreadable("it does not write each reply apart from the user's turns")
+        text, spans = self._find(template.render(probes.CHAT, None), probes.CHAT, None, [1, 3])
+        self.follow_a_space = text[: spans[-1][0]].endswith(" ")
+        """Whether a reply's header ends with one."""
         self._call_fault = self._check_calls()
         self._ignored = Remark(0)
         for remark, marker, turns, tools in (
@@ -81,16 +89,38 @@ class Replies:
         remarks = self._ignored and self._ignored & (
             Remark.SYSTEM * (turns[0]["role"] == "system") | Remark.TOOLS * bool(tools)
         )
-        if dialogue.given == len(turns):
-            return Marked(self._template.render(turns, tools, prompt=True), [], remarks)
-        text = self._template.render(turns, tools)
+        asks = dialogue.given == len(turns)
+        text = self._template.render(turns, tools, prompt=asks)
+        remarks |= self._omissions(text, turns, tools, asks)
+        if asks:
+            return Marked(text, [], remarks)
         replies = [index for index, one in enumerate(turns) if one["role"] == "assistant"]
-        text, spans = (plain and self._from_outline(text, turns)) or self._find(text, turns, tools, replies)
+        whole, spans = (plain and self._from_outline(text, turns)) or self._find(text, turns, tools, replies)
         trained = [span for index, span in zip(replies, spans, strict=True) if is_trained(dialogue, index)]
-        for index, (start, end) in zip(replies[:-1], spans, strict=False):
-            if (thought := _thought(turns[index])) and thought not in text[start:end]:
-                remarks |= Remark.REASONING
-        return Marked(text, trained, remarks)
+        for index, one in enumerate(dialogue.turns):
+            if "weight" in one and one["role"] != "assistant" and is_trained(dialogue, index):
+                trained = _without_overlaps([*trained, self._other_turn(text, turns, tools, index)])
+        return Marked(whole, trained, remarks)
+
+    def _omissions(self, text: str, turns: list[Turn], tools: Any, asks: bool) -> int:
+        def render(changed: list[Turn]) -> str:
+            return self._template.render(changed, tools, prompt=asks)
+
+        remarks = 0
+        for index in lost_reasoning(turns, render):
+            remarks |= Remark.LAST_REASONING if index == len(turns) - 1 else Remark.REASONING
+        for index in lost_content(turns, text, render):
+            remarks |= Remark.SYSTEM if turns[index]["role"] == "system" else Remark.MESSAGE
+        return remarks
+
+    def _other_turn(self, text: str, turns: list[Turn], tools: Any, index: int) -> tuple[int, int]:
+        """The content of a turn that is no reply, and its end of turn if that is a reply's too."""
+        if not (where := self._locate(text, turns, tools, index)):
+            raise Unreadable(f"the chat template leaves out turn {index + 1}, which is to be trained")
+        start, end = where[0], max(where)
+        return start, end + max(
+            (len(one) for one in self.endings.all if text.startswith(one, end)), default=0
+        )
 
     def _find(self, text: str, turns: list[Turn], tools: Any, replies: list[int]) -> tuple[str, Spans]:
         spans: Spans = []
@@ -186,9 +216,12 @@ class Replies:
         ]
 
 
-def _thought(reply: Turn) -> str:
-    before, closed, _ = (reply["content"] or "").partition("</think>")
-    return (reply.get("reasoning_content") or (before.rpartition("<think>")[2] if closed else "")).strip()
+def _without_overlaps(spans: Spans) -> Spans:
+    apart: Spans = []
+    for start, end in sorted(spans):
+        reached = apart[-1][1] if apart else 0
+        apart.append((max(start, reached), max(end, reached)))
+    return apart
 
 
 def _shared_length(one: str, other: str) -> int:

@@ -81,7 +81,14 @@ class Shield:
         return [self.hide(one) for one in value] if isinstance(value, list) else value
 
     def hide_turn(self, one: Turn) -> Turn:
-        return self.hide(one) if len(one) > 2 else turn(one["role"], self.hide(one["content"]))
+        """Without its weight, which is not for a template."""
+        if len(one) - ("weight" in one) == 2:
+            return turn(one["role"], self.hide(one["content"]))
+        return {key: self.hide(value) for key, value in one.items() if key != "weight"}
+
+    def hidden_in(self, text: str) -> set[str]:
+        numbers = set(self._placeholder.findall(text)) - {"0"} if NONCE in text else ()
+        return {self._spellings[int(number)] for number in numbers}
 
     def restore(self, text: str) -> str:
         return (

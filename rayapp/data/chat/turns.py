@@ -19,16 +19,30 @@ _ROLES = {
     "human": "user",
     "assistant": "assistant",
     "gpt": "assistant",
+    "model": "assistant",
     "function_call": "assistant",
     "tool": "tool",
     "observation": "tool",
+    "function": "tool",
+    "ipython": "tool",
 }
-_REASONING = ("reasoning_content", "thinking", "reasoning")
+REASONING = ("reasoning", "reasoning_content", "thinking", "thought", "thoughts")
+"""The names of a field, and the types of a part, that hold it."""
+WEIGHTS = ("weight", "loss_weight", "train", "training", "trainable", "loss_mask", "step_loss_mask")
+"""The keys that say whether a turn is trained."""
+TRUTH = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
+_KEYS_OF_TEMPLATES = ("reasoning_content", "thinking", "reasoning")
+_TEXT_PARTS = ("text", "input_text", "output_text")
+_MOST_ENCODINGS = 3
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def turn(role: str, content: str) -> Turn:
     return {"role": role, "content": content}
+
+
+def with_reasoning(one: Turn, reasoning: str) -> Turn:
+    return one | dict.fromkeys(_KEYS_OF_TEMPLATES, reasoning)
 
 
 def text_of(value: Any, field: str) -> str:
@@ -41,18 +55,32 @@ def text_of(value: Any, field: str) -> str:
 
 def list_of(value: Any, field: str) -> list[Any]:
     """A table's cell holds a list as JSON text."""
-    value = _decoded(value, field)
+    value = decoded(value, field)
     if not isinstance(value, list | dict):
         raise Unreadable(f"{field!r} should be a list, not {value!r:.60}")
     return value if isinstance(value, list) else [value]
 
 
-def read_turns(value: Any, field: str) -> list[Turn]:
-    return [_turn(message, field, number) for number, message in enumerate(list_of(value, field))]
+def read_turns(value: Any, field: str, unread: dict[str, Any] | None = None) -> list[Turn]:
+    """What else the messages hold is added to `unread`. A turn has a `weight`, 0 or 1, if its message gives one."""
+    rest = {} if unread is None else unread
+    return [_turn(message, field, number, rest) for number, message in enumerate(list_of(value, field))]
+
+
+def read_reasoning(value: Any, field: str) -> str:
+    """Text, a list of steps, or parts."""
+    if isinstance(value, list):
+        return "\n".join(read_reasoning(one, field) for one in value)
+    if isinstance(value, dict):
+        keys = "text", "value", *REASONING, "content", "summary"
+        given = [value[key] for key in keys if isinstance(value.get(key), str | list)]
+        if given:
+            return read_reasoning(next(filter(None, given), ""), field)
+    return text_of(value, field)
 
 
 def read_tools(value: Any) -> list[Any] | None:
-    tools = list_of(value, "tools") if value else []
+    tools = [decoded(tool, "tools") for tool in list_of(value, "tools")] if value else []
     if not all(isinstance(tool, dict) for tool in tools):
         raise Unreadable(f"'tools' should be a list of objects, not {value!r:.60}")
     return [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools] or None
@@ -77,61 +105,112 @@ def with_calls_linked(turns: list[Turn]) -> list[Turn]:
     return linked
 
 
-def _turn(message: Any, field: str, number: int) -> Turn:
-    if type(message) is dict and len(message) == 2:  # Nearly all are this plain.
-        role, content = message.get("role"), message.get("content")
-        if role in ("user", "assistant", "system") and type(content) is str and content.isascii():
-            return message
-    field = f"{field}[{number}]"
-    if not isinstance(message, dict):
-        raise Unreadable(f"{field!r} should be an object with 'role' and 'content', not {message!r:.60}")
-    given = {key: value for key, value in message.items() if value is not None}
-    role = given.get("role", given.get("from"))
-    if not isinstance(role, str) or role.lower() not in _ROLES:
-        nearest = suggestion(str(role)[:40], _ROLES).rstrip("?")
-        raise Unreadable(f"{field!r} has the role {role!r:.40}, which is not known.{nearest}".rstrip("."))
-    content, calls = given.get("content", given.get("value")), given.get("tool_calls")
-    if role.lower() == "function_call":
-        content, calls = "", content
-    if content is None and not calls:
-        raise Unreadable(f"{field!r} has no 'content'")
-    made = turn(_ROLES[role.lower()], _content("" if content is None else content, f"{field}.content"))
-    made |= {key: text_of(given[key], f"{field}.{key}") for key in ("name", "tool_call_id") if key in given}
-    if calls:
-        made["tool_calls"] = [_call(call, f"{field}.tool_calls") for call in list_of(calls, field)]
-    if key := next((key for key in _REASONING if given.get(key)), None):
-        made |= dict.fromkeys(_REASONING[:2], text_of(given[key], f"{field}.{key}"))
-    if "weight" in given and given["weight"] != 1:
-        if given["weight"] != 0:
-            raise Unreadable(f"'{field}.weight' should be 0 or 1, not {given['weight']!r:.60}")
-        made["weight"] = 0
-    return made
-
-
-def _content(content: Any, field: str) -> str:
-    if not isinstance(content, list):
-        return text_of(content, field)
-    for part in content:
-        if not isinstance(part, dict) or part.get("type") != "text":
-            raise Unreadable(f"{field!r} has a part that is not text: {part!r:.60}")
-    return "".join(text_of(part.get("text"), field) for part in content)
-
-
-def _call(call: Any, field: str) -> dict[str, Any]:
-    function = (call.get("function") or call) if isinstance(call, dict) else None
-    if not isinstance(function, dict):
-        raise Unreadable(f"{field!r} should hold objects with 'name' and 'arguments', not {call!r:.60}")
-    name, arguments = function.get("name"), _decoded(function.get("arguments") or {}, f"{field}.arguments")
-    if not isinstance(arguments, dict):
-        raise Unreadable(f"'{field}.arguments' should be an object, not {arguments!r:.60}")
-    function = {"name": text_of(name, f"{field}.name"), "arguments": arguments}
-    return {"id": str(call.get("id") or ""), "type": "function", "function": function}
-
-
-def _decoded(value: Any, field: str) -> Any:
+def decoded(value: Any, field: str) -> Any:
+    """JSON text may have been encoded more than once."""
+    result = value
     try:
-        return json.loads(value) if isinstance(value, str) else value
+        for _ in range(_MOST_ENCODINGS):
+            result = json.loads(result) if isinstance(result, str) else result
     except (ValueError, RecursionError):
         raise Unreadable(
             f"{field!r} should be a list or an object, or JSON for one, not {value!r:.60}"
         ) from None
+    return result
+
+
+def _turn(message: Any, messages: str, number: int, unread: dict[str, Any]) -> Turn:
+    if type(message) is dict and len(message) == 2:  # Nearly all are this plain.
+        role, content = message.get("role"), message.get("content")
+        if role in ("user", "assistant", "system") and type(content) is str and content.isascii():
+            return message
+    field = f"{messages}[{number}]"
+    if not isinstance(message, dict):
+        raise Unreadable(f"{field!r} should be an object with 'role' and 'content', not {message!r:.60}")
+    given = {key: value for key, value in message.items() if value is not None}
+    role = _pop(given, "role", "from")
+    if not isinstance(role, str) or role.lower() not in _ROLES:
+        nearest = suggestion(str(role)[:40], _ROLES).rstrip("?")
+        raise Unreadable(f"{field!r} has the role {role!r:.40}, which is not known.{nearest}".rstrip("."))
+    content, calls = _pop(given, "content", "value", "parts"), _pop(given, "tool_calls", "function_call")
+    if role.lower() == "function_call" and content:
+        content, calls = "", content
+    made = turn(_ROLES[role.lower()], "")
+    reasoning, calls = _pop_reasoning(given, field) if given else [], list_of(calls, field) if calls else []
+    if content is None and not (calls or reasoning):
+        raise Unreadable(f"{field!r} has no 'content'")
+    if given:
+        made |= _pop_weight(given, field)
+        made |= {
+            key: text_of(given.pop(key), f"{field}.{key}") for key in ("name", "tool_call_id") if key in given
+        }
+    if isinstance(content, list):
+        weight = made.get("weight", made["role"] == "assistant")
+        content, thoughts, more_calls = _read_parts(content, f"{field}.content", weight)
+        reasoning, calls = reasoning + thoughts, calls + more_calls
+    made["content"] = text_of("" if content is None else content, f"{field}.content")
+    if calls:
+        made["tool_calls"] = [_call(call, f"{field}.tool_calls") for call in calls]
+    for key, value in given.items():
+        unread.setdefault(f"{messages}.{key}", []).append(value)
+    return with_reasoning(made, "\n".join(dict.fromkeys(reasoning))) if reasoning else made
+
+
+def _pop(given: dict[str, Any], *keys: str) -> Any:
+    for key in keys:
+        if key in given:
+            return given.pop(key)
+    return None
+
+
+def _pop_reasoning(given: dict[str, Any], field: str) -> list[str]:
+    keys = [key for key in REASONING if given.get(key) and not isinstance(given[key], bool)]
+    return [text for key in keys if (text := read_reasoning(given.pop(key), f"{field}.{key}")).strip()]
+
+
+def _pop_weight(given: dict[str, Any], field: str) -> dict[str, int]:
+    """A token is trained or it is not, so a fraction is refused."""
+    if given.get("train_detail"):
+        raise Unreadable(f"{field!r} has 'train_detail', but a turn is trained whole or not at all")
+    weights = []
+    for key in (*WEIGHTS, "loss") if isinstance(given.get("loss"), bool) else WEIGHTS:
+        if key in given:
+            if (weight := TRUTH.get(str(value := given.pop(key)).strip().lower())) is None:
+                raise Unreadable(
+                    f"'{field}.{key}' should be 0 or 1, not {value!r:.60}: a turn is trained in full or not at all"
+                )
+            weights.append(int(weight))
+    return {"weight": min(weights)} if weights else {}
+
+
+def _read_parts(parts: list[Any], field: str, weight: int) -> tuple[str, list[str], list[Any]]:
+    """Text, reasoning and tool calls."""
+    texts, reasoning, calls = [], [], []
+    for part in parts:
+        given = {"text": part} if isinstance(part, str) else part if isinstance(part, dict) else {}
+        given = {key: value for key, value in given.items() if value is not None}
+        if _pop_weight(given, field).get("weight", weight) != weight:
+            raise Unreadable(
+                f"{field!r} has a part with a weight of its own, but only whole turns can have one"
+            )
+        kind = given.get("type", "text" if "text" in given else None)
+        if kind in REASONING or kind == "reasoning_text" or given.get("thought") is True:
+            reasoning.append(read_reasoning(given, field))
+        elif kind in _TEXT_PARTS:
+            texts.append(text_of(_pop(given, "text", "value", "content"), field))
+        elif kind in ("tool_call", "tool_use", "function_call"):
+            calls += list_of(given.get("value", given.get(kind, given)), field)
+        else:
+            raise Unreadable(f"{field!r} has a part that is not text: {part!r:.60}")
+    return "".join(texts), list(filter(str.strip, reasoning)), calls
+
+
+def _call(call: Any, field: str) -> dict[str, Any]:
+    call = decoded(call, field)
+    function = decoded(call.get("function") or call, field) if isinstance(call, dict) else None
+    if not isinstance(function, dict):
+        raise Unreadable(f"{field!r} should hold objects with 'name' and 'arguments', not {call!r:.60}")
+    given = next(filter(None, map(function.get, ("arguments", "parameters", "args", "input"))), {})
+    if not isinstance(arguments := decoded(given, f"{field}.arguments"), dict):
+        raise Unreadable(f"'{field}.arguments' should be an object, not {arguments!r:.60}")
+    function = {"name": text_of(function.get("name"), f"{field}.name"), "arguments": arguments}
+    return {"id": str(call.get("id") or ""), "type": "function", "function": function}

@@ -1,6 +1,7 @@
 """What became of a source's examples, counted and in words."""
 
 from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
 
 import numpy as np
 
@@ -18,11 +19,17 @@ _REASONS = {
 
 _LEFT_OUT = {
     "reasoning": "the chat template leaves out the earlier reasoning of",
+    "last_reasoning": "the chat template leaves out the reasoning of the last reply in",
+    "message": "the chat template leaves out the text or a tool call of a message in",
     "tools": "the chat template leaves out the tool definitions of",
     "system": "the chat template leaves out the system message of",
     "column": "a field that 'columns' names is missing from",
     "passage": "data.sequence_length cuts off the end of the passage in",
 }
+_REMEDIES = {
+    "last_reasoning": " To train it, name a template that writes it in data.chat_template, such as chatml."
+}
+_MOST_NAMES = 12
 
 
 def drop_counts(table: np.ndarray, usable: np.ndarray) -> dict[str, int]:
@@ -30,8 +37,13 @@ def drop_counts(table: np.ndarray, usable: np.ndarray) -> dict[str, int]:
     return {_REASONS.get(code, TOO_LONG): count for code, count in codes.most_common()}
 
 
-def left_out_counts(table: np.ndarray) -> dict[str, int]:
-    counts = {str(one.name).lower(): int(np.count_nonzero(table["remarks"] & int(one))) for one in Remark}
+def left_out_counts(table: np.ndarray, notes: Iterable[Mapping[str, int]] = ()) -> dict[str, int]:
+    """`notes` are those of the shards' footers."""
+    counts = Counter(
+        {str(one.name).lower(): int(np.count_nonzero(table["remarks"] & int(one))) for one in Remark}
+    )
+    for some in notes:
+        counts.update(some)
     return {what: count for what, count in counts.items() if count}
 
 
@@ -45,5 +57,44 @@ def describe_losses(
 ) -> list[str]:
     losses = [*cut, *(f"{count:,} dropped ({reason})" for reason, count in dropped.items())]
     return [f"examples: {', '.join([f'{kept:,} kept', *losses])}."] * bool(losses) + [
-        f"Warning: {_LEFT_OUT[what]} {count:,} examples." for what, count in left_out.items()
+        *describe_notes(left_out)
     ]
+
+
+def describe_notes(counts: Mapping[str, int], unit: str = "examples") -> Iterator[str]:
+    """A key is a remark's name, `raw`, `rendered`, or a kind and a name with a colon between them."""
+
+    def named(kind: str) -> str:
+        own = [(key.partition(":")[2], count) for key, count in counts.items() if key.startswith(f"{kind}:")]
+        own.sort(key=lambda pair: (-pair[1], pair[0]))
+        listed = [f"{name!r} in {count:,} {unit}" for name, count in own[:_MOST_NAMES]]
+        return ", ".join(listed) + " and more" * (len(own) > _MOST_NAMES)
+
+    if fields := named("unread without prompt"):
+        yield (
+            f"Warning: there is no prompt, and text is left out because no shape reads its field: {fields}. If that is "
+            "the prompt or the reply, map it with the source's 'columns', as in {instruction: FIELD, output: FIELD}."
+        )
+    if fields := named("unread"):
+        yield (
+            f"Warning: no shape reads these fields, so they are left out: {fields}. Map one with the source's "
+            "'columns', as in {input: FIELD}, or confirm it there with {FIELD: null}."
+        )
+    for what, words in _LEFT_OUT.items():
+        if what in counts:
+            yield f"Warning: {words} {counts[what]:,} {unit}.{_REMEDIES.get(what, '')}"
+    if "rendered" in counts:
+        yield (
+            f"Warning: {counts['rendered']:,} {unit} look already rendered by a chat template, and their turn markers "
+            "are read as ordinary text. Give the turns as 'messages', or name the markers in data.special_tokens."
+        )
+    if tokens := named("token"):
+        yield (
+            f"Note: the spelling of a special token is read as text: {tokens}. To keep one a token, name it in "
+            "data.special_tokens."
+        )
+    if "raw" in counts:
+        yield (
+            f"Note: {counts['raw']:,} {unit} are plain strings, which do not go through the model's chat template. "
+            "To make turns of them, map the prompt with the source's 'columns', as in {instruction: prompt}."
+        )

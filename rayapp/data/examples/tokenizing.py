@@ -1,5 +1,6 @@
 """A piece of input as the examples of a shard."""
 
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -8,68 +9,83 @@ import xxhash
 
 from rayapp.data import shards
 from rayapp.data.chat.encoding import TRAINED, SideEncoder
-from rayapp.data.chat.shapes import Dropped, Raw, Shaping, lacks_a_column, question_in, read_examples
+from rayapp.data.chat.shapes import Dropped, Raw, Shaped, Shaping, read_examples
 from rayapp.data.chat.spans import Marked, Remark
 from rayapp.data.encoders import Encode
 from rayapp.data.examples.records import WORD, to_bytes
 from rayapp.data.squad import Question
 
-RULES = 1
+RULES = 2
 """Part of a shard's name. It must change whenever the same record would give other tokens."""
+_MOST_NOTES = 200
 
 
 class MarkedExample(NamedTuple):
     sides: list[Marked]
     facts: dict[str, Any]
     remarks: int
+    notes: set[str]
+    dropped: Dropped | None = None
     question: Question | None = None
 
 
-def characters(marked: list[MarkedExample | Dropped]) -> int:
-    return sum(len(side.text) for one in marked if not isinstance(one, Dropped) for side in one.sides)
+def characters(marked: list[MarkedExample]) -> int:
+    return sum(len(side.text) for one in marked for side in one.sides)
 
 
 class Examples:
     def __init__(self, encoder: SideEncoder, shaping: Shaping) -> None:
         self._encoder, self._shaping = encoder, shaping
+        self.notes: Counter[str] = Counter()
+        """Of all that has been encoded, for `describe_notes`."""
 
-    def mark(self, record: Any) -> list[MarkedExample | Dropped]:
-        # A reward model is read at the last token of all that the template writes, as transformers reads it.
-        whole = self._shaping.objective == "reward"
-        remarks = Remark.COLUMN if lacks_a_column(record, self._shaping) else 0
-        question = question_in(record, self._shaping) if self._shaping.question_tokens else None
-        return [
-            one
-            if isinstance(one, Dropped)
-            else MarkedExample(
-                [self._encoder.mark(side, whole) for side in one.sides], one.facts, remarks, question
-            )
-            for one in read_examples(record, self._shaping)
-        ]
+    def mark(self, record: Any) -> list[MarkedExample]:
+        return list(map(self._mark, read_examples(record, self._shaping)))
 
     def encode(
-        self, marked: list[tuple[int, int, MarkedExample | Dropped]], encode: Encode
+        self, marked: list[tuple[int, int, MarkedExample]], encode: Encode
     ) -> tuple[bytes, np.ndarray]:
         """From file, line and example, the words and a table whose starts count from them."""
-        texts = [side for *_, one in marked if not isinstance(one, Dropped) for side in one.sides]
+        texts = [side for *_, one in marked for side in one.sides]
         encoded: Iterator[np.ndarray] = iter(self._encoder.encode(texts, encode))
         contents, entries, start = [], [], 0
         for file, line, example in marked:
-            if not isinstance(example, Dropped):
-                sides = [next(encoded) for _ in example.sides]
-                if example.question and (shorter := self._shortened(example.question, len(sides[0]))):
-                    sides, example = shorter, example._replace(remarks=example.remarks | Remark.PASSAGE)
-                example = self._unusable(sides) or example
-            if isinstance(example, Dropped):
-                entries.append((start, line, file, 0, 0, 0, 0, 0, int(example), 0))
+            if example.notes:
+                self._count(example.notes)
+            sides, remarks = [next(encoded) for _ in example.sides], example.remarks
+            if example.question and (shorter := self._shortened(example.question, len(sides[0]))):
+                sides, remarks = shorter, remarks | Remark.PASSAGE
+            if dropped := example.dropped or self._unusable(sides):
+                entries.append((start, line, file, 0, 0, 0, 0, 0, int(dropped), 0))
                 continue
             contents.append(to_bytes(sides, example.facts))
             words, (key, needs) = len(contents[-1]) // WORD.itemsize, self._key_and_need(sides)
             lengths = len(sides[0]), len(sides[1]) if len(sides) > 1 else 0
-            remarks = example.remarks | example.sides[0].remarks | example.sides[-1].remarks
             entries.append((start, line, file, words, key, *lengths, needs, 0, remarks))
             start += words
         return b"".join(contents), np.array(entries, shards.EXAMPLE)
+
+    def _mark(self, shaped: Shaped) -> MarkedExample:
+        kind, example = "unread" if shaped.has_prompt else "unread without prompt", shaped.example
+        notes = {f"{kind}:{name[:60]}" for name in shaped.unread}
+        if isinstance(example, Dropped):
+            return MarkedExample([], {}, 0, notes, example)
+        sides, remarks = [], Remark.COLUMN if shaped.lacks_a_column else 0
+        for side in example.sides:
+            # A reward model is read at the last token of all that the template writes, as transformers reads it.
+            sides.append(marked := self._encoder.mark(side, whole=self._shaping.objective == "reward"))
+            notes |= self._encoder.notes_on(side, marked)
+            remarks |= marked.remarks
+        if isinstance(example.sides[0], Raw) and self._encoder.replies and not shaped.question:
+            notes.add("raw")
+        question = shaped.question if self._shaping.question_tokens else None
+        return MarkedExample(sides, example.facts, remarks, notes, None, question)
+
+    def _count(self, notes: set[str]) -> None:
+        """Records whose keys are data could name any number of fields."""
+        for note in sorted(notes):
+            if note in self.notes or ":" not in note or len(self.notes) < _MOST_NOTES:
+                self.notes[note] += 1
 
     def _shortened(self, question: Question, tokens: int) -> list[np.ndarray] | None:
         """Cut from the right, it would lose what it asks."""

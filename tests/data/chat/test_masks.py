@@ -113,10 +113,12 @@ def test_a_prompt_has_the_ids_that_it_has_at_inference(tmp_path, chat_model):
     assert row.trained == [index >= len(prompt) for index in range(len(row.input_ids))]
 
 
-def test_a_space_that_does_not_fuse_is_the_headers(tmp_path, chat_model):
+def test_a_headers_last_space_is_the_replys(tmp_path, chat_model):
     template = SIMPLE.replace("\n", " ")
     assert shown(masked(tmp_path, chat_model, template, [user("q"), assistant("cat")])).endswith("t[ cat>]")
-    assert shown(masked(tmp_path, chat_model, template, [user("q"), assistant("7")])).endswith("t [7>]")
+    assert shown(masked(tmp_path, chat_model, template, [user("q"), assistant("7")])).endswith("t[ 7>]")
+    asking = chat_recipe(tmp_path, chat_model, [{"prompt": [user("q")]}], "grpo")
+    assert shown(rows_of(asking, {"data.chat_template": template})[0]) == "<user q><assistant"
 
 
 def test_arguments_reach_the_template_and_the_date_is_fixed(tmp_path, chat_model):

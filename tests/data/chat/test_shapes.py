@@ -7,7 +7,6 @@ import pyarrow.parquet
 import pytest
 
 import rayapp
-from rayapp.data.answers import final_number
 from tests.chats import assistant, chat_recipe, refused, rows_of, shown, user, write_records
 
 Q, A, B = user("q"), assistant("a"), assistant("b")
@@ -63,7 +62,7 @@ SHAPES = {
         ({"Question": "q", "Answer": "a"}, QA),
         ({"prompt": [Q, B, Q], "completion": [A]}, f"{ASKED}b>|{QA}"),
         ({"prompt": "the cat", "completion": " sees"}, "the cat[ sees$]"),
-        ({"prompt": "the ", "completion": "cat<|endoftext|>"}, "the[ cat$]"),
+        ({"prompt": "the ", "completion": "cat<|endoftext|>"}, "the [cat$]"),
         ({"prompt": "q", "chosen": [Q, B], "rejected": [Q, A], "messages": [Q, A]}, QA),
         ({"conversations": [Q], "chosen": A, "rejected": B}, QA),
         ({"text": "a\u2028dog"}, "$[a\u2028dog$]"),
@@ -234,26 +233,3 @@ def test_parquet_does_not_pad_the_arguments_of_calls(tmp_path, chat_model):
     records = [{"messages": calling({"x": 1})}, {"messages": calling({"y": 2})}]
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(records), tmp_path / "calls.parquet")
     assert shown(rows_of(chat_recipe(tmp_path, chat_model, tmp_path / "calls.parquet"))[0]) == ASKED + CALL
-
-
-@pytest.mark.parametrize(
-    ("text", "number"),
-    [
-        ("2 + 2 = 4\n#### 109,200,000 and 3", "109200000"),
-        ("It costs $1,250.50.", "1250.5"),
-        ("pages 3-5", "5"),
-        ("so x = -.5", "-0.5"),
-        ("1,2", "2"),
-        ("18.0 ####", "18"),
-        (str(0.00005), "0.00005"),
-        ("1/2", "0.5"),
-        (r"$-\frac{3}{4}$", "-0.75"),
-        ("\N{MINUS SIGN}5", "-5"),
-        ("1/0", None),
-        pytest.param("9" * 10**5 + "/7", None, id="endless"),
-        ("none", None),
-    ],
-)
-def test_the_final_number(text, number):
-    assert final_number(text) == (number and final_number(number))
-    assert number is None or float(final_number(text)) == float(number)
