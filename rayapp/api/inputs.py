@@ -1,27 +1,28 @@
 """What every verb that reads a recipe does first: check the recipe, get the shards."""
 
 import errno
-import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
 from rayapp import storage
 from rayapp.api.chat import with_recipes_chat
+from rayapp.api.repairs import damaged_files
 from rayapp.cluster import Cluster, connect
 from rayapp.data.corpus import Corpus, SourceShards
 from rayapp.data.examples.records import WORD
 from rayapp.data.examples.remarks import remarks_on
 from rayapp.data.examples.rows import with_rows
-from rayapp.data.files import find_sources
+from rayapp.data.files import SourceFiles, find_sources
 from rayapp.data.languages.rules import markers_of
 from rayapp.data.leaks import refuse_leaks
 from rayapp.data.megatron.sources import found_again, open_in_place, with_splits
 from rayapp.data.preparation import Preparation
-from rayapp.data.shards import body_bytes, damaged, shard_name, token_dtype
+from rayapp.data.shards import body_bytes, shard_name, token_dtype
 from rayapp.data.sources import cut_sources
 from rayapp.data.tokenizer import StoredTokenizer, store_trained, with_markers
-from rayapp.data.tokenizing import write_shard
+from rayapp.data.tokenizer_check import is_intact
+from rayapp.data.tokenizing import cannot_rebuild, write_shard
 from rayapp.errors import UserError, brief
 from rayapp.models.preflight import preflight, preflight_all
 from rayapp.recipe import Recipe, TrainedTokenizer
@@ -71,12 +72,14 @@ class Inputs:
             frozen = None
         self._frozen = _unchanged_sources(frozen, recipe) if frozen else {}
         stored = storage.file_sizes(run.tokens_folder)
-        if frozen:
-            _refuse_cut_shards(Corpus(frozen.corpus.tokenizer, self._frozen), stored, run)
-        self._present = {name: shards for name, shards in self._frozen.items() if _all_in(shards, stored)}
-        files = find_sources(
-            recipe.data, [name for name in recipe.data.sources if name not in self._present], run.storage_root
-        )
+        for name in damaged_files.get().union(_cut_shards(frozen.corpus, stored) if frozen else ()):
+            stored.pop(name, None)
+        tokenizer = inherited = _inherited_tokenizer(frozen, start) if frozen else None
+        retrains = not inherited and isinstance(recipe.tokenizer, TrainedTokenizer)  # On all of the text.
+        self._present = {
+            name: source for name, source in self._frozen.items() if not (retrains or _absent(source, stored))
+        }
+        files = self._find_files(stored, run, frozen)
 
         refuse_leaks(recipe.data, files, self._present)
         self._present |= {
@@ -84,7 +87,6 @@ class Inputs:
         }
 
         markers = markers_of(recipe.data)
-        tokenizer = inherited = _inherited_tokenizer(frozen, start) if frozen else None
         if tokenizer is None:
             tokenizer = preflight(with_located_tokenizer(recipe), run.tokens_folder, needs_weights)
         pieces = cut_sources(
@@ -93,8 +95,6 @@ class Inputs:
         if tokenizer is None:
             _require_text(recipe)
             assert isinstance(recipe.tokenizer, TrainedTokenizer)
-            if self._present:  # Their text, which it was trained on, is not being read.
-                raise _lost("tokenizer", run)
             samples = [listed for (_, part), listed in pieces.items() if part == "train" and listed]
             tokenizer = store_trained(samples, recipe.tokenizer.train.vocab_size, run.tokens_folder)
         if not inherited:
@@ -104,15 +104,33 @@ class Inputs:
                 f"The run's tokenizer lacks the marker {missing[0]}. Start a new run from its model."
             )
         if frozen and tokenizer.fingerprint != frozen.corpus.tokenizer.fingerprint:
-            raise _lost("tokenizer", run)
+            raise _lost_tokenizer(frozen, run)
         if frozen and not inherited:
             tokenizer = replace(tokenizer, chat=frozen.corpus.tokenizer.chat)
         elif not frozen and recipe.train.objective != "pretrain":
             tokenizer = with_recipes_chat(tokenizer, recipe, run.tokens_folder, progress)
         self._run, self.tokenizer, self._stored = run, tokenizer, stored
-        self._preparation = Preparation(pieces, tokenizer, run.tokens_folder, stored)
+        begun = {name: source for name, source in self._frozen.items() if (name, "train") in pieces}
+        self._preparation = Preparation(pieces, tokenizer, run.tokens_folder, stored, begun)
         self.pending_shards = len(self._preparation.pending)
         self.pending_bytes = sum(task.piece.size for task in self._preparation.pending)
+
+    def _find_files(
+        self, stored: dict[str, int], run: RunFolder, frozen: Frozen | None
+    ) -> dict[str, SourceFiles]:
+        data = self._recipe.data
+        names = [name for name in data.sources if name not in self._present]
+        try:
+            return find_sources(data, names, run.storage_root)
+        except UserError as error:
+            if not (frozen and names and self._frozen.keys() >= set(names)):
+                raise
+            cause = f"its input cannot be read: {str(error).rstrip('.')}"
+            for name in names:
+                if file := _absent(self._frozen[name], stored):
+                    uri = storage.join(run.tokens_folder, file)
+                    raise cannot_rebuild(f"shards of {name}", run.tokens_folder, uri, cause) from None
+            raise _lost_tokenizer(frozen, run, cause) from None
 
     def corpus(self, cluster: Cluster) -> Corpus:
         """Tokenizes what is missing."""
@@ -128,12 +146,9 @@ class Inputs:
                 written.append(shard)
                 self._progress.advance(len(written))
             self._progress.end()
-        sources = self._preparation.finish(written) | self._present
+        sources = self._preparation.finish(written) | self._frozen | self._present
         for note in self._preparation.skip_notes:
             self._progress.note(note)
-        for name, shards in self._frozen.items():
-            if _ids(sources[name]) != _ids(shards):
-                raise _lost(f"shards of {name}", self._run)
         return Corpus(
             self.tokenizer, {name: self._in_rows(name, sources[name]) for name in self._recipe.data.sources}
         )
@@ -188,14 +203,16 @@ def storage_faults_explained() -> Iterator[None]:
 
 
 def _inherited_tokenizer(frozen: Frozen, start: Start) -> StoredTokenizer | None:
-    """None if it has been deleted. A branch in another storage gets a copy."""
+    """None if it has been deleted or damaged. A branch in another storage gets a copy."""
     tokenizer = frozen.corpus.tokenizer
-    ours, theirs = (
-        storage.join(run.tokens_folder, tokenizer.folder) for run in (start.run, start.owner or start.run)
-    )
-    if not storage.exists(ours) and storage.exists(theirs):
-        storage.upload_folder(storage.local_copy(theirs), ours)
-    return tokenizer if storage.exists(ours) else None
+    ours, theirs = start.run.tokens_folder, (start.owner or start.run).tokens_folder
+    if is_intact(tokenizer.folder, ours):
+        return tokenizer
+    if not is_intact(tokenizer.folder, theirs):
+        return None
+    copy = storage.local_copy(storage.join(theirs, tokenizer.folder))
+    storage.upload_folder(copy, storage.join(ours, tokenizer.folder))
+    return tokenizer
 
 
 def _unchanged_sources(frozen: Frozen, recipe: Recipe) -> dict[str, SourceShards]:
@@ -207,28 +224,24 @@ def _unchanged_sources(frozen: Frozen, recipe: Recipe) -> dict[str, SourceShards
     }
 
 
-def _ids(source: SourceShards) -> list[str]:
-    return [shard.id for shard in (*source.train, *source.validation)]
+def _absent(source: SourceShards, stored: dict[str, int]) -> str | None:
+    """The first of its shards that is."""
+    names = (shard_name(one.id) for one in (*source.train, *source.validation) if not one.prefix)
+    return next((name for name in names if name not in stored), None)
 
 
-def _all_in(source: SourceShards, stored: dict[str, int]) -> bool:
-    return all(one.prefix or shard_name(one.id) in stored for one in (*source.train, *source.validation))
-
-
-def _refuse_cut_shards(corpus: Corpus, stored: dict[str, int], run: RunFolder) -> None:
-    """Now, and not days into the run, when a missing token is first read."""
+def _cut_shards(corpus: Corpus, stored: dict[str, int]) -> list[str]:
+    """Found now, and not days into the run, when a missing token is first read."""
+    cut = []
     for source in corpus.sources.values():
         dtype = WORD if source.rows else token_dtype(corpus.tokenizer.vocab_size)
         for shard in (*source.train, *source.validation):
-            name = shard_name(shard.id)
-            if stored.get(name, math.inf) < body_bytes(
-                shard.tokens, shard.documents, dtype, bool(source.rows)
-            ):
-                raise damaged(storage.join(run.tokens_folder, name))
+            least = body_bytes(shard.tokens, shard.documents, dtype, bool(source.rows))
+            if stored.get(name := shard_name(shard.id), least) < least:
+                cut.append(name)
+    return cut
 
 
-def _lost(what: str, run: RunFolder) -> UserError:
-    return UserError(
-        f"{run.tokens_folder} no longer holds the {what} that this run began with, which cannot be rebuilt "
-        "from the input as it is now. Restore them, or choose another name to start afresh."
-    )
+def _lost_tokenizer(frozen: Frozen, run: RunFolder, cause: str = "") -> UserError:
+    uri = storage.join(run.tokens_folder, frozen.corpus.tokenizer.folder)
+    return cannot_rebuild("tokenizer", run.tokens_folder, uri, cause)

@@ -4,6 +4,7 @@ import sys
 from dataclasses import dataclass
 
 from rayapp.api.inputs import Inputs, storage_faults_explained
+from rayapp.api.repairs import repairing
 from rayapp.cluster import connect
 from rayapp.data.corpus import SourceShards
 from rayapp.recipe import Overrides, RecipeLike, load_recipe
@@ -21,6 +22,7 @@ class PreparedSource:
     skipped_records: int
 
 
+@repairing
 def prepare(
     recipe: RecipeLike, overrides: Overrides = (), *, local: bool = False
 ) -> dict[str, PreparedSource]:

@@ -15,6 +15,7 @@ from rayapp.api.inputs import (
     where,
     with_located_model,
 )
+from rayapp.api.repairs import repairing
 from rayapp.api.report import report
 from rayapp.api.signals import stop_on_signals
 from rayapp.api.trials import Trials
@@ -57,6 +58,7 @@ class SweepResult:
     warnings: list[str]
 
 
+@repairing
 def sweep(recipe: RecipeLike, overrides: Overrides = (), *, local: bool = False) -> SweepResult:
     """Search the recipe's `sweep.parameters`, or else its learning rate, resuming a sweep of the same name.
 

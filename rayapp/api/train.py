@@ -12,6 +12,7 @@ from rayapp.api.inputs import (
     where,
     with_located_model,
 )
+from rayapp.api.repairs import repairing
 from rayapp.api.signals import stop_on_signals
 from rayapp.api.sizing import MemoryCheck
 from rayapp.api.stages import Stages, require_inputs
@@ -27,6 +28,7 @@ from rayapp.runs.lease import Lease
 from rayapp.runs.start import Start
 
 
+@repairing
 def train(recipe: RecipeLike, overrides: Overrides = (), *, local: bool = False) -> RunResult:
     """Train a recipe to its end, resuming the run of the same name if there is one.
 

@@ -8,7 +8,8 @@ import numpy as np
 import xxhash
 
 from rayapp import storage
-from rayapp.data.corpus import Corpus, read_tokens
+from rayapp.data.blocks import DamagedTokens
+from rayapp.data.corpus import Corpus, Slice, read_tokens
 from rayapp.data.masking import mask, usable_pad
 from rayapp.data.ordering import order_of
 from rayapp.data.shards import shard_name
@@ -126,16 +127,22 @@ class BatchReader:
 
     def _read(self, groups: Sequence[tuple[int, Sequence[Any]]]) -> Iterator[Any]:
         slices = [part for _, rows in groups for row in rows for part in row.slices()]
-        folder = self.tokens_folder
-        if self._copies_shards:
-            folder = storage.cached_files(
-                folder, {shard_name(one.shard_id) for one in slices if not one.files}
-            )
-        tokens = read_tokens(slices, self.tokenizer, folder)
+        tokens = self._read_tokens(slices)
         for first_row, rows in groups:
             lengths_B = np.array([row.length for row in rows], np.int64)
             own, tokens = np.split(tokens, [lengths_B.sum()])
             yield self._assemble(first_row, own, lengths_B)
+
+    def _read_tokens(self, slices: list[Slice]) -> np.ndarray:
+        if self._copies_shards:
+            names = {shard_name(one.shard_id) for one in slices if not one.files}
+            try:
+                return read_tokens(slices, self.tokenizer, storage.cached_files(self.tokens_folder, names))
+            except DamagedTokens as error:  # Perhaps only this node's copy is.
+                storage.remove(error.uri)
+            except FileNotFoundError:  # Reading from the store names the shard.
+                pass
+        return read_tokens(slices, self.tokenizer, self.tokens_folder)
 
     def _assemble(self, first_row: int, tokens: np.ndarray, lengths_B: np.ndarray) -> Batch:
         data, tokenizer = self._recipe.data, self.tokenizer

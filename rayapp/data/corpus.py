@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rayapp.data import shards
+from rayapp import storage
+from rayapp.data import blocks, shards
 from rayapp.data.megatron import mock
 from rayapp.data.megatron.files import TokenFiles
 from rayapp.data.megatron.mock import MockTokens
 from rayapp.data.tokenizer import StoredTokenizer
 from rayapp.errors import UserError
 
-_ID_BYTES = 16
 _PARTS = "train", "validation"
 
 
@@ -34,6 +34,8 @@ class Shard:
     prefix: str | None = None
     """Of Megatron's token files, which stand in for a shard. Its documents are their sequences."""
     dtype: str = ""
+    checksum: str = ""
+    """Of its content, which a rebuilt shard must have too. Shards of formats 1 and 2 have none."""
 
     @property
     def token_files(self) -> TokenFiles:
@@ -64,6 +66,8 @@ class Rows:
     dropped: dict[str, int]
     left_out: dict[str, int]
     """What the chat template ignores, and in how many examples."""
+    checksum: str = ""
+    """As a shard's."""
 
 
 @dataclass(frozen=True)
@@ -72,6 +76,8 @@ class SourceShards:
     validation: list[Shard]
     rows: Rows | None = None
     splits: Splits | None = None
+    notes: tuple[str, ...] = ()
+    """On a sample of its text."""
 
 
 @dataclass(frozen=True)
@@ -84,6 +90,7 @@ class Corpus:
             name: {part: list(map(vars, getattr(source, part))) for part in _PARTS}
             | ({"rows": vars(source.rows)} if source.rows else {})
             | ({"splits": vars(source.splits)} if source.splits else {})
+            | ({"notes": source.notes} if source.notes else {})
             for name, source in self.sources.items()
         }
         return {"tokenizer": asdict(self.tokenizer), "sources": sources}
@@ -95,6 +102,7 @@ class Corpus:
                 **{part: [Shard(**shard) for shard in source[part]] for part in _PARTS},
                 rows=Rows(**source["rows"]) if "rows" in source else None,
                 splits=Splits(**source["splits"]) if "splits" in source else None,
+                notes=tuple(source.get("notes", ())),
             )
             for name, source in content["sources"].items()
         }
@@ -114,11 +122,12 @@ class Slice(NamedTuple):
 class TokenStream:
     """Shards end to end. Where one stops and the next begins makes no difference to a row.
 
-    Every worker gets a copy, so it holds 24 bytes and no object for each shard of ours.
+    Every worker gets a copy, so it holds 25 bytes and no object for each shard of ours.
     """
 
     def __init__(self, parts: list[Shard]) -> None:
         self._ids = bytes.fromhex("".join(shard.id for shard in parts))
+        self._id_bytes = len(self._ids) // max(1, len(parts))
         self._starts = array("q", itertools.accumulate((shard.tokens for shard in parts), initial=0))
         self.tokens = self._starts[-1]
         self._files = {index: shard.token_files for index, shard in enumerate(parts) if shard.prefix}
@@ -128,7 +137,7 @@ class TokenStream:
         while start < end:
             index = bisect.bisect_right(self._starts, start) - 1
             stop = min(end, self._starts[index + 1])
-            shard_id = self._ids[_ID_BYTES * index : _ID_BYTES * (index + 1)].hex()
+            shard_id = self._ids[self._id_bytes * index : self._id_bytes * (index + 1)].hex()
             first = self._starts[index]
             yield Slice(index, shard_id, start - first, stop - first, self._files.get(index))
             start = stop
@@ -148,9 +157,24 @@ def read_tokens(slices: Sequence[Slice], tokenizer: StoredTokenizer, tokens_fold
         else:
             ranges = [(shards.shard_name(one.shard_id), one.start * size, one.end * size) for one in some]
             read = shards.read_whole(tokens_folder, ranges)
+            _require_known_ids(read, ranges, tokenizer, tokens_folder)
         for place, content in zip(own, read, strict=True):
             contents[place] = content
     return np.frombuffer(b"".join(contents), dtype)
+
+
+def _require_known_ids(
+    contents: list[bytes], ranges: list[blocks.Range], tokenizer: StoredTokenizer, tokens_folder: str
+) -> None:
+    """All that can be checked in a shard without checksums."""
+
+    def has_unknown(content: bytes) -> bool:
+        ids = np.frombuffer(content, shards.token_dtype(tokenizer.vocab_size))
+        return bool(ids.max(initial=0) >= tokenizer.vocab_size)
+
+    if has_unknown(b"".join(contents)):
+        name = next(one[0] for one, content in zip(ranges, contents, strict=True) if has_unknown(content))
+        raise blocks.damaged(storage.join(tokens_folder, name), "it holds an id that the tokenizer lacks")
 
 
 def readable(files: TokenFiles, tokenizer: StoredTokenizer) -> TokenFiles | MockTokens:

@@ -1,13 +1,22 @@
 """From the files of some sources to their shards: what is there already, and what is left to do."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
 
+from rayapp import storage
 from rayapp.data import shards
 from rayapp.data.corpus import Shard, SourceShards
 from rayapp.data.footers import FooterCache
 from rayapp.data.sources import Pieces
 from rayapp.data.tokenizer import StoredTokenizer
-from rayapp.data.tokenizing import Map, ShardTask, tasks_for, try_first_example, with_generators
+from rayapp.data.tokenizing import (
+    Map,
+    ShardTask,
+    cannot_rebuild,
+    tasks_for,
+    try_first_example,
+    with_generators,
+)
 from rayapp.errors import UserError
 
 
@@ -15,10 +24,21 @@ class Preparation:
     """Holds the tasks that are still to run, and lists the sources' shards when none are."""
 
     def __init__(
-        self, pieces: Pieces, tokenizer: StoredTokenizer, tokens_folder: str, stored: dict[str, int]
+        self,
+        pieces: Pieces,
+        tokenizer: StoredTokenizer,
+        tokens_folder: str,
+        stored: dict[str, int],
+        begun: Mapping[str, SourceShards] | None = None,
     ) -> None:
-        """`stored` has the size of each file in the folder."""
+        """`stored` has the size of each file in the folder, and `begun` the shards that a run is bound to."""
         self._tasks = {key: tasks_for(listed, tokenizer, tokens_folder) for key, listed in pieces.items()}
+        for name, source in (begun or {}).items():
+            for part in ("train", "validation"):
+                tasks = self._tasks[name, part]
+                self._tasks[name, part] = _rebuilding(
+                    name, getattr(source, part), tasks, tokens_folder, stored
+                )
         unique = {task.shard_id: task for listed in self._tasks.values() for task in listed}
         self._cache = FooterCache(tokens_folder, [tokenizer.fingerprint, sorted(pieces)], stored)
         finished = [task for shard_id, task in unique.items() if shards.shard_name(shard_id) in stored]
@@ -27,7 +47,7 @@ class Preparation:
         self._footers = {
             task.shard_id: footer
             for task, footer in zip(finished, footers, strict=True)
-            if task.piece.reading.skip_bad_records or not footer.skipped
+            if footer and (task.piece.reading.skip_bad_records or not footer.skipped)
         }
         self.pending = [task for shard_id, task in unique.items() if shard_id not in self._footers]
         for listed in self._tasks.values():
@@ -80,6 +100,7 @@ class Preparation:
                     names,
                     plain_text,
                     lines_before,
+                    checksum=footer.checksum,
                 )
             )
             if footer.first_skipped and not first_skipped:
@@ -95,3 +116,25 @@ class Preparation:
                 f"data.sources.{name}.{key} is empty: its files hold no text. {first_skipped or ''}".strip()
             )
         return listed
+
+
+def _rebuilding(
+    name: str, begun: list[Shard], tasks: list[ShardTask], tokens_folder: str, stored: dict[str, int]
+) -> list[ShardTask]:
+    """A shard's checksum shows whether it was made again as it was. Without one, only the same name does."""
+    for number, shard in enumerate(begun):
+        file = shards.shard_name(shard.id)
+        if file in stored:
+            continue
+        lost = f"shards of {name}", tokens_folder, storage.join(tokens_folder, file)
+        if len(tasks) != len(begun):
+            raise cannot_rebuild(*lost)
+        if not shard.checksum and tasks[number].piece.reading.shaping:
+            raise cannot_rebuild(
+                *lost, "an earlier release made it, by other rules for turning records into tokens"
+            )
+        if not shard.checksum and tasks[number].unchecked_id != shard.id:
+            raise cannot_rebuild(*lost)
+    if len(tasks) != len(begun):  # None of this split's is lost.
+        return []
+    return [replace(task, rebuilds=shard, source=name) for task, shard in zip(tasks, begun, strict=True)]

@@ -13,10 +13,12 @@ from rayapp import storage
 from rayapp.data import shards
 from rayapp.data.batching import Batches
 from rayapp.data.chat.encoding import side_encoder
+from rayapp.data.corpus import Shard
 from rayapp.data.decimal_ids import read_ids
 from rayapp.data.encoders import Encode, Encoded, with_fastest
 from rayapp.data.examples.records import WORD
 from rayapp.data.examples.tokenizing import RULES, Examples, characters
+from rayapp.data.fingerprints import unchanged
 from rayapp.data.languages.perturbing import (
     Perturber,
     State,
@@ -43,14 +45,28 @@ class ShardTask:
     """A digest of the pieces that a running generator has been through."""
     generator: State | None = None
     """Its state after them."""
+    rebuilds: Shard | None = None
+    """A begun run's shard. It keeps its name, and is written only if it comes out the same."""
+    source: str = ""
+    """Of that shard, for the message if it does not."""
 
     @functools.cached_property
     def shard_id(self) -> str:
-        parts = self.piece.fingerprint, self.tokenizer.fingerprint, *self.earlier
+        if self.rebuilds:
+            return self.rebuilds.id
         if not self.piece.reading.shaping:
-            return storage.digest(shards.FORMAT, *parts)
+            return shards.new_id(*self._identity)
         chat = self.tokenizer.chat
-        return storage.digest(shards.EXAMPLE_FORMAT, *parts, RULES, chat and astuple(chat))
+        return shards.new_id(*self._identity, RULES, chat and astuple(chat))
+
+    @property
+    def unchecked_id(self) -> str:
+        """The name that its text had in the format without checksums."""
+        return storage.digest(shards.UNCHECKED_TEXT_FORMAT, *self._identity)
+
+    @property
+    def _identity(self) -> tuple[str, ...]:
+        return self.piece.fingerprint, self.tokenizer.fingerprint, *self.earlier
 
     @property
     def examples(self) -> Examples:
@@ -131,7 +147,7 @@ def _write_with(task: ShardTask, backend: str, encode: Encode) -> shards.Footer:
     examples = task.examples if reading.shaping else None
     perturb = Perturber(task.piece, task.tokenizer, encode, task.generator) if reading.perturbation else None
     dtype = WORD if examples else shards.token_dtype(task.tokenizer.vocab_size)
-    with shards.shard_writer(task.uri, dtype, bool(examples)) as shard:
+    with shards.shard_writer(task.uri, dtype, bool(examples)) as shard, unchanged(task.piece):
         for values, files, lines in batches:
             if examples:
                 located = zip(files, lines, values, strict=True)
@@ -146,8 +162,23 @@ def _write_with(task: ShardTask, backend: str, encode: Encode) -> shards.Footer:
             elif kept := perturb(values, files, lines):
                 files, lines, _, sentences, _ = map(list, zip(*kept, strict=True))
                 shard.add(*_delimit(joined(sentences), task.tokenizer), files, lines)
-        _require_unchanged(task.piece)
-        return shard.finish(batches.lines, batches.skipped, batches.first_skipped, backend)
+        notes = dict(getattr(examples, "notes", {}))
+        footer = shard.finish(batches.lines, batches.skipped, batches.first_skipped, backend, notes)
+        if (old := task.rebuilds) and _content(old) != _content(footer):
+            raise cannot_rebuild(f"shards of {task.source}", task.tokens_folder, task.uri)
+        return footer
+
+
+def _content(shard: Shard | shards.Footer) -> tuple[object, ...]:
+    return shard.tokens, shard.documents, shard.skipped, shard.checksum
+
+
+def cannot_rebuild(what: str, tokens_folder: str, uri: str, cause: str = "") -> UserError:
+    """`uri` is the first of the lost files."""
+    return UserError(
+        f"{tokens_folder} no longer holds the {what} that this run began with: {uri} is missing or damaged, and "
+        f"{cause or 'cannot be rebuilt from the input as it is now'}. Restore it, or choose another name to start afresh."
+    )
 
 
 def joined(sequences: list[Any]) -> Encoded:
@@ -167,11 +198,3 @@ def _delimit(encoded: Encoded, tokenizer: StoredTokenizer) -> Encoded:
         ids[positions], is_text[positions] = token, False
     ids[is_text] = encoded.ids
     return Encoded(ids, lengths)
-
-
-def _require_unchanged(piece: Piece) -> None:
-    """A file that is still being written would be stored under the name of its earlier content."""
-    for span in piece.spans:
-        fs, path = storage.filesystem(span.file.uri)
-        if span.file.stamp and fs.size(path) != span.file.size:
-            raise UserError(f"{span.file.name} changed while it was read. Run again when it is complete.")

@@ -7,7 +7,8 @@ from collections.abc import Callable
 from typing import Any
 
 from rayapp import storage
-from rayapp.errors import Diverged, ModelTooLarge, OutOfMemory, UserError, brief
+from rayapp.errors import Damaged, Diverged, ModelTooLarge, OutOfMemory, UserError, brief
+from rayapp.runs.checkpoints import DamagedCheckpoint
 from rayapp.runs.folder import RunResult
 from rayapp.sweeps import asha
 from rayapp.sweeps.ledger import BROKEN, MENDABLE, UNFINISHED, Ledger, Status, Trial
@@ -83,7 +84,8 @@ class Director:
     def end(self, name: str, result: RunResult | None, error: Exception | None, passing: bool) -> None:
         """Neither a result nor an error if it was stopped. `passing` errors are faults of the machines."""
         trial, plan = self.in_flight.pop(name)
-        if isinstance(error, OSError) and not passing:  # The storage would fail every other trial too.
+        # The storage would fail every other trial too. Nor is damage a verdict on a trial's values.
+        if isinstance(error, OSError | Damaged | DamagedCheckpoint) and not passing:
             raise error
         if result and trial.status != "diverged":
             trial.steps = trial.scored_at = result.steps

@@ -1,24 +1,28 @@
 """Which examples make each row of a source. The answer is stored, so that no worker needs to hold it."""
 
+import io
 import math
 import struct
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 
 import numpy as np
+import xxhash
 
 from rayapp import storage
-from rayapp.data import shards
+from rayapp.data import blocks, shards
 from rayapp.data.corpus import Rows, Shard, SourceShards
 from rayapp.data.examples.packing import pack
 from rayapp.data.examples.remarks import TOO_LONG, drop_counts, left_out_counts
 from rayapp.errors import UserError
 from rayapp.recipe import Data, Recipe
 
-FORMAT = 1
+FORMAT = 2
+_UNCHECKED_FORMAT = 1
+"""The rows of shards that have no checksums stay in it, as their runs know them by its names."""
 ENTRY = np.dtype([("start", "<u8"), ("line", "<u8"), ("file", "<u4"), ("words", "<u4"), ("shard", "<u4")])
-_HEADER = struct.pack("<8sQ", b"RAYAPPRW", FORMAT)
+_HEADER = struct.Struct("<8sQ")
 _OFFSET = np.dtype("<u8")
 
 
@@ -40,8 +44,10 @@ def with_rows(
         "1" if source.validation else data.split,
     )
     ids = [[shard.id for shard in listed] for listed in (source.train, source.validation)]
-    rows_id = storage.digest(FORMAT, ids, asdict(rules))
-    if source.rows and source.rows.id == rows_id and stored.get(_file_name(rows_id)) == source.rows.size:
+    checked = shards.has_checksums((source.train or source.validation)[0].id)
+    version = FORMAT if checked else _UNCHECKED_FORMAT
+    rows_id = (shards.new_id if checked else storage.digest)(version, ids, asdict(rules))
+    if source.rows and source.rows.id == rows_id and stored.get(file_name(rows_id)) == source.rows.size:
         return source
 
     table, shard_of = read_tables([*source.train, *source.validation], tokens_folder)
@@ -61,9 +67,17 @@ def with_rows(
     groups = [_in_rows(np.flatnonzero(part), table, first, rules) for part in (for_training, for_validation)]
     members, sizes = map(np.concatenate, zip(*groups, strict=True))
     entries = entries_of(table, shard_of, members)
-    content = _HEADER + np.concatenate([[0], np.cumsum(sizes)]).astype(_OFFSET).tobytes() + entries.tobytes()
-    if stored.get(_file_name(rows_id)) != len(content):
-        storage.write_bytes(storage.join(tokens_folder, _file_name(rows_id)), content)
+    offsets = np.concatenate([[0], np.cumsum(sizes)]).astype(_OFFSET)
+    content = _HEADER.pack(b"RAYAPPRW", version) + offsets.tobytes() + entries.tobytes()
+    checksum, uri = xxhash.xxh3_64_hexdigest(content), storage.join(tokens_folder, file_name(rows_id))
+    if source.rows and source.rows.id == rows_id and source.rows.checksum not in ("", checksum):
+        raise UserError(
+            f"{uri} is lost, and would now be rebuilt with other rows than this run began with. "
+            "Restore it, or choose another name to start afresh."
+        )
+    content = _in_blocks(content, file_name(rows_id)) if checked else content
+    if stored.get(file_name(rows_id)) != len(content):
+        storage.write_bytes(uri, content)
     rows = Rows(
         id=rows_id,
         size=len(content),
@@ -75,8 +89,22 @@ def with_rows(
         cut=int((usable & (np.maximum(table["first"], table["second"]) > rules.length)).sum()),
         dropped=dropped,
         left_out=left_out_counts(table),
+        checksum=checksum,
     )
-    return SourceShards(source.train, source.validation, rows)
+    return replace(source, rows=rows, splits=None)
+
+
+def _in_blocks(content: bytes, name: str) -> bytes:
+    writer = blocks.BlockWriter(file := io.BytesIO(), name)
+    writer.write(content)
+    writer.pad()
+    return file.getvalue()
+
+
+def read_notes(listed: Sequence[Shard], tokens_folder: str) -> list[dict[str, int]]:
+    with ThreadPoolExecutor(32) as pool:
+        uris = (storage.join(tokens_folder, shards.shard_name(shard.id)) for shard in listed)
+        return [footer.notes for footer in pool.map(shards.read_footer, uris)]
 
 
 def read_tables(listed: Sequence[Shard], tokens_folder: str) -> tuple[np.ndarray, np.ndarray]:
@@ -97,15 +125,15 @@ def entries_of(table: np.ndarray, shard_of: np.ndarray, chosen: np.ndarray) -> n
 
 def read_entries(rows: Rows, numbers: Sequence[int], tokens_folder: str) -> list[np.ndarray]:
     """The examples of each row. Validation rows are numbered after those for training."""
-    name, size = _file_name(rows.id), _OFFSET.itemsize
-    places = [(name, len(_HEADER) + size * number, len(_HEADER) + size * (number + 2)) for number in numbers]
+    name, size = file_name(rows.id), _OFFSET.itemsize
+    places = [(name, _HEADER.size + size * number, _HEADER.size + size * (number + 2)) for number in numbers]
     bounds = np.frombuffer(b"".join(shards.read_whole(tokens_folder, places)), _OFFSET).reshape(-1, 2)
-    first_entry = len(_HEADER) + size * (rows.train + rows.validation + 1)
+    first_entry = _HEADER.size + size * (rows.train + rows.validation + 1)
     places = [(name, start, end) for start, end in (first_entry + ENTRY.itemsize * bounds).tolist()]
     return [np.frombuffer(content, ENTRY) for content in shards.read_whole(tokens_folder, places)]
 
 
-def _file_name(rows_id: str) -> str:
+def file_name(rows_id: str) -> str:
     return f"{rows_id}.rows"
 
 
