@@ -1,20 +1,24 @@
 """What follows training if the recipe asks for it: quantizing and evaluating the model."""
 
+import functools
+from contextlib import suppress
 from dataclasses import replace
 
 from rayapp import storage
 from rayapp.api.evaluating import Scores, evaluate, examine, read_scores
 from rayapp.api.inputs import with_located_model
 from rayapp.api.quantize import write_int8
+from rayapp.errors import Damaged
 from rayapp.evaluation.perplexity import PerplexityTask
 from rayapp.evaluation.squad import SquadTask
 from rayapp.evaluation.task import Subject, Task
 from rayapp.imports import quick_imports
 from rayapp.recipe import Model, Recipe
 from rayapp.reporting.progress import Progress
+from rayapp.runs.exports import check_export
 from rayapp.runs.folder import RunFolder, RunResult
 
-FORMAT = 1
+FORMAT = 2
 
 
 def require_inputs(recipe: Recipe) -> None:
@@ -33,9 +37,27 @@ def require_inputs(recipe: Recipe) -> None:
 
 def scores_of(run: RunFolder) -> dict[str, list[Scores]]:
     """By evaluation, for the model that the run has now."""
-    done = _done(run)
+    done = stages_done(run)
     names = (name for name in done if storage.exists(run.path("scores", name, "scores.json")))
     return {name: read_scores(run.path("scores", name)) for name in sorted(names)}
+
+
+def check_stage(run: RunFolder, name: str) -> None:
+    """Raises Damaged unless what it made is intact."""
+    if name == "quantize":
+        check_export(run.path("quantized"))
+    elif storage.exists(run.path("scores", name, "scores.json")):
+        read_scores(run.path("scores", name))
+    else:
+        raise Damaged(run.path("scores", name, "scores.json"), "")
+
+
+def stages_done(run: RunFolder) -> dict[str, str]:
+    uri, remedy = run.path("stages.json"), "Run `rayapp train` again to have the last stages done again."
+    if not storage.exists(uri):
+        return {}
+    with storage.parsing(uri, remedy):
+        return dict(storage.read_checked_json(uri, FORMAT, remedy)["done"])
 
 
 class Stages:
@@ -49,13 +71,13 @@ class Stages:
             name: storage.digest(quantize, one.model_dump()) for name, one in recipe.evaluate if one
         }
 
-    @property
+    @functools.cached_property
     def pending(self) -> list[str]:
         done = _done(self._run) if self._wanted else {}
         return [
             name
             for name, digest in self._wanted.items()
-            if done.get(name) != digest or not storage.exists(self._marker(name))
+            if done.get(name) != digest or not self._is_intact(name)
         ]
 
     def complete(self, local: bool, progress: Progress) -> RunResult:
@@ -74,16 +96,19 @@ class Stages:
         scores = scores_of(self._run) if self._wanted else {}
         return replace(self._result, scores={name: scores[name] for name in scores if name in self._wanted})
 
-    def _marker(self, name: str) -> str:
-        return self._run.path(
-            *(("quantized", "config.json") if name == "quantize" else ("scores", name, "scores.json"))
-        )
+    def _is_intact(self, name: str) -> bool:
+        try:
+            check_stage(self._run, name)
+        except Damaged:
+            return False
+        return True
 
     def _quantize(self, progress: Progress) -> None:
         assert self._recipe.quantize
         model = Model(
             pretrained=self._run.path("model"), trust_remote_code=self._recipe.model.trust_remote_code
         )
+        storage.remove_folder(self._run.path("quantized"))  # A damaged one might not pass for a model.
         made = write_int8(model, self._recipe.quantize, self._run.path("quantized"), True, progress)
         progress.note(
             f"Quantized from {made.size_before / 1e6:,.1f} to {made.size_after / 1e6:,.1f} MB in {made.folder}"
@@ -105,7 +130,7 @@ class Stages:
     def _record(self, name: str, digest: str | None) -> None:
         done = {key: value for key, value in (_done(self._run) | {name: digest}).items() if value}
         content = {"format": FORMAT, "done": done}
-        storage.write_json(self._run.path("stages.json"), content, indent=2)
+        storage.write_checked_json(self._run.path("stages.json"), content, indent=2)
 
 
 def _task(recipe: Recipe, name: str, subjects: list[Subject]) -> Task:
@@ -118,6 +143,7 @@ def _task(recipe: Recipe, name: str, subjects: list[Subject]) -> Task:
 
 
 def _done(run: RunFolder) -> dict[str, str]:
-    if not storage.exists(run.path("stages.json")):
-        return {}
-    return storage.read_json(run.path("stages.json"), newest_format=FORMAT)["done"]
+    """If the record is damaged, none counts as done."""
+    with suppress(Damaged):
+        return stages_done(run)
+    return {}

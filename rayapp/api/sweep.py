@@ -86,7 +86,7 @@ def run_trials(
 ) -> tuple[Plans, Director]:
     """Those that are still to be run."""
     base, folder, most_at_once = space.base, ledger.folder, _most_at_once(space.settings)
-    frozen = ledger.frozen() if ledger.exists() and ledger.trials() else FrozenSweep(base, {})
+    frozen = ledger.frozen() if ledger.trials() else FrozenSweep(base, {})
     require_comparable(frozen.recipe, base)
     space.require_sound_models(functools.partial(_refusals, folder))
     inputs, shared = _inputs(space, frozen, folder, progress)

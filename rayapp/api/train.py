@@ -2,8 +2,16 @@
 
 import sys
 import threading
+from contextlib import suppress
 from typing import Any
 
+from rayapp.api.finished import (
+    check_exports,
+    forget_damaged_summary,
+    must_export_again,
+    repair_metrics,
+    set_damaged_exports_aside,
+)
 from rayapp.api.fitting import assign, fit
 from rayapp.api.inputs import (
     Inputs,
@@ -18,13 +26,14 @@ from rayapp.api.sizing import MemoryCheck
 from rayapp.api.stages import Stages, require_inputs
 from rayapp.cluster import connect
 from rayapp.data.ordering import order_of
-from rayapp.errors import Stopped, UserError
+from rayapp.errors import Damaged, Stopped, UserError
 from rayapp.recipe import Overrides, Recipe, RecipeLike, load_recipe
 from rayapp.reporting.progress import Progress
 from rayapp.reporting.tracking import Trackers, require_clients
 from rayapp.runs.changes import require_same_past
 from rayapp.runs.folder import RunFolder, RunResult
 from rayapp.runs.lease import Lease
+from rayapp.runs.metrics import metrics_faults
 from rayapp.runs.start import Start
 
 
@@ -39,13 +48,21 @@ def train(recipe: RecipeLike, overrides: Overrides = (), *, local: bool = False)
     checked = load_recipe(recipe, overrides)
     with storage_faults_explained(), Progress(sys.stdout) as progress:
         run = RunFolder.of(checked)
-        if run.result() and (result := _finished(checked, Start.of(checked))):
-            progress.note(f"The run in {run.uri} has finished already.")
-            if not (stages := Stages(checked, run, result)).pending:
-                return stages.complete(local, progress)
+        with suppress(Damaged):  # Repairs need the lease.
+            if run.result() and (result := _finished(checked, Start.of(checked))):
+                check_exports(run, checked, progress)
+                stages = Stages(checked, run, result)
+                if not (stages.pending or metrics_faults(run, result.steps, finished=True)):
+                    progress.note(f"The run in {run.uri} has finished already.")
+                    return stages.complete(local, progress)
         with Lease(run, progress.note) as lease:
+            forget_damaged_summary(run, progress)
             start = Start.of(checked)
-            result = _finished(checked, start) or _train(checked, start, lease, progress, local)
+            if (result := _finished(checked, start)) and not must_export_again(start, checked, progress):
+                progress.note(f"The run in {run.uri} has finished already.")
+                repair_metrics(run, result.steps, progress)
+            else:
+                result = _train(checked, start, lease, progress, local)
             return Stages(checked, run, result).complete(local, progress)
 
 
@@ -77,6 +94,8 @@ def _train(recipe: Recipe, start: Start, lease: Lease, progress: Progress, local
         corpus = inputs.corpus(cluster)
         memory.require_hope(order_of(recipe, corpus))
         lease.require_held()
+        if run.result():
+            set_damaged_exports_aside(run, recipe, progress)
         assignment = assign(recipe, corpus, start, lease.claim)
         with stop_on_signals(progress, threading.Event()) as stop, Trackers(progress.note) as trackers:
             tracked = trackers.open(recipe, run)

@@ -50,6 +50,8 @@ class Preparation:
             if footer and (task.piece.reading.skip_bad_records or not footer.skipped)
         }
         self.pending = [task for shard_id, task in unique.items() if shard_id not in self._footers]
+        for task in self.pending:
+            _require_same_rules(task)
         for listed in self._tasks.values():
             if listed and listed[0].shard_id not in self._footers:
                 try_first_example(listed[0])
@@ -121,20 +123,21 @@ class Preparation:
 def _rebuilding(
     name: str, begun: list[Shard], tasks: list[ShardTask], tokens_folder: str, stored: dict[str, int]
 ) -> list[ShardTask]:
-    """A shard's checksum shows whether it was made again as it was. Without one, only the same name does."""
-    for number, shard in enumerate(begun):
-        file = shards.shard_name(shard.id)
-        if file in stored:
-            continue
-        lost = f"shards of {name}", tokens_folder, storage.join(tokens_folder, file)
-        if len(tasks) != len(begun):
-            raise cannot_rebuild(*lost)
-        if not shard.checksum and tasks[number].piece.reading.shaping:
+    if len(tasks) == len(begun):
+        return [replace(task, rebuilds=shard, source=name) for task, shard in zip(tasks, begun, strict=True)]
+    for file in (shards.shard_name(shard.id) for shard in begun):
+        if file not in stored:
+            raise cannot_rebuild(f"shards of {name}", tokens_folder, storage.join(tokens_folder, file))
+    return []
+
+
+def _require_same_rules(task: ShardTask) -> None:
+    """A checksum shows whether a shard was made again as it was. Without one, only the same name does."""
+    if task.rebuilds and not task.rebuilds.checksum:
+        lost = f"shards of {task.source}", task.tokens_folder, task.uri
+        if task.piece.reading.shaping:
             raise cannot_rebuild(
                 *lost, "an earlier release made it, by other rules for turning records into tokens"
             )
-        if not shard.checksum and tasks[number].unchecked_id != shard.id:
+        if task.unchecked_id != task.shard_id:
             raise cannot_rebuild(*lost)
-    if len(tasks) != len(begun):  # None of this split's is lost.
-        return []
-    return [replace(task, rebuilds=shard, source=name) for task, shard in zip(tasks, begun, strict=True)]

@@ -23,6 +23,7 @@ from rayapp.recipe.sweep import Range
 
 MAX_RECIPE_BYTES = 1 << 22
 _MAX_INHERITED = 32
+_MAX_DIGITS = 100
 _NAME_KEYS = ("name", "column")
 
 Kind = TypeVar("Kind", bound=BaseModel)
@@ -44,6 +45,17 @@ class _Loader(yaml.SafeLoader):
                 if isinstance(scalar, yaml.ScalarNode) and not scalar.tag.endswith(":merge"):
                     scalar.tag = self.DEFAULT_SCALAR_TAG
         return node
+
+    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
+        is_number = node.tag.endswith((":int", ":float"))
+        if is_number and len(node.value) > _MAX_DIGITS:
+            problem = f"a number has {len(node.value):,} digits, and the most is {_MAX_DIGITS}"
+            raise yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark)
+        try:
+            return super().construct_object(node, deep)
+        except (ValueError, LookupError):  # As of `0x_` or `!!bool maybe`.
+            problem = f"{node.value!r:.80} is no {node.tag.rpartition(':')[2]}"
+            raise yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark) from None
 
 
 class _Dumper(yaml.SafeDumper):

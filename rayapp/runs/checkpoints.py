@@ -1,16 +1,21 @@
 """A run's checkpoint folders: which are complete, and which to keep."""
 
+import math
 import re
 import uuid
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
+
+import xxhash
 
 from rayapp import storage
-from rayapp.errors import UserError
+from rayapp.errors import Damaged, UserError
 
+FORMAT = 2
 MARKER = "checkpoint.json"
 _SET_ASIDE_MARKER = "damaged.json"
+_FOLDER_NAME = re.compile(r"step-(\d+)-\w+")
 
 
 class Checkpoint(NamedTuple):
@@ -45,6 +50,10 @@ class Checkpoints:
     def at(self, step: int) -> Checkpoint | None:
         return next((one for one in self._newest_first() if one.step == step and _is_complete(one)), None)
 
+    def complete(self) -> list[Checkpoint]:
+        """Newest first."""
+        return list(filter(_is_complete, self._newest_first()))
+
     def steps(self) -> list[int]:
         return sorted({one.step for one in self._newest_first() if _is_complete(one)})
 
@@ -74,7 +83,7 @@ class Checkpoints:
 
     def set_aside(self, uri: str) -> Checkpoint | None:
         """Makes the checkpoint before a damaged one the newest, if there is one. Its files stay for now."""
-        complete = list(filter(_is_complete, self._newest_first()))
+        complete = self.complete()
         if len(complete) < 2 or complete[0].uri != uri:
             return None
         storage.write_bytes(
@@ -84,11 +93,46 @@ class Checkpoints:
         return complete[1]
 
     def _newest_first(self) -> Iterator[Checkpoint]:
-        matches = filter(
-            None, (re.fullmatch(r"step-(\d+)-\w+", name) for name in storage.list_names(self.folder))
-        )
+        matches = filter(None, (_FOLDER_NAME.fullmatch(name) for name in storage.list_names(self.folder)))
         found = (Checkpoint(int(match[1]), storage.join(self.folder, match[0])) for match in matches)
         return iter(sorted(found, reverse=True))
+
+
+def read_marker(uri: str) -> dict[str, Any]:
+    """Of the checkpoint in that folder. Raises DamagedCheckpoint."""
+    try:
+        marker = storage.read_checked_json(storage.join(uri, MARKER), FORMAT)
+        with storage.parsing(uri):
+            if _is_consistent(marker, uri):
+                return marker
+    except Damaged:
+        pass
+    raise DamagedCheckpoint(uri, MARKER)
+
+
+def _is_consistent(marker: dict[str, Any], uri: str) -> bool:
+    """All that can be checked in format 1, which has no checksum of its own."""
+    named = _FOLDER_NAME.fullmatch(uri.rpartition("/")[2])
+    return (
+        (not named or marker["step"] == int(named[1]))
+        and isinstance(marker["tokens"], int)
+        and all(
+            math.prod(tensor["shape"]) == sum(math.prod(chunk["sizes"]) for chunk in tensor["chunks"])
+            and all(chunk["file"] in marker["checksums"] for chunk in tensor["chunks"])
+            for tensor in marker["tensors"].values()
+        )
+    )
+
+
+def read_file(uri: str, name: str, marker: dict[str, Any]) -> bytes:
+    """Of the checkpoint in that folder. Raises DamagedCheckpoint."""
+    try:
+        content = storage.read_bytes(storage.join(uri, name))
+    except FileNotFoundError:
+        content = b""
+    if xxhash.xxh3_64_hexdigest(content) != marker["checksums"][name]:
+        raise DamagedCheckpoint(uri, name)
+    return content
 
 
 def _has(checkpoint: Checkpoint, file: str) -> bool:

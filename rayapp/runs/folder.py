@@ -1,5 +1,7 @@
 """Where each part of a run lives. See docs/storage.md."""
 
+import functools
+import logging
 import os
 import re
 from dataclasses import asdict, dataclass, field
@@ -7,11 +9,12 @@ from typing import Any, Literal, NamedTuple
 
 from rayapp import storage
 from rayapp.data.corpus import Corpus
-from rayapp.errors import UserError
+from rayapp.errors import Damaged, UserError
 from rayapp.recipe import Recipe, dump_recipe
 from rayapp.runs.checkpoints import Checkpoints
+from rayapp.runs.exports import check_export
 
-FORMAT = 1
+FORMAT = 2
 
 
 class Frozen(NamedTuple):
@@ -69,26 +72,49 @@ class RunFolder:
             storage.remove(self.path("stages.json"))
         storage.remove(self.path("summary.json"))
         state = {"format": FORMAT, "recipe": recipe.model_dump(), "corpus": corpus.to_json()}
-        storage.write_json(self.path("run.json"), state)
+        storage.write_checked_json(self.path("run.json"), state)
         storage.write_bytes(self.path("recipe.yaml"), dump_recipe(recipe).encode())
 
     def frozen(self) -> Frozen:
-        state = storage.read_json(self.path("run.json"), newest_format=FORMAT)
-        return Frozen(Recipe.from_stored(state["recipe"]), Corpus.from_json(state["corpus"]))
+        uri, remedy = self.path("run.json"), "Restore it, or choose another name to start afresh."
+        if not storage.exists(uri):
+            raise Damaged(uri, "", remedy)
+        state = storage.read_checked_json(uri, FORMAT, remedy)
+        with storage.parsing(uri, remedy):
+            return Frozen(Recipe.from_stored(state["recipe"]), Corpus.from_json(state["corpus"]))
 
     def checkpoints(self, keep: int | Literal["all"] = "all") -> Checkpoints:
         return Checkpoints(self.path("checkpoints"), keep)
 
     def finish(self, result: RunResult) -> None:
         summary = {key: value for key, value in asdict(result).items() if key not in ("folder", "scores")}
-        storage.write_json(self.path("summary.json"), {"format": FORMAT, **summary}, indent=2)
+        storage.write_checked_json(self.path("summary.json"), {"format": FORMAT, **summary}, indent=2)
 
     def result(self) -> RunResult | None:
-        if not storage.exists(self.path("summary.json")):
+        uri, remedy = (
+            self.path("summary.json"),
+            "Run `rayapp train` again to have it made from the last checkpoint.",
+        )
+        if not storage.exists(uri):
             return None
-        summary = storage.read_json(self.path("summary.json"), newest_format=FORMAT)
+        summary = storage.read_checked_json(uri, FORMAT, remedy)
         del summary["format"]
-        return RunResult(self.uri, **summary)
+        with storage.parsing(uri, remedy):
+            return RunResult(self.uri, **summary)
+
+    def exports(self, recipe: Recipe) -> list[str]:
+        """The folders that training ends by writing."""
+        return [
+            self.path("model"),
+            *[self.path("adapter")] * bool(recipe.model.lora and recipe.model.pretrained),
+        ]
+
+    def has_intact_model(self) -> bool:
+        try:
+            check_export(self.path("model"))
+        except Damaged:
+            return False
+        return True
 
 
 def find_run(name: str) -> RunFolder | None:
@@ -128,13 +154,30 @@ def locate_model(name: str) -> str:
             raise UserError(
                 f"The run {name} has not finished, so it has no model yet. Resume it first, or export a checkpoint."
             )
-        return run.path("model")
+        if not storage.exists(run.path("model")):
+            raise Damaged(
+                run.path("model"),
+                "",
+                "Run `rayapp train` again to have it exported from the last checkpoint.",
+            )
+        return _noting_edits(run.path("model"))
     for folder in dict.fromkeys([storage.absolute(name), storage.lasting(name)]):
         if storage.exists(folder):
-            return folder
+            return _noting_edits(folder)
     looks_like_hub_name = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name) and not os.path.isdir(
         os.path.dirname(name)
     )
     if not looks_like_hub_name:
         raise UserError(f"There is no folder {name}.")
     return name
+
+
+def _noting_edits(folder: str) -> str:
+    for name in storage.check_folder(folder, weights=False):
+        _warn_once(f"Warning: {storage.join(folder, name)} has been edited since rayapp wrote it.")
+    return folder
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    logging.getLogger("rayapp").warning(message)

@@ -115,11 +115,18 @@ class Lease:
 
 def _read(run: RunFolder, number: int) -> dict[str, Any] | None:
     try:
-        return storage.read_json(_uri(run, number))
+        content = storage.read_json(_uri(run, number))
     except FileNotFoundError:
         return None
     except UserError:  # Half written.
         return {}
+    kinds = {"pid": int, "renewed": float}
+    return (
+        content
+        if isinstance(content, dict)
+        and all(isinstance(content.get(key), kind) for key, kind in kinds.items())
+        else {}
+    )
 
 
 def _numbers(run: RunFolder) -> list[int]:

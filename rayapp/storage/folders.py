@@ -87,6 +87,18 @@ def cached_files(uri: str, names: Iterable[str], version: object = None) -> str:
     return str(copy)
 
 
+def move_folder(source: str, target: str) -> None:
+    """Within one store. It replaces the target."""
+    remove_folder(target)
+    (fs, path), (_, new_path) = filesystem(source), filesystem(target)
+    if is_local(source):
+        os.rename(path, new_path)
+        return
+    for file in patient(fs.find)(path):
+        patient(fs.cp_file)(file, new_path + file.removeprefix(path))
+    remove_folder(source)
+
+
 def copy_file(source: str, target: str) -> None:
     concatenate([source], target)
 

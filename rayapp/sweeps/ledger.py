@@ -8,10 +8,11 @@ from typing import Any, Literal, NamedTuple
 
 from rayapp import storage
 from rayapp.data.corpus import Corpus
+from rayapp.errors import Damaged
 from rayapp.recipe import Recipe
 from rayapp.runs.folder import RunFolder
 
-FORMAT = 1
+FORMAT = 2
 
 Values = dict[str, Any]
 """By swept key."""
@@ -67,33 +68,48 @@ class Ledger:
     def freeze(self, frozen: FrozenSweep) -> None:
         corpora = {key: corpus.to_json() for key, corpus in frozen.corpora.items()}
         state = {"format": FORMAT, "recipe": frozen.recipe.model_dump(), "corpora": corpora}
-        storage.write_json(self.folder.path("sweep.json"), state)
+        storage.write_checked_json(self.folder.path("sweep.json"), state)
 
     def frozen(self) -> FrozenSweep:
-        state = storage.read_json(self.folder.path("sweep.json"), newest_format=FORMAT)
-        corpora = {key: Corpus.from_json(corpus) for key, corpus in state["corpora"].items()}
-        return FrozenSweep(Recipe.from_stored(state["recipe"]), corpora)
+        uri, remedy = self.folder.path("sweep.json"), "Restore it, or choose another name to start afresh."
+        if not self.exists():
+            raise Damaged(uri, "", remedy)
+        state = storage.read_checked_json(uri, FORMAT, remedy)
+        with storage.parsing(uri, remedy):
+            corpora = {key: Corpus.from_json(corpus) for key, corpus in state["corpora"].items()}
+            return FrozenSweep(Recipe.from_stored(state["recipe"]), corpora)
 
     def run_of(self, trial: Trial) -> RunFolder:
         return RunFolder(self.folder.path("trials", trial.name), sweep=self.folder)
 
     def save(self, trial: Trial) -> None:
-        storage.write_json(self.run_of(trial).path("trial.json"), {"format": FORMAT, **asdict(trial)})
+        storage.write_checked_json(self.run_of(trial).path("trial.json"), {"format": FORMAT, **asdict(trial)})
 
     def has_ended(self, name: str) -> bool:
-        trial = self._read(name)
+        trial = self.read(name)
         return bool(trial and trial.status not in UNFINISHED)
 
     def trials(self) -> list[Trial]:
         names = storage.list_names(self.folder.path("trials"))
         with ThreadPoolExecutor(16) as pool:
-            found = pool.map(self._read, [name for name in names if re.fullmatch(r"trial-\d+", name)])
+            found = pool.map(self.read, [name for name in names if re.fullmatch(r"trial-\d+", name)])
             return sorted(filter(None, found), key=lambda trial: trial.number)
 
-    def _read(self, name: str) -> Trial | None:
+    def read(self, name: str) -> Trial | None:
+        uri, remedy = (
+            self.folder.path("trials", name, "trial.json"),
+            "Restore it, or delete the trial's folder.",
+        )
         try:
-            state = storage.read_json(self.folder.path("trials", name, "trial.json"), newest_format=FORMAT)
+            state = storage.read_checked_json(uri, FORMAT, remedy)
         except FileNotFoundError:
+            # A trial's record is written before its run begins.
+            if storage.exists(self.folder.path("trials", name, "run.json")):
+                raise Damaged(uri, "", remedy) from None
             return None
         del state["format"]
-        return Trial(**state | {"rungs": {int(rung): score for rung, score in state["rungs"].items()}})
+        with storage.parsing(uri, remedy):
+            trial = Trial(**state | {"rungs": {int(rung): score for rung, score in state["rungs"].items()}})
+            if trial.name != name:
+                raise Damaged(uri, f"it is the record of {trial.name}", remedy)
+        return trial

@@ -14,11 +14,9 @@ from torch import Tensor
 
 from rayapp import storage
 from rayapp.errors import UserError
-from rayapp.runs.checkpoints import MARKER, DamagedCheckpoint
+from rayapp.runs.checkpoints import FORMAT, MARKER, read_marker
 from rayapp.training.chunks import Chunk, chunk_key, in_files, index_of
 from rayapp.training.group import Group
-
-FORMAT = 1
 
 
 @dataclass(frozen=True)
@@ -67,16 +65,12 @@ def write_file(uri: str, chunks: dict[str, Tensor]) -> str:
 
 def write_marker(uri: str, position: Position, layout: Layout, checksums: dict[str, str]) -> None:
     marker = {"format": FORMAT, **asdict(position), "checksums": checksums, "tensors": layout.index}
-    storage.write_json(storage.join(uri, MARKER), marker)
+    storage.write_checked_json(storage.join(uri, MARKER), marker)
 
 
 def load(uri: str, state: dict[str, Tensor], optional: Container[str] = ()) -> Position:
     """Into the given tensors. An optional one that the checkpoint lacks is left as it is."""
-    try:
-        marker = storage.read_json(storage.join(uri, MARKER))
-    except UserError:
-        raise DamagedCheckpoint(uri, MARKER) from None
-    storage.require_format(marker["format"], FORMAT, uri)
+    marker = read_marker(uri)
     saved = marker["tensors"]
     state = {name: tensor for name, tensor in state.items() if name in saved or name not in optional}
     for name, tensor in state.items():

@@ -9,7 +9,6 @@ import safetensors.torch
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-import xxhash
 from torch import Tensor
 from torch.distributed.checkpoint.metadata import (
     ChunkStorageMetadata,
@@ -18,8 +17,7 @@ from torch.distributed.checkpoint.metadata import (
 )
 from torch.futures import Future
 
-from rayapp import storage
-from rayapp.runs.checkpoints import DamagedCheckpoint
+from rayapp.runs.checkpoints import MARKER, DamagedCheckpoint, read_file
 from rayapp.training.chunks import FILES_AT_ONCE, Chunk, chunk_key
 from rayapp.training.group import Group
 
@@ -47,12 +45,14 @@ def read_into(state: dict[str, Tensor], uri: str, marker: dict[str, Any]) -> Non
             dcp.load(state, storage_reader=_Reader(uri, marker), no_dist=True)  # Each reads its own rows.
     except dcp.CheckpointException as wrapped:
         error, _ = next(iter(wrapped.failures.values()))
+        if marker["format"] == 1 and isinstance(error, LookupError | AttributeError | TypeError):
+            raise DamagedCheckpoint(uri, MARKER) from None  # Nothing has checked its index.
         raise error from None
 
 
 class _Reader(dcp.StorageReader):
     def __init__(self, uri: str, marker: dict[str, Any]) -> None:
-        self._uri, self._tensors, self._checksums = uri, marker["tensors"], marker["checksums"]
+        self._uri, self._tensors, self._marker = uri, marker["tensors"], marker
 
     def read_metadata(self, *args: Any, **kwargs: Any) -> dcp.Metadata:
         return dcp.Metadata(
@@ -86,13 +86,7 @@ class _Reader(dcp.StorageReader):
         return done
 
     def _read_file(self, name: str) -> dict[str, Tensor]:
-        try:
-            content = storage.read_bytes(storage.join(self._uri, name))
-        except FileNotFoundError:
-            content = b""
-        if xxhash.xxh3_64_hexdigest(content) != self._checksums[name]:
-            raise DamagedCheckpoint(self._uri, name)
-        return safetensors.torch.load(content)
+        return safetensors.torch.load(read_file(self._uri, name, self._marker))
 
     # The rest of torch's interface, which these files have no use for.
 
