@@ -14,7 +14,7 @@ from rayapp.imports import quick_imports
 from rayapp.recipe import Recipe
 from rayapp.runs.checkpoints import Checkpoint
 
-FORMAT = 1
+FORMAT = 2
 _BATCH_SIZE = 256
 
 
@@ -34,7 +34,7 @@ class Scoring(NamedTuple):
 
     def losses(self) -> dict[str, np.ndarray]:
         """Each probe's mean, in nats, once it has been scored."""
-        stored = storage.read_json(self.uri, newest_format=FORMAT)["losses"]
+        stored = storage.read_checked_json(self.uri, FORMAT)["losses"]
         return {name: np.array(losses) for name, losses in stored.items()}
 
 
@@ -61,7 +61,7 @@ def start_scoring(memory_limit: float | None, devices: Devices) -> Callable[[Sco
     def score(one: Scoring) -> None:
         model = model_at(one.checkpoint, one.recipe, one.tokenizer).to(device).eval()
         losses = {name: mean_losses(model, probes) for name, probes in one.probes.items()}
-        storage.write_json(one.uri, {"format": FORMAT, "losses": losses})
+        storage.write_checked_json(one.uri, {"format": FORMAT, "losses": losses})
 
     return score
 

@@ -31,7 +31,7 @@ from rayapp.sweeps.director import Director
 from rayapp.sweeps.ledger import Ledger, identity
 from rayapp.sweeps.space import Space
 
-FORMAT = 1
+FORMAT = 2
 _POSITIONS = "model.position_embeddings"
 
 
@@ -116,12 +116,12 @@ def _require_same_rules(names: list[str], ledger: Ledger) -> None:
         {name: storage.digest(rules.identity(name)) for name in names},
     )
     begun = storage.exists(uri) and ledger.trials()
-    before = storage.read_json(uri, newest_format=FORMAT)["rules"] if begun else {}
+    before = storage.read_checked_json(uri, FORMAT)["rules"] if begun else {}
     if changed := next((name for name in now if before.get(name, now[name]) != now[name]), None):
         raise UserError(
             f"The file of {changed} has changed since this study began. Restore it, or choose another name."
         )
-    storage.write_json(uri, {"format": FORMAT, "rules": before | now}, indent=2)
+    storage.write_checked_json(uri, {"format": FORMAT, "rules": before | now}, indent=2)
 
 
 def _test_sets(

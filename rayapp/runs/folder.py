@@ -160,10 +160,10 @@ def locate_model(name: str) -> str:
                 "",
                 "Run `rayapp train` again to have it exported from the last checkpoint.",
             )
-        return _noting_edits(run.path("model"))
+        return noting_edits(run.path("model"))
     for folder in dict.fromkeys([storage.absolute(name), storage.lasting(name)]):
         if storage.exists(folder):
-            return _noting_edits(folder)
+            return noting_edits(folder)
     looks_like_hub_name = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name) and not os.path.isdir(
         os.path.dirname(name)
     )
@@ -172,7 +172,8 @@ def locate_model(name: str) -> str:
     return name
 
 
-def _noting_edits(folder: str) -> str:
+def noting_edits(folder: str) -> str:
+    """Checks all of a model's files but its weights, and returns the folder."""
     for name in storage.check_folder(folder, weights=False):
         _warn_once(f"Warning: {storage.join(folder, name)} has been edited since rayapp wrote it.")
     return folder

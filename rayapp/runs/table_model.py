@@ -10,12 +10,14 @@ from rayapp.data.tables.metadata import require_fitting
 from rayapp.errors import UserError
 from rayapp.recipe.tables.config import Config, read_config
 from rayapp.runs.checkpoints import Checkpoints
-from rayapp.runs.folder import RunFolder
+from rayapp.runs.folder import RunFolder, noting_edits
 
 FORMAT = 1
+_PROGRESS_FORMAT = 2
 LLM_RUN = "sft"
 _CONFIG = "model_hyperparameters.json"
 _METADATA = "training_set_metadata.json"
+_WEIGHTS = "model_weights.safetensors"
 _PROGRESS = "training_progress.json"
 _CHECKPOINTS = "training_checkpoints"
 
@@ -38,7 +40,7 @@ class ModelFolder:
 
     @property
     def weights(self) -> str:
-        return self.path("model_weights.safetensors")
+        return self.path(_WEIGHTS)
 
     @property
     def llm_weights(self) -> str:
@@ -77,6 +79,15 @@ class ModelFolder:
         storage.write_json(self.path(_METADATA), metadata, indent=2)
         own = {"rayapp": {"format": FORMAT, "random_seed": seed}}
         storage.write_json(self.path(_CONFIG), config.plain() | own, indent=2)
+        storage.add_to_manifest(self.uri, _METADATA, _CONFIG)
+
+    def write_weights(self, content: bytes) -> None:
+        storage.write_bytes(self.weights, content)
+        storage.add_to_manifest(self.uri, _WEIGHTS)
+
+    def read_weights(self) -> bytes:
+        storage.check_folder(self.uri)
+        return storage.read_bytes(self.weights)
 
     def stored_config(self) -> dict[str, Any]:
         """As it was trained."""
@@ -94,31 +105,35 @@ class ModelFolder:
         return self._content()["rayapp"]["random_seed"]
 
     def metadata(self) -> Metadata:
-        metadata = storage.read_json(self.path(_METADATA))
-        require_fitting(read_config(self.stored_config()), metadata, self.path(_METADATA))
+        config, metadata = self.stored_config(), storage.read_json(self.path(_METADATA))
+        require_fitting(read_config(config), metadata, self.path(_METADATA))
         return metadata
 
     def record(self, batches: str, rounds: Sequence[Any]) -> None:
         """`batches` is a digest of all that decides them."""
-        content = {"format": FORMAT, "batches": batches, "rounds": list(map(asdict, rounds))}
-        storage.write_json(self.path(_PROGRESS), content)
+        content = {"format": _PROGRESS_FORMAT, "batches": batches, "rounds": list(map(asdict, rounds))}
+        storage.write_checked_json(self.path(_PROGRESS), content)
 
     def progress(self) -> dict[str, Any] | None:
         uri = self.path(_PROGRESS)
-        return storage.read_json(uri, newest_format=FORMAT) if storage.exists(uri) else None
+        return (
+            storage.read_checked_json(uri, _PROGRESS_FORMAT, "Restore it, or train afresh.")
+            if storage.exists(uri)
+            else None
+        )
 
     def remove_progress(self) -> None:
         storage.remove(self.path(_PROGRESS))
         storage.remove_folder(self.path(_CHECKPOINTS))
 
     def remove_model(self) -> None:
-        for file in (self.path(_CONFIG), self.path(_METADATA), self.weights):
-            storage.remove(file)
+        for file in (storage.MANIFEST, _CONFIG, _METADATA, _WEIGHTS):
+            storage.remove(self.path(file))
         for folder in (self.llm_weights, self.path("encoders")):
             storage.remove_folder(folder)
 
     def _content(self) -> dict[str, Any]:
-        content = storage.read_json(self.path(_CONFIG))
+        content = storage.read_json(storage.join(noting_edits(self.uri), _CONFIG))
         if not (isinstance(content, dict) and isinstance(content.get("rayapp"), dict)):
             raise UserError(
                 f"{self.uri} was not trained by rayapp, and Ludwig's own weights are not supported. "

@@ -29,13 +29,14 @@ from rayapp.storage.folders import (
     upload_folder,
     upload_model,
 )
-from rayapp.storage.manifests import MANIFEST, check_folder, file_checksum, write_manifest
+from rayapp.storage.manifests import MANIFEST, add_to_manifest, check_folder, file_checksum, write_manifest
 from rayapp.storage.outputs import model_folder, require_free
 from rayapp.storage.paths import absolute, digest, filesystem, in_ray_job, is_local, join, lasting
 
 __all__ = [
     "MANIFEST",
     "absolute",
+    "add_to_manifest",
     "atomic_writer",
     "cached_files",
     "check_folder",

@@ -6,7 +6,9 @@ import json
 import os
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import xxhash
 
@@ -23,16 +25,26 @@ _OTHER_WEIGHTS = (".bin", ".pt", ".pth", ".ckpt", ".h5", ".msgpack", ".onnx", ".
 _EDITABLE = (".json", ".jinja", ".py", ".txt", ".yaml")
 
 
-def write_manifest(folder: str | Path, names: Iterable[str] | None = None) -> None:
-    """Of a finished folder. Without `names` it is local, and all its files but the model card are listed."""
-    if names is None:
-        found = (file.relative_to(folder).as_posix() for file in Path(folder).rglob("*") if file.is_file())
-        names = (name for name in found if name not in (MANIFEST, "README.md"))
-    uris = {name: join(str(folder), name) for name in sorted(names)}
+def write_manifest(folder: str | Path) -> None:
+    """Of a finished local folder: all its files but the model card."""
+    found = (file.relative_to(folder).as_posix() for file in Path(folder).rglob("*") if file.is_file())
+    _write(str(folder), [name for name in found if name not in (MANIFEST, "README.md")], {})
+
+
+def add_to_manifest(folder: str, *names: str) -> None:
+    """For a folder whose files are written at different times."""
+    others = {}
+    with suppress(FileNotFoundError, Damaged):
+        others = read_checked_json(join(folder, MANIFEST), FORMAT)["files"]
+    _write(folder, names, others)
+
+
+def _write(folder: str, names: Iterable[str], others: dict[str, Any]) -> None:
+    uris = {name: join(folder, name) for name in sorted(names)}
     with ThreadPoolExecutor(8) as pool:
         checksums = dict(zip(uris, pool.map(file_checksum, uris.values()), strict=True))
     files = {name: {"size": file_size(uri), "xxh3_128": checksums[name]} for name, uri in uris.items()}
-    write_checked_json(join(str(folder), MANIFEST), {"format": FORMAT, "files": files}, indent=2)
+    write_checked_json(join(folder, MANIFEST), {"format": FORMAT, "files": others | files}, indent=2)
 
 
 def check_folder(folder: str, weights: bool = True) -> list[str]:

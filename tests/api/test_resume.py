@@ -14,7 +14,7 @@ import os, signal, sys, rayapp
 from rayapp import storage
 from rayapp.data import shards
 
-owner, name, count = {"shard": (shards.ShardWriter, "finish", 2), "marker": (storage, "write_json", 2)}[sys.argv[2]]
+owner, name, count = {"shard": (shards.ShardWriter, "finish", 2), "marker": (storage, "write_checked_json", 2)}[sys.argv[2]]
 real = getattr(owner, name)
 
 def dying(first, *rest, **options):

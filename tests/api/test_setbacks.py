@@ -63,12 +63,9 @@ def test_a_branch_leaves_its_parents_damaged_checkpoint_alone(recipe, interrupte
 
 
 @pytest.mark.parametrize("name", ["tiny", "new"])
-def test_a_cut_shard_is_named_and_then_rebuilt(recipe, interrupted, tmp_path, unbroken, name):
+def test_a_cut_shard_is_rebuilt(recipe, interrupted, tmp_path, unbroken, name):
     shard = next(tmp_path.glob("runs/tokens/*.shard"))
     DAMAGE["cut"](shard)
-    with pytest.raises(UserError, match=f"The shard {shard} is damaged. Delete it"):
-        rayapp.train(recipe, [f"name={name}"], local=True)
-    shard.unlink()
     assert curve(rayapp.train(recipe, [f"name={name}"], local=True).folder) == curve(unbroken.folder)
 
 

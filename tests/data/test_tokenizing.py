@@ -21,7 +21,9 @@ def tokenize(recipe, tmp_path):
         rayapp.prepare(recipe, {"tokenizer": tokenizer, "data.sources": {"c": path}}, local=True)
         (shard,) = map(str, (tmp_path / "runs/tokens").glob("*.shard"))
         footer = shards.read_footer(shard)
-        ids = np.fromfile(shard, footer.dtype, footer.tokens)
+        folder, _, name = shard.rpartition("/")
+        (content,) = shards.read_whole(folder, [(name, 0, footer.body_bytes)])
+        ids = np.frombuffer(content, footer.dtype, footer.tokens)
         return [
             part.tolist() for part in np.split(ids, shards.read_documents(shard)["start"][1:])
         ], footer.backend
@@ -159,9 +161,10 @@ def test_sources_that_partly_overlap_could_leak_and_are_refused(recipe, tmp_path
         )
 
 
-def test_a_truncated_shard_is_named(recipe, tmp_path):
+def test_a_truncated_shard_is_rebuilt(recipe, tmp_path):
     rayapp.prepare(recipe, local=True)
     shard = next((tmp_path / "runs/tokens").glob("*.shard"))
-    shard.write_bytes(shard.read_bytes()[:100])
-    with pytest.raises(UserError, match=f"{shard.name} is damaged"):
-        rayapp.prepare(recipe, local=True)
+    whole = shard.read_bytes()
+    shard.write_bytes(whole[:100])
+    rayapp.prepare(recipe, local=True)
+    assert shard.read_bytes() == whole

@@ -88,6 +88,7 @@ def test_a_sweeps_names_values_and_samples_stay_text(recipe, tmp_path):
 def test_a_long_run_that_is_being_written_gives_a_small_page(unbroken, tmp_path):
     run = shutil.copytree(unbroken.folder, tmp_path / "long")
     (run / "summary.json").unlink()
+    shutil.rmtree(run / "metrics")
     lines = (
         json.dumps({"step": step, "loss": 1 + step % 2, "tokens_per_second": 9}) for step in range(1, 80_001)
     )

@@ -8,19 +8,20 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+import xxhash
 
 from rayapp import storage
-from rayapp.data.fingerprints import fingerprint_file
+from rayapp.data.fingerprints import fingerprint_file, require_unchanged
 from rayapp.data.tables.columns import Metadata
 from rayapp.data.tables.preparation import Prepared, Sources
-from rayapp.data.tables.rows import Rows, from_arrow, to_arrow
+from rayapp.data.tables.rows import Ragged, Rows, from_arrow, to_arrow
 from rayapp.data.tables.sheet import CACHE_MARK, locate
 from rayapp.data.tables.splitting import SPLITS
 from rayapp.data.tables.tokens import pretrained_tokenizer
 from rayapp.errors import UserError
 from rayapp.recipe.tables.config import Config
 
-FORMAT = 1
+FORMAT = 2
 _NUMBERS = "__row__"
 
 
@@ -28,11 +29,12 @@ class Cache:
     def __init__(self, config: Config, sources: Sources, seed: int, metadata: Metadata | None) -> None:
         files = {role: locate(path, sources.format) for role, path in sources.paths.items()}
         first = next(iter(sources.paths.values())).rstrip("/")
-        stem = os.path.splitext(re.sub(r"\.(gz|gzip|zst|zstd)$", "", first))[0]
+        stem = os.path.splitext(re.sub(r"\.(gz|gzip|zst|zstd|xz|bz2)$", "", first))[0]
         self.metadata_uri = f"{stem}.meta.json"
         self._uris = {split: f"{stem}.{split}.parquet" for split in SPLITS}
+        self._fingerprints = {one: fingerprint_file(one) for listed in files.values() for one in listed}
         contents = {
-            role: [(one.format, fingerprint_file(one)) for one in listed] for role, listed in files.items()
+            role: [(one.format, self._fingerprints[one]) for one in listed] for role, listed in files.items()
         }
         self._key = storage.digest(FORMAT, contents, seed, metadata, what_encoding_reads(config))
 
@@ -40,25 +42,28 @@ class Cache:
         try:
             metadata, splits = storage.read_json(self.metadata_uri), {}
             for split, uri in self._uris.items():
-                if self._mark_of(uri) != self._mark_for(metadata):
-                    return None
                 with storage.open_file(uri) as file:
                     table = pq.ParquetFile(file).read()
                 columns = {name: from_arrow(table[name].combine_chunks()) for name in table.schema.names}
+                if self._mark_of(uri) != self._mark_for(metadata, split, columns):
+                    return None
                 numbers = columns.pop(_NUMBERS)
                 splits[split] = Rows(numbers, columns, np.ones(len(numbers), bool))
-        except (OSError, UserError, pa.ArrowException):  # It is made anew.
+        except (OSError, UserError, ValueError, KeyError, pa.ArrowException):  # It is made anew.
             return None
         return Prepared(metadata, splits)
 
     def write(self, prepared: Prepared) -> None:
         self._require_replaceable()
+        require_unchanged(list(self._fingerprints), list(self._fingerprints.values()))
         for split, rows in prepared.splits.items():
             columns = {name: to_arrow(one) for name, one in (rows.columns | {_NUMBERS: rows.numbers}).items()}
+            mark = self._mark_for(
+                prepared.metadata, split, {name: from_arrow(one) for name, one in columns.items()}
+            )
+            table = pa.table(columns, metadata={CACHE_MARK: mark})
             with storage.atomic_writer(self._uris[split]) as file:
-                pq.write_table(
-                    pa.table(columns, metadata={CACHE_MARK: self._mark_for(prepared.metadata)}), file
-                )
+                pq.write_table(table, file)
         storage.write_json(self.metadata_uri, prepared.metadata, indent=2)
 
     def _require_replaceable(self) -> None:
@@ -79,16 +84,28 @@ class Cache:
         if foreign:
             raise UserError(f"{foreign[0]} exists and is no cache, so it is not overwritten. Move it away.")
 
-    def _mark_for(self, metadata: Any) -> bytes:
-        return json.dumps({"format": FORMAT, "key": storage.digest(self._key, metadata)}).encode()
+    def _mark_for(self, metadata: Any, split: str, columns: dict[str, Any]) -> bytes:
+        """With a checksum of the columns as they are read."""
+        key = storage.digest(
+            self._key, metadata, split, {name: _checksum(one) for name, one in columns.items()}
+        )
+        return json.dumps({"format": FORMAT, "key": key}).encode()
 
     @staticmethod
     def _mark_of(uri: str) -> bytes | None:
         try:
             with storage.open_file(uri) as file:
                 return (pq.read_schema(file).metadata or {}).get(CACHE_MARK)
-        except pa.ArrowException:
+        except (pa.ArrowException, ValueError):
             return None
+
+
+def _checksum(column: Any) -> str:
+    if isinstance(column, Ragged):
+        return _checksum(column.values) + _checksum(column.offsets)
+    if column.dtype == object:
+        return storage.digest(column.tolist())
+    return xxhash.xxh3_64_hexdigest(column.tobytes())
 
 
 def what_encoding_reads(config: Config) -> Any:

@@ -7,7 +7,6 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from rayapp import storage
 from rayapp.data.tables.columns import Metadata
 from rayapp.data.tables.rows import Rows
 from rayapp.errors import UserError, brief
@@ -40,11 +39,11 @@ class Network(nn.Module):
             if save_outline := getattr(encoder, "save_outline", None):
                 save_outline(folder.encoder(number))
         weights = {name: weight.detach().cpu().contiguous() for name, weight in self.named_parameters()}
-        storage.write_bytes(folder.weights, safetensors.torch.save(weights, {"format": "pt"}))
+        folder.write_weights(safetensors.torch.save(weights, {"format": "pt"}))
 
     def load(self, folder: ModelFolder) -> None:
         try:
-            saved = safetensors.torch.load(storage.read_bytes(folder.weights))
+            saved = safetensors.torch.load(folder.read_weights())
         except (FileNotFoundError, safetensors.SafetensorError) as error:
             raise UserError(f"Cannot read the weights in {folder.weights}: {brief(error)}.") from None
         own = dict(self.named_parameters())

@@ -56,7 +56,7 @@ class Pretrained(Encoder):
         with tempfile.TemporaryDirectory(prefix="rayapp-") as folder:
             self._config.save_pretrained(folder)
             pretrained_tokenizer(self._name).save_pretrained(folder)
-            storage.upload_folder(folder, uri)
+            storage.upload_model(folder, uri)
 
 
 def load_bare_model(name: str, with_weights: bool) -> Any:
