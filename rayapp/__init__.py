@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from rayapp.api.report import report
     from rayapp.api.sweep import sweep
     from rayapp.api.train import train
+    from rayapp.api.verify import verify
 
 __all__ = [
     "Stopped",
@@ -34,6 +35,7 @@ __all__ = [
     "report",
     "sweep",
     "train",
+    "verify",
 ]
 
 

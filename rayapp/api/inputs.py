@@ -9,6 +9,7 @@ from rayapp import storage
 from rayapp.api.chat import with_recipes_chat
 from rayapp.api.repairs import damaged_files
 from rayapp.cluster import Cluster, connect
+from rayapp.data.chat.text_notes import notes_on_text
 from rayapp.data.corpus import Corpus, SourceShards
 from rayapp.data.examples.records import WORD
 from rayapp.data.examples.remarks import remarks_on
@@ -20,7 +21,7 @@ from rayapp.data.megatron.sources import found_again, open_in_place, with_splits
 from rayapp.data.preparation import Preparation
 from rayapp.data.shards import body_bytes, shard_name, token_dtype
 from rayapp.data.sources import cut_sources
-from rayapp.data.tokenizer import StoredTokenizer, store_trained, with_markers
+from rayapp.data.tokenizer import StoredTokenizer, store_trained, with_markers, with_special_tokens
 from rayapp.data.tokenizer_check import is_intact
 from rayapp.data.tokenizing import cannot_rebuild, write_shard
 from rayapp.errors import UserError, brief
@@ -99,6 +100,7 @@ class Inputs:
             tokenizer = store_trained(samples, recipe.tokenizer.train.vocab_size, run.tokens_folder)
         if not inherited:
             tokenizer = with_markers(tokenizer, markers, run.tokens_folder)
+            tokenizer = with_special_tokens(tokenizer, recipe.data.special_tokens, run.tokens_folder)
         elif missing := [marker for marker in markers if marker not in dict(tokenizer.markers)]:
             raise UserError(
                 f"The run's tokenizer lacks the marker {missing[0]}. Start a new run from its model."
@@ -110,6 +112,7 @@ class Inputs:
         elif not frozen and recipe.train.objective != "pretrain":
             tokenizer = with_recipes_chat(tokenizer, recipe, run.tokens_folder, progress)
         self._run, self.tokenizer, self._stored = run, tokenizer, stored
+        self._notes = notes_on_text(recipe, pieces, tokenizer, run.tokens_folder)
         begun = {name: source for name, source in self._frozen.items() if (name, "train") in pieces}
         self._preparation = Preparation(pieces, tokenizer, run.tokens_folder, stored, begun)
         self.pending_shards = len(self._preparation.pending)
@@ -160,6 +163,9 @@ class Inputs:
             source = with_splits(source, self._recipe.data.split, self._run.tokens_folder)
         for remark in remarks_on(source.rows) if source.rows else ():
             self._progress.note(f"{name}: {remark}")
+        source = replace(source, notes=self._notes.get(name, source.notes))
+        for note in source.notes:
+            self._progress.note(f"{name}: {note}")
         return source
 
 

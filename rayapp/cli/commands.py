@@ -29,6 +29,7 @@ app.add_typer(planning.app)
 app.add_typer(finishing.app)
 app.add_typer(languages.app, name="languages")
 
+_MOST_PROBLEMS = 50
 _WITH_OWN_FLAGS = {"allow_extra_args": True, "ignore_unknown_options": True}
 
 
@@ -65,6 +66,21 @@ def report(
 ) -> None:
     """Write one self-contained page about runs or sweeps."""
     say(f"Wrote {rayapp.report(*runs, output=output)}")
+
+
+@app.command()
+def verify(
+    run: Annotated[str, typer.Argument(metavar="RUN", help="The folder of a run, a sweep or a model.")],
+) -> None:
+    """Check every stored file against its checksum, and change nothing."""
+    found = rayapp.verify(run)
+    for warning in found.warnings:
+        say(f"Warning: {warning}")
+    if not found.ok:
+        shown, more = found.problems[:_MOST_PROBLEMS], len(found.problems) - _MOST_PROBLEMS
+        remedy = "Running the command that made it again repairs what can be repaired, and says what to do otherwise."
+        raise rayapp.UserError("\n".join([*shown, *[f"And {more:,} more."] * (more > 0), remedy]))
+    say(f"No damage found in {run}.")
 
 
 @app.command()

@@ -4,7 +4,7 @@ import json
 import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -12,11 +12,13 @@ from typing import Any
 import xxhash
 
 from rayapp import storage
+from rayapp.data.fingerprints import unchanged
 from rayapp.data.formats import BadRecord
 from rayapp.data.languages.sentences import sentences_in
 from rayapp.data.pieces import Piece
 from rayapp.data.records import Reading, Span, SpanReader, texts_in
-from rayapp.errors import UserError, brief, causes
+from rayapp.data.tokenizer_check import is_intact
+from rayapp.errors import Damaged, UserError, brief, causes
 from rayapp.recipe.schema import NULL_TOKENIZER
 from rayapp.recipe.section import suggestion
 
@@ -24,6 +26,7 @@ END_OF_TEXT = "<|endoftext|>"
 TEMPLATE_FILE = "chat_template.jinja"
 # In tokenizer_config.json, so that an exported model is prompted as it was trained.
 _SPECIAL_TOKENS_KEY = "rayapp_special_tokens"
+_NOTE_FORMAT = 2
 _SAMPLE_CHARS = 32 << 20
 _SAMPLE_PIECES = 32
 
@@ -202,8 +205,10 @@ def store_trained(sources: list[list[Piece]], vocab_size: int, tokens_folder: st
     """A byte-level BPE, trained once on an even sample of the sources, whatever their weights."""
     key = storage.digest(vocab_size, [[piece.fingerprint for piece in pieces] for pieces in sources])
     note = storage.join(tokens_folder, "tokenizers", f"trained-{key}.json")
-    if storage.exists(note):
-        return StoredTokenizer.from_json(storage.read_json(note))
+    with suppress(FileNotFoundError, Damaged):  # Otherwise it is trained again, to the same result.
+        stored = StoredTokenizer.from_json(storage.read_checked_json(note, _NOTE_FORMAT)["tokenizer"])
+        if is_intact(stored.folder, tokens_folder):
+            return stored
 
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
@@ -219,7 +224,7 @@ def store_trained(sources: list[list[Piece]], vocab_size: int, tokens_folder: st
     share = _SAMPLE_CHARS // len(sources)
     tokenizer.train_from_iterator([text for pieces in sources for text in _sample(pieces, share)], trainer)
     stored = _store_own(tokenizer, END_OF_TEXT, tokens_folder)
-    storage.write_json(note, asdict(stored))
+    storage.write_checked_json(note, {"format": _NOTE_FORMAT, "tokenizer": asdict(stored)})
     return stored
 
 
@@ -245,13 +250,14 @@ def _sample(pieces: list[Piece], chars: int) -> Iterator[str]:
     allowance = 0
     for piece in chosen:
         allowance += chars // len(chosen)
-        for record in (record for span in piece.spans for record in _texts(span, piece.reading)):
-            if not isinstance(record, BadRecord):
-                # The trainer's time grows with the square of an unbroken word's length.
-                text = "\n".join(texts_in(record[1]))[:allowance].encode(errors="replace").decode()
-                yield from (text[start : start + 4096] for start in range(0, len(text), 4096))
-                if (allowance := allowance - len(text)) <= 0:
-                    break
+        with unchanged(piece):
+            for record in (record for span in piece.spans for record in _texts(span, piece.reading)):
+                if not isinstance(record, BadRecord):
+                    # The trainer's time grows with the square of an unbroken word's length.
+                    text = "\n".join(texts_in(record[1]))[:allowance].encode(errors="replace").decode()
+                    yield from (text[start : start + 4096] for start in range(0, len(text), 4096))
+                    if (allowance := allowance - len(text)) <= 0:
+                        break
 
 
 def _texts(span: Span, reading: Reading) -> SpanReader:
@@ -264,7 +270,7 @@ def _texts(span: Span, reading: Reading) -> SpanReader:
 def _store(local: str, tokens_folder: str, **facts: Any) -> StoredTokenizer:
     files = {file.name: xxhash.xxh3_128_hexdigest(file.read_bytes()) for file in Path(local).glob("*.*")}
     folder = f"tokenizers/{storage.digest(files)}"
-    if not files.keys() <= set(storage.list_names(storage.join(tokens_folder, folder))):
+    if not is_intact(folder, tokens_folder):
         storage.upload_folder(local, storage.join(tokens_folder, folder))
     rules = files["tokenizer.json"] if facts["standalone"] else files
     fingerprint = storage.digest(

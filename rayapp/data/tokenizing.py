@@ -162,7 +162,7 @@ def _write_with(task: ShardTask, backend: str, encode: Encode) -> shards.Footer:
             elif kept := perturb(values, files, lines):
                 files, lines, _, sentences, _ = map(list, zip(*kept, strict=True))
                 shard.add(*_delimit(joined(sentences), task.tokenizer), files, lines)
-        notes = dict(getattr(examples, "notes", {}))
+        notes = dict(examples.notes) if examples else {}
         footer = shard.finish(batches.lines, batches.skipped, batches.first_skipped, backend, notes)
         if (old := task.rebuilds) and _content(old) != _content(footer):
             raise cannot_rebuild(f"shards of {task.source}", task.tokens_folder, task.uri)

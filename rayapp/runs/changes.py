@@ -40,6 +40,7 @@ _MODEL = (
     "data.chat_template",
     "data.end_of_turn",
     "data.template_arguments",
+    "data.special_tokens",
     "data.markers",
 )
 _SCHEDULE = (

@@ -77,9 +77,13 @@ class Checkpoints:
 
     def remove_unfinished(self) -> None:
         """When nothing is being saved. They may be what filled the disk."""
-        for checkpoint in self._newest_first():
-            if not _is_complete(checkpoint) and not _has(checkpoint, _SET_ASIDE_MARKER):
-                _remove(checkpoint)
+        for checkpoint in self.unfinished():
+            _remove(checkpoint)
+
+    def unfinished(self) -> list[Checkpoint]:
+        return [
+            one for one in self._newest_first() if not (_is_complete(one) or _has(one, _SET_ASIDE_MARKER))
+        ]
 
     def set_aside(self, uri: str) -> Checkpoint | None:
         """Makes the checkpoint before a damaged one the newest, if there is one. Its files stay for now."""

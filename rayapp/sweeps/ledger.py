@@ -89,10 +89,16 @@ class Ledger:
         trial = self.read(name)
         return bool(trial and trial.status not in UNFINISHED)
 
+    def trial_names(self) -> list[str]:
+        return [
+            name
+            for name in storage.list_names(self.folder.path("trials"))
+            if re.fullmatch(r"trial-\d+", name)
+        ]
+
     def trials(self) -> list[Trial]:
-        names = storage.list_names(self.folder.path("trials"))
         with ThreadPoolExecutor(16) as pool:
-            found = pool.map(self.read, [name for name in names if re.fullmatch(r"trial-\d+", name)])
+            found = pool.map(self.read, self.trial_names())
             return sorted(filter(None, found), key=lambda trial: trial.number)
 
     def read(self, name: str) -> Trial | None:

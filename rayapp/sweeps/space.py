@@ -19,7 +19,7 @@ _DEFAULT_POINTS = 9
 _DEFAULT_REACH = 10
 _UNSWEPT = ("name", "storage", "cluster", "tracking", "sweep", "evaluate", "quantize")
 _DECIDING_EXAMPLES = (
-    *("data.chat_template", "data.end_of_turn", "data.template_arguments"),
+    *("data.chat_template", "data.end_of_turn", "data.template_arguments", "data.special_tokens"),
     *("data.sequence_length", "data.split", "data.packing", "train.grpo.max_new_tokens"),
 )
 

@@ -14,7 +14,7 @@ from rayapp import storage
 from rayapp.data import blocks, shards
 from rayapp.data.corpus import Rows, Shard, SourceShards
 from rayapp.data.examples.packing import pack
-from rayapp.data.examples.remarks import TOO_LONG, drop_counts, left_out_counts
+from rayapp.data.examples.remarks import TOO_LONG, describe_notes, drop_counts, left_out_counts
 from rayapp.errors import UserError
 from rayapp.recipe import Data, Recipe
 
@@ -58,10 +58,12 @@ def with_rows(
     )
     for_validation |= usable & own_validation
     dropped = drop_counts(table, usable)
+    left_out = left_out_counts(table, read_notes([*source.train, *source.validation], tokens_folder))
     if not (for_training if source.train else for_validation).any():
         reasons = ", ".join(f"{count:,} {reason}" for reason, count in dropped.items())
         remedy = " Raise data.sequence_length." if TOO_LONG in dropped else ""
-        raise UserError(f"data.sources.{name}: no example is left ({reasons}).{remedy}")
+        message = f"data.sources.{name}: no example is left ({reasons}).{remedy}"
+        raise UserError(" ".join([message, *describe_notes(left_out)]))
 
     first, second = (np.minimum(table[side], rules.length).astype(np.int64) for side in ("first", "second"))
     groups = [_in_rows(np.flatnonzero(part), table, first, rules) for part in (for_training, for_validation)]
@@ -88,7 +90,7 @@ def with_rows(
         kept=int(usable.sum()),
         cut=int((usable & (np.maximum(table["first"], table["second"]) > rules.length)).sum()),
         dropped=dropped,
-        left_out=left_out_counts(table),
+        left_out=left_out,
         checksum=checksum,
     )
     return replace(source, rows=rows, splits=None)

@@ -9,7 +9,7 @@ import numpy as np
 
 from rayapp.data.corpus import Corpus, Shard, Slice, SourceShards, TokenStream
 from rayapp.data.megatron.blends import Mix, Picks
-from rayapp.data.megatron.row_file import PIECE, Chunks, RowFile
+from rayapp.data.megatron.row_file import PIECE, Chunks, RowFile, file_name
 from rayapp.data.megatron.samples import Cutting, Samples, Sizes, runs_from, sizes_of, split_ranges
 from rayapp.data.megatron.sources import sequence_lengths
 from rayapp.errors import UserError
@@ -132,12 +132,24 @@ class IndexedOrder:
             return _Stored(RowFile.of(tokens_folder, identity, rows, make), streams)
 
         validation = {
-            name: stored([one.validation], [one.validation.identity, self._seed], rows, _first(rows))
-            for name, one in self.sources.items()
-            if (rows := min(one.validation_rows, self._eval_rows))
+            part.source: stored([part], identity, rows, _first(rows))
+            for part, identity, rows in self._held_out()
         }
         train = stored(self._parts, self.identity, self.total_rows)
         return IndexedRows(train, validation, self.batch_size, self.total_rows)
+
+    def files(self) -> dict[str, int]:
+        """The names of those that `opened` stores, and their rows."""
+        every = [
+            (self.identity, self.total_rows),
+            *((identity, rows) for _, identity, rows in self._held_out()),
+        ]
+        return {file_name(identity, rows): rows for identity, rows in every}
+
+    def _held_out(self) -> Iterator[tuple[_Part, object, int]]:
+        for source in self.sources.values():
+            if rows := min(source.validation_rows, self._eval_rows):
+                yield source.validation, [source.validation.identity, self._seed], rows
 
     def _picks(self) -> Picks:
         if self._mix.is_single:
