@@ -154,7 +154,9 @@ def _table(folder):
         tables.ludwig(
             "evaluate", "-m", run / "model", "--dataset", folder / "data.csv", "-od", folder / "out"
         )
-        return json.dumps([tables.stored(again, "training_statistics"), tables.statistics(folder / "out")])
+        return json.dumps(
+            [tables.stored(again, "training_statistics"), tables.stored(folder / "out", "test_statistics")]
+        )
 
     return command
 
