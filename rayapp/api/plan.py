@@ -2,11 +2,14 @@
 
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
 
 from rayapp.api.inputs import preview_corpus, storage_faults_explained, with_located_tokenizer
 from rayapp.api.sizing import surely_small, target_on_this_machine
 from rayapp.data.corpus import Corpus, Rows
+from rayapp.data.file_warnings import file_warnings
+from rayapp.data.files import SourceFiles, find_sources
 from rayapp.data.ordering import AnyOrder, order_of
 from rayapp.errors import UserError
 from rayapp.models.access import require_weights
@@ -35,6 +38,13 @@ class Examples:
 
 
 @dataclass(frozen=True)
+class Files:
+    count: int
+    size: int
+    """Bytes, as stored."""
+
+
+@dataclass(frozen=True)
 class SourcePlan:
     tokens: int
     """That it has for training."""
@@ -45,6 +55,8 @@ class SourcePlan:
     validation_tokens: int
     examples: Examples | None
     """None for plain text."""
+    files: dict[str, Files] = field(default_factory=dict)
+    """By format, such as `jsonl` or `jsonl+gzip`. Empty if a begun run's input is gone."""
 
 
 @dataclass(frozen=True)
@@ -95,18 +107,18 @@ def plan(
     if not 0 < share_of_peak <= 1:
         raise UserError(f"The share of peak is above 0 and up to 1, not {share_of_peak}.")
     checked, target = _for_cluster(Draft.read(recipe), overrides, gpus)
-    with storage_faults_explained(), Progress(sys.stdout) as progress:
-        corpus = None
+    corpus, files, about_files = None, {}, []
+    with storage_faults_explained():
         if data:
             own = Draft.read(recipe).overridden(overrides).check()  # Tokenizing is for the machines at hand.
-            corpus = preview_corpus(own, Start.of(own), progress, local, needs_weights=False)
+            corpus, files, about_files = _read(own, local)
         located = with_located_tokenizer(checked)
         request = Request(located, corpus.tokenizer if corpus else None, target, suggest=True)
         found = estimate(request, in_process=surely_small(request))
     order = corpus and order_of(checked, corpus)
     steps = order.steps if order else checked.train.steps
     tokens = _tokens(order) if order else steps and steps * checked.train.batch_size * checked.tokens_per_row
-    sources = _sources(checked, corpus, order) if corpus and order else {}
+    sources = _sources(checked, corpus, order, files) if corpus and order else {}
     return Plan(
         sources=sources,
         steps=steps,
@@ -126,8 +138,34 @@ def plan(
         suggestions=found.suggestions,
         gpu_hours=_gpu_hours(checked, target, found, tokens, share_of_peak),
         share_of_peak=share_of_peak,
-        warnings=list(_warnings(located, target, found, sources, data)),
+        warnings=[*about_files, *_warnings(located, target, found, sources, data)],
     )
+
+
+class _Notes(Progress):
+    """Holds back the warnings that the plan ends with, unless an error keeps it from ending."""
+
+    def __init__(self, warnings: list[str]) -> None:
+        super().__init__(sys.stdout)
+        self._held = [f"Warning: {warning}" for warning in warnings]
+
+    def note(self, text: str) -> None:
+        if text not in self._held:
+            super().note(text)
+
+    def __exit__(self, *exception: object) -> None:
+        super().__exit__(*exception)
+        for text in self._held if exception[0] else ():
+            super().note(text)
+
+
+def _read(recipe: Recipe, local: bool) -> tuple[Corpus, dict[str, SourceFiles], list[str]]:
+    start, files = Start.of(recipe), {}
+    with suppress(UserError):  # A begun run needs no input. For any other, this is raised again below.
+        files = find_sources(recipe.data, list(recipe.data.sources), start.run.storage_root)
+    warnings = file_warnings(recipe.data, files)
+    with _Notes(warnings) as progress:
+        return preview_corpus(recipe, start, progress, local, needs_weights=False), files, warnings
 
 
 def _for_cluster(draft: Draft, overrides: Overrides, gpus: str | None) -> tuple[Recipe, Target]:
@@ -148,7 +186,9 @@ def _tokens(order: AnyOrder) -> int:
     return sum(rows[name] * one.train_tokens // max(1, one.train_rows) for name, one in order.sources.items())
 
 
-def _sources(recipe: Recipe, corpus: Corpus, order: AnyOrder) -> dict[str, SourcePlan]:
+def _sources(
+    recipe: Recipe, corpus: Corpus, order: AnyOrder, files: dict[str, SourceFiles]
+) -> dict[str, SourcePlan]:
     rows, repeats = order.rows_by_source(), order.repeats()
     return {
         name: SourcePlan(
@@ -157,9 +197,18 @@ def _sources(recipe: Recipe, corpus: Corpus, order: AnyOrder) -> dict[str, Sourc
             repeats=repeats[name],
             validation_tokens=source.validation_tokens,
             examples=_examples(corpus.sources[name].rows, recipe),
+            files=_by_format(files[name]) if name in files else {},
         )
         for name, source in order.sources.items()
     }
+
+
+def _by_format(files: SourceFiles) -> dict[str, Files]:
+    sizes: dict[str, list[int]] = {}
+    for file in (*files.train, *files.validation):
+        format = "+".join(filter(None, ["binary" if file.binary else file.format, file.compression]))
+        sizes.setdefault(format, []).append(file.size)
+    return {format: Files(len(listed), sum(listed)) for format, listed in sorted(sizes.items())}
 
 
 def _examples(rows: Rows | None, recipe: Recipe) -> Examples | None:

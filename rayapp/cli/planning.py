@@ -116,6 +116,13 @@ def _show_sources(run: "Plan") -> None:
         for name, one in run.sources.items()
     ]
     say(table(["source", "tokens", "share", "repeats", "validation tokens"], rows) + "\n")
+    files = [
+        [name, format, f"{listed.count:,}", f"{listed.size:,}"]
+        for name, one in run.sources.items()
+        for format, listed in one.files.items()
+    ]
+    if files:
+        say(table(["source", "format", "files", "bytes"], files) + "\n")
     if counted := [[name, *_counts(one.examples)] for name, one in run.sources.items() if one.examples]:
         say(table(["examples", "kept", "cut", "dropped", "packing efficiency"], counted) + "\n")
 

@@ -4,28 +4,17 @@ import fnmatch
 import glob
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from rayapp import storage
-from rayapp.data import demo
+from rayapp.data import demo, file_types
 from rayapp.data.megatron import mock
+from rayapp.data.saved_datasets import TRAINING_SPLITS, VALIDATION_SPLITS, files_of_rows
 from rayapp.errors import UserError, brief
 from rayapp.recipe import Data, Source
 
-_COMPRESSIONS = {".gz": "gzip", ".gzip": "gzip", ".zst": "zstd", ".zstd": "zstd"}
-_FORMATS = {
-    ".jsonl": "jsonl",
-    ".ndjson": "jsonl",
-    ".json": "json",
-    ".csv": "csv",
-    ".tsv": "tsv",
-    ".parquet": "parquet",
-    ".pq": "parquet",
-    ".conllu": "conllu",
-    ".bin": "megatron",
-    ".idx": "megatron",
-}
 _CLUTTER = {"__pycache__", "__MACOSX", "_SUCCESS", "Thumbs.db", "desktop.ini"}
 _CONTENT_TAGS = ("ETag", "etag", "md5Hash", "blob_id")
 
@@ -44,12 +33,16 @@ class InputFile:
     """What a remote store says of the content."""
     stamp: str | None
     """Changes whenever a local file is written."""
+    binary: bool = False
+    """Whether its first bytes showed that it cannot be read."""
 
 
 @dataclass(frozen=True)
 class SourceFiles:
     train: list[InputFile]
     validation: list[InputFile]
+    other_splits: list[InputFile] = field(default_factory=list)
+    """The files of a DatasetDict that no source reads."""
 
     @property
     def in_place(self) -> bool:
@@ -59,11 +52,15 @@ class SourceFiles:
 def find_sources(data: Data, names: list[str], storage_root: str) -> dict[str, SourceFiles]:
     """The files of the named sources. No source trains on a file that any of them validates on."""
 
+    unread: dict[str, list[InputFile]] = {name: [] for name in names}
+
     def find(name: str, key: str) -> dict[str, InputFile]:
         source = data.sources[name]
         found: dict[str, InputFile] = {}
         for pattern in getattr(source, key):
-            matches = _match(pattern, source, storage_root)
+            splits = TRAINING_SPLITS if key == "path" else VALIDATION_SPLITS
+            matches, others = _match(pattern, source, storage_root, splits)
+            unread[name] += others
             if not matches:
                 raise UserError(f"data.sources.{name}.{key}: {pattern} matches no file{_where(pattern)}.")
             found |= {identity(file.uri): file for file in matches}
@@ -80,6 +77,10 @@ def find_sources(data: Data, names: list[str], storage_root: str) -> dict[str, S
         read = train or sources[name].validation
         if not (sources[name].in_place or any(file.size for file in read)):
             raise UserError(f"data.sources.{name} is empty: {read[0].name} holds nothing.")
+    if any(unread.values()):
+        used = held_out | {identity(file.uri) for files in sources.values() for file in files.train}
+        for name, files in unread.items():
+            sources[name].other_splits.extend(file for file in files if identity(file.uri) not in used)
     return sources
 
 
@@ -87,7 +88,10 @@ def find_files(patterns: Sequence[str]) -> list[InputFile]:
     """Outside any recipe."""
     found: dict[str, InputFile] = {}
     for pattern in patterns:
-        if pattern.startswith(demo.PREFIX) or not (matches := _match(pattern, Source(path=[pattern]), "")):
+        matches = (
+            [] if pattern.startswith(demo.PREFIX) else _match(pattern, Source(path=[pattern]), "", ())[0]
+        )
+        if not matches:
             raise UserError(f"{pattern} matches no file{_where(pattern)}.")
         found |= {identity(file.uri): file for file in matches}
     return list(found.values())
@@ -105,9 +109,12 @@ def _where(pattern: str) -> str:
     return f" (looked in {os.getcwd()}{job})"
 
 
-def _match(pattern: str, source: Source, storage_root: str) -> list[InputFile]:
+def _match(
+    pattern: str, source: Source, storage_root: str, splits: Sequence[str]
+) -> tuple[list[InputFile], list[InputFile]]:
+    """The files to read, and those of a DatasetDict that are not of the first of `splits` that it has."""
     if pattern == mock.PATH:
-        return [InputFile(pattern, pattern, pattern, 0, "megatron", None, None, None)]
+        return [InputFile(pattern, pattern, pattern, 0, "megatron", None, None, None)], []
     location = demo.write_corpus(pattern, storage_root) if pattern.startswith(demo.PREFIX) else pattern
     fs, path = storage.filesystem(location)
     local = storage.is_local(location)
@@ -123,7 +130,7 @@ def _match(pattern: str, source: Source, storage_root: str) -> list[InputFile]:
     for inner_path, info in entries:
         uri = info["name"] if local else fs.unstrip_protocol(info["name"])
         on_the_web = uri.startswith(("http://", "https://"))
-        format, compression = _kind(inner_path.partition("?")[0] if on_the_web else inner_path)
+        format, compression, _ = file_types.type_by_name(_own_name(uri, inner_path))
         if info["size"] is None:
             raise UserError(
                 f"Cannot read {uri} in pieces: its server does not give its size. Download it first."
@@ -135,16 +142,45 @@ def _match(pattern: str, source: Source, storage_root: str) -> list[InputFile]:
                 name=pattern if location != pattern else uri.removeprefix(here),
                 inner_path=inner_path,
                 size=info["size"],
-                format=format if source.format == "auto" else source.format,
+                format=format,
                 compression=compression,
                 # A web server's ETag tells versions of one URL apart, and no more.
                 content_tag=f"{uri} {tag}" if tag and on_the_web else tag,
                 stamp=f"{info['size']}/{info['mtime']}/{info['created']}/{info['ino']}" if local else None,
             )
         )
+    files, others = _rows_of_saved_datasets(files, splits)
+    with ThreadPoolExecutor(16) as pool:
+        files = list((map if local else pool.map)(_by_content, files))
+    if source.format != "auto":
+        files = [replace(file, format=source.format) for file in files]
     if any(file.format != "text" for file in files):  # A data set's card is not part of its data.
         files = [file for file in files if file.inner_path.lower() != "readme.md"]
-    return list(map(_by_prefix, files))
+    return list(map(_by_prefix, files)), others
+
+
+def _own_name(uri: str, inner_path: str) -> str:
+    return inner_path.partition("?")[0] if uri.startswith(("http://", "https://")) else inner_path
+
+
+def _rows_of_saved_datasets(
+    files: list[InputFile], splits: Sequence[str]
+) -> tuple[list[InputFile], list[InputFile]]:
+    if len(files) < 2:
+        return files, []
+    by_name = {file.name: file for file in files}
+    read, others = files_of_rows(list(by_name), splits)
+    return [by_name[name] for name in read], [by_name[name] for name in others]
+
+
+def _by_content(file: InputFile) -> InputFile:
+    name = _own_name(file.uri, file.inner_path)
+    if not (file.size and file_types.name_leaves_type_open(name)):
+        return file
+    try:
+        return replace(file, **file_types.type_by_content(file.uri, name)._asdict())
+    except OSError as error:
+        raise UserError(f"Cannot read {file.name}: {brief(error)}.") from None
 
 
 def _by_prefix(file: InputFile) -> InputFile:
@@ -159,12 +195,6 @@ def _by_prefix(file: InputFile) -> InputFile:
 def _excludes(pattern: str, inner_path: str) -> bool:
     pattern = pattern.strip("/")
     return any(fnmatch.fnmatch(f"/{inner_path}", form) for form in (f"*/{pattern}", f"*/{pattern}/*"))
-
-
-def _kind(path: str) -> tuple[str, str | None]:
-    stem, extension = os.path.splitext(path.lower())
-    compression = _COMPRESSIONS.get(extension)
-    return _FORMATS.get(os.path.splitext(stem)[1] if compression else extension, "text"), compression
 
 
 def _own_output(storage_root: str, searched: str) -> tuple[str, ...]:

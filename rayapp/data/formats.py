@@ -1,14 +1,14 @@
 """One parser for each text-based format: a stream of text in, records with their line numbers out."""
 
-import csv
 import json
 import re
-from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import IO, Any, NamedTuple
 
 import pydantic_core
 
+from rayapp.data.field_paths import first_steps, value_at
 from rayapp.errors import brief
 
 MAX_RECORD_CHARS = 32 << 20
@@ -16,7 +16,7 @@ MAX_RECORD_CHARS = 32 << 20
 MAX_DOCUMENT_CHARS = 4 << 20
 
 TOO_LONG = f"this record is longer than the limit of {MAX_RECORD_CHARS:,} characters"
-_NOT_TEXT = "this is not UTF-8 text, or holds a NUL. Save the file as UTF-8, or leave it out with 'exclude'"
+NOT_TEXT = "this is not UTF-8 text, or holds a NUL. Save the file as UTF-8, or leave it out with 'exclude'"
 _SQUAD = re.compile(r'\{[^\[]*"data"\s*:\s*\[\s*\{.*?"paragraphs"\s*:', re.DOTALL)
 _UNDECODED = re.compile("[\ud800-\udfff]")
 
@@ -61,24 +61,24 @@ def text_files(stream: IO[str]) -> Records:
         if rest is None:
             line += block.count("\n")
             head = block[: block.rfind("\n") + 1]
-            yield _passage(line - head.count("\n"), head)
+            yield passage(line - head.count("\n"), head)
             yield BadRecord(line, TOO_LONG)
             _skip_line(stream)
             line += 1
         else:
             block += rest
-            yield _passage(line, block)
+            yield passage(line, block)
             line += block.count("\n")
 
 
 def text_lines(stream: IO[str]) -> Records:
-    for record in _lines(stream):
-        yield _passage(*record) if isinstance(record, Document) else record
+    for record in numbered_lines(stream):
+        yield passage(*record) if isinstance(record, Document) else record
 
 
 def text_paragraphs(stream: IO[str]) -> Records:
     first, lines, size = 0, [], 0
-    for record in _lines(stream):
+    for record in numbered_lines(stream):
         if isinstance(record, BadRecord):
             yield record
         elif not record.text.isspace():
@@ -90,13 +90,13 @@ def text_paragraphs(stream: IO[str]) -> Records:
                     lines = []
                     yield BadRecord(first, TOO_LONG)
         else:
-            yield _passage(first, "".join(lines))
+            yield passage(first, "".join(lines))
             lines, size = [], 0
-    yield _passage(first, "".join(lines))
+    yield passage(first, "".join(lines))
 
 
 def json_lines(stream: IO[str], column: str | None) -> Records:
-    for record in _lines(stream):
+    for record in numbered_lines(stream):
         if isinstance(record, BadRecord):
             yield record
             continue
@@ -105,12 +105,12 @@ def json_lines(stream: IO[str], column: str | None) -> Records:
             continue
         try:
             # Files joined with `cat` carry their byte-order marks into the middle.
-            yield _field(number, pydantic_core.from_json(line.lstrip("\ufeff"), cache_strings="keys"), column)
+            yield field(number, pydantic_core.from_json(line.lstrip("\ufeff"), cache_strings="keys"), column)
         except (ValueError, TypeError) as error:
             cause = "not valid JSON ({})".format(re.sub(r"line \d+ ", "", brief(error)))
             if line.strip() in ("[", "{"):
                 cause += ". For JSON that is spread over lines, set the source's 'format' to json"
-            yield BadRecord(number, _NOT_TEXT if _binary_at(line) >= 0 else cause)
+            yield BadRecord(number, NOT_TEXT if binary_at(line) >= 0 else cause)
 
 
 def json_values(stream: IO[str], column: str | None) -> Records:
@@ -121,10 +121,10 @@ def json_values(stream: IO[str], column: str | None) -> Records:
             yield from _squad_questions(window)
             continue
         if not window.take("["):
-            yield _checked(_field(window.line, window.value(), column))
+            yield checked(field(window.line, window.value(), column))
             continue
         for _ in window.members("]"):
-            yield _checked(_field(window.line, window.value(), column))
+            yield checked(field(window.line, window.value(), column))
 
 
 def _squad_questions(window: "_JsonWindow") -> Records:
@@ -153,46 +153,18 @@ def _squad_questions(window: "_JsonWindow") -> Records:
                 yield from (Fields(line, question) for question in questions)
 
 
-def table_rows(
-    stream: IO[str], column: str | None, delimiter: str, quotes: bool, keep_quoted_empty: bool = False
-) -> Records:
-    """pandas writes a missing cell as "" if it is alone in its row, which is otherwise an empty one."""
-    csv.field_size_limit(MAX_RECORD_CHARS)
-    lines = _lines(stream)
-
-    def text_of(record: Document | BadRecord) -> str:
-        if isinstance(record, BadRecord):
-            raise BadFile(*record)
-        return record.text
-
-    heading = next((record for record in lines if text_of(record).strip(",;\t \n")), None)
-    if heading is None:
-        return
-    number = heading.line + 1
-    try:
-        dialect, names, index = _read_header(heading.line, text_of(heading), column, delimiter)
-        dialect["quoting"] = csv.QUOTE_MINIMAL if quotes else csv.QUOTE_NONE
-        reader = csv.reader(map(text_of, lines), strict=True, **dialect)
-        for row in reader:
-            if len(row) >= len(names) and not any(cell.strip() for cell in row[len(names) :]):
-                if index is not None:
-                    yield _checked(Document(number, row[index]))
-                elif any(cell.strip() for cell in row) or (keep_quoted_empty and row == [""]):
-                    yield Fields(number, dict(zip(map(str.strip, names), row, strict=False)))
-            elif any(cell.strip() for cell in row):
-                cause = f"this row has {len(row)} fields and the header has {len(names)}"
-                yield BadRecord(number, f"{cause}. Quote text that holds {dialect['delimiter']!r}")
-            number = heading.line + reader.line_num + 1
-    except csv.Error as error:
-        stray = "a quotation mark is out of place. If this file never quotes its fields, set the source's 'quotes' to false"
-        raise BadFile(number, TOO_LONG if "field limit" in str(error) else stray) from None
-
-
 def find_column(names: Sequence[str], column: str) -> int | None:
     if column in names:
         return names.index(column)
     alike = [index for index, name in enumerate(names) if name.strip().casefold() == column.casefold()]
     return alike[0] if len(alike) == 1 else None
+
+
+def columns_for(names: Sequence[str], column: str) -> list[str]:
+    """The one that it names, or those that it may be a dotted path into."""
+    if (index := find_column(names, column)) is not None:
+        return [names[index]]
+    return [name for name, rest in first_steps(names, column) if rest]
 
 
 def no_column(names: Sequence[str], column: str) -> str:
@@ -208,64 +180,73 @@ def cell(line: int, value: Any, column: str) -> Document | BadRecord:
     return BadRecord(line, f"{column!r} should hold text, not {value!r:.60}")
 
 
-def _read_header(
-    line: int, text: str, column: str | None, usual: str
-) -> tuple[dict[str, Any], list[str], int | None]:
-    """The delimiter is the one under which the header names the column: spreadsheets differ by country."""
-    if _binary_at(text) >= 0:
-        raise BadFile(line, _NOT_TEXT)
-    delimiters = usual, ",", ";", "\t", "|"
-    for delimiter in delimiters if column else [max(delimiters, key=text.count)]:
-        dialect: dict[str, Any] = {"delimiter": delimiter, "skipinitialspace": f"{delimiter} " in text}
-        names = next(csv.reader([text], **dialect))
-        while names and not names[-1].strip():
-            names.pop()
-        if column is None:
-            if twice := next((name for name, count in Counter(names).items() if name and count > 1), None):
-                raise BadFile(line, f"the header names {twice!r} twice")
-            return dialect, names, None
-        if (index := find_column(names, column)) is not None:
-            if names.count(names[index]) > 1:
-                raise BadFile(line, f"the header names {column!r} twice")
-            return dialect, names, index
-    names = next(csv.reader([text], delimiter=usual))
-    raise BadFile(line, f"{no_column(names, column or '')}. The first line must be the header")
-
-
-def _field(line: int, record: Any, column: str | None) -> Record:
+def field(line: int, record: Any, column: str | None) -> Record:
+    """The text in a record's column or, with none named, the whole record."""
     if column is None:
         return Fields(line, record)
     if isinstance(record, str):
         return Document(line, record)
     if not isinstance(record, dict):
         return BadRecord(line, f"a record should be an object with {column!r}, not {record!r:.60}")
+    try:
+        return cell(line, value_in(record, column), column)
+    except Unreadable as fault:
+        return BadRecord(line, str(fault))
+
+
+def value_in(record: dict[str, Any], column: str) -> Any:
+    """None for a null. A column or a dotted path that the record lacks is Unreadable."""
     if column in record:
-        return cell(line, record[column], column)
+        return record[column]
     names = list(record)
-    index = find_column(names, column)
-    return (
-        BadRecord(line, no_column(names, column))
-        if index is None
-        else cell(line, record[names[index]], column)
+    if (index := find_column(names, column)) is not None:
+        return record[names[index]]
+    value = value_at(record, column) if "." in column else None
+    if value is None and not ("." in column and _meets_null(record, column)):
+        raise Unreadable(no_column(_paths_beside(record, column), column))
+    return value
+
+
+def _holders(record: dict[str, Any], path: str) -> Iterator[tuple[str, dict[str, Any], str]]:
+    """The objects that a path passes through, each with the path to it and the rest."""
+    yield "", record, path
+    for dot in re.finditer(r"\.", path):
+        holder = value_at(record, path[: dot.start()])
+        if isinstance(holder, str):
+            with suppress(ValueError, RecursionError):
+                holder = json.loads(holder)
+        if isinstance(holder, dict):
+            yield path[: dot.end()], holder, path[dot.end() :]
+
+
+def _meets_null(record: dict[str, Any], path: str) -> bool:
+    steps = (
+        (holder, key) for _, holder, rest in _holders(record, path) for key, _ in first_steps(holder, rest)
     )
+    return any(holder[key] in (None, "") for holder, key in steps)
 
 
-def _passage(line: int, text: str) -> Document | BadRecord:
+def _paths_beside(record: dict[str, Any], path: str) -> list[str]:
+    *_, (prefix, holder, _) = _holders(record, path)
+    return [prefix + key for key in holder]
+
+
+def passage(line: int, text: str) -> Document | BadRecord:
     """Plain text without the blank lines around it. Its first line keeps its indentation."""
-    if (position := _binary_at(text)) >= 0:
-        return BadRecord(line + text.count("\n", 0, position), _NOT_TEXT)
+    if (position := binary_at(text)) >= 0:
+        return BadRecord(line + text.count("\n", 0, position), NOT_TEXT)
     start = text.rfind("\n", 0, len(text) - len(text.lstrip())) + 1
     end = text.find("\n", len(text.rstrip()))
     return Document(line + text.count("\n", 0, start), text[start : end if end >= 0 else None])
 
 
-def _checked(record: Record) -> Record:
+def checked(record: Record) -> Record:
     if isinstance(record, Document) and not record.text.isascii() and _UNDECODED.search(record.text):
-        return BadRecord(record.line, _NOT_TEXT)
+        return BadRecord(record.line, NOT_TEXT)
     return record
 
 
-def _binary_at(text: str) -> int:
+def binary_at(text: str) -> int:
     """Where a byte that did not decode, or a NUL as in UTF-16, first stands; else -1."""
     try:
         text.encode()
@@ -274,7 +255,7 @@ def _binary_at(text: str) -> int:
     return text.find("\0")
 
 
-def _lines(stream: IO[str]) -> Iterator[Document | BadRecord]:
+def numbered_lines(stream: IO[str]) -> Iterator[Document | BadRecord]:
     number = 0
     while (line := _read_line(stream)) != "":
         number += 1
@@ -346,9 +327,9 @@ class _JsonWindow:
                     raise BadFile(self._line, TOO_LONG) from None
                 if cut_off and self._read_more():
                     continue
-                binary = _binary_at(self._text[error.pos : error.pos + 4]) >= 0
+                binary = binary_at(self._text[error.pos : error.pos + 4]) >= 0
                 line = self._line + self._text.count("\n", self._position, error.pos)
-                raise BadFile(line, _NOT_TEXT if binary else f"not valid JSON ({error.msg})") from None
+                raise BadFile(line, NOT_TEXT if binary else f"not valid JSON ({error.msg})") from None
             except (RecursionError, ValueError) as error:
                 raise BadFile(self._line, f"not usable JSON ({brief(error)})") from None
             self._advance(end)

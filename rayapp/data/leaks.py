@@ -21,7 +21,9 @@ def refuse_leaks(data: Data, found: dict[str, SourceFiles], frozen: dict[str, So
     splits = {name: data.holds_out and not source.validation for name, source in data.sources.items()}
     identities = {name: [identity(file) for file in files] for name, files in train.items()}
     likeness = {
-        name: storage.digest(identities[name], data.sources[name].documents, splits[name]) for name in train
+        name: storage.digest(identities[name], source.documents, bool(source.transform), splits[name])
+        for name, source in data.sources.items()
+        if name in train
     }
     owners: dict[tuple[str, str], str] = {}
     for name, files in train.items():

@@ -7,6 +7,7 @@ import xxhash
 
 from rayapp import storage
 from rayapp.data.files import InputFile
+from rayapp.data.formats import MAX_DOCUMENT_CHARS
 from rayapp.data.languages import rules as languages
 from rayapp.data.records import Reading, Span, row_group_sizes
 
@@ -38,10 +39,16 @@ def cut_into_pieces(files: list[InputFile], fingerprints: list[str], reading: Re
         option = reading.documents if file.format == "text" else reading.column
         if file.format in ("csv", "tsv"):
             option = f"{option}/{reading.quotes}"
+            option += f"/{list(reading.header)}" * bool(reading.header)
+        if file.binary and (option != "file" or file.compression or file.size > MAX_DOCUMENT_CHARS):
+            option = "binary"  # It is one bad record. Its parts that happen to be UTF-8 are not documents.
         return [content[file.uri], file.size, file.format, file.compression, option, span.start, span.end]
 
     rules: list[object] = [reading.shaping.identity] if reading.shaping else []
     rules += languages.identity(reading.perturbation) if reading.perturbation else []
+    piece_bytes = -(-PIECE_BYTES // _EXAMPLE_COST) if rules else PIECE_BYTES
+    if reading.transform:
+        rules.append([reading.transform.name, reading.transform.digest, reading.column])
     return [
         Piece(
             tuple(spans),
@@ -49,7 +56,7 @@ def cut_into_pieces(files: list[InputFile], fingerprints: list[str], reading: Re
             storage.digest([identity(span) for span in spans], *rules),
             tuple(content[span.file.uri] for span in spans),
         )
-        for spans in _groups(files, -(-PIECE_BYTES // _EXAMPLE_COST) if rules else PIECE_BYTES)
+        for spans in _groups(files, piece_bytes)
     ]
 
 

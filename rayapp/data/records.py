@@ -1,17 +1,21 @@
 """The one reader: part of a file in, documents or whole records with their line numbers out."""
 
+import functools
 import io
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import IO, Any
 
 from rayapp import storage
-from rayapp.data import formats
+from rayapp.data import columnar, delimited, file_types, formats, wet
 from rayapp.data.chat.shapes import Shaping
+from rayapp.data.columnar import texts_in
+from rayapp.data.compression import decompressed
 from rayapp.data.conllu import read_sentence
 from rayapp.data.files import InputFile
 from rayapp.data.formats import BadFile, BadRecord, Document, Fields, Record, Records, Unreadable
+from rayapp.data.transforms import Transform
 from rayapp.errors import UserError, brief
 
 _TEXT_PARSERS = {"file": formats.text_files, "paragraph": formats.text_paragraphs}
@@ -33,6 +37,9 @@ class Reading:
     """Whether records are read whole in any case."""
     may_skip: bool = True
     """Whether the user has the choice of skipping bad records."""
+    header: tuple[str, ...] = ()
+    """The columns of tables that do not name them."""
+    transform: Transform | None = None
 
     @property
     def whole(self) -> bool:
@@ -55,7 +62,7 @@ class Span:
 
     def place(self, line: int) -> str:
         """`file:line`, for a line that is counted from the span's first."""
-        if self.file.format != "parquet":
+        if self.start and self.file.format != "parquet":
             with storage.open_file(self.file.uri) as raw:
                 while block := raw.read(min(1 << 24, self.start - raw.tell())):
                     line += block.count(b"\n")
@@ -79,22 +86,81 @@ class SpanReader:
 
     def __iter__(self) -> Records:
         """Documents that hold text, and bad records only if they are to be skipped."""
-        if not self._span.file.size:
+        file = self._span.file
+        if not file.size:
             return
-        interpreted = self._interpret or self._reading.whole
+        # Until a row has been understood, a table's first line may be a title or data.
+        doubt = file.format in ("csv", "tsv") and not self._reading.header
         try:
-            with _opened(self._span.file) as raw:
-                for record in self._parse(raw):
-                    if isinstance(record, Document) and (not record.text or record.text.isspace()):
-                        continue
-                    if interpreted and not isinstance(record, BadRecord):
-                        record = self._interpreted(*record)
-                    if not isinstance(record, BadRecord) or self._reading.skip_bad_records:
+            with opened(file) as raw:
+                for record in self._records(raw):
+                    if not isinstance(record, BadRecord):
+                        doubt = False
                         yield record
-                    else:
-                        raise BadFile(record.line, record.cause + self._remedy)
+                        continue
+                    cause = self._explained(record.cause, doubt)
+                    if not self._reading.skip_bad_records:
+                        raise BadFile(record.line, cause + self._remedy)
+                    yield BadRecord(record.line, cause)
         except BadFile as fault:
+            if self._binary_cause:  # It has no lines.
+                raise UserError(f"{file.name}: {self._binary_cause}.") from None
             raise UserError(f"{self._span.place(fault.line)}: {fault.cause}.") from None
+
+    def _explained(self, cause: str, doubts_header: bool) -> str:
+        if cause == formats.NOT_TEXT:
+            return self._binary_cause or cause
+        if cause.startswith("not valid JSON") and file_types.is_numbered_part(self._span.file.name):
+            return f"{cause}. If this is a part that was cut by size, join the parts with `cat`"
+        return f"{cause}. {delimited.HEADER_ADVICE}" if doubts_header else cause
+
+    def _records(self, raw: IO[bytes]) -> Records:
+        reading = self._reading
+        column = None if reading.whole else reading.column
+        padded = reading.whole and self._span.file.format in file_types.COLUMNAR
+        for read in self._parse(raw, None if reading.transform else column):
+            if _is_blank(read):
+                continue
+            for record in self._transformed(read, column) if reading.transform else [read]:
+                if isinstance(record, BadRecord):
+                    yield record
+                elif self._interpret or reading.whole:
+                    line, value = record
+                    record = self._interpreted(line, columnar.unpadded(value) if padded else value)
+                    yield self._blamed(record) if reading.transform else record
+                else:
+                    yield record
+
+    def _transformed(self, record: Record, column: str | None) -> Records:
+        """Plain text is handed to the function as a record too."""
+        assert self._reading.transform
+        if isinstance(record, BadRecord):
+            yield record
+            return
+        line, value = record
+        try:
+            made = self._reading.transform({"text": value} if isinstance(record, Document) else value)
+        except Unreadable as fault:
+            yield BadRecord(line, str(fault))
+            return
+        for one in made:
+            record = formats.checked(formats.field(line, one, column))
+            if sum(map(len, texts_in(record[1]))) > formats.MAX_RECORD_CHARS:
+                record = BadRecord(line, formats.TOO_LONG)
+            if not _is_blank(record):
+                yield self._blamed(record)
+
+    def _blamed(self, record: Record) -> Record:
+        """Its fault may not be in the file."""
+        if not (isinstance(record, BadRecord) and self._reading.transform):
+            return record
+        return BadRecord(record.line, f"after the transform {self._reading.transform.name}, {record.cause}")
+
+    @functools.cached_property
+    def _binary_cause(self) -> str | None:
+        if self._span.file.format in file_types.COLUMNAR:
+            return None
+        return file_types.binary_cause(first_bytes(self._span.file))
 
     def _interpreted(self, line: int, value: Any) -> Record:
         try:
@@ -104,10 +170,14 @@ class SpanReader:
         except RecursionError:
             return BadRecord(line, "this record is nested too deeply")
 
-    def _parse(self, raw: IO[bytes]) -> Records:
-        span, column = self._span, None if self._reading.whole else self._reading.column
-        if span.file.format == "parquet":
-            return _parquet_rows(raw, span, column)
+    def _parse(self, raw: IO[bytes], column: str | None) -> Records:
+        span, reading = self._span, self._reading
+        if span.file.format in file_types.COLUMNAR:
+            return columnar.rows(raw, span.file.format, column, span.start, span.end)
+        if span.file.binary:
+            return iter([] if span.start else [BadRecord(1, formats.NOT_TEXT)])
+        if span.file.format == "wet":
+            return wet.pages(raw, column)
         if span.end is not None:
             raw = io.BytesIO(self._whole_records(raw, span.start, span.end))
         # Bytes that do not decode are kept, so that the parser can name their line.
@@ -119,11 +189,13 @@ class SpanReader:
                 return formats.json_values(text, column)
             case "csv" | "tsv":
                 delimiter = "," if span.file.format == "csv" else "\t"
-                return formats.table_rows(text, column, delimiter, self._reading.quotes, self._reading.fields)
+                return delimited.table_rows(
+                    text, column, delimiter, reading.quotes, reading.header, reading.fields
+                )
             case "conllu":
                 blocks = formats.text_paragraphs(text)
                 return (
-                    read_sentence(one, bool(self._reading.perturbation))
+                    read_sentence(one, bool(reading.perturbation and not reading.transform))
                     if isinstance(one, Document) and one.text
                     else one
                     for one in blocks
@@ -170,62 +242,32 @@ class _Borrowed(io.RawIOBase):
 
 
 def row_group_sizes(file: InputFile) -> list[int]:
-    with _opened(file) as raw:
-        metadata = _parquet_file(raw, file).metadata
+    with opened(file) as raw:
+        metadata = columnar.parquet_file(raw).metadata
         return [metadata.row_group(index).total_byte_size for index in range(metadata.num_row_groups)]
 
 
+def first_bytes(file: InputFile) -> bytes:
+    """Of its content, or none if it cannot be read."""
+    with suppress(OSError, ValueError), storage.open_file(file.uri) as raw:
+        return (decompressed(raw) if file.compression else raw).read(file_types.HEAD_BYTES)
+    return b""
+
+
 @contextmanager
-def _opened(file: InputFile) -> Iterator[IO[bytes]]:
+def opened(file: InputFile) -> Iterator[IO[bytes]]:
     try:
         with storage.open_file(file.uri) as raw:
-            if file.compression:
-                import pyarrow
-
-                yield pyarrow.CompressedInputStream(raw, file.compression)
-            else:
-                yield raw
-    except (OSError, ValueError) as error:  # Arrow raises both for damaged files.
-        raise UserError(f"Cannot read {file.name}: {brief(error).rstrip('.')}.") from None
-
-
-def _parquet_file(raw: IO[bytes], file: InputFile) -> Any:
-    import pyarrow.parquet
-
-    # Parquet is read from its end, which a compressed stream cannot seek to.
-    source = io.BytesIO(raw.read()) if file.compression else raw
-    return pyarrow.parquet.ParquetFile(source, buffer_size=1 << 22, pre_buffer=False)
+            yield decompressed(raw) if file.compression else raw
+    # Arrow raises all of these for damaged files.
+    except (OSError, ValueError, NotImplementedError, MemoryError) as error:
+        cause = brief(error).rstrip(".")
+        if cause.startswith("Truncated"):
+            cause += ". Copy or download it again or, if it is a part that was cut by size, join the parts with `cat`"
+        elif file.format in file_types.COLUMNAR:
+            cause = file_types.foreign_cause(first_bytes(file)) or cause
+        raise UserError(f"Cannot read {file.name}: {cause}.") from None
 
 
-def _parquet_rows(raw: IO[bytes], span: Span, column: str | None) -> Records:
-    """A row's number in the whole file stands for its line."""
-    file = _parquet_file(raw, span.file)
-    names = file.schema_arrow.names
-    if column is not None:
-        if (index := formats.find_column(names, column)) is None:
-            raise BadFile(1, formats.no_column(names, column))
-        names = [names[index]]
-    row = sum(file.metadata.row_group(group).num_rows for group in range(span.start))
-    groups = range(span.start, file.num_row_groups if span.end is None else span.end)
-    for batch in file.iter_batches(256, row_groups=groups, columns=names, use_threads=False):
-        for value in (batch if column is None else batch.column(0)).to_pylist():
-            row += 1
-            if sum(map(len, texts_in(value))) > formats.MAX_RECORD_CHARS:
-                yield BadRecord(row, formats.TOO_LONG)
-            else:
-                yield Fields(row, _unpadded(value)) if column is None else formats.cell(row, value, column)
-
-
-def texts_in(value: Any) -> Iterator[str]:
-    if isinstance(value, str):
-        yield value
-    elif isinstance(value, dict | list | tuple):
-        for one in value.values() if isinstance(value, dict) else value:
-            yield from texts_in(one)
-
-
-def _unpadded(value: Any) -> Any:
-    """Arrow gives every object the keys of all the others, as nulls."""
-    if isinstance(value, dict):
-        return {key: _unpadded(one) for key, one in value.items() if one is not None}
-    return [_unpadded(one) for one in value] if isinstance(value, list) else value
+def _is_blank(record: Record) -> bool:
+    return isinstance(record, Document) and (not record.text or record.text.isspace())

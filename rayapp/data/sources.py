@@ -14,6 +14,7 @@ from rayapp.data.languages.rules import language
 from rayapp.data.languages.sentences import sentences_in
 from rayapp.data.pieces import Piece, cut_into_pieces
 from rayapp.data.records import Reading, SpanReader
+from rayapp.data.transforms import Transform
 from rayapp.errors import UserError
 from rayapp.recipe import Recipe
 
@@ -35,7 +36,16 @@ def cut_sources(
             source.quotes,
             None,
             source.perturbation,
+            header=tuple(source.header),
+            transform=Transform.named(source.transform) if source.transform else None,
         )
+        if source.header and not any(
+            one.format in ("csv", "tsv") for one in (*found.train, *found.validation)
+        ):
+            raise UserError(
+                f"data.sources.{name}.header names the columns of CSV or TSV files, and the source has none. "
+                "Set its 'format' to csv or tsv."
+            )
         reading = replace(reading, shaping=shaping or shaping_of(recipe, source, found, reading))
         for part, listed, patterns in (
             ("train", found.train, source.path),
@@ -64,4 +74,5 @@ def _try_first_record(name: str, pieces: list[Piece]) -> None:
         )
     readers = (SpanReader(span, reading, interpret) for piece in pieces for span in piece.spans)
     if not any(next(iter(reader), None) for reader in readers):
-        raise UserError(f"data.sources.{name} is empty: its files hold no text.")
+        also = f", or the transform {reading.transform.name} returns none of it" if reading.transform else ""
+        raise UserError(f"data.sources.{name} is empty: its files hold no text{also}.")

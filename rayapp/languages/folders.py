@@ -14,6 +14,7 @@ from rayapp.api.inputs import storage_faults_explained
 from rayapp.cluster import Cluster, connect_to_map
 from rayapp.data.encoders import Encode, with_fastest
 from rayapp.data.files import InputFile, find_files
+from rayapp.data.languages.hops import unmarkable_verbs, warning_of_unmarkable
 from rayapp.data.languages.perturbing import Perturber, sentence_batches
 from rayapp.data.languages.rules import language
 from rayapp.data.pieces import cut_into_pieces
@@ -65,9 +66,12 @@ def perturb(
                 reading = Reading(column, perturbation=name, may_skip=False)
                 jobs = _jobs(genres, reading, with_markers(plain, own, scratch), scratch, cluster)
                 progress.begin("part", len(jobs))
-                counts = []
-                for count in cluster.map(_write_parts, jobs, [file.uri for file in genres.values()][:1]):
+                counts, unmarkable = [], 0
+                for count, verbs in cluster.map(
+                    _write_parts, jobs, [file.uri for file in genres.values()][:1]
+                ):
                     counts.append(count)
+                    unmarkable += verbs
                     progress.advance(len(counts))
                 progress.end()
                 folder, kept[name] = storage.join(root, f"babylm_{label(name)}"), sum(counts)
@@ -79,6 +83,8 @@ def perturb(
                         sources = [storage.join(part, kind) for kind in kinds for part in parts]
                         storage.concatenate(sources, storage.join(folder, path))
                 progress.note(f"Wrote {kept[name]:,} sentences to {folder}")
+                if unmarkable:
+                    progress.note(f"Warning: {name}: {warning_of_unmarkable(unmarkable, 'the input')}")
     return kept
 
 
@@ -96,9 +102,8 @@ def _by_genre(files: list[InputFile]) -> dict[str, InputFile]:
         if not file.size:
             raise UserError(f"{file.name} is empty.")
         name = os.path.basename(file.uri)
-        genre = re.sub(
-            r"(_parsed)?(\.\w+)?$", "", name.rpartition(".")[0] if file.compression else name, count=1
-        )
+        stem = os.path.splitext(name)[0] if file.compression else name
+        genre = re.sub(r"(_parsed)?(\.\w+)?$", "", stem, count=1)
         if genres.setdefault(genre, file) is not file:
             raise UserError(
                 f"{genres[genre].name} and {file.name} would both be written as {genre}. Rename one."
@@ -122,19 +127,21 @@ def _outputs(split: str, genre: str) -> Iterator[tuple[str, tuple[str, ...]]]:
 
 
 @storage.patient
-def _write_parts(job: _Job) -> int:
+def _write_parts(job: _Job) -> tuple[int, int]:
+    """The numbers of sentences kept, and of verbs whose tags do not say which marker they take."""
     return with_fastest(job.task.tokenizer, job.task.tokens_folder, functools.partial(_write_with, job))
 
 
-def _write_with(job: _Job, backend: str, encode: Encode) -> int:
+def _write_with(job: _Job, backend: str, encode: Encode) -> tuple[int, int]:
     task, count = job.task, 0
+    unmarkable: list[int] = []
     perturber = Perturber(task.piece, task.tokenizer, encode, task.generator)
     with ExitStack() as stack:
         files = {
             kind: stack.enter_context(storage.atomic_writer(storage.join(job.folder, kind)))
             for kind in _KINDS
         }
-        for batch in sentence_batches(task.piece):
+        for batch in sentence_batches(task.piece, lambda one: unmarkable.append(unmarkable_verbs(one.words))):
             for one in perturber(*batch):
                 files[_AFFECTED if one.affected else _UNAFFECTED].write(
                     f"{' '.join(map(str, one.ids))}\n".encode()
@@ -142,4 +149,4 @@ def _write_with(job: _Job, backend: str, encode: Encode) -> int:
                 if not one.affected:
                     files[_TEXT].write(f"{' '.join(one.text.splitlines())}\n".encode())
                 count += 1
-    return count
+    return count, sum(unmarkable)

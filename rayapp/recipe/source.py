@@ -1,6 +1,7 @@
 """The keys of one source of data."""
 
 import math
+import re
 from typing import Any, Literal, Self
 
 from pydantic import (
@@ -13,9 +14,9 @@ from rayapp.recipe.section import Paths, Section, Text, unknown_key
 
 COLUMNS = (
     *("messages", "system", "tools", "instruction", "input", "output", "history"),
-    *("prompt", "completion", "label", "chosen", "rejected", "margin", "answer"),
+    *("prompt", "completion", "label", "chosen", "rejected", "margin", "answer", "reasoning"),
 )
-Format = Literal["text", "jsonl", "json", "csv", "tsv", "parquet", "conllu", "ids"]
+Format = Literal["text", "jsonl", "json", "csv", "tsv", "parquet", "arrow", "wet", "conllu", "ids"]
 
 
 class Source(Section):
@@ -27,6 +28,8 @@ class Source(Section):
     format: Literal["auto", Format] = "auto"
     documents: Literal["file", "paragraph", "line"] = "file"
     quotes: bool = True
+    header: list[Text] = []
+    transform: Text | None = None
     columns: dict[Text, Text | None] = {}
     system: Text | None = None
     perturbation: LanguageName | None = None
@@ -34,11 +37,37 @@ class Source(Section):
     @field_validator("columns")
     @classmethod
     def _known_columns(cls, columns: dict[str, str | None]) -> dict[str, str | None]:
-        for name in columns.keys() - COLUMNS:
+        # Any name may be mapped to null, which leaves that field out on purpose.
+        for name in [name for name, theirs in columns.items() if theirs and name not in COLUMNS]:
             raise ValueError(
                 f"{unknown_key(name, COLUMNS)} Write our name first, as in {{instruction: query}}."
             )
         return columns
+
+    @field_validator("header", mode="before")
+    @classmethod
+    def _list_of_names(cls, header: Any) -> Any:
+        if not isinstance(header, list | tuple):
+            raise ValueError(
+                f"lists the columns of files without a header, as in [question, answer], not {header!r:.60}."
+            )
+        return header
+
+    @field_validator("header")
+    @classmethod
+    def _distinct_names(cls, header: list[str]) -> list[str]:
+        if len({name.strip() for name in header}) < len(header):
+            raise ValueError(
+                "names a column twice. Give each a name of its own, also those that are not used."
+            )
+        return header
+
+    @field_validator("transform")
+    @classmethod
+    def _names_a_function(cls, name: str | None) -> str | None:
+        if name and not re.fullmatch(r"\w+(\.\w+)*(?<!\.py):\w+", name):
+            raise ValueError(f"is MODULE:FUNCTION, as in clean:record for a file clean.py, not {name!r:.60}.")
+        return name
 
     @field_validator("weight", mode="before")
     @classmethod

@@ -12,6 +12,7 @@ from rayapp.data.batching import Batches
 from rayapp.data.chat.turns import text_of
 from rayapp.data.decimal_ids import read_ids
 from rayapp.data.encoders import Encode, Encoded, reference, with_fastest
+from rayapp.data.field_paths import value_at
 from rayapp.data.formats import Unreadable
 from rayapp.data.megatron.files import dtype_for
 from rayapp.data.pieces import Piece
@@ -111,14 +112,16 @@ def _texts(settings: Settings, record: Any) -> list[list[Any]]:
     """For each key, its sequences: text, or the null tokenizer's ids."""
     of_keys = []
     for key in settings.keys:
-        if not isinstance(record, dict) or key not in record:
+        value = value_at(record, key) if "." in key else None
+        if not isinstance(record, dict) or (key not in record and value is None):
             found = (
                 ", ".join(repr(name[:40]) for name in list(record)[:12])
                 if isinstance(record, dict)
                 else "none"
             )
             raise Unreadable(f"there is no key {key!r} (found: {found}). Name the right one with --json-keys")
-        given = record[key] if isinstance(record[key], list) else [record[key]]
+        value = record.get(key, value)
+        given = value if isinstance(value, list) else [value]
         texts: list[Any] = [one if type(one) is str else text_of(one, key) for one in given]
         if settings.punkt:
             texts = [sentence for text in texts for sentence in settings.punkt.split(text)]

@@ -12,6 +12,7 @@ import numpy as np
 from rayapp import storage
 from rayapp.cluster import connect_to_map
 from rayapp.compat.megatron.parts import Part, Punkt, Settings, Written, write_part
+from rayapp.data.file_types import COLUMNAR
 from rayapp.data.files import InputFile, find_files
 from rayapp.data.megatron.files import dtype_for, write_index
 from rayapp.data.megatron.samples import runs_from
@@ -74,7 +75,7 @@ def _input_files(pattern: str) -> list[InputFile]:
         raise UserError(f"{pattern} names token files. The input is JSON Lines.")
     if not any(file.size for file in files):
         raise UserError(f"{pattern} is empty.")
-    return [replace(file, format="jsonl") for file in files]
+    return [one if one.format in (*COLUMNAR, "wet") else replace(one, format="jsonl") for one in files]
 
 
 def _tokenizer(options: argparse.Namespace, scratch: str) -> StoredTokenizer:

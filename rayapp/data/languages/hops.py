@@ -47,6 +47,22 @@ def with_markers(pieces: list[list[int]], markers: list[int], tokens_hopped: int
     return ids
 
 
+def unmarkable_verbs(words: Sequence[Word]) -> int:
+    """Finite verbs in the present whose tags do not say whether they take a marker, or which."""
+    tags = (
+        word.features for word in words if "Tense=Pres" in word.features and "VerbForm=Fin" in word.features
+    )
+    return sum("Person=" not in one or ("Person=3" in one and "Number=" not in one) for one in tags)
+
+
+def warning_of_unmarkable(count: int, where: str) -> str:
+    verbs = "1 present verb has" if count == 1 else f"{count:,} present verbs have"
+    return (
+        f"in {where}, {verbs} no Number or no Person, and so no marker. Some taggers give these features "
+        "only to verbs that end in -s, so that no plural is marked. Tag the text with one that gives both."
+    )
+
+
 def _number_of(word: Word) -> int | None:
     if "Tense=Pres" not in word.features:
         return None

@@ -3,12 +3,13 @@
 import functools
 import itertools
 import operator
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from rayapp.data.batching import Batches
+from rayapp.data.conllu import Sentence
 from rayapp.data.encoders import Encode
 from rayapp.data.formats import Unreadable
 from rayapp.data.languages import hops
@@ -40,10 +41,10 @@ class _Read(NamedTuple):
     hopped: hops.Hopped | None
 
 
-def sentence_batches(piece: Piece) -> Batches:
-    return Batches(
-        piece, functools.partial(_interpreter, piece.reading), lambda read: sum(len(one.text) for one in read)
-    )
+def sentence_batches(piece: Piece, observe: Callable[[Sentence], None] | None = None) -> Batches:
+    """`observe` sees each sentence of a hop language, also those that are dropped."""
+    interpreter = functools.partial(_interpreter, piece.reading, observe)
+    return Batches(piece, interpreter, lambda read: sum(len(one.text) for one in read))
 
 
 def sentence_lengths(piece: Piece, encode: Encode) -> np.ndarray:
@@ -124,16 +125,27 @@ class Perturber:
         return made
 
 
-def _interpreter(reading: Reading, span: Span) -> Any:
+def _interpreter(reading: Reading, observe: Callable[[Sentence], None] | None, span: Span) -> Any:
     assert reading.perturbation
-    return functools.partial(_read, reading, language(reading.perturbation), reading.by_line(span.file))
+    return functools.partial(
+        _read, reading, language(reading.perturbation), reading.by_line(span.file), observe
+    )
 
 
-def _read(reading: Reading, spoken: Language, whole_lines: bool, record: Any) -> list[_Read]:
+def _read(
+    reading: Reading,
+    spoken: Language,
+    whole_lines: bool,
+    observe: Callable[[Sentence], None] | None,
+    record: Any,
+) -> list[_Read]:
     sentences = sentences_in(record, reading.column, whole_lines, needs_tags=not spoken.rule)
     if spoken.rule:
         return [_Read(one.text, None) for one in sentences]
     if any(len(one.words) > MAX_WORDS for one in sentences):
         raise Unreadable(f"this sentence is past the limit of {MAX_WORDS:,} words")
+    if observe:
+        for one in sentences:
+            observe(one)
     hopped = ((one.text, hops.hop(one.words, spoken.tokens_hopped is None)) for one in sentences)
     return [_Read(text, made) for text, made in hopped if made]

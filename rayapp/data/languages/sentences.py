@@ -5,7 +5,7 @@ from typing import Any
 
 from rayapp.data.chat.turns import text_of
 from rayapp.data.conllu import Sentence, Word
-from rayapp.data.formats import Unreadable, find_column, no_column
+from rayapp.data.formats import Unreadable, value_in
 
 _BREAK = re.compile(r"""(?<=[.!?])(["'”’)\]]*)[ \t]+(?=["'“‘(\[]*[A-Z0-9])""")
 _ABBREVIATION = re.compile(r"\b(Mr|Mrs|Ms|Dr|Prof|St|vs|[A-HJ-Z])\.$")
@@ -21,10 +21,7 @@ def sentences_in(record: Any, column: str, whole_lines: bool, needs_tags: bool) 
     if needs_tags:
         raise Unreadable("a hop language needs tagged words, as CoNLL-U or with 'sent_annotations'")
     if isinstance(record, dict):
-        names = list(record)
-        if (index := find_column(names, column)) is None:
-            raise Unreadable(no_column(names, column))
-        record = record[names[index]] or ""
+        record = value_in(record, column) or ""
     text = text_of(record, column)
     return [Sentence(one) for one in ([text.strip()] if whole_lines else _cut(text)) if one]
 

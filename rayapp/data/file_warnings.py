@@ -1,0 +1,125 @@
+"""What is probably a mistake in the files of a source, though they can be read."""
+
+import itertools
+import os
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+
+from rayapp.data import compression
+from rayapp.data.files import InputFile, SourceFiles
+from rayapp.data.languages.hops import unmarkable_verbs, warning_of_unmarkable
+from rayapp.data.languages.rules import language
+from rayapp.data.languages.sentences import sentences_in
+from rayapp.data.records import Reading, Span, SpanReader, first_bytes
+from rayapp.errors import UserError
+from rayapp.recipe import Data, Source
+
+_BYPRODUCT = re.compile(
+    r"(.*[._-])?((md5|sha\d*|b2|check)sums?(\.\w+)?)|.*\.(md5|sha\d+|crc|sfv|sig|torrent)|wget-log.*|nohup\.out"
+    r"|.*(\.(bak|orig|tmp|lock|incomplete|crdownload|aria2|part|partial)|~)|cache-[0-9a-f]{16}.*\.arrow"
+    r"|dataset_infos?\.json|dataset_dict\.json"
+)
+_DESCRIPTION = re.compile(r"(readme|licen[cs]e|copying|citation|notice|manifest)(\.\w+)?")
+_TRAINING = re.compile(r"(?<![a-z])train(ing)?(?![a-z])")
+_HELD_OUT = re.compile(r"(?<![a-z])(test|testing|validation|valid|val|dev|eval)(?![a-z])")
+_JSON = re.compile(rb'(\xef\xbb\xbf)?\s*(\[\s*)?\{\s*"[^\n]*?"\s*:')
+_NAMED = 5
+_SAMPLED_FILES = 32
+_SAMPLED_SENTENCES = 2000
+
+
+def file_warnings(data: Data, found: dict[str, SourceFiles]) -> list[str]:
+    return [
+        f"{name}: {warning}"
+        for name, files in found.items()
+        if not files.in_place
+        for warning in _warnings(data.sources[name], files)
+    ]
+
+
+def _warnings(source: Source, files: SourceFiles) -> Iterator[str]:
+    if splits := list(dict.fromkeys(os.path.dirname(file.name) for file in files.other_splits)):
+        yield (
+            f"one split of a DatasetDict is read, and these are left out: {_listed(splits)}. "
+            "To use one, name its folder in 'path' or 'validation'."
+        )
+    for listed, use in ((files.train, "trained on"), (files.validation, "validated on")):
+        if strays := _strays(listed):
+            yield (
+                f"these files do not look like data, but are {use}: {_listed([one.name for one in strays])}. "
+                "Leave them out with 'exclude'."
+            )
+    if held_out := _held_out(files.train):
+        yield (
+            f"these files are named as held-out data, but are trained on: {_listed(held_out)}. "
+            "Name them in 'validation', or leave them out with 'exclude'."
+        )
+    if twice := _also_unpacked(files.train):
+        yield (
+            f"these files lie beside their unpacked copies, and both are trained on: {_listed(twice)}. "
+            "Leave one out with 'exclude'."
+        )
+    every = [*files.train, *files.validation]
+    if source.format == "auto" and not source.transform and (raw := _holding_json(every)):
+        yield (
+            f"these files look like JSON, but are read as plain text: {_listed(raw)}. "
+            "Set the source's 'format' to jsonl or json, or to text if that is meant."
+        )
+    if source.perturbation and not language(source.perturbation).rule:
+        yield from _untagged_verbs(source, every[0])
+
+
+def _strays(files: list[InputFile]) -> list[InputFile]:
+    """Checksums and the like, a folder's own description, and plain text among files of records."""
+    if len(files) < 2:
+        return []
+    texts = [file for file in files if file.format == "text"]
+    mostly_records = 2 * sum(file.size for file in texts) < sum(file.size for file in files)
+    among_records = mostly_records or 2 * len(texts) < len(files)
+    return [
+        file
+        for file in files
+        if file.binary
+        or _BYPRODUCT.fullmatch(os.path.basename(file.inner_path).lower())
+        or _DESCRIPTION.fullmatch(file.inner_path.lower())
+        or (among_records and file.format == "text")
+    ]
+
+
+def _held_out(files: list[InputFile]) -> list[str]:
+    """Only beside files that are named for training. Source code is passed over, as it has such names too."""
+    paths = {
+        file.name: file.inner_path.lower() for file in files if file.format != "text" or ".txt" in file.name
+    }
+    others = [name for name, path in paths.items() if not _TRAINING.search(path)]
+    return [name for name in others if _HELD_OUT.search(paths[name])] if len(others) < len(paths) else []
+
+
+def _also_unpacked(files: list[InputFile]) -> list[str]:
+    names = {file.name for file in files}
+    stems = ((file.name, *os.path.splitext(file.name)) for file in files if file.compression)
+    return [name for name, stem, end in stems if end.lower() in compression.EXTENSIONS and stem in names]
+
+
+def _holding_json(files: list[InputFile]) -> list[str]:
+    texts = [file for file in files if file.format == "text" and file.size and not file.binary]
+    largest = sorted(texts, key=lambda file: -file.size)[:_SAMPLED_FILES]
+    return [file.name for file in largest if _JSON.match(first_bytes(file))]
+
+
+def _untagged_verbs(source: Source, file: InputFile) -> Iterator[str]:
+    reading = Reading(source.column, perturbation=source.perturbation)
+    reader = SpanReader(
+        Span(file, file.size), reading, lambda one: sentences_in(one, source.column, True, True)
+    )
+    with suppress(UserError):  # It is reported when the file is tokenized.
+        sentences = list(
+            itertools.islice((one for record in reader for one in record[1]), _SAMPLED_SENTENCES)
+        )
+        if count := sum(unmarkable_verbs(one.words) for one in sentences):
+            yield warning_of_unmarkable(count, f"the first {len(sentences):,} sentences of {file.name}")
+
+
+def _listed(names: Sequence[str]) -> str:
+    return ", ".join(names[:_NAMED]) + f" and {len(names) - _NAMED:,} more" * (len(names) > _NAMED)
