@@ -102,7 +102,7 @@ def _parser() -> argparse.ArgumentParser:
     flag = verb("init_config", "guessing", "Write a config with the type of each column.", _output)
     flag("-d", "--dataset", required=True, metavar="FILE")
     flag("-t", "--target", action="append", default=[], metavar="COLUMN")
-    flag("--data_format", default="auto")
+    _format(flag)
     for name in ("--suggested", "--hyperopt", "--time_limit_s", "--random_seed", "--use_reference_config"):
         _later(flag, name)
 
@@ -121,8 +121,24 @@ def _data(flag: Flag) -> None:
     for split in _SPLITS[:3]:
         flag(f"--{split}_set", metavar="FILE")
     flag("--training_set_metadata", metavar="JSON", help="Vocabularies and figures to reuse.")
-    flag("--data_format", default="auto", help="csv, tsv, json, jsonl or parquet. Default: by the extension.")
+    _format(flag)
     flag("-rs", "--random_seed", type=_at_least(0), help="Default: 42.")
+
+
+def _format(flag: Flag) -> None:
+    flag(
+        "--data_format",
+        default="auto",
+        help="csv, tsv, json, jsonl, parquet or arrow. Default: by the extension.",
+    )
+    flag(
+        "--header",
+        nargs="+",
+        action=_Names,
+        default=(),
+        metavar="NAME",
+        help="The columns of CSV or TSV files without a header.",
+    )
 
 
 def _config(flag: Flag) -> None:
@@ -151,7 +167,7 @@ def _saved_model(flag: Flag) -> None:
 
 def _rows(flag: Flag) -> None:
     flag("--dataset", required=True, metavar="FILE")
-    flag("--data_format", default="auto")
+    _format(flag)
     flag("-s", "--split", choices=_SPLITS, default="full")
     flag("-bs", "--batch_size", type=_at_least(1), default=128)
     flag("-od", "--output_directory", default="results")
@@ -187,6 +203,16 @@ def _switch(flag: Flag, short: str, long: str, help: str) -> None:
 class _NotYet(argparse.Action):
     def __call__(self, parser: Any, options: Any, values: Any, option: str | None = None) -> None:
         raise UserError(f"{self.option_strings[-1]} is not supported yet.")
+
+
+class _Names(argparse.Action):
+    """Between spaces, or as one argument with commas."""
+
+    def __call__(self, parser: Any, options: Any, values: Any, option: str | None = None) -> None:
+        names = tuple(name.strip() for name in (values[0].split(",") if len(values) == 1 else values))
+        if not all(names) or len(set(names)) < len(names):
+            raise UserError(f"{option}: each column needs a name of its own.")
+        setattr(options, self.dest, names)
 
 
 def _later(flag: Flag, *names: str, nargs: Any = "?") -> None:

@@ -9,6 +9,7 @@ from rayapp.compat.ludwig import settings
 from rayapp.compat.ludwig.voice import Voice
 from rayapp.data.tables.cache import Cache
 from rayapp.data.tables.columns import Metadata
+from rayapp.data.tables.labels import warnings_of_splits
 from rayapp.data.tables.metadata import require_fitting
 from rayapp.data.tables.preparation import Map, Prepared, Sources, prepare
 from rayapp.errors import UserError, brief
@@ -29,6 +30,7 @@ def preprocess(options: Namespace, voice: Voice) -> None:
         connect_to_map(logs, settings.is_local(options, config), voice.note) as cluster,
     ):
         prepared = prepare(config, sources, seed, metadata, cluster.map, voice.warn)
+    _warn_of_labels(config, prepared, voice)
     cache.write(prepared)
     voice.note(f"{_sizes(prepared)}. Wrote {cache.metadata_uri}, and the splits beside it.")
 
@@ -37,7 +39,7 @@ def sources_of(options: Namespace) -> Sources:
     paths = {role: path for role in _ROLES if (path := getattr(options, role))}
     if not ({"dataset", "training_set"} & paths.keys()) or ("dataset" in paths and len(paths) > 1):
         raise UserError("Give either --dataset, or --training_set with any --validation_set and --test_set.")
-    return Sources(paths, options.data_format)
+    return Sources(paths, options.data_format, options.header)
 
 
 def given_metadata(options: Namespace, config: Config) -> Metadata | None:
@@ -57,15 +59,22 @@ def cached_or_prepared(
     cache = None if options.skip_save_processed_input else Cache(config, sources, seed, metadata)
     if cache and (prepared := cache.read()):
         voice.note(f"{_sizes(prepared)}, from the cache beside {cache.metadata_uri}")
+        _warn_of_labels(config, prepared, voice)
         return prepared
     prepared = prepare(config, sources, seed, metadata, map, voice.warn)
     voice.note(_sizes(prepared))
+    _warn_of_labels(config, prepared, voice)
     try:
         if cache:
             cache.write(prepared)
     except (OSError, UserError) as error:  # The data's folder may be read-only, and training needs no cache.
         voice.warn(f"The encoded data is not kept: {brief(error)}")
     return prepared
+
+
+def _warn_of_labels(config: Config, prepared: Prepared, voice: Voice) -> None:
+    for warning in warnings_of_splits(config, prepared.metadata, prepared.splits):
+        voice.warn(warning)
 
 
 def _sizes(prepared: Prepared) -> str:

@@ -1,7 +1,9 @@
 """`init_config`: the type of each column, from its cells."""
 
+import itertools
 import re
 from argparse import Namespace
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -9,51 +11,69 @@ import pyarrow.compute as pc
 
 from rayapp.compat.ludwig import settings
 from rayapp.compat.ludwig.voice import Voice
-from rayapp.data.tables.cells import BINARY_WORDS, AmbiguousNumber, numbers_of, readings_as_dates
+from rayapp.data.tables.cells import BINARY_WORDS, AmbiguousNumber, numbers_of, without_placeholders
+from rayapp.data.tables.dates import formats_of, is_plain_number
 from rayapp.data.tables.sheet import HEADER_ADVICE, Sheet, read_sheet
 from rayapp.errors import UserError
 from rayapp.recipe.loading import dump_yaml
+from rayapp.recipe.tables.config import read_config
+from rayapp.recipe.tables.features import COMBINED, KINDS, UNTRAINED_KINDS
 
 _MEDIA = {
     "image": (".png", ".jpg", ".jpeg", ".tiff", ".tif", ".bmp", ".gif"),
     "audio": (".wav", ".amb", ".mp3", ".ogg", ".vorbis", ".flac", ".opus", ".sphere"),
 }
 _FEWEST_WORDS = 5
+_SHORT = f"its texts average under {_FEWEST_WORDS} words"
+# The square of a larger error's gradient may overflow float32.
+_LARGEST_RAW_TARGET = 1e12
+_RESERVED_NAMES = (COMBINED, "__row__")
+
+Feature = dict[str, Any]
 
 
 def init_config(options: Namespace, voice: Voice) -> None:
-    sheet = read_sheet(options.dataset, options.data_format)
+    sheet = read_sheet(options.dataset, options.data_format, None, options.header)
     columns = [name for name in sheet.cells if name]  # pandas writes its index under no name.
     for target in options.target:
         sheet.column(target)
     targets = set(map(sheet.find, options.target))
-    if (
-        not targets
-        and (numbers := [name for name in columns if re.fullmatch(r"-?[\d.,]+", name)])
-        and columns != list(map(str, range(len(columns))))
-    ):
-        raise UserError(
-            f"{sheet.name} has a column named {numbers[0]}, so its first line looks like data. "
-            f"{HEADER_ADVICE} If it does, give a --target."
-        )
-    config: dict[str, list[dict[str, str]]] = {"input_features": [], "output_features": []}
+    if not (targets or options.header):
+        _require_header(sheet, columns)
+    inputs, outputs, left_out = [], [], []
     for place, name in enumerate(columns):
-        feature = {"name": name, "type": type_of(sheet, name)}
+        feature: Feature = {"name": name, "type": type_of(sheet, name)}
         if name in targets:
-            config["output_features"].append(feature)
+            outputs.append(_as_output(sheet, feature, voice))
         elif reason := _why_left_out(sheet, name, feature["type"], place, len(columns)):
-            voice.warn(f"{name!r} is left out: {reason}.")
+            left_out.append((feature, reason))
         else:
-            config["input_features"].append(feature)
+            inputs.append(_as_input(sheet, feature, voice))
+    has_inputs = any(one.get("active", True) for one in inputs)
+    for feature, reason in left_out:
+        if reason == _SHORT and not has_inputs:
+            inputs.append(feature)
+        else:
+            voice.warn(f"{feature['name']!r} is left out: {reason}.")
+    config = {
+        "input_features": _named_freely(inputs, columns),
+        "output_features": _named_freely(outputs, columns),
+    }
+    if not targets:
+        voice.warn("There is no --target. Move a feature to output_features before training.")
+    elif not any(one.get("active", True) for one in inputs):
+        raise UserError(f"{sheet.name} has no column that a model could take as its input.")
+    else:
+        read_config(config)
     settings.write_yaml(dump_yaml(config), options.output)
 
 
 def type_of(sheet: Sheet, name: str) -> str:
-    cells = sheet.cells[name]
-    numbers = _as_numbers(sheet, name)
-    distinct = (cells if numbers is None else numbers).drop_null().unique()
     if name in sheet.dates:
         return "date"
+    cells = sheet.column(name)
+    numbers = _as_numbers(sheet, name)
+    distinct = (cells if numbers is None else numbers).drop_null().unique()
     if len(distinct) <= 1:
         return "category"
     spellings = cells.drop_null().unique().to_pylist()
@@ -63,16 +83,75 @@ def type_of(sheet: Sheet, name: str) -> str:
     for kind, endings in _MEDIA.items():
         if sum(cell.endswith(endings) for cell in first) >= 3:
             return kind
-    if numbers is None and readings_as_dates(spellings):
+    if numbers is None and _date_formats(cells):
         return "date"
     if len(distinct) < len(cells) / 2 and (numbers is None or _is_unbroken_run(distinct.to_numpy())):
         return "category"
     return "text" if numbers is None else "number"
 
 
+def _require_header(sheet: Sheet, columns: list[str]) -> None:
+    numbers = [name for name in columns if re.fullmatch(r"-?[\d.,]+", name)]
+    if numbers and columns != list(map(str, range(len(columns)))):
+        raise UserError(
+            f"{sheet.name} has a column named {numbers[0]}, so its first line looks like data. "
+            f"{HEADER_ADVICE} If that line does name them, give a --target."
+        )
+
+
+def _as_input(sheet: Sheet, feature: Feature, voice: Voice) -> Feature:
+    name, kind = feature["name"], feature["type"]
+    if kind in UNTRAINED_KINDS:
+        voice.warn(
+            f"{name!r} is left out, with `active: false`: training on the type {kind} is not supported."
+        )
+        return feature | {"active": False}
+    if kind == "date" and len(forms := _date_formats(sheet.column(name))) > 1:
+        voice.warn(
+            f"The dates in {name!r} are read as {forms[0]!r}, but {forms[1]!r} fits them too. "
+            "If that is right, change its datetime_format."
+        )
+        return feature | {"preprocessing": {"datetime_format": forms[0]}}
+    return feature
+
+
+def _as_output(sheet: Sheet, feature: Feature, voice: Voice) -> Feature:
+    name, kind = feature["name"], feature["type"]
+    cells = sheet.column(name)
+    distinct = pc.count_distinct(cells).as_py()
+    if pc.count_distinct(sheet.cells[name]).as_py() < 2:
+        raise UserError(
+            f"The target {name!r} has no two different values in {sheet.name}, so there is nothing to learn."
+        )
+    if distinct < 2:
+        voice.warn(f"{name!r} has two labels only if cells such as NA are not missing, so they are labels.")
+        return feature | {"type": "category", "preprocessing": {"missing_values": []}}
+    if not (kind in KINDS and KINDS[kind].target):
+        feature = feature | {"type": "category" if distinct < len(cells) / 2 else "text"}
+        voice.warn(f"The target {name!r} is predicted as {feature['type']}: the type {kind} is no output.")
+    numbers = _as_numbers(sheet, name) if kind == "number" else None
+    if numbers is not None and pc.max(pc.abs(numbers)).as_py() > _LARGEST_RAW_TARGET:
+        return feature | {"preprocessing": {"normalization": "zscore"}}
+    return feature
+
+
+def _named_freely(features: list[Feature], columns: list[str]) -> list[Feature]:
+    """A feature whose column has a name that is taken gets another."""
+    for feature in features:
+        if (name := feature["name"]) in _RESERVED_NAMES:
+            numbered = (f"{name}_{number}" for number in itertools.count(1))
+            feature.update(name=next(one for one in numbered if one not in columns), column=name)
+    return features
+
+
+def _date_formats(cells: pa.Array) -> list[str]:
+    spellings = without_placeholders(cells).drop_null().unique().to_pylist()
+    return formats_of(spellings) if spellings and not is_plain_number(spellings[0]) else []
+
+
 def _as_numbers(sheet: Sheet, name: str) -> pa.Array | None:
     try:
-        return numbers_of(sheet.cells[name], lambda row, cause: sheet.fault(row, name, cause))
+        return numbers_of(sheet.column(name), lambda row, cause: sheet.fault(row, name, cause))
     except AmbiguousNumber:
         raise
     except UserError:
@@ -84,7 +163,8 @@ def _is_unbroken_run(distinct: np.ndarray) -> bool:
 
 
 def _why_left_out(sheet: Sheet, name: str, kind: str, place: int, columns: int) -> str | None:
-    cells, lower = sheet.cells[name].drop_null(), name.lower()
+    is_label = sheet.has_nulls and kind == "category"
+    cells, lower = sheet.column(name, () if is_label else None).drop_null(), name.lower()
     distinct = len(cells.unique())
     if distinct <= 1:
         return "it is constant"
@@ -96,5 +176,5 @@ def _why_left_out(sheet: Sheet, name: str, kind: str, place: int, columns: int) 
         and columns > 3
         and pc.mean(pc.list_value_length(pc.utf8_split_whitespace(cells))).as_py() < _FEWEST_WORDS
     ):
-        return f"its texts average under {_FEWEST_WORDS} words"
+        return _SHORT
     return None

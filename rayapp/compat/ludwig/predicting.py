@@ -11,6 +11,7 @@ from rayapp.compat.ludwig import settings
 from rayapp.compat.ludwig.outputs import write_predictions, write_statistics
 from rayapp.compat.ludwig.voice import Voice
 from rayapp.data.tables.columns import columns_needed
+from rayapp.data.tables.labels import warnings_of_table
 from rayapp.data.tables.preparation import to_predict
 from rayapp.data.tables.sheet import read_sheet
 from rayapp.recipe.loading import checked, parse_yaml
@@ -58,8 +59,10 @@ def _run(options: Namespace, voice: Voice, targets: bool) -> Predictions:
         update={"backend": None}
     )  # Where it was trained says nothing of here.
     generation = None if targets else _generation(options, config, voice)
-    sheet = read_sheet(options.dataset, options.data_format, columns_needed(config))
+    sheet = read_sheet(options.dataset, options.data_format, columns_needed(config), options.header)
     rows = to_predict(sheet, config, folder.metadata(), targets, options.split, folder.seed())
+    for warning in warnings_of_table(config, folder.metadata(), rows) if targets else ():
+        voice.warn(warning)
     request = Request(
         folder, options.batch_size, generation, settings.threads(options), options.gpu_memory_limit
     )

@@ -59,9 +59,11 @@ def experiment(options: Namespace, voice: Voice) -> None:
         )
 
 
-def earlier_metadata(options: Namespace, config: Config, weights: ModelFolder | None) -> Metadata | None:
-    """Saved weights mean something only with their own vocabularies."""
-    if not weights or config.model_type == "llm":
+def earlier_metadata(
+    options: Namespace, config: Config, weights: ModelFolder | None, resuming: bool = False
+) -> Metadata | None:
+    """Saved weights mean something only with their own vocabularies, and a begun run reads cells as it did."""
+    if not weights or (config.model_type == "llm" and not resuming):
         return data.given_metadata(options, config)
     require_fitting(config, metadata := weights.metadata(), weights.uri)
     return metadata
@@ -88,7 +90,12 @@ def _trained(options: Namespace, voice: Voice) -> Iterator[tuple[Course, Cluster
         run = run_folder.run_of(folder)
         with connect_with(machines, rows, storage.join(run, "logs"), local, voice.note, runs=1) as cluster:
             prepared = data.cached_or_prepared(
-                options, config, seed, earlier_metadata(options, config, earlier), cluster.map, voice
+                options,
+                config,
+                seed,
+                earlier_metadata(options, config, earlier, bool(resumed)),
+                cluster.map,
+                voice,
             )
             course = Course(
                 config,

@@ -1,9 +1,7 @@
-"""Numbers, vectors, truth values and dates, as people write them."""
+"""Numbers, vectors and truth values, as people write them."""
 
 import re
-import warnings
 from collections.abc import Callable
-from contextlib import suppress
 
 import numpy as np
 import pyarrow as pa
@@ -18,7 +16,7 @@ BINARY_WORDS = TRUE_WORDS | FALSE_WORDS
 Fault = Callable[[int, str], UserError]
 """From a row and a cause."""
 
-_NO_NUMBER = pa.array(["?", "None", "-"], pa.large_string())
+_NO_NUMBER = pa.array(["?", "None", "-", "NaT"], pa.large_string())
 _LARGEST = float(np.finfo(np.float32).max)
 _NUMBER = r"^[-+]?(([1-9]\d{{0,2}}({group}\d{{3}})+|\d+)({point}\d*)?|{point}\d+)([eE][-+]?\d+)?$"
 _SPACES = "[ \u00a0\u202f']"
@@ -30,9 +28,14 @@ class AmbiguousNumber(UserError):
     """Its comma or point may mark decimals or thousands."""
 
 
+def without_placeholders(cells: pa.Array) -> pa.Array:
+    """Among numbers and dates, these stand for a missing cell too."""
+    return pc.if_else(pc.is_in(cells, _NO_NUMBER), None, cells)
+
+
 def numbers_of(cells: pa.Array, fault: Fault) -> pa.Array:
     """The whole column decides whether a comma is a decimal mark or groups thousands."""
-    cells = pc.if_else(pc.is_in(cells, _NO_NUMBER), None, cells)
+    cells = without_placeholders(cells)
     try:
         numbers = cells.cast(pa.float64())
     except pa.ArrowInvalid:
@@ -73,24 +76,6 @@ def vectors_of(cells: pa.Array, fault: Fault, size: int | None) -> pa.Array:
         raise fault(rows[index].as_py(), "a vector lacks one of its numbers")
     offsets = np.concatenate([[0], np.cumsum(lengths.fill_null(0))])
     return pa.LargeListArray.from_arrays(offsets, numbers, mask=cells.is_null())
-
-
-def readings_as_dates(cells: list[str]) -> list[np.ndarray]:
-    """One for each way in which all of them can be dates: 01/02/2024 has two."""
-    import pandas as pd
-    from pandas.tseries.api import guess_datetime_format
-
-    if re.fullmatch(r"[-+]?[\d.,]*\d([eE][-+]?\d+)?", cells[0]) and cells[0].count(".") != 2:
-        return []
-    with warnings.catch_warnings(action="ignore"):
-        guessed = [guess_datetime_format(cells[0], dayfirst=first) for first in (False, True)]
-    forms = [form for form in guessed if form and re.search("%[yY]", form) and re.search("%[mbB]", form)]
-    iso = re.match(r"\d{4}-\d\d", cells[0])
-    readings = []
-    for form in ["ISO8601"] if iso else dict.fromkeys([*forms, "%m/%d/%y", "%d/%m/%y", "%d.%m.%y"]):
-        with suppress(ValueError):
-            readings.append(pd.to_datetime(cells, format=form, utc=True).tz_localize(None).to_numpy())
-    return readings
 
 
 def _first_not(flags: pa.Array) -> int | None:

@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from rayapp.data.tables.cells import FALSE_WORDS, TRUE_WORDS, numbers_of, vectors_of
+from rayapp.data.tables.dates import dates_of
 from rayapp.data.tables.sheet import Sheet, sheet_of, text_of
 from rayapp.errors import UserError
 from rayapp.recipe.tables.config import Config, LlmConfig
@@ -22,14 +23,28 @@ def columns_needed(config: Config) -> list[str]:
     return [*(feature.column for feature in config.features), *filter(None, named)]
 
 
+def columns_of(config: Config, feature: Any) -> list[str]:
+    """Those that its cells are made of."""
+    if feature is not config.input_features[0] or not _template(config):
+        return [feature.column]
+    fields = (field for _, field in _template(config) if field and field != "__task__")
+    return [feature.column if field == "__sample__" else field for field in fields]
+
+
+def setting_of(feature: Any, metadata: Metadata, key: str) -> Any:
+    """A key of its `preprocessing` that, unless the config sets it, is learnt from the training data."""
+    own = getattr(feature.preprocessing, key)
+    return (metadata.get(feature.name, {}).get("preprocessing") or {}).get(key) if own is None else own
+
+
 def feature_columns(sheet: Sheet, config: Config, features: Sequence[Any], metadata: Metadata) -> pa.Table:
-    """Numbers and vectors are parsed, and all else stays text."""
+    """Numbers, vectors and dates are parsed, and all else stays text."""
     columns = {}
     for feature in features:
         if feature is config.input_features[0] and _template(config):
-            columns[feature.name] = _prompts(sheet, config)
+            columns[feature.name] = _prompts(sheet, config, setting_of(feature, metadata, "missing_values"))
         else:
-            columns[feature.name] = _parsed(sheet, feature, metadata.get(feature.name, {}).get("vector_size"))
+            columns[feature.name] = _parsed(sheet, feature, metadata)
     return pa.table(columns)
 
 
@@ -49,9 +64,11 @@ def fill_value(feature: Any, column: pa.ChunkedArray) -> Any:
     if settings.missing_value_strategy == "fill_with_mode" and len(present) and feature.type != "vector":
         counts = pa.Table.from_struct_array(pc.value_counts(present))
         return counts.sort_by([("counts", "descending"), ("values", "ascending")])["values"][0].as_py()
-    if feature.type == "vector":
+    if feature.type in ("vector", "date"):
         given = sheet_of(f"{feature.name}'s fill_value", {feature.column: [settings.fill_value]}, 1)
-        return _parsed(given, feature, len(present[0]))[0].as_py() or [0.0] * len(present[0])
+        size = len(present[0]) if feature.type == "vector" else None
+        value = _parsed(given, feature, {feature.name: {"vector_size": size}})[0].as_py()
+        return [0.0] * size if size and not value else value
     if settings.missing_value_strategy == "fill_with_false":
         return None
     if feature.type == "number":
@@ -67,7 +84,7 @@ def label_for(value: Any, labels: list[str]) -> str | None:
 
 
 def filled(table: pa.Table, features: Sequence[Any], metadata: Metadata) -> pa.Table:
-    """A null is left only in a binary column, where it is false, and in a target that was not given."""
+    """A null is left only in a binary column, where it is false, in a date, and in a target that was not given."""
     columns = {}
     for feature in features:
         column, strategy = table[feature.name], feature.preprocessing.missing_value_strategy
@@ -82,14 +99,16 @@ def filled(table: pa.Table, features: Sequence[Any], metadata: Metadata) -> pa.T
     return pa.table(columns)
 
 
-def _parsed(sheet: Sheet, feature: Any, vector_size: int | None) -> pa.Array:
-    cells = sheet.column(feature.column)
+def _parsed(sheet: Sheet, feature: Any, metadata: Metadata) -> pa.Array:
+    cells = sheet.column(feature.column, setting_of(feature, metadata, "missing_values"))
 
     def fault(row: int, cause: str) -> UserError:
         return sheet.fault(row, feature.column, cause)
 
     if feature.type == "vector":
-        return vectors_of(cells, fault, vector_size)
+        return vectors_of(cells, fault, metadata.get(feature.name, {}).get("vector_size"))
+    if feature.type == "date":
+        return dates_of(cells, fault, setting_of(feature, metadata, "datetime_format"))
     if feature.type != "number":
         return cells
     numbers = numbers_of(cells, fault)
@@ -118,7 +137,7 @@ def _template(config: Config) -> list[tuple[str, str | None]]:
     return [(text, field) for text, field, _, _ in parts]
 
 
-def _prompts(sheet: Sheet, config: Any) -> pa.Array:
+def _prompts(sheet: Sheet, config: Any, missing: list[str] | None) -> pa.Array:
     """Joined, and never formatted, so that braces in a cell stay text."""
     parts = [pa.repeat(pa.scalar("", pa.large_string()), len(sheet))]
     for text, field in _template(config):
@@ -126,9 +145,6 @@ def _prompts(sheet: Sheet, config: Any) -> pa.Array:
             raise UserError("prompt.template has {__task__}, but there is no prompt.task.")
         parts.append(pa.scalar(text + config.prompt.task if field == "__task__" else text, pa.large_string()))
         if field not in (None, "__task__"):
-            parts.append(
-                sheet.column(config.input_features[0].column if field == "__sample__" else field).fill_null(
-                    ""
-                )
-            )
+            name = config.input_features[0].column if field == "__sample__" else field
+            parts.append(sheet.column(name, missing).fill_null(""))
     return pc.binary_join_element_wise(*parts, pa.scalar("", pa.large_string()))

@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from rayapp.data.tables.cells import BINARY_WORDS, TRUE_WORDS
 from rayapp.data.tables.columns import Metadata
+from rayapp.data.tables.dates import encoded_dates
 from rayapp.data.tables.rows import Ragged, Rows
 from rayapp.data.tables.tokens import END, MARKERS, START, UNK, pretrained_ids, tokens_of
 from rayapp.errors import UserError
@@ -23,7 +24,7 @@ def encode(config: Config, metadata: Metadata, first_row: int, table: pa.Table) 
     columns, scored = {}, np.full(len(table), config.output_features[0].name in names)
     for feature in (one for one in config.features if one.name in names):
         cells = table[feature.name].combine_chunks()
-        column = columns[feature.name] = _encoded(cells, feature, metadata[feature.name], config)
+        column = columns[feature.name] = encoded_column(cells, feature, metadata[feature.name], config)
         if hasattr(feature, "decoder") and feature.preprocessing.missing_value_strategy == "drop_row":
             scored &= cells.is_valid().to_numpy(zero_copy_only=False)
         if feature.type == "category":
@@ -52,7 +53,7 @@ def _centre_and_scale(feature: Any, facts: dict[str, Any]) -> tuple[float, float
     return 0.0, 1.0
 
 
-def _encoded(cells: pa.Array, feature: Any, facts: dict[str, Any], config: Config) -> Any:
+def encoded_column(cells: pa.Array, feature: Any, facts: dict[str, Any], config: Config) -> Any:
     if isinstance(config, LlmConfig):  # It is tokenized as SFT does it.
         return cells.fill_null("").to_numpy(zero_copy_only=False)
     if tokenizer := config.tokenizer_of(feature):
@@ -64,6 +65,8 @@ def _encoded(cells: pa.Array, feature: Any, facts: dict[str, Any], config: Confi
             if feature.preprocessing.normalization == "log1p"
             else (numbers - centre) / scale
         )
+    if feature.type == "date":
+        return encoded_dates(cells, facts["mean"], facts["std"])
     if feature.type == "vector":
         vectors = np.zeros((len(cells), facts["vector_size"]), np.float32)
         vectors[cells.is_valid().to_numpy(zero_copy_only=False)] = (

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from rayapp.data.tables import dates
 from rayapp.data.tables.cells import BINARY_WORDS, FALSE_WORDS, TRUE_WORDS
 from rayapp.data.tables.columns import Metadata, label_for
 from rayapp.data.tables.tokens import MARKERS, pretrained_ids, pretrained_tokenizer, tokens_of
@@ -28,7 +29,7 @@ def count_tokens(config: Config, table: pa.Table) -> dict[str, Census]:
     """Of some rows."""
     found = {}
     for feature in config.features:
-        if feature.type not in ("number", "vector"):
+        if feature.type not in ("number", "vector", "date"):
             cells, tokenizer = table[feature.name].to_pylist(), config.tokenizer_of(feature)
             rows: list[Any] = (
                 pretrained_ids(cells, feature, tokenizer, None) if tokenizer else tokens_of(cells, feature)
@@ -56,6 +57,7 @@ def require_fitting(config: Config, metadata: Any, origin: str) -> None:
             "number": _FIGURES.get(getattr(feature.preprocessing, "normalization", ""), ()),
             "binary": (),
             "vector": ("vector_size",),
+            "date": ("mean", "std", "vector_size"),
             "sequence": ("idx2str", "max_sequence_length"),
             "text": ("idx2str", "max_sequence_length"),
         }.get(feature.type, ("idx2str",))
@@ -73,6 +75,9 @@ def _describe(feature: Any, column: pa.ChunkedArray, census: Any, config: Config
         return _figures(column.to_numpy(), feature.preprocessing.normalization)
     if feature.type == "vector":
         return {"vector_size": len(column[0])}
+    if feature.type == "date":
+        seconds = column.drop_null().to_numpy()
+        return _figures(seconds if len(seconds) else np.zeros(1), "zscore") | {"vector_size": dates.WIDTH}
     if feature.type == "binary":
         return _truth_labels(feature, census.counts)
     limit = getattr(feature.preprocessing, "max_sequence_length", None) or census.longest + 2

@@ -17,9 +17,11 @@ from rayapp.data.tables.columns import (
     filled,
 )
 from rayapp.data.tables.encoding import encode
+from rayapp.data.tables.labels import with_untrained_labels
 from rayapp.data.tables.metadata import count_tokens, describe
 from rayapp.data.tables.rows import Rows
 from rayapp.data.tables.sheet import Sheet, read_sheet
+from rayapp.data.tables.spellings import advice_on_missing, learn_spellings
 from rayapp.data.tables.splitting import SPLITS, assign
 from rayapp.errors import UserError
 from rayapp.recipe.tables.config import Config
@@ -34,6 +36,8 @@ class Sources(NamedTuple):
     paths: dict[str, str]
     """Either `dataset`, or `training_set` and perhaps `validation_set` and `test_set`."""
     format: str = "auto"
+    header: tuple[str, ...] = ()
+    """The columns of CSV and TSV files that do not name them."""
 
 
 @dataclass(frozen=True)
@@ -58,14 +62,7 @@ def prepare(
     note: Callable[[str], None],
 ) -> Prepared:
     """Given `metadata`, nothing is learnt from these rows."""
-    table, places = _read(config, sources, seed, metadata or {})
-    if dropped := int((places < 0).sum()):
-        lacking = [repr(one.column) for one in config.features if not complete_rows(table, [one]).all()]
-        cause = f"{dropped:,} of {len(places):,} rows have no cell in {' or '.join(lacking)}"
-        if not (places == 0).any():
-            raise UserError(f"No row is left to train on: {cause}.")
-        note(f"{cause}, and are left out.")
-        table, places = table.filter(places >= 0), places[places >= 0]
+    table, places, spellings = _read(config, sources, seed, metadata, note)
     if not (places == 0).any():
         raise UserError("No row is left to train on.")
     for feature in config.input_features:
@@ -74,7 +71,8 @@ def prepare(
 
     given = metadata or {}
     settings = {
-        one.name: {"preprocessing": _settings(one, table, given.get(one.name, {}))} for one in config.features
+        one.name: {"preprocessing": _settings(one, table, given.get(one.name, {})) | spellings[one.name]}
+        for one in config.features
     }
     table = filled(table, config.features, settings)
     chunks = list(chunks_of(table, ROWS_PER_TASK))
@@ -98,7 +96,9 @@ def prepare(
     splits = {name: rows.where(rows.scored & (places == place)) for place, name in enumerate(SPLITS)}
     if not len(splits["training"]):
         raise UserError("No row is left to train on.")
-    return Prepared(metadata, splits)
+    return Prepared(
+        metadata if given else with_untrained_labels(config, metadata, splits["training"]), splits
+    )
 
 
 def to_predict(
@@ -123,20 +123,38 @@ def chunks_of(table: pa.Table, size: int) -> Iterator[tuple[int, pa.Table]]:
         yield start, table.take(np.arange(start, min(start + size, len(table))))
 
 
-def _read(config: Config, sources: Sources, seed: int, metadata: Metadata) -> tuple[pa.Table, np.ndarray]:
-    tables, places, sizes = [], [], dict(metadata)
-    for role, path in sources.paths.items():
-        sheet = read_sheet(path, sources.format, columns_needed(config))
-        tables.append(table := feature_columns(sheet, config, config.features, sizes))
+def _read(
+    config: Config, sources: Sources, seed: int, metadata: Metadata | None, note: Callable[[str], None]
+) -> tuple[pa.Table, np.ndarray, dict[str, dict[str, Any]]]:
+    """The rows that are kept, the split of each, and how each feature's cells are spelled."""
+    needed = columns_needed(config)
+    sheets = [read_sheet(path, sources.format, needed, sources.header) for path in sources.paths.values()]
+    spellings = learn_spellings(sheets, config, metadata, note)
+    known = {name: (metadata or {}).get(name, {}) | {"preprocessing": one} for name, one in spellings.items()}
+    tables, assigned = [], []
+    for role, sheet in zip(sources.paths, sheets, strict=True):
+        tables.append(table := feature_columns(sheet, config, config.features, known))
         for feature in config.features:  # The vectors of the other files are to be as long.
             if feature.type == "vector" and len(vectors := table[feature.name].drop_null()):
-                sizes[feature.name] = {"vector_size": len(vectors[0])}
+                known[feature.name]["vector_size"] = len(vectors[0])
         kept = complete_rows(table, config.features)
         if role == "dataset":
-            places.append(assign(sheet, kept, config.preprocessing.split, seed))
+            assigned.append(assign(sheet, kept, config.preprocessing.split, seed))
         else:
-            places.append(np.where(kept, SPLITS.index(role.removesuffix("_set")), -1))
-    return pa.concat_tables(tables).combine_chunks(), np.concatenate(places)
+            assigned.append(np.where(kept, SPLITS.index(role.removesuffix("_set")), -1))
+    table, places = pa.concat_tables(tables).combine_chunks(), np.concatenate(assigned)
+    if dropped := int((places < 0).sum()):
+        lacking = [one for one in config.features if not complete_rows(table, [one]).all()]
+        names, advice = (
+            " or ".join(repr(one.column) for one in lacking),
+            advice_on_missing(sheets, lacking, known),
+        )
+        cause = f"{dropped:,} of {len(places):,} rows have no cell in {names}"
+        if not (places == 0).any():
+            raise UserError(f"No row is left to train on: {cause}.{advice}")
+        note(f"{cause}, and are left out.{advice}")
+        table, places = table.filter(places >= 0), places[places >= 0]
+    return table, places, spellings
 
 
 def _settings(feature: Any, table: pa.Table, given: dict[str, Any]) -> dict[str, Any]:

@@ -1,36 +1,45 @@
-"""A table's file as columns of text, in which a missing cell is null."""
+"""A table's file as columns of text, in which an empty cell is null."""
 
 import dataclasses
 import datetime
 import itertools
+import math
 import re
 import unicodedata
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.parquet
 
-from rayapp import storage
+from rayapp.data import columnar, delimited
+from rayapp.data.field_paths import first_steps, value_at
+from rayapp.data.file_types import COLUMNAR
 from rayapp.data.files import InputFile, find_files
 from rayapp.data.formats import Fields
-from rayapp.data.records import Reading, Span, SpanReader
-from rayapp.errors import UserError, brief
+from rayapp.data.records import Reading, Span, SpanReader, opened
+from rayapp.errors import UserError
 from rayapp.recipe.section import suggestion
 from rayapp.recipe.tables.parts import unsupported
 
-FORMATS = ("csv", "tsv", "json", "jsonl", "parquet")
+FORMATS = ("csv", "tsv", "json", "jsonl", "parquet", "arrow")
 MAX_TABLE_BYTES = 16 << 30
 MISSING = (
-    *("", "NA", "N/A", "n/a", "#N/A", "#NA", "<NA>"),
+    *("NA", "N/A", "n/a", "#N/A", "#NA", "<NA>"),
     *("NaN", "nan", "-NaN", "-nan", "null", "NULL"),
 )
-HEADER_ADVICE = "The first line must name the columns, with no title above it."
+HEADER_ADVICE = "The first line must name the columns, with no title above it, or else --header must."
 CACHE_MARK = b"rayapp"
 
+_ADVICE = {
+    f"{delimited.HEADER_ADVICE}.": HEADER_ADVICE,
+    ", or leave it out with 'exclude'": "",
+    "set the source's 'format' to json": "give --data_format json",
+    "the source's 'header'": "--header",
+}
 _ROWS_AT_ONCE = 20_000
 _TEXT = pa.large_string()
 
@@ -45,6 +54,8 @@ class Sheet:
     """Every column's name, also of those that were not kept."""
     dates: frozenset[str] = frozenset()
     """Columns that the file stores as dates."""
+    has_nulls: bool = False
+    """Whether its format has nulls of its own, so that a cell such as NA was written as text."""
 
     def __len__(self) -> int:
         return len(self.lines)
@@ -59,9 +70,11 @@ class Sheet:
         alike = [name for name in self.cells if _plain(name) == _plain(column)]
         return alike[0] if len(alike) == 1 else None
 
-    def column(self, name: str) -> pa.Array:
+    def column(self, name: str, missing: Sequence[str] | None = None) -> pa.Array:
+        """With nulls for the cells that are among `missing`, by default the usual spellings."""
         if (spelling := self.find(name)) is not None:
-            return self.cells[spelling]
+            cells, words = self.cells[spelling], pa.array(MISSING if missing is None else missing, _TEXT)
+            return pc.if_else(pc.is_in(cells, words), None, cells)
         found = ", ".join(repr(one[:40]) for one in self.header[:12]) + ", …" * (len(self.header) > 12)
         hint = suggestion(name, self.header) or f" {HEADER_ADVICE}"
         raise UserError(f"{self.name} has no column {name!r} (found: {found}).{hint}")
@@ -72,6 +85,7 @@ class Sheet:
 
 def locate(path: str, format: str = "auto") -> list[InputFile]:
     """One file, or the parts of a folder."""
+    format = "arrow" if format == "feather" else format
     if format not in ("auto", *FORMATS):
         raise unsupported("--data_format", format, ("auto", *FORMATS))
     files = find_files([path])
@@ -87,16 +101,22 @@ def locate(path: str, format: str = "auto") -> list[InputFile]:
     return files
 
 
-def read_sheet(path: str, format: str = "auto", columns: Collection[str] | None = None) -> Sheet:
-    """Only those `columns` are kept, if any are named."""
+def read_sheet(
+    path: str, format: str = "auto", columns: Collection[str] | None = None, names: Sequence[str] = ()
+) -> Sheet:
+    """Only those `columns` are kept, if any are named. `names` are the header of CSV and TSV files that have none."""
     wanted = columns and set(map(_plain, columns))
     header: dict[str, None] = {}
     parts, lines, dates = [], [], set()
-    for file in locate(path, format):
-        for numbers, table in _parquet_blocks(file) if file.format == "parquet" else _text_blocks(file):
+    for file in (files := locate(path, format)):
+        blocks = _stored_blocks(file) if file.format in COLUMNAR else _text_blocks(file, tuple(names))
+        for numbers, table in blocks:
+            if file.format in ("csv", "tsv") and header and not header.keys() & table.keys():
+                raise UserError(f"{file.name} has none of the columns of {files[0].name}. {HEADER_ADVICE}")
             header |= dict.fromkeys(table)
+            table |= _nested_columns(table, columns or ())
             kept = [name for name in table if not wanted or _plain(name) in wanted]
-            dates |= {name for name in kept if pa.types.is_temporal(getattr(table[name], "type", _TEXT))}
+            dates |= {name for name in kept if _holds_dates(getattr(table[name], "type", _TEXT))}
             try:
                 parts.append({name: _as_text(table[name]) for name in kept})
             except UnicodeEncodeError as error:
@@ -119,10 +139,11 @@ def read_sheet(path: str, format: str = "auto", columns: Collection[str] | None 
         name: pa.concat_arrays(
             [part.get(name, pa.nulls(len(rows), _TEXT)) for part, rows in zip(parts, lines, strict=True)]
         )
-        for name in header
+        for name in dict.fromkeys([*header, *(columns or ())])
         if any(name in part for part in parts)
     }
-    return Sheet(path, cells, np.concatenate(lines), list(header), frozenset(dates))
+    has_nulls = not any(file.format in ("csv", "tsv") for file in files)
+    return Sheet(path, cells, np.concatenate(lines), list(header), frozenset(dates), has_nulls)
 
 
 def sheet_of(name: str, columns: dict[str, Sequence[Any]], rows: int) -> Sheet:
@@ -136,52 +157,66 @@ def _plain(name: str) -> str:
     return re.sub(r"\W", "_", unicodedata.normalize("NFC", name).strip().casefold())
 
 
-def _parquet_blocks(file: InputFile) -> Iterator[tuple[Any, dict[str, Any]]]:
-    try:
-        with storage.open_file(file.uri) as raw:
-            first, stored = 1, pyarrow.parquet.ParquetFile(raw)
-            if CACHE_MARK in (stored.schema_arrow.metadata or {}):
-                raise UserError(
-                    f"{file.name} holds encoded rows. Name the table that it was made of, and it is used as its cache."
-                )
-            for batch in stored.iter_batches(_ROWS_AT_ONCE):
-                columns = zip(batch.schema.names, batch.columns, strict=True)
-                # pandas stores an unnamed index so.
-                yield (
-                    range(first, first + len(batch)),
-                    {k: v for k, v in columns if not k.startswith("__index_level_")},
-                )
-                first += len(batch)
-    except (OSError, pa.ArrowException) as error:
-        raise UserError(f"Cannot read {file.name}: {brief(error).rstrip('.')}.") from None
+def _holds_dates(kind: pa.DataType) -> bool:
+    return pa.types.is_date(kind) or pa.types.is_timestamp(kind)
 
 
-def _text_blocks(file: InputFile) -> Iterator[tuple[Any, dict[str, Any]]]:
-    records = _records(file)
+def _nested_columns(table: dict[str, Any], wanted: Collection[str]) -> dict[str, list[Any]]:
+    """Those of the wanted names that are dotted paths to values within the table's cells."""
+    found, plain = {}, set(map(_plain, table))
+    for path in (name for name in wanted if "." in name and _plain(name) not in plain):
+        for name, rest in first_steps(table, path):
+            cells = table[name].to_pylist() if isinstance(table[name], pa.Array) else table[name]
+            values = [value_at(cell, rest or "") for cell in cells]
+            if any(value is not None for value in values):
+                found[path] = values
+                break
+    return found
+
+
+def _stored_blocks(file: InputFile) -> Iterator[tuple[Any, dict[str, Any]]]:
+    def choose(schema: pa.Schema) -> list[str]:
+        if CACHE_MARK in (schema.metadata or {}):
+            raise UserError(
+                f"{file.name} holds encoded rows. Name the table that it was made of, and it is used as its cache."
+            )
+        # pandas stores an unnamed index so.
+        return [name for name in schema.names if not name.startswith("__index_level_")]
+
+    with _with_advice_for_flags(), opened(file) as raw:
+        for first, batch in columnar.batches(raw, file.format, choose, _ROWS_AT_ONCE):
+            yield range(first, first + len(batch)), dict(zip(batch.schema.names, batch.columns, strict=True))
+
+
+def _text_blocks(file: InputFile, header: tuple[str, ...]) -> Iterator[tuple[Any, dict[str, Any]]]:
+    records = _records(file, header)
     while block := list(itertools.islice(records, _ROWS_AT_ONCE)):
         lines, rows = zip(*block, strict=True)
         names = dict.fromkeys(itertools.chain.from_iterable(rows))
         yield lines, {name: [row.get(name) for row in rows] for name in names}
 
 
-def _records(file: InputFile) -> Iterator[Fields]:
-    reader = iter(SpanReader(Span(file, file.size), Reading(fields=True, may_skip=False)))
-    try:
+def _records(file: InputFile, header: tuple[str, ...]) -> Iterator[Fields]:
+    reader = iter(SpanReader(Span(file, file.size), Reading(fields=True, may_skip=False, header=header)))
+    with _with_advice_for_flags():
         first = list(itertools.islice(reader, 2))
         whole = _by_columns(first[0][1]) if len(first) == 1 and file.format == "json" else None
         for line, row in enumerate(whole, 1) if whole else itertools.chain(first, reader):
             if not isinstance(row, dict):
                 raise UserError(f"{file.name}:{line}: a row should be an object, not {row!r:.60}.")
             yield Fields(line, row)
+
+
+@contextmanager
+def _with_advice_for_flags() -> Iterator[None]:
+    """The reader's remedies name keys of a recipe."""
+    try:
+        yield
     except UserError as error:
-        # The reader's remedies name keys of a recipe.
-        cause = (
-            str(error)
-            .partition(" If this file never quotes")[0]
-            .replace(", or leave it out with 'exclude'", "")
-        )
-        cause = cause.replace("set the source's 'format' to json", "give --data_format json")
-        raise UserError(f"{cause} {HEADER_ADVICE}" if "the header" in cause else cause) from None
+        message = str(error).partition(" If this file never quotes")[0]
+        for advice, ours in _ADVICE.items():
+            message = message.replace(advice, ours)
+        raise UserError(message) from None
 
 
 def _by_columns(content: Any) -> list[dict[str, Any]] | None:
@@ -202,7 +237,7 @@ def _as_text(values: Any) -> pa.Array:
         listed: Iterable[Any] = values.to_pylist() if isinstance(values, pa.Array) else values
         texts = pa.array([one if type(one) is str else text_of(one) for one in listed], _TEXT)
     texts = pc.utf8_trim_whitespace(texts)
-    return pc.if_else(pc.is_in(texts, pa.array(MISSING, _TEXT)), None, texts)
+    return pc.if_else(pc.equal(texts, ""), None, texts)
 
 
 def _casts_to_text(kind: pa.DataType) -> bool:
@@ -211,7 +246,7 @@ def _casts_to_text(kind: pa.DataType) -> bool:
 
 def text_of(value: Any) -> str | None:
     """As a CSV file would have it."""
-    if value is None:
+    if value is None or (isinstance(value, float) and math.isnan(value)):
         return None
     if isinstance(value, list | tuple | np.ndarray):
         return " ".join(map(str, value))

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from rayapp.data.permutation import key_of, shuffled
-from rayapp.data.tables.cells import readings_as_dates
+from rayapp.data.tables.dates import formats_of, is_plain_number, seconds_of
 from rayapp.data.tables.sheet import Sheet
 from rayapp.errors import UserError
 
@@ -64,7 +64,8 @@ def _by_date(sheet: Sheet, column: str, rows: np.ndarray, cells: pa.Array) -> np
         raise sheet.fault(
             rows[texts.index(None)], column, "a date is missing, so the row belongs to no split"
         )
-    orders = [np.argsort(reading, kind="stable") for reading in readings_as_dates(texts)]
+    forms = [] if is_plain_number(texts[0]) else formats_of(texts)
+    orders = [np.argsort(seconds_of(texts, form), kind="stable") for form in forms]
     if not orders or any((order != orders[0]).any() for order in orders):
         cause = "the day or the month may come first" if orders else "not all cells are dates of one form"
         raise sheet.fault(

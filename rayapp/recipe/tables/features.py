@@ -31,6 +31,11 @@ class Cells(Part):
         "fill_with_const", "fill_with_mode", "fill_with_mean", "fill_with_false", "bfill", "ffill", "drop_row"
     ] = "fill_with_const"
     fill_value: Any = None
+    missing_values: list[str] | None = None
+
+
+class Dates(Cells):
+    datetime_format: Text | None = None
 
 
 class Numbers(Cells):
@@ -162,6 +167,7 @@ KINDS = {
         Target({"classifier": layers.Decoder}, ("sigmoid_cross_entropy",), ("jaccard", "loss"), Thresholded),
     ),
     "bag": Kind(Items, {"embed": layers.ItemEmbedding}),
+    "date": Kind(Dates, {"embed": layers.Dense, "passthrough": layers.Plain}),
     "vector": Kind(
         Cells,
         {"dense": layers.Dense, "passthrough": layers.Plain},
@@ -175,7 +181,6 @@ UNTRAINED_KINDS = {
     name: Kind(Cells, {encoder: layers.Plain})
     for name, encoder in {
         "timeseries": "parallel_cnn",
-        "date": "embed",
         "h3": "embed",
         "audio": "parallel_cnn",
         "image": "stacked_cnn",

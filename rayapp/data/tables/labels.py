@@ -1,0 +1,73 @@
+"""Labels that a model is scored on, and that none of its training rows has."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from rayapp.data.tables.columns import Metadata
+from rayapp.data.tables.encoding import encoded_column
+from rayapp.data.tables.rows import Ragged, Rows
+from rayapp.recipe.tables.config import Config
+from rayapp.recipe.tables.features import UNKNOWN
+
+UNTRAINED = "untrained_labels"
+"""The key of an output's metadata that lists them. Its vocabulary is of all splits."""
+_NAMED = 5
+
+
+def with_untrained_labels(config: Config, metadata: Metadata, training: Rows) -> Metadata:
+    found = {}
+    for feature in _labelled(config):
+        names = _names(metadata[feature.name])
+        untrained = np.setdiff1d(np.arange(len(names)), _ids(training.columns[feature.name])[0])
+        if labels := [names[number] for number in untrained if names[number] != UNKNOWN]:
+            found[feature.name] = metadata[feature.name] | {UNTRAINED: labels}
+    return metadata | found
+
+
+def warnings_of_splits(config: Config, metadata: Metadata, splits: dict[str, Rows]) -> Iterator[str]:
+    for feature in _labelled(config):
+        names, trained = _names(metadata[feature.name]), _ids(splits["training"].columns[feature.name])[0]
+        for split, rows in splits.items():
+            ids, owners = _ids(rows.columns[feature.name])
+            if (new := ~np.isin(ids, trained)).any():
+                labels = [names[number] for number in np.unique(ids[new])]
+                yield _warning(feature, f"{len(set(owners[new])):,} of {len(rows):,} {split} rows", labels)
+
+
+def warnings_of_table(config: Config, metadata: Metadata, table: pa.Table) -> Iterator[str]:
+    """Of filled columns, on which a saved model is to be scored."""
+    for feature in _labelled(config):
+        facts, cells = metadata[feature.name], table[feature.name].combine_chunks().drop_null()
+        names, untrained = _names(facts), {*facts.get(UNTRAINED, ()), UNKNOWN}
+        ids, owners = _ids(encoded_column(cells, feature, facts, config))
+        unknown = [-1, *(number for number, name in enumerate(names) if name in untrained)]
+        if len(rows := np.unique(owners[np.isin(ids, unknown)])):
+            labels = cells.take(rows).unique().to_pylist()
+            yield _warning(feature, f"{len(rows):,} of {len(table):,} rows", labels)
+
+
+def _labelled(config: Config) -> list[Any]:
+    return [one for one in config.output_features if one.type in ("category", "binary", "set")]
+
+
+def _names(facts: dict[str, Any]) -> list[str]:
+    return facts.get("idx2str") or facts.get("bool2str") or ["False", "True"]
+
+
+def _ids(column: Any) -> tuple[np.ndarray, np.ndarray]:
+    """And the row of each."""
+    if isinstance(column, Ragged):
+        return column.values, column.owners
+    return column.ravel().astype(np.int64), np.arange(len(column))
+
+
+def _warning(feature: Any, rows: str, labels: list[str]) -> str:
+    shown = ", ".join(repr(label[:40]) for label in labels[:_NAMED])
+    shown += f" and {len(labels) - _NAMED:,} more" * (len(labels) > _NAMED)
+    return (
+        f"{rows} have labels in {feature.column!r} that no training row has: {shown}. The model does not "
+        "learn to predict them. If they are other spellings of its labels, correct them."
+    )
