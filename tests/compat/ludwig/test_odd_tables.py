@@ -207,7 +207,7 @@ def test_test_labels_that_training_never_saw_get_a_warning_also_from_the_cache_a
 
 def test_a_flag_names_the_columns_of_files_without_a_header():
     Path("t.csv").write_text("".join(f"{n}.5, {n % 3}, {['low.', 'high.'][n % 2]}\n" for n in range(20)))
-    with pytest.raises(UserError, match="looks like data. .* or else --header must"):
+    with pytest.raises(UserError, match=r"looks like data\. .* or else --header must"):
         ludwig("init_config", "-d", "t.csv")
     ludwig("init_config", "-d", "t.csv", "--header", "a,b,band", "-t", "band", "-o", "c.yaml")
     ludwig("preprocess", "-pc", "c.yaml", "--dataset", "t.csv", "--header", "a", "b", "band")
