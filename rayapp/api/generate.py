@@ -66,32 +66,31 @@ class Writer:
         build.silence_transformers()
         settings = config.from_pretrained(Model(pretrained=location, trust_remote_code=trust_remote_code))
         config.require_writer(settings, os.fspath(model))
-        self._tokenizer = tokenizer.load_pretrained(location, trust_remote_code)
-        has_template = bool(self._tokenizer.chat_template)
+        has_template = bool(tokenizer.load_pretrained(location, trust_remote_code).chat_template)
         if chat is None:
             chat = bool(system) or (has_template and not was_pretrained(location))
         if chat and not has_template:
             raise UserError(f"{model} has no chat template, so it can only continue a text.")
         if system and not chat:
             raise UserError("A system message is for a chat, and not for a text to continue.")
-        self.chats, self._encoder = chat, load_encoder(location, trust_remote_code) if chat else None
+        self.chats, self._encoder = chat, load_encoder(location, trust_remote_code, chat)
         self._opening = [turn("system", system)] if system else []
         self._sampling = Sampling(max_new_tokens, float(temperature), top_p, seed)
         self._model = _load(location, trust_remote_code)
 
     def write(self, prompt: Prompt) -> str:
-        from rayapp.models.generate import continue_text, reply_to
+        from rayapp.models.generate import write_after
 
-        if not self._encoder:
+        if not self.chats:
             if not isinstance(prompt, str):
                 raise UserError("A list of messages is for a chat, and is not a text to continue.")
-            return continue_text(self._model, self._tokenizer, prompt, self._sampling)
+            return write_after(self._model, self._encoder, prompt, self._sampling)
         messages = [turn("user", prompt)] if isinstance(prompt, str) else list(prompt)
         try:
             if not messages:
                 raise Unreadable("it has no message")
             turns = with_calls_linked(self._opening + read_turns(messages, "prompt"))
-            return reply_to(self._model, self._encoder, Dialogue(turns, len(turns), None), self._sampling)
+            return write_after(self._model, self._encoder, Dialogue(turns, len(turns), None), self._sampling)
         except Unreadable as error:
             raise UserError(f"Cannot reply to this prompt: {error}.") from None
 

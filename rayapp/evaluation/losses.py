@@ -7,6 +7,7 @@ import torch
 
 from rayapp.evaluation.perplexity import Window
 from rayapp.models.decoding import forward, padded_right
+from rayapp.models.positions import ScaledRotary
 
 # More run no faster, and their logits fill the memory.
 _CPU_PASS_TOKENS, _GPU_PASS_TOKENS = 1024, 8192
@@ -17,12 +18,13 @@ def window_losses(model: Any, batch_size: int, windows: list[Window]) -> list[tu
     """With its document, and the place in that of the first scored token. The longest window comes first."""
     tokens = _CPU_PASS_TOKENS if model.device.type == "cpu" else _GPU_PASS_TOKENS
     size = max(1, min(batch_size, tokens // len(windows[0].ids)))
-    answers = []
+    answers, rotary = [], ScaledRotary(model)
     for start in range(0, len(windows), size):
         some = windows[start : start + size]
         inputs = padded_right([one.ids[:-1] for one in some])  # No token sees the padding that follows it.
         kept = inputs.shape[1] + 1 - min(one.given for one in some)
-        logits_BTV = forward(model, inputs, use_cache=False, logits_to_keep=kept).logits
+        with rotary.of(np.broadcast_to([[len(one.ids)] for one in some], inputs.shape)):
+            logits_BTV = forward(model, inputs, use_cache=False, logits_to_keep=kept).logits
         skipped = inputs.shape[1] - logits_BTV.shape[1]
         for one, logits_TV in zip(some, logits_BTV, strict=True):
             scored_NV = logits_TV[one.given - 1 - skipped : len(one.ids) - 1 - skipped].float()

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from rayapp.data.chat.setup import load_encoder
 from rayapp.data.chat.shapes import Shaping
 from rayapp.data.permutation import key_of
 from rayapp.data.records import Reading
@@ -62,12 +63,11 @@ class SquadTask:
         # A template may hold a chat's special tokens. Otherwise their spelling is a passage's text.
         special = (token.content for token in tokenizer.added_tokens_decoder.values() if token.special)
         as_text = not any(token in self._template for token in special)
+        encoder = load_encoder(subject.tokenizer, subject.trust_remote_code, chat=False)
 
         def encode(question: Question) -> list[int]:
-            ids = tokenizer.encode(
-                self._examples + question.prompt(self._template), split_special_tokens=as_text
-            )
-            return ids[:-1] if ids[-1] == tokenizer.eos_token_id and as_text else ids
+            text = self._examples + question.prompt(self._template)
+            return encoder.prompt_ids(text) if as_text else tokenizer.encode(text, split_special_tokens=False)
 
         passages: dict[str, list[Prompt]] = {}
         numbers = {text: number for number, text in enumerate(one.context for one in self.questions)}

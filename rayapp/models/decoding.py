@@ -11,10 +11,13 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache
 
-from rayapp.errors import UserError
 from rayapp.models.experts import without_own_balancing
+from rayapp.models.positions import ScaledRotary, shiftable_columns
 
 _HINTS = ("position_ids", "logits_to_keep")
+_PROMPTS = [np.arange(1, 10), np.array([1, 2, 3, 4, 5, 6, 11]), np.arange(12, 17)]
+_NEXT = 7
+_FLOAT32_ROUNDING, _BFLOAT16_ROUNDING = 1e-4, 5e-2
 
 
 def forward(model: Any, ids_RT: np.ndarray, **options: Any) -> Any:
@@ -36,57 +39,58 @@ def padded_right(rows: Sequence[np.ndarray]) -> np.ndarray:
 
 
 class Decoder:
-    """Prompts, padded on the left, and the cache of all that has followed them."""
+    """Prompts, padded on the left, and all that has followed them.
+
+    Without a cache, as when the model returns none, the next pass reads the rows whole.
+    """
 
     logits_RV: Tensor
 
-    def __init__(self, model: Any, prompts: Sequence[np.ndarray], cache: Any = None) -> None:
+    def __init__(self, model: Any, prompts: Sequence[np.ndarray], cache: Any = None, pad_id: int = 0) -> None:
         """A `cache` holds the first columns of the padded prompts already."""
-        self._model, self._cache = model, cache
+        self._model, self._cache, self._rotary = model, cache, ScaledRotary(model)
         width = max(map(len, prompts))
-        ids = np.stack([np.pad(prompt, (width - len(prompt), 0)) for prompt in prompts])
-        mask = np.arange(width) >= width - np.array(list(map(len, prompts)))[:, None]
-        self._mask_RT = torch.from_numpy(mask).long().to(model.device)
-        self._run(ids if cache is None else ids[:, cache.get_seq_length() :])
+        self.real_RT = np.arange(width) >= width - np.array(list(map(len, prompts)))[:, None]
+        self.ids_RT = np.full(self.real_RT.shape, pad_id, np.int64)
+        self.ids_RT[self.real_RT] = np.concatenate(prompts)
+        self._run(0 if cache is None else cache.get_seq_length())
 
     def keep(self, rows: np.ndarray) -> None:
+        if np.array_equal(rows, np.arange(len(self.ids_RT))):
+            return
         index = torch.from_numpy(rows).to(self._model.device)
-        self._mask_RT, self.logits_RV = self._mask_RT[index], self.logits_RV[index]
-        self._cache.reorder_cache(index)
+        self.ids_RT, self.real_RT, self.logits_RV = (
+            self.ids_RT[rows],
+            self.real_RT[rows],
+            self.logits_RV[index],
+        )
+        # A family's own cache may inherit the method, and hold a state that it does not reorder.
+        if type(self._cache) is DynamicCache:
+            self._cache.reorder_cache(index)
+        else:
+            self._cache = None
 
     def advance(self, tokens_R: np.ndarray) -> None:
-        self._mask_RT = torch.nn.functional.pad(self._mask_RT, (0, 1), value=1)
-        self._run(tokens_R[:, None])
+        self.ids_RT = np.column_stack([self.ids_RT, tokens_R])
+        self.real_RT = np.column_stack([self.real_RT, np.ones(len(tokens_R), bool)])
+        if self._rotary.switches_at(self.real_RT.sum(1)):  # The cached keys have the short factors.
+            self._cache = None
+        self._run(0 if self._cache is None else self.ids_RT.shape[1] - 1)
 
-    def _run(self, ids: np.ndarray) -> None:
-        output = forward(
-            self._model,
-            ids,
-            attention_mask=self._mask_RT,
-            cache=self._cache,
-            use_cache=True,
-            position_ids=(self._mask_RT.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :],
-            logits_to_keep=1,
-        )
-        self._cache, self.logits_RV = output.get("cache"), output.logits[:, -1]
-        if not hasattr(self._cache, "reorder_cache"):
-            raise UserError(f"Sampling takes a KV cache, and {type(self._model).__name__} returns none.")
-
-
-class Rereader:
-    """One row, run whole for every token. Any causal model can."""
-
-    def __init__(self, model: Any, prompt: np.ndarray) -> None:
-        self._model, self._ids = model, prompt[:0]
-        self.advance(prompt)
-
-    def keep(self, rows: np.ndarray) -> None:
-        """Its only row goes on."""
-
-    def advance(self, tokens: np.ndarray) -> None:
-        self._ids = np.concatenate([self._ids, tokens])
-        output = forward(self._model, self._ids[None], use_cache=False, logits_to_keep=1)
-        self.logits_RV: Tensor = output.logits[:, -1]
+    def _run(self, cached: int) -> None:
+        mask_RT, ids = torch.from_numpy(self.real_RT).to(self._model.device).long(), self.ids_RT[:, cached:]
+        key = "state" if self._model.config.model_type == "rwkv" else "cache"
+        with self._rotary.of(np.broadcast_to(self.real_RT.sum(1, keepdims=True), ids.shape)):
+            output = forward(
+                self._model,
+                ids,
+                attention_mask=None if self.real_RT.all() else mask_RT,  # Mamba takes none beside a cache.
+                **{key: self._cache},
+                use_cache=True,
+                position_ids=(mask_RT.cumsum(1) - 1).clamp(min=0)[:, cached:],
+                logits_to_keep=1,
+            )
+        self._cache, self.logits_RV = output.get(key), output.logits[:, -1]
 
 
 class Prefixes:
@@ -124,15 +128,38 @@ def _shared_start(prompts: Sequence[np.ndarray]) -> np.ndarray:
     return prompts[0][: np.append(same, False).argmin()]
 
 
+@torch.no_grad()
+def padded_columns(model: Any) -> int:
+    """How wide a `Decoder` of several prompts may grow, with each row's logits those that it has alone."""
+    try:
+        logits_RV, repadded_RV = (_advanced(Decoder(model, _PROMPTS, pad_id=pad_id)) for pad_id in (0, 20))
+    except (AttributeError, IndexError, RuntimeError, TypeError, ValueError):
+        return 0
+    # Passes of one shape are rounded alike, so a leak shows that bfloat16's allowance would hide.
+    sealed = (logits_RV - repadded_RV).abs().max() <= _FLOAT32_ROUNDING * logits_RV.abs().max()
+    return shiftable_columns(model.config) if sealed and _as_alone(model, logits_RV) else 0
+
+
 @torch.inference_mode()
 def shares_prefixes(model: Any) -> bool:
     """Whether `Prefixes` gives this model's own logits. A recurrent state, for one, cannot be cut and shifted."""
-    groups = [[np.arange(1, 10), np.array([1, 2, 3, 4, 5, 6, 11])], [np.arange(12, 17)]]
     try:
-        decoder = Prefixes(model, groups).decoder(slice(None))
-        decoder.advance(np.array([7, 7, 7]))
+        logits_RV = _advanced(Prefixes(model, [_PROMPTS[:2], _PROMPTS[2:]]).decoder(slice(None)))
     except Exception:  # Each such model fails in its own way.
         return False
-    alone = torch.cat([Rereader(model, np.append(one, 7)).logits_RV for group in groups for one in group])
-    rounding = 1e-4 if model.dtype == torch.float32 else 5e-2
-    return bool((decoder.logits_RV - alone).abs().max() <= rounding * alone.abs().max())
+    return _as_alone(model, logits_RV)
+
+
+def _advanced(decoder: Decoder) -> Tensor:
+    decoder.advance(np.full(len(decoder.ids_RT), _NEXT))
+    return decoder.logits_RV
+
+
+def _as_alone(model: Any, logits_RV: Tensor) -> bool:
+    rows = (np.append(prompt, _NEXT)[None] for prompt in _PROMPTS)
+    alone_RV = torch.cat(
+        [forward(model, row, use_cache=False, logits_to_keep=1).logits[:, -1] for row in rows]
+    )
+    halved = model.dtype != torch.float32 or torch.is_autocast_enabled(model.device.type)
+    rounding = _BFLOAT16_ROUNDING if halved else _FLOAT32_ROUNDING
+    return bool((logits_RV - alone_RV).abs().max() <= rounding * alone_RV.abs().max())

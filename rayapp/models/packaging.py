@@ -4,12 +4,17 @@ import json
 import os
 import shutil
 import warnings
+from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 from unittest.mock import patch
 
+from rayapp.data.chat.setup import load_encoder
 from rayapp.errors import UserError
 from rayapp.models import served
+from rayapp.models.config import context_length, from_pretrained
+from rayapp.recipe import Model
 
 _MODULE = "rayapp_served"
 
@@ -43,6 +48,18 @@ def save_for_mlflow(model: Path, target: Path, chats: bool) -> None:
             loader_module=_MODULE,
             data_path=str(model),
             code_paths=[str(shutil.copyfile(served.__file__, model.with_name(f"{_MODULE}.py")))],
+            model_config=_limits(model),
             signature=ModelSignature(texts, texts, ParamSchema(options)),
             pip_requirements=needed + ["compressed-tensors"] * bool(quantized),
         )
+
+
+def _limits(model: Path) -> dict[str, Any]:
+    """Where `rayapp generate` stops, as far as the folder does not say."""
+    turn_ends: list[int] = []
+    with suppress(UserError):  # transformers may render a template in which we find no replies.
+        turn_ends += load_encoder(str(model), trust_remote_code=False).tokenizer.stop_ids
+    return {
+        "turn_ends": turn_ends,
+        "context": context_length(from_pretrained(Model(pretrained=str(model))))[1],
+    }

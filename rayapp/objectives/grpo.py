@@ -15,13 +15,15 @@ from rayapp.data.corpus import Rows
 from rayapp.data.examples.batches import ExampleBatch, ExampleRow
 from rayapp.data.examples.records import Passage
 from rayapp.data.permutation import key_of
-from rayapp.models.sampling import sample_groups
+from rayapp.models.decoding import padded_columns
+from rayapp.models.sampling import Filters, sample_groups
 from rayapp.objectives.base import Passes, Work
 from rayapp.objectives.judges import Completion, Judge
 from rayapp.objectives.passages import OnPassages
 from rayapp.objectives.reference import Scorer
 from rayapp.objectives.tally import Tally
 from rayapp.recipe import objectives
+from rayapp.recipe.schema import Resets
 
 # The KV cache holds this many tokens for each token of a micro-batch.
 CACHED_PER_TRAINED_TOKEN = 16
@@ -30,6 +32,8 @@ CACHED_PER_TRAINED_TOKEN = 16
 class Vocabulary(NamedTuple):
     decode: Callable[[list[int]], str]
     stop_ids: tuple[int, ...]
+    size: int | None = None
+    decode_reply: Callable[[list[int], bool], str] | None = None
 
 
 class Grpo(OnPassages):
@@ -37,6 +41,7 @@ class Grpo(OnPassages):
         super().__init__(model, dtype)
         self._settings, self._seed = settings, seed
         self._reference: Scorer | None = None
+        self._padded_columns = 0
         own = ["reward", "reward_std", "completion_tokens", "finished", "kl"]
         self.tally = Tally([*own, *(f"reward/{name}" for name in settings.rewards)])
 
@@ -51,7 +56,7 @@ class Grpo(OnPassages):
         size = self._settings.group_size if step else 1
         prompts, groups = batch.passages, self.sample(batch, step, size, passes)
         completions = [
-            Completion(self._text(ids), row.facts)
+            Completion(self._text(ids, row), row.facts)
             for row, group in zip(batch.rows, groups, strict=True)
             for ids in group
         ]
@@ -113,6 +118,7 @@ class Grpo(OnPassages):
         longest = max(map(len, prompts), default=1)
         cached = CACHED_PER_TRAINED_TOKEN * passes.tokens // (size * (longest + settings.max_new_tokens))
         at_once = max(1, min(cached, 4 * passes.tokens // longest))
+        at_once = at_once if longest + settings.max_new_tokens <= self._padded_columns else 1
         rounds = -(-len(prompts) // at_once)
         order = sorted(range(len(prompts)), key=lambda index: len(prompts[index]))
         anyone = (lambda going: peers.sum([going])[0] > 0) if peers.in_step else bool
@@ -127,10 +133,15 @@ class Grpo(OnPassages):
                 self._vocabulary.stop_ids,
                 settings.temperature,
                 anyone,
+                Filters(self._vocabulary.size),
             )
             with self.autocast(cache=True):
                 groups |= zip(some, self.infer(work), strict=True)
         return [groups[index] for index in range(len(prompts))]
+
+    def _examine(self, resets: Resets, segments: bool) -> None:
+        super()._examine(resets, segments)
+        self._padded_columns = padded_columns(self.model)
 
     def _rewards(self, completions: list[Completion]) -> np.ndarray:
         total = np.zeros(len(completions))
@@ -144,8 +155,11 @@ class Grpo(OnPassages):
         counts = [int(passage.trained.sum()) for passage in part.passages]
         return model.token_log_probs(part.passages, self._settings.temperature).split(counts)
 
-    def _text(self, ids: np.ndarray) -> str:
-        return self._vocabulary.decode(ids[: len(ids) - (ids[-1] in self._vocabulary.stop_ids)].tolist())
+    def _text(self, ids: np.ndarray, row: ExampleRow) -> str:
+        said = ids[: len(ids) - (ids[-1] in self._vocabulary.stop_ids)].tolist()
+        if not self._vocabulary.decode_reply:
+            return self._vocabulary.decode(said)
+        return self._vocabulary.decode_reply(said, not isinstance(row.facts["prompt"], str))
 
     def _log(
         self, step: int, prompts: list[Passage], group: list[Completion], rewards: np.ndarray, passes: Passes

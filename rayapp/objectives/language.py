@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from rayapp.errors import UserError, brief
+from rayapp.models.positions import ScaledRotary, shiftable_columns
 from rayapp.objectives import attention, probes
 from rayapp.objectives.balancing import Balancer
 from rayapp.objectives.base import Objective, Peers, Work
@@ -20,6 +21,8 @@ class Inputs(NamedTuple):
     ids_BT: np.ndarray
     real_BT: np.ndarray
     """False for padding."""
+    lengths_BT: np.ndarray
+    """Of the sequence that each token is in."""
     options: dict[str, Any]
     """Further arguments of the model."""
     segments: Sequence[int] | None = None
@@ -29,7 +32,7 @@ class Inputs(NamedTuple):
 class LanguageObjective(Objective):
     def __init__(self, model: Any, dtype: torch.dtype = torch.float32) -> None:
         super().__init__(model)
-        self._dtype = dtype
+        self._dtype, self._rotary = dtype, ScaledRotary(model)
         self.head: FusedHead | None = None
         self.balancer: Balancer | None = None
         self.segmented = False
@@ -41,6 +44,11 @@ class LanguageObjective(Objective):
     def network(self) -> Any:
         """The part of the model that takes tokens and gives something for each."""
         return self.model
+
+    @property
+    def shared_columns(self) -> int:
+        """The width of a row that several sequences may share. A longer one must begin a row."""
+        return shiftable_columns(self.model.config, masked=not self.segmented)
 
     def examine(self, resets: Resets = Resets(), segments: bool = True, only_halved: bool = False) -> None:
         """Refuses a model that cannot be trained so, and fuses its head if it can. Once it is on its devices.
@@ -142,7 +150,11 @@ class LanguageObjective(Objective):
         }
         if self.balancer and self.training:
             options |= self.balancer.begin_pass(self._on_device(inputs.real_BT.ravel()))
-        with self.autocast(), attention.packed(inputs.segments, self.varlen):
+        with (
+            self.autocast(),
+            attention.packed(inputs.segments, self.varlen),
+            self._rotary.of(inputs.lengths_BT),
+        ):
             # With a cache, transformers ignores where positions restart.
             return self.network(input_ids=self._on_device(inputs.ids_BT), **options, use_cache=False)
 

@@ -6,6 +6,7 @@ from torch import Tensor
 from rayapp.data.batches import Batch
 from rayapp.objectives.base import Passes, Work
 from rayapp.objectives.language import Inputs, LanguageObjective
+from rayapp.objectives.layout import rows_for, side_by_side
 from rayapp.objectives.resets import resetting_inputs
 from rayapp.recipe.schema import Resets
 
@@ -19,22 +20,44 @@ class NextToken(LanguageObjective):
 
     def forward(self, batch: Batch) -> Tensor:
         given = batch.input_ids_BT.shape[1] - batch.extra_tokens
-        inputs = Inputs(batch.input_ids_BT[:, :given], np.arange(given) < batch.lengths_B[:, None], {})
-        if batch.position_ids_BT is not None:
-            inputs = self._with_resets(inputs, batch.position_ids_BT[:, :given], batch.resets)
+        ids_BT, lengths_B1 = batch.input_ids_BT[:, :given], np.minimum(batch.lengths_B, given)[:, None]
+        inputs = Inputs(ids_BT, np.arange(given) < lengths_B1, np.broadcast_to(lengths_B1, ids_BT.shape), {})
         # Found on the host: selecting by a mask would make a GPU wait.
         rows_N, columns_N = np.nonzero(batch.trained_BT)
-        return self._next_token_loss(
-            inputs, rows_N * given + columns_N, batch.input_ids_BT[rows_N, columns_N]
-        )
+        trained_N = rows_N * given + columns_N
+        if batch.position_ids_BT is not None:
+            positions_BT, resets = batch.position_ids_BT[:, :given], batch.resets
+            if resets.positions and resets.attention and given > self.shared_columns:
+                inputs, places = self._in_narrower_rows(inputs, positions_BT)
+                trained_N = places[trained_N - 1] + 1
+            else:
+                inputs = self._with_resets(inputs, positions_BT, resets)
+        return self._next_token_loss(inputs, trained_N, batch.input_ids_BT[rows_N, columns_N])
 
     def _with_resets(self, inputs: Inputs, positions_BT: np.ndarray, resets: Resets) -> Inputs:
+        starts_S = np.flatnonzero(positions_BT == 0)
+        sizes_S = np.diff(starts_S, append=positions_BT.size)
+        if resets.positions:
+            real_S = np.add.reduceat(inputs.real_BT.ravel(), starts_S, dtype=np.int64)
+            lengths_BT = np.repeat(real_S, sizes_S).reshape(positions_BT.shape)
+            if not resets.attention:  # The row is one sequence.
+                lengths_BT[:] = lengths_BT.max(1, keepdims=True)
+            inputs = inputs._replace(lengths_BT=lengths_BT)
         if not self.segmented:
             return inputs._replace(
                 options=resetting_inputs(self.model, self._on_device(positions_BT), resets)
             )
-        starts = np.flatnonzero(positions_BT == 0)
         return inputs._replace(
-            options={"position_ids": positions_BT} if resets.positions else {},
-            segments=np.diff(starts, append=positions_BT.size).tolist(),
+            options={"position_ids": positions_BT} if resets.positions else {}, segments=sizes_S.tolist()
         )
+
+    def _in_narrower_rows(self, inputs: Inputs, positions_BT: np.ndarray) -> tuple[Inputs, np.ndarray]:
+        """The documents laid out anew, and each token's new place."""
+        real = inputs.real_BT.ravel() | (np.arange(positions_BT.size) == 0)  # A pass needs a token.
+        starts_S = np.flatnonzero(positions_BT.ravel()[real] == 0)
+        documents = np.split(inputs.ids_BT.ravel()[real], starts_S[1:])
+        lengths_S = np.array(list(map(len, documents)))
+        moved, places_S = side_by_side(documents, rows_for(lengths_S, self.shared_columns), self.segmented)
+        places = np.zeros(positions_BT.size, np.int64)
+        places[real] = np.repeat(places_S - starts_S, lengths_S) + np.arange(lengths_S.sum())
+        return moved._replace(real_BT=moved.real_BT & inputs.real_BT.any()), places

@@ -8,14 +8,13 @@ import torch
 from torch import Tensor
 
 from rayapp.data.examples.batches import ExampleBatch, ExampleRow
-from rayapp.data.examples.packing import pack
 from rayapp.data.examples.records import Passage
 from rayapp.objectives import probes
 from rayapp.objectives.base import Passes
 from rayapp.objectives.language import Inputs, LanguageObjective
+from rayapp.objectives.layout import rows_for, side_by_side
 from rayapp.recipe.schema import Resets
 
-# Wider rows would have less padding, but Llama 4 scales attention by a token's column from 8,192 on.
 _SEGMENTED_WIDTH = 4096
 _OVERRUN = 1.125
 _BLANK = Passage(np.zeros(2, np.int64), np.zeros(2, bool))
@@ -76,36 +75,15 @@ class OnPassages(LanguageObjective):
 
     def lay_out(self, passages: Sequence[Passage]) -> Layout:
         placed = passages or [_BLANK]
-        lengths_S = np.array(list(map(len, placed)))
-        row_S = self._rows_of(lengths_S)
-        segments: list[list[int]] = [[] for _ in range(row_S.max() + 1)]
-        width, starts = int(np.bincount(row_S, lengths_S).max()), []
-        ids, positions = np.zeros((2, len(segments) * width), np.int64)
-        filled = [0] * len(segments)
-        for row, passage in zip(row_S.tolist(), placed, strict=True):
-            starts.append(start := row * width + filled[row])
-            ids[start : start + len(passage)] = passage.ids
-            positions[start : start + len(passage)] = np.arange(len(passage))
-            segments[row].append(len(passage))
-            filled[row] += len(passage)
-        for row, used in enumerate(filled):
-            if used < width:  # Padding is a passage too, whose positions stay within the model's context.
-                positions[row * width + used : (row + 1) * width] = np.arange(width - used) % lengths_S.max()
-                segments[row].append(width - used)
-        inputs = Inputs(
-            ids.reshape(-1, width),
-            np.arange(width) < np.array(filled)[:, None] * bool(passages),
-            {"position_ids": positions.reshape(-1, width)}
-            if self.segmented or len(segments) < len(placed)
-            else {},
-            [length for row in segments for length in row] if self.segmented else None,
-        )
+        row_S = self._rows_of(np.array(list(map(len, placed))))
+        inputs, starts = side_by_side([one.ids for one in placed], row_S, self.segmented)
+        inputs = inputs._replace(real_BT=inputs.real_BT & bool(passages))
         trained = [start + np.flatnonzero(one.trained) for start, one in zip(starts, placed, strict=True)]
-        return Layout(inputs, np.array(starts[: len(passages)], np.int64), np.concatenate(trained))
+        return Layout(inputs, starts[: len(passages)], np.concatenate(trained))
 
     def _rows_of(self, lengths_S: np.ndarray) -> np.ndarray:
-        capacity = max(lengths_S.max(), _SEGMENTED_WIDTH * self.segmented)
-        return pack(lengths_S, capacity) if self.packs else np.arange(len(lengths_S))
+        capacity = min(max(lengths_S.max(), _SEGMENTED_WIDTH * self.segmented), self.shared_columns)
+        return rows_for(lengths_S, capacity) if self.packs else np.arange(len(lengths_S))
 
     def _within(self, rows: list[ExampleRow], tokens: int) -> list[list[ExampleRow]]:
         """Halved by length for as long as padding takes a pass well over its size."""

@@ -16,6 +16,18 @@ def resetting_inputs(model: Any, positions_BT: Tensor, resets: Resets) -> dict[s
         return {"position_ids": positions_BT} | whole
     column_T = torch.arange(positions_BT.shape[1], device=positions_BT.device)
     back_TT = column_T[:, None] - column_T
-    hidden_B1TT = (back_TT < 0) | (back_TT > positions_BT[:, None, :, None])
+    positions_B1T1, text = positions_BT[:, None, :, None], model.config.get_text_config()
     dtype = model.get_input_embeddings().weight.dtype
-    return {"attention_mask": hidden_B1TT.to(dtype) * torch.finfo(torch.bfloat16).min}
+
+    def mask(layer_type: str) -> Tensor:
+        """It replaces the model's own, so it holds any window too."""
+        reach = positions_B1T1
+        if layer_type == "sliding_attention":
+            reach = reach.clamp(max=text.sliding_window - 1)
+        elif layer_type == "chunked_attention":
+            reach = reach % text.attention_chunk_size
+        return ((back_TT < 0) | (back_TT > reach)).to(dtype) * torch.finfo(torch.bfloat16).min
+
+    windowed = getattr(text, "sliding_window", None)
+    kinds = set(getattr(text, "layer_types", None) or ["sliding_attention" if windowed else "full_attention"])
+    return {"attention_mask": {kind: mask(kind) for kind in kinds} if len(kinds) > 1 else mask(*kinds)}
