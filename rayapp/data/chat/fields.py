@@ -99,8 +99,6 @@ class NamedFields:
                     self._passed_over[key] = whole
         for ours, theirs in columns:
             if theirs and (value := value_at(self.record, theirs)) is not None:
-                if ours in self.fields:
-                    self._passed_over[ours] = self.fields[ours]
                 self.fields[ours], self._names[ours] = value, theirs
 
     def _apply_aliases(self) -> None:

@@ -34,6 +34,7 @@ class Remark(IntFlag):
     PASSAGE = 16
     LAST_REASONING = 32
     MESSAGE = 64
+    GENERATION_PROMPT = 128
 
 
 class Marked(NamedTuple):
@@ -69,6 +70,7 @@ class Replies:
         text, spans = self._find(template.render(probes.CHAT, None), probes.CHAT, None, [1, 3])
         self.follow_a_space = text[: spans[-1][0]].endswith(" ")
         """Whether a reply's header ends with one."""
+        self._prompts_alike = self._prompted_as_rendered(text, probes.CHAT, None)
         self._call_fault = self._check_calls()
         self._ignored = Remark(0)
         for remark, marker, turns, tools in (
@@ -94,6 +96,9 @@ class Replies:
         remarks |= self._omissions(text, turns, tools, asks)
         if asks:
             return Marked(text, [], remarks)
+        usual = self._prompts_alike and "reasoning_content" not in turns[-1]
+        if not (usual or self._prompted_as_rendered(text, turns, tools)):
+            remarks |= Remark.GENERATION_PROMPT
         replies = [index for index, one in enumerate(turns) if one["role"] == "assistant"]
         whole, spans = (plain and self._from_outline(text, turns)) or self._find(text, turns, tools, replies)
         trained = [span for index, span in zip(replies, spans, strict=True) if is_trained(dialogue, index)]
@@ -112,6 +117,15 @@ class Replies:
         for index in lost_content(turns, text, render):
             remarks |= Remark.SYSTEM if turns[index]["role"] == "system" else Remark.MESSAGE
         return remarks
+
+    def _prompted_as_rendered(self, text: str, turns: list[Turn], tools: Any) -> bool:
+        """Whether the last reply follows the text that it would follow at inference."""
+        with suppress(Unreadable):
+            if turns[-1]["role"] == "assistant":
+                return text.startswith(
+                    self._template.render(turns[:-1], tools, prompt=True).removesuffix(" ")
+                )
+        return True
 
     def _other_turn(self, text: str, turns: list[Turn], tools: Any, index: int) -> tuple[int, int]:
         """The content of a turn that is no reply, and its end of turn if that is a reply's too."""

@@ -23,11 +23,14 @@ _LEFT_OUT = {
     "message": "the chat template leaves out the text or a tool call of a message in",
     "tools": "the chat template leaves out the tool definitions of",
     "system": "the chat template leaves out the system message of",
+    "generation_prompt": "the chat template's generation prompt is not what precedes the last reply in",
     "column": "a field that 'columns' names is missing from",
     "passage": "data.sequence_length cuts off the end of the passage in",
 }
 _REMEDIES = {
-    "last_reasoning": " To train it, name a template that writes it in data.chat_template, such as chatml."
+    "last_reasoning": "To train it, set data.chat_template to one that writes it, such as chatml.",
+    "generation_prompt": "The model will be prompted otherwise than it is trained. See whether "
+    "data.template_arguments, such as enable_thinking, suit the records.",
 }
 _MOST_NAMES = 12
 
@@ -53,17 +56,20 @@ def remarks_on(rows: Rows) -> list[str]:
 
 
 def describe_losses(
-    kept: int, cut: list[str], dropped: dict[str, int], left_out: dict[str, int]
+    kept: int, cut: list[str], dropped: dict[str, int], left_out: dict[str, int], remedies: bool = True
 ) -> list[str]:
+    """The remedies are for recipes."""
     losses = [*cut, *(f"{count:,} dropped ({reason})" for reason, count in dropped.items())]
-    return [f"examples: {', '.join([f'{kept:,} kept', *losses])}."] * bool(losses) + [
-        *describe_notes(left_out)
-    ]
+    counted = [f"examples: {', '.join([f'{kept:,} kept', *losses])}."] * bool(losses)
+    return counted + describe_notes(left_out, remedies=remedies)
 
 
-def describe_notes(counts: Mapping[str, int], unit: str = "examples") -> Iterator[str]:
+def describe_notes(counts: Mapping[str, int], unit: str = "examples", remedies: bool = True) -> list[str]:
     """A key is a remark's name, `raw`, `rendered`, or a kind and a name with a colon between them."""
+    return [f"{note} {remedy * remedies}".rstrip() for note, remedy in _notes_and_remedies(counts, unit)]
 
+
+def _notes_and_remedies(counts: Mapping[str, int], unit: str) -> Iterator[tuple[str, str]]:
     def named(kind: str) -> str:
         own = [(key.partition(":")[2], count) for key, count in counts.items() if key.startswith(f"{kind}:")]
         own.sort(key=lambda pair: (-pair[1], pair[0]))
@@ -72,29 +78,30 @@ def describe_notes(counts: Mapping[str, int], unit: str = "examples") -> Iterato
 
     if fields := named("unread without prompt"):
         yield (
-            f"Warning: there is no prompt, and text is left out because no shape reads its field: {fields}. If that is "
-            "the prompt or the reply, map it with the source's 'columns', as in {instruction: FIELD, output: FIELD}."
+            f"Warning: there is no prompt, and no shape reads these fields, so they are left out: {fields}.",
+            "Map the prompt and the reply with the source's 'columns', as in {instruction: FIELD, output: FIELD}.",
         )
     if fields := named("unread"):
         yield (
-            f"Warning: no shape reads these fields, so they are left out: {fields}. Map one with the source's "
-            "'columns', as in {input: FIELD}, or confirm it there with {FIELD: null}."
+            f"Warning: no shape reads these fields, so they are left out: {fields}.",
+            "Map one with the source's 'columns', as in {input: FIELD}, or hide it there with {FIELD: null}.",
         )
     for what, words in _LEFT_OUT.items():
         if what in counts:
-            yield f"Warning: {words} {counts[what]:,} {unit}.{_REMEDIES.get(what, '')}"
-    if "rendered" in counts:
+            yield f"Warning: {words} {counts[what]:,} {unit}.", _REMEDIES.get(what, "")
+    if count := counts.get("rendered"):
         yield (
-            f"Warning: {counts['rendered']:,} {unit} look already rendered by a chat template, and their turn markers "
-            "are read as ordinary text. Give the turns as 'messages', or name the markers in data.special_tokens."
+            f"Warning: {count:,} {unit} look already rendered by a chat template, and their turn markers are "
+            "read as ordinary text.",
+            "Give the turns as 'messages', or name the markers in data.special_tokens.",
         )
     if tokens := named("token"):
         yield (
-            f"Note: the spelling of a special token is read as text: {tokens}. To keep one a token, name it in "
-            "data.special_tokens."
+            f"Note: the spelling of a special token is read as text: {tokens}.",
+            "To keep one a token, name it in data.special_tokens.",
         )
-    if "raw" in counts:
+    if count := counts.get("raw"):
         yield (
-            f"Note: {counts['raw']:,} {unit} are plain strings, which do not go through the model's chat template. "
-            "To make turns of them, map the prompt with the source's 'columns', as in {instruction: prompt}."
+            f"Note: {count:,} {unit} are plain strings, which do not go through the model's chat template.",
+            "To make turns of them, map the prompt with the source's 'columns', as in {instruction: prompt}.",
         )

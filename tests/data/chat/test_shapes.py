@@ -7,6 +7,7 @@ import pyarrow.parquet
 import pytest
 
 import rayapp
+from rayapp.data.chat.shapes import Shaping, read_examples
 from tests.chats import assistant, chat_recipe, refused, rows_of, shown, user, write_records
 
 Q, A, B = user("q"), assistant("a"), assistant("b")
@@ -24,11 +25,47 @@ def calling(arguments):
     return [Q, assistant(None, tool_calls=[call]), {"role": "tool", "tool_call_id": "1", "content": "r"}, A]
 
 
+def typed(role, *parts, **more):
+    """As LLaMA-Factory writes a message."""
+    return {"role": role, "content": [{"type": kind, "value": value} for kind, value in parts], **more}
+
+
+TYPED_Q = typed("user", ("text", "q"), loss_weight=0.0)
 SHAPES = {
     "sft": [
         ({"messages": [Q, A], "tools": None, "prompt": None}, QA),
         ({"messages": [{"role": "developer", "content": "s"}, Q, A, user("more")]}, f"<system|s>|{QA}"),
         ({"messages": [Q, assistant("x", weight=0), Q, A]}, f"{ASKED}x>|{QA}"),
+        ({"messages": [Q, A | {"loss_weight": 0.0}, Q, A | {"loss_weight": 1.0}]}, f"{ASKED}a>|{QA}"),
+        ({"messages": [Q, A | {"train": True}, Q, A | {"train": "false", "weight": 1}]}, QA),
+        ({"messages": [Q | {"train": True}, A]}, "<user|[q>]|<assistant|[a>]"),
+        ({"prompt": [Q, B, Q, A | {"weight": 1}, Q], "completion": [A]}, f"{ASKED}b>|{QA}|{QA}"),
+        ({"messages": [Q], "response": "a"}, QA),
+        ({"messages": calling(json.dumps('{"x": 1}'))}, ASKED + CALL),
+        (
+            {
+                "messages": [
+                    TYPED_Q,
+                    typed(
+                        "assistant", ("tool_call", '{"name": "f", "arguments": {"x": 1}}'), loss_weight=1.0
+                    ),
+                    typed("tool", ("text", "r"), loss_weight=0.0),
+                    typed("assistant", ("text", "a"), loss_weight=1.0),
+                ]
+            },
+            ASKED + CALL,
+        ),
+        (
+            {
+                "messages": [
+                    Q,
+                    assistant("", function_call={"name": "f", "parameters": {"x": 1}}),
+                    old("function", "r"),
+                    A,
+                ]
+            },
+            ASKED + CALL,
+        ),
         ({"messages": [Q, A, Q, A]}, f"{QA}|{QA}"),
         ({"messages": [Q, assistant("")]}, f"{ASKED}[>]"),
         ({"messages": [user([{"type": "text", "text": "q"}, {"type": "text", "text": ""}]), A]}, QA),
@@ -71,6 +108,25 @@ SHAPES = {
         ({"prompt": [Q], "chosen": [A], "rejected": [B]}, PAIR),
         ({"prompt": "q", "chosen": " a", "rejected": " b"}, "q[ a$] / q[ b$]"),
         ({"chosen": [Q, A], "rejected": [Q, B]}, PAIR),
+        (
+            {"input": {"messages": [Q], "tools": []}, "preferred_output": [A], "non_preferred_output": [B]},
+            PAIR,
+        ),
+        (
+            {
+                "input": json.dumps({"messages": [Q]}),
+                "preferred_output": json.dumps([A]),
+                "non_preferred_output": json.dumps([B]),
+            },
+            PAIR,
+        ),
+        (
+            {
+                "chosen_messages": [TYPED_Q, A],
+                "rejected_messages": [TYPED_Q, typed("assistant", ("text", "b"))],
+            },
+            PAIR,
+        ),
         ({"chosen": [Q, A], "rejected": [Q, A, Q, B]}, f"{QA} / {QA}|{ASKED}[b>]"),
         ({"chosen": [Q, B, Q, A], "rejected": [Q, B, Q, B]}, f"{ASKED}b>|{QA} / {ASKED}b>|{ASKED}[b>]"),
         ({"chosen": "it is open", "rejected": "it is oak"}, "it is[ open$] / it is[ oak$]"),
@@ -118,6 +174,37 @@ def test_kto_makes_two_rows_of_a_pair(tmp_path, chat_model):
         "desirable": QA,
         "undesirable": f"{ASKED}[b>]",
     }
+
+
+@pytest.mark.parametrize("objective", ["sft", "grpo"])
+def test_each_instance_of_an_instruction_is_an_example(tmp_path, chat_model, objective):
+    records = [
+        {"instruction": "q", "instances": [{"input": "", "output": "a"}, {"input": "i", "output": "b"}]},
+        {"instruction": "q", "instances": {"input": ["j"], "output": ["c"]}},
+        {"instruction": "q", "instances": []},
+    ]
+    replies = ["[a>]", "[b>]", "[c>]"] if objective == "sft" else [""] * 3
+    assert set(map(shown, rows_of(chat_recipe(tmp_path, chat_model, records, objective)))) == {
+        f"<user|{asked}>|<assistant|{reply}"
+        for asked, reply in zip(["q", "q|i", "q|j"], replies, strict=True)
+    }
+
+
+def test_verls_ground_truth_is_the_answer():
+    record = {"prompt": [Q], "reward_model": {"style": "rule", "ground_truth": "72"}, "extra_info": {"n": 3}}
+    shaping = Shaping("grpo", answers=(("answer", True), ("extra_info.n", True)))
+    (shaped,) = read_examples(record, shaping)
+    assert shaped.example.facts["record"] == record | {"answer": "72"}
+
+
+def test_a_column_may_be_a_dotted_path(tmp_path, chat_model, capsys):
+    records = [
+        {"input": {"ask": "q"}, "replies": [{"text": "a"}]},
+        {"input.ask": "q", "replies": json.dumps([{"text": "a"}])},
+    ]
+    columns = {"instruction": "input.ask", "output": "replies.0.text"}
+    assert list(map(shown, rows_of(chat_recipe(tmp_path, chat_model, records, columns=columns)))) == [QA, QA]
+    assert "Warning" not in capsys.readouterr().err
 
 
 def test_sft_leaves_out_undesirable_replies(tmp_path, chat_model):
@@ -174,6 +261,9 @@ def test_columns_and_a_system_message_come_from_the_source(tmp_path, chat_model)
         ("sft", {"messages": [Q, assistant(5)]}, r"'messages\[1\].content' should hold text"),
         ("sft", {"messages": [Q, assistant("\ud83d")]}, ".*(surrogate|not valid JSON)"),
         ("sft", {"messages": calling("{oops")}, ".*arguments' should be a list or an object"),
+        ("sft", {"messages": [Q, A | {"loss_weight": 0.5}]}, r"'messages\[1\].loss_weight' should be 0 or 1"),
+        ("sft", {"messages": [Q, assistant([{"text": "a", "train": False}])]}, ".*a part with a weight"),
+        ("sft", {"instruction": "q", "instances": ["a"]}, "'instances' should hold objects"),
         ("sft", {"messages": [Q, A] * 501}, "this conversation has 1,002 turns"),
         ("sft", {"query": "q"}, r"sft needs .*\(found: 'query'\).*'columns'"),
         ("sft", [1], "a record should be an object"),
@@ -194,7 +284,7 @@ def test_a_bad_record_is_named_or_skipped(tmp_path, chat_model, objective, recor
 def test_a_reward_needs_its_answer_in_every_record(tmp_path, chat_model):
     for record, message in (
         ({"prompt": "q"}, "'answer', which is not"),
-        ({"prompt": "q", "answer": "a"}, "no number"),
+        ({"prompt": "q", "answer": "no idea"}, "no number"),
     ):
         recipe = chat_recipe(tmp_path, chat_model, [{"prompt": "q", "gt_answer": 0}, record], "grpo")
         with refused(f"chats.jsonl:2: .*{message}"):
