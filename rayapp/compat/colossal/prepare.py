@@ -15,7 +15,7 @@ from rayapp.data.chat.setup import read_settings, with_chat
 from rayapp.data.chat.shapes import Shaping
 from rayapp.data.corpus import Shard
 from rayapp.data.examples.remarks import describe_losses, drop_counts, left_out_counts
-from rayapp.data.examples.rows import entries_of, read_tables
+from rayapp.data.examples.rows import entries_of, read_notes, read_tables
 from rayapp.data.files import find_sources
 from rayapp.data.permutation import key_of, permute
 from rayapp.data.preparation import Preparation
@@ -74,7 +74,9 @@ def prepare(options: argparse.Namespace, progress: Progress) -> None:
         with connect(recipe, storage.join(cache, "logs"), options.local, progress.note) as cluster:
             shards = _tokenize(recipe, shaping, tokenizer, cache, cluster)
             names = [shard_name(shard.id) for shard in shards]
-            chosen, dropped, left_out = _choose(*read_tables(shards, cache), options)
+            chosen, dropped, left_out = _choose(
+                *read_tables(shards, cache), read_notes(shards, cache), options
+            )
             parts = [
                 Part(number, options.type, options.max_length, entries, names, tokenizer, cache, jsonl, arrow)
                 for number, entries in enumerate(chosen)
@@ -84,7 +86,8 @@ def prepare(options: argparse.Namespace, progress: Progress) -> None:
                 parts = [part._replace(answer_types=frozenset(types)) for part in parts]
             cut = sum(cluster.map(write_part, parts))
     kept = sum(map(len, chosen))
-    for line in describe_losses(kept, [f"{cut:,} cut to --max_length"] * bool(cut), dropped, left_out):
+    cuts = [f"{cut:,} cut to --max_length"] * bool(cut)
+    for line in describe_losses(kept, cuts, dropped, left_out, remedies=False):
         progress.note(line)
     progress.note(
         f"Wrote {kept:,} rows in {len(parts):,} part{'s' * (len(parts) > 1)} to {jsonl} and {arrow}"
@@ -154,9 +157,9 @@ def _tokenize(
 
 
 def _choose(
-    table: np.ndarray, shard_of: np.ndarray, options: argparse.Namespace
+    table: np.ndarray, shard_of: np.ndarray, notes: list[dict[str, int]], options: argparse.Namespace
 ) -> tuple[list[np.ndarray], dict[str, int], dict[str, int]]:
-    """The records of each part that has any, how many were dropped, and what the template left out."""
+    """The records of each part that has any, how many were dropped, and what was left out."""
     needs = {
         "sft": table["needs"],
         "prompt": table["first"],
@@ -178,7 +181,7 @@ def _choose(
     return (
         [entries_of(table, shard_of, one) for one in groups if len(one)],
         dropped,
-        left_out_counts(table[kept]),
+        left_out_counts(table[kept], notes),
     )
 
 
