@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from rayapp.api.inputs import preview_corpus, storage_faults_explained
+from rayapp.api.repairs import repairing
 from rayapp.data.batches import Batch, format_hash
 from rayapp.data.encoders import reference
 from rayapp.data.examples.batches import ExampleBatch, reader_of
@@ -46,6 +47,7 @@ class Peek:
     rows: list[PeekedRow]
 
 
+@repairing
 def peek(recipe: RecipeLike, overrides: Overrides = (), *, step: int = 1, local: bool = False) -> Peek:
     """The batch of a step, counted from 1, as training sees it on any number of workers."""
     checked = load_recipe(recipe, overrides)

@@ -26,7 +26,11 @@ def shaping_of(recipe: Recipe, source: Source, files: SourceFiles, reading: Read
     shaping = Shaping(objective, tuple(sorted(source.columns.items())), source.system, tuple(sorted(answers)))
     if objective != "sft":
         return shaping
-    spans = (Span(file, file.size) for file in files.train or files.validation if file.format != "text")
+    spans = (
+        Span(file, file.size)
+        for file in files.train or files.validation
+        if file.format != "text" or reading.transform
+    )
     records = (one for span in spans for one in SpanReader(span, replace(reading, shaping=shaping)))
     first = next((record.value for record in records if isinstance(record, Fields)), "")
     with suppress(Unreadable):  # It is reported with its line when it is read.

@@ -34,8 +34,10 @@ def notes_on_text(
         reading = listed[0].reading
         if reading.whole or tokenizer.decimal or source.format == "ids":
             continue
-        encoder, texts = side_encoder(tokenizer, tokens_folder), list(_sample(listed, reading))
-        counts = Counter(note for text in texts for note in encoder.notes_on_text(text[:_SIZE_OF_A_FILE]))
+        counts: Counter[str] = Counter()
+        for text in _sample(listed, reading):
+            if "<" in text or "[" in text:  # Most text spares loading the tokenizer.
+                counts.update(side_encoder(tokenizer, tokens_folder).notes_on_text(text[:_SIZE_OF_A_FILE]))
         if sft and source.column == "text":
             hidden = {"text", *(folded(ours) for ours, theirs in source.columns.items() if not theirs)}
             for record in _sample(listed, replace(reading, shaping=Shaping("sft"))):
