@@ -21,7 +21,7 @@ from rayapp.recipe.schema import Cluster as Settings
 from rayapp.reporting.progress import Progress
 from rayapp.runs.folder import locate_model
 
-FORMAT = 1
+FORMAT = 2
 
 PathLike = str | os.PathLike[str]
 Paths = PathLike | Sequence[PathLike]
@@ -52,7 +52,7 @@ def examine(name: str, trust_remote_code: bool, tokenizer: str | None = None) ->
     loaded = load_pretrained(tokenizer, trust_remote_code)
     if not loaded.encode("a", add_special_tokens=False):
         raise UserError(f"{tokenizer} holds no tokenizer.")
-    config.require_room(settings, Model(pretrained=location), max(loaded.get_vocab().values()) + 1)
+    config.require_room(settings, Model(pretrained=location), config.needed_embeddings(loaded))
     return Subject(name, location, tokenizer, trust_remote_code, config.context_length(settings)[1])
 
 
@@ -88,12 +88,15 @@ def evaluate(
 
 def read_scores(folder: str) -> list[Scores]:
     """Without predictions."""
-    content = storage.read_json(storage.join(folder, "scores.json"), newest_format=FORMAT)
+    content = storage.read_checked_json(uri := storage.join(folder, "scores.json"), FORMAT)
     own = ("format", "model", "differences", "folder")
-    return [
-        Scores(one["model"], {key: one[key] for key in one if key not in own}, one.get("differences", {}), {})
-        for one in content.get("models", [content])
-    ]
+    with storage.parsing(uri):
+        return [
+            Scores(
+                one["model"], {key: one[key] for key in one if key not in own}, one.get("differences", {}), {}
+            )
+            for one in content.get("models", [content])
+        ]
 
 
 def _measure(subject: Subject, task: Task, pool: Pool, cluster: Settings, progress: Progress) -> Measured:
@@ -178,11 +181,11 @@ def _write(results: list[Scores], folder: str) -> None:
         entry = {"model": one.model} | one.scores
         if one.predictions:
             storage.write_json(storage.join(own, "predictions.json"), one.predictions, indent=2)
-        storage.write_json(storage.join(own, "scores.json"), {"format": FORMAT} | entry, indent=2)
+        storage.write_checked_json(storage.join(own, "scores.json"), {"format": FORMAT} | entry, indent=2)
         entries.append(entry | {"folder": name, "differences": one.differences})
     if len(results) > 1:
         if results[0].predictions:
             storage.remove(storage.join(folder, "predictions.json"))  # Of an earlier model on its own.
-        storage.write_json(
+        storage.write_checked_json(
             storage.join(folder, "scores.json"), {"format": FORMAT, "models": entries}, indent=2
         )

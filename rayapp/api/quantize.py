@@ -66,7 +66,7 @@ def write_int8(
     source: Model, settings: Quantize, folder: str, overwrite: bool, progress: Progress
 ) -> Quantized:
     with quick_imports():
-        from rayapp.models import build, config, files, quantizing
+        from rayapp.models import build, companions, config, export, quantizing
     build.silence_transformers()
     location, described = str(source.pretrained), config.from_pretrained(source)
     if config.is_quantized(described):
@@ -74,20 +74,17 @@ def write_int8(
     if not config.is_reward_model(described):
         config.require_writer(described, location)
     outline = build.create(described, source, "meta")
-    layers = quantizing.layers_to_quantize(outline, settings.skip)
-    weights = files.weight_files(location)
+    plain = export.without_adapter(location, source.trust_remote_code, progress.note)
+    conversion = quantizing.Conversion(
+        source.model_copy(update={"pretrained": plain}), outline, settings.skip, progress.note
+    )
     with storage.model_folder(folder, overwrite) as staged:
-        files.copy_companions(location, source.trust_remote_code, staged)
-        progress.begin("layer", len(layers))
-        sizes = quantizing.convert(weights, outline, layers, staged, progress.advance)
+        companions.copy_companions(plain, staged)
+        progress.begin("layer", len(conversion.chosen))
+        sizes = conversion.write(staged, progress.advance)
         progress.end()
         before, after = (
-            sum(one.stat().st_size for one in some) for some in (weights, staged.glob("*.safetensors"))
+            sum(one.stat().st_size for one in some)
+            for some in (conversion.files, staged.glob("*.safetensors"))
         )
-    if left := len(layers) - sizes.layers:
-        progress.note(
-            f"{left:,} of the layers stay in float, as the files hold them under other names than the model."
-        )
-    if stacked := sum(one.numel() for one in build.hidden_matrices(outline) if one.ndim > 2):
-        progress.note(f"{stacked:,} weights of stacked experts stay in float.")
     return Quantized(folder, before, after, sizes.layers, 2 * sizes.layer_weights, sizes.layer_bytes, [])

@@ -185,11 +185,20 @@ def export(
     output: NewFolder,
     step: Annotated[int | None, typer.Option(help="Of a checkpoint. Default: the last.")] = None,
     format: Annotated[str, typer.Option(help="huggingface or mlflow.")] = "huggingface",
+    dtype: Annotated[
+        str | None, typer.Option(help="float32, bfloat16, float16, or auto for the base's.")
+    ] = None,
     overwrite: Overwrite = False,
     trust_remote_code: Trust = False,
 ) -> None:
     """Write a model with its card, to take elsewhere."""
     folder = rayapp.export(
-        run, output, step=step, format=format, overwrite=overwrite, trust_remote_code=trust_remote_code
+        run,
+        output,
+        step=step,
+        format=format,
+        dtype=dtype,
+        overwrite=overwrite,
+        trust_remote_code=trust_remote_code,
     )
     say(f"The model is in {folder}")

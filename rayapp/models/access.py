@@ -1,15 +1,19 @@
 """What can be known of a pretrained model without torch and without downloading its weights."""
 
+import json
 from typing import Any
 
 from rayapp import storage
+from rayapp.data.adapter_folders import ADAPTER_WEIGHTS, adapter_config, file_of, whole_model
 from rayapp.data.tokenizer import explain_load_failure
 from rayapp.errors import UserError
 
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
+_LARGEST_HEADER = 100 << 20  # As in safetensors itself.
 
 
 def require_weights(name: str) -> None:
+    name = whole_model(name)
     in_folder = not storage.is_local(name) or storage.exists(name)
     if not any(
         storage.exists(storage.join(name, file)) if in_folder else _on_hub(name, file)
@@ -18,8 +22,31 @@ def require_weights(name: str) -> None:
         raise UserError(f"{name} has no .safetensors weights. Other formats are pickles, which can run code.")
 
 
+def adapter_shapes(name: str) -> dict[str, list[int]]:
+    if "TUNING" in (kind := str((adapter_config(name) or {}).get("peft_type"))) and kind != "LN_TUNING":
+        raise UserError(f"{name} is a {kind} adapter, which cannot be merged into a model's weights.")
+    if not (uri := file_of(name, ADAPTER_WEIGHTS)):
+        raise UserError(f"{name} has no {ADAPTER_WEIGHTS}. Other formats are pickles, which can run code.")
+    return {key: entry["shape"] for key, entry in stored_header(uri).items()}
+
+
+def stored_header(uri: str) -> dict[str, dict[str, Any]]:
+    """The shape and dtype of each tensor of a safetensors file."""
+    size = int.from_bytes(storage.read_bytes(uri, 0, 8), "little")
+    try:
+        header = json.loads(storage.read_bytes(uri, 8, 8 + size) if size <= _LARGEST_HEADER else b"")
+        return {
+            key: {part: entry[part] for part in ("shape", "dtype")}
+            for key, entry in header.items()
+            if key != "__metadata__"
+        }
+    except (ValueError, KeyError, TypeError, AttributeError):
+        raise UserError(f"{uri} is damaged: it does not begin as a safetensors file does.") from None
+
+
 def stored_config(name: str) -> dict[str, Any]:
     """Of a hub model, only if it is in this machine's cache. Otherwise empty."""
+    name = whole_model(name)
     path: Any = storage.join(name, "config.json")
     if storage.is_local(name) and not storage.exists(name):
         from huggingface_hub import try_to_load_from_cache

@@ -1,19 +1,24 @@
 """The structure of a causal language model."""
 
 import copy
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 import transformers
-from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoModelForSequenceClassification
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.pytorch_utils import Conv1D
 
 from rayapp.errors import UserError, brief
-from rayapp.models.config import is_reward_model
+from rayapp.models.config import is_multimodal, is_reward_model
 from rayapp.models.kernels import hub_kernels_allowed
+from rayapp.models.towers import tower_modules
 from rayapp.recipe import Model
+
+Weights = Iterator[tuple[list[str], torch.Tensor]]
+"""Each with all its names."""
 
 
 def silence_transformers() -> None:
@@ -22,7 +27,9 @@ def silence_transformers() -> None:
 
 
 def model_class(config: Any) -> Any:
-    return AutoModelForSequenceClassification if config and is_reward_model(config) else AutoModelForCausalLM
+    if is_reward_model(config):
+        return AutoModelForSequenceClassification
+    return AutoModelForImageTextToText if is_multimodal(config) else AutoModelForCausalLM
 
 
 def create(config: Any, model: Model, device: str) -> Any:
@@ -44,6 +51,20 @@ def stop_ids(model: Any, ours: Sequence[int]) -> tuple[int, ...]:
     return tuple(dict.fromkeys([*ours, *(own if isinstance(own, list) else [own] * (own is not None))]))
 
 
+def refuse_tokens_beyond(model: Any, spelling: Callable[[list[int]], str]) -> None:
+    """For a tokenizer with special tokens that have no embedding. A GPU would only report a failed assertion."""
+    rows = model.get_input_embeddings().num_embeddings
+
+    def check(_: Any, inputs: tuple[torch.Tensor]) -> None:
+        if (largest := int(inputs[0].max())) >= rows:
+            raise UserError(
+                f"The data holds the token {spelling([largest])} (id {largest:,}), and the model has embeddings "
+                f"for only {rows:,} tokens. Use the model's own tokenizer and chat template."
+            )
+
+    model.get_input_embeddings().register_forward_pre_hook(check)
+
+
 def remove_dropout(model: Any) -> None:
     """For objectives that compare two passes. Some models keep their rates as plain numbers, or in the config."""
     model.original_config = copy.deepcopy(model.config)  # For the export.
@@ -56,8 +77,23 @@ def remove_dropout(model: Any) -> None:
                     setattr(holder, name, 0.0)
 
 
+def named_weights(model: Any) -> Weights:
+    """All that a folder stores: parameters, and some buffers."""
+    state = model.state_dict(keep_vars=True)
+    names: dict[int, list[str]] = {}
+    for name, tensor in state.items():
+        names.setdefault(id(tensor), []).append(name)
+    return ((aliases, state[aliases[0]]) for aliases in names.values())
+
+
 def blocks(model: Any) -> list[torch.nn.Module]:
-    """The repeated layers, none of them inside another."""
+    """The language model's repeated layers, none of them inside another."""
+    towers = tower_modules(model)
+    return [block for block in all_blocks(model) if block not in towers]
+
+
+def all_blocks(model: Any) -> list[torch.nn.Module]:
+    """With those of any towers."""
     names = model._no_split_modules or ()
 
     def find(module: torch.nn.Module) -> Iterator[torch.nn.Module]:
@@ -78,14 +114,24 @@ def linear_layers(model: Any) -> dict[str, torch.nn.Module]:
     }
 
 
+def expert_stacks(model: Any) -> list[str]:
+    """The names of the weights that each hold one matrix of every expert."""
+    matrices = set(hidden_matrices(model))
+    return [
+        name
+        for name, weight in model.named_parameters()
+        if weight.ndim == 3 and weight in matrices and re.search("expert|moe|mlp", name)
+    ]
+
+
 def hidden_matrices(model: Any) -> list[torch.nn.Parameter]:
     """The weights of the linear maps between the embeddings and the head, stacks of experts included."""
-    head = model.get_output_embeddings()
+    head, towers = model.get_output_embeddings(), tower_modules(model)
     others = (torch.nn.Embedding, torch.nn.Conv1d, torch.nn.Conv2d, torch.nn.Conv3d)
     excluded = {
         weight
         for module in model.modules()
-        if module is head or isinstance(module, others)
+        if module is head or module in towers or isinstance(module, others)
         for weight in module.parameters()
     }
     return [

@@ -13,6 +13,7 @@ from rayapp.models.decoding import forward
 _TOKENS = 32
 # Of the largest logit. Merging an adapter changes the order of float32 sums.
 _ROUNDING = 1e-3
+_HALVED = 0.1
 
 
 @torch.no_grad()
@@ -23,10 +24,13 @@ def sample_logits(model: Any) -> Tensor:
     return forward(model.eval(), ids, use_cache=False).logits
 
 
-def require_same_logits(expected: Tensor, found: Tensor) -> float:
-    """Returns the largest difference."""
-    gap = float((expected - found).abs().max())
-    if not gap <= _ROUNDING * expected.abs().max():
+def require_same_logits(expected: Tensor, found: Tensor, halved: bool) -> float:
+    """Returns the largest difference. With weights `halved`, a token may go to another expert, so the mean counts."""
+    gaps = (expected - found).abs()
+    gap = float(gaps.max())
+    if not (
+        gaps.mean() <= _HALVED * expected.abs().mean() if halved else gap <= _ROUNDING * expected.abs().max()
+    ):
         raise UserError(
             f"Loaded again, the export gives logits that are off by {gap:.3g}, so it was not kept."
         )

@@ -9,12 +9,17 @@ from typing import Any
 from transformers import AutoConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as CAUSAL_MODELS
 from transformers.models.auto.modeling_auto import (
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES as IMAGE_MODELS,
+)
+from transformers.models.auto.modeling_auto import (
     MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES as SCORING_MODELS,
 )
 
 from rayapp import storage
+from rayapp.data.adapter_folders import base_of
 from rayapp.data.tokenizer import StoredTokenizer, explain_load_failure
 from rayapp.errors import UserError, brief
+from rayapp.models.access import adapter_shapes
 from rayapp.models.kernels import without_hub_kernels
 from rayapp.models.layers import layer_configs
 from rayapp.recipe import Model, Recipe
@@ -23,6 +28,9 @@ from rayapp.recipe.section import unknown_key
 
 _CONTEXT_KEYS = ("n_positions", "max_position_embeddings", "max_seq_len", "max_target_positions")
 _NO_WRITER = re.compile("For(MaskedLM|PreTraining|QuestionAnswering|TokenClassification|MultipleChoice)$")
+_VOCABULARY_WEIGHT = re.compile(
+    r"\.(embed_tokens|embed_in|wte|word_embeddings|lm_head)(\.base_layer)?\.weight$"
+)
 NO_POSITIONS = "rayapp_no_position_embeddings"
 _DERIVED_KEYS = {"rope_theta", "rope_scaling", "torch_dtype", "attn_implementation"}
 
@@ -66,6 +74,16 @@ def is_reward_model(config: Any) -> bool:
     return any(name.endswith("ForSequenceClassification") for name in config.architectures or ())
 
 
+def is_multimodal(config: Any) -> bool:
+    """Whether it takes the class that has its vision tower."""
+    kind = config.model_type
+    if kind not in IMAGE_MODELS or "text_config" not in config.sub_configs:
+        return False
+    if "AutoModelForCausalLM" in getattr(config, "auto_map", {}):
+        return False
+    return kind not in CAUSAL_MODELS or IMAGE_MODELS[kind] in (config.architectures or ())
+
+
 def is_quantized(config: Any) -> bool:
     return bool(getattr(config, "quantization_config", None))
 
@@ -91,29 +109,44 @@ def load_reward_config(name: str, trust_remote_code: bool) -> Any:
 
 
 def context_length(config: Any) -> tuple[str, int | None]:
-    """The key that limits a row's length, and its value if there is a limit."""
+    """The key that limits a row's length, and the limit if there is one, with any scaling of RoPE."""
     text = config.get_text_config()
     limits = ((key, getattr(text, key, None)) for key in _CONTEXT_KEYS)
-    return next(((key, limit) for key, limit in limits if isinstance(limit, int) and limit > 0), ("", None))
+    key, limit = next((one for one in limits if isinstance(one[1], int) and one[1] > 0), ("", None))
+    rope = getattr(text, "rope_parameters", None) or {}
+    if limit and rope.get("rope_type") in ("linear", "dynamic", "yarn"):
+        original = rope.get("original_max_position_embeddings") or limit
+        limit = max(limit, int(original * (rope.get("factor") or 1)))
+    return key, limit
 
 
 def require_room(config: Any, model: Model, tokenizer_size: int) -> None:
     room = config.get_text_config().vocab_size
     if has_own_vocab_size(model) and tokenizer_size > room:
         remedy = (
-            "Use the model's own tokenizer" if model.pretrained else "Remove vocab_size to have it follow"
+            "Use a tokenizer that fits the model, or resize its embeddings"
+            if model.pretrained
+            else "Remove vocab_size to have it follow"
         )
         raise UserError(
             f"The tokenizer has {tokenizer_size:,} tokens, but the model's vocab_size is {room:,}. {remedy}."
         )
 
 
+def needed_embeddings(tokenizer: Any) -> int:
+    """Text gives no special token, so those at the end of a vocabulary can do without."""
+    special = {number for number, token in tokenizer.added_tokens_decoder.items() if token.special}
+    around = [*tokenizer.encode("a"), tokenizer.eos_token_id or 0]
+    return max(*around, *(set(tokenizer.get_vocab().values()) - special)) + 1
+
+
 def fitted_config(recipe: Recipe, tokenizer: StoredTokenizer) -> Any:
     """A model that starts from scratch takes its vocabulary and special ids from the tokenizer."""
     config = load_config(recipe)
-    require_room(config, recipe.model, tokenizer.vocab_size - len(tokenizer.markers))
     text = config.get_text_config()
-    if text.vocab_size < tokenizer.vocab_size:
+    if recipe.model.architecture:
+        require_room(config, recipe.model, tokenizer.vocab_size - len(tokenizer.markers))
+    if tokenizer.markers and text.vocab_size < tokenizer.vocab_size:
         if recipe.model.lora:
             raise UserError("model.lora leaves the embeddings as they are, so they cannot grow by markers.")
         text.vocab_size = tokenizer.vocab_size
@@ -133,17 +166,40 @@ def has_own_vocab_size(model: Model) -> bool:
 
 def from_pretrained(model: Model) -> Any:
     assert model.pretrained
+    base = base_of(model.pretrained)
+    if base and base != model.pretrained:
+        return _adapted(from_pretrained(model.model_copy(update={"pretrained": base})), model.pretrained)
     try:
         folder = storage.local_copy(model.pretrained, weights=False)
         config = AutoConfig.from_pretrained(folder, trust_remote_code=model.trust_remote_code)
     except Exception as error:  # The hub, the file system and each config class fail in their own ways.
         raise UserError(f"Cannot load the model {model.pretrained}: {explain_load_failure(error)}") from None
     config = _with_attention(config if model.trust_remote_code else without_hub_kernels(config), model)
-    if "AutoModelForCausalLM" in getattr(config, "auto_map", {}) and model.trust_remote_code:
-        return config
-    if config.model_type not in CAUSAL_MODELS:
+    own_code = "AutoModelForCausalLM" in getattr(config, "auto_map", {}) and model.trust_remote_code
+    multimodal = is_multimodal(config) and not config.is_encoder_decoder
+    if not (own_code or multimodal or config.model_type in CAUSAL_MODELS):
         kind = (config.architectures or [f"{config.model_type} model"])[0]
         raise UserError(f"{model.pretrained} is a {kind}, not a causal language model.")
+    if model.loader == "causal_lm":
+        _use_causal_class(config)
+    return _adapted(config, model.pretrained) if base else config
+
+
+def _use_causal_class(config: Any) -> None:
+    if is_multimodal(config) and config.model_type in CAUSAL_MODELS and not is_reward_model(config):
+        config.architectures = [CAUSAL_MODELS[config.model_type]]
+
+
+def _adapted(config: Any, adapter: str) -> Any:
+    """An adapter may bring a reward head or more tokens, and may be for the language model alone."""
+    shapes, text = adapter_shapes(adapter), config.get_text_config()
+    for name, shape in shapes.items():
+        if _VOCABULARY_WEIGHT.search(name):
+            text.vocab_size = shape[0]
+        if name.endswith(".score.weight") and config.model_type in SCORING_MODELS:
+            config.architectures, config.num_labels = [SCORING_MODELS[config.model_type]], shape[0]
+    if not any("language_model" in name for name in shapes):
+        _use_causal_class(config)
     return config
 
 

@@ -6,12 +6,14 @@ from typing import Any
 from rayapp.models.build import blocks, create, hidden_matrices
 from rayapp.models.experts import experts_per_token
 from rayapp.models.layers import layer_configs
+from rayapp.models.towers import freeze_towers
 from rayapp.recipe import Model
 
 
 def outline_of(config: Any, settings: Model) -> Any:
     """The model as it will be trained, with shapes and no values."""
     model = create(config, settings, "meta")
+    freeze_towers(model)
     if settings.lora:
         from rayapp.models.lora import adapt
 

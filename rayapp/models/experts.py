@@ -57,7 +57,11 @@ def without_own_balancing(config: Any) -> dict[str, bool]:
 
 def routing_biases(module: torch.nn.Module) -> list[Tensor]:
     tensors = (*module.named_parameters(), *module.named_buffers())
-    return [tensor for name, tensor in tensors if name.rpartition(".")[2] in _BIAS_NAMES]
+    return [tensor for name, tensor in tensors if is_routing_bias(name)]
+
+
+def is_routing_bias(name: str) -> bool:
+    return name.rpartition(".")[2] in _BIAS_NAMES
 
 
 def balancing_loss_weight(config: Any) -> float:

@@ -1,86 +1,218 @@
-"""A model and its tokenizer as a folder that transformers loads without rayapp."""
+"""A model and its tokenizer as a folder that loads without rayapp."""
 
-import json
+import itertools
+import os
+import re
+import shutil
 import tempfile
+from collections import Counter
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
+import torch
 from torch import Tensor
+from transformers.core_model_loading import revert_weight_conversion
 
 from rayapp import storage
-from rayapp.data.tokenizer import TEMPLATE_FILE, StoredTokenizer
-from rayapp.models.build import stop_ids
-from rayapp.models.config import is_reward_model
-from rayapp.models.weights import stored_weights
+from rayapp.data.adapter_folders import base_of, whole_model
+from rayapp.data.tokenizer import StoredTokenizer
+from rayapp.errors import UserError, brief
+from rayapp.models import companions, files
+from rayapp.models.build import Weights, create, named_weights
+from rayapp.models.config import from_pretrained, is_reward_model
+from rayapp.models.experts import is_routing_bias
+from rayapp.models.pretrained import Note, load_pretrained, stored_weights
+from rayapp.models.stored_names import destinations, follow_names
 from rayapp.recipe import Model
 
-_FILE_SIZE = "5GB"
+FILE_BYTES = 5 * 10**9
+# Older versions stored these, and a model makes them itself.
+_CONSTANTS = re.compile(r"(inv_freq|position_ids|(attn|attention)\.(masked_)?bias|causal_mask)$")
 
 
 def export_trained(
     model: Any,
-    weights: Iterator[tuple[list[str], Tensor]],
+    weights: Weights,
     settings: Model,
     tokenizer: StoredTokenizer,
     tokens_folder: str,
     uri: str,
     adapter_uri: str | None = None,
+    dtype: str = "float32",
 ) -> None:
-    """With any adapter merged in."""
-    if not (settings.lora and settings.pretrained):
-        export(model, weights, tokenizer, tokens_folder, uri)
-        return
-    from rayapp.models.lora import Merger
+    """With any adapter merged in, and by itself at `adapter_uri`."""
+    base, trust = settings.pretrained, settings.trust_remote_code
+    if settings.lora and base:
+        from rayapp.models.lora import Merger
 
-    merger = Merger(model, stored_weights(settings.pretrained, settings.trust_remote_code, model.config))
-    export(model, merger.merged(weights), tokenizer, tokens_folder, uri)
-    if adapter_uri:
-        merger.save_adapter(settings.pretrained, adapter_uri)
+        plain = without_adapter(base, trust)
+        merger = Merger(model, stored_weights(plain, trust, model.config, new_head=True))
+        weights = merger.merged(weights)
+    with _staged(uri) as folder:
+        writer = ModelWriter(model, settings, dtype)
+        writer.describe(folder, tokenizer, tokens_folder)
+        writer.write_weights(weights, folder)
+    if settings.lora and base and adapter_uri:
+        with _staged(adapter_uri) as folder:
+            writer.describe(folder, tokenizer, tokens_folder)
+            (folder / "config.json").unlink()  # With it, transformers would look for the base here.
+            if plain != base:  # peft cannot stack adapters.
+                shutil.copytree(plain, folder / "base")
+            merger.write_adapter(base if plain == base else storage.join(adapter_uri, "base"), folder)
 
 
-def export(
-    model: Any,
-    weights: Iterator[tuple[list[str], Tensor]],
-    tokenizer: StoredTokenizer,
-    tokens_folder: str,
-    uri: str,
+def rehearse_export(
+    model: Any, settings: Model, tokenizer: StoredTokenizer, tokens_folder: str, dtype: str
 ) -> None:
-    """`weights` gives each whole weight in turn, in float32, with its names."""
-    sharded = type(model.get_input_embeddings().weight.data) is not Tensor
-    model.config = getattr(model, "original_config", model.config)
-    _set_special_ids(model, tokenizer)
-    with tempfile.TemporaryDirectory(prefix="rayapp-") as folder:
-        state: dict[str, Tensor] = {}
-        for number, (names, weight) in enumerate(weights):
-            if sharded:
-                weight = _moved_to_disk(weight, Path(folder, "gathered", str(number)))
-            state |= dict.fromkeys(names, weight if sharded else weight.cpu())
-        model.save_pretrained(folder, state_dict=state, max_shard_size=_FILE_SIZE)
-        config = Path(folder, "config.json")  # It has the type of the live weights, which LoRA may halve.
-        config.write_text(json.dumps(json.loads(config.read_bytes()) | {"dtype": "float32"}, indent=2) + "\n")
-        tokenizer_uri = storage.join(tokens_folder, tokenizer.folder)
-        for name in storage.list_names(tokenizer_uri):
-            if not name.startswith("."):
-                Path(folder, name).write_bytes(storage.read_bytes(storage.join(tokenizer_uri, name)))
-        if tokenizer.chat:
-            Path(folder, TEMPLATE_FILE).write_bytes(tokenizer.chat.template.encode())
-        storage.upload_folder(folder, uri)
+    """Everything but the values of the weights, so that no run trains to its end and then fails."""
+    try:
+        writer = ModelWriter(model, settings, dtype)
+        with tempfile.TemporaryDirectory(prefix="rayapp-") as folder:
+            writer.describe(Path(folder), tokenizer, tokens_folder)
+            from_pretrained(settings.model_copy(update={"pretrained": folder}))
+        writer.require_round_trip()
+    except (ValueError, TypeError, KeyError, RuntimeError) as error:
+        raise UserError(f"model: this {type(model).__name__} could not be exported: {brief(error)}") from None
 
 
-def _set_special_ids(model: Any, tokenizer: StoredTokenizer) -> None:
-    if is_reward_model(model.config):
-        # transformers scores the last token that is not the pad id, and would pass over a final stop token.
-        if (text := model.config.get_text_config()).pad_token_id in tokenizer.stop_ids:
-            text.pad_token_id = None
-    elif tokenizer.chat:
-        model.generation_config.eos_token_id = list(stop_ids(model, tokenizer.stop_ids))
-        model.generation_config._from_model_config = False  # Or loading would take the config's id instead.
+def write_loaded(model: Any, settings: Model, dtype: str, folder: Path) -> None:
+    """Of a model as it was loaded from `settings.pretrained`."""
+    writer = ModelWriter(model, settings, dtype)
+    writer.describe(folder)
+    writer.write_weights(named_weights(model), folder)
 
 
-def _moved_to_disk(weight: Tensor, path: Path) -> Tensor:
-    """Mapped from a file, as a sharded model may be larger than this worker's memory."""
-    path.parent.mkdir(exist_ok=True)
-    path.write_bytes(safetensors.torch.save({"weight": weight.cpu().contiguous()}))
-    return safetensors.torch.load_file(path)["weight"]
+def without_adapter(location: str, trust_remote_code: bool, note: Note = lambda _: None) -> str:
+    """For an adapter, a folder of this node in which it is merged, so that workers can read their parts of it."""
+    chain = [location]
+    while (base := base_of(chain[-1])) and base not in chain:
+        chain.append(base)
+    if not base_of(location):
+        return location
+    from filelock import FileLock
+
+    folders = (storage.local_copy(one) for one in chain)
+    stamps = [
+        (file.name, file.stat().st_size, file.stat().st_mtime_ns)
+        for folder in filter(os.path.isdir, folders)
+        for file in sorted(Path(folder).glob("*.*"))
+    ]
+    merged = Path(storage.cached_files(location, (), [chain, stamps]), "merged")
+    with FileLock(f"{merged}.lock"):
+        if not merged.exists():
+            model = load_pretrained(location, trust_remote_code, note=note)
+            with storage.model_folder(str(merged), overwrite=False) as folder:
+                write_loaded(
+                    model, Model(pretrained=location, trust_remote_code=trust_remote_code), "float32", folder
+                )
+    return str(merged)
+
+
+class ModelWriter:
+    """Stores a model under the names that its base's files have."""
+
+    def __init__(self, model: Any, settings: Model, dtype: str) -> None:
+        self._model, self._base = model, settings.pretrained
+        self._whole = self._base and whole_model(self._base)
+        self._outline = create(model.config, settings, "meta")
+        keys = files.stored_keys(self._whole) if self._whole else []
+        self._passed_on = self._for_other_loaders(keys)
+        if keys:
+            follow_names(self._outline, keys)
+        self._types, self._type = self._choose_types(dtype)
+        head = model.get_output_embeddings()
+        self._tied = head is None or head.weight is model.get_input_embeddings().weight
+
+    def describe(
+        self, folder: Path, tokenizer: StoredTokenizer | None = None, tokens_folder: str = ""
+    ) -> None:
+        """Writes all but the weights."""
+        if self._base:
+            companions.copy_companions(self._base, folder)
+        dtype = str(self._type).removeprefix("torch.")
+        companions.write_config(self._model, self._base, dtype, self._tied, folder)
+        companions.write_stop_tokens(self._model, self._base, tokenizer, folder)
+        if tokenizer:
+            companions.write_tokenizer(tokenizer, tokens_folder, self._base, folder)
+
+    def write_weights(self, weights: Weights, folder: Path) -> None:
+        rounded = ((names, self._rounded(names[0], weight)) for names, weight in weights)
+        # Copies, as safetensors refuses tensors that are parts of one.
+        own = (
+            (key, one.clone(memory_format=torch.contiguous_format)) for key, one in self._as_stored(rounded)
+        )
+        sources = files.weight_files(str(self._whole)) if self._passed_on else []
+        files.write_tensors(
+            itertools.chain(own, files.read_tensors(sources, self._passed_on)), folder, FILE_BYTES
+        )
+
+    def require_round_trip(self) -> None:
+        keys = [key for key, _ in self._as_stored(named_weights(self._outline))]
+        found = {name for one in destinations(self._outline, keys).values() for name in one.names}
+        for names, _ in named_weights(self._outline):
+            if found.isdisjoint(names) and not self._is_left_out(names):
+                raise ValueError(f"transformers would not find {names[0]} again")
+
+    def _as_stored(self, weights: Weights) -> Iterator[tuple[str, Tensor]]:
+        """A block at a time, since transformers may make one stored tensor of several."""
+        copies = self._outline.all_tied_weights_keys
+        named = (
+            (min(names, key=copies.__contains__), weight)
+            for names, weight in weights
+            if not self._is_left_out(names)
+        )
+        for _, block in itertools.groupby(named, lambda one: _block_of(one[0])):
+            yield from revert_weight_conversion(self._outline, dict(block)).items()
+
+    def _is_left_out(self, names: list[str]) -> bool:
+        return set(names) <= set(self._outline._keys_to_ignore_on_save or ())
+
+    def _rounded(self, name: str, weight: Tensor) -> Tensor:
+        if not weight.is_floating_point():
+            return weight.cpu()
+        rounded = weight.detach().to("cpu", self._types.get(name, self._type))
+        if rounded.dtype == torch.float16 and rounded.isinf().any() and not weight.isinf().any():
+            raise UserError(f"{name} has values beyond the range of float16. Export it as bfloat16.")
+        return rounded
+
+    def _choose_types(self, dtype: str) -> tuple[dict[str, torch.dtype], torch.dtype]:
+        """Those of some weights, and that of the rest."""
+        state = self._outline.state_dict()
+        if dtype == "auto" and self._whole:
+            types, sizes = files.stored_types(self._outline, self._whole), Counter[torch.dtype]()
+            for name, one in types.items():
+                sizes[one] += state[name].numel()
+            return types, sizes.most_common(1)[0][0]
+        sensitive = self._outline._keep_in_fp32_modules_strict or ()
+        kept = (name for name in state if is_routing_bias(name) or any(part in name for part in sensitive))
+        return dict.fromkeys(kept, torch.float32), getattr(torch, "float32" if dtype == "auto" else dtype)
+
+    def _for_other_loaders(self, keys: list[str]) -> set[str]:
+        """Weights that the family knows of and transformers leaves, such as heads that predict further tokens."""
+        known = self._outline._keys_to_ignore_on_load_unexpected
+        if not known or is_reward_model(self._outline.config):
+            return set()
+        unused = (key for key, one in destinations(self._outline, keys).items() if not one.names)
+        return {key for key in unused if re.search("|".join(known), key) and not _CONSTANTS.search(key)}
+
+
+def _block_of(name: str) -> str:
+    numbered = re.match(r".*?\.\d+\.", name)
+    return numbered[0] if numbered else ""
+
+
+@contextmanager
+def _staged(uri: str) -> Iterator[Path]:
+    """A local folder whose files then replace those at `uri`. The system's temporary folder may be too small."""
+    beside = Path(uri).parent if storage.is_local(uri) else None
+    if beside:
+        beside.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(".partial", ".rayapp-", beside) as folder:
+        yield Path(folder)
+        # Of an earlier export in more files or in fewer.
+        for name in set(storage.list_names(uri)) - set(os.listdir(folder)):
+            if re.fullmatch(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?", name):
+                storage.remove(storage.join(uri, name))
+        storage.upload_model(folder, uri)

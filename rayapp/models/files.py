@@ -1,28 +1,30 @@
-"""The files of a model in a folder, a store or the hub, as local paths."""
+"""A model's weights and sampling settings as files, in a folder, a store or the hub."""
 
 import json
-import shutil
-from contextlib import suppress
+import os
+import re
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
-from transformers import GenerationConfig
+import safetensors.torch
+import torch
+from torch import Tensor
 from transformers.utils import cached_file
 
 from rayapp import storage
-from rayapp.data.tokenizer import explain_load_failure, load_pretrained
-from rayapp.errors import UserError
-from rayapp.models.access import INDEX, WEIGHTS, require_weights
+from rayapp.data.adapter_folders import base_of, file_of
+from rayapp.data.tokenizer import explain_load_failure
+from rayapp.errors import UserError, brief
+from rayapp.models.access import INDEX, WEIGHTS, require_weights, stored_header
+from rayapp.models.stored_names import destinations
 
-# By name, since users keep scores and data in a model's folder too.
-_COMPANIONS = (
-    *("config.json", "*_config.json", "tokenizer*.json", "tekken.json", "special_tokens_map.json"),
-    *("added_tokens.json", "vocab*.json", "vocab.txt", "merges.txt", "dict.txt", "bpe.codes", "emoji.json"),
-    *("*.model", "*.spm", "*.tiktoken", "chat_template.*", "additional_chat_templates/*.jinja"),
-    *("*.py", "LICEN[SC]E*", "Licen[sc]e*", "licen[sc]e*", "NOTICE*", "Notice*"),
-)
+GENERATION_CONFIG = "generation_config.json"
+_FLOATS = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
 
 
 def weight_files(location: str) -> list[Path]:
+    """As local paths."""
     require_weights(location)
     folder = storage.local_copy(location)
     try:
@@ -34,23 +36,78 @@ def weight_files(location: str) -> list[Path]:
         raise UserError(f"Cannot load the model {location}: {explain_load_failure(error)}") from None
 
 
-def copy_companions(location: str, trust_remote_code: bool, target: Path) -> None:
-    """The config, the tokenizer, any code and the licence."""
-    folder = storage.local_copy(location, weights=False)
-    if not Path(folder).is_dir():  # Loading them brings them from the hub.
-        load_pretrained(folder, trust_remote_code)
-        with suppress(OSError):
-            GenerationConfig.from_pretrained(folder)
-    source = Path(cached_file(folder, "config.json")).parent
-    for file in filter(Path.is_file, {file for pattern in _COMPANIONS for file in source.glob(pattern)}):
-        (copy := target / file.relative_to(source)).parent.mkdir(exist_ok=True)
-        shutil.copyfile(file, copy)
+def stored_keys(location: str) -> list[str]:
+    """Without reading a large model's weights. Empty if they are gone."""
+    if whole := file_of(location, WEIGHTS):
+        return list(stored_header(whole))
+    index = file_of(location, INDEX)
+    return list(storage.read_json(index)["weight_map"]) if index else []
 
 
-def copy_model(location: str, trust_remote_code: bool, target: Path) -> None:
-    """With its card, if it has one."""
-    copy_companions(location, trust_remote_code, target)
-    files = weight_files(location)
-    beside = [files[0].with_name(name) for name in ["README.md"] + [INDEX] * (files[0].name != WEIGHTS)]
-    for file in [*files, *filter(Path.is_file, beside)]:
-        shutil.copyfile(file, target / file.name)
+def stored_types(model: Any, location: str) -> dict[str, torch.dtype]:
+    """Of the weights in floats, by their names in the model."""
+    header = {key: one for file in weight_files(location) for key, one in stored_header(str(file)).items()}
+    return {
+        name: _FLOATS[header[key]["dtype"]]
+        for key, destination in destinations(model, header).items()
+        for name in destination.names
+        if header[key]["dtype"] in _FLOATS
+    }
+
+
+def generation_settings(location: str) -> dict[str, Any]:
+    """Empty if there are none. An adapter without them has its base's."""
+    if uri := file_of(location, GENERATION_CONFIG):
+        return storage.read_json(uri)
+    base = base_of(location)
+    return generation_settings(base) if base and base != location else {}
+
+
+def read_tensors(files: Iterable[Path], keys: set[str] | None = None) -> Iterator[tuple[str, Tensor]]:
+    for path in files:
+        try:
+            with safetensors.safe_open(path, "pt") as file:
+                wanted = (key for key in file.offset_keys() if keys is None or key in keys)
+                yield from ((key, file.get_tensor(key)) for key in wanted)
+        except safetensors.SafetensorError as error:
+            raise UserError(f"{path} is damaged: {brief(error)}.") from None
+
+
+def write_tensors(tensors: Iterable[tuple[str, Tensor]], folder: Path, file_bytes: int) -> None:
+    """No more than one file's worth is held in memory."""
+    held: dict[str, Tensor] = {}
+    written: list[list[str]] = []
+    total = held_bytes = 0
+
+    def flush() -> None:
+        save_tensors(held, folder / str(len(written)))
+        written.append(list(held))
+        held.clear()
+
+    for key, tensor in tensors:
+        if held and held_bytes + tensor.nbytes > file_bytes:
+            flush()
+            held_bytes = 0
+        held[key], total, held_bytes = tensor, total + tensor.nbytes, held_bytes + tensor.nbytes
+    flush()
+    count = len(written)
+    places: dict[str, str] = {}
+    for number, keys in enumerate(written):
+        name = WEIGHTS if count == 1 else f"model-{number + 1:05d}-of-{count:05d}.safetensors"
+        (folder / str(number)).rename(folder / name)
+        places |= dict.fromkeys(keys, name)
+    if count > 1:
+        write_json(folder / INDEX, {"metadata": {"total_size": total}, "weight_map": places})
+
+
+def save_tensors(tensors: dict[str, Tensor], path: Path) -> None:
+    try:
+        safetensors.torch.save_file(tensors, path, {"format": "pt"})
+    except safetensors.SafetensorError as error:  # It passes on the system's error as text.
+        code = re.search(r"os error (\d+)", str(error))
+        raise OSError(int(code[1]), os.strerror(int(code[1])), str(path)) if code else error from None
+    path.chmod(path.parent.stat().st_mode & 0o666)  # It makes files that only their owner can read.
+
+
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    path.write_text(json.dumps(content, indent=2) + "\n")

@@ -1,23 +1,29 @@
 """Low-rank adapters, through peft: adding them, switching them off, and merging them for export."""
 
+import copy
+import functools
+import re
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import peft
-import safetensors.torch
 import torch
-from peft.tuners.lora import LoraLayer
+from peft.tuners.lora import LoraLayer, ParamWrapper
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 from transformers.pytorch_utils import Conv1D
 
 from rayapp import storage
+from rayapp.data.adapter_folders import ADAPTER_WEIGHTS
 from rayapp.errors import UserError
-from rayapp.models.build import linear_layers
-from rayapp.models.config import is_reward_model
+from rayapp.models.build import Weights, expert_stacks, linear_layers, named_weights
+from rayapp.models.config import is_multimodal, is_reward_model
 from rayapp.models.experts import routers
+from rayapp.models.files import save_tensors
 from rayapp.recipe.schema import Lora
 from rayapp.recipe.section import suggestion
 
@@ -25,29 +31,36 @@ _ADAPTER = "default"
 # Their fused kernels read the weight of `out_proj` past any adapter, so peft refuses it.
 _MAMBAS = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
 
-Weights = Iterator[tuple[list[str], Tensor]]
-
 
 def adapt(model: Any, settings: Lora, seed: int) -> None:
     """Freezes all but the adapters, a reward model's head and, if asked, the embeddings."""
-    layers = _adaptable_layers(model)
-    known = sorted({name.rpartition(".")[2] for name in layers})
+    layers, stacks = _adaptable_layers(model), expert_stacks(model) if settings.experts else []
+    known = sorted({name.rpartition(".")[2] for name in (*layers, *stacks)})
+    targets = settings.targets or known
+    if stacks and {"gate_proj", "up_proj"} <= set(targets):  # As the files of most mixtures call them.
+        targets = [*targets, "gate_up_proj"]
     for target in settings.targets:
-        if not any(f".{name}".endswith(f".{target}") for name in layers):
+        fused = target in ("gate_proj", "up_proj") and "gate_up_proj" in {*targets} & {*known}
+        if not (fused or _named([*layers, *stacks], [target])):
             raise UserError(
                 f"model.lora.targets: the blocks have no linear layer {target!r}, "
                 f"only {', '.join(known)}.{suggestion(target, known)}"
             )
-    endings = tuple(f".{target}" for target in settings.targets or known)
+    stacks = _named(stacks, targets)
     config = peft.LoraConfig(
         r=settings.rank,
         lora_alpha=settings.alpha,
-        lora_dropout=settings.dropout,
-        target_modules=[name for name in layers if f".{name}".endswith(endings)],
+        lora_dropout=0.0 if stacks else settings.dropout,
+        target_modules=_named(layers, targets),
+        target_parameters=stacks or None,
         fan_in_fan_out=any(isinstance(layer, Conv1D) for layer in layers.values()),
     )
     torch.manual_seed(seed)
-    peft.inject_adapter_in_model(config, model, _ADAPTER)
+    # peft would take these full names for those of transformers 4, and add the stacks to them.
+    with patch("peft.utils.transformers_weight_conversion.convert_peft_config_for_transformers"):
+        peft.inject_adapter_in_model(config, model, _ADAPTER)
+    if stacks:
+        _finish_expert_adapters(model, settings.dropout)
     whole = [model.score] if is_reward_model(model.config) else []
     if settings.embeddings:
         whole += filter(None, [model.get_input_embeddings(), model.get_output_embeddings()])
@@ -58,10 +71,23 @@ def adapt(model: Any, settings: Lora, seed: int) -> None:
             weight.data = weight.data.float()
 
 
+def _named(names: Iterable[str], targets: list[str]) -> list[str]:
+    return [name for name in names if f".{name}".endswith(tuple(f".{target}" for target in targets))]
+
+
+def _finish_expert_adapters(model: Any, dropout: float) -> None:
+    for name, layer in model.named_modules():
+        if isinstance(layer, ParamWrapper) and not name.endswith(".base_layer"):
+            # peft adds the adapter to the whole stack, and that sum would be kept for the backward pass.
+            layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False)
+        elif isinstance(layer, peft.tuners.lora.Linear) and dropout:  # peft has none for stacks.
+            layer.lora_dropout[_ADAPTER] = torch.nn.Dropout(dropout)
+
+
 def _adaptable_layers(model: Any) -> dict[str, torch.nn.Module]:
     """Some routers, as Llama 4's, are linear layers that go on to choose the experts."""
     choosing = {one.module for one in routers(model) if type(one.module) is not torch.nn.Linear}
-    mamba = model.config.model_type in _MAMBAS
+    mamba = model.config.get_text_config().model_type in _MAMBAS
     return {
         name: layer
         for name, layer in linear_layers(model).items()
@@ -91,36 +117,56 @@ class Merger:
         self._adapter: dict[str, Tensor] = {}
 
     def merged(self, weights: Weights) -> Weights:
-        trained = {name for name, weight in self._model.named_parameters() if weight.requires_grad}
-        waiting: dict[str, Tensor] = {}
-        for names, weight in weights:
-            name = names[0].replace(f".{_ADAPTER}.", ".")
-            if names[0] in trained:
-                self._adapter[name] = weight.cpu()
-            else:
-                weight = self._stored.get(name.replace(".base_layer.", "."), weight).to(weight.device)
-            if name.endswith((".base_layer.weight", ".lora_A.weight")):
-                waiting[name] = weight
-            elif (layer := name.removesuffix(".lora_B.weight")) != name:
-                change = (
-                    weight
-                    @ waiting.pop(f"{layer}.lora_A.weight")
-                    * (self._config.lora_alpha / self._config.r)
-                )
-                turned = isinstance(self._model.get_submodule(layer).base_layer, Conv1D)
-                base = waiting.pop(f"{layer}.base_layer.weight").float()
-                yield [f"{layer}.weight"], base + (change.T if turned else change)
-            else:
-                plain = [one.replace(".base_layer.", ".") for one in names]
-                yield plain, weight.float() if weight.is_floating_point() else weight
+        """From the weights that are not frozen."""
+        live = {names[0]: weight.cpu() for names, weight in weights}
+        changes = {}
+        for name, layer in self._model.named_modules():
+            if isinstance(layer, LoraLayer):
+                changes[_plain(f"{name}.{getattr(layer, 'parameter_name', 'weight')}")] = name
+        for names, weight in named_weights(self._model):
+            if weight.requires_grad:  # peft wants a tied head under its own name too.
+                self._adapter |= {one.replace(f".{_ADAPTER}.", "."): live[names[0]].clone() for one in names}
+            plain = list(map(_plain, names))
+            if (
+                ".lora_" not in names[0]
+                and (value := live.get(names[0], self._stored.get(plain[0]))) is not None
+            ):
+                yield plain, value + self._change(changes[plain[0]], live) if plain[0] in changes else value
+
+    def _change(self, name: str, live: dict[str, Tensor]) -> Tensor:
+        layer, rank = self._model.get_submodule(name), self._config.r
+        down, up = (live[f"{name}.lora_{part}.{_ADAPTER}.weight"] for part in "AB")
+        scale, base = self._config.lora_alpha / rank, layer.get_base_layer()
+        if not isinstance(layer, ParamWrapper):
+            return scale * ((up @ down).T if isinstance(base, Conv1D) else up @ down)
+        # e: experts, r: rank. peft lays out the two factors in these orders.
+        result = "eio" if getattr(base, "is_transposed", False) else "eoi"
+        return scale * torch.einsum(
+            f"ore,eri->{result}", up.unflatten(1, (rank, -1)), down.unflatten(0, (-1, rank))
+        )
+
+    def write_adapter(self, base: str, folder: Path) -> None:
+        """After `merged` has run to its end."""
+        config = copy.deepcopy(self._config)
+        config.task_type = "SEQ_CLS" if is_reward_model(self._model.config) else "CAUSAL_LM"
+        config.base_model_name_or_path, config.inference_mode = base, True
+        whole = {name.rpartition(".")[0] for name in self._adapter if ".lora_" not in name}
+        config.modules_to_save = sorted(whole) or None
+        if is_multimodal(self._model.config):  # For this, peft's loader looks up the class.
+            kind = type(self._model)
+            config.task_type, config.auto_mapping = (
+                None,
+                {"base_model_class": kind.__name__, "parent_library": kind.__module__},
+            )
+        config.save_pretrained(str(folder), auto_mapping_dict=config.auto_mapping)
+        tensors = {f"base_model.model.{name}": weight.contiguous() for name, weight in self._adapter.items()}
+        save_tensors(tensors, folder / ADAPTER_WEIGHTS)
 
     def save_adapter(self, base: str, uri: str) -> None:
-        """After `merged` has run to its end."""
-        reward = is_reward_model(self._model.config)
-        self._config.task_type = "SEQ_CLS" if reward else "CAUSAL_LM"
-        self._config.base_model_name_or_path, self._config.inference_mode = base, True
-        tensors = {f"base_model.model.{name}": weight.contiguous() for name, weight in self._adapter.items()}
         with tempfile.TemporaryDirectory(prefix="rayapp-") as folder:
-            self._config.save_pretrained(folder)
-            safetensors.torch.save_file(tensors, Path(folder, "adapter_model.safetensors"), {"format": "pt"})
-            storage.upload_folder(folder, uri)
+            self.write_adapter(base, Path(folder))
+            storage.upload_model(folder, uri)
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"(\.base_layer)+\.", ".", name)

@@ -11,7 +11,7 @@ import subprocess
 import sys
 from dataclasses import asdict
 
-from rayapp.data.tokenizer import StoredTokenizer, store_pretrained
+from rayapp.data.tokenizer import StoredTokenizer, load_pretrained, store_pretrained
 from rayapp.errors import UserError, brief
 from rayapp.models.access import require_weights
 from rayapp.recipe import Recipe, TrainedTokenizer, load_recipe
@@ -67,7 +67,7 @@ def _answer(recipe: Recipe, tokens_folder: str, scope: str) -> StoredTokenizer |
 
 
 def _check(recipe: Recipe, tokens_folder: str, needs_weights: bool) -> StoredTokenizer | None:
-    from rayapp.models.config import load_config, load_reward_config, require_room
+    from rayapp.models.config import load_config, load_reward_config, needed_embeddings, require_room
 
     config = load_config(recipe)
     if needs_weights and (origin := recipe.model.pretrained or recipe.model.initial_weights):
@@ -81,7 +81,10 @@ def _check(recipe: Recipe, tokens_folder: str, needs_weights: bool) -> StoredTok
         return None
     assert recipe.tokenizer
     tokenizer = store_pretrained(recipe.tokenizer, recipe.model.trust_remote_code, tokens_folder)
-    require_room(config, recipe.model, tokenizer.vocab_size)
+    size = tokenizer.vocab_size
+    if recipe.model.pretrained and size > config.get_text_config().vocab_size and not tokenizer.decimal:
+        size = needed_embeddings(load_pretrained(recipe.tokenizer, recipe.model.trust_remote_code))
+    require_room(config, recipe.model, size)
     return tokenizer
 
 

@@ -1,18 +1,23 @@
 """Converting a model's files to int8, one tensor at a time."""
 
 import json
-from collections.abc import Callable, Iterator, Sequence
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import safetensors.torch
 import torch
 from torch import Tensor
 
-from rayapp.errors import UserError, brief
+from rayapp.errors import UserError
 from rayapp.models import int8
-from rayapp.models.access import INDEX, WEIGHTS
-from rayapp.models.build import linear_layers
+from rayapp.models.access import stored_header
+from rayapp.models.build import expert_stacks, linear_layers, named_weights
+from rayapp.models.files import read_tensors, weight_files, write_json, write_tensors
+from rayapp.models.pretrained import stored_weights
+from rayapp.models.stored_names import Destination, destinations, missing_message, unused_message
+from rayapp.recipe import Model
 from rayapp.recipe.section import suggestion
 
 FILE_BYTES = 1 << 30
@@ -29,98 +34,115 @@ class Sizes(NamedTuple):
     """As int8, with their scales."""
 
 
-def layers_to_quantize(outline: Any, skip: Sequence[str]) -> dict[str, torch.nn.Module]:
-    """`skip` holds whole parts of names, such as down_proj, mlp or layers.0."""
-    linear = {name: one for name, one in outline.named_modules() if isinstance(one, int8.LINEAR)}
+def layers_to_quantize(outline: Any, skip: Sequence[str]) -> dict[str, int]:
+    """Their weights, with the axis of the inputs. `skip` holds whole parts of names, such as mlp or layers.0."""
+    stacks = expert_stacks(outline)
+    linear = [name for name, one in outline.named_modules() if isinstance(one, int8.LINEAR)] + stacks
     for part in skip:
         if part != "lm_head" and not any(_has(name, [part]) for name in linear):
             known = sorted({name.rpartition(".")[2] for name in linear})
             raise UserError(
                 f"There is no layer {part!r} to skip, only {', '.join(known)}.{suggestion(part, known)}"
             )
-    return {
-        name: one
+    axes = dict.fromkeys(stacks, 1) | {
+        f"{name}.weight": int8.inputs_axis(one)
         for name, one in linear_layers(outline).items()
-        if (type(one) in int8.LINEAR or type(one).__name__ == "FalconLinear")  # Others may do more.
-        and not _has(name, [*skip, *_NO_PROJECTIONS, *_RESCALED.get(outline.config.model_type, ())])
+        if type(one) in int8.LINEAR or type(one).__name__ == "FalconLinear"  # Others may do more.
     }
+    left = [*skip, *_NO_PROJECTIONS, *_RESCALED.get(outline.config.model_type, ())]
+    if not (chosen := {name: axis for name, axis in axes.items() if not _has(name, left)}):
+        raise UserError(f"This {type(outline).__name__} has no linear layer left to quantize.")
+    return chosen
 
 
 def _has(name: str, parts: Sequence[str]) -> bool:
     return any(f".{part}." in f".{name}." for part in parts)
 
 
-def convert(
-    files: Sequence[Path],
-    outline: Any,
-    layers: dict[str, torch.nn.Module],
-    folder: Path,
-    advance: Callable[[int], None],
-) -> Sizes:
-    """Into a folder that has the model's config. `advance` hears how many layers are done."""
-    done: set[str] = set()
-    stored: list[int] = []
+class Conversion:
+    """Each stored weight keeps its name, by which other loaders know it."""
 
-    def converted() -> Iterator[tuple[str, Tensor]]:
-        for key, tensor in _tensors(files):
-            stored.append(tensor.numel())
-            names = (
-                f"{prefix}{key.removesuffix('.weight')}" for prefix in ("", f"{outline.base_model_prefix}.")
+    def __init__(self, source: Model, outline: Any, skip: Sequence[str], note: Callable[[str], None]) -> None:
+        self._source, self._outline, self._axes = source, outline, layers_to_quantize(outline, skip)
+        self.files = weight_files(str(source.pretrained))
+        header = {key: one for file in self.files for key, one in stored_header(str(file)).items()}
+        self._places, self._stacks = destinations(outline, header), set(expert_stacks(outline))
+        _require_whole(str(source.pretrained), outline, self._places, note)
+        self.chosen = {key for key, one in header.items() if self._can_quantize(key, one["shape"])}
+        self._done = {self._places[key].names[0] for key in self.chosen}
+        if not self.chosen:
+            raise UserError(f"This {type(outline).__name__} has no linear layer left to quantize.")
+        if left := sum(outline.get_parameter(name).numel() for name in self._axes.keys() - self._done):
+            note(
+                f"{left:,} weights stay in float, as the files hold several layers or experts in one tensor."
             )
-            if name := next((one for one in names if one in layers), None):
-                if tensor.shape != layers[name].weight.shape or not tensor.isfinite().all():
-                    raise UserError(
-                        f"{key} is damaged: it has the wrong shape, or values that are no numbers."
-                    )
-                tensor, scale = int8.quantize_weight(tensor, int8.inputs_axis(layers[name]))
-                yield f"{key}_scale", scale
-                done.add(name)
-                advance(len(done))
-            yield key, tensor
 
-    _write(converted(), folder)
-    if not done:
-        raise UserError(f"This {type(outline).__name__} has no linear layer left to quantize.")
-    if (missing := layers.keys() - done) and sum(stored) < outline.num_parameters():
-        raise UserError(f"This is not a whole {type(outline).__name__}: it lacks {min(missing)}.weight.")
-    config = folder / "config.json"
-    content = json.loads(config.read_bytes()) | int8.config_entries(outline, done)
-    config.write_text(json.dumps(content, indent=2) + "\n")
-    shapes: list[Any] = [(layers[name].weight.shape, int8.inputs_axis(layers[name])) for name in done]
-    weights = sum(shape.numel() for shape, _ in shapes)
-    return Sizes(len(done), weights, weights + 4 * sum(shape[1 - axis] for shape, axis in shapes))
+    def write(self, folder: Path, advance: Callable[[int], None]) -> Sizes:
+        """Into a folder that has the model's config. `advance` hears how many layers are done."""
+        sizes: list[tuple[int, int]] = []
+        # Beside quantized weights, transformers drops float ones that it would have to rearrange.
+        rearranged = {
+            key: one.names
+            for key, one in self._places.items()
+            if one.converted and one.names and key.endswith(".weight") and key not in self.chosen
+        }
+
+        def converted() -> Iterator[tuple[str, Tensor]]:
+            for key, tensor in read_tensors(self.files, self._places.keys() - rearranged.keys()):
+                if key in self.chosen:
+                    parts = self._quantized(key, tensor)
+                    sizes.append((tensor.numel(), sum(one.nbytes for one in parts.values())))
+                    advance(len(sizes))
+                yield from parts.items() if key in self.chosen else [(key, tensor)]
+            yield from self._as_loaded({name for names in rearranged.values() for name in names})
+
+        write_tensors(converted(), folder, FILE_BYTES)
+        layers = {name.removesuffix(".weight") for name in self._done - self._stacks}
+        entries = int8.config_entries(self._outline, layers, experts=bool(self._done & self._stacks))
+        write_json(folder / "config.json", json.loads((folder / "config.json").read_bytes()) | entries)
+        return Sizes(len(sizes), *map(sum, zip(*sizes, strict=True)))
+
+    def _can_quantize(self, key: str, shape: list[int]) -> bool:
+        names, converted = self._places[key]
+        if len(names) != 1 or names[0] not in self._axes or len(shape) != 2:
+            return False
+        return bool(re.search(r"experts\.\d+\..*weight$", key)) if names[0] in self._stacks else not converted
+
+    def _quantized(self, key: str, tensor: Tensor) -> dict[str, Tensor]:
+        (name,) = self._places[key].names
+        fits = name in self._stacks or tensor.shape == self._outline.get_parameter(name).shape
+        if not (fits and tensor.isfinite().all()):
+            raise UserError(f"{key} is damaged: it has the wrong shape, or values that are no numbers.")
+        weight, scale = int8.quantize_weight(tensor, self._axes[name])
+        return (
+            int8.packed_expert(key, weight, scale)
+            if name in self._stacks
+            else {f"{key}_scale": scale, key: weight}
+        )
+
+    def _as_loaded(self, names: set[str]) -> Iterator[tuple[str, Tensor]]:
+        location, trust = str(self._source.pretrained), self._source.trust_remote_code
+        loaded = stored_weights(location, trust, self._outline.config, new_head=False) if names else {}
+        return ((name, loaded[name].clone(memory_format=torch.contiguous_format)) for name in sorted(names))
 
 
-def _tensors(files: Sequence[Path]) -> Iterator[tuple[str, Tensor]]:
-    for path in files:
-        try:
-            with safetensors.safe_open(path, "pt") as file:
-                yield from ((key, file.get_tensor(key)) for key in file.offset_keys())
-        except safetensors.SafetensorError as error:
-            raise UserError(f"{path} is damaged: {brief(error)}.") from None
+def _require_whole(
+    location: str, outline: Any, places: dict[str, Destination], note: Callable[[str], None]
+) -> None:
+    found = {name for one in places.values() for name in one.names}
+    missing = [names[0] for names, _ in named_weights(outline) if found.isdisjoint(names)]
+    missing = _without(missing, outline._keys_to_ignore_on_load_missing)
+    unused = [key for key, one in places.items() if not one.names]
+    unused = _without(unused, ["inv_freq$", *(outline._keys_to_ignore_on_load_unexpected or ())])
+    parts = Counter(name for one in places.values() for name in one.names)
+    for name in expert_stacks(outline):
+        if parts[name] > 1 and parts[name] % len(outline.get_parameter(name)):
+            missing.append(f"a part of {name}")
+    if missing:
+        raise UserError(missing_message(location, outline, missing, unused))
+    if unused:
+        note(unused_message(location, outline, unused))
 
 
-def _write(tensors: Iterator[tuple[str, Tensor]], folder: Path) -> None:
-    held: dict[str, Tensor] = {}
-    written: list[list[str]] = []
-    total = 0
-
-    def flush() -> None:
-        safetensors.torch.save_file(held, folder / str(len(written)), {"format": "pt"})
-        written.append(list(held))
-        held.clear()
-
-    for key, tensor in tensors:
-        if held and sum(one.nbytes for one in held.values()) + tensor.nbytes > FILE_BYTES:
-            flush()
-        held[key], total = tensor, total + tensor.nbytes
-    flush()
-    count = len(written)
-    places: dict[str, str] = {}
-    for number, keys in enumerate(written):
-        name = WEIGHTS if count == 1 else f"model-{number + 1:05d}-of-{count:05d}.safetensors"
-        (folder / str(number)).rename(folder / name)
-        places |= dict.fromkeys(keys, name)
-    if count > 1:
-        index = {"metadata": {"total_size": total}, "weight_map": places}
-        (folder / INDEX).write_text(json.dumps(index, indent=2) + "\n")
+def _without(names: list[str], patterns: Iterable[str] | None) -> list[str]:
+    return [name for name in names if not any(re.search(one, name) for one in patterns or ())]

@@ -18,7 +18,7 @@ from rayapp.data.examples.records import Passage
 from rayapp.data.formats import Unreadable
 from rayapp.errors import UserError, brief
 from rayapp.models.config import context_length, load_reward_config
-from rayapp.models.weights import load_pretrained
+from rayapp.models.pretrained import load_pretrained
 from rayapp.objectives.grading import gives_answer
 from rayapp.objectives.reward import RewardModel
 from rayapp.recipe.functions import load_function

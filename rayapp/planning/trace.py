@@ -18,6 +18,7 @@ from rayapp.data.batches import Batch
 from rayapp.data.examples.batches import ExampleBatch, ExampleRow
 from rayapp.data.examples.records import Passage
 from rayapp.models import build
+from rayapp.models.towers import freeze_towers
 from rayapp.objectives import head
 from rayapp.objectives.language import LanguageObjective
 from rayapp.objectives.passages import OnPassages
@@ -145,6 +146,7 @@ class TracedStep:
     def _make_model(self, is_reference: bool, dtype: torch.dtype) -> Any:
         with _disable_current_modes():
             model = build.create(self._config, self._recipe.model, "meta")
+        freeze_towers(model)
         self.shortenings.append(Shortening(model, self._tracker))
         fakes: dict[Tensor, Tensor] = {}
         for module in model.modules():
@@ -156,7 +158,7 @@ class TracedStep:
                 setattr(module, name, fakes[weight])
             for name, buffer in module.named_buffers(recurse=False):
                 setattr(module, name, torch.empty(buffer.shape, dtype=buffer.dtype))
-        for block in build.blocks(model):
+        for block in build.all_blocks(model):
             self._parallel.take_block(block)
         return model
 

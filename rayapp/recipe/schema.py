@@ -36,6 +36,7 @@ OWN_ATTENTIONS = ("auto", "segments")
 TORCH_ATTENTIONS = ("sdpa", "eager", "flex_attention")
 ATTENTIONS = (*OWN_ATTENTIONS, *TORCH_ATTENTIONS, *(f"flash_attention_{n}" for n in (2, 3, 4)))
 
+ExportType = Literal["float32", "bfloat16", "float16", "auto"]
 Share = Annotated[float, Field(ge=0, le=1)]
 Beta = Annotated[float, Field(ge=0, lt=1)]
 
@@ -67,6 +68,7 @@ class Lora(Section):
     dropout: Beta = 0.0
     targets: Paths = []
     embeddings: bool = False
+    experts: Literal["auto", True, False] = "auto"
 
 
 class Model(Section):
@@ -77,6 +79,7 @@ class Model(Section):
     initial_weights: Text | None = None
     position_embeddings: bool = True
     attention: Text = "auto"
+    loader: Literal["auto", "causal_lm"] = "auto"
 
     @field_validator("attention")
     @classmethod
@@ -339,6 +342,10 @@ class Tracking(Section):
     wandb: Annotated[WandB | None, BeforeValidator(_switch)] = None
 
 
+class Export(Section):
+    dtype: ExportType = "float32"
+
+
 class Recipe(Section):
     name: Annotated[str, AfterValidator(_plain_name)] = "run"
     storage: Text = "runs"
@@ -347,6 +354,7 @@ class Recipe(Section):
     model: Model
     data: Data
     train: Train = Train()
+    export: Export = Export()
     evaluate: Evaluate = Evaluate()
     quantize: Annotated[Quantize | None, BeforeValidator(_switch)] = None
     cluster: Cluster = Cluster()
@@ -416,15 +424,20 @@ class Recipe(Section):
 
     @classmethod
     def from_stored(cls, content: dict[str, Any]) -> "Recipe":
-        """Of a run or a sweep. One that began before experts were balanced goes on without."""
-        return cls.model_validate(content | {"train": {"expert_balancing": "none"} | content["train"]})
+        """Of a run or a sweep. A key that it lacks is newer, and gets the value that keeps it as it began."""
+        model = {"loader": "causal_lm"} | content["model"]
+        if model.get("lora"):
+            model["lora"] = {"experts": False} | model["lora"]
+        train = {"expert_balancing": "none"} | content["train"]
+        return cls.model_validate(content | {"model": model, "train": train})
 
     def continuing(self, earlier: "Recipe") -> "Recipe":
-        """Where it leaves the choice open, with the balancing that the earlier steps had."""
-        if self.train.expert_balancing != "auto":
-            return self
-        train = self.train.model_copy(update={"expert_balancing": earlier.train.expert_balancing})
-        return self.model_copy(update={"train": train})
+        """Where it leaves one of those choices open, with what the earlier steps had."""
+        model = _settled(self.model, earlier.model, "loader")
+        if model.lora and earlier.model.lora:
+            model = model.model_copy(update={"lora": _settled(model.lora, earlier.model.lora, "experts")})
+        train = _settled(self.train, earlier.train, "expert_balancing")
+        return self.model_copy(update={"model": model, "train": train})
 
     def with_defaults(self) -> "Recipe":
         """Fill in the defaults that depend on other keys."""
@@ -448,3 +461,11 @@ class Recipe(Section):
         return self.model_copy(
             update={"tokenizer": tokenizer, "data": data, "train": self.train.model_copy(update=train)}
         )
+
+
+def _settled(section: Any, earlier: Section, key: str) -> Any:
+    return (
+        section.model_copy(update={key: getattr(earlier, key)})
+        if getattr(section, key) == "auto"
+        else section
+    )

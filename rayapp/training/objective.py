@@ -7,9 +7,11 @@ from typing import Any
 import torch
 
 from rayapp.data.batches import BatchReader
+from rayapp.data.chat.encoding import side_encoder
 from rayapp.data.encoders import reference
 from rayapp.errors import UserError
 from rayapp.models import build, experts, weights
+from rayapp.models.export import rehearse_export
 from rayapp.objectives import probes, segments
 from rayapp.objectives.balancing import EXPERT_LOAD, balancer_of
 from rayapp.objectives.dpo import Dpo
@@ -51,9 +53,12 @@ def make_objective(
 
     def make_model(is_reference: bool, stored: torch.dtype) -> Any:
         seed = None if resume_from and not (lora or is_reference) else recipe.seed
-        return weights.first_weights(config, recipe.model, seed, parallel.take_block, stored)
+        tell = (lambda _: None) if is_reference else note
+        return weights.first_weights(config, recipe.model, seed, parallel.take_block, stored, tell)
 
     objective, copy = assemble(recipe, make_model, dtype, parallel)
+    if reader:
+        _prepare_for(reader, objective.model, copy, recipe, note)
     if resume_from:  # Before it is examined, since blank weights would pass every probe.
         checkpoints.load(resume_from, objective.saved_weights())
         group.wait_for_all("restored")
@@ -101,6 +106,22 @@ def assemble(
     return objective.train(), copy
 
 
+def _prepare_for(
+    reader: BatchReader, model: Any, copy: OnPassages | None, recipe: Recipe, note: Callable[[str], None]
+) -> None:
+    tokenizer, tokens_folder = reader.tokenizer, reader.tokens_folder
+    rehearse_export(model, recipe.model, tokenizer, tokens_folder, recipe.export.dtype)
+    if tokenizer.vocab_size > model.config.get_text_config().vocab_size:
+        for one in (model, copy.model) if copy else (model,):
+            build.refuse_tokens_beyond(one, reference(tokenizer, tokens_folder).decode)
+    if recipe.model.lora and any(
+        not name.rpartition(".")[0].endswith("base_layer") for name in build.expert_stacks(model)
+    ):
+        note(
+            "Some or all of the experts' matrices get no adapter. See model.lora.targets and model.lora.experts."
+        )
+
+
 def wants_varlen(recipe: Recipe, dtype: torch.dtype) -> bool:
     return recipe.model.attention == "auto" and dtype == torch.bfloat16
 
@@ -136,8 +157,13 @@ def _add_rewards(
 ) -> None:
     trust, tokenizer = recipe.model.trust_remote_code, reader.tokenizer
     judges = {name: judge_of(one, device, dtype, trust) for name, one in recipe.train.grpo.rewards.items()}
-    decode = reference(tokenizer, reader.tokens_folder).decode
-    grpo.reward_with(judges, Vocabulary(decode, build.stop_ids(grpo.model, tokenizer.stop_ids)))
+    encoder, stops = (
+        side_encoder(tokenizer, reader.tokens_folder),
+        build.stop_ids(grpo.model, tokenizer.stop_ids),
+    )
+    grpo.reward_with(
+        judges, Vocabulary(encoder.reference.decode, stops, tokenizer.vocab_size, encoder.decode_reply)
+    )
 
 
 def _without_adapter(policy: OnPassages) -> Scorer:

@@ -1,12 +1,12 @@
 """How the workers hold a model: each a whole copy (DDP), or each a slice of every weight (FSDP2)."""
 
-from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from rayapp.models.build import Weights, named_weights
 from rayapp.models.experts import routing_biases
 from rayapp.training.group import Group
 
@@ -129,14 +129,16 @@ def _input_as_weight(norm: Any, inputs: tuple[Tensor]) -> Tensor:
     return inputs[0] if norm.weight is None else inputs[0].to(norm.weight.dtype)
 
 
-def whole_weights(model: torch.nn.Module, group: Group = Group()) -> Iterator[tuple[list[str], Tensor]]:
-    """One weight at a time, with all its names. Under FSDP every worker must ask for each."""
-    state = model.state_dict(keep_vars=True)
-    names: dict[int, list[str]] = {}
-    for name, tensor in state.items():
-        names.setdefault(id(tensor), []).append(name)
-    for aliases in names.values():
-        tensor = state[aliases[0]].detach()
+def whole_weights(model: torch.nn.Module, group: Group = Group()) -> Weights:
+    """One at a time, and of a model with adapters none that is frozen. Under FSDP every worker must ask for each."""
+    for aliases, weight in named_weights(model):
+        if (
+            hasattr(model, "peft_config")
+            and isinstance(weight, torch.nn.Parameter)
+            and not weight.requires_grad
+        ):
+            continue
+        tensor: Any = weight.detach()
         if is_sharded(tensor):
             # The others would run ahead of the one that writes, and their collectives would time out.
             group.wait_for_all(f"gathering/{aliases[0]}")

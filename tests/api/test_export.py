@@ -9,8 +9,9 @@ import torch
 import yaml
 
 import rayapp
-from rayapp.models import files
+from rayapp.models import companions
 from rayapp.reporting.card import _without_secrets
+from rayapp.storage import MANIFEST
 from tests.chats import chat_recipe, make_model, pairs, refused
 from tests.helpers import python, sentences
 from tests.squads import write_squad
@@ -82,7 +83,7 @@ def test_only_the_models_own_files_are_copied(tmp_path):
     own = {file.relative_to(source) for file in source.rglob("*")}
     (source / "private.json").write_text("{}")
     output = Path(rayapp.export(source, tmp_path / "out"))
-    assert {file.relative_to(output) for file in output.rglob("*")} == own
+    assert {file.relative_to(output) for file in output.rglob("*")} == own | {Path(MANIFEST)}
 
 
 @pytest.mark.parametrize("url", ["s3://KEY:SECRET@b/x?.txt", "cache::HTTPS://u:SECRET@h/x?.txt?sig=SECRET"])
@@ -95,11 +96,11 @@ def test_an_unfinished_run_gives_its_newest_checkpoint(interrupted, tmp_path):
 
 
 def test_an_export_that_differs_is_not_kept(chat_model, tmp_path, monkeypatch):
-    other, copy = make_model(tmp_path / "other", seed=1), files.copy_model
+    other, copy = make_model(tmp_path / "other", seed=1), companions.copy_model
     kept = weights(rayapp.export(chat_model, tmp_path / "out"))
     with refused("exists"):
         rayapp.export(other, tmp_path / "out")
-    monkeypatch.setattr(files, "copy_model", lambda _, *rest: copy(other, *rest))
+    monkeypatch.setattr(companions, "copy_model", lambda _, *rest: copy(other, *rest))
     with refused("logits that are off"):
         rayapp.export(chat_model, tmp_path / "out", overwrite=True)
     torch.testing.assert_close(weights(tmp_path / "out"), kept)

@@ -13,7 +13,7 @@ from rayapp.models import quantizing
 from rayapp.models.inference import load_on_cpu, place
 from rayapp.models.int8 import Int8Layer, inputs_axis, quantize_weight
 from tests.chats import chat_recipe, make_model, pairs, refused
-from tests.helpers import GPT2, LLAMA, sentences
+from tests.helpers import GPT2, LLAMA, MIXTRAL, sentences
 
 IDS = torch.arange(5, 25)[None]
 SMALL = {"hidden_size": 32, "num_hidden_layers": 2}
@@ -23,7 +23,6 @@ ARCHITECTURES = {
     "qwen2": (LLAMA | {"model_type": "qwen2", "num_key_value_heads": 1, "tie_word_embeddings": True}, 14),
     "gpt_neox": (LLAMA | {"model_type": "gpt_neox"}, 8),
     "falcon": (SMALL | {"model_type": "falcon", "num_attention_heads": 2}, 8),
-    "mixtral": (LLAMA | {"model_type": "mixtral", "num_key_value_heads": 1, "num_local_experts": 2}, 8),
     "rwkv": (SMALL | {"model_type": "rwkv"}, 10),
     "mamba": (SMALL | {"model_type": "mamba", "state_size": 4}, 6),
 }
@@ -85,6 +84,19 @@ def test_transformers_loads_a_llama_of_several_files(chat_model, tmp_path, monke
         torch.testing.assert_close(theirs, load_on_cpu(made.folder, False)(IDS).logits, atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.parametrize(
+    "skip, layers", [([], 8 + 2 * 4 * 3), (["down_proj"], 8 + 2 * 4 * 2), (["experts"], 8)]
+)
+def test_transformers_loads_experts_whether_or_not_they_are_quantized(tmp_path, skip, layers):
+    source = make_model(tmp_path / "float", MIXTRAL | {"num_local_experts": 4, "intermediate_size": 36})
+    made = rayapp.quantize(source, tmp_path / "int8", skip=skip)
+    assert made.layers == layers
+    theirs, report = AutoModelForCausalLM.from_pretrained(made.folder, output_loading_info=True)
+    assert not any(report.values())
+    with torch.no_grad():
+        torch.testing.assert_close(theirs(IDS).logits, load_on_cpu(made.folder, False)(IDS).logits)
+
+
 def test_the_command_reports_sizes_and_perplexity(chat_model, tmp_path):
     (tmp_path / "a.txt").write_text("\n".join(sentences(80)))
     flags = [
@@ -129,7 +141,7 @@ def test_mistakes_leave_everything_as_it_was(chat_model, tmp_path):
     with refused("cannot be trained"):
         rayapp.train(chat_recipe(tmp_path, str(output), pairs(4)), local=True)
     config = json.loads((output / "config.json").read_text())
-    (output / "config.json").write_text(json.dumps(config | {"rayapp_int8_format": 2}))
+    (output / "config.json").write_text(json.dumps(config | {"rayapp_int8_format": 3}))
     with refused("Upgrade rayapp"):
         rayapp.generate(output, "a")
 

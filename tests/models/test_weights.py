@@ -4,6 +4,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from rayapp.models import build, weights
 from rayapp.models.counting import flops_per_token
+from rayapp.models.pretrained import load_pretrained
 from rayapp.recipe import Model
 from tests.helpers import GPT2, LLAMA
 
@@ -37,7 +38,7 @@ def test_first_weights_are_drawn_as_transformers_draws_them(architecture):
 
 def test_each_block_is_handed_on_before_the_next_takes_memory(monkeypatch):
     found, made = [], []
-    monkeypatch.setattr(weights, "blocks", lambda model: found.extend(build.blocks(model)) or found)
+    monkeypatch.setattr(weights, "all_blocks", lambda model: found.extend(build.blocks(model)) or found)
     first_weights(
         LLAMA | {"num_hidden_layers": 3},
         lambda _: made.append([not one.mlp.up_proj.weight.is_meta for one in found]),
@@ -47,7 +48,7 @@ def test_each_block_is_handed_on_before_the_next_takes_memory(monkeypatch):
 
 def test_pretrained_blocks_are_handed_on_before_they_are_read(unbroken):
     empty = []
-    weights.load_pretrained(
+    load_pretrained(
         f"{unbroken.folder}/model", False, lambda block: empty.append(next(block.parameters()).is_meta)
     )
     assert empty == [True, True]

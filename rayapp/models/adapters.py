@@ -1,0 +1,33 @@
+"""Merging somebody's stored peft adapter into its base."""
+
+import warnings
+from typing import Any
+
+import peft
+import torch
+
+from rayapp import storage
+from rayapp.data.adapter_folders import ADAPTER_WEIGHTS, file_of
+from rayapp.errors import UserError, brief
+
+
+def merge_adapter(model: Any, location: str) -> Any:
+    """All of the adapter must fit the model, and none of it may be left as peft drew it."""
+    folder = storage.local_copy(str(file_of(location, ADAPTER_WEIGHTS)).rpartition("/")[0])
+    try:
+        with warnings.catch_warnings(action="ignore"), torch.random.fork_rng(devices=[]):
+            config = peft.PeftConfig.from_pretrained(folder)
+            kind = peft.MODEL_TYPE_TO_PEFT_MODEL_MAPPING.get(config.task_type, peft.PeftModel)
+            adapted = kind(model, config)
+            report = adapted.load_adapter(folder, "default", torch_device="cpu")
+            for problem, keys in (
+                ("lacks", report.missing_keys),
+                ("has no place for", report.unexpected_keys),
+            ):
+                if keys:
+                    raise ValueError(f"it {problem} {min(keys)}")
+            merged = adapted.merge_and_unload(safe_merge=True)
+    except Exception as error:  # Each of peft's methods fails in its own way.
+        raise UserError(f"Cannot merge the adapter {location} into its base: {brief(error)}") from None
+    vars(merged).pop("peft_config", None)
+    return merged.requires_grad_(True).eval()

@@ -1,0 +1,196 @@
+"""What a model's folder holds besides its weights.
+
+A base's own files are copied, and changed only where they must be. Written anew by this transformers,
+they would have keys that older versions and other loaders pass over, such as those of RoPE.
+"""
+
+import fnmatch
+import json
+import re
+import shutil
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from transformers import GenerationConfig
+
+from rayapp import storage
+from rayapp.data.adapter_folders import ADAPTER_CONFIG, base_of, file_of, whole_model
+from rayapp.data.tokenizer import TEMPLATE_FILE, StoredTokenizer, explain_load_failure, store_pretrained
+from rayapp.data.tokenizer_check import require_intact
+from rayapp.errors import UserError
+from rayapp.models.access import INDEX, WEIGHTS
+from rayapp.models.build import stop_ids
+from rayapp.models.config import is_reward_model
+from rayapp.models.files import GENERATION_CONFIG, generation_settings, weight_files, write_json
+from rayapp.storage.files import entries
+
+_NAMED_TEMPLATES = "additional_chat_templates"
+# By name, since users keep scores and data in a model's folder too.
+_TEMPLATES = ("chat_template.*", f"{_NAMED_TEMPLATES}/*.jinja")
+_TOKENIZER = (
+    *("tokenizer*.json", "tokenizer.model*", "tekken.json", "special_tokens_map.json", "added_tokens.json"),
+    *("vocab*.json", "vocab.txt", "merges.txt", "dict.txt", "bpe.codes", "emoji.json"),
+    *("*.model", "*.spm", "*.tiktoken"),
+)
+_COMPANIONS = (
+    *("config.json", "*_config.json", "*.py", "SYSTEM_PROMPT*", *_TEMPLATES, *_TOKENIZER),
+    *("*LICEN[SC]E*", "Licen[sc]e*", "licen[sc]e*", "NOTICE*", "Notice*", "COPYING*", "*USE_POLICY*"),
+)
+_OF_OTHER_WEIGHTS = (ADAPTER_CONFIG, "train*_config.json")
+_OF_ONE_LOADING = re.compile("transformers_weights|_?(attn|experts)_implementation")
+_SETTINGS = ("tokenizer_config.json", TEMPLATE_FILE)
+_WITH_TEMPLATE_INSIDE = ("tokenizer_config.json", "processor_config.json")
+
+
+def copy_companions(location: str, target: Path) -> None:
+    """The configs, the tokenizer, any processor and code, and the licence. An adapter's replace its base's."""
+    base = base_of(location)
+    if base and base != location:
+        copy_companions(base, target)
+        if file_of(location, "tokenizer_config.json"):
+            _remove(target, _TOKENIZER + _TEMPLATES)
+    for name, uri in _companions(location).items():
+        (target / name).parent.mkdir(exist_ok=True)
+        (target / name).write_bytes(storage.read_bytes(uri))
+
+
+def copy_model(location: str, target: Path) -> None:
+    """As it is, with its card if it has one."""
+    copy_companions(location, target)
+    files = weight_files(location)
+    beside = [files[0].with_name(name) for name in ["README.md"] + [INDEX] * (files[0].name != WEIGHTS)]
+    for file in [*files, *filter(Path.is_file, beside)]:
+        shutil.copyfile(file, target / file.name)
+
+
+def write_config(model: Any, base: str | None, dtype: str, tied: bool, folder: Path) -> None:
+    config = getattr(model, "original_config", model.config)
+    own, stored = json.loads(config.to_json_string()), base and file_of(whole_model(base), "config.json")
+    content = storage.read_json(stored) if stored else _with_older_rope_keys(own)
+    if ("text_config" in content) != ("text_config" in own) and config.model_type != content["model_type"]:
+        content = own  # The language model of a multimodal one.
+    content["architectures"] = [type(model).__name__.removeprefix("FSDP")]
+    content = {key: value for key, value in content.items() if not _OF_ONE_LOADING.fullmatch(key)}
+    text, text_config = content.get("text_config") or content, config.get_text_config()
+    text["vocab_size"] = text_config.vocab_size
+    for part in filter(None, (content, *(content.get(key) for key in config.sub_configs))):
+        part.update({key: dtype for key in ("dtype", "torch_dtype") if key in part or part is content})
+    if not tied and getattr(config, "tie_word_embeddings", False):  # Other loaders would drop the head.
+        content["tie_word_embeddings"] = text["tie_word_embeddings"] = False
+    if is_reward_model(config):
+        content.pop("num_labels", None)
+        content |= {"id2label": config.id2label, "label2id": config.label2id}
+    write_json(folder / "config.json", content)
+
+
+def write_stop_tokens(model: Any, base: str | None, tokenizer: StoredTokenizer | None, folder: Path) -> None:
+    """Once the folder has its config.json, if it is to have one."""
+    if is_reward_model(model.config):
+        (folder / GENERATION_CONFIG).unlink(missing_ok=True)
+        # transformers scores the last token that is not the pad id, and would pass over a final stop token.
+        if tokenizer and model.config.get_text_config().pad_token_id in tokenizer.stop_ids:
+            content = json.loads((folder / "config.json").read_bytes())
+            content["pad_token_id"] = (content.get("text_config") or content)["pad_token_id"] = None
+            write_json(folder / "config.json", content)
+        return
+    settings = (base and generation_settings(base)) or model.generation_config.to_diff_dict()
+    try:
+        GenerationConfig(**settings)
+    except (ValueError, TypeError):  # transformers would refuse the whole model for them.
+        settings = {key: value for key, value in settings.items() if key.endswith("_token_id")}
+    if tokenizer and tokenizer.chat:
+        settings["eos_token_id"] = list(stop_ids(model, tokenizer.stop_ids))
+        settings.pop("_from_model_config", None)  # Or loading would take the config's id instead.
+    write_json(folder / GENERATION_CONFIG, settings)
+
+
+def write_tokenizer(tokenizer: StoredTokenizer, tokens_folder: str, base: str | None, folder: Path) -> None:
+    """Into a folder that has the base's companions, which stay as far as the run's are the same."""
+    require_intact(tokenizer, tokens_folder)
+    uri = storage.join(tokens_folder, tokenizer.folder)
+    names = [
+        name
+        for name in storage.list_names(uri)
+        if "." in name[1:] and not name.startswith(".") and name != storage.MANIFEST
+    ]
+    stored = {name: storage.read_bytes(storage.join(uri, name)) for name in names}
+    original = _as_stored(base, tokenizer.trust_remote_code) if base else {}
+    if any(original.get(name) != stored[name] for name in names if name not in _SETTINGS):
+        _remove(folder, _TOKENIZER + _TEMPLATES)
+    for name, content in stored.items():
+        if original.get(name) != content or not (folder / name).exists():
+            (folder / name).write_bytes(content)
+    template = folder / TEMPLATE_FILE
+    if tokenizer.chat and not (
+        template.exists() and template.read_bytes() == tokenizer.chat.template.encode()
+    ):
+        _replace_template(tokenizer.chat.template, folder)
+
+
+def _replace_template(template: str, folder: Path) -> None:
+    """In every place where some loader looks for it."""
+    _remove(folder, _TEMPLATES)
+    shutil.rmtree(folder / _NAMED_TEMPLATES, ignore_errors=True)
+    (folder / TEMPLATE_FILE).write_bytes(template.encode())
+    for path in filter(Path.exists, (folder / name for name in _WITH_TEMPLATE_INSIDE)):
+        if "chat_template" in (content := json.loads(path.read_bytes())):
+            write_json(path, content | {"chat_template": template})
+
+
+def _as_stored(base: str, trust_remote_code: bool) -> dict[str, bytes]:
+    """The files that a run would store of its tokenizer. Empty if it has none."""
+    with tempfile.TemporaryDirectory(prefix="rayapp-") as scratch, suppress(UserError):
+        folder = Path(scratch, store_pretrained(base, trust_remote_code, scratch).folder)
+        return {file.name: file.read_bytes() for file in folder.glob("*.*")}
+    return {}
+
+
+def _with_older_rope_keys(content: dict[str, Any]) -> dict[str, Any]:
+    """Without them, transformers 4 and what is built on it would take the default base and no scaling."""
+    rope = dict(content.get("rope_parameters") or {})
+    if "rope_theta" not in rope:
+        return content
+    scaling = {"rope_scaling": dict(rope)} if rope.get("rope_type", "default") != "default" else {}
+    return content | {"rope_theta": rope["rope_theta"]} | scaling
+
+
+def _companions(location: str) -> dict[str, str]:
+    """Their paths or URIs, by their names in the folder."""
+    if storage.is_local(location) and not storage.exists(location):
+        return _from_hub(location)
+    storage.local_copy(location, weights=False)  # Checks them.
+    inner = (f"{_NAMED_TEMPLATES}/{name}" for name in _files_in(location, _NAMED_TEMPLATES))
+    return {name: storage.join(location, name) for name in filter(_applies, (*_files_in(location), *inner))}
+
+
+def _files_in(*parts: str) -> list[str]:
+    listed = entries(storage.join(*parts), detail=True)
+    return [one["name"].rpartition("/")[2] for one in listed if one["type"] != "directory"]
+
+
+def _from_hub(repository: str) -> dict[str, str]:
+    import huggingface_hub as hub
+
+    try:
+        names = filter(_applies, hub.list_repo_files(repository))
+        return {name: hub.hf_hub_download(repository, name) for name in names}
+    except Exception as error:  # Offline, the cache has at least what loading the model has brought.
+        if not (known := file_of(repository, "config.json") or file_of(repository, ADAPTER_CONFIG)):
+            raise UserError(f"Cannot load the model {repository}: {explain_load_failure(error)}") from None
+        return _companions(str(Path(known).parent))
+
+
+def _applies(name: str) -> bool:
+    in_place = "/" not in name.removeprefix(f"{_NAMED_TEMPLATES}/")
+    return in_place and _matches(name, _COMPANIONS) and not _matches(name, _OF_OTHER_WEIGHTS)
+
+
+def _matches(name: str, patterns: tuple[str, ...]) -> bool:
+    return any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns)
+
+
+def _remove(folder: Path, patterns: tuple[str, ...]) -> None:
+    for file in {file for pattern in patterns for file in folder.glob(pattern)}:
+        file.unlink()

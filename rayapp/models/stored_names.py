@@ -1,0 +1,55 @@
+"""transformers renames many weights as it loads them, and stacks or splits some. This follows it by name alone."""
+
+from collections.abc import Collection, Iterable
+from typing import Any, NamedTuple
+
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+
+
+class Destination(NamedTuple):
+    names: list[str]
+    """In the model. Empty for a stored weight that it has no use for."""
+    converted: bool
+    """Whether the values are rearranged on their way."""
+
+
+def destinations(model: Any, keys: Iterable[str]) -> dict[str, Destination]:
+    """Of the weights in a model's files, by their names there."""
+    return _follow(model, keys, get_model_conversion_mapping(model))
+
+
+def follow_names(model: Any, keys: Iterable[str]) -> None:
+    """Has the model saved in the layout of these keys, as if it had been loaded from them."""
+    transforms = get_model_conversion_mapping(model)
+    _follow(model, keys, transforms)
+    model._weight_conversions = [one for one in transforms if one.was_used()]
+
+
+def _follow(model: Any, keys: Iterable[str], transforms: list[Any]) -> dict[str, Destination]:
+    state, prefix = model.state_dict(), model.base_model_prefix
+    renamings = [one for one in transforms if isinstance(one, WeightRenaming)]
+    converters = [one for one in transforms if isinstance(one, WeightConverter)]
+    targets = {source: one.target_patterns for one in converters for source in one.source_patterns}
+    found = {}
+    for key in sorted(keys):
+        name, pattern = rename_source_key(key, renamings, converters, prefix, state)
+        if name not in state and key in state:
+            name, pattern = key, None
+        names = [name.replace(targets[pattern][0], one) for one in targets[pattern]] if pattern else [name]
+        found[key] = Destination([one for one in names if one in state], pattern is not None)
+    return found
+
+
+def missing_message(location: str, model: Any, missing: Collection[str], unused: Collection[str]) -> str:
+    hint = f" Its files hold other names, such as {min(unused)}." if unused else ""
+    return f"{location} is not a whole {type(model).__name__}: it lacks {_some(missing, 1)}.{hint}"
+
+
+def unused_message(location: str, model: Any, unused: Collection[str]) -> str:
+    return f"Warning: {location} holds weights that {type(model).__name__} does not use: {_some(unused, 5)}."
+
+
+def _some(names: Collection[str], shown: int) -> str:
+    more = f" and {len(names) - shown:,} more" if len(names) > shown else ""
+    return ", ".join(sorted(names)[:shown]) + more
