@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from rayapp.api.inputs import preview_corpus, storage_faults_explained, with_located_tokenizer
+from rayapp.api.repairs import repairing
 from rayapp.api.sizing import surely_small, target_on_this_machine
 from rayapp.data.corpus import Corpus, Rows
 from rayapp.data.file_warnings import file_warnings
@@ -91,6 +92,7 @@ class Plan:
     warnings: list[str]
 
 
+@repairing
 def plan(
     recipe: RecipeLike,
     overrides: Overrides = (),
@@ -107,7 +109,9 @@ def plan(
     if not 0 < share_of_peak <= 1:
         raise UserError(f"The share of peak is above 0 and up to 1, not {share_of_peak}.")
     checked, target = _for_cluster(Draft.read(recipe), overrides, gpus)
-    corpus, files, about_files = None, {}, []
+    corpus = None
+    files: dict[str, SourceFiles] = {}
+    about_files: list[str] = []
     with storage_faults_explained():
         if data:
             own = Draft.read(recipe).overridden(overrides).check()  # Tokenizing is for the machines at hand.

@@ -38,16 +38,16 @@ def table_rows(
     csv.field_size_limit(formats.MAX_RECORD_CHARS)
     lines = _good_lines(stream)
     filled = (line for line in lines if line.text.strip(",;\t \n"))
-    first, delimiters = next(filled, None), (usual, *_DELIMITERS)
+    first, delimiters = next(filled, None), [usual, *_DELIMITERS]
     if first and (named := _SEPARATOR_LINE.fullmatch(first.text)):
-        first, delimiters = next(filled, None), (named[1].replace("\\t", "\t"),)
+        first, delimiters = next(filled, None), [named[1].replace("\\t", "\t")]
     if first is None:
         return
     if formats.binary_at(first.text) >= 0:
         raise BadFile(first.line, formats.NOT_TEXT)
     texts: Iterator[str] = (line.text for line in lines)
     start = number = first.line + (not header)
-    quoting = csv.QUOTE_MINIMAL if quotes else csv.QUOTE_NONE
+    quoting: Any = csv.QUOTE_MINIMAL if quotes else csv.QUOTE_NONE
     try:
         if header:
             ahead = [first.text, *itertools.islice(texts, _SAMPLED_LINES)]

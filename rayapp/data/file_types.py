@@ -90,9 +90,15 @@ def name_leaves_type_open(path: str) -> bool:
     return type_by_name(path).format == "text"
 
 
+def open_for_head(uri: str) -> IO[bytes]:
+    """A store's client would otherwise fetch up to 50 MB at the first read."""
+    fs, path = storage.filesystem(uri)
+    return fs.open(path, "rb", block_size=HEAD_BYTES)
+
+
 @storage.patient
 def type_by_content(uri: str, path: str) -> FileType:
-    with storage.open_file(uri) as raw:
+    with open_for_head(uri) as raw:
         head, named = raw.read(HEAD_BYTES), type_by_name(path)
         stream, packed = raw, named.compression or compression.compression_of(head)
         try:

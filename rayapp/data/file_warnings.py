@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from typing import Any
 
 from rayapp.data import compression
 from rayapp.data.files import InputFile, SourceFiles
@@ -39,10 +40,11 @@ def file_warnings(data: Data, found: dict[str, SourceFiles]) -> list[str]:
 
 
 def _warnings(source: Source, files: SourceFiles) -> Iterator[str]:
-    if splits := list(dict.fromkeys(os.path.dirname(file.name) for file in files.other_splits)):
+    names = (os.path.dirname(one.name) if one.format == "arrow" else one.name for one in files.left_out)
+    if left_out := list(dict.fromkeys(names)):
         yield (
-            f"one split of a DatasetDict is read, and these are left out: {_listed(splits)}. "
-            "To use one, name its folder in 'path' or 'validation'."
+            f"of a saved data set, one split is read, and these are left out: {_listed(left_out)}. "
+            "To use one, name it in 'path' or 'validation'."
         )
     for listed, use in ((files.train, "trained on"), (files.validation, "validated on")):
         if strays := _strays(listed):
@@ -114,7 +116,7 @@ def _untagged_verbs(source: Source, file: InputFile) -> Iterator[str]:
         Span(file, file.size), reading, lambda one: sentences_in(one, source.column, True, True)
     )
     with suppress(UserError):  # It is reported when the file is tokenized.
-        sentences = list(
+        sentences: list[Any] = list(
             itertools.islice((one for record in reader for one in record[1]), _SAMPLED_SENTENCES)
         )
         if count := sum(unmarkable_verbs(one.words) for one in sentences):

@@ -41,8 +41,8 @@ class InputFile:
 class SourceFiles:
     train: list[InputFile]
     validation: list[InputFile]
-    other_splits: list[InputFile] = field(default_factory=list)
-    """The files of a DatasetDict that no source reads."""
+    left_out: list[InputFile] = field(default_factory=list)
+    """The files of a saved data set, such as its other splits, that no source reads."""
 
     @property
     def in_place(self) -> bool:
@@ -80,7 +80,7 @@ def find_sources(data: Data, names: list[str], storage_root: str) -> dict[str, S
     if any(unread.values()):
         used = held_out | {identity(file.uri) for files in sources.values() for file in files.train}
         for name, files in unread.items():
-            sources[name].other_splits.extend(file for file in files if identity(file.uri) not in used)
+            sources[name].left_out.extend(file for file in files if identity(file.uri) not in used)
     return sources
 
 
@@ -112,7 +112,7 @@ def _where(pattern: str) -> str:
 def _match(
     pattern: str, source: Source, storage_root: str, splits: Sequence[str]
 ) -> tuple[list[InputFile], list[InputFile]]:
-    """The files to read, and those of a DatasetDict that are not of the first of `splits` that it has."""
+    """The files to read, and those left out of saved data sets. `splits` are a DatasetDict's, by preference."""
     if pattern == mock.PATH:
         return [InputFile(pattern, pattern, pattern, 0, "megatron", None, None, None)], []
     location = demo.write_corpus(pattern, storage_root) if pattern.startswith(demo.PREFIX) else pattern

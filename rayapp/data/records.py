@@ -249,7 +249,7 @@ def row_group_sizes(file: InputFile) -> list[int]:
 
 def first_bytes(file: InputFile) -> bytes:
     """Of its content, or none if it cannot be read."""
-    with suppress(OSError, ValueError), storage.open_file(file.uri) as raw:
+    with suppress(OSError, ValueError), file_types.open_for_head(file.uri) as raw:
         return (decompressed(raw) if file.compression else raw).read(file_types.HEAD_BYTES)
     return b""
 

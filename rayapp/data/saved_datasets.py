@@ -1,6 +1,7 @@
 """Which files of a folder that `datasets` wrote with `save_to_disk` hold its rows."""
 
 import posixpath
+import re
 from collections.abc import Collection
 
 from rayapp import storage
@@ -9,37 +10,35 @@ from rayapp.errors import UserError
 TRAINING_SPLITS = ("train", "training")
 VALIDATION_SPLITS = ("validation", "valid", "val", "dev", "eval", "test")
 _STATE, _INFO, _SPLITS = "state.json", "dataset_info.json", "dataset_dict.json"
-_DESCRIPTIONS = (_STATE, _INFO, _SPLITS)
+# `map` and `filter` leave their caches in the folder.
+_SIDE_FILE = re.compile(r"(state|dataset_info|dataset_dict)\.json|README\.md|cache-.*\.arrow|tmp\w{8}")
 
 
 def files_of_rows(paths: list[str], splits: Collection[str]) -> tuple[list[str], list[str]]:
-    """Of the files that a search found: those to read, and those of a DatasetDict's other splits.
+    """Of the files that a search found: those to read, and those left out that a user may miss.
 
     The first of `splits` that a DatasetDict has is read. Files outside such folders are all kept.
     """
-    by_folder: dict[str, set[str]] = {}
+    found: dict[str, set[str]] = {}
     for path in paths:
         folder, name = posixpath.split(path)
-        by_folder.setdefault(folder, set()).add(name)
-    saved = {folder for folder, names in by_folder.items() if _is_saved(names)}
-    for folder in saved:
-        # `map` and `filter` leave their caches in the folder, as Arrow files too.
-        rows = _listed(folder) if _STATE in by_folder[folder] else by_folder[folder]
-        by_folder[folder] = (by_folder[folder] & rows) - {*_DESCRIPTIONS}
-
-    unused: set[str] = set()
-    for folder in [folder for folder, names in by_folder.items() if _SPLITS in names]:
-        own = {posixpath.basename(one): one for one in sorted(saved) if posixpath.dirname(one) == folder}
-        if own:
+        found.setdefault(folder, set()).add(name)
+    saved = sorted(folder for folder, names in found.items() if _is_saved(names))
+    rows = {one: _listed(one) if _STATE in found[one] else found[one] - {_INFO} for one in saved}
+    for folder in [folder for folder, names in found.items() if _SPLITS in names]:
+        if own := {posixpath.basename(one): one for one in saved if posixpath.dirname(one) == folder}:
             if "train" in splits:
                 _require_training_split(folder)
-            unused |= {*own.values()} - {own[_chosen(folder, list(own), splits)]}
-            by_folder[folder] = set()
-    kept = [path for path in paths if posixpath.basename(path) in by_folder[posixpath.dirname(path)]]
-    return (
-        [path for path in kept if posixpath.dirname(path) not in unused],
-        [path for path in kept if posixpath.dirname(path) in unused],
-    )
+            own.pop(_chosen(folder, list(own), splits))
+            rows |= {one: set() for one in (folder, *own.values())}
+    read, left_out = [], []
+    for path in paths:
+        folder, name = posixpath.split(path)
+        if folder not in rows or name in rows[folder]:
+            read.append(path)
+        elif not _SIDE_FILE.fullmatch(name):
+            left_out.append(path)
+    return read, left_out
 
 
 def _is_saved(names: set[str]) -> bool:

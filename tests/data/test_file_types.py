@@ -288,6 +288,12 @@ def test_splits_are_named_by_their_folders(saved):
         find_files([saved])
 
 
+def test_a_file_that_someone_added_to_a_saved_data_set_is_named(saved):
+    save(f"{saved}/train/more.jsonl", LINES)
+    files, (warning,) = found(f"{saved}/train")
+    assert values(files.train) == TEXTS and "left out: data/saved/train/more.jsonl." in warning
+
+
 def test_a_glob_of_arrow_files_warns_of_caches_and_of_held_out_splits(saved):
     strays, held_out = found(f"{saved}/*/*.arrow")[1]
     assert "train/cache-" in strays and "saved/test/data-00000" in held_out

@@ -8,8 +8,11 @@ import pytest
 import rayapp
 from rayapp import languages
 from rayapp.data import batching, pieces
+from rayapp.data.file_warnings import file_warnings
+from rayapp.data.files import find_sources
 from rayapp.data.languages.rules import language
 from rayapp.data.languages.sentences import sentences_in
+from rayapp.recipe import Data
 from rayapp.recipe.languages import LANGUAGES
 from tests.chats import refused, shared_data
 from tests.helpers import GPT2, WORDS, hub_model
@@ -275,3 +278,17 @@ def test_mistakes(tmp_path, chat_model, name, file, content, message):
         rayapp.prepare(
             recipe_of(tmp_path, chat_model, path=str(tmp_path / file), perturbation=name), local=True
         )
+
+
+def test_present_verbs_that_lack_number_and_person_are_counted(tmp_path, gpt2, capsys):
+    sentences = [
+        "She stacks/stack/Sing the hay in the old barn",
+        "They stack/stack/Plur the hay in the old barn",
+    ]
+    path = tmp_path / "g.conllu"
+    path.write_text(conllu(sentences).replace("Number=Plur|Person=3|", ""))
+    languages.perturb("hop_control", "test", path, tmp_path / "out", tokenizer=gpt2, local=True)
+    assert "in the input, 1 present verb has no Number or no Person" in capsys.readouterr().out
+    data = Data(sources={"s": {"path": str(path), "perturbation": "hop_words4"}})
+    (warning,) = file_warnings(data, find_sources(data, ["s"], "/unused"))
+    assert "the first 2 sentences" in warning and "1 present verb has" in warning

@@ -1,5 +1,8 @@
 """Labels that a model is scored on, and that none of its training rows has."""
 
+import itertools
+import re
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
@@ -35,6 +38,9 @@ def warnings_of_splits(config: Config, metadata: Metadata, splits: dict[str, Row
             if (new := ~np.isin(ids, trained)).any():
                 labels = [names[number] for number in np.unique(ids[new])]
                 yield _warning(feature, f"{len(set(owners[new])):,} of {len(rows):,} {split} rows", labels)
+    for feature in config.output_features:
+        if feature.type in ("text", "sequence"):
+            yield from _warnings_of_texts(feature, metadata[feature.name], splits)
 
 
 def warnings_of_table(config: Config, metadata: Metadata, table: pa.Table) -> Iterator[str]:
@@ -47,6 +53,21 @@ def warnings_of_table(config: Config, metadata: Metadata, table: pa.Table) -> It
         if len(rows := np.unique(owners[np.isin(ids, unknown)])):
             labels = cells.take(rows).unique().to_pylist()
             yield _warning(feature, f"{len(rows):,} of {len(table):,} rows", labels)
+
+
+def _warnings_of_texts(feature: Any, facts: dict[str, Any], splits: dict[str, Rows]) -> Iterator[str]:
+    """Texts are labels in effect, if training has each of them twice on average."""
+    trained = set(_texts(splits["training"].columns[feature.name], facts))
+    for split, rows in splits.items() if 2 * len(trained) <= len(splits["training"]) else ():
+        if new := Counter(text for text in _texts(rows.columns[feature.name], facts) if text not in trained):
+            yield _warning(feature, f"{new.total():,} of {len(rows):,} {split} rows", list(new))
+
+
+def _texts(column: Any, facts: dict[str, Any]) -> Iterator[str]:
+    if not isinstance(column, Ragged):
+        return iter(column)
+    rows = (column.values[start + 1 : end - 1].tolist() for start, end in itertools.pairwise(column.offsets))
+    return (re.sub(r" (?=\W)", "", " ".join(facts["idx2str"][number] for number in row)) for row in rows)
 
 
 def _labelled(config: Config) -> list[Any]:

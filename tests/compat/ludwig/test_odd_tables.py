@@ -205,6 +205,15 @@ def test_test_labels_that_training_never_saw_get_a_warning_also_from_the_cache_a
     )
 
 
+def test_texts_that_repeat_are_labels_too(capsys):
+    saved("train.csv", {"size": [1, 9, 2, 8], "band": ["low", "high"] * 2, "free": list("abcd")})
+    saved("test.csv", {"size": [2, 9, 1], "band": ["low.", "high.", "low."], "free": list("efg")})
+    config = yaml.safe_dump(config_of(["size:number"], ["band:text", "free:text"]))
+    ludwig("preprocess", "-pcs", config, "--training_set", "train.csv", "--test_set", "test.csv")
+    (warning,) = capsys.readouterr().err.splitlines()
+    assert "3 of 3 test rows have labels in 'band' that no training row has: 'low.', 'high.'." in warning
+
+
 def test_a_flag_names_the_columns_of_files_without_a_header():
     Path("t.csv").write_text("".join(f"{n}.5, {n % 3}, {['low.', 'high.'][n % 2]}\n" for n in range(20)))
     with pytest.raises(UserError, match=r"looks like data\. .* or else --header must"):
