@@ -5,10 +5,12 @@ from typing import Any
 
 import peft
 import torch
+from peft.tuners.tuners_utils import BaseTunerLayer
 
 from rayapp import storage
 from rayapp.data.adapter_folders import ADAPTER_WEIGHTS, file_of
 from rayapp.errors import UserError, brief
+from rayapp.models.checking import logits_agree, sample_logits
 
 
 def merge_adapter(model: Any, location: str) -> Any:
@@ -26,8 +28,21 @@ def merge_adapter(model: Any, location: str) -> Any:
             ):
                 if keys:
                     raise ValueError(f"it {problem} {min(keys)}")
+            _untie_if_adapted(model)
+            expected = sample_logits(adapted)
             merged = adapted.merge_and_unload(safe_merge=True)
+            if not logits_agree(expected, sample_logits(merged), halved=model.dtype != torch.float32):
+                raise ValueError("merged, it gives other logits")
     except Exception as error:  # Each of peft's methods fails in its own way.
         raise UserError(f"Cannot merge the adapter {location} into its base: {brief(error)}") from None
     vars(merged).pop("peft_config", None)
     return merged.requires_grad_(True).eval()
+
+
+def _untie_if_adapted(model: Any) -> None:
+    """What is merged into the embeddings must not change a head that shares them, nor the other way round."""
+    embeddings, head = model.get_input_embeddings(), model.get_output_embeddings()
+    if head is not None and any(isinstance(one, BaseTunerLayer) for one in (embeddings, head)):
+        plain = head.get_base_layer() if isinstance(head, BaseTunerLayer) else head
+        if type(plain) is torch.nn.Linear:
+            plain.weight = torch.nn.Parameter(plain.weight.clone())

@@ -24,13 +24,16 @@ def sample_logits(model: Any) -> Tensor:
     return forward(model.eval(), ids, use_cache=False).logits
 
 
+def logits_agree(expected: Tensor, found: Tensor, halved: bool) -> bool:
+    """With weights in 16 bits a token may go to another expert, so then the mean counts."""
+    gaps, sizes = (expected - found).float().abs(), expected.float().abs()
+    return bool(gaps.mean() <= _HALVED * sizes.mean() if halved else gaps.max() <= _ROUNDING * sizes.max())
+
+
 def require_same_logits(expected: Tensor, found: Tensor, halved: bool) -> float:
-    """Returns the largest difference. With weights `halved`, a token may go to another expert, so the mean counts."""
-    gaps = (expected - found).abs()
-    gap = float(gaps.max())
-    if not (
-        gaps.mean() <= _HALVED * expected.abs().mean() if halved else gap <= _ROUNDING * expected.abs().max()
-    ):
+    """Returns the largest difference."""
+    gap = float((expected - found).abs().max())
+    if not logits_agree(expected, found, halved):
         raise UserError(
             f"Loaded again, the export gives logits that are off by {gap:.3g}, so it was not kept."
         )

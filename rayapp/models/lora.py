@@ -71,6 +71,21 @@ def adapt(model: Any, settings: Lora, seed: int) -> None:
             weight.data = weight.data.float()
 
 
+def stacks_without_adapter(model: Any) -> list[str]:
+    """The last parts of their names."""
+    left = set(map(_plain, expert_stacks(model))) - _adapted_weights(model).keys()
+    return sorted({name.rpartition(".")[2] for name in left})
+
+
+def _adapted_weights(model: Any) -> dict[str, str]:
+    """Their names in the plain model, with those of the layers that adapt them."""
+    return {
+        _plain(f"{name}.{getattr(layer, 'parameter_name', 'weight')}"): name
+        for name, layer in model.named_modules()
+        if isinstance(layer, LoraLayer)
+    }
+
+
 def _named(names: Iterable[str], targets: list[str]) -> list[str]:
     return [name for name in names if f".{name}".endswith(tuple(f".{target}" for target in targets))]
 
@@ -119,10 +134,7 @@ class Merger:
     def merged(self, weights: Weights) -> Weights:
         """From the weights that are not frozen."""
         live = {names[0]: weight.cpu() for names, weight in weights}
-        changes = {}
-        for name, layer in self._model.named_modules():
-            if isinstance(layer, LoraLayer):
-                changes[_plain(f"{name}.{getattr(layer, 'parameter_name', 'weight')}")] = name
+        changes = _adapted_weights(self._model)
         for names, weight in named_weights(self._model):
             if weight.requires_grad:  # peft wants a tied head under its own name too.
                 self._adapter |= {one.replace(f".{_ADAPTER}.", "."): live[names[0]].clone() for one in names}

@@ -20,7 +20,7 @@ from rayapp.models.build import all_blocks, model_class
 from rayapp.models.config import from_pretrained, is_quantized, is_reward_model
 from rayapp.models.files import generation_settings, stored_types
 from rayapp.models.kernels import hub_kernels_allowed
-from rayapp.models.stored_names import missing_message, unused_message
+from rayapp.models.stored_names import missing_message, shape_message, unused_message
 from rayapp.models.transplanting import grow_vocabulary
 from rayapp.recipe import Model
 
@@ -113,6 +113,8 @@ def _read(
             take_block(block)
         report, offloaded = read_weights(model, tensors, *arguments, **options)
         _excuse_empty_shards(model, report)
+        for key in sorted(report.conversion_errors):
+            raise ValueError(f"the parts of {key} in its files are incomplete, or do not fit together.")
         return report, offloaded
 
     # transformers reads only this worker's rows of a sharded weight, but has no hook for sharding it our way.
@@ -137,9 +139,7 @@ def _read(
         except Exception as error:
             raise UserError(f"Cannot load the model {name}: {explain_load_failure(error)}") from None
     for key, found, needed in sorted(report["mismatched_keys"]):
-        raise UserError(
-            f"{name} does not fit its config.json: {key} has the shape {list(found)}, and not {list(needed)}."
-        )
+        raise UserError(shape_message(name, key, found, needed))
     return model, set(report["missing_keys"]), set(report["unexpected_keys"])
 
 

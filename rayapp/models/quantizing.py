@@ -16,7 +16,13 @@ from rayapp.models.access import stored_header
 from rayapp.models.build import expert_stacks, linear_layers, named_weights
 from rayapp.models.files import read_tensors, weight_files, write_json, write_tensors
 from rayapp.models.pretrained import stored_weights
-from rayapp.models.stored_names import Destination, destinations, missing_message, unused_message
+from rayapp.models.stored_names import (
+    Destination,
+    destinations,
+    missing_message,
+    shape_message,
+    unused_message,
+)
 from rayapp.recipe import Model
 from rayapp.recipe.section import suggestion
 
@@ -64,10 +70,14 @@ class Conversion:
 
     def __init__(self, source: Model, outline: Any, skip: Sequence[str], note: Callable[[str], None]) -> None:
         self._source, self._outline, self._axes = source, outline, layers_to_quantize(outline, skip)
-        self.files = weight_files(str(source.pretrained))
+        self.files = weight_files(location := str(source.pretrained))
         header = {key: one for file in self.files for key, one in stored_header(str(file)).items()}
         self._places, self._stacks = destinations(outline, header), set(expert_stacks(outline))
-        _require_whole(str(source.pretrained), outline, self._places, note)
+        _require_whole(location, outline, self._places, note)
+        state = outline.state_dict()
+        for key, (names, converted) in self._places.items():
+            if names and not converted and header[key]["shape"] != list(state[names[0]].shape):
+                raise UserError(shape_message(location, key, header[key]["shape"], state[names[0]].shape))
         self.chosen = {key for key, one in header.items() if self._can_quantize(key, one["shape"])}
         self._done = {self._places[key].names[0] for key in self.chosen}
         if not self.chosen:
@@ -110,9 +120,8 @@ class Conversion:
 
     def _quantized(self, key: str, tensor: Tensor) -> dict[str, Tensor]:
         (name,) = self._places[key].names
-        fits = name in self._stacks or tensor.shape == self._outline.get_parameter(name).shape
-        if not (fits and tensor.isfinite().all()):
-            raise UserError(f"{key} is damaged: it has the wrong shape, or values that are no numbers.")
+        if not tensor.isfinite().all():
+            raise UserError(f"{key} is damaged: it has values that are no numbers.")
         weight, scale = int8.quantize_weight(tensor, self._axes[name])
         return (
             int8.packed_expert(key, weight, scale)
@@ -136,7 +145,7 @@ def _require_whole(
     unused = _without(unused, ["inv_freq$", *(outline._keys_to_ignore_on_load_unexpected or ())])
     parts = Counter(name for one in places.values() for name in one.names)
     for name in expert_stacks(outline):
-        if parts[name] > 1 and parts[name] % len(outline.get_parameter(name)):
+        if parts[name] > 2 and parts[name] % len(outline.get_parameter(name)):
             missing.append(f"a part of {name}")
     if missing:
         raise UserError(missing_message(location, outline, missing, unused))

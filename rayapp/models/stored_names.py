@@ -46,6 +46,10 @@ def missing_message(location: str, model: Any, missing: Collection[str], unused:
     return f"{location} is not a whole {type(model).__name__}: it lacks {_some(missing, 1)}.{hint}"
 
 
+def shape_message(location: str, name: str, found: Iterable[int], needed: Iterable[int]) -> str:
+    return f"{location} does not fit its config.json: {name} has the shape {list(found)}, and not {list(needed)}."
+
+
 def unused_message(location: str, model: Any, unused: Collection[str]) -> str:
     return f"Warning: {location} holds weights that {type(model).__name__} does not use: {_some(unused, 5)}."
 

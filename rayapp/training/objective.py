@@ -114,12 +114,13 @@ def _prepare_for(
     if tokenizer.vocab_size > model.config.get_text_config().vocab_size:
         for one in (model, copy.model) if copy else (model,):
             build.refuse_tokens_beyond(one, reference(tokenizer, tokens_folder).decode)
-    if recipe.model.lora and any(
-        not name.rpartition(".")[0].endswith("base_layer") for name in build.expert_stacks(model)
-    ):
-        note(
-            "Some or all of the experts' matrices get no adapter. See model.lora.targets and model.lora.experts."
-        )
+    if recipe.model.lora:
+        from rayapp.models.lora import stacks_without_adapter
+
+        if left := stacks_without_adapter(model):
+            note(
+                f"The experts' {' and '.join(left)} get no adapter. See model.lora.targets and model.lora.experts."
+            )
 
 
 def wants_varlen(recipe: Recipe, dtype: torch.dtype) -> bool:
