@@ -80,7 +80,12 @@ def _contents(
         return
 
     def shown(kind: str, passage: Passage) -> PeekedPassage:
-        return PeekedPassage(kind, len(passage), [(decode(ids), trained) for ids, trained in passage.runs()])
+        parts: list[tuple[str, bool]] = []
+        before: list[int] = []
+        for ids, trained in passage.runs():  # Decoded alone, SentencePiece's text would lose its first space.
+            parts.append((decode(before + ids)[len(decode(before)) :], trained))
+            before = ids
+        return PeekedPassage(kind, len(passage), parts)
 
     for row in batch.rows:
         kinds = {

@@ -12,6 +12,7 @@ from typing import Any
 import xxhash
 
 from rayapp import storage
+from rayapp.data.adapter_folders import file_of, tokenizer_location
 from rayapp.data.fingerprints import unchanged
 from rayapp.data.formats import BadRecord
 from rayapp.data.languages.sentences import sentences_in
@@ -24,6 +25,8 @@ from rayapp.recipe.section import suggestion
 
 END_OF_TEXT = "<|endoftext|>"
 TEMPLATE_FILE = "chat_template.jinja"
+PROCESSOR_TEMPLATE_FILE = "chat_template.json"
+"""Where many vision models keep theirs. AutoTokenizer does not look there."""
 # In tokenizer_config.json, so that an exported model is prompted as it was trained.
 _SPECIAL_TOKENS_KEY = "rayapp_special_tokens"
 _NOTE_FORMAT = 2
@@ -77,15 +80,19 @@ class StoredTokenizer:
         )
         markers = tuple(map(tuple, content.get("markers", ())))
         tuples = {key: tuple(content.get(key, ())) for key in ("prefix_ids", "special_tokens")}
-        return cls(**content | tuples | {"chat": chat, "markers": markers})
+        return cls(**{**content, **tuples, "chat": chat, "markers": markers})
 
 
 def load_pretrained(name: str, trust_remote_code: bool) -> Any:
     from transformers import AutoTokenizer
 
+    location = tokenizer_location(name)
     try:
-        folder = storage.local_copy(name, weights=False)
-        return AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+        folder = storage.local_copy(location, weights=False)
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+        if not tokenizer.chat_template and (uri := file_of(location, PROCESSOR_TEMPLATE_FILE)):
+            tokenizer.chat_template = storage.read_json(uri).get("chat_template")
+        return tokenizer
     except Exception as error:  # Each tokenizer class fails in its own way.
         raise UserError(f"Cannot load the tokenizer {name}: {explain_load_failure(error)}") from None
 
@@ -174,7 +181,7 @@ def with_special_tokens(stored: StoredTokenizer, names: Sequence[str], tokens_fo
         else:
             added = list(load_pretrained(folder, stored.trust_remote_code).get_added_vocab())
         if unknown := [name for name in names if name not in added]:
-            some = ", ".join(added[:12]) + ", ..." * (len(added) > 12) or "none"
+            some = ", ".join(added[:12]) + " and more" * (len(added) > 12) or "none"
             raise UserError(
                 f"data.special_tokens: {unknown[0]!r:.60} is not a special token of this tokenizer, which has "
                 f"{some}. No token is added to the vocabulary, so remove it.{suggestion(unknown[0][:60], added)}"

@@ -19,7 +19,6 @@ _ALIASES = {
     "question": "instruction",
     "response": "output",
     "gt_answer": "answer",
-    "functions": "tools",
     "preferred_output": "chosen",
     "non_preferred_output": "rejected",
     "chosen_messages": "chosen",
@@ -54,6 +53,8 @@ class NamedFields:
             self.read |= {"answers", "plausible_answers", "title"}
         if not _ALIASES.keys().isdisjoint(fields):
             self._apply_aliases()
+        if isinstance(value_at(fields.get("functions"), "0.name"), str):  # OpenAI's older name.
+            self._alias("functions", "tools")
         for key in _EITHER_TEXT_OR_TURNS & fields.keys():  # A table's cell holds messages as text.
             if isinstance(fields[key], str) and _MESSAGES_AS_TEXT.match(fields[key]):
                 fields[key] = list_of(fields[key], self.name(key))
@@ -139,7 +140,7 @@ class NamedFields:
 def each_instance(record: dict[str, Any], columns: Columns) -> list[dict[str, Any]]:
     """Self-Instruct gives one instruction several inputs and outputs. Any other record stands for itself."""
     keys = {folded(key): key for key, one in record.items() if one is not None}
-    if "instances" not in keys:
+    if "instances" not in keys or not str(record[keys["instances"]]).lstrip().startswith(("[", "{")):
         return [record]
     named = {folded(theirs or ours).partition(".")[0] for ours, theirs in columns}
     if "instances" in named or not ("instruction" in keys or dict(columns).get("instruction")):

@@ -8,16 +8,24 @@ from pathlib import Path
 from typing import Any
 
 from rayapp import storage
+from rayapp.data.adapter_folders import tokenizer_location
 from rayapp.data.chat.encoding import SideEncoder, side_encoder
 from rayapp.data.chat.endings import Endings
 from rayapp.data.chat.template import any_of
 from rayapp.data.encoders import reference
 from rayapp.data.formats import Unreadable
-from rayapp.data.tokenizer import TEMPLATE_FILE, Chat, StoredTokenizer, explain_load_failure, store_pretrained
+from rayapp.data.tokenizer import (
+    PROCESSOR_TEMPLATE_FILE,
+    TEMPLATE_FILE,
+    Chat,
+    StoredTokenizer,
+    explain_load_failure,
+    store_pretrained,
+)
 from rayapp.errors import UserError, brief
 
 BUILT_IN = "chatml"
-_TEMPLATE_FILES = (TEMPLATE_FILE, "tokenizer_config.json")
+_TEMPLATE_FILES = (TEMPLATE_FILE, "tokenizer_config.json", PROCESSOR_TEMPLATE_FILE)
 _MAX_TEMPLATE_BYTES = 16 << 20
 
 
@@ -85,7 +93,12 @@ def read_template(name: str) -> str:
     if is_template_text(name):
         return name
     fs, path = storage.filesystem(name)
-    template = _in_file(name) if fs.isfile(path) else _in_folder(name) if fs.isdir(path) else _on_hub(name)
+    if fs.isfile(path):
+        template = _in_file(name)
+    else:
+        location = tokenizer_location(name)
+        fs, path = storage.filesystem(location)
+        template = _in_folder(location) if fs.isdir(path) else _on_hub(location)
     if not template or not is_template_text(template):
         raise UserError(f"data.chat_template: {name} holds no chat template.")
     return template
@@ -121,7 +134,7 @@ def _endings(tokenizer: StoredTokenizer, tokens_folder: str) -> Endings:
 
 def _in_folder(folder: str) -> str | None:
     files = (storage.join(folder, name) for name in _TEMPLATE_FILES)
-    return next((_in_file(file) for file in files if storage.exists(file)), None)
+    return next(filter(None, map(_in_file, filter(storage.exists, files))), None)
 
 
 def _in_file(uri: str) -> str | None:
@@ -147,11 +160,13 @@ def _read_text(uri: str) -> str:
 def _on_hub(name: str) -> str | None:
     import huggingface_hub as hub
 
-    failure: Exception | None = None
+    failures = []
     for file in _TEMPLATE_FILES:
         try:
-            return _in_file(hub.hf_hub_download(name, file))
+            if template := _in_file(hub.hf_hub_download(name, file)):
+                return template
         except Exception as error:  # Offline, a missing file and a missing model look alike.
-            failure = error
-    assert failure
-    raise UserError(f"data.chat_template: {name} is no file or model: {explain_load_failure(failure)}")
+            failures.append(error)
+    if len(failures) < len(_TEMPLATE_FILES):
+        return None
+    raise UserError(f"data.chat_template: {name} is no file or model: {explain_load_failure(failures[0])}")

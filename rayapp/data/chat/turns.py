@@ -186,8 +186,8 @@ def _read_parts(parts: list[Any], field: str, weight: int) -> tuple[str, list[st
     """Text, reasoning and tool calls."""
     texts, reasoning, calls = [], [], []
     for part in parts:
-        given = {"text": part} if isinstance(part, str) else part if isinstance(part, dict) else {}
-        given = {key: value for key, value in given.items() if value is not None}
+        keys = part if isinstance(part, dict) else {"text": part}
+        given: dict[str, Any] = {key: value for key, value in keys.items() if value is not None}
         if _pop_weight(given, field).get("weight", weight) != weight:
             raise Unreadable(
                 f"{field!r} has a part with a weight of its own, but only whole turns can have one"
@@ -209,7 +209,9 @@ def _call(call: Any, field: str) -> dict[str, Any]:
     function = decoded(call.get("function") or call, field) if isinstance(call, dict) else None
     if not isinstance(function, dict):
         raise Unreadable(f"{field!r} should hold objects with 'name' and 'arguments', not {call!r:.60}")
-    given = next(filter(None, map(function.get, ("arguments", "parameters", "args", "input"))), {})
+    given = next(
+        (function[key] for key in ("arguments", "parameters", "args", "input") if function.get(key)), "{}"
+    )
     if not isinstance(arguments := decoded(given, f"{field}.arguments"), dict):
         raise Unreadable(f"'{field}.arguments' should be an object, not {arguments!r:.60}")
     function = {"name": text_of(function.get("name"), f"{field}.name"), "arguments": arguments}

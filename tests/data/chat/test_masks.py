@@ -149,6 +149,15 @@ def test_a_template_is_borrowed_from_a_model_or_a_file(tmp_path, chat_model):
         masked(tmp_path, base, base)
 
 
+def test_a_template_is_found_in_a_processors_file_and_through_an_adapter(tmp_path):
+    base = make_model(tmp_path / "base", template=None)
+    Path(base, "chat_template.json").write_text(json.dumps({"chat_template": SIMPLE}))
+    (adapter := tmp_path / "adapter").mkdir()
+    (adapter / "adapter_config.json").write_text(json.dumps({"base_model_name_or_path": base}))
+    for name in (base, str(adapter)):
+        assert read_template(name) == load_encoder(name, False).tokenizer.chat.template == SIMPLE
+
+
 def test_an_end_of_turn_that_is_no_token_becomes_the_eos(tmp_path):
     row = masked(tmp_path, make_model(tmp_path / "base", template=None, special=()), SIMPLE)
     assert shown(row) == "<user|a$<assistant|[a$]<user|assistant$<assistant|[ assistant|$]"

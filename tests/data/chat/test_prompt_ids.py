@@ -114,6 +114,13 @@ def test_every_objective_begins_with_the_prompts_ids(tmp_path, objective):
         assert row.trained[: len(prompt) + 1] == [False] * len(prompt) + [True] * (objective != "grpo")
 
 
+def test_peek_shows_a_completions_first_space(tmp_path, chat_model):
+    save_tokenizer(tmp_path / "tokenizer", "llama")
+    recipe = chat_recipe(tmp_path, chat_model, [{"prompt": "Name the", "completion": " sky"}])
+    (row,) = rows_of(recipe | {"tokenizer": str(tmp_path / "tokenizer")})
+    assert row.passages[0].parts[-1] == (" sky</s>", True)
+
+
 @pytest.fixture(scope="module")
 def thinker(tmp_path_factory):
     """Its tags are special tokens, with the ids 3 and 4."""

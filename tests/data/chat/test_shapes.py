@@ -40,7 +40,11 @@ SHAPES = {
         ({"messages": [Q, A | {"train": True}, Q, A | {"train": "false", "weight": 1}]}, QA),
         ({"messages": [Q | {"train": True}, A]}, "<user|[q>]|<assistant|[a>]"),
         ({"prompt": [Q, B, Q, A | {"weight": 1}, Q], "completion": [A]}, f"{ASKED}b>|{QA}|{QA}"),
-        ({"messages": [Q], "response": "a"}, QA),
+        ({"messages": [Q], "response": "a", "functions": ["main"], "instances": 2}, QA),
+        (
+            {"messages": [Q, A], "functions": [{"name": "f"}]},
+            '<system|You can call these tools:|{"name": "f"}>|' + QA,
+        ),
         ({"messages": calling(json.dumps('{"x": 1}'))}, ASKED + CALL),
         (
             {
