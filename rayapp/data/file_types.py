@@ -62,6 +62,8 @@ _FOREIGN = [
         (rb'GGUF|....\0\0\0\0\{"', "a model's weights", "Move it away"),
     ]
 ]  # fmt: skip
+_ABOVE_RECORDS = re.compile(rb"^(#|//|```)|\}$")
+_JSON_ARRAY = re.compile(rb'(\xef\xbb\xbf)?\s*\[\s*\{\s*"[^"\n]*"\s*:')
 _CONTROLS = bytes([*range(8), *range(14, 27), *range(28, 32)])
 _MOST_CONTROLS = 0.03
 
@@ -110,6 +112,8 @@ def type_by_content(uri: str, path: str) -> FileType:
             if _is_binary(head):
                 return FileType("text", packed, binary=True)
             lettered = re.search("[a-z]", _split_name(path)[1])
+            if not lettered and _JSON_ARRAY.match(head):
+                return FileType("json", packed)
             return FileType("jsonl" if _is_json_lines(head, stream, 2 if lettered else 1) else "text", packed)
         except (OSError, ValueError) as error:
             if storage.is_passing(error):
@@ -199,8 +203,8 @@ def _is_json_lines(head: bytes, rest: IO[bytes], fewest: int) -> bool:
     lines = [line.strip() for line in head.splitlines() if line.strip()][:3]
     if lines and _is_object(lines[0]):
         return len(lines) >= fewest and all(line.startswith(b"{") for line in lines[1:2])
-    # It may begin within a record, if it was cut by size.
-    return len(lines) == 3 and lines[0].endswith(b"}") and all(map(_is_object, lines[1:]))
+    # It may begin with a comment, or within a record if it was cut by size.
+    return len(lines) == 3 and bool(_ABOVE_RECORDS.search(lines[0])) and all(map(_is_object, lines[1:]))
 
 
 def _is_object(line: bytes) -> bool:

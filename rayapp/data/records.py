@@ -19,6 +19,7 @@ from rayapp.data.transforms import Transform
 from rayapp.errors import UserError, brief
 
 _TEXT_PARSERS = {"file": formats.text_files, "paragraph": formats.text_paragraphs}
+_TITLE_LINES = 10
 # Enough bytes to hold more than the longest record, in any script.
 _SEARCH_BYTES = 4 * (formats.MAX_RECORD_CHARS + 1)
 
@@ -90,7 +91,7 @@ class SpanReader:
         if not file.size:
             return
         # Until a row has been understood, a table's first line may be a title or data.
-        doubt = file.format in ("csv", "tsv") and not self._reading.header
+        doubt = has_header = file.format in ("csv", "tsv") and not self._reading.header
         try:
             with opened(file) as raw:
                 for record in self._records(raw):
@@ -98,7 +99,7 @@ class SpanReader:
                         doubt = False
                         yield record
                         continue
-                    cause = self._explained(record.cause, doubt)
+                    cause = self._explained(record.cause, doubt or (has_header and _is_early_misfit(record)))
                     if not self._reading.skip_bad_records:
                         raise BadFile(record.line, cause + self._remedy)
                     yield BadRecord(record.line, cause)
@@ -267,6 +268,11 @@ def opened(file: InputFile) -> Iterator[IO[bytes]]:
         elif file.format in file_types.COLUMNAR:
             cause = file_types.foreign_cause(first_bytes(file)) or cause
         raise UserError(f"Cannot read {file.name}: {cause}.") from None
+
+
+def _is_early_misfit(record: BadRecord) -> bool:
+    """As the true header is below a few lines of title."""
+    return record.line <= _TITLE_LINES and record.cause.startswith("this row has")
 
 
 def _is_blank(record: Record) -> bool:

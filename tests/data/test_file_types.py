@@ -96,6 +96,7 @@ READABLE = {
     "a.jsonl.txt": LINES,
     "a.data": b"\xef\xbb\xbf\n" + LINES,
     "part-00000": LINES,
+    "export": json.dumps([{"text": text} for text in TEXTS], indent=1),
     "part-00001": gzip.compress(LINES),
     "records.xz": lzma.compress(LINES),
     "000000_0": parquet(),
@@ -123,6 +124,11 @@ def test_spellings_of_a_part_s_number(number):
 @pytest.mark.parametrize("name", ["a.jsonl.md5", "a.csv.sha256", "a.json5", "a.json.py", "a.bin.1", "ls.1"])
 def test_other_endings_are_no_numbers(name):
     assert type_by_name(name).format == "text"
+
+
+def test_a_comment_above_json_lines_does_not_make_them_plain_text():
+    with pytest.raises(UserError, match=r"a\.out:1: not valid JSON"):
+        texts(save("a.out", b"// exported today\n" + LINES))
 
 
 def test_a_long_first_record_does_not_hide_json_lines():
