@@ -1,6 +1,5 @@
 """What every verb that reads a recipe does first: check the recipe, get the shards."""
 
-import errno
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -24,7 +23,7 @@ from rayapp.data.sources import cut_sources
 from rayapp.data.tokenizer import StoredTokenizer, store_trained, with_markers, with_special_tokens
 from rayapp.data.tokenizer_check import is_intact
 from rayapp.data.tokenizing import cannot_rebuild, write_shard
-from rayapp.errors import UserError, brief
+from rayapp.errors import Stopped, UserError, brief
 from rayapp.models.preflight import preflight, preflight_all
 from rayapp.recipe import Recipe, TrainedTokenizer
 from rayapp.recipe.functions import load_function
@@ -202,9 +201,13 @@ def storage_faults_explained() -> Iterator[None]:
         yield
     except BrokenPipeError:
         raise
-    except OSError as error:
-        full = error.errno in (errno.ENOSPC, errno.EDQUOT)
-        remedy = " Make room and run the same command again: complete checkpoints are intact." * full
+    except (UserError, Stopped):
+        raise
+    except Exception as error:
+        full = storage.is_full(error)
+        if not (full or isinstance(error, OSError)):
+            raise
+        remedy = " Make room and run the same command again: what was complete is intact." * full
         raise UserError(f"Cannot use the storage: {brief(error).rstrip('.')}.{remedy}") from error
 
 

@@ -77,8 +77,12 @@ class _Checker:
             self._run(RunFolder(uri, RunFolder(above) if in_sweep else None))
         elif tables:
             self._table_model(tables[0])
-        elif storage.MANIFEST in names:
-            self._model(uri)
+        elif listed := [
+            one
+            for one in (uri, storage.join(uri, "model"))
+            if storage.exists(storage.join(one, storage.MANIFEST))
+        ]:
+            self._model(listed[0])
         else:
             return is_sweep
         return True

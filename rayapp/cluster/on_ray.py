@@ -188,11 +188,12 @@ class RayCluster(ExitStack):
             import ray
 
             from rayapp.cluster.embedded import embedded_ray
+            from rayapp.cluster.head import watching_head
             from rayapp.cluster.nodes import RayNodes
         address = _address()
         if ray.is_initialized():  # The calling program's own connection, which is not ours to end.
-            pass
-        elif address == "local":  # Without an address Ray would join any cluster on this machine.
+            return RayNodes(self._note, embedded=False)
+        if address == "local":  # Without an address Ray would join any cluster on this machine.
             self._embedded = True
             self.enter_context(embedded_ray(self._settings, self._runs, self._note))
         else:
@@ -203,6 +204,7 @@ class RayCluster(ExitStack):
                 raise UserError(
                     f"Cannot join the Ray cluster at RAY_ADDRESS={address}: {brief(error)}"
                 ) from None
+        self.enter_context(watching_head(self._embedded, self._note))
         return RayNodes(self._note, self._embedded)
 
     def _divert_output(self) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 
 from rayapp import storage
 from rayapp.api.inputs import Inputs, storage_faults_explained, with_located_model
+from rayapp.api.repairs import repairing
 from rayapp.api.sweep import run_trials
 from rayapp.cluster import connect, connect_pool
 from rayapp.data import files
@@ -42,6 +43,7 @@ class StudyResult:
     warnings: list[str]
 
 
+@repairing
 def study(recipe: RecipeLike, overrides: Overrides = (), *, local: bool = False) -> StudyResult:
     """Run or resume the study that a recipe's `study` section describes.
 

@@ -23,7 +23,7 @@ from rayapp.recipe.sweep import Range
 
 MAX_RECIPE_BYTES = 1 << 22
 _MAX_INHERITED = 32
-_MAX_DIGITS = 100
+_MAX_DIGITS = 1000
 _NAME_KEYS = ("name", "column")
 
 Kind = TypeVar("Kind", bound=BaseModel)
@@ -49,13 +49,16 @@ class _Loader(yaml.SafeLoader):
     def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
         is_number = node.tag.endswith((":int", ":float"))
         if is_number and len(node.value) > _MAX_DIGITS:
-            problem = f"a number has {len(node.value):,} digits, and the most is {_MAX_DIGITS}"
-            raise yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark)
+            raise yaml.MarkedYAMLError(problem=_too_long(len(node.value)), problem_mark=node.start_mark)
         try:
             return super().construct_object(node, deep)
         except (ValueError, LookupError):  # As of `0x_` or `!!bool maybe`.
             problem = f"{node.value!r:.80} is no {node.tag.rpartition(':')[2]}"
             raise yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark) from None
+
+
+def _too_long(digits: int) -> str:
+    return f"a number has {digits:,} digits, and the most is {_MAX_DIGITS:,}"
 
 
 class _Dumper(yaml.SafeDumper):
@@ -122,6 +125,10 @@ def load_section(kind: type[Kind], options: Mapping[str, Any], origin: str = "")
 
 
 def checked(kind: type[Kind], content: Any, origin: str) -> Kind:
+    # Some keys parse numbers out of text, and Python refuses to beyond 4,300 digits.
+    for key, value in flat_keys(content).items() if isinstance(content, dict) else ():
+        if (digits := max(map(len, re.findall(r"\d+", f"{key} {value}")), default=0)) > _MAX_DIGITS:
+            raise UserError(f"{origin}: {key:.80}: {_too_long(digits)}.".removeprefix(": "))
     try:
         return kind.model_validate(content)
     except ValidationError as error:

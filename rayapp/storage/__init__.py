@@ -1,7 +1,7 @@
 """Local paths and URIs behind one set of functions, through fsspec."""
 
 from rayapp.storage.checked_json import parsing, read_checked_json, write_checked_json
-from rayapp.storage.faults import is_passing, patient, wait_out_faults
+from rayapp.storage.faults import is_full, is_passing, patient, wait_out_faults
 from rayapp.storage.files import (
     atomic_writer,
     create,
@@ -50,6 +50,7 @@ __all__ = [
     "file_sizes",
     "filesystem",
     "in_ray_job",
+    "is_full",
     "is_local",
     "is_passing",
     "join",

@@ -42,6 +42,14 @@ def is_passing(error: BaseException) -> bool:
     return any(map(_passes, causes(error)))
 
 
+def is_full(error: BaseException) -> bool:
+    """Libraries written in Rust, such as safetensors, give the code only in their message."""
+    return any(
+        getattr(error, "errno", None) == code or f"(os error {code})" in str(error)
+        for code in (errno.ENOSPC, errno.EDQUOT)
+    )
+
+
 def _passes(error: BaseException) -> bool:
     status = _http_status(error)
     return (

@@ -1,5 +1,6 @@
 """A folder that a user asked for: it appears whole, and replaces nothing unasked."""
 
+import errno
 import os
 import shutil
 import tempfile
@@ -9,6 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from rayapp.errors import UserError
+from rayapp.storage.faults import is_full
 from rayapp.storage.files import exists, list_names, remove, remove_folder
 from rayapp.storage.folders import copy_file
 from rayapp.storage.manifests import MANIFEST, write_manifest
@@ -41,7 +43,10 @@ def require_free(uri: str, overwrite: bool, inputs: Sequence[str] = ()) -> None:
 def model_folder(uri: str, overwrite: bool) -> Iterator[Path]:
     """A local folder to fill. If that succeeds, it gets a manifest and becomes `uri`."""
     if not is_local(uri):
-        with tempfile.TemporaryDirectory(prefix="rayapp-") as folder:
+        with (
+            tempfile.TemporaryDirectory(prefix="rayapp-") as folder,
+            _naming_full_disk(tempfile.gettempdir()),
+        ):
             yield Path(folder)
             write_manifest(folder)
             require_free(uri, overwrite)
@@ -53,8 +58,9 @@ def model_folder(uri: str, overwrite: bool) -> Iterator[Path]:
     )
     partial.mkdir(parents=True)
     try:
-        yield partial
-        write_manifest(partial)
+        with _naming_full_disk(uri):
+            yield partial
+            write_manifest(partial)
         require_free(uri, overwrite)  # Something may have come meanwhile.
         if target.exists():
             target.rename(old)
@@ -64,6 +70,16 @@ def model_folder(uri: str, overwrite: bool) -> Iterator[Path]:
         if old.exists() and not target.exists():
             old.rename(target)
         shutil.rmtree(partial, ignore_errors=True)
+
+
+@contextmanager
+def _naming_full_disk(place: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if is_full(error):
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), place) from error
+        raise
 
 
 def _resolved(uri: str) -> str:
