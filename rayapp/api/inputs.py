@@ -13,6 +13,7 @@ from rayapp.data.corpus import Corpus, SourceShards
 from rayapp.data.examples.records import WORD
 from rayapp.data.examples.remarks import remarks_on
 from rayapp.data.examples.rows import with_rows
+from rayapp.data.file_warnings import file_warnings
 from rayapp.data.files import SourceFiles, find_sources
 from rayapp.data.languages.rules import markers_of
 from rayapp.data.leaks import refuse_leaks
@@ -80,6 +81,8 @@ class Inputs:
             name: source for name, source in self._frozen.items() if not (retrains or _absent(source, stored))
         }
         files = self._find_files(stored, run, frozen)
+        for warning in file_warnings(recipe.data, files):
+            progress.note(f"Warning: {warning}")
 
         refuse_leaks(recipe.data, files, self._present)
         self._present |= {

@@ -92,7 +92,8 @@ class Preparation:
             footer, spans = self._footers[task.shard_id], task.piece.spans
             lines_before = lines_before if spans[0].start else 0
             names = [span.file.name for span in spans]
-            plain_text = [span.file.format == "text" and not task.reads_ids for span in spans]
+            as_written = not (task.reads_ids or task.piece.reading.transform)
+            plain_text = [span.file.format == "text" and as_written for span in spans]
             listed.append(
                 Shard(
                     task.shard_id,

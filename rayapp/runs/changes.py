@@ -20,6 +20,7 @@ _FREE = (
     "tracking",
     "evaluate",
     "quantize",
+    "export",
     "model.trust_remote_code",
     "model.attention",
     "data.on_bad_record",

@@ -137,3 +137,25 @@ def test_every_key_is_documented():
 def test_names_stay_as_they_are_written(load):
     recipe = load(text="name: 010\nmodel: {pretrained: m}\ndata: {sources: {no: norwegian}}")
     assert (recipe.name, list(recipe.data.sources), load("name=1.10").name) == ("010", ["no"], "1.10")
+
+
+@pytest.mark.parametrize(
+    "override",
+    [
+        "seed=N",
+        "train.learning_rate=0.N",
+        "data.split=N,1",
+        "train.init_from=run@N",
+        "data.sources.b.weight.N=1",
+    ],
+)
+def test_a_number_of_five_thousand_digits(recipe, override):
+    with pytest.raises(UserError, match=r"a number has 5,00\d digits") as caught:
+        load_recipe(recipe, [override.replace("N", "9" * 5000)])
+    assert len(str(caught.value)) < 300
+
+
+def test_a_number_of_five_thousand_digits_in_a_file(tmp_path):
+    (tmp_path / "long.yaml").write_text(f"name: a\nseed: {'9' * 5000}\n")
+    with pytest.raises(UserError, match=r"long\.yaml:2: .*a number has 5,000 digits"):
+        load_recipe(tmp_path / "long.yaml")

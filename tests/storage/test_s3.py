@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import rayapp
-from rayapp import UserError, storage
+from rayapp import storage
 from rayapp.storage import folders
 from tests.helpers import cli, curve
 from tests.processes import free_port
@@ -88,14 +88,20 @@ def test_a_whole_run_and_its_model(bucket, recipe, tmp_path, unbroken, monkeypat
     assert sorted(downloads) == [f"{model}/{name}" for name in storage.list_names(model)]
 
 
-def test_a_cut_shard_is_named(bucket, recipe):
+@pytest.mark.parametrize("way", ["byte", "truncated", "emptied", "deleted"])
+def test_a_damaged_shard_and_model_are_made_again(bucket, recipe, way):
     overrides = [f"storage={bucket}"]
+    run = rayapp.train(recipe, overrides, local=True).folder
+    shard = next(name for name in storage.list_names(f"{bucket}/tokens") if name.endswith(".shard"))
+    files = {
+        uri: storage.read_bytes(uri) for uri in (f"{bucket}/tokens/{shard}", f"{run}/model/model.safetensors")
+    }
+    for uri, content in files.items():
+        damaged = {"byte": b"!" + content[1:], "truncated": content[:100], "emptied": b""}
+        storage.write_bytes(uri, damaged[way]) if way in damaged else storage.remove(uri)
+    assert len(rayapp.verify(run).problems) == 2
     rayapp.train(recipe, overrides, local=True)
-    shard = next(
-        f"{bucket}/tokens/{name}"
-        for name in storage.list_names(f"{bucket}/tokens")
-        if name.endswith(".shard")
-    )
-    storage.write_bytes(shard, storage.read_bytes(shard, 0, 100))
-    with pytest.raises(UserError, match=f"The shard {shard} is damaged"):
-        rayapp.peek(recipe, overrides, step=9, local=True)
+    for step in range(1, 13):  # A changed byte is noticed only when it is read.
+        rayapp.peek(recipe, overrides, step=step, local=True)
+    assert files == {uri: storage.read_bytes(uri) for uri in files}
+    assert rayapp.verify(run).ok

@@ -36,7 +36,9 @@ class Cache:
         contents = {
             role: [(one.format, self._fingerprints[one]) for one in listed] for role, listed in files.items()
         }
-        self._key = storage.digest(FORMAT, contents, seed, metadata, what_encoding_reads(config))
+        self._key = storage.digest(
+            FORMAT, contents, sources.header, seed, metadata, what_encoding_reads(config)
+        )
 
     def read(self) -> Prepared | None:
         try:
