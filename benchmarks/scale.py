@@ -60,7 +60,10 @@ def main() -> None:
         preparation = measure("planning tasks", lambda: Preparation(by_part, tokenizer, folder, {}))
         sent = measure("tasks as sent to Ray", lambda: [pickle.dumps(task) for task in preparation.pending])
         written = (
-            (task.shard_id, Footer("<u4", TOKENS_IN_SHARD, 8000, 8000, 0, None, "gigatoken"))
+            (
+                task.shard_id,
+                Footer("<u4", TOKENS_IN_SHARD, 8000, 8000, 0, None, "gigatoken", checksum="0" * 16),
+            )
             for task in preparation.pending
         )
         corpus = measure("listing the results", lambda: Corpus(tokenizer, preparation.finish(written)))

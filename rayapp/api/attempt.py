@@ -108,7 +108,14 @@ def _train_in(
     result = RunResult(run.uri, steps, position.tokens, mean_loss(scores.losses), *scores)
     if group.rank == 0:
         places = run.tokens_folder, run.path("model"), run.path("adapter")
-        export_trained(model, whole_weights(model, group), recipe.model, reader.tokenizer, *places)
+        export_trained(
+            model,
+            whole_weights(model, group),
+            recipe.model,
+            reader.tokenizer,
+            *places,
+            dtype=recipe.export.dtype,
+        )
         run.finish(result)
     else:
         deque(whole_weights(model, group), maxlen=0)

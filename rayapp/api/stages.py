@@ -108,7 +108,8 @@ class Stages:
         model = Model(
             pretrained=self._run.path("model"), trust_remote_code=self._recipe.model.trust_remote_code
         )
-        storage.remove_folder(self._run.path("quantized"))  # A damaged one might not pass for a model.
+        if not self._is_intact("quantize"):  # It might not pass for a model, and so not be overwritten.
+            storage.remove_folder(self._run.path("quantized"))
         made = write_int8(model, self._recipe.quantize, self._run.path("quantized"), True, progress)
         progress.note(
             f"Quantized from {made.size_before / 1e6:,.1f} to {made.size_after / 1e6:,.1f} MB in {made.folder}"

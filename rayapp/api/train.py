@@ -73,7 +73,13 @@ def _finished(recipe: Recipe, start: Start) -> RunResult | None:
     require_same_past(start.frozen, recipe, start.taken)
     same_data = recipe.model_copy(update={"data": start.frozen.recipe.data})
     if (result := start.run.result()) and result.steps == order_of(same_data, start.frozen.corpus).steps:
-        return result
+        if recipe.export == start.frozen.recipe.export:
+            return result
+        if not start.checkpoint:
+            raise UserError(
+                f"{start.run.uri} cannot be exported with another export.dtype: its last checkpoint has been deleted. "
+                "Use `rayapp export --dtype`."
+            )
     if not start.checkpoint:
         raise UserError(f"{start.run.uri} cannot be extended: its last checkpoint has been deleted.")
     return None

@@ -1,6 +1,7 @@
 """Noticing that the head node has died. Ray would wait a minute, and then end this process with status 1."""
 
 import os
+import re
 import socket
 import sys
 import threading
@@ -19,6 +20,18 @@ _SUSPICIOUS_SECONDS = 5
 _SHARE_OF_PATIENCE = 0.75
 
 
+def wait_for_head(address: str, note: Callable[[str], None]) -> None:
+    """Before connecting, which would be tried in silence for many minutes. Ray looks `auto` and URLs up itself."""
+    if not re.fullmatch(r"[^/]+:\d{1,5}", address) or _answers(address):
+        return
+    note(_waiting(_patience()))
+    deadline = time.monotonic() + _patience()
+    while not _answers(address):
+        if time.monotonic() > deadline:
+            raise ConnectionError("its head node does not answer. Start the cluster, or unset RAY_ADDRESS.")
+        time.sleep(_POLL_SECONDS)
+
+
 @contextmanager
 def watching_head(embedded: bool, note: Callable[[str], None]) -> Iterator[None]:
     """Enter it once connected."""
@@ -30,7 +43,7 @@ def watching_head(embedded: bool, note: Callable[[str], None]) -> Iterator[None]
         patience: float = _SUSPICIOUS_SECONDS
         message = "Ray's head process has died, perhaps for lack of memory. Run the same command again"
     else:
-        patience = _SHARE_OF_PATIENCE * float(os.environ.get("RAY_gcs_rpc_server_reconnect_timeout_s", 60))  # noqa: SIM112
+        patience = _patience()
         message = f"Ray's head node at {address} no longer answers. Start the cluster and run the same command again"
     message += ": it goes on from what was saved."
 
@@ -45,7 +58,7 @@ def watching_head(embedded: bool, note: Callable[[str], None]) -> Iterator[None]
                 os._exit(2)
             elif silence > _SUSPICIOUS_SECONDS and not noted:
                 noted = True
-                note(f"Waiting up to {patience:.0f} s for the head node, which does not answer.")
+                note(_waiting(patience))
 
     threading.Thread(target=watch, name="head", daemon=True).start()
     try:
@@ -56,6 +69,14 @@ def watching_head(embedded: bool, note: Callable[[str], None]) -> Iterator[None]
         raise
     finally:
         done.set()
+
+
+def _patience() -> float:
+    return _SHARE_OF_PATIENCE * float(os.environ.get("RAY_gcs_rpc_server_reconnect_timeout_s", 60))  # noqa: SIM112
+
+
+def _waiting(seconds: float) -> str:
+    return f"Waiting up to {seconds:.0f} s for the head node, which does not answer."
 
 
 def _answers(address: str) -> bool:

@@ -188,7 +188,7 @@ class RayCluster(ExitStack):
             import ray
 
             from rayapp.cluster.embedded import embedded_ray
-            from rayapp.cluster.head import watching_head
+            from rayapp.cluster.head import wait_for_head, watching_head
             from rayapp.cluster.nodes import RayNodes
         address = _address()
         if ray.is_initialized():  # The calling program's own connection, which is not ours to end.
@@ -199,6 +199,7 @@ class RayCluster(ExitStack):
         else:
             self.callback(ray.shutdown)
             try:
+                wait_for_head(address, self._note)
                 ray.init(address)
             except (ConnectionError, ValueError, ray.exceptions.AuthenticationError) as error:
                 raise UserError(

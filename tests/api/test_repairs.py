@@ -15,7 +15,7 @@ from rayapp.api import worker
 from rayapp.cli.commands import app
 from rayapp.data import tokenizing
 from rayapp.data.batches import BatchReader
-from tests.chats import chat_recipe, pairs
+from tests.chats import chat_recipe, pairs, write_records
 from tests.helpers import ROOT, curve, metrics
 
 STORED = ROOT / "tests/stored"
@@ -123,18 +123,25 @@ def test_examples_without_a_checksum_are_not_rebuilt(tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(STORED / "examples-1", tmp_path / "copy"))
     for shard in Path("runs/tokens").glob("*.shard"):
         shard.unlink()
+    write_records(Path("pairs.jsonl"), pairs(8))
     with pytest.raises(UserError, match="an earlier release made it"):
         rayapp.train("runs/sft/recipe.yaml", local=True)
     assert not list(Path("runs/tokens").glob("*.shard"))
 
 
-def test_text_without_a_checksum_is_rebuilt_as_it_was(old):
+@pytest.mark.parametrize("same_input", [True, False])
+def test_text_without_a_checksum_is_rebuilt_only_from_the_same_input(tmp_path, monkeypatch, same_input):
+    monkeypatch.chdir(shutil.copytree(STORED / "indexed-1", tmp_path / "copy"))
     before = {shard: shard.read_bytes() for shard in Path("runs/tokens").glob("*.shard")}
     for shard in before:
         shard.write_bytes(before[shard][:50])
-    rayapp.train(old / "recipe.yaml", local=True)
-    assert metrics(old, "step", "batch_hash") == metrics("expected", "step", "batch_hash")
-    assert set(Path("runs/tokens").glob("*.shard")) == before.keys()
+    if same_input:
+        rayapp.prepare("runs/perturbed/recipe.yaml", local=True)
+        assert {shard: shard.read_bytes() for shard in Path("runs/tokens").glob("*.shard")} == before
+    else:
+        Path("lines.txt").write_text("".join(reversed(Path("lines.txt").read_text().splitlines(True))))
+        with pytest.raises(UserError, match="cannot be rebuilt"):
+            rayapp.prepare("runs/perturbed/recipe.yaml", local=True)
 
 
 def test_a_changed_step_in_a_marker_without_a_checksum(old):
@@ -192,6 +199,14 @@ def test_a_finished_runs_model_is_exported_again_while_there_is_a_checkpoint(rec
     shutil.rmtree(finished / "checkpoints")
     flip(weights)
     with pytest.raises(UserError, match=r"model\.safetensors is damaged.*cannot be exported again"):
+        rayapp.train(recipe, local=True)
+
+
+def test_a_finished_run_is_exported_again_in_another_type(recipe, finished):
+    rayapp.train(recipe, ["export.dtype=bfloat16"], local=True)
+    assert json.loads((finished / "model/config.json").read_text())["dtype"] == "bfloat16"
+    shutil.rmtree(finished / "checkpoints")
+    with pytest.raises(UserError, match=r"another export\.dtype"):
         rayapp.train(recipe, local=True)
 
 

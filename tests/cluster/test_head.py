@@ -45,3 +45,12 @@ def test_a_dead_head_ends_a_command_that_waits_for_it(server, monkeypatch, capfd
         server.close()
         assert exits.get(timeout=60) == 2
     assert capfd.readouterr().err.startswith("error: Ray's head node at")
+
+
+def test_a_head_that_is_dead_from_the_start(server, monkeypatch):
+    address = f"127.0.0.1:{server.getsockname()[1]}"
+    monkeypatch.setenv("RAY_gcs_rpc_server_reconnect_timeout_s", "0")
+    head.wait_for_head(address, print)
+    server.close()
+    with pytest.raises(ConnectionError, match="does not answer"):
+        head.wait_for_head(address, print)

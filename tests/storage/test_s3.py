@@ -85,7 +85,9 @@ def test_a_whole_run_and_its_model(bucket, recipe, tmp_path, unbroken, monkeypat
     assert rayapp.generate(result.folder, "the", temperature=0) == rayapp.generate(
         unbroken.folder, "the", temperature=0
     )
-    assert sorted(downloads) == [f"{model}/{name}" for name in storage.list_names(model)]
+    assert sorted(source for source in downloads if source.startswith(bucket)) == [
+        f"{model}/{name}" for name in storage.list_names(model)
+    ]
 
 
 @pytest.mark.parametrize("way", ["byte", "truncated", "emptied", "deleted"])
