@@ -32,8 +32,9 @@ CACHED_PER_TRAINED_TOKEN = 16
 class Vocabulary(NamedTuple):
     decode: Callable[[list[int]], str]
     stop_ids: tuple[int, ...]
-    size: int | None = None
-    decode_reply: Callable[[list[int], bool], str] | None = None
+    size: int
+    decode_reply: Callable[[list[int], bool], str]
+    """Given whether the prompt was a chat."""
 
 
 class Grpo(OnPassages):
@@ -157,8 +158,6 @@ class Grpo(OnPassages):
 
     def _text(self, ids: np.ndarray, row: ExampleRow) -> str:
         said = ids[: len(ids) - (ids[-1] in self._vocabulary.stop_ids)].tolist()
-        if not self._vocabulary.decode_reply:
-            return self._vocabulary.decode(said)
         return self._vocabulary.decode_reply(said, not isinstance(row.facts["prompt"], str))
 
     def _log(

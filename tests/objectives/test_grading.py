@@ -2,9 +2,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+import rayapp
 from rayapp.data.answers import expected_answer
 from rayapp.data.formats import Unreadable
 from rayapp.objectives.grading import gives_answer
+from tests.chats import chat_recipe
+from tests.helpers import metrics
 
 # The field, replies that give it, and replies that do not.
 CASES = [
@@ -83,3 +86,14 @@ def test_no_text_is_run_as_python(tmp_path):
         assert not gives_answer(rf"\boxed{{{formula}}}", "x+1")
         assert not gives_answer("x+1", formula)
     assert not list(tmp_path.iterdir())
+
+
+def test_grpo_gives_500_nothing_for_12500(tmp_path, chat_model, monkeypatch):
+    monkeypatch.setattr("rayapp.objectives.grpo.Grpo._text", lambda *_: "500")
+    answers = {"part": r"12,\!500", "root": r"2\sqrt{500}", "whole": r"\sqrt{250000}"}
+    records = [{"prompt": f"w{number}", "key": answers} for number in range(4)]
+    rewards = {name: {"numeric_answer": f"key.{name}"} for name in answers}
+    grpo = {"group_size": 2, "max_new_tokens": 1, "rewards": rewards}
+    overrides = {"train.objective": "grpo", "train.steps": 1, "train.grpo": grpo, "data.split": "1"}
+    run = rayapp.train(chat_recipe(tmp_path, chat_model, records), overrides, local=True)
+    assert list(metrics(run.folder, *(f"reward/{name}" for name in answers))[0]) == [0, 0, 1]

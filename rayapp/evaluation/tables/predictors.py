@@ -78,7 +78,9 @@ class LlmPredictor:
 
     def _answer(self, rows: Rows) -> Answered:
         writer, prompts = self._writer, rows.columns[self._config.input_features[0].name]
-        passages = writer.write(prompts, self._generation, key_of(self._seed, int(rows.numbers[0])))
+        passages = writer.write(
+            prompts, self._generation, [key_of(self._seed, int(row)) for row in rows.numbers]
+        )
         logs = list(map(writer.log_probabilities, passages))
         said = [
             [token for token in one.ids[one.trained].tolist() if token not in writer.stop_ids]

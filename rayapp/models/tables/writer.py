@@ -11,7 +11,9 @@ from rayapp.data.examples.records import Passage
 from rayapp.data.tables.prompts import side_of
 from rayapp.errors import UserError, brief
 from rayapp.models import build, inference
+from rayapp.models.completing import Completer
 from rayapp.models.config import context_length
+from rayapp.models.positions import ScaledRotary
 from rayapp.recipe.tables.config import Generation, LlmConfig
 from rayapp.runs.table_model import ModelFolder
 
@@ -39,6 +41,8 @@ class Writer:
         self._context = context_length(self._model.config)[1] or 1 << 20
         self._limit = min(self._context, config.preprocessing.global_max_sequence_length or self._context)
         self.stop_ids = build.stop_ids(self._model, self._encoder.tokenizer.stop_ids)
+        self._rotary = ScaledRotary(self._model)
+        self._complete = Completer(self._model, self._encoder.tokenizer.vocab_size, self.stop_ids)
 
     def decode(self, ids: list[int]) -> str:
         return self._encoder.reference.decode(ids)
@@ -54,41 +58,14 @@ class Writer:
         passage = passage.until(passage.prompt_length + self._limit - 1)
         ids = torch.from_numpy(passage.ids[-self._limit :].astype(np.int64)).to(self._model.device)
         count = int(passage.trained.sum())
-        logits = self._model(ids[None, :-1], logits_to_keep=count, use_cache=False).logits[0, -count:]
+        with self._rotary.of(np.full((1, len(ids) - 1), len(ids))):
+            logits = self._model(ids[None, :-1], logits_to_keep=count, use_cache=False).logits[0, -count:]
         return logits.float().log_softmax(1).gather(1, ids[-count:, None])[:, 0].cpu().numpy()
 
-    def write(self, prompts: Any, settings: Generation, seed: int) -> list[Passage]:
+    def write(self, prompts: Any, settings: Generation, seeds: list[int]) -> list[Passage]:
         """Each prompt with what follows it, the stop token included."""
         new = min(settings.max_new_tokens, self._context // 2)
         room = min(self._limit, self._context - new)
         starts = [one.ids[-room:] for one in self.passages(prompts, [None] * len(prompts))]
-        width = max(map(len, starts))
-        mask = np.arange(width) >= width - np.array(list(map(len, starts)))[:, None]
-        ids = np.full(mask.shape, self.stop_ids[0], np.int64)
-        ids[mask] = np.concatenate(starts)
-        random = settings.model_dump(include={"temperature", "top_k", "top_p"})
-        samples = settings.do_sample and settings.temperature > 0
-        known, rows = self._encoder.tokenizer.vocab_size, self._model.config.get_text_config().vocab_size
-        torch.manual_seed(seed)
-        written = (
-            self._model.generate(
-                torch.from_numpy(ids).to(self._model.device),
-                attention_mask=torch.from_numpy(mask.astype(np.int64)).to(self._model.device),
-                max_new_tokens=new,
-                num_beams=settings.num_beams,
-                repetition_penalty=settings.repetition_penalty,
-                eos_token_id=list(self.stop_ids),
-                pad_token_id=self.stop_ids[0],
-                suppress_tokens=list(range(known, rows)) or None,
-                do_sample=samples,
-                **(random if samples else {}),
-            )[:, width:]
-            .cpu()
-            .numpy()
-        )
-        stops = np.isin(written, self.stop_ids)
-        lengths = np.where(stops.any(1), stops.argmax(1) + 1, written.shape[1])
-        return [
-            Passage.continuing(start, row[:length])
-            for start, row, length in zip(starts, written, lengths, strict=True)
-        ]
+        written = self._complete(starts, settings, new, seeds)
+        return [Passage.continuing(start, ids) for start, ids in zip(starts, written, strict=True)]
