@@ -128,7 +128,13 @@ FAMILIES = {
         "deepseekv3",
         "<｜end▁of▁sentence｜>",
         EXPERTS
-        | {"n_routed_experts": 4, "n_group": 2, "topk_group": 1, "first_k_dense_replace": 1}
+        | {
+            "num_hidden_layers": 3,
+            "n_routed_experts": 4,
+            "n_group": 2,
+            "topk_group": 1,
+            "first_k_dense_replace": 1,
+        }
         | {"kv_lora_rank": 16, "q_lora_rank": 16, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8}
         | {"v_head_dim": 8, "num_key_value_heads": 4}
         | stretched("yarn", 16.0, mscale=1.0, mscale_all_dim=1.0),

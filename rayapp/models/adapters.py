@@ -5,6 +5,7 @@ from typing import Any
 
 import peft
 import torch
+from peft.tuners.lora import ParamWrapper
 from peft.tuners.tuners_utils import BaseTunerLayer
 
 from rayapp import storage
@@ -21,13 +22,7 @@ def merge_adapter(model: Any, location: str) -> Any:
             config = peft.PeftConfig.from_pretrained(folder)
             kind = peft.MODEL_TYPE_TO_PEFT_MODEL_MAPPING.get(config.task_type, peft.PeftModel)
             adapted = kind(model, config)
-            report = adapted.load_adapter(folder, "default", torch_device="cpu")
-            for problem, keys in (
-                ("lacks", report.missing_keys),
-                ("has no place for", report.unexpected_keys),
-            ):
-                if keys:
-                    raise ValueError(f"it {problem} {min(keys)}")
+            _require_fit(adapted, adapted.load_adapter(folder, "default", torch_device="cpu"))
             _untie_if_adapted(model)
             expected = sample_logits(adapted)
             merged = adapted.merge_and_unload(safe_merge=True)
@@ -37,6 +32,17 @@ def merge_adapter(model: Any, location: str) -> Any:
         raise UserError(f"Cannot merge the adapter {location} into its base: {brief(error)}") from None
     vars(merged).pop("peft_config", None)
     return merged.requires_grad_(True).eval()
+
+
+def _require_fit(adapted: Any, report: Any) -> None:
+    # From the names of the other layers, peft may infer adapters for experts that never had any.
+    stacks = [name for name, layer in adapted.named_modules() if isinstance(layer, ParamWrapper)]
+    inferred = {f"{name}.lora_{part}.default.weight" for name in stacks for part in "AB"}
+    missing = set(report.missing_keys)
+    if missing and missing != inferred:
+        raise ValueError(f"it lacks {min(missing)}")
+    if report.unexpected_keys:
+        raise ValueError(f"the base has no place for {min(report.unexpected_keys)}")
 
 
 def _untie_if_adapted(model: Any) -> None:

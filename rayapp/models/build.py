@@ -114,6 +114,11 @@ def linear_layers(model: Any) -> dict[str, torch.nn.Module]:
     }
 
 
+def is_plain_linear(layer: torch.nn.Module) -> bool:
+    """Subclasses may do more or something else, as Llama 4's router goes on to choose the experts."""
+    return type(layer) in (torch.nn.Linear, Conv1D) or type(layer).__name__ == "FalconLinear"
+
+
 def expert_stacks(model: Any) -> list[str]:
     """The names of the weights that each hold one matrix of every expert."""
     matrices = set(hidden_matrices(model))

@@ -20,9 +20,8 @@ from transformers.pytorch_utils import Conv1D
 from rayapp import storage
 from rayapp.data.adapter_folders import ADAPTER_WEIGHTS
 from rayapp.errors import UserError
-from rayapp.models.build import Weights, expert_stacks, linear_layers, named_weights
+from rayapp.models.build import Weights, expert_stacks, is_plain_linear, linear_layers, named_weights
 from rayapp.models.config import is_multimodal, is_reward_model
-from rayapp.models.experts import routers
 from rayapp.models.files import save_tensors
 from rayapp.recipe.schema import Lora
 from rayapp.recipe.section import suggestion
@@ -35,7 +34,8 @@ _MAMBAS = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
 def adapt(model: Any, settings: Lora, seed: int) -> None:
     """Freezes all but the adapters, a reward model's head and, if asked, the embeddings."""
     layers, stacks = _adaptable_layers(model), expert_stacks(model) if settings.experts else []
-    known = sorted({name.rpartition(".")[2] for name in (*layers, *stacks)})
+    if not (known := sorted({name.rpartition(".")[2] for name in (*layers, *stacks)})):
+        raise UserError(f"model.lora: {type(model).__name__} has no blocks with linear layers to adapt.")
     targets = settings.targets or known
     if stacks and {"gate_proj", "up_proj"} <= set(targets):  # As the files of most mixtures call them.
         targets = [*targets, "gate_up_proj"]
@@ -100,13 +100,11 @@ def _finish_expert_adapters(model: Any, dropout: float) -> None:
 
 
 def _adaptable_layers(model: Any) -> dict[str, torch.nn.Module]:
-    """Some routers, as Llama 4's, are linear layers that go on to choose the experts."""
-    choosing = {one.module for one in routers(model) if type(one.module) is not torch.nn.Linear}
     mamba = model.config.get_text_config().model_type in _MAMBAS
     return {
         name: layer
         for name, layer in linear_layers(model).items()
-        if layer not in choosing and not (mamba and name.endswith(".out_proj"))
+        if is_plain_linear(layer) and not (mamba and name.endswith(".out_proj"))
     }
 
 
@@ -162,6 +160,12 @@ class Merger:
         config = copy.deepcopy(self._config)
         config.task_type = "SEQ_CLS" if is_reward_model(self._model.config) else "CAUSAL_LM"
         config.base_model_name_or_path, config.inference_mode = base, True
+        # Of short names, such as up_proj, peft would think that they also mean the experts, at twice the rank.
+        config.target_modules = {
+            name
+            for name in _adapted_weights(self._model).values()
+            if not isinstance(self._model.get_submodule(name), ParamWrapper)
+        }
         whole = {name.rpartition(".")[0] for name in self._adapter if ".lora_" not in name}
         config.modules_to_save = sorted(whole) or None
         if is_multimodal(self._model.config):  # For this, peft's loader looks up the class.

@@ -16,10 +16,12 @@ from rayapp import storage
 from rayapp.data.adapter_folders import ADAPTER_CONFIG, base_of
 from rayapp.data.tokenizer import explain_load_failure
 from rayapp.errors import Damaged, UserError
+from rayapp.models.access import stored_header
 from rayapp.models.build import all_blocks, model_class
 from rayapp.models.config import from_pretrained, is_quantized, is_reward_model
 from rayapp.models.files import generation_settings, stored_types
 from rayapp.models.kernels import hub_kernels_allowed
+from rayapp.models.sharded_loading import converting_before_sharding, excuse_empty_shards, skip_initializing
 from rayapp.models.stored_names import missing_message, shape_message, unused_message
 from rayapp.models.transplanting import grow_vocabulary
 from rayapp.recipe import Model
@@ -106,18 +108,21 @@ def _read(
     """With the names of the weights that are missing, and of those that are unused."""
     read_weights = PreTrainedModel._load_pretrained_model
 
-    def take_blocks_first(model: Any, _: None, *arguments: Any, **options: Any) -> Any:
+    def take_blocks_first(model: Any, _: None, files: list[str], *arguments: Any, **options: Any) -> Any:
         if prepare:
             prepare(model)
         for block in all_blocks(model):
             take_block(block)
-        report, offloaded = read_weights(model, tensors, *arguments, **options)
-        _excuse_empty_shards(model, report)
+        keys = (key for file in files for key in stored_header(file))
+        with converting_before_sharding(model, keys):
+            report, offloaded = read_weights(model, tensors, files, *arguments, **options)
+        excuse_empty_shards(model, report)
+        skip_initializing(model)
         for key in sorted(report.conversion_errors):
             raise ValueError(f"the parts of {key} in its files are incomplete, or do not fit together.")
         return report, offloaded
 
-    # transformers reads only this worker's rows of a sharded weight, but has no hook for sharding it our way.
+    # transformers has no hook for sharding a model our way before it reads the weights.
     with (
         patch.object(PreTrainedModel, "_load_pretrained_model", staticmethod(take_blocks_first)),
         hub_kernels_allowed(trust_remote_code),
@@ -155,18 +160,6 @@ def _account_for(
         raise UserError(missing_message(name, model, missing, unused))
     if unused:
         note(unused_message(name, model, unused))
-
-
-def _excuse_empty_shards(model: Any, report: Any) -> None:
-    """With more workers than experts, some hold none, which transformers takes for a failure to stack them."""
-    for name, weight in list(model.named_parameters()):
-        if weight.is_meta and hasattr(weight, "to_local") and not weight.to_local().numel():
-            empty = torch.nn.Parameter(torch.empty_like(weight, device=weight.device_mesh.device_type))
-            empty._is_hf_initialized = True  # type: ignore[attr-defined]
-            owner, _, own_name = name.rpartition(".")
-            model.get_submodule(owner).register_parameter(own_name, empty)
-            report.conversion_errors.pop(name, None)
-            report.missing_keys.discard(name)
 
 
 @contextmanager

@@ -13,7 +13,7 @@ from torch import Tensor
 from rayapp.errors import UserError
 from rayapp.models import int8
 from rayapp.models.access import stored_header
-from rayapp.models.build import expert_stacks, linear_layers, named_weights
+from rayapp.models.build import expert_stacks, is_plain_linear, linear_layers, named_weights
 from rayapp.models.files import read_tensors, weight_files, write_json, write_tensors
 from rayapp.models.pretrained import stored_weights
 from rayapp.models.stored_names import (
@@ -27,8 +27,8 @@ from rayapp.recipe import Model
 from rayapp.recipe.section import suggestion
 
 FILE_BYTES = 1 << 30
-# The routers of experts, and a layer of Mamba whose weight is read without calling it.
-_NO_PROJECTIONS = ("gate", "router", "shared_expert_gate", "dt_proj")
+# The routers of experts, and layers whose weight is read without calling them.
+_NO_PROJECTIONS = ("gate", "router", "shared_expert_gate", "dt_proj", "weights_proj")
 # Weights that the model rescales in place.
 _RESCALED = {"rwkv": ("attention.output", "feed_forward.value")}
 
@@ -53,9 +53,10 @@ def layers_to_quantize(outline: Any, skip: Sequence[str]) -> dict[str, int]:
     axes = dict.fromkeys(stacks, 1) | {
         f"{name}.weight": int8.inputs_axis(one)
         for name, one in linear_layers(outline).items()
-        if type(one) in int8.LINEAR or type(one).__name__ == "FalconLinear"  # Others may do more.
+        if is_plain_linear(one)
     }
     left = [*skip, *_NO_PROJECTIONS, *_RESCALED.get(outline.config.model_type, ())]
+    left += [*(outline._keep_in_fp32_modules or ()), *(outline._keep_in_fp32_modules_strict or ())]
     if not (chosen := {name: axis for name, axis in axes.items() if not _has(name, left)}):
         raise UserError(f"This {type(outline).__name__} has no linear layer left to quantize.")
     return chosen
@@ -75,7 +76,7 @@ class Conversion:
         self._places, self._stacks = destinations(outline, header), set(expert_stacks(outline))
         _require_whole(location, outline, self._places, note)
         state = outline.state_dict()
-        for key, (names, converted) in self._places.items():
+        for key, (names, converted, _) in self._places.items():
             if names and not converted and header[key]["shape"] != list(state[names[0]].shape):
                 raise UserError(shape_message(location, key, header[key]["shape"], state[names[0]].shape))
         self.chosen = {key for key, one in header.items() if self._can_quantize(key, one["shape"])}
@@ -113,10 +114,10 @@ class Conversion:
         return Sizes(len(sizes), *map(sum, zip(*sizes, strict=True)))
 
     def _can_quantize(self, key: str, shape: list[int]) -> bool:
-        names, converted = self._places[key]
+        names, converted, one_expert = self._places[key]
         if len(names) != 1 or names[0] not in self._axes or len(shape) != 2:
             return False
-        return bool(re.search(r"experts\.\d+\..*weight$", key)) if names[0] in self._stacks else not converted
+        return one_expert and bool(re.search(r"experts\.\d+\..*weight$", key)) if converted else True
 
     def _quantized(self, key: str, tensor: Tensor) -> dict[str, Tensor]:
         (name,) = self._places[key].names
@@ -143,10 +144,8 @@ def _require_whole(
     missing = _without(missing, outline._keys_to_ignore_on_load_missing)
     unused = [key for key, one in places.items() if not one.names]
     unused = _without(unused, ["inv_freq$", *(outline._keys_to_ignore_on_load_unexpected or ())])
-    parts = Counter(name for one in places.values() for name in one.names)
-    for name in expert_stacks(outline):
-        if parts[name] > 2 and parts[name] % len(outline.get_parameter(name)):
-            missing.append(f"a part of {name}")
+    parts = Counter(name for one in places.values() if one.one_expert for name in one.names)
+    missing += [f"a part of {name}" for name in parts if parts[name] % len(outline.get_parameter(name))]
     if missing:
         raise UserError(missing_message(location, outline, missing, unused))
     if unused:

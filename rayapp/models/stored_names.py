@@ -4,7 +4,13 @@ from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple
 
 from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+from transformers.core_model_loading import (
+    Concatenate,
+    MergeModulelist,
+    WeightConverter,
+    WeightRenaming,
+    rename_source_key,
+)
 
 
 class Destination(NamedTuple):
@@ -12,6 +18,8 @@ class Destination(NamedTuple):
     """In the model. Empty for a stored weight that it has no use for."""
     converted: bool
     """Whether the values are rearranged on their way."""
+    one_expert: bool
+    """Whether they are only stacked with those of the other experts."""
 
 
 def destinations(model: Any, keys: Iterable[str]) -> dict[str, Destination]:
@@ -30,14 +38,18 @@ def _follow(model: Any, keys: Iterable[str], transforms: list[Any]) -> dict[str,
     state, prefix = model.state_dict(), model.base_model_prefix
     renamings = [one for one in transforms if isinstance(one, WeightRenaming)]
     converters = [one for one in transforms if isinstance(one, WeightConverter)]
-    targets = {source: one.target_patterns for one in converters for source in one.source_patterns}
+    by_source = {source: one for one in converters for source in one.source_patterns}
     found = {}
     for key in sorted(keys):
         name, pattern = rename_source_key(key, renamings, converters, prefix, state)
         if name not in state and key in state:
             name, pattern = key, None
-        names = [name.replace(targets[pattern][0], one) for one in targets[pattern]] if pattern else [name]
-        found[key] = Destination([one for one in names if one in state], pattern is not None)
+        names, steps = [name], []
+        if pattern:
+            targets, steps = by_source[pattern].target_patterns, by_source[pattern].operations
+            names = [name.replace(targets[0], one) for one in targets]
+        stacking = [type(one) for one in steps] in ([MergeModulelist], [MergeModulelist, Concatenate])
+        found[key] = Destination([one for one in names if one in state], bool(pattern), stacking)
     return found
 
 

@@ -64,13 +64,13 @@ class ForkedCluster(LocalCluster):
 
 
 def export_slowly(collective_seconds):
-    def export(model, weights, *arguments):
+    def export(model, weights, *arguments, **options):
         def late():
             yield next(weights)
             time.sleep(collective_seconds + 1)
             yield from weights
 
-        real(model, late(), *arguments)
+        real(model, late(), *arguments, **options)
 
     real, attempt.export_trained = attempt.export_trained, export
     attempt.join = functools.partial(attempt.join, timeout=timedelta(seconds=collective_seconds))

@@ -1,0 +1,52 @@
+"""Towers, adapted experts and adapters as bases, with each weight really divided among workers."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+from safetensors.torch import load_file
+
+from tests.chats import chat_recipe, pairs
+from tests.families import make_family
+from tests.helpers import assert_same_steps, python
+
+FSDP = {"cluster.parallelism": "fsdp"}
+CASES = {
+    "lora": {"model.lora": True, "train.activation_checkpointing": True},
+    "whole": {"model.pretrained": "{folder}/runs/lora-1/adapter", "train.objective": "dpo"},
+}
+LATER = {"lora": FSDP, "whole": {}}
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("published")
+    recipe = chat_recipe(folder, make_family(folder / "base", "qwen3_vl_moe"), pairs(16))
+    (folder / "recipe.yaml").write_text(yaml.safe_dump(recipe))
+    scenarios = [
+        scenario
+        for case, overrides in CASES.items()
+        for scenario in (
+            {"workers": 1, "overrides": overrides | {"name": f"{case}-1"}},
+            {"workers": 3, "overrides": overrides | FSDP | {"name": f"{case}-n"}, "stop_at": 2},
+            {"workers": 2, "overrides": overrides | LATER[case] | {"name": f"{case}-n"}},
+        )
+    ]
+    script, listed = (
+        Path(__file__).with_name("gloo_workers.py"),
+        json.dumps(scenarios).replace("{folder}", str(folder)),
+    )
+    done = python(script, folder / "recipe.yaml", listed, XDG_CACHE_HOME=str(folder / "cache"))
+    assert done.returncode == 0, done.stderr
+    return folder / "runs"
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_the_steps_and_the_model_are_those_of_one_worker(runs, case):
+    assert_same_steps(runs / f"{case}-n", runs / f"{case}-1")
+    one, several = (load_file(runs / f"{case}-{name}/model/model.safetensors") for name in (1, "n"))
+    torch.testing.assert_close(several, one, atol=2e-3, rtol=0)
+    base = load_file(runs.parent / "base/model.safetensors")
+    assert all(several[key].equal(base[key].float()) for key in base if "visual" in key)
