@@ -105,10 +105,13 @@ def _examples(folder):
 
 
 def _prepared(folder):
-    recipe = make_project(folder)
+    recipe, overrides = (
+        make_project(folder),
+        {"data.sources.b": {"path": "demo:sums", "column": "question", "weight": 1}},
+    )
 
     def command():
-        return rayapp.prepare(recipe, local=True), rayapp.peek(recipe, local=True)
+        return rayapp.prepare(recipe, overrides, local=True), rayapp.peek(recipe, overrides, local=True)
 
     command()
     return command
@@ -184,6 +187,7 @@ KINDS = {
     "order": Kind(_indexed, "runs/tokens/*.order", True, _RUN),
     "example-shard": Kind(_examples, "runs/tokens/*.shard", True, _RUN),
     "rows": Kind(_examples, "runs/tokens/*.rows", True, _RUN),
+    "demo": Kind(_prepared, "runs/tokens/demo/*", True),
     "footers": Kind(_prepared, "runs/tokens/footers/*", True),
     "fingerprints": Kind(_prepared, "runs/tokens/fingerprints/*", True),
     "trained-tokenizer": Kind(_prepared, "runs/tokens/tokenizers/**/*.json", True),
@@ -212,10 +216,13 @@ class Stored:
         shutil.copytree(self._folder, self._copy)
         self._expected = self._command()
 
+    def restore(self):
+        shutil.rmtree(self._folder)
+        return shutil.copytree(self._copy, self._folder)
+
     def damage_and_run(self, kind, way, seed):
         """Returns whether the command succeeded."""
-        shutil.rmtree(self._folder)
-        shutil.copytree(self._copy, self._folder)
+        self.restore()
         rng = random.Random(seed)
         file = rng.choice(sorted(self._folder.glob(kind.pattern)))
         WAYS[way](file, rng)

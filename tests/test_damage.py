@@ -4,6 +4,7 @@ import functools
 
 import pytest
 
+import rayapp
 from rayapp.data import fingerprints
 from tests.damage import KINDS, WAYS, Stored
 
@@ -19,3 +20,9 @@ def stored(tmp_path_factory):
 @pytest.mark.parametrize("kind", KINDS)
 def test_damage_is_repaired_or_named(stored, kind, way):
     stored(KINDS[kind].store).damage_and_run(KINDS[kind], way, seed=f"{kind} {way}")
+
+
+@pytest.mark.parametrize("kind", [name for name, kind in KINDS.items() if kind.verified])
+def test_verify_finds_nothing_in_what_is_intact(stored, kind):
+    found = rayapp.verify(stored(KINDS[kind].store).restore() / KINDS[kind].verified)
+    assert (found.problems, found.warnings) == ([], [])

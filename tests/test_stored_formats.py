@@ -1,5 +1,6 @@
 """Runs and sweeps saved by earlier releases resume and see the batches that they would have seen."""
 
+import re
 import shutil
 from pathlib import Path
 
@@ -102,3 +103,25 @@ def test_a_stored_declarative_run_resumes(sample, tmp_path, monkeypatch, capsys)
         numbers_in(stored(Path(one), "training_statistics")) for one in ("ecd_run", "expected")
     )
     assert found == pytest.approx(expected, rel=1e-3, abs=1e-4)
+
+
+@samples("checksums-*")
+@pytest.mark.parametrize("name", ["text", "indexed", "sft"])
+def test_a_stored_run_with_checksums_is_intact_and_resumes(sample, name, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(shutil.copytree(sample, tmp_path / "copy"))
+    assert vars(rayapp.verify(f"runs/{name}")) == {"problems": [], "warnings": []}
+    assert_resumes(f"runs/{name}/recipe.yaml", f"expected/{name}", capsys)
+
+
+@samples("checksums-*")
+def test_what_was_finished_with_checksums_is_intact_and_not_made_again(sample, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(shutil.copytree(sample, tmp_path / "copy"))
+    for folder in ("runs/finished", "runs/sweep", "table_run"):
+        assert vars(rayapp.verify(folder)) == {"problems": [], "warnings": []}
+    assert len(rayapp.train("runs/finished/recipe.yaml", local=True).scores["perplexity"]) == 2
+    rayapp.sweep("sweep.yaml", local=True)
+    assert trial_rows("runs/sweep") == trial_rows(sample / "runs/sweep")
+    assert not re.search("Training|Evaluating|Quantized|Tokenizing", capsys.readouterr().out)
+    ludwig("evaluate", "-m", "table_run/model", "--dataset", "data.csv", "-s", "test", "-od", "again")
+    found, expected = (numbers_in(stored(Path(one), "test_statistics")) for one in ("again", "table_run"))
+    assert found == pytest.approx(expected, rel=1e-4, abs=1e-5)

@@ -3,6 +3,7 @@
 import functools
 from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
 from rayapp import storage
 from rayapp.api.evaluating import Scores, evaluate, examine, read_scores
@@ -46,18 +47,25 @@ def check_stage(run: RunFolder, name: str) -> None:
     """Raises Damaged unless what it made is intact."""
     if name == "quantize":
         check_export(run.path("quantized"))
-    elif storage.exists(run.path("scores", name, "scores.json")):
-        read_scores(run.path("scores", name))
-    else:
-        raise Damaged(run.path("scores", name, "scores.json"), "")
+        return
+    if not storage.exists(uri := run.path("scores", name, "scores.json")):
+        raise Damaged(uri, "")
+    read_scores(run.path("scores", name))
+    if _read(run).get("scores", {}).get(name) not in (None, storage.file_checksum(uri)):
+        raise Damaged(uri, "it holds other scores than this run's")
 
 
 def stages_done(run: RunFolder) -> dict[str, str]:
+    return _read(run)["done"]
+
+
+def _read(run: RunFolder) -> dict[str, Any]:
     uri, remedy = run.path("stages.json"), "Run `rayapp train` again to have the last stages done again."
     if not storage.exists(uri):
-        return {}
+        return {"done": {}}
+    content = storage.read_checked_json(uri, FORMAT, remedy)
     with storage.parsing(uri, remedy):
-        return dict(storage.read_checked_json(uri, FORMAT, remedy)["done"])
+        return content | {"done": dict(content["done"])}
 
 
 class Stages:
@@ -130,7 +138,14 @@ class Stages:
 
     def _record(self, name: str, digest: str | None) -> None:
         done = {key: value for key, value in (_done(self._run) | {name: digest}).items() if value}
-        content = {"format": FORMAT, "done": done}
+        scores = _read(self._run).get("scores", {}) if done.keys() - {name} else {}
+        if digest and name != "quantize":
+            scores[name] = storage.file_checksum(self._run.path("scores", name, "scores.json"))
+        content = {
+            "format": FORMAT,
+            "done": done,
+            "scores": {key: scores[key] for key in done if key in scores},
+        }
         storage.write_checked_json(self._run.path("stages.json"), content, indent=2)
 
 

@@ -25,6 +25,7 @@ from rayapp.runs.table_model import ModelFolder
 from rayapp.sweeps.ledger import Ledger
 
 Item = TypeVar("Item")
+_LOSSES, _STUDY_FORMAT = "sentence-losses", 2
 _RUN_FILES = {"run.json", "recipe.yaml", "summary.json", "checkpoints"}
 
 
@@ -110,12 +111,16 @@ class _Checker:
         with self._noting():
             for corpus in ledger.frozen().corpora.values():
                 self._corpus(corpus, ledger.folder.tokens_folder)
+        of_study = list(filter(storage.exists, [ledger.folder.path("study.json")]))
         for name in ledger.trial_names():
             with self._noting():
                 ledger.read(name)
             run = RunFolder(ledger.folder.path("trials", name), ledger.folder)
+            losses = (one for one in storage.list_names(run.path(_LOSSES)) if one.endswith(".json"))
+            of_study += [run.path(_LOSSES, one) for one in losses]
             if _RUN_FILES.intersection(storage.list_names(run.uri)):
                 self._run(run)
+        self._each(functools.partial(storage.read_checked_json, newest_format=_STUDY_FORMAT), of_study)
 
     def _run(self, run: RunFolder) -> None:
         frozen = result = None

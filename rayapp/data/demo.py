@@ -26,8 +26,9 @@ def write_corpus(path: str, storage_root: str) -> str:
             f"There is no {path}. The built-in corpora are demo:docs, demo:code, demo:sums and demo:mock."
         )
     uri = storage.join(storage_root, "tokens", "demo", f"python-{platform.python_version()}-{name}.jsonl")
-    if not storage.exists(uri):
-        storage.write_bytes(uri, "".join(json.dumps(record) + "\n" for record in corpora[name]()).encode())
+    content = "".join(json.dumps(record) + "\n" for record in corpora[name]()).encode()
+    if not storage.exists(uri) or storage.read_bytes(uri) != content:
+        storage.write_bytes(uri, content)
     return uri
 
 

@@ -34,7 +34,9 @@ class Scoring(NamedTuple):
 
     def losses(self) -> dict[str, np.ndarray]:
         """Each probe's mean, in nats, once it has been scored."""
-        stored = storage.read_checked_json(self.uri, FORMAT)["losses"]
+        stored = storage.read_checked_json(
+            self.uri, FORMAT, "Delete it to have the checkpoint scored again."
+        )["losses"]
         return {name: np.array(losses) for name, losses in stored.items()}
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from rayapp.errors import Damaged
 from rayapp.storage.faults import patient
-from rayapp.storage.files import atomic_writer, entries, list_names, open_file, remove, remove_folder
+from rayapp.storage.files import atomic_writer, entries, open_file, remove_folder
 from rayapp.storage.manifests import MANIFEST, check_folder, is_read, write_manifest
 from rayapp.storage.paths import digest, filesystem, is_local, join
 
@@ -30,9 +30,6 @@ def upload_model(local_folder: str, uri: str) -> None:
     files = (file for file in Path(local_folder).rglob("*") if file.is_file())
     for file in sorted(files, key=lambda file: (file.name != MANIFEST, file)):
         copy_file(str(file), join(uri, file.relative_to(local_folder).as_posix()))
-    for name in list_names(uri):  # An earlier model's weights may have been in other files.
-        if name.startswith("model") and ".safetensors" in name and not Path(local_folder, name).exists():
-            remove(join(uri, name))
 
 
 def download_folder(uri: str, target: Path) -> None:

@@ -13,7 +13,7 @@ import rayapp
 from rayapp import UserError, storage
 from rayapp.api import worker
 from rayapp.cli.commands import app
-from rayapp.data import tokenizing
+from rayapp.data import shards, tokenizing
 from rayapp.data.batches import BatchReader
 from tests.chats import chat_recipe, pairs, write_records
 from tests.helpers import ROOT, curve, metrics
@@ -144,6 +144,15 @@ def test_text_without_a_checksum_is_rebuilt_only_from_the_same_input(tmp_path, m
             rayapp.prepare("runs/perturbed/recipe.yaml", local=True)
 
 
+def test_an_impossible_token_in_examples_without_a_checksum(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(STORED / "examples-1", tmp_path / "copy"))
+    for shard in Path("runs/tokens").glob("*.shard"):
+        words = shards.read_footer(str(shard)).tokens
+        shard.write_bytes(b"\x01\x00\x01\x00" * words + shard.read_bytes()[4 * words :])
+    with pytest.raises(UserError, match=r"\.shard is missing or damaged"):
+        rayapp.train("runs/sft/recipe.yaml", local=True)
+
+
 def test_a_changed_step_in_a_marker_without_a_checksum(old):
     (marker,) = old.glob("checkpoints/*/checkpoint.json")
     marker.write_text(marker.read_text().replace('"step": 4', '"step": 5'))
@@ -254,10 +263,10 @@ def test_verify_of_something_else(tmp_path):
 def test_quantizing_onto_a_full_disk(unbroken, tmp_path, monkeypatch):
     from rayapp.models import quantizing
 
-    def convert(*arguments):
+    def write(*arguments):
         raise SafetensorError("Error while serializing: I/O error: No space left on device (os error 28)")
 
-    monkeypatch.setattr(quantizing, "convert", convert)
+    monkeypatch.setattr(quantizing.Conversion, "write", write)
     with pytest.raises(UserError, match=rf"No space left on device: '{tmp_path}/int8'\. Make room"):
         rayapp.quantize(unbroken.folder, tmp_path / "int8")
     assert not list(tmp_path.iterdir())

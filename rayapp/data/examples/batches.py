@@ -4,17 +4,19 @@ import itertools
 import json
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 import xxhash
 
-from rayapp.data import shards
+from rayapp import storage
+from rayapp.data import blocks, shards
 from rayapp.data.batches import HASH_MODULUS, BatchReader
-from rayapp.data.corpus import Corpus
+from rayapp.data.corpus import Corpus, Rows
 from rayapp.data.examples.records import WORD, Passage, from_bytes
-from rayapp.data.examples.rows import read_entries
+from rayapp.data.examples.rows import file_name, read_entries
 from rayapp.data.megatron.order import Window
 from rayapp.data.order import NumberedRow, Row
 from rayapp.recipe import Recipe
@@ -96,11 +98,29 @@ class ExampleReader(BatchReader):
     def _read_examples(self, rows: list[NumberedRow]) -> Iterator[ExampleRow]:
         names, length = self._shard_names[rows[0].source], self._recipe.data.sequence_length
         entries = read_entries(rows[0].rows, [row.number for row in rows], self.tokens_folder)
-        examples = read_examples(np.concatenate(entries), names, self.tokens_folder)
+        every = np.concatenate(entries)
+        if not shards.has_checksums(names[0]):
+            self._require_plausible(every, names, rows[0].rows)
+        examples = read_examples(every, names, self.tokens_folder)
         for row, own in zip(rows, entries, strict=True):
             sides, facts = zip(*itertools.islice(examples, len(own)), strict=True)
             passages = [passage.until(length) for passage in itertools.chain(*sides)]
             yield ExampleRow(passages, facts[0], row.source, row.number)
+
+    def _require_plausible(self, entries: np.ndarray, names: list[str], rows: Rows) -> None:
+        """All that can be checked in the formats without checksums."""
+        folder = self.tokens_folder
+        if entries["shard"].max(initial=0) >= len(names):
+            raise blocks.damaged(
+                storage.join(folder, file_name(rows.id)), "it names a shard that there is not"
+            )
+        examples = read_examples(entries, names, folder)
+        for shard in entries["shard"].tolist():
+            with suppress(ValueError):
+                sides, _ = next(examples)
+                if sides and max(side.ids.max() for side in sides) < self.tokenizer.vocab_size:
+                    continue
+            raise blocks.damaged(storage.join(folder, names[shard]), "an example in it cannot be read")
 
 
 def read_examples(

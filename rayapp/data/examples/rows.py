@@ -130,6 +130,8 @@ def read_entries(rows: Rows, numbers: Sequence[int], tokens_folder: str) -> list
     name, size = file_name(rows.id), _OFFSET.itemsize
     places = [(name, _HEADER.size + size * number, _HEADER.size + size * (number + 2)) for number in numbers]
     bounds = np.frombuffer(b"".join(shards.read_whole(tokens_folder, places)), _OFFSET).reshape(-1, 2)
+    if (bounds[:, 0] >= bounds[:, 1]).any() or bounds.max(initial=0) > rows.kept:  # In format 1.
+        raise blocks.damaged(storage.join(tokens_folder, name), "its rows are out of order")
     first_entry = _HEADER.size + size * (rows.train + rows.validation + 1)
     places = [(name, start, end) for start, end in (first_entry + ENTRY.itemsize * bounds).tolist()]
     return [np.frombuffer(content, ENTRY) for content in shards.read_whole(tokens_folder, places)]
