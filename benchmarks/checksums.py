@@ -48,7 +48,12 @@ def main() -> None:
             "tokenizer": {"train": {"vocab_size": 4096}},
             "model": {"architecture": llama(options.width)},
             "data": {"sequence_length": LENGTH, "split": "1"},
-            "train": {"steps": TRAINED_STEPS, "batch_size": ROWS, "precision": "float32"},
+            "train": {
+                "steps": TRAINED_STEPS,
+                "batch_size": ROWS,
+                "optimizer": "adamw",
+                "precision": "float32",
+            },
         }
         for number, (case, overrides) in enumerate(cases.items()):
             run, step = _trained(recipe, overrides | {"name": str(number)})
