@@ -192,10 +192,13 @@ def test_a_damaged_or_foreign_model_is_named(simple, tmp_path):
     run = tmp_path / "run"
     shutil.copytree(simple / "model", run / "model")
     (run / "model" / "model_weights.safetensors").write_bytes(b"\x80\x04 not weights")
+    with pytest.raises(UserError, match=r"model_weights\.safetensors is damaged"):
+        run_on("predict", run, rows_of(2), tmp_path)
+    (run / "model" / "rayapp_checksums.json").unlink()
     with pytest.raises(UserError, match="Cannot read the weights"):
         run_on("predict", run, rows_of(2), tmp_path)
     config = run / "model" / "model_hyperparameters.json"
-    config.write_text(config.read_text().replace('"format": 1', '"format": 2'))
+    config.write_text(config.read_text().replace('"format": ', '"format": 9'))
     with pytest.raises(UserError, match="Upgrade rayapp"):
         run_on("predict", run, rows_of(2), tmp_path)
     config.write_text('{"ludwig_version": "0.17"}')

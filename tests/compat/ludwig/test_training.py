@@ -178,7 +178,7 @@ def test_each_switch_leaves_out_its_files(tmp_path):
     assert stored(run, "test_statistics")["label"]["accuracy"] > 0.5
     run = trained(tmp_path, SIMPLE, "-sstes", "-ssp", "-ssuo", name="two")
     assert {one.suffix for one in run.glob("label_*")} == {".csv"} and not list(run.glob("test_*"))
-    assert len(list((run / "model").iterdir())) == 4
+    assert len(list((run / "model").iterdir())) == 5
 
 
 def test_given_splits_stay_as_they_are(tmp_path):
