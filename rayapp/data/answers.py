@@ -107,7 +107,9 @@ def _formulas(text: str) -> list[str]:
         return [whole.replace(" ", ",")]
     if re.search(r"[^\W_]|∞", whole) and not _NOT_ONE_FORMULA.search(_without_words(whole)):
         return [whole]
-    formulas, letters, end = [], [], 0
+    formulas: list[str] = []
+    letters: list[str] = []  # Such as the $x$ after an answer. They count only if there is nothing else.
+    end = 0
     for found in _DELIMITED.finditer(text):
         inside = found[found.lastindex or 0].strip()
         if found[2] and inside[:1].isdigit() and re.search(r" [a-zA-Z]{3}", re.sub(_BRACES, "", inside)):

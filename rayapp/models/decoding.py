@@ -91,6 +91,8 @@ class Decoder:
                 logits_to_keep=1,
             )
         self._cache, self.logits_RV = output.get(key), output.logits[:, -1]
+        if key == "state" and len(ids) > 1:  # A step from RWKV's state mixes the rows.
+            self._cache = None
 
 
 class Prefixes:

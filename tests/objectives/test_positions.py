@@ -64,6 +64,7 @@ MODELS = {
     "alibi": ("bloom", {}),
     "offset": ("opt", {"ffn_dim": 32, "word_embed_proj_dim": 32, "dropout": 0.0}),
     "recurrent": ("mamba", {"state_size": 4}),
+    "own-state": ("rwkv", {"attention_hidden_size": 32}),
     "own-cache": ("minimax", EXPERTS | {"block_size": 4}),
     "blocks": (
         "minimax_m3_vl_text",
