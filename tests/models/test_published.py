@@ -13,7 +13,8 @@ import rayapp
 from rayapp.models import companions
 from tests.chats import chat_recipe, make_model, pairs, refused
 from tests.families import make_family
-from tests.helpers import LLAMA, MIXTRAL, WORDS
+from tests.helpers import LLAMA, MIXTRAL, ROOT, WORDS
+from tests.test_stored_formats import assert_resumes
 
 IDS = torch.arange(5, 25)[None]
 
@@ -235,3 +236,11 @@ def test_a_finished_run_is_exported_again_in_another_type(tmp_path, chat_model):
         for dtype in ("float32", "bfloat16")
     ]
     assert sizes[1] < 0.55 * sizes[0]
+
+
+@pytest.mark.parametrize("name", ["gemma3", "llama4", "glm4.5"])
+def test_a_run_that_began_with_other_layers_goes_on_with_them(tmp_path, monkeypatch, capsys, name):
+    """With adapters on its tower, without its tower, and without adapters on its experts."""
+    monkeypatch.chdir(shutil.copytree(ROOT / "tests/stored/published-1", tmp_path / "copy"))
+    assert_resumes(f"runs/{name}/recipe.yaml", f"expected/{name}", capsys)
+    assert rayapp.export(f"runs/{name}", "early", step=4)
