@@ -17,9 +17,6 @@ from rayapp.models.kernels import hub_kernels_allowed
 from rayapp.models.towers import tower_modules
 from rayapp.recipe import Model
 
-Weights = Iterator[tuple[list[str], torch.Tensor]]
-"""Each with all its names."""
-
 
 def silence_transformers() -> None:
     transformers.logging.set_verbosity_error()
@@ -75,15 +72,6 @@ def remove_dropout(model: Any) -> None:
             for name, value in list(vars(holder).items()):
                 if isinstance(value, float) and ("dropout" in name or name in ("layerdrop", "jitter_noise")):
                     setattr(holder, name, 0.0)
-
-
-def named_weights(model: Any) -> Weights:
-    """All that a folder stores: parameters, and some buffers."""
-    state = model.state_dict(keep_vars=True)
-    names: dict[int, list[str]] = {}
-    for name, tensor in state.items():
-        names.setdefault(id(tensor), []).append(name)
-    return ((aliases, state[aliases[0]]) for aliases in names.values())
 
 
 def blocks(model: Any) -> list[torch.nn.Module]:

@@ -20,10 +20,11 @@ from rayapp.data.adapter_folders import base_of, whole_model
 from rayapp.data.tokenizer import StoredTokenizer
 from rayapp.errors import UserError, brief
 from rayapp.models import companions, files
-from rayapp.models.build import Weights, create, named_weights
+from rayapp.models.build import create
 from rayapp.models.config import from_pretrained, is_reward_model
 from rayapp.models.experts import is_routing_bias
 from rayapp.models.pretrained import Note, load_pretrained, stored_weights
+from rayapp.models.state import Weights, named_weights
 from rayapp.models.stored_names import destinations, follow_names
 from rayapp.recipe import Model
 
@@ -45,17 +46,17 @@ def export_trained(
     """With any adapter merged in, and by itself at `adapter_uri`."""
     base, trust = settings.pretrained, settings.trust_remote_code
     if settings.lora and base:
-        from rayapp.models.lora import Merger
+        from rayapp.models.merging import Merger
 
         plain = without_adapter(base, trust)
         merger = Merger(model, stored_weights(plain, trust, model.config, new_head=True))
         weights = merger.merged(weights)
-    with _staged(uri) as folder:
+    with staged(uri) as folder:
         writer = ModelWriter(model, settings, dtype)
         writer.describe(folder, tokenizer, tokens_folder)
         writer.write_weights(weights, folder)
     if settings.lora and base and adapter_uri:
-        with _staged(adapter_uri) as folder:
+        with staged(adapter_uri) as folder:
             writer.describe(folder, tokenizer, tokens_folder)
             (folder / "config.json").unlink()  # With it, transformers would look for the base here.
             if plain != base:  # peft cannot stack adapters.
@@ -204,7 +205,7 @@ def _block_of(name: str) -> str:
 
 
 @contextmanager
-def _staged(uri: str) -> Iterator[Path]:
+def staged(uri: str) -> Iterator[Path]:
     """A local folder whose files then replace those at `uri`. The system's temporary folder may be too small."""
     beside = Path(uri).parent if storage.is_local(uri) else None
     if beside:

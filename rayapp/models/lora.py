@@ -1,32 +1,25 @@
-"""Low-rank adapters, through peft: adding them, switching them off, and merging them for export."""
+"""Low-rank adapters, through peft: adding them, and switching them off."""
 
-import copy
 import functools
 import re
-import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
 import peft
 import torch
 from peft.tuners.lora import LoraLayer, ParamWrapper
-from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 from transformers.pytorch_utils import Conv1D
 
-from rayapp import storage
-from rayapp.data.adapter_folders import ADAPTER_WEIGHTS
 from rayapp.errors import UserError
-from rayapp.models.build import Weights, expert_stacks, is_plain_linear, linear_layers, named_weights
-from rayapp.models.config import is_multimodal, is_reward_model
-from rayapp.models.files import save_tensors
+from rayapp.models.build import expert_stacks, is_plain_linear, linear_layers
+from rayapp.models.config import is_reward_model
 from rayapp.recipe.schema import Lora
 from rayapp.recipe.section import suggestion
 
-_ADAPTER = "default"
+ADAPTER = "default"
 # Their fused kernels read the weight of `out_proj` past any adapter, so peft refuses it.
 _MAMBAS = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
 
@@ -58,7 +51,7 @@ def adapt(model: Any, settings: Lora, seed: int) -> None:
     torch.manual_seed(seed)
     # peft would take these full names for those of transformers 4, and add the stacks to them.
     with patch("peft.utils.transformers_weight_conversion.convert_peft_config_for_transformers"):
-        peft.inject_adapter_in_model(config, model, _ADAPTER)
+        peft.inject_adapter_in_model(config, model, ADAPTER)
     if stacks:
         _finish_expert_adapters(model, settings.dropout)
     whole = [model.score] if is_reward_model(model.config) else []
@@ -73,14 +66,14 @@ def adapt(model: Any, settings: Lora, seed: int) -> None:
 
 def stacks_without_adapter(model: Any) -> list[str]:
     """The last parts of their names."""
-    left = set(map(_plain, expert_stacks(model))) - _adapted_weights(model).keys()
+    left = set(map(plain_name, expert_stacks(model))) - adapted_weights(model).keys()
     return sorted({name.rpartition(".")[2] for name in left})
 
 
-def _adapted_weights(model: Any) -> dict[str, str]:
+def adapted_weights(model: Any) -> dict[str, str]:
     """Their names in the plain model, with those of the layers that adapt them."""
     return {
-        _plain(f"{name}.{getattr(layer, 'parameter_name', 'weight')}"): name
+        plain_name(f"{name}.{getattr(layer, 'parameter_name', 'weight')}"): name
         for name, layer in model.named_modules()
         if isinstance(layer, LoraLayer)
     }
@@ -96,7 +89,7 @@ def _finish_expert_adapters(model: Any, dropout: float) -> None:
             # peft adds the adapter to the whole stack, and that sum would be kept for the backward pass.
             layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False)
         elif isinstance(layer, peft.tuners.lora.Linear) and dropout:  # peft has none for stacks.
-            layer.lora_dropout[_ADAPTER] = torch.nn.Dropout(dropout)
+            layer.lora_dropout[ADAPTER] = torch.nn.Dropout(dropout)
 
 
 def _adaptable_layers(model: Any) -> dict[str, torch.nn.Module]:
@@ -113,76 +106,13 @@ def adapter_off(model: Any) -> Iterator[None]:
     """By its scale. peft's own switch flips `requires_grad`, which DDP and FSDP have taken note of."""
     layers = [module for module in model.modules() if isinstance(module, LoraLayer)]
     for layer in layers:
-        layer.set_scale(_ADAPTER, 0)
+        layer.set_scale(ADAPTER, 0)
     try:
         yield
     finally:
         for layer in layers:
-            layer.set_scale(_ADAPTER, 1)
+            layer.set_scale(ADAPTER, 1)
 
 
-class Merger:
-    """Turns the weights of an adapted model into those of a plain one, keeping the adapter's as they pass."""
-
-    def __init__(self, model: Any, stored: dict[str, Tensor]) -> None:
-        """`stored` weights stand in for the frozen ones, whose rounding would undo much of an earlier stage."""
-        self._model, self._config, self._stored = model, model.peft_config[_ADAPTER], stored
-        self._adapter: dict[str, Tensor] = {}
-
-    def merged(self, weights: Weights) -> Weights:
-        """From the weights that are not frozen."""
-        live = {names[0]: weight.cpu() for names, weight in weights}
-        changes = _adapted_weights(self._model)
-        for names, weight in named_weights(self._model):
-            if weight.requires_grad:  # peft wants a tied head under its own name too.
-                self._adapter |= {one.replace(f".{_ADAPTER}.", "."): live[names[0]].clone() for one in names}
-            plain = list(map(_plain, names))
-            if (
-                ".lora_" not in names[0]
-                and (value := live.get(names[0], self._stored.get(plain[0]))) is not None
-            ):
-                yield plain, value + self._change(changes[plain[0]], live) if plain[0] in changes else value
-
-    def _change(self, name: str, live: dict[str, Tensor]) -> Tensor:
-        layer, rank = self._model.get_submodule(name), self._config.r
-        down, up = (live[f"{name}.lora_{part}.{_ADAPTER}.weight"] for part in "AB")
-        scale, base = self._config.lora_alpha / rank, layer.get_base_layer()
-        if not isinstance(layer, ParamWrapper):
-            return scale * ((up @ down).T if isinstance(base, Conv1D) else up @ down)
-        # e: experts, r: rank. peft lays out the two factors in these orders.
-        result = "eio" if getattr(base, "is_transposed", False) else "eoi"
-        return scale * torch.einsum(
-            f"ore,eri->{result}", up.unflatten(1, (rank, -1)), down.unflatten(0, (-1, rank))
-        )
-
-    def write_adapter(self, base: str, folder: Path) -> None:
-        """After `merged` has run to its end."""
-        config = copy.deepcopy(self._config)
-        config.task_type = "SEQ_CLS" if is_reward_model(self._model.config) else "CAUSAL_LM"
-        config.base_model_name_or_path, config.inference_mode = base, True
-        # Of short names, such as up_proj, peft would think that they also mean the experts, at twice the rank.
-        config.target_modules = {
-            name
-            for name in _adapted_weights(self._model).values()
-            if not isinstance(self._model.get_submodule(name), ParamWrapper)
-        }
-        whole = {name.rpartition(".")[0] for name in self._adapter if ".lora_" not in name}
-        config.modules_to_save = sorted(whole) or None
-        if is_multimodal(self._model.config):  # For this, peft's loader looks up the class.
-            kind = type(self._model)
-            config.task_type, config.auto_mapping = (
-                None,
-                {"base_model_class": kind.__name__, "parent_library": kind.__module__},
-            )
-        config.save_pretrained(str(folder), auto_mapping_dict=config.auto_mapping)
-        tensors = {f"base_model.model.{name}": weight.contiguous() for name, weight in self._adapter.items()}
-        save_tensors(tensors, folder / ADAPTER_WEIGHTS)
-
-    def save_adapter(self, base: str, uri: str) -> None:
-        with tempfile.TemporaryDirectory(prefix="rayapp-") as folder:
-            self.write_adapter(base, Path(folder))
-            storage.upload_model(folder, uri)
-
-
-def _plain(name: str) -> str:
+def plain_name(name: str) -> str:
     return re.sub(r"(\.base_layer)+\.", ".", name)

@@ -13,9 +13,10 @@ from torch import Tensor
 from rayapp.errors import UserError
 from rayapp.models import int8
 from rayapp.models.access import stored_header
-from rayapp.models.build import expert_stacks, is_plain_linear, linear_layers, named_weights
+from rayapp.models.build import expert_stacks, is_plain_linear, linear_layers
 from rayapp.models.files import read_tensors, weight_files, write_json, write_tensors
 from rayapp.models.pretrained import stored_weights
+from rayapp.models.state import named_weights
 from rayapp.models.stored_names import (
     Destination,
     destinations,

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rayapp.models.build import Weights, named_weights
 from rayapp.models.experts import routing_biases
+from rayapp.models.state import Weights, named_weights
 from rayapp.training.group import Group
 
 

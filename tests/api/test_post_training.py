@@ -246,9 +246,9 @@ def test_the_adapter_in_peft_is_the_merged_model(tmp_path, architecture, objecti
     torch.testing.assert_close(adapted(input_ids=ids).logits, merged, atol=1e-4, rtol=0)
     assert (merged - before).abs().max() > 1e-2
     saved = json.loads(next(run.glob("checkpoints/*/checkpoint.json")).read_bytes())["tensors"]
-    assert sum(name.startswith("weights.") for name in saved) == len(
-        load_file(run / "adapter/adapter_model.safetensors")
-    )
+    tied_head = "model.lora.embeddings" in more
+    written = load_file(run / "adapter/adapter_model.safetensors")
+    assert sum(name.startswith("weights.") for name in saved) + tied_head == len(written)
 
 
 def test_bfloat16_halves_only_the_frozen_weights(tmp_path, chat_model, monkeypatch):

@@ -204,8 +204,8 @@ class _History:
 
 
 def _export(course: Course, run: RunFolder, step: int) -> None:
-    from rayapp.models.export import export_trained
-    from rayapp.models.lora import Merger
+    from rayapp.models.export import export_trained, staged
+    from rayapp.models.merging import Merger
     from rayapp.training.parallel import whole_weights
     from rayapp.training.restoring import model_at
 
@@ -218,7 +218,8 @@ def _export(course: Course, run: RunFolder, step: int) -> None:
         merger = Merger(model, {})
         for _ in merger.merged(whole_weights(model)):
             pass
-        merger.save_adapter(str(recipe.model.pretrained), target)
+        with staged(target) as folder:
+            merger.write_adapter(str(recipe.model.pretrained), folder)
     else:
         export_trained(model, whole_weights(model), recipe.model, corpus.tokenizer, run.tokens_folder, target)
     for of_last_step in ("model", "adapter"):
