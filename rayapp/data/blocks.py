@@ -31,7 +31,8 @@ class BlockWriter:
 
     def write(self, content: bytes) -> None:
         view = memoryview(self._rest + content)
-        whole, parts = len(view) - len(view) % CONTENT_BYTES, []
+        whole = len(view) - len(view) % CONTENT_BYTES
+        parts: list[bytes | memoryview] = []
         for start in range(0, whole, CONTENT_BYTES):
             block = view[start : start + CONTENT_BYTES]
             parts += block, xxhash.xxh3_64_digest(block, self._seed)

@@ -115,7 +115,8 @@ class Ledger:
             return None
         del state["format"]
         with storage.parsing(uri, remedy):
-            trial = Trial(**state | {"rungs": {int(rung): score for rung, score in state["rungs"].items()}})
+            state["rungs"] = {int(rung): score for rung, score in state["rungs"].items()}
+            trial = Trial(**state)
             if trial.name != name:
                 raise Damaged(uri, f"it is the record of {trial.name}", remedy)
         return trial
