@@ -64,7 +64,6 @@ def refuse_tokens_beyond(model: Any, spelling: Callable[[list[int]], str]) -> No
 
 def remove_dropout(model: Any) -> None:
     """For objectives that compare two passes. Some models keep their rates as plain numbers, or in the config."""
-    model.original_config = copy.deepcopy(model.config)  # For the export.
     for module in model.modules():
         if isinstance(module, torch.nn.Dropout):
             module.p = 0.0
@@ -93,12 +92,15 @@ def all_blocks(model: Any) -> list[torch.nn.Module]:
 
 
 def linear_layers(model: Any) -> dict[str, torch.nn.Module]:
-    """Those inside the blocks, by name."""
+    """Those inside the blocks, by name. A weight that several share, as in Zamba, cannot change for one alone."""
+    shared = {*model.all_tied_weights_keys, *model.all_tied_weights_keys.values()}
     inside = {module for block in blocks(model) for module in block.modules()}
     return {
         name: module
         for name, module in model.named_modules()
-        if module in inside and isinstance(module, torch.nn.Linear | Conv1D)
+        if module in inside
+        and isinstance(module, torch.nn.Linear | Conv1D)
+        and f"{name}.weight" not in shared
     }
 
 

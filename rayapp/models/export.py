@@ -49,7 +49,7 @@ def export_trained(
         from rayapp.models.merging import Merger
 
         plain = without_adapter(base, trust)
-        merger = Merger(model, stored_weights(plain, trust, model.config, new_head=True))
+        merger = Merger(model, stored_weights(plain, trust, model.original_config, new_head=True))
         weights = merger.merged(weights)
     with staged(uri) as folder:
         writer = ModelWriter(model, settings, dtype)
@@ -117,7 +117,7 @@ class ModelWriter:
     def __init__(self, model: Any, settings: Model, dtype: str) -> None:
         self._model, self._base = model, settings.pretrained
         self._whole = self._base and whole_model(self._base)
-        self._outline = create(model.config, settings, "meta")
+        self._outline = create(getattr(model, "original_config", model.config), settings, "meta")
         keys = files.stored_keys(self._whole) if self._whole else []
         self._passed_on = self._for_other_loaders(keys)
         if keys:

@@ -11,6 +11,7 @@ from rayapp.data.adapter_folders import base_of
 from rayapp.errors import TooFewGpus
 from rayapp.models import build, files, int8
 from rayapp.models.config import from_pretrained, is_quantized
+from rayapp.models.int8_experts import with_float_experts
 from rayapp.models.pretrained import Note, load_pretrained, on_stderr
 from rayapp.recipe import Model
 
@@ -28,7 +29,9 @@ def load_on_cpu(
         storage.require_format(getattr(config, int8.FORMAT_KEY), int8.FORMAT, location)
         # Left in the config, it would have transformers turn the weights back into floats.
         prepare = functools.partial(int8.make_room, ignored=vars(config).pop("quantization_config")["ignore"])
-        tensors = int8.with_float_experts(dict(files.read_tensors(files.weight_files(location))))
+        tensors = with_float_experts(
+            dict(files.read_tensors(files.weight_files(location))), "llama4" in config.model_type
+        )
     return load_pretrained(
         location, trust_remote_code, config=config, dtype=dtype, prepare=prepare, tensors=tensors, note=note
     )

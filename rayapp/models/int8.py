@@ -1,7 +1,6 @@
 """W8A16: weights as int8 with a scale for each output channel, in compressed-tensors' format."""
 
 import functools
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -9,7 +8,7 @@ from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
 FORMAT, FORMAT_KEY = 2, "rayapp_int8_format"
-"""A model without quantized experts is written as format 1."""
+"""It adds the layouts of experts. A model that needs none is written as format 1."""
 LINEAR = (torch.nn.Linear, Conv1D)
 _OFFSET = 128
 # A bag reads the weights again for each row. For more, widening it once is quicker.
@@ -27,47 +26,25 @@ def inputs_axis(layer: torch.nn.Module) -> int:
     return 0 if isinstance(layer, Conv1D) else 1
 
 
-def packed_expert(key: str, weight: Tensor, scale: Tensor) -> dict[str, Tensor]:
-    """Four weights to an int32, the only form in which transformers stacks quantized experts."""
-    unsigned = torch.nn.functional.pad(weight.view(torch.uint8) ^ _OFFSET, (0, -weight.shape[1] % 4))
-    shape = torch.tensor(weight.shape)
-    return {f"{key}_packed": unsigned.view(torch.int32), f"{key}_scale": scale, f"{key}_shape": shape}
-
-
-@dataclass(frozen=True)
-class _Expert:
-    """transformers reads a tensor by slicing it, so each is in float only once its turn has come."""
-
-    packed: Tensor
-    scale: Tensor
-    size: Tensor
-
-    def __getitem__(self, _: Any) -> Any:
-        return (self.packed.view(torch.uint8) ^ _OFFSET).view(torch.int8)[:, : int(self.size[1])] * self.scale
-
-
-def with_float_experts(tensors: dict[str, Any]) -> dict[str, Any]:
-    for key in [key.removesuffix("_packed") for key in tensors if key.endswith(".weight_packed")]:
-        tensors[key] = _Expert(*(tensors.pop(f"{key}_{part}") for part in ("packed", "scale", "shape")))
-    return tensors
-
-
-def config_entries(model: Any, quantized: set[str], experts: bool) -> dict[str, Any]:
+def config_entries(
+    model: Any, quantized: set[str], packed: bool, float_experts: list[str] | None
+) -> dict[str, Any]:
+    """`float_experts` is for a Llama 4, and names those layers of its experts that are not quantized."""
     layers = {name: one for name, one in model.named_modules() if isinstance(one, LINEAR)}
     kinds = {"Conv1D" if isinstance(layers[name], Conv1D) else "Linear" for name in quantized}
     weights = {"num_bits": 8, "type": "int", "symmetric": True, "strategy": "channel", "dynamic": False}
     scheme = {"targets": sorted(kinds) or ["Linear"], "weights": weights, "format": "int-quantized"}
     groups = {"group_0": scheme}
-    if experts:
+    if packed:
         groups["group_1"] = scheme | {"targets": [r"re:.*experts\.\d+\..*"], "format": "pack-quantized"}
     settings = {
         "quant_method": "compressed-tensors",
-        "format": "mixed-precision" if experts else "int-quantized",
+        "format": "mixed-precision" if packed else "int-quantized",
         "quantization_status": "compressed",
         "config_groups": groups,
-        "ignore": [name for name in layers if name not in quantized],
+        "ignore": [name for name in layers if name not in quantized] + (float_experts or []),
     }
-    return {"quantization_config": settings, FORMAT_KEY: FORMAT if experts else 1}
+    return {"quantization_config": settings, FORMAT_KEY: FORMAT if packed or float_experts is not None else 1}
 
 
 def make_room(model: Any, ignored: list[str]) -> None:

@@ -1,5 +1,6 @@
 """Converting a model's files to int8, one tensor at a time."""
 
+import itertools
 import json
 import re
 from collections import Counter
@@ -11,7 +12,7 @@ import torch
 from torch import Tensor
 
 from rayapp.errors import UserError
-from rayapp.models import int8
+from rayapp.models import int8, int8_experts
 from rayapp.models.access import stored_header
 from rayapp.models.build import expert_stacks, is_plain_linear, linear_layers
 from rayapp.models.files import read_tensors, weight_files, write_json, write_tensors
@@ -75,6 +76,7 @@ class Conversion:
         self.files = weight_files(location := str(source.pretrained))
         header = {key: one for file in self.files for key, one in stored_header(str(file)).items()}
         self._places, self._stacks = destinations(outline, header), set(expert_stacks(outline))
+        self._llama4 = {name for name in self._stacks if int8_experts.is_llama4_stack(outline, name)}
         _require_whole(location, outline, self._places, note)
         state = outline.state_dict()
         for key, (names, converted, _) in self._places.items():
@@ -99,37 +101,46 @@ class Conversion:
             if one.converted and one.names and key.endswith(".weight") and key not in self.chosen
         }
 
+        float_experts: list[str] = []
+
         def converted() -> Iterator[tuple[str, Tensor]]:
             for key, tensor in read_tensors(self.files, self._places.keys() - rearranged.keys()):
+                split = not self._llama4.isdisjoint(self._places[key].names)
+                for part, weight in int8_experts.llama4_layers(key, tensor) if split else [(key, tensor)]:
+                    stored = self._quantized(key, part, weight) if key in self.chosen else {part: weight}
+                    if key in self.chosen:
+                        sizes.append((weight.numel(), sum(one.nbytes for one in stored.values())))
+                    elif split:
+                        float_experts.append(part.removesuffix(".weight"))
+                    yield from stored.items()
                 if key in self.chosen:
-                    parts = self._quantized(key, tensor)
-                    sizes.append((tensor.numel(), sum(one.nbytes for one in parts.values())))
-                    advance(len(sizes))
-                yield from parts.items() if key in self.chosen else [(key, tensor)]
+                    advance(next(counter))
             yield from self._as_loaded({name for names in rearranged.values() for name in names})
 
+        counter = itertools.count(1)
         write_tensors(converted(), folder, FILE_BYTES)
         layers = {name.removesuffix(".weight") for name in self._done - self._stacks}
-        entries = int8.config_entries(self._outline, layers, experts=bool(self._done & self._stacks))
+        packed = bool(self._done & self._stacks - self._llama4)
+        entries = int8.config_entries(self._outline, layers, packed, float_experts if self._llama4 else None)
         write_json(folder / "config.json", json.loads((folder / "config.json").read_bytes()) | entries)
         return Sizes(len(sizes), *map(sum, zip(*sizes, strict=True)))
 
     def _can_quantize(self, key: str, shape: list[int]) -> bool:
         names, converted, one_expert = self._places[key]
-        if len(names) != 1 or names[0] not in self._axes or len(shape) != 2:
+        if len(names) != 1 or names[0] not in self._axes:
             return False
+        if len(shape) != 2:
+            return names[0] in self._llama4
         return one_expert and bool(re.search(r"experts\.\d+\..*weight$", key)) if converted else True
 
-    def _quantized(self, key: str, tensor: Tensor) -> dict[str, Tensor]:
+    def _quantized(self, key: str, part: str, tensor: Tensor) -> dict[str, Tensor]:
         (name,) = self._places[key].names
         if not tensor.isfinite().all():
             raise UserError(f"{key} is damaged: it has values that are no numbers.")
         weight, scale = int8.quantize_weight(tensor, self._axes[name])
-        return (
-            int8.packed_expert(key, weight, scale)
-            if name in self._stacks
-            else {f"{key}_scale": scale, key: weight}
-        )
+        if name in self._stacks and name not in self._llama4:
+            return int8_experts.packed(part, weight, scale)
+        return {f"{part}_scale": scale, part: weight}
 
     def _as_loaded(self, names: set[str]) -> Iterator[tuple[str, Tensor]]:
         location, trust = str(self._source.pretrained), self._source.trust_remote_code

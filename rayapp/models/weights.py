@@ -1,5 +1,6 @@
 """A model's first weights, random or pretrained. Blocks are handed on one by one, so that they can be sharded."""
 
+import copy
 import math
 from typing import Any
 
@@ -30,6 +31,7 @@ def first_weights(
     """
     model = _first_weights(config, settings, seed, take_block, dtype, note)
     freeze_towers(model)
+    model.original_config = copy.deepcopy(model.config)  # Training changes its attention and dropout.
     if getattr(config, NO_POSITIONS, False):  # A table of zeros is none, and transformers loads it.
         model.base_model.wpe.weight.requires_grad_(False).zero_()
     return model

@@ -13,6 +13,7 @@ from rayapp.models import quantizing
 from rayapp.models.inference import load_on_cpu, place
 from rayapp.models.int8 import Int8Layer, inputs_axis, quantize_weight
 from tests.chats import chat_recipe, make_model, pairs, refused
+from tests.families import class_of, make_family
 from tests.helpers import GPT2, LLAMA, MIXTRAL, sentences
 
 IDS = torch.arange(5, 25)[None]
@@ -93,6 +94,13 @@ def test_transformers_loads_experts_whether_or_not_they_are_quantized(tmp_path, 
     assert made.layers == layers
     theirs, report = AutoModelForCausalLM.from_pretrained(made.folder, output_loading_info=True)
     assert not any(report.values())
+    with torch.no_grad():
+        torch.testing.assert_close(theirs(IDS).logits, load_on_cpu(made.folder, False)(IDS).logits)
+
+
+def test_transformers_loads_a_llama4_with_some_experts_in_float(tmp_path):
+    made = rayapp.quantize(make_family(tmp_path / "float", "llama4"), tmp_path / "int8", skip=["down_proj"])
+    theirs = class_of("llama4").from_pretrained(made.folder, dtype=torch.float32)
     with torch.no_grad():
         torch.testing.assert_close(theirs(IDS).logits, load_on_cpu(made.folder, False)(IDS).logits)
 

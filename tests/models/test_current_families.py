@@ -22,7 +22,7 @@ from tests.helpers import ROOT, WORDS, metrics
 
 SYSTEM = {"role": "system", "content": "the"}  # Or Mistral's template writes a long one.
 CHATS = [[user(" ".join(WORDS[:size])), assistant(" ".join(WORDS[size : 3 * size]))] for size in (1, 2, 4, 7)]
-STORED_AS_STACKS = ("llama4", "qwen3_vl_moe", "gpt_oss")
+STORED_AS_STACKS = ("qwen3_vl_moe", "gpt_oss")
 IDS = torch.arange(40, 90)[None]
 
 
@@ -123,7 +123,9 @@ def test_a_family_gives_what_transformers_gives(tmp_path, monkeypatch, name):
         weight.copy_(rounded)
     for key in expert_stacks(merged):
         stack, rounded = merged.get_parameter(key).data, quantized.get_parameter(key)
-        assert ((stack - rounded).abs() <= stack.abs().amax(-1, keepdim=True) / 250).all()
+        assert (
+            (stack - rounded).abs() <= stack.abs().amax(1 if name == "llama4" else 2, keepdim=True) / 250
+        ).all()
         assert torch.equal(stack, rounded) == (name in STORED_AS_STACKS)
         stack.copy_(rounded)
     torch.testing.assert_close(logits(quantized), logits(merged), atol=1e-4, rtol=1e-4)
