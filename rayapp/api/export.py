@@ -10,6 +10,7 @@ from typing import Any, get_args
 from rayapp import storage
 from rayapp.api.evaluating import PathLike
 from rayapp.api.inputs import storage_faults_explained, with_located_model
+from rayapp.api.quantize import inputs_of
 from rayapp.api.stages import scores_of
 from rayapp.data.adapter_folders import base_of
 from rayapp.errors import UserError
@@ -20,7 +21,7 @@ from rayapp.recipe.schema import ExportType
 from rayapp.reporting.card import model_card
 from rayapp.reporting.progress import Progress
 from rayapp.runs.checkpoints import Checkpoint
-from rayapp.runs.folder import RunFolder, find_run, folders_needed_by, locate_model, was_pretrained
+from rayapp.runs.folder import RunFolder, find_run, locate_model, was_pretrained
 
 _FORMATS = ("huggingface", "mlflow")
 
@@ -53,7 +54,7 @@ def export(
             raise UserError(f"{name} is no run, so it has no checkpoints to choose a step from.")
         checkpoint = _checkpoint(found, step, dtype) if found else None
         location = found.path("model") if found else locate_model(name)
-        storage.require_free(target, overwrite, [location, *folders_needed_by(name)])
+        storage.require_free(target, overwrite, inputs_of(name, location))
         with storage.model_folder(target, overwrite) as staged:
             if format == "huggingface":
                 _write_checked(found, checkpoint, location, dtype, trust_remote_code, staged, progress)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from rayapp import storage
 from rayapp.api.evaluating import PathLike, Paths, Scores, evaluate, examine, listed
 from rayapp.api.inputs import storage_faults_explained
+from rayapp.data.adapter_folders import bases_of
 from rayapp.errors import UserError
 from rayapp.evaluation.perplexity import PerplexityTask
 from rayapp.imports import quick_imports
@@ -50,9 +51,7 @@ def quantize(
     settings = load_section(Quantize, {"skip": skip})
     with storage_faults_explained(), Progress(sys.stdout) as progress:
         source = Model(pretrained=locate_model(name), trust_remote_code=trust_remote_code)
-        storage.require_free(
-            folder, overwrite, [str(source.pretrained), *listed(text), *folders_needed_by(name)]
-        )
+        storage.require_free(folder, overwrite, [*inputs_of(name, str(source.pretrained)), *listed(text)])
         if not listed(text):
             return write_int8(source, settings, folder, overwrite, progress)
         before = examine(name, trust_remote_code)
@@ -60,6 +59,12 @@ def quantize(
         result = write_int8(source, settings, folder, overwrite, progress)
         subjects = [before, replace(before, name=os.fspath(output), location=folder)]
         return replace(result, perplexity=evaluate(subjects, task, Cluster(), local, progress))
+
+
+def inputs_of(name: str, location: str) -> list[str]:
+    """The folders that an output may not replace."""
+    folders = [location, *folders_needed_by(name)]
+    return [*folders, *(base for one in filter(storage.exists, folders) for base in bases_of(one))]
 
 
 def write_int8(

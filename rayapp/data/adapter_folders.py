@@ -24,20 +24,26 @@ def adapter_config(location: str) -> dict[str, Any] | None:
     return storage.read_json(uri) if uri else None
 
 
-def base_of(location: str) -> str | None:
-    """What an adapter applies to, which may be another adapter. A folder that holds both is its own base."""
-    chain = [location]
-    while (base := _stated_base(chain[-1])) and base != chain[-1]:
-        chain.append(base)
-        if len(chain) > _DEEPEST_CHAIN:
+def bases_of(location: str) -> list[str]:
+    """What an adapter applies to, and so on if that is another. A folder that holds both is its own base."""
+    bases: list[str] = []
+    while base := _stated_base(location):
+        bases.append(base)
+        if base == location:
+            break
+        if len(bases) > _DEEPEST_CHAIN:
             raise UserError(f"The adapter {location} leads to no model: its bases are adapters without end.")
-    return chain[1] if len(chain) > 1 else base
+        location = base
+    return bases
+
+
+def base_of(location: str) -> str | None:
+    return next(iter(bases_of(location)), None)
 
 
 def whole_model(location: str) -> str:
     """The place that has the config and all the weights."""
-    base = base_of(location)
-    return whole_model(base) if base and base != location else location
+    return [location, *bases_of(location)][-1]
 
 
 def tokenizer_location(location: str) -> str:

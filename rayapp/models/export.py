@@ -16,7 +16,7 @@ from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 
 from rayapp import storage
-from rayapp.data.adapter_folders import base_of, whole_model
+from rayapp.data.adapter_folders import bases_of, whole_model
 from rayapp.data.tokenizer import StoredTokenizer
 from rayapp.errors import UserError, brief
 from rayapp.models import companions, files
@@ -87,10 +87,7 @@ def write_loaded(model: Any, settings: Model, dtype: str, folder: Path) -> None:
 
 def without_adapter(location: str, trust_remote_code: bool, note: Note = lambda _: None) -> str:
     """For an adapter, a folder of this node in which it is merged, so that workers can read their parts of it."""
-    chain = [location]
-    while (base := base_of(chain[-1])) and base not in chain:
-        chain.append(base)
-    if not base_of(location):
+    if len(chain := [location, *bases_of(location)]) == 1:
         return location
     from filelock import FileLock
 

@@ -31,8 +31,8 @@ from rayapp.recipe.section import suggestion
 FILE_BYTES = 1 << 30
 # The routers of experts, and layers whose weight is read without calling them.
 _NO_PROJECTIONS = ("gate", "router", "shared_expert_gate", "dt_proj", "weights_proj")
-# Weights that the model rescales in place.
-_RESCALED = {"rwkv": ("attention.output", "feed_forward.value")}
+# Weights that the model rescales in place, or whose type it gives to its activations.
+_USED_DIRECTLY = {"rwkv": ("attention.output", "feed_forward.value"), "ergo": ("o_proj",)}
 
 
 class Sizes(NamedTuple):
@@ -57,7 +57,7 @@ def layers_to_quantize(outline: Any, skip: Sequence[str]) -> dict[str, int]:
         for name, one in linear_layers(outline).items()
         if is_plain_linear(one)
     }
-    left = [*skip, *_NO_PROJECTIONS, *_RESCALED.get(outline.config.model_type, ())]
+    left = [*skip, *_NO_PROJECTIONS, *_USED_DIRECTLY.get(outline.config.model_type, ())]
     left += [*(outline._keep_in_fp32_modules or ()), *(outline._keep_in_fp32_modules_strict or ())]
     if not (chosen := {name: axis for name, axis in axes.items() if not _has(name, left)}):
         raise UserError(f"This {type(outline).__name__} has no linear layer left to quantize.")

@@ -11,6 +11,7 @@ from rayapp.data.chat.encoding import side_encoder
 from rayapp.data.encoders import reference
 from rayapp.errors import UserError
 from rayapp.models import build, experts, weights
+from rayapp.models.access import stored_config
 from rayapp.models.export import rehearse_export
 from rayapp.objectives import probes, segments
 from rayapp.objectives.balancing import EXPERT_LOAD, balancer_of
@@ -111,6 +112,11 @@ def _prepare_for(
 ) -> None:
     tokenizer, tokens_folder = reader.tokenizer, reader.tokens_folder
     rehearse_export(model, recipe.model, tokenizer, tokens_folder, recipe.export.dtype)
+    stored = stored_config(recipe.model.pretrained) if recipe.model.pretrained else {}
+    if recipe.export.dtype == "float32" and "16" in str(stored.get("dtype") or stored.get("torch_dtype")):
+        note(
+            "The model will be saved in float32, at twice its base's size. export.dtype=auto keeps the base's type."
+        )
     if tokenizer.vocab_size > model.config.get_text_config().vocab_size:
         for one in (model, copy.model) if copy else (model,):
             build.refuse_tokens_beyond(one, reference(tokenizer, tokens_folder).decode)

@@ -99,6 +99,9 @@ def test_where_the_base_is(tmp_path):
     assert_alike(load_on_cpu(str(adapter), False), model)
     shutil.copy(f"{base}/config.json", adapter)  # Some trainers put it there.
     assert_alike(load_on_cpu(str(adapter), False), model)
+    for verb in (rayapp.export, rayapp.quantize):
+        with refused("would replace"):
+            verb(adapter, base, overwrite=True)
     edit_json(adapter / "adapter_config.json", base_model_name_or_path="/gone/base")
     with refused("an adapter for /gone/base, where there is no model"):
         rayapp.generate(adapter, "the")
