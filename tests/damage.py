@@ -195,6 +195,7 @@ KINDS = {
     "stages": Kind(_finished, f"{_RUN}/stages.json", True),
     "scores": Kind(_finished, f"{_RUN}/scores/perplexity/scores.json", True, _RUN),
     "model": Kind(_finished, f"{_RUN}/model/model.safetensors", True, _RUN),
+    "model-settings": Kind(_finished, f"{_RUN}/model/*config.json", True, _RUN),
     "adapter": Kind(_finished, f"{_RUN}/adapter/adapter_*", True, _RUN),
     "quantized": Kind(_finished, f"{_RUN}/quantized/*.safetensors", True, _RUN),
     "export": Kind(_models, "plain/[cmt]*", False, "plain"),

@@ -67,6 +67,8 @@ def check_folder(folder: str, weights: bool = True) -> list[str]:
                 raise Damaged(uri, "it fails its checksum", remedy)
         elif not _looks_edited(uri, found > size):
             raise Damaged(uri, f"it has {found:,} bytes, and had {size:,}", remedy)
+        elif file_checksum(uri) in (file_checksum(manifest), *(one["xxh3_128"] for one in files.values())):
+            raise Damaged(uri, "it is a copy of another file in the folder", remedy)
         return found != size
 
     names = [name for name in files if is_read(name, weights)]

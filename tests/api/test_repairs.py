@@ -255,6 +255,12 @@ def test_verify_names_each_damaged_file_and_changes_nothing(finished, tmp_path):
     assert before == {file: file.stat().st_mtime_ns for file in tmp_path.rglob("*")}
 
 
+def test_a_copy_of_another_file_is_no_edit(finished):
+    shutil.copy(finished / "model/config.json", finished / "model/generation_config.json")
+    with pytest.raises(UserError, match="a copy of another file"):
+        rayapp.generate(finished)
+
+
 def test_verify_of_something_else(tmp_path):
     with pytest.raises(UserError, match="is not the folder of a run"):
         rayapp.verify(tmp_path)
