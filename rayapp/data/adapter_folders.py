@@ -67,7 +67,10 @@ def _stated_base(location: str) -> str | None:
         raise UserError(f"{location} is an adapter that names no base model. {remedy}.")
     # A relative path is from wherever it was trained, which is usually a folder above it.
     above = Path(location).absolute().parents if in_folder and storage.is_local(location) else ()
-    for folder in (storage.absolute(name), *(str(parent / name) for parent in above)):
+    inside = (
+        [storage.join(location, "base")] if name.endswith("/adapter/base") else []
+    )  # As rayapp writes it.
+    for folder in (*inside, storage.absolute(name), *(str(parent / name) for parent in above)):
         if any(storage.exists(storage.join(folder, one)) for one in ("config.json", ADAPTER_CONFIG)):
             return folder
     if not storage.is_local(name) or name.startswith(("/", ".", "~")) or name.count("/") > 1:

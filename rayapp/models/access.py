@@ -23,7 +23,9 @@ def require_weights(name: str) -> None:
 
 
 def adapter_shapes(name: str) -> dict[str, list[int]]:
-    if "TUNING" in (kind := str((adapter_config(name) or {}).get("peft_type"))) and kind != "LN_TUNING":
+    settings = adapter_config(name) or {}
+    kind = "layer_replication" if settings.get("layer_replication") else str(settings.get("peft_type"))
+    if kind == "layer_replication" or ("TUNING" in kind and kind != "LN_TUNING"):
         raise UserError(f"{name} is a {kind} adapter, which cannot be merged into a model's weights.")
     if not (uri := file_of(name, ADAPTER_WEIGHTS)):
         raise UserError(f"{name} has no {ADAPTER_WEIGHTS}. Other formats are pickles, which can run code.")

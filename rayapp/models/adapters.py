@@ -1,5 +1,7 @@
 """Merging somebody's stored peft adapter into its base."""
 
+import copy
+import re
 import warnings
 from typing import Any
 
@@ -11,10 +13,31 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 from rayapp import storage
 from rayapp.data.adapter_folders import ADAPTER_WEIGHTS, file_of
 from rayapp.errors import UserError, brief
+from rayapp.models.access import adapter_shapes
+from rayapp.models.build import create
 from rayapp.models.checking import logits_agree, sample_logits
+from rayapp.models.config import use_causal_class
+from rayapp.recipe import Model
+
+# With resized embeddings, peft stores some of what it trains under several names.
+_SPARE_COPY = re.compile(r"\.(modules_to_save|original_module|lm_head\.token_adapter)\.")
 
 
 def merge_adapter(model: Any, location: str) -> Any:
+    """Also one that was made for the language model alone, of a model with a tower."""
+    config = copy.deepcopy(model.config)
+    use_causal_class(config)
+    if config.architectures == model.config.architectures or any(
+        "language_model" in key for key in adapter_shapes(location)
+    ):
+        return _merge(model, location)
+    language = create(config, Model(pretrained=location), "meta")
+    language.model, language.lm_head = model.get_decoder(), model.get_output_embeddings()
+    model.set_output_embeddings(_merge(language, location).lm_head)
+    return model
+
+
+def _merge(model: Any, location: str) -> Any:
     """All of the adapter must fit the model, and none of it may be left as peft drew it."""
     folder = storage.local_copy(str(file_of(location, ADAPTER_WEIGHTS)).rpartition("/")[0])
     try:
@@ -41,8 +64,8 @@ def _require_fit(adapted: Any, report: Any) -> None:
     missing = set(report.missing_keys)
     if missing and missing != inferred:
         raise ValueError(f"it lacks {min(missing)}")
-    if report.unexpected_keys:
-        raise ValueError(f"the base has no place for {min(report.unexpected_keys)}")
+    if unused := [key for key in report.unexpected_keys if not _SPARE_COPY.search(key)]:
+        raise ValueError(f"the base has no place for {min(unused)}")
 
 
 def _untie_if_adapted(model: Any) -> None:

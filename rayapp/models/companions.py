@@ -40,18 +40,21 @@ _COMPANIONS = (
 )
 _OF_OTHER_WEIGHTS = (ADAPTER_CONFIG, "train*_config.json")
 _OF_ONE_LOADING = re.compile("transformers_weights|_?(attn|experts)_implementation")
-_SETTINGS = ("tokenizer_config.json", TEMPLATE_FILE)
-_WITH_TEMPLATE_INSIDE = ("tokenizer_config.json", "processor_config.json")
+_SETTINGS = "tokenizer_config.json"
+_WITH_TEMPLATE_INSIDE = (_SETTINGS, "processor_config.json")
 
 
 def copy_companions(location: str, target: Path) -> None:
     """The configs, the tokenizer, any processor and code, and the licence. An adapter's replace its base's."""
     base = base_of(location)
+    own = _companions(location)
     if base and base != location:
         copy_companions(base, target)
-        if file_of(location, "tokenizer_config.json"):
+        if _SETTINGS in own:
             _remove(target, _TOKENIZER + _TEMPLATES)
-    for name, uri in _companions(location).items():
+        else:
+            own = {name: uri for name, uri in own.items() if not _matches(name, _TOKENIZER + _TEMPLATES)}
+    for name, uri in own.items():
         (target / name).parent.mkdir(exist_ok=True)
         (target / name).write_bytes(storage.read_bytes(uri))
 
@@ -74,7 +77,7 @@ def write_config(model: Any, base: str | None, dtype: str, tied: bool, folder: P
     content["architectures"] = [type(model).__name__.removeprefix("FSDP")]
     content = {key: value for key, value in content.items() if not _OF_ONE_LOADING.fullmatch(key)}
     text, text_config = content.get("text_config") or content, config.get_text_config()
-    text["vocab_size"] = text_config.vocab_size
+    text |= {key: size for key, size in vars(text_config).items() if key.startswith("vocab_size")}
     for part in filter(None, (content, *(content.get(key) for key in config.sub_configs))):
         part.update({key: dtype for key in ("dtype", "torch_dtype") if key in part or part is content})
     if not tied and getattr(config, "tie_word_embeddings", False):  # Other loaders would drop the head.
@@ -117,16 +120,22 @@ def write_tokenizer(tokenizer: StoredTokenizer, tokens_folder: str, base: str | 
     ]
     stored = {name: storage.read_bytes(storage.join(uri, name)) for name in names}
     original = _as_stored(base, tokenizer.trust_remote_code) if base else {}
-    if any(original.get(name) != stored[name] for name in names if name not in _SETTINGS):
+    template = tokenizer.chat.template if tokenizer.chat else stored.get(TEMPLATE_FILE, b"").decode()
+    if any(original.get(name) != stored[name] for name in names if name not in (_SETTINGS, TEMPLATE_FILE)):
         _remove(folder, _TOKENIZER + _TEMPLATES)
-    for name, content in stored.items():
-        if original.get(name) != content or not (folder / name).exists():
-            (folder / name).write_bytes(content)
-    template = folder / TEMPLATE_FILE
-    if tokenizer.chat and not (
-        template.exists() and template.read_bytes() == tokenizer.chat.template.encode()
-    ):
-        _replace_template(tokenizer.chat.template, folder)
+    for name in stored.keys() - {TEMPLATE_FILE} - {file.name for file in folder.iterdir()}:
+        (folder / name).write_bytes(stored[name])
+    settings, before = (
+        json.loads((folder / _SETTINGS).read_bytes()),
+        json.loads(original.get(_SETTINGS, "{}")),
+    )
+    changed = {key: one for key, one in json.loads(stored[_SETTINGS]).items() if one != before.get(key)}
+    if settings | changed != settings:
+        write_json(folder / _SETTINGS, settings | changed)
+    if template and template.encode() != original.get(TEMPLATE_FILE):
+        _replace_template(template, folder)
+    elif template and not settings.get("chat_template"):  # With this file, transformers would ignore those.
+        (folder / TEMPLATE_FILE).write_bytes(template.encode())
 
 
 def _replace_template(template: str, folder: Path) -> None:

@@ -16,10 +16,10 @@ from transformers.models.auto.modeling_auto import (
 )
 
 from rayapp import storage
-from rayapp.data.adapter_folders import base_of
+from rayapp.data.adapter_folders import adapter_config, base_of
 from rayapp.data.tokenizer import StoredTokenizer, explain_load_failure
 from rayapp.errors import UserError, brief
-from rayapp.models.access import adapter_shapes
+from rayapp.models.access import INDEX, WEIGHTS, adapter_shapes
 from rayapp.models.kernels import without_hub_kernels
 from rayapp.models.layers import layer_configs
 from rayapp.recipe import Model, Recipe
@@ -29,7 +29,7 @@ from rayapp.recipe.section import unknown_key
 _CONTEXT_KEYS = ("n_positions", "max_position_embeddings", "max_seq_len", "max_target_positions")
 _NO_WRITER = re.compile("For(MaskedLM|PreTraining|QuestionAnswering|TokenClassification|MultipleChoice)$")
 _VOCABULARY_WEIGHT = re.compile(
-    r"\.(embed_tokens|embed_in|wte|word_embeddings|lm_head)(\.base_layer)?\.weight$"
+    r"\.(embed_tokens|embed_in|wte|word_embeddings|lm_head)(\.token_adapter)?(\.base_layer)?\.weight$"
 )
 NO_POSITIONS = "rayapp_no_position_embeddings"
 _DERIVED_KEYS = {"rope_theta", "rope_scaling", "torch_dtype", "attn_implementation"}
@@ -175,31 +175,44 @@ def from_pretrained(model: Model) -> Any:
     except Exception as error:  # The hub, the file system and each config class fail in their own ways.
         raise UserError(f"Cannot load the model {model.pretrained}: {explain_load_failure(error)}") from None
     config = _with_attention(config if model.trust_remote_code else without_hub_kernels(config), model)
+    if (other := getattr(config, "transformers_weights", WEIGHTS)) not in (None, WEIGHTS, INDEX):
+        raise UserError(
+            f"{model.pretrained} has its weights in {other}. Rename that to {WEIGHTS}, and remove transformers_weights from its config.json."
+        )
     own_code = "AutoModelForCausalLM" in getattr(config, "auto_map", {}) and model.trust_remote_code
     multimodal = is_multimodal(config) and not config.is_encoder_decoder
     if not (own_code or multimodal or config.model_type in CAUSAL_MODELS):
         kind = (config.architectures or [f"{config.model_type} model"])[0]
         raise UserError(f"{model.pretrained} is a {kind}, not a causal language model.")
     if model.loader == "causal_lm":
-        _use_causal_class(config)
+        use_causal_class(config)
     return _adapted(config, model.pretrained) if base else config
 
 
-def _use_causal_class(config: Any) -> None:
+def use_causal_class(config: Any) -> None:
     if is_multimodal(config) and config.model_type in CAUSAL_MODELS and not is_reward_model(config):
         config.architectures = [CAUSAL_MODELS[config.model_type]]
 
 
 def _adapted(config: Any, adapter: str) -> Any:
-    """An adapter may bring a reward head or more tokens, and may be for the language model alone."""
-    shapes, text = adapter_shapes(adapter), config.get_text_config()
+    """An adapter may bring a reward head or more tokens."""
+    shapes, text, settings = adapter_shapes(adapter), config.get_text_config(), adapter_config(adapter) or {}
+    if getattr(config, "tie_word_embeddings", False) and isinstance(
+        added := settings.get("trainable_token_indices"), list
+    ):
+        text.vocab_size = max(text.vocab_size, *(number + 1 for number in added))
     for name, shape in shapes.items():
         if _VOCABULARY_WEIGHT.search(name):
             text.vocab_size = shape[0]
         if name.endswith(".score.weight") and config.model_type in SCORING_MODELS:
             config.architectures, config.num_labels = [SCORING_MODELS[config.model_type]], shape[0]
-    if not any("language_model" in name for name in shapes):
-        _use_causal_class(config)
+    scores = settings.get("task_type") == "SEQ_CLS" or "ForSequenceClassification" in str(
+        settings.get("auto_mapping")
+    )
+    if scores and not is_reward_model(config):
+        raise UserError(
+            f"{adapter} is the adapter of a reward model, and was saved without its head, score.weight."
+        )
     return config
 
 

@@ -16,7 +16,7 @@ from rayapp import storage
 from rayapp.data.adapter_folders import ADAPTER_CONFIG, base_of
 from rayapp.data.tokenizer import explain_load_failure
 from rayapp.errors import Damaged, UserError
-from rayapp.models.access import stored_header
+from rayapp.models.access import adapter_shapes, stored_header
 from rayapp.models.build import all_blocks, model_class
 from rayapp.models.config import from_pretrained, is_quantized, is_reward_model
 from rayapp.models.files import generation_settings, stored_types
@@ -62,10 +62,13 @@ def load_pretrained(
     from rayapp.models.adapters import merge_adapter
 
     own = copy.deepcopy(config)
+    brings_head = any(key.endswith(".score.weight") for key in adapter_shapes(name))
     with _without_adapter(base) if base == name else nullcontext(base) as plain:
         stored = from_pretrained(Model(pretrained=plain, trust_remote_code=trust_remote_code))
         own.get_text_config().vocab_size = stored.get_text_config().vocab_size
-        model = load_pretrained(plain, trust_remote_code, config=own, dtype=dtype, new_head=True, note=note)
+        model = load_pretrained(
+            plain, trust_remote_code, config=own, dtype=dtype, new_head=new_head or brings_head, note=note
+        )
     if (size := config.get_text_config().vocab_size) < own.get_text_config().vocab_size:
         model.resize_token_embeddings(size)
     grow_vocabulary(model, size)

@@ -46,8 +46,11 @@ def layers_to_quantize(outline: Any, skip: Sequence[str]) -> dict[str, int]:
     """Their weights, with the axis of the inputs. `skip` holds whole parts of names, such as mlp or layers.0."""
     stacks = expert_stacks(outline)
     linear = [name for name, one in outline.named_modules() if isinstance(one, int8.LINEAR)] + stacks
+    fused = {
+        part for part in ("gate_proj", "up_proj") if any(name.endswith(".gate_up_proj") for name in stacks)
+    }
     for part in skip:
-        if part != "lm_head" and not any(_has(name, [part]) for name in linear):
+        if part not in ("lm_head", *fused) and not any(_has(name, [part]) for name in linear):
             known = sorted({name.rpartition(".")[2] for name in linear})
             raise UserError(
                 f"There is no layer {part!r} to skip, only {', '.join(known)}.{suggestion(part, known)}"
@@ -58,6 +61,7 @@ def layers_to_quantize(outline: Any, skip: Sequence[str]) -> dict[str, int]:
         if is_plain_linear(one)
     }
     left = [*skip, *_NO_PROJECTIONS, *_USED_DIRECTLY.get(outline.config.model_type, ())]
+    left += ["experts.gate_up_proj"] * bool(fused & set(skip))
     left += [*(outline._keep_in_fp32_modules or ()), *(outline._keep_in_fp32_modules_strict or ())]
     if not (chosen := {name: axis for name, axis in axes.items() if not _has(name, left)}):
         raise UserError(f"This {type(outline).__name__} has no linear layer left to quantize.")

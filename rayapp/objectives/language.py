@@ -84,6 +84,9 @@ class LanguageObjective(Objective):
         name = type(self.model).__name__
         try:
             causal = probes.is_causal(self.network)
+            if self._dtype != torch.float32:
+                with self.autocast():
+                    probes.run_on_a_few_tokens(self.network)
         except (RuntimeError, ValueError, IndexError, TypeError) as error:
             raise UserError(f"model: {name} does not run with these settings: {brief(error)}") from None
         if not causal:

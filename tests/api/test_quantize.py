@@ -86,7 +86,8 @@ def test_transformers_loads_a_llama_of_several_files(chat_model, tmp_path, monke
 
 
 @pytest.mark.parametrize(
-    "skip, layers", [([], 8 + 2 * 4 * 3), (["down_proj"], 8 + 2 * 4 * 2), (["experts"], 8)]
+    "skip, layers",
+    [([], 8 + 2 * 4 * 3), (["down_proj"], 8 + 2 * 4 * 2), (["up_proj"], 8 + 2 * 4), (["experts"], 8)],
 )
 def test_transformers_loads_experts_whether_or_not_they_are_quantized(tmp_path, skip, layers):
     source = make_model(tmp_path / "float", MIXTRAL | {"num_local_experts": 4, "intermediate_size": 36})

@@ -58,6 +58,8 @@ def test_every_verb_takes_an_adapter_for_its_merged_model(tmp_path, chat_model):
         assert_alike(load_on_cpu(str(ours), False), load_on_cpu(str(theirs), False))
     stacked = tmp_path / "of-adapter/runs/lora"
     assert_alike(*(AutoModelForCausalLM.from_pretrained(stacked / one) for one in ("adapter", "model")))
+    moved = (stacked / "adapter").rename(tmp_path / "moved")
+    assert_alike(load_on_cpu(str(moved), False), AutoModelForCausalLM.from_pretrained(stacked / "model"))
 
 
 KINDS = {
@@ -78,14 +80,22 @@ def test_each_kind_gives_pefts_logits(tmp_path, kind, tied):
     )
 
 
-def test_an_adapter_with_more_tokens(tmp_path, chat_model):
-    model, tokenizer = (
-        AutoModelForCausalLM.from_pretrained(chat_model),
-        AutoTokenizer.from_pretrained(chat_model),
-    )
+@pytest.mark.parametrize(
+    "architecture, more",
+    [
+        (LLAMA, {}),
+        (LLAMA, {"modules_to_save": ["embed_tokens", "lm_head"]}),
+        (TIED, {"modules_to_save": ["embed_tokens"]}),
+        (TIED, {"trainable_token_indices": [330]}),
+    ],
+    ids=["frozen", "trained", "tied", "only the new"],
+)
+def test_an_adapter_with_more_tokens(tmp_path, architecture, more):
+    base = make_model(tmp_path / "base", architecture)
+    model, tokenizer = AutoModelForCausalLM.from_pretrained(base), AutoTokenizer.from_pretrained(base)
     tokenizer.add_tokens(["novel"])
     model.resize_token_embeddings(len(tokenizer))
-    model = adapted(model, tmp_path / "adapter")
+    model = adapted(model, tmp_path / "adapter", peft.LoraConfig(target_modules=["v_proj"], **more))
     tokenizer.save_pretrained(tmp_path / "adapter")
     output = rayapp.export(tmp_path / "adapter", tmp_path / "out")
     assert_alike(AutoModelForCausalLM.from_pretrained(output), model)
@@ -114,7 +124,9 @@ def test_an_adapter_for_a_model_with_a_tower(tmp_path, loader):
     base = make_family(tmp_path / "base", "qwen3.5", "float32")
     model = (class_of("qwen3.5") if loader == "whole" else AutoModelForCausalLM).from_pretrained(base)
     model = adapted(model, tmp_path / "adapter")
-    assert_alike(load_on_cpu(rayapp.export(tmp_path / "adapter", tmp_path / "out"), False), model)
+    output = rayapp.export(tmp_path / "adapter", tmp_path / "out")
+    assert_alike(class_of("qwen3.5").from_pretrained(output), model)
+    assert load_file(f"{output}/model.safetensors").keys() == load_file(f"{base}/model.safetensors").keys()
 
 
 def test_an_adapter_that_does_not_fit_is_refused(tmp_path, chat_model):
@@ -129,6 +141,13 @@ def test_an_adapter_that_does_not_fit_is_refused(tmp_path, chat_model):
         save_file(changed, file)
         with refused(message):
             rayapp.generate(adapter, "the")
+    edit_json(adapter / "adapter_config.json", task_type="SEQ_CLS")
+    with refused("saved without its head"):
+        rayapp.export(adapter, tmp_path / "out")
+    edit_json(adapter / "adapter_config.json", task_type=None, layer_replication=[[0, 2], [1, 2]])
+    with refused("layer_replication adapter"):
+        rayapp.export(adapter, tmp_path / "out")
+    edit_json(adapter / "adapter_config.json", layer_replication=None)
     file.rename(adapter / "adapter_model.bin")
     with refused("pickles"):
         rayapp.generate(adapter, "the")

@@ -177,6 +177,23 @@ def test_the_bases_files_stay_as_other_loaders_know_them(tmp_path):
     )
 
 
+def test_named_templates_stay(tmp_path):
+    base = Path(make_model(tmp_path / "base"))
+    templates = {"default": (base / "chat_template.jinja").read_text(), "rag": "{{ documents }}"}
+    (base / "chat_template.jinja").unlink()
+    listed = [{"name": name, "template": one} for name, one in templates.items()]
+    edit_json(base / "tokenizer_config.json", chat_template=listed)
+    model = train(tmp_path, base, **{"data.special_tokens": ["<|im_end|>"]}) / "model"
+    assert AutoTokenizer.from_pretrained(model).chat_template == templates
+    assert read_json(model, "tokenizer_config.json")["rayapp_special_tokens"] == ["<|im_end|>"]
+
+
+def test_weights_under_another_file_name_are_not_mistaken(tmp_path):
+    edit_json(f"{make_model(tmp_path / 'base')}/config.json", transformers_weights="tuned.safetensors")
+    with refused("has its weights in tuned.safetensors"):
+        rayapp.quantize(tmp_path / "base", tmp_path / "int8")
+
+
 def test_a_new_model_states_its_rope_for_older_loaders_too(recipe):
     rope = {"rope_type": "linear", "rope_theta": 5e5, "factor": 2.0}
     run = rayapp.train(
