@@ -128,7 +128,7 @@ def _start(
     """On a worker. With its answers comes the time that loading took."""
     with quick_imports():
         from rayapp.models import inference
-        from rayapp.objectives.probes import is_causal
+        from rayapp.objectives.probes import require_causal
         from rayapp.training import hardware
     began = time.monotonic()
     device, *_ = [
@@ -141,10 +141,7 @@ def _start(
     hardware.choose_kernels(dtype, steady_shapes=False)
     model = inference.load_on_cpu(subject.location, subject.trust_remote_code, dtype)
     model = inference.place(model, devices.names, memory_limit)
-    if not is_causal(model):
-        raise UserError(
-            f"{subject.name} is a {type(model).__name__} that sees later tokens, so it cannot generate."
-        )
+    require_causal(model, subject.name)
     solve = solver(model, load_pretrained(subject.tokenizer, subject.trust_remote_code))
     seconds = time.monotonic() - began
 

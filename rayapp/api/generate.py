@@ -63,6 +63,7 @@ class Writer:
         with quick_imports():
             from rayapp.models import build, config
             from rayapp.models.generate import Sampling
+            from rayapp.objectives.probes import require_causal
         build.silence_transformers()
         settings = config.from_pretrained(Model(pretrained=location, trust_remote_code=trust_remote_code))
         config.require_writer(settings, os.fspath(model))
@@ -77,6 +78,7 @@ class Writer:
         self._opening = [turn("system", system)] if system else []
         self._sampling = Sampling(max_new_tokens, float(temperature), top_p, seed)
         self._model = _load(location, trust_remote_code)
+        require_causal(self._model, os.fspath(model))
 
     def write(self, prompt: Prompt) -> str:
         from rayapp.models.generate import write_after

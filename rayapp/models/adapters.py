@@ -25,11 +25,9 @@ _SPARE_COPY = re.compile(r"\.(modules_to_save|original_module|lm_head\.token_ada
 
 def merge_adapter(model: Any, location: str) -> Any:
     """Also one that was made for the language model alone, of a model with a tower."""
-    config = copy.deepcopy(model.config)
+    names, config = adapter_shapes(location), copy.deepcopy(model.config)
     use_causal_class(config)
-    if config.architectures == model.config.architectures or any(
-        "language_model" in key for key in adapter_shapes(location)
-    ):
+    if config.architectures == model.config.architectures or any("language_model" in key for key in names):
         return _merge(model, location)
     language = create(config, Model(pretrained=location), "meta")
     language.model, language.lm_head = model.get_decoder(), model.get_output_embeddings()
@@ -47,7 +45,7 @@ def _merge(model: Any, location: str) -> Any:
             adapted = kind(model, config)
             _require_fit(adapted, adapted.load_adapter(folder, "default", torch_device="cpu"))
             _untie_if_adapted(model)
-            expected = sample_logits(adapted)
+            expected = sample_logits(model)
             merged = adapted.merge_and_unload(safe_merge=True)
             if not logits_agree(expected, sample_logits(merged), halved=model.dtype != torch.float32):
                 raise ValueError("merged, it gives other logits")

@@ -18,10 +18,12 @@ _HALVED = 0.1
 
 @torch.no_grad()
 def sample_logits(model: Any) -> Tensor:
-    """For fixed, random tokens."""
+    """For fixed, random tokens. Of a model without a head, the last hidden states."""
     count = min(_TOKENS, context_length(model.config)[1] or _TOKENS)
     ids = np.random.default_rng(0).integers(model.config.get_text_config().vocab_size, size=(1, count))
-    return forward(model.eval(), ids, use_cache=False).logits
+    network = model.eval().get_encoder() if model.config.is_encoder_decoder else model.eval()
+    output = forward(network, ids, use_cache=False)
+    return output.logits if "logits" in output else output.last_hidden_state
 
 
 def logits_agree(expected: Tensor, found: Tensor, halved: bool) -> bool:

@@ -98,12 +98,8 @@ def write_stop_tokens(model: Any, base: str | None, tokenizer: StoredTokenizer |
             content["pad_token_id"] = (content.get("text_config") or content)["pad_token_id"] = None
             write_json(folder / "config.json", content)
         return
-    settings = (base and generation_settings(base)) or model.generation_config.to_diff_dict()
-    try:
-        GenerationConfig(**settings)
-    except (ValueError, TypeError):  # transformers would refuse the whole model for them.
-        settings = {key: value for key, value in settings.items() if key.endswith("_token_id")}
-    if tokenizer and tokenizer.chat:
+    settings = _loadable(_sampling_settings(base) if base else model.generation_config.to_diff_dict())
+    if tokenizer and (tokenizer.chat or tokenizer.end_id not in stop_ids(model, ())):
         settings["eos_token_id"] = list(stop_ids(model, tokenizer.stop_ids))
         settings.pop("_from_model_config", None)  # Or loading would take the config's id instead.
     write_json(folder / GENERATION_CONFIG, settings)
@@ -136,6 +132,29 @@ def write_tokenizer(tokenizer: StoredTokenizer, tokens_folder: str, base: str | 
         _replace_template(template, folder)
     elif template and not settings.get("chat_template"):  # With this file, transformers would ignore those.
         (folder / TEMPLATE_FILE).write_bytes(template.encode())
+
+
+def _sampling_settings(base: str) -> dict[str, Any]:
+    """Older folders keep them in config.json."""
+    if settings := generation_settings(base):
+        return settings
+    config = storage.read_json(str(file_of(whole_model(base), "config.json")))
+    known = (config.get("text_config") or {}) | config
+    return {
+        key: known[key]
+        for key in GenerationConfig().to_dict()
+        if known.get(key) is not None and key[0] != "_"
+    }
+
+
+def _loadable(settings: dict[str, Any]) -> dict[str, Any]:
+    """Without those for which transformers would refuse the whole model."""
+    kept: dict[str, Any] = {}
+    for key in [*settings, *settings]:  # One may be valid only with a later one.
+        with suppress(ValueError, TypeError):
+            GenerationConfig(**kept | {key: settings[key]})
+            kept[key] = settings[key]
+    return kept
 
 
 def _replace_template(template: str, folder: Path) -> None:

@@ -22,7 +22,7 @@ from rayapp.models.config import from_pretrained, is_quantized, is_reward_model
 from rayapp.models.files import generation_settings, stored_types
 from rayapp.models.kernels import hub_kernels_allowed
 from rayapp.models.sharded_loading import converting_before_sharding, excuse_empty_shards, skip_initializing
-from rayapp.models.stored_names import missing_message, shape_message, unused_message
+from rayapp.models.stored_names import missing_message, require_floats, shape_message, unused_message
 from rayapp.models.transplanting import grow_vocabulary
 from rayapp.recipe import Model
 
@@ -116,8 +116,10 @@ def _read(
             prepare(model)
         for block in all_blocks(model):
             take_block(block)
-        keys = (key for file in files for key in stored_header(file))
-        with converting_before_sharding(model, keys):
+        header = {key: one for file in files for key, one in stored_header(file).items()}
+        if not (tensors or is_quantized(config)):
+            require_floats(model, header)
+        with converting_before_sharding(model, header):
             report, offloaded = read_weights(model, tensors, files, *arguments, **options)
         excuse_empty_shards(model, report)
         skip_initializing(model)
@@ -146,9 +148,12 @@ def _read(
             raise
         except Exception as error:
             raise UserError(f"Cannot load the model {name}: {explain_load_failure(error)}") from None
+    missing = set(report["missing_keys"])
     for key, found, needed in sorted(report["mismatched_keys"]):
-        raise UserError(shape_message(name, key, found, needed))
-    return model, set(report["missing_keys"]), set(report["unexpected_keys"])
+        if key != "score.weight":  # A classifier's head is none for a reward.
+            raise UserError(shape_message(name, key, found, needed))
+        missing.add(key)
+    return model, missing, set(report["unexpected_keys"])
 
 
 def _account_for(

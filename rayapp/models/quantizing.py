@@ -22,6 +22,7 @@ from rayapp.models.stored_names import (
     Destination,
     destinations,
     missing_message,
+    require_floats,
     shape_message,
     unused_message,
 )
@@ -82,6 +83,7 @@ class Conversion:
         self._places, self._stacks = destinations(outline, header), set(expert_stacks(outline))
         self._llama4 = {name for name in self._stacks if int8_experts.is_llama4_stack(outline, name)}
         _require_whole(location, outline, self._places, note)
+        require_floats(outline, header)
         state = outline.state_dict()
         for key, (names, converted, _) in self._places.items():
             if names and not converted and header[key]["shape"] != list(state[names[0]].shape):

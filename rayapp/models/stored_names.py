@@ -1,5 +1,6 @@
 """transformers renames many weights as it loads them, and stacks or splits some. This follows it by name alone."""
 
+import re
 from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple
 
@@ -11,6 +12,8 @@ from transformers.core_model_loading import (
     WeightRenaming,
     rename_source_key,
 )
+
+from rayapp.errors import UserError
 
 
 class Destination(NamedTuple):
@@ -51,6 +54,17 @@ def _follow(model: Any, keys: Iterable[str], transforms: list[Any]) -> dict[str,
         stacking = [type(one) for one in steps] in ([MergeModulelist], [MergeModulelist, Concatenate])
         found[key] = Destination([one for one in names if one in state], bool(pattern), stacking)
     return found
+
+
+def require_floats(model: Any, header: dict[str, dict[str, Any]]) -> None:
+    """transformers would turn quantized values into floats without their scales."""
+    narrow = [key for key, one in header.items() if re.match("[IU]8|F[48]", one["dtype"])]
+    weights = {name for name, one in model.named_parameters() if one.is_floating_point()}
+    for key, place in destinations(model, narrow).items() if narrow else ():
+        if weights.intersection(place.names):
+            raise UserError(
+                f"{key} is stored as {header[key]['dtype']}, and config.json names no quantization."
+            )
 
 
 def missing_message(location: str, model: Any, missing: Collection[str], unused: Collection[str]) -> str:

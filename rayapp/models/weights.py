@@ -49,7 +49,7 @@ def _first_weights(
             take_block,
             config if is_reward_model(config) else stored,
             dtype,
-            new_head=not is_reward_model(stored),
+            new_head=not (is_reward_model(stored) and stored.num_labels == 1),
             note=note,
             complete=seed is not None,
         )

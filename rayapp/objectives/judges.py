@@ -18,7 +18,7 @@ from rayapp.data.examples.records import Passage
 from rayapp.data.formats import Unreadable
 from rayapp.errors import UserError, brief
 from rayapp.models.config import context_length, load_reward_config
-from rayapp.models.pretrained import load_pretrained
+from rayapp.models.inference import load_on_cpu
 from rayapp.objectives.grading import gives_answer
 from rayapp.objectives.reward import RewardModel
 from rayapp.recipe.functions import load_function
@@ -85,7 +85,7 @@ class _ModelJudge:
         self, location: str, device: torch.device, dtype: torch.dtype, trust_remote_code: bool
     ) -> None:
         config = load_reward_config(location, trust_remote_code)
-        model = load_pretrained(location, trust_remote_code, config=config).requires_grad_(False)
+        model = load_on_cpu(location, trust_remote_code).requires_grad_(False)
         self._location, self._context = location, context_length(config)[1] or 0
         self._model = RewardModel(model.to(device), dtype)
         self._model.examine()

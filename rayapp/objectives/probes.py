@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rayapp.errors import UserError
 from rayapp.objectives.attention import packed
 from rayapp.objectives.head import FusedHead, LogitTransform
 from rayapp.objectives.resets import resetting_inputs
@@ -49,7 +50,16 @@ def find_fused_head(model: Any) -> FusedHead | None:
 @torch.no_grad()
 def is_causal(model: Any) -> bool:
     first, second = _logits(model, [[1, 2, 3, 4, 5, 6], [1, 2, 3, 7, 8, 9]])[:, :3]
+    if first.isnan().any():
+        raise UserError(
+            f"This {type(model).__name__} gives values that are no numbers: its weights are damaged."
+        )
     return _alike(first, second)
+
+
+def require_causal(model: Any, name: str) -> None:
+    if not is_causal(model):
+        raise UserError(f"{name} is a {type(model).__name__} that sees later tokens, so it cannot generate.")
 
 
 @torch.no_grad()

@@ -215,7 +215,7 @@ class Train(Section):
     objective: objectives.Objective = "pretrain"
     steps: PositiveInt | None = None
     epochs: PositiveFloat | None = None
-    batch_size: PositiveInt = 32
+    batch_size: Annotated[int, Field(gt=0, le=100_000_000)] = 32
     micro_batch_size: Annotated[int | Literal["auto"], count_or("auto")] = "auto"
     optimizer: Literal["muon", "adamw"] = "muon"
     learning_rate: PositiveFloat = 3e-3

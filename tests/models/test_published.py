@@ -1,19 +1,28 @@
 """Checkpoints as people publish them: each trains as it is, or is refused with the cause."""
 
 import json
+import math
 import shutil
 from pathlib import Path
 
+import peft
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForMaskedLM,
+    AutoModelForSequenceClassification,
+    AutoTokenizer,
+)
 
 import rayapp
 from rayapp.models import companions
+from rayapp.models.tables.pretrained import load_bare_model
 from tests.chats import chat_recipe, make_model, pairs, refused
 from tests.families import make_family
-from tests.helpers import LLAMA, MIXTRAL, ROOT, WORDS
+from tests.helpers import LLAMA, MIXTRAL, ROOT, WORDS, metrics
 from tests.test_stored_formats import assert_resumes
 
 IDS = torch.arange(5, 25)[None]
@@ -65,6 +74,11 @@ FAULTS = {
     "a norm": (LLAMA, without("1.input_layernorm"), "lacks model.layers.1.input_layernorm.weight"),
     "an expert": (MIXTRAL, without("0.block_sparse_moe.experts.1."), r"layers.0.mlp.experts.\w+_proj"),
     "a part of an expert": (MIXTRAL, without("0.block_sparse_moe.experts.1.w3"), r"experts.gate_up_proj"),
+    "integers": (
+        LLAMA,
+        lambda weights: weights | {"model.norm.weight": torch.ones(32, dtype=torch.int8)},
+        "model.norm.weight is stored as I8",
+    ),
     "a shape": (
         LLAMA,
         lambda weights: weights | {"model.norm.weight": torch.ones(7)},
@@ -102,17 +116,54 @@ def test_every_verb_names_an_unused_weight(tmp_path, capsys):
 
 
 @pytest.mark.parametrize(
-    "settings, kept",
-    [({"temperature": 0.7, "top_p": 0.8}, True), ({"num_return_sequences": 3, "max_new_tokens": -1}, False)],
-    ids=["without do_sample", "unloadable"],
+    "file, invalid",
+    [("generation_config.json", {}), ("generation_config.json", {"max_new_tokens": -1}), ("config.json", {})],
+    ids=["without do_sample", "unloadable", "in the config"],
 )
-def test_odd_sampling_settings(tmp_path, settings, kept):
+def test_odd_sampling_settings(tmp_path, file, invalid):
     model = make_model(tmp_path / "base")
-    edit_json(f"{model}/generation_config.json", **settings, _from_model_config=False)
+    edit_json(f"{model}/{file}", ["_from_model_config"], temperature=0.7, top_p=0.8, **invalid)
+    if file == "config.json":
+        Path(model, "generation_config.json").unlink()
     exported = rayapp.export(train(tmp_path, model), tmp_path / "out", step=2, dtype="float32")
     loaded = AutoModelForCausalLM.from_pretrained(exported).generation_config
-    assert all(getattr(loaded, key) == value for key, value in settings.items()) == kept
-    assert loaded.eos_token_id == [2, 0]
+    assert (loaded.temperature, loaded.top_p, loaded.eos_token_id) == (0.7, 0.8, [2, 0])
+
+
+def test_a_weight_that_is_no_number(tmp_path):
+    nan = {"model.norm.weight": torch.full((32,), torch.nan)}
+    model = edit_weights(make_model(tmp_path / "base"), lambda weights: weights | nan)
+    for verb in verbs(tmp_path, model)[:5]:
+        with refused("no numbers"):
+            verb()
+
+
+def test_a_classifier_gets_a_new_head_and_its_int8_copy_gives_rewards(tmp_path):
+    base = make_model(tmp_path / "base")
+    AutoModelForSequenceClassification.from_pretrained(base, num_labels=3).save_pretrained(base)
+    run = train(tmp_path, base, "reward", **{"train.learning_rate": 0.02})
+    assert metrics(run, "loss")[0][0] == pytest.approx(math.log(2))
+    policy, small = make_model(tmp_path / "policy"), rayapp.quantize(run, tmp_path / "int8").folder
+    exact, rounded = (
+        metrics(
+            train(tmp_path, policy, "grpo", name=name, **{"train.grpo.rewards.judge.model": judge}), "reward"
+        )[0]
+        for name, judge in (("exact", str(run)), ("rounded", small))
+    )
+    assert rounded != exact and rounded == pytest.approx(exact, abs=0.02)
+
+
+def test_the_encoder_of_a_table_is_whole_and_may_be_an_adapter(tmp_path):
+    config = AutoConfig.for_model(**LLAMA | {"model_type": "bert", "vocab_size": 40})
+    AutoModelForMaskedLM.from_config(config).save_pretrained(base := str(tmp_path / "bert"))
+    with refused("lacks pooler"):
+        load_bare_model(base, True, needs_pooler=True)
+    lora = peft.LoraConfig(target_modules=["query"], init_lora_weights=False)
+    (adapted := peft.get_peft_model(load_bare_model(base, True), lora)).save_pretrained(tmp_path / "adapter")
+    merged = load_bare_model(str(tmp_path / "adapter"), True)
+    torch.testing.assert_close(merged(IDS).last_hidden_state, adapted.eval()(IDS).last_hidden_state)
+    with refused("lacks encoder.layer.0"):
+        load_bare_model(edit_weights(base, without("layer.0.")), True)
 
 
 def test_a_token_beyond_the_embeddings(tmp_path):

@@ -9,6 +9,7 @@ from torch import Tensor
 from transformers import AutoConfig, AutoModel
 
 from rayapp import storage
+from rayapp.data.adapter_folders import adapter_config, base_of, whole_model
 from rayapp.data.tables.rows import Ragged
 from rayapp.data.tables.tokens import pretrained_tokenizer
 from rayapp.data.tokenizer import explain_load_failure
@@ -16,6 +17,8 @@ from rayapp.errors import UserError
 from rayapp.models.build import silence_transformers
 from rayapp.models.config import context_length
 from rayapp.models.kernels import hub_kernels_allowed, without_hub_kernels
+from rayapp.models.pretrained import load_pretrained, on_stderr
+from rayapp.models.stored_names import missing_message, unused_message
 from rayapp.models.tables.encoders import Encoder
 from rayapp.models.tables.layers import Reduction
 
@@ -24,7 +27,11 @@ class Pretrained(Encoder):
     def __init__(self, settings: Any, facts: dict[str, Any], with_weights: bool) -> None:
         super().__init__()
         self._name, self._trainable = settings.pretrained_model_name_or_path, settings.trainable
-        whole = load_bare_model(self._name, with_weights)
+        whole = load_bare_model(
+            self._name,
+            with_weights,
+            needs_pooler=settings.reduce_output == "cls_pooled" and not self._trainable,
+        )
         self._config, longest = whole.config, facts["max_sequence_length"]
         if longest > (context := context_length(self._config)[1] or longest):
             raise UserError(
@@ -59,18 +66,38 @@ class Pretrained(Encoder):
             storage.upload_model(folder, uri)
 
 
-def load_bare_model(name: str, with_weights: bool) -> Any:
-    """From safetensors only, and without any code of its own."""
+def load_bare_model(name: str, with_weights: bool, needs_pooler: bool = False) -> Any:
+    """From safetensors only, and without any code of its own. A pooler that it lacks is a new head."""
     silence_transformers()
+    if with_weights and (adapter := adapter_config(name)):
+        from rayapp.models.adapters import merge_adapter
+
+        if adapter.get("task_type") == "CAUSAL_LM" or base_of(name) == name:
+            return load_pretrained(name, trust_remote_code=False).base_model
+        return merge_adapter(load_bare_model(str(base_of(name)), True, needs_pooler), name)
     options = {"trust_remote_code": False, "dtype": torch.float32}
+    folder = storage.local_copy(whole_model(name), with_weights)
     try:
-        folder = storage.local_copy(name, with_weights)
         config = without_hub_kernels(AutoConfig.from_pretrained(folder, trust_remote_code=False))
         with hub_kernels_allowed(False):
             if not with_weights:
                 return AutoModel.from_config(config, **options)
-            return AutoModel.from_pretrained(
-                folder, config=config, use_safetensors=True, use_kernels=False, **options
+            model, report = AutoModel.from_pretrained(
+                folder,
+                config=config,
+                use_safetensors=True,
+                use_kernels=False,
+                output_loading_info=True,
+                **options,
             )
     except Exception as error:  # The hub, the file system and each model class fail in their own ways.
         raise UserError(f"Cannot load the model {name}: {explain_load_failure(error)}") from None
+    spared = ("decoder.",) * config.is_encoder_decoder + ("pooler.",) * (not needs_pooler)
+    if missing := [key for key in report["missing_keys"] if not key.startswith(spared)]:
+        raise UserError(missing_message(name, model, missing, report["unexpected_keys"]))
+    parts = tuple(f"{part}." for part in (model.base_model_prefix, *dict(model.named_children())))
+    if unused := [
+        key for key in report["unexpected_keys"] if key.startswith(parts)
+    ]:  # The rest is its old head.
+        on_stderr(unused_message(name, model, unused))
+    return model

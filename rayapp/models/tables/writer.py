@@ -5,11 +5,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from rayapp import storage
 from rayapp.data.chat.setup import load_encoder
 from rayapp.data.examples.records import Passage
 from rayapp.data.tables.prompts import side_of
-from rayapp.errors import UserError, brief
 from rayapp.models import build, inference
 from rayapp.models.completing import Completer
 from rayapp.models.config import context_length
@@ -22,16 +20,9 @@ def load_llm(folder: ModelFolder, config: LlmConfig) -> Any:
     model = inference.load_on_cpu(folder.whole_llm(config), trust_remote_code=False)
     if not (config.adapter and config.trainer.type == "finetune"):
         return model
-    import peft
+    from rayapp.models.adapters import merge_adapter
 
-    if not storage.exists(storage.join(folder.llm_weights, "adapter_model.safetensors")):
-        raise UserError(f"{folder.llm_weights} holds no adapter_model.safetensors.")
-    try:
-        return peft.PeftModel.from_pretrained(
-            model, storage.local_copy(folder.llm_weights)
-        ).merge_and_unload()
-    except (RuntimeError, ValueError) as error:
-        raise UserError(f"{folder.llm_weights} does not fit {config.base_model}: {brief(error)}") from None
+    return merge_adapter(model, folder.llm_weights)
 
 
 class Writer:
