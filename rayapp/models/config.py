@@ -48,7 +48,11 @@ def load_config(recipe: Recipe) -> Any:
         )
     key, context = context_length(config)
     if context and length > context:
-        remedy = f", or raise model.architecture.{key}" if model.architecture else ""
+        remedy = (
+            f", or raise model.architecture.{key}"
+            if model.architecture
+            else f", or raise {key} in a copy of its config.json"
+        )
         raise UserError(
             f"data.sequence_length is {length:,}, but the model's context is {context:,} tokens. Lower it{remedy}."
         )
@@ -114,10 +118,14 @@ def context_length(config: Any) -> tuple[str, int | None]:
     limits = ((key, getattr(text, key, None)) for key in _CONTEXT_KEYS)
     key, limit = next((one for one in limits if isinstance(one[1], int) and one[1] > 0), ("", None))
     rope = getattr(text, "rope_parameters", None) or {}
-    if limit and rope.get("rope_type") in ("linear", "dynamic", "yarn"):
-        original = rope.get("original_max_position_embeddings") or limit
-        limit = max(limit, int(original * (rope.get("factor") or 1)))
-    return key, limit
+    by_layer_type = [one for one in rope.values() if isinstance(one, dict)]
+    return key, limit and max(_scaled_context(limit, one) for one in by_layer_type or [rope])
+
+
+def _scaled_context(stated: int, rope: dict[str, Any]) -> int:
+    original, kind = rope.get("original_max_position_embeddings") or stated, rope.get("rope_type")
+    scaled = kind in ("linear", "dynamic", "yarn") or (kind in ("llama3", "longrope") and stated <= original)
+    return max(stated, int(original * (rope.get("factor") or 1))) if scaled else stated
 
 
 def require_room(config: Any, model: Model, tokenizer_size: int) -> None:

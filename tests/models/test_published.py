@@ -185,10 +185,14 @@ def test_a_token_beyond_the_embeddings(tmp_path):
         train(tmp_path, model, name="ordinary")
 
 
-@pytest.mark.parametrize("kind", ["yarn", "linear", "dynamic"])
-def test_a_scaled_context(tmp_path, kind):
+@pytest.mark.parametrize("kind, family", [("yarn", "llama"), ("dynamic", "llama"), ("linear", "olmo3")])
+def test_a_scaled_context(tmp_path, kind, family):
     rope = {"rope_type": kind, "rope_theta": 1e4, "factor": 4.0}
-    model = make_model(tmp_path / "base", LLAMA | {"max_position_embeddings": 32, "rope_parameters": rope})
+    scaled = {"model_type": family, "max_position_embeddings": 32, "rope_parameters": rope}
+    if family == "olmo3":
+        by_type = {"full_attention": rope, "sliding_attention": {"rope_type": "default", "rope_theta": 1e4}}
+        scaled |= {"rope_parameters": by_type, "layer_types": list(by_type)}
+    model = make_model(tmp_path / "base", LLAMA | scaled)
     train(tmp_path, model, **{"data.sequence_length": 128})
     with refused("context is 128 tokens"):
         train(tmp_path, model, name="longer", **{"data.sequence_length": 129})
