@@ -74,7 +74,7 @@ def _checkpoint(run: RunFolder, step: int | None, dtype: str | None) -> Checkpoi
     result, saved = run.result(), run.checkpoints()
     if result and step in (None, result.steps) and run.has_intact_model():
         rounded = run.frozen().recipe.export.dtype != "float32"
-        return saved.at(result.steps) if dtype and rounded else None
+        return saved.at(result.steps) if dtype and (rounded or dtype == "auto") else None
     if checkpoint := saved.newest() if step is None else saved.at(step):
         return checkpoint
     if not (steps := saved.steps()):

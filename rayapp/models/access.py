@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from rayapp import storage
-from rayapp.data.adapter_folders import ADAPTER_WEIGHTS, adapter_config, file_of, whole_model
+from rayapp.data.adapter_folders import ADAPTER_CONFIG, ADAPTER_WEIGHTS, adapter_config, file_of, whole_model
 from rayapp.data.tokenizer import explain_load_failure
 from rayapp.errors import UserError
 
@@ -28,7 +28,9 @@ def adapter_shapes(name: str) -> dict[str, list[int]]:
     if kind == "layer_replication" or ("TUNING" in kind and kind != "LN_TUNING"):
         raise UserError(f"{name} is a {kind} adapter, which cannot be merged into a model's weights.")
     if not (uri := file_of(name, ADAPTER_WEIGHTS)):
-        raise UserError(f"{name} has no {ADAPTER_WEIGHTS}. Other formats are pickles, which can run code.")
+        raise UserError(
+            f"{name} has an {ADAPTER_CONFIG} and no {ADAPTER_WEIGHTS}. Other formats are pickles, which can run code."
+        )
     return {key: entry["shape"] for key, entry in stored_header(uri).items()}
 
 

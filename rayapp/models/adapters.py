@@ -30,7 +30,8 @@ def merge_adapter(model: Any, location: str) -> Any:
     if config.architectures == model.config.architectures or any("language_model" in key for key in names):
         return _merge(model, location)
     language = create(config, Model(pretrained=location), "meta")
-    language.model, language.lm_head = model.get_decoder(), model.get_output_embeddings()
+    decoder = model.get_decoder()  # Llama 4's has the head too.
+    language.model, language.lm_head = getattr(decoder, "model", decoder), model.get_output_embeddings()
     model.set_output_embeddings(_merge(language, location).lm_head)
     return model
 
@@ -42,8 +43,8 @@ def _merge(model: Any, location: str) -> Any:
         with warnings.catch_warnings(action="ignore"), torch.random.fork_rng(devices=[]):
             config = peft.PeftConfig.from_pretrained(folder)
             kind = peft.MODEL_TYPE_TO_PEFT_MODEL_MAPPING.get(config.task_type, peft.PeftModel)
-            adapted = kind(model, config)
-            _require_fit(adapted, adapted.load_adapter(folder, "default", torch_device="cpu"))
+            names_stacks, adapted = bool(getattr(config, "target_parameters", None)), kind(model, config)
+            _require_fit(adapted, adapted.load_adapter(folder, "default", torch_device="cpu"), names_stacks)
             _untie_if_adapted(model)
             expected = sample_logits(model)
             merged = adapted.merge_and_unload(safe_merge=True)
@@ -55,12 +56,12 @@ def _merge(model: Any, location: str) -> Any:
     return merged.requires_grad_(True).eval()
 
 
-def _require_fit(adapted: Any, report: Any) -> None:
+def _require_fit(adapted: Any, report: Any, names_stacks: bool) -> None:
     # From the names of the other layers, peft may infer adapters for experts that never had any.
     stacks = [name for name, layer in adapted.named_modules() if isinstance(layer, ParamWrapper)]
     inferred = {f"{name}.lora_{part}.default.weight" for name in stacks for part in "AB"}
     missing = set(report.missing_keys)
-    if missing and missing != inferred:
+    if missing and (names_stacks or missing != inferred):
         raise ValueError(f"it lacks {min(missing)}")
     if unused := [key for key in report.unexpected_keys if not _SPARE_COPY.search(key)]:
         raise ValueError(f"the base has no place for {min(unused)}")

@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 import transformers
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoModelForSequenceClassification
@@ -45,21 +46,22 @@ def create(config: Any, model: Model, device: str) -> Any:
 def stop_ids(model: Any, ours: Sequence[int]) -> tuple[int, ...]:
     """With those that the model came with."""
     own = model.generation_config.eos_token_id
-    return tuple(dict.fromkeys([*ours, *(own if isinstance(own, list) else [own] * (own is not None))]))
+    return tuple(dict.fromkeys([*ours, *(() if own is None else np.ravel(own).tolist())]))
 
 
 def refuse_tokens_beyond(model: Any, spelling: Callable[[list[int]], str]) -> None:
     """For a tokenizer with special tokens that have no embedding. A GPU would only report a failed assertion."""
-    rows = model.get_input_embeddings().num_embeddings
+    model.get_input_embeddings().register_forward_pre_hook(
+        lambda _, inputs: require_embedded(model, int(inputs[0].max()), spelling)
+    )
 
-    def check(_: Any, inputs: tuple[torch.Tensor]) -> None:
-        if (largest := int(inputs[0].max())) >= rows:
-            raise UserError(
-                f"The data holds the token {spelling([largest])} (id {largest:,}), and the model has embeddings "
-                f"for only {rows:,} tokens. Use the model's own tokenizer and chat template."
-            )
 
-    model.get_input_embeddings().register_forward_pre_hook(check)
+def require_embedded(model: Any, token: int, spelling: Callable[[list[int]], str]) -> None:
+    if token >= (rows := model.get_input_embeddings().num_embeddings):
+        raise UserError(
+            f"The input holds the token {spelling([token])} (id {token:,}), and the model has embeddings "
+            f"for only {rows:,} tokens. Use the model's own tokenizer and chat template."
+        )
 
 
 def remove_dropout(model: Any) -> None:

@@ -209,7 +209,8 @@ def _adapted(config: Any, adapter: str) -> Any:
         added := settings.get("trainable_token_indices"), list
     ):
         text.vocab_size = max(text.vocab_size, *(number + 1 for number in added))
-    for name, shape in shapes.items():
+    # The head comes last and decides: some families have more embeddings than outputs.
+    for name, shape in sorted(shapes.items(), key=lambda one: "lm_head" in one[0]):
         if _VOCABULARY_WEIGHT.search(name):
             text.vocab_size = shape[0]
         if name.endswith(".score.weight") and config.model_type in SCORING_MODELS:

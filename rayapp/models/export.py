@@ -67,13 +67,15 @@ def export_trained(
 def rehearse_export(
     model: Any, settings: Model, tokenizer: StoredTokenizer, tokens_folder: str, dtype: str
 ) -> None:
-    """Everything but the values of the weights, so that no run trains to its end and then fails."""
+    """Everything but writing the weights, so that no run trains to its end and then fails."""
     try:
         writer = ModelWriter(model, settings, dtype)
         with tempfile.TemporaryDirectory(prefix="rayapp-") as folder:
             writer.describe(Path(folder), tokenizer, tokens_folder)
             from_pretrained(settings.model_copy(update={"pretrained": folder}))
         writer.require_round_trip()
+        for name, weight in model.named_parameters() if dtype == "float16" else ():
+            _require_range(name, weight.to_local() if hasattr(weight, "to_local") else weight)
     except (ValueError, TypeError, KeyError, RuntimeError) as error:
         raise UserError(f"model: this {type(model).__name__} could not be exported: {brief(error)}") from None
 
@@ -170,10 +172,9 @@ class ModelWriter:
     def _rounded(self, name: str, weight: Tensor) -> Tensor:
         if not weight.is_floating_point():
             return weight.cpu()
-        rounded = weight.detach().to("cpu", self._types.get(name, self._type))
-        if rounded.dtype == torch.float16 and rounded.isinf().any() and not weight.isinf().any():
-            raise UserError(f"{name} has values beyond the range of float16. Export it as bfloat16.")
-        return rounded
+        if (dtype := self._types.get(name, self._type)) == torch.float16:
+            _require_range(name, weight)
+        return weight.detach().to("cpu", dtype)
 
     def _choose_types(self, dtype: str) -> tuple[dict[str, torch.dtype], torch.dtype]:
         """Those of some weights, and that of the rest."""
@@ -194,6 +195,11 @@ class ModelWriter:
             return set()
         unused = (key for key, one in destinations(self._outline, keys).items() if not one.names)
         return {key for key in unused if re.search("|".join(known), key) and not _CONSTANTS.search(key)}
+
+
+def _require_range(name: str, weight: Tensor) -> None:
+    if (weight.half().isinf() & weight.isfinite()).any():
+        raise UserError(f"{name} has values beyond the range of float16. Export it as bfloat16.")
 
 
 def _block_of(name: str) -> str:

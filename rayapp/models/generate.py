@@ -30,6 +30,7 @@ def write_after(model: Any, encoder: SideEncoder, prompt: str | Dialogue, sampli
     ids, context = encoder.prompt_ids(prompt), context_length(model.config)[1] or _LONGEST
     if len(ids) >= context:
         raise UserError(f"The prompt has {len(ids):,} tokens, and the model's context is {context:,}.")
+    build.require_embedded(model, max(ids), encoder.reference.decode)
     limit, temperature, top_p, seed = sampling
     stops = build.stop_ids(model, encoder.tokenizer.stop_ids)
     draws = np.random.default_rng(key_of(seed, "generate")).random((1, min(limit, context - len(ids))))

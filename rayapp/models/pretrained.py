@@ -61,6 +61,10 @@ def load_pretrained(
         raise UserError(f"The adapter {name} cannot be merged into {base}, which is quantized.")
     from rayapp.models.adapters import merge_adapter
 
+    if base == name:
+        note(
+            f"Warning: {name} holds a model and an adapter, which is applied. If it is merged already, remove {ADAPTER_CONFIG}."
+        )
     own = copy.deepcopy(config)
     brings_head = any(key.endswith(".score.weight") for key in adapter_shapes(name))
     with _without_adapter(base) if base == name else nullcontext(base) as plain:

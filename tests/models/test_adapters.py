@@ -119,13 +119,14 @@ def test_where_the_base_is(tmp_path):
     assert_alike(AutoModelForCausalLM.from_pretrained(rayapp.export(adapter, tmp_path / "out")), model)
 
 
+@pytest.mark.parametrize("family", ["qwen3.5", "llama4"])
 @pytest.mark.parametrize("loader", ["whole", "language model"])
-def test_an_adapter_for_a_model_with_a_tower(tmp_path, loader):
-    base = make_family(tmp_path / "base", "qwen3.5", "float32")
-    model = (class_of("qwen3.5") if loader == "whole" else AutoModelForCausalLM).from_pretrained(base)
+def test_an_adapter_for_a_model_with_a_tower(tmp_path, loader, family):
+    base = make_family(tmp_path / "base", family, "float32")
+    model = (class_of(family) if loader == "whole" else AutoModelForCausalLM).from_pretrained(base)
     model = adapted(model, tmp_path / "adapter")
     output = rayapp.export(tmp_path / "adapter", tmp_path / "out")
-    assert_alike(class_of("qwen3.5").from_pretrained(output), model)
+    assert_alike(class_of(family).from_pretrained(output), model)
     assert load_file(f"{output}/model.safetensors").keys() == load_file(f"{base}/model.safetensors").keys()
 
 
@@ -205,3 +206,10 @@ def test_which_experts_are_adapted(tmp_path, capsys, lora, changed, noted):
     assert {key.split(".")[-2] for key in before if not before[key].equal(after[key])} == changed
     assert ("get no adapter" in capsys.readouterr().out) == noted
     assert_alike(*(AutoModelForCausalLM.from_pretrained(run / one) for one in ("adapter", "model")))
+    if "w2" in changed:
+        weights = load_file(run / "adapter/adapter_model.safetensors")
+        kept = {key: one.clone() for key, one in weights.items() if "experts" not in key}
+        save_file(kept, run / "adapter/adapter_model.safetensors")
+        (run / "adapter/rayapp_checksums.json").unlink()
+        with refused("it lacks .*experts"):
+            load_on_cpu(str(run / "adapter"), False)

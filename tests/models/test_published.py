@@ -179,6 +179,9 @@ def test_a_token_beyond_the_embeddings(tmp_path):
         train(
             tmp_path, model, name="written", **{"data.chat_template": "<picture>" + tokenizer.chat_template}
         )
+    Path(model, "chat_template.jinja").write_text("<picture>" + tokenizer.chat_template)
+    with refused("holds the token <picture>"):
+        rayapp.generate(model, "the")
     tokenizer.add_tokens(["ordinary"])
     tokenizer.save_pretrained(model)
     with refused(f"The tokenizer has {size + 2} tokens"):
@@ -298,6 +301,9 @@ def test_the_types_of_an_export(tmp_path):
     edit_weights(base, lambda weights: weights | {"model.norm.weight": torch.full((32,), 1e5)})
     with refused("beyond the range of float16"):
         rayapp.export(base, tmp_path / "none", dtype="float16")
+    with refused("beyond the range of float16"):
+        train(tmp_path, base, name="narrow", **{"export.dtype": "float16"})
+    assert not list(tmp_path.glob("runs/narrow/checkpoints/*"))
     with refused("one of float32"):
         rayapp.export(base, tmp_path / "none", dtype="int4")
 
