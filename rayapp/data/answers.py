@@ -4,6 +4,7 @@ This file only finds the formula. `objectives/grading.py` compares two of them.
 """
 
 import re
+import unicodedata
 from decimal import Decimal
 from fractions import Fraction
 from typing import Any
@@ -30,19 +31,51 @@ _LETTER = r"[^\W\d_π]"
 _FUNCTION = r"(?:sqrt|pi|sin|cos|tan|log|ln|exp)(?![a-zA-Z])"
 _UNIT = r"(?:[kcm]?m|[km]?g|m?[lL]|s|h|hrs?|min|sec|mph|lbs?|oz|ft|mi|st|nd|rd|th|[ap]m)\b"
 
-_SPELLINGS = [
-    (re.compile(pattern), replacement)
-    for pattern, replacement in [
-        ("\N{MINUS SIGN}", "-"),
-        (r"(?<=\d)(?:,\\! ?|\{,\}|\\[, ]|[\u00a0\u2009\u202f])(?=\d{3}(?!\d))", ","),
-        (r"(?<=[\d)a-z])\*\*(?=[\d(])", "^"),
-        (r"\*\*|\\\$|[€£¥₹°]|\^ ?(?:\\circ\b|\{\\circ\})", ""),
-        (r"(?<=\d) (\d+)/(\d+)", r"\\frac{\1}{\2}"),
-        (r"\\boxed\{\s*\}", " "),
-        ("²", "^2"),
-        ("³", "^3"),
-    ]
+_POWERS_OF_TEN = {"thousand": 3, "million": 6, "billion": 9, "trillion": 12}
+_SCALE = "|".join(_POWERS_OF_TEN)
+
+
+def _ungrouped(found: re.Match[str]) -> str:
+    return re.sub(r"\D", "", found[0])
+
+
+def _in_ascii(text: str) -> str:
+    return unicodedata.normalize("NFKC", text).replace("\N{MINUS SIGN}", "-")
+
+
+def _vulgar_fraction(found: re.Match[str]) -> str:
+    return r"\frac{{{}}}{{{}}}".format(*_in_ascii(found[1]).split("\N{FRACTION SLASH}"))
+
+
+def _repeating_decimal(found: re.Match[str]) -> str:
+    whole, fixed, period = found.groups()
+    above = int(whole + fixed + period) - int(f"0{whole}{fixed}")
+    return rf"\frac{{{above}}}{{{'9' * len(period)}{'0' * len(fixed)}}}"
+
+
+_REWRITES: list[tuple[str, Any]] = [
+    ("[\N{MINUS SIGN}\N{FULLWIDTH HYPHEN-MINUS}]|\N{EN DASH}(?=[\\d\\\\$])", "-"),
+    (r"(?:\b[Nn]egative |(?<=\bis )minus |负|(?:(?<=\bis )|(?<== ))- )(?=\$?\d)", "-"),
+    (r"(?<=\d)(?:,\\! ?|\{,\}|\\[, ]|[\u00a0\u2009\u202f])(?=\d{3}(?!\d))", ","),
+    (r"(?<![\d.,_^/])(?<!\d )(?<!frac )[1-9]\d{0,2}([ '\u2019_])\d{3}(?:\1\d{3})*+(?!\d)", _ungrouped),
+    (r"(?<=[\d)a-z])\*\*(?=[\d(])", "^"),
+    (r"\*\*|\\\$|[€£¥₹°]|\^ ?(?:\\circ\b|\{\\circ\})", ""),
+    (r"(?<=\d) (\d+)/(\d+)", r"\\frac{\1}{\2}"),
+    (r"(?:(?<=\d) )?([¼-¾⅐-⅞])", _vulgar_fraction),
+    (r"(?<![\d.])(\d{0,50})\.(\d{0,50})\\(?:overline|bar)\{(\d{1,50})\}", _repeating_decimal),
+    (
+        rf"(?<=\d)(?: ({_SCALE})\b|\\?[ ,]?\\text\{{ ?({_SCALE})\b[^{{}}]*\}})",
+        lambda found: rf"\times10^{{{_POWERS_OF_TEN[found[1] or found[2]]}}}",
+    ),
+    (r"\\boxed\{\s*\}", " "),
+    (r"\\boxed +(-?\d+(?:\.\d+)?)", r"\\boxed{\1}"),
+    ("⁻?[⁰¹²³⁴-⁹]+", lambda found: f"^{_in_ascii(found[0])}"),
+    (" ?≠ ?", r" \\neq "),
 ]
+_SPELLINGS = [(re.compile(pattern), replacement) for pattern, replacement in _REWRITES]
+# Markdown's headings begin with the mark that GSM8K puts before its answers.
+_HEADING = re.compile(r"(?!.*answer)\s*(?:\d+[.)] +[a-z]|[a-z]{3})", re.IGNORECASE)
+_CONJUNCTION = re.compile(r",? (?:and|or) ")
 _BOXED = re.compile(rf"\\(?:boxed|fbox) *({_BRACES})")
 _BOXES = re.compile(rf"{_BOXED.pattern}(?:(?:[\s$,]|\\[()]|and|or)++{_BOXED.pattern})*+")
 # A dollar sign before a digit closes nothing: "$5 and $6" are prices.
@@ -57,20 +90,29 @@ _WORD = re.compile(
 )
 _OPERAND = rf"(?:{_DIGITS}|\\[a-zA-Z]+ *|\\[{{}}%]|[a-zA-Z]+|[π∞√%]|{_BRACES}|{_BRACKETS})"
 # A hyphen between digits makes a range, as in "pages 3-5".
-_OPERATOR = r"(?: *(?:[+*/^×÷·=≤≥±]|[<>]=?) *-?| +- +|(?<!\d)-|-(?!\d)|_|:(?=\d)| +(?=\\))"
+_OPERATOR = r"(?: *(?:[+*/^×÷·=≤≥±]|[<>]=?) *-?| +- +|(?<!\d)-|-(?!\d)|_|:(?=\d)|(?<=\d)[.,](?=\d)| +(?=\\))"
 _FORMULA = re.compile(rf"(?:(?<![\w)])-)?{_OPERAND}(?:{_OPERATOR}?{_OPERAND})*+")
 _MATHEMATICAL = re.compile(r"[\d\\π∞]|[a-z] ?[+^=] ?[a-z]")
-_NOT_ONE_FORMULA = re.compile(r"[\n$#\"'?]|\\[(\[]|<<|[\d.:] +\d|[.:] |^- ")
+_NOT_ONE_FORMULA = re.compile(r"[\n$#\"'?]|\\[(\[]|<<|^[^\\]*\d +\d|[.:] |^- ")
 _TRAILING_UNIT = re.compile(r"(?<=[\d}])(?:\\?[ ,~])*+\\(?:text|mbox|mathrm)\{[^{}\d]*\}(?:\^\{?\d\}?)?$")
 
 
 def final_answer(text: str) -> str | None:
-    """The last `\\boxed{}` or the first formula after the last `####`, whichever is later; or else the last formula."""
+    """That of its `<answer>` tags, or of what follows its reasoning, or else of all of it."""
     for pattern, replacement in _SPELLINGS:
         text = pattern.sub(replacement, text)
+    reply = text.rpartition("</think>")[2]
+    tagged = reply.rpartition("<answer>")[2].partition("</answer>")[0]
+    places = dict.fromkeys([tagged, reply, text])
+    return next(filter(None, map(_answer_in, places)), None)
+
+
+def _answer_in(text: str) -> str | None:
+    """The last `\\boxed{}` or the first formula after the last `####`, whichever is later; or else the last formula."""
     _, mark, after = text.rpartition("####")
-    line = after.strip().partition("\n")[0]
-    if mark and not _BOXED.search(after) and (formulas := _formulas(line) or _formulas(after)):
+    line, _, below = after.strip().partition("\n")
+    marks_answer = mark and not _BOXED.search(after) and not (below and _HEADING.match(line))
+    if marks_answer and (formulas := _formulas(line) or _formulas(after)):
         return _trimmed(formulas[0])
     if boxes := [found[0] for found in _BOXES.finditer(text)]:
         return _trimmed(", ".join(dict.fromkeys(box[1:-1] for box in _BOXED.findall(boxes[-1]))))
@@ -102,9 +144,7 @@ def expected_answer(record: dict[str, Any], field: str, numeric: bool) -> str:
 
 def _formulas(text: str) -> list[str]:
     """In their order. A text without words is one formula, commas and all."""
-    whole = text.strip().rstrip(".!")
-    if re.fullmatch(r"-?\d{1,3}(?: \d{3})+", whole):
-        return [whole.replace(" ", ",")]
+    whole = _CONJUNCTION.sub(", ", text.strip().rstrip(".!"))
     if re.search(r"[^\W_]|∞", whole) and not _NOT_ONE_FORMULA.search(_without_words(whole)):
         return [whole]
     formulas: list[str] = []

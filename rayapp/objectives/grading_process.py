@@ -6,6 +6,7 @@ import re
 import resource
 import signal
 import sys
+from contextlib import suppress
 from typing import Any
 
 import sympy
@@ -29,6 +30,7 @@ _AS_LATEX: list[tuple[str, Any]] = [
     (r"(?<=\d)e([-+]?\d+)", r"\\times 10^{\1}"),
     (r"^([^,(\[{]*[^,(\[{\d.])?(\d{1,3}(?:,\d{3})+)(?![\d,])", lambda found: found[0].replace(",", "")),
     (r"\^(-?\d+)", r"^{\1}"),
+    (r"\\[dt]?frac +(\d) *(\d)", r"\\frac{\1}{\2}"),
     ("π", r"\\pi "),
     ("∞", r"\\infty "),
     ("[×·]", r"\\times "),
@@ -37,6 +39,7 @@ _AS_LATEX: list[tuple[str, Any]] = [
     ("≥|>=", r"\\ge "),
     ("±", r"\\pm "),
 ]
+_BASE = re.compile(r"[\dA-F]+_\{?(\d+)\}?")
 
 
 def _parsed(formula: str) -> list[Any]:
@@ -52,6 +55,24 @@ def _parsed(formula: str) -> list[Any]:
         return [latex.replace(" ", "")]
 
 
+def _equal(*formulas: str) -> bool:
+    """math-verify ignores a numeral's base, and the difference between numbers below its precision."""
+    if len({int(found[1]) for found in map(_BASE.fullmatch, formulas) if found}) > 1:
+        return False
+    expected, answer = map(_parsed, formulas)
+    if not verify(
+        expected, answer, numeric_precision=_DIGITS, allow_set_relation_comp=True, timeout_seconds=None
+    ):
+        return False
+    first, second = expected[0], answer[0]
+    if "%" in "".join(formulas) or not all(getattr(one, "is_number", False) for one in (first, second)):
+        return True
+    with suppress(Exception):  # SymPy raises nothing narrower.
+        difference = (first - second).doit()
+        return not (difference.is_Rational and difference != 0)
+    return True
+
+
 def main() -> None:
     logging.disable()
     if sys.platform == "linux":
@@ -62,12 +83,9 @@ def main() -> None:
     signal.signal(signal.SIGPROF, signal.SIG_DFL)
     for line in sys.stdin:
         signal.setitimer(signal.ITIMER_PROF, _SECONDS)
-        expected, answer = map(_parsed, json.loads(line))
-        equal = verify(
-            expected, answer, numeric_precision=_DIGITS, allow_set_relation_comp=True, timeout_seconds=None
-        )
+        equal = _equal(*json.loads(line))
         signal.setitimer(signal.ITIMER_PROF, 0)
-        print(json.dumps(bool(equal)), flush=True)
+        print(json.dumps(equal), flush=True)
 
 
 if __name__ == "__main__":

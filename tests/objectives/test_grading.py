@@ -60,6 +60,32 @@ CASES = [
     (r"\text{Evelyn}", [r"\boxed{Evelyn}", r"\boxed{\text{Evelyn}}"], [r"\boxed{Carla}"]),
     (r"\begin{pmatrix} 1 \\ 2 \end{pmatrix}", [r"$\begin{pmatrix}1\\4/2\end{pmatrix}$"], ["2"]),
     (r"We halve 6, and get $\boxed{\frac{6}{2}}$ after 2 steps.", ["3"], ["2"]),
+    (-5, ["It is \N{EN DASH}5", "It is negative 5", "So x = - 5", "是负5", r"$\boxed -5$"], ["It is 5"]),
+    (5, ["Answer - 5"], ["It is \N{EN DASH}5", "It is negative 5", "So x ≠ 5", "It is 2,5", "It is 1.2.5"]),
+    (2500000, ["It is 2.5 million dollars", r"\boxed{2.5 \text{ million}}"], ["2.5"]),
+    (3, ["3"], ["It is 3 million", "It is 3½", "It is 3⁵"]),
+    (500, ["In 2019 500 came"], ["It is 12 500 dollars", "It is 12'500 dollars"]),
+    ("3.5", ["It is 3½.", "3 ½"], ["½"]),
+    (
+        20,
+        [
+            r"<think>\boxed{18}? No.</think> It is 20.",
+            "<answer>20</answer> in 3 steps",
+            "So 20.</think> Done.",
+        ],
+        [r"<think>\boxed{20}? No.</think> It is 18.", "20 <answer>18</answer> 20"],
+    ),
+    (
+        2,
+        ["#### 1. Add\n1 and 1 make 2", "#### Final answer\n2 in 3 steps"],
+        ["#### Step 2: add\nSo it is 20"],
+    ),
+    ("x = 2 or x = 3", [r"\boxed{3, 2}", "2 and 3"], ["3"]),
+    (r"\log_2 8", [r"\boxed{3}"], ["8"]),
+    (r"\frac 1 2", ["0.5"], ["2"]),
+    (r"0.1\overline{6}", ["1/6"], ["0.16"]),
+    ("52_8", ["52_{8}", "52"], ["52_7"]),
+    (r"\frac{1}{500!}", [r"\frac{1}{500 \cdot 499!}"], [r"\frac{1}{502!}", "0"]),
 ]
 
 
