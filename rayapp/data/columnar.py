@@ -77,7 +77,7 @@ def unpadded(value: Any) -> Any:
 
 
 def _objects(batch: Any) -> list[dict[str, Any]]:
-    objects = batch.to_pylist()
+    objects = batch.to_pylist(maps_as_pydicts="lossy")
     for field in batch.schema:
         if "arrow.json" in str(field.type):
             for one in objects:

@@ -19,6 +19,7 @@ _DELIMITERS = (",", ";", "\t", "|")
 # Excel's way of naming the delimiter. Saving the file again may pad the line.
 _SEPARATOR_LINE = re.compile(r'"?sep=(\\t|[^\w"\n])"?[,;\t ]*\n?', re.IGNORECASE)
 _SAMPLED_LINES = 200
+_MOST_TITLE_LINES = 10
 
 Dialect = dict[str, Any]
 
@@ -52,7 +53,9 @@ def table_rows(
         if header:
             ahead = [first.text, *itertools.islice(texts, _SAMPLED_LINES)]
             dialect, names = _dialect_of_rows(ahead, len(header), delimiters, quoting), list(header)
-            texts = itertools.chain(ahead, texts)
+            title = _title_lines(ahead, names, dialect)
+            start = number = start + title
+            texts = itertools.chain(ahead[title:], texts)
             if column and not formats.columns_for(names, column):
                 raise BadFile(first.line, formats.no_column(names, column))
         else:
@@ -60,8 +63,10 @@ def table_rows(
         index = formats.find_column(names, column) if column else None
         names = [name.strip() for name in names]
         reader = csv.reader(texts, strict=True, quoting=quoting, **dialect)
+        # Files that were joined with `cat` repeat it. Shards and caches of other readings keep such a row.
+        may_repeat = len(names) > 1 and bool(header or (column is None and not keep_quoted_empty))
         for row in reader:
-            if header and number == start and list(map(str.strip, row)) == names:
+            if (may_repeat or (header and number == start)) and _is_header(row, names):
                 pass  # Of a table in parts, the first may have the header that the others lack.
             elif len(row) >= len(names) and not any(cell.strip() for cell in row[len(names) :]):
                 if index is not None:
@@ -76,6 +81,21 @@ def table_rows(
     except csv.Error as error:
         stray = "a quotation mark is out of place. If this file never quotes its fields, set the source's 'quotes' to false"
         raise BadFile(number, formats.TOO_LONG if "field limit" in str(error) else stray) from None
+
+
+def _is_header(row: list[str], names: list[str]) -> bool:
+    cells = (cell.lstrip("\ufeff").strip().casefold() for cell in row)
+    return all(cell == name.casefold() for cell, name in itertools.zip_longest(cells, names, fillvalue=""))
+
+
+def _title_lines(lines: list[str], names: list[str], dialect: Dialect) -> int:
+    """Those above a line that has the `names`, if none of them fills more than one cell."""
+    for number, line in enumerate(lines[:_MOST_TITLE_LINES] if len(names) > 1 else ()):
+        if _is_header(row := next(csv.reader([line], **dialect), []), names):
+            return number
+        if sum(bool(cell.strip()) for cell in row) > 1:
+            break
+    return 0
 
 
 def _good_lines(stream: IO[str]) -> Iterator[Document]:

@@ -1,5 +1,6 @@
 """What is probably a mistake in the files of a source, though they can be read."""
 
+import csv
 import itertools
 import os
 import re
@@ -25,7 +26,9 @@ _DESCRIPTION = re.compile(r"(readme|licen[cs]e|copying|citation|notice|manifest)
 _TRAINING = re.compile(r"(?<![a-z])train(ing)?(?![a-z])")
 _HELD_OUT = re.compile(r"(?<![a-z])(test|testing|validation|valid|val|dev|eval)(?![a-z])")
 _JSON = re.compile(rb'(\xef\xbb\xbf)?\s*(\[\s*)?\{\s*"[^\n]*?"\s*:')
+_HEADER = re.compile(rb'(\xef\xbb\xbf)?"?[a-zA-Z_]\w*+"?(?P<delimiter>[,;|\t])("?[a-zA-Z_]\w*+"?\2?)+\r?\n')
 _NAMED = 5
+_SAMPLED_ROWS = 20
 _SAMPLED_FILES = 32
 _SAMPLED_SENTENCES = 2000
 
@@ -47,11 +50,8 @@ def _warnings(source: Source, files: SourceFiles) -> Iterator[str]:
             "To use one, name it in 'path' or 'validation'."
         )
     for listed, use in ((files.train, "trained on"), (files.validation, "validated on")):
-        if strays := _strays(listed):
-            yield (
-                f"these files do not look like data, but are {use}: {_listed([one.name for one in strays])}. "
-                "Leave them out with 'exclude'."
-            )
+        if warning := warning_of_strays(listed, use):
+            yield f"{warning} Leave them out with 'exclude'."
     if held_out := _held_out(files.train):
         yield (
             f"these files are named as held-out data, but are trained on: {_listed(held_out)}. "
@@ -63,13 +63,24 @@ def _warnings(source: Source, files: SourceFiles) -> Iterator[str]:
             "Leave one out with 'exclude'."
         )
     every = [*files.train, *files.validation]
-    if source.format == "auto" and not source.transform and (raw := _holding_json(every)):
-        yield (
-            f"these files look like JSON, but are read as plain text: {_listed(raw)}. "
-            "Set the source's 'format' to jsonl or json, or to text if that is meant."
-        )
+    if source.format == "auto" and not source.transform:
+        heads = _heads_of_texts(every)
+        for kind, formats, looks_so in (
+            ("JSON", "jsonl or json", _is_json),
+            ("tables", "csv or tsv", _is_table),
+        ):
+            if raw := [name for name, head in heads.items() if looks_so(head)]:
+                yield (
+                    f"these files look like {kind}, but are read as plain text: {_listed(raw)}. "
+                    f"Set the source's 'format' to {formats}, or to text if that is meant."
+                )
     if source.perturbation and not language(source.perturbation).rule:
         yield from _untagged_verbs(source, every[0])
+
+
+def warning_of_strays(files: list[InputFile], use: str) -> str | None:
+    names = [one.name for one in _strays(files)]
+    return f"these files do not look like data, but are {use}: {_listed(names)}." if names else None
 
 
 def _strays(files: list[InputFile]) -> list[InputFile]:
@@ -104,10 +115,25 @@ def _also_unpacked(files: list[InputFile]) -> list[str]:
     return [name for name, stem, end in stems if end.lower() in compression.EXTENSIONS and stem in names]
 
 
-def _holding_json(files: list[InputFile]) -> list[str]:
+def _heads_of_texts(files: list[InputFile]) -> dict[str, bytes]:
     texts = [file for file in files if file.format == "text" and file.size and not file.binary]
     largest = sorted(texts, key=lambda file: -file.size)[:_SAMPLED_FILES]
-    return [file.name for file in largest if _JSON.match(first_bytes(file))]
+    return {file.name: first_bytes(file) for file in largest}
+
+
+def _is_json(head: bytes) -> bool:
+    return bool(_JSON.match(head))
+
+
+def _is_table(head: bytes) -> bool:
+    """Whether it begins with the names of columns, and rows that have as many cells."""
+    if not (header := _HEADER.match(head)):
+        return False
+    lines = head.decode(errors="replace").splitlines()[:_SAMPLED_ROWS]
+    with suppress(csv.Error):
+        widths = [len(row) for row in csv.reader(lines, delimiter=header["delimiter"].decode()) if row]
+        return len(widths) > 3 and len(set(widths[:-1])) == 1  # The last may be cut off.
+    return False
 
 
 def _untagged_verbs(source: Source, file: InputFile) -> Iterator[str]:

@@ -99,7 +99,11 @@ class SpanReader:
                         doubt = False
                         yield record
                         continue
-                    cause = self._explained(record.cause, doubt or (has_header and _is_early_misfit(record)))
+                    early = has_header and record.line <= _TITLE_LINES
+                    misfit, unknown = record.cause.startswith("this row has"), "(found: " in record.cause
+                    cause = self._explained(
+                        record.cause, (doubt and unknown) or ((doubt or early) and misfit)
+                    )
                     if not self._reading.skip_bad_records:
                         raise BadFile(record.line, cause + self._remedy)
                     yield BadRecord(record.line, cause)
@@ -268,11 +272,6 @@ def opened(file: InputFile) -> Iterator[IO[bytes]]:
         elif file.format in file_types.COLUMNAR:
             cause = file_types.foreign_cause(first_bytes(file)) or cause
         raise UserError(f"Cannot read {file.name}: {cause}.") from None
-
-
-def _is_early_misfit(record: BadRecord) -> bool:
-    """As the true header is below a few lines of title."""
-    return record.line <= _TITLE_LINES and record.cause.startswith("this row has")
 
 
 def _is_blank(record: Record) -> bool:

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from rayapp.data.file_warnings import warning_of_strays
+from rayapp.data.files import find_files
 from rayapp.data.records import Reading
 from rayapp.errors import UserError
 from rayapp.evaluation.reading import records_in
@@ -52,8 +54,12 @@ class PerplexityTask:
         found = records_in(settings.path, Reading(column=settings.column))
         self._documents: list[tuple[str, str]] = [(file.name, text) for file, _, text in found]
         self._encoded: list[_Encoded] = []
+        self._strays = warning_of_strays(find_files(settings.path), "scored")
 
     def cut(self, subject: Subject, tokenizer: Any, note: Callable[[str], None]) -> list[list[Window]]:
+        if self._strays:
+            note(f"Warning: {self._strays} To leave them out, name the others with a glob.")
+            self._strays = None
         windows: list[Window] = []
         self._encoded, scored = [], set()
         for number, (file, text) in enumerate(self._documents):

@@ -341,6 +341,27 @@ def test_warnings_of_files(names, said):
     assert [said in warning for warning in found("d")[1]] == [True] * bool(said)
 
 
+@pytest.mark.parametrize(
+    ("content", "warned"),
+    [
+        ("id,text\n" + '1,"a, b"\n' * 5, True),
+        ("id\ttext\n" + "1\ta\n" * 5, True),
+        ("Well, then\n" + "a, b\n" * 5, False),
+        ("one,two\n" + "a, b\nc\n" * 5, False),
+    ],
+    ids=["commas", "tabs", "prose", "uneven"],
+)
+def test_a_table_that_is_read_as_text_is_named(content, warned):
+    save("d/part-00000", content.encode())
+    assert ["look like tables" in warning for warning in found("d")[1]] == [True] * warned
+
+
+def test_arrows_maps_are_objects():
+    column = pa.array([[("city", "Lima")]], pa.map_(pa.string(), pa.string()))
+    name = save("a.parquet", parquet(pa.table({"arguments": column})))
+    assert texts(name, fields=True) == [{"arguments": {"city": "Lima"}}]
+
+
 NESTED = [{"meta": {"body": text, "n": 1}, "a.b": "dotted", "a": {"b": "nested"}} for text in [*TEXTS, None]]
 WITH_PATHS = {
     "a.jsonl": "".join(json.dumps(record) + "\n" for record in NESTED),

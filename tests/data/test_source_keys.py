@@ -98,6 +98,26 @@ def test_a_wrong_header(name, header, message):
         piece_of(name, SUMS, header=header)
 
 
+@pytest.mark.parametrize(
+    ("content", "header", "lines"),
+    [
+        ("Our chats,\n,\nPrompt,Completion\nHi,Hello\n", ["prompt", "completion"], [4]),
+        ("Our chats\nprompt,completion\nHi,Hello\n", ["prompt", "completion"], [3]),
+        ("Hi,Hello\nprompt,completion\nHi,Hello\n", ["prompt", "completion"], [1, 3]),
+        ("prompt,completion\nHi,Hello\n\ufeffprompt,completion\nHi,Hello\n", [], [2, 4]),
+    ],
+    ids=["padded title", "title", "data above", "joined files"],
+)
+def test_titles_and_headers_are_no_examples(content, header, lines):
+    assert located(piece_of("a.csv", content, "sft", header=header)) == [(line, PAIRS[0]) for line in lines]
+
+
+def test_a_list_in_pythons_notation_is_told_so_and_not_of_the_header():
+    with pytest.raises(UserError, match=r"a\.csv:2: .* Python's notation") as caught:
+        piece_of("a.csv", f'messages\n"{[{"role": "user", "content": "Hi"}]}"\n', "sft")
+    assert "header" not in str(caught.value)
+
+
 def test_another_header_gives_another_name():
     headers = ["text", "b"], ["b", "text"]
     assert len({piece_of("a.tsv", SUMS, header=one).fingerprint for one in headers}) == 2

@@ -15,6 +15,7 @@ from rayapp.api.tables.course import Course, best_round, has_converged
 from rayapp.cluster import Fitter, Worker
 from rayapp.cluster.local import LocalCluster
 from rayapp.data.corpus import Corpus
+from rayapp.data.examples.remarks import RAW_NOTE, RENDERED_REMEDY, TOKEN_REMEDY
 from rayapp.data.tables.prompts import write_examples
 from rayapp.errors import UserError
 from rayapp.evaluation.tables.metrics import figures_of, of_llm_loss, with_combined
@@ -73,7 +74,9 @@ def _tokenized(course: Course, recipe: Recipe, start: Start, tell: Callable[[str
     said = io.StringIO()
     corpus = Inputs(recipe, start, Progress(said)).corpus(LocalCluster(recipe.cluster))
     for line in said.getvalue().splitlines():
-        tell(line.replace("data.sequence_length", "preprocessing.global_max_sequence_length"))
+        if RAW_NOTE not in line:  # The config's prompt is meant to be used as it is.
+            line = line.removesuffix(RENDERED_REMEDY).removesuffix(TOKEN_REMEDY).rstrip()
+            tell(line.replace("data.sequence_length", "preprocessing.global_max_sequence_length"))
     return corpus
 
 

@@ -139,7 +139,9 @@ class SideEncoder:
             opening = opening[:-1] if opening[-1:] == (self._tokens[first[0]][0],) else opening
         if side.completion is None:
             return Marked(prompt, [], opening=opening)
-        text = prompt + self._shield.hide(side.completion.removesuffix(self._eos)) + self._eos
+        bare = side.completion.rstrip()  # Templates write a line break after the end of a turn.
+        completion = bare.removesuffix(self._eos) if bare.endswith(self._eos) else side.completion
+        text = prompt + self._shield.hide(completion) + self._eos
         return Marked(text, [(len(prompt), len(text))], opening=opening)
 
     def _pieces(self, side: Marked) -> Iterator[tuple[int, Any, bool]]:

@@ -1,9 +1,11 @@
 """A record's fields under our names, and which of them have been read."""
 
+import math
 import re
+from contextlib import suppress
 from typing import Any
 
-from rayapp.data.chat.turns import REASONING, Turn, decoded, list_of, read_turns, text_of, turn
+from rayapp.data.chat.turns import REASONING, Turn, decoded, list_of, objects_of, read_turns, text_of, turn
 from rayapp.data.field_paths import first_steps, folded, value_at
 from rayapp.data.formats import MAX_RECORD_CHARS, Unreadable
 from rayapp.data.squad import is_question, read_question
@@ -19,6 +21,7 @@ _ALIASES = {
     "question": "instruction",
     "response": "output",
     "gt_answer": "answer",
+    "kto_tag": "label",
     "preferred_output": "chosen",
     "non_preferred_output": "rejected",
     "chosen_messages": "chosen",
@@ -33,11 +36,15 @@ _SETTING = re.compile(r"\s*(on|off|true|false|none|low|medium|high)?\s*", re.IGN
 
 
 class NamedFields:
-    """Without those that are null."""
+    """Without those that are null, or NaN as pandas has it."""
 
     def __init__(self, record: dict[str, Any], columns: Columns) -> None:
         self.record = record
-        fields = self.fields = {folded(key): one for key, one in record.items() if one is not None}
+        fields = self.fields = {
+            folded(key): one
+            for key, one in record.items()
+            if one is not None and not (type(one) is float and math.isnan(one))
+        }
         self.read: set[str] = set()
         self._names: dict[str, str] = {}
         self._passed_over: dict[str, Any] = {}
@@ -96,8 +103,9 @@ class NamedFields:
                 self.lacks_a_column |= not any(rest is None for _, rest in steps)
             for key, rest in steps[:1] if theirs else (step for step in steps if step[1] is None):
                 whole = self.fields.pop(folded(key), None)
-                if rest is not None and isinstance(whole, dict | list):
-                    self._passed_over[key] = whole
+                if rest is not None and whole is not None:
+                    with suppress(Unreadable):  # A table's cell holds it as text.
+                        self._passed_over[key] = decoded(whole, key)
         for ours, theirs in columns:
             if theirs and (value := value_at(self.record, theirs)) is not None:
                 self.fields[ours], self._names[ours] = value, theirs
@@ -148,12 +156,8 @@ def each_instance(record: dict[str, Any], columns: Columns) -> list[dict[str, An
     if not _REPLY_KEYS.isdisjoint(keys) or "response" in keys:
         return [record]
     key = keys["instances"]
-    instances, shared = decoded(record[key], key), {name: one for name, one in record.items() if name != key}
-    if isinstance(instances, dict) and all(isinstance(one, list) for one in instances.values()):
-        if len(set(map(len, instances.values()))) > 1:  # The hub stores a list of objects as lists.
-            raise Unreadable(f"the lists in {key!r} differ in length")
-        instances = [dict(zip(instances, row, strict=True)) for row in zip(*instances.values(), strict=True)]
-    instances = list_of(instances, key)
+    instances = objects_of(record[key], key)
+    shared = {name: one for name, one in record.items() if name != key}
     if not all(isinstance(one, dict) for one in instances):
         raise Unreadable(f"{key!r} should hold objects with 'input' and 'output', not {instances!r:.60}")
     if len(instances) * len(str(shared)) > MAX_RECORD_CHARS:

@@ -3,7 +3,7 @@
 import math
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import astuple, dataclass
 from enum import IntEnum
@@ -17,6 +17,7 @@ from rayapp.data.chat.turns import (
     list_of,
     read_reasoning,
     read_tools,
+    read_turns,
     text_of,
     turn,
     with_calls_linked,
@@ -33,6 +34,8 @@ _FOR_OTHER_OBJECTIVES = {
     **{name: {"chosen", "rejected", "output", "completion", "answer"} for name in ("dpo", "reward", "kto")},
     "grpo": {"chosen", "rejected", "output", "completion", "answer", "reasoning"},
 }
+_SHAPE_FIELDS = {*QUESTION_KEYS, "input", "history", "output", "completion", "system", "reasoning"}
+_TEMPLATE_SETTINGS = ("chat_template_kwargs", "enable_thinking")
 _HH_TURN = re.compile(r"\n\n(Human|Assistant):")
 _WANTED = {
     "sft": "'messages', 'instruction' and 'output', or 'prompt' and 'completion'",
@@ -100,11 +103,13 @@ class Shaped(NamedTuple):
     has_prompt: bool = True
     lacks_a_column: bool = False
     question: Question | None = None
+    notes: frozenset[str] = frozenset()
+    """Other keys for `describe_notes`."""
 
 
 def is_plain_text(record: Any, shaping: Shaping) -> bool:
     if not isinstance(record, dict):
-        return True
+        return not _is_conversation(record)
     fields = _Fields(record, shaping).fields
     return "text" in fields and _SHAPE_KEYS.isdisjoint(fields)
 
@@ -117,6 +122,8 @@ def read_examples(record: Any, shaping: Shaping) -> list[Shaped]:
     """One, except that KTO makes two of a pair, and Self-Instruct has one for each instance."""
     if isinstance(record, str):
         record = {"text" if shaping.objective == "sft" else "prompt": record}
+    elif _is_conversation(record):
+        record = {"messages": record}
     if not isinstance(record, dict):
         raise Unreadable(f"a record should be an object, not {record!r:.60}")
     shaped = []
@@ -126,8 +133,9 @@ def read_examples(record: Any, shaping: Shaping) -> list[Shaped]:
         examples = [Dropped.NO_QUESTION] if fields.leave_the_question_blank() else examples
         has_prompt = examples[0] is not Dropped.NO_QUESTION and fields.has_prompt(examples[0])
         unread = fields.unread_text(examples, has_prompt)
+        notes = frozenset(fields.notes(examples[0]) if isinstance(examples[0], Example) else ())
         shaped += [
-            Shaped(one, unread, has_prompt, fields.lacks_a_column, fields.question) for one in examples
+            Shaped(one, unread, has_prompt, fields.lacks_a_column, fields.question, notes) for one in examples
         ]
     return shaped or [Shaped(Dropped.NO_REPLY, [])]
 
@@ -136,6 +144,10 @@ def texts_of(side: Side) -> list[str]:
     if isinstance(side, Raw):
         return [side.prompt, side.completion or ""]
     return [one[key] for one in side.turns for key in ("content", "reasoning_content") if key in one]
+
+
+def _is_conversation(record: Any) -> bool:
+    return isinstance(record, list) and bool(record) and isinstance(record[0], dict)
 
 
 class _Fields(NamedFields):
@@ -157,8 +169,26 @@ class _Fields(NamedFields):
             return []
         sides = [side for one in examples if isinstance(one, Example) for side in one.sides]
         named = (theirs or ours for ours, theirs in self.shaping.columns)
-        hidden = set(map(folded, (*named, *(field for field, _ in self.shaping.answers))))
+        hidden = set(
+            map(folded, (*named, *_TEMPLATE_SETTINGS, *(field for field, _ in self.shaping.answers)))
+        )
         return unread_text(unread, [text for side in sides for text in texts_of(side)], hidden, has_prompt)
+
+    def notes(self, example: Example) -> Iterator[str]:
+        """On what is probably not trained as the user means it. Called after `unread_text`."""
+        first, columns = example.sides[0], dict(self.shaping.columns)
+        for ours in columns.keys() & _SHAPE_FIELDS & (self.fields.keys() - self.read):
+            texts = [text for side in example.sides for text in texts_of(side)]
+            if unread_text({ours: self.fields[ours]}, texts, (), has_prompt=True):
+                yield f"overruled:{self.name(ours)[:60]}"
+        if isinstance(first, Dialogue):
+            yield from (
+                f"setting:{key}" for key in _TEMPLATE_SETTINGS if self.fields.get(key) not in (None, "", {})
+            )
+        if self.shaping.objective == "sft" and _has_empty_reply(first):
+            yield "empty"
+        if len(example.sides) == 2 and all(map(_repeats_prompt, example.sides)):
+            yield "repeated prompt"
 
     def are_raw(self, *keys: str) -> bool:
         """Beside a system message, a string can only be a turn."""
@@ -183,9 +213,7 @@ class _Fields(NamedFields):
         return self.turns("messages") if "messages" in self.fields else None
 
     def dialogue(self, turns: list[Turn], given: int) -> Dialogue:
-        if not (turns and turns[0]["role"] == "system") and (
-            system := self.text("system") or self.shaping.system
-        ):
+        if not (turns and turns[0]["role"] == "system") and (system := self._system() or self.shaping.system):
             turns, given = [turn("system", system), *turns], given + 1
         return Dialogue(with_calls_linked(turns), given, read_tools(self.take("tools")))
 
@@ -210,6 +238,12 @@ class _Fields(NamedFields):
             f"{self.shaping.objective} needs {_WANTED[wanted]} (found: {found}). "
             "If they go by other names, map them with the source's 'columns'"
         )
+
+    def _system(self) -> str:
+        if isinstance(self.fields.get("system"), list):
+            message = {"role": "system", "content": self.take("system")}
+            return read_turns([message], self.name("system"), self._passed_over)[-1]["content"]
+        return self.text("system")
 
     def _history(self) -> list[Turn]:
         turns: list[Turn] = []
@@ -384,6 +418,20 @@ def _example(sides: list[Side], facts: dict[str, Any], needs_question: bool = Fa
 def is_trained(dialogue: Dialogue, index: int) -> bool:
     one = dialogue.turns[index]
     return index >= dialogue.given and bool(one.get("weight", one["role"] == "assistant"))
+
+
+def _has_empty_reply(side: Side) -> bool:
+    if isinstance(side, Raw):
+        return bool(side.prompt) and not (side.completion or "").strip()
+    return any(
+        not (one["content"].strip() or "tool_calls" in one or "reasoning" in one) and is_trained(side, index)
+        for index, one in enumerate(side.turns)
+    )
+
+
+def _repeats_prompt(side: Side) -> bool:
+    prompt = side.prompt.strip() if isinstance(side, Raw) else ""
+    return " " in prompt and texts_of(side)[1].lstrip().startswith(prompt)
 
 
 def _asks(turns: list[Turn]) -> bool:

@@ -21,19 +21,34 @@ _ROLES = {
     "gpt": "assistant",
     "model": "assistant",
     "function_call": "assistant",
+    "tool_call": "assistant",
     "tool": "tool",
+    "tool_response": "tool",
+    "function_response": "tool",
     "observation": "tool",
     "function": "tool",
     "ipython": "tool",
 }
 REASONING = ("reasoning", "reasoning_content", "thinking", "thought", "thoughts")
 """The names of a field, and the types of a part, that hold it."""
-WEIGHTS = ("weight", "loss_weight", "train", "training", "trainable", "loss_mask", "step_loss_mask")
+WEIGHTS = (
+    "weight",
+    "loss_weight",
+    "train",
+    "training",
+    "trainable",
+    "loss_mask",
+    "step_loss_mask",
+    "loss_scale",
+)
 """The keys that say whether a turn is trained."""
 TRUTH = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
 _KEYS_OF_TEMPLATES = ("reasoning_content", "thinking", "reasoning")
 _TEXT_PARTS = ("text", "input_text", "output_text")
+_CALLS = ("function_call", "tool_call")
+_PARTIAL_WEIGHTS = ("train_detail", "reasoning_train_detail")
 _MOST_ENCODINGS = 3
+_PYTHON_NOTATION = re.compile(r"\s*[\[{][\s\[{]*(array\(|')")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -64,7 +79,20 @@ def list_of(value: Any, field: str) -> list[Any]:
 def read_turns(value: Any, field: str, unread: dict[str, Any] | None = None) -> list[Turn]:
     """What else the messages hold is added to `unread`. A turn has a `weight`, 0 or 1, if its message gives one."""
     rest = {} if unread is None else unread
-    return [_turn(message, field, number, rest) for number, message in enumerate(list_of(value, field))]
+    turns = []
+    for number, message in enumerate(objects_of(value, field)):
+        turns += (_turn(one, field, number, rest) for one in _with_results_apart(message))
+    return turns
+
+
+def objects_of(value: Any, field: str) -> list[Any]:
+    """The hub stores a list of objects as an object of lists."""
+    value = decoded(value, field)
+    if not (isinstance(value, dict) and value and all(isinstance(one, list) for one in value.values())):
+        return list_of(value, field)
+    if len(set(map(len, value.values()))) > 1:
+        raise Unreadable(f"the lists in {field!r} differ in length")
+    return [dict(zip(value, row, strict=True)) for row in zip(*value.values(), strict=True)]
 
 
 def read_reasoning(value: Any, field: str) -> str:
@@ -72,6 +100,8 @@ def read_reasoning(value: Any, field: str) -> str:
     if isinstance(value, list):
         return "\n".join(read_reasoning(one, field) for one in value)
     if isinstance(value, dict):
+        if not _pop_weight(dict(value), field).get("weight", 1):
+            raise _partial_weight(field)
         keys = "text", "value", *REASONING, "content", "summary"
         given = [value[key] for key in keys if isinstance(value.get(key), str | list)]
         if given:
@@ -112,10 +142,30 @@ def decoded(value: Any, field: str) -> Any:
         for _ in range(_MOST_ENCODINGS):
             result = json.loads(result) if isinstance(result, str) else result
     except (ValueError, RecursionError):
-        raise Unreadable(
-            f"{field!r} should be a list or an object, or JSON for one, not {value!r:.60}"
-        ) from None
+        cause = f"{field!r} should be a list or an object, or JSON for one, not {value!r:.60}"
+        if _PYTHON_NOTATION.match(value):
+            cause += (
+                ". That is Python's notation, as `to_csv` writes it. Save the data as JSON Lines or Parquet"
+            )
+        raise Unreadable(cause) from None
     return result
+
+
+def _with_results_apart(message: Any) -> list[Any]:
+    """In Anthropic's format, the results of tools are parts of a user's message."""
+    parts = message.get("content") if isinstance(message, dict) else None
+    if not (isinstance(parts, list) and any(map(_is_result, parts))):
+        return [message]
+    results = [
+        {"role": "tool", "content": one.get("content") or "", "tool_call_id": one.get("tool_use_id")}
+        for one in filter(_is_result, parts)
+    ]
+    others = [one for one in parts if not _is_result(one)]
+    return results + [message | {"content": others}] * bool(others)
+
+
+def _is_result(part: Any) -> bool:
+    return isinstance(part, dict) and part.get("type") == "tool_result"
 
 
 def _turn(message: Any, messages: str, number: int, unread: dict[str, Any]) -> Turn:
@@ -128,13 +178,16 @@ def _turn(message: Any, messages: str, number: int, unread: dict[str, Any]) -> T
         raise Unreadable(f"{field!r} should be an object with 'role' and 'content', not {message!r:.60}")
     given = {key: value for key, value in message.items() if value is not None}
     role = _pop(given, "role", "from")
-    if not isinstance(role, str) or role.lower() not in _ROLES:
+    if not isinstance(role, str) or (kind := role.lower().replace("-", "_")) not in _ROLES:
         nearest = suggestion(str(role)[:40], _ROLES).rstrip("?")
         raise Unreadable(f"{field!r} has the role {role!r:.40}, which is not known.{nearest}".rstrip("."))
-    content, calls = _pop(given, "content", "value", "parts"), _pop(given, "tool_calls", "function_call")
-    if role.lower() == "function_call" and content:
-        content, calls = "", content
-    made = turn(_ROLES[role.lower()], "")
+    content = _pop(given, "content", "value", "parts")
+    calls = given.pop("tool_calls", None) or given.pop("function_call", None)
+    made = turn(_ROLES[kind], "")
+    if kind in _CALLS and content:
+        content, calls = _text_and_calls(content)
+    elif made["role"] == "tool" and _is_data(content):
+        content = json.dumps(content, ensure_ascii=False, default=str)
     reasoning, calls = _pop_reasoning(given, field) if given else [], list_of(calls, field) if calls else []
     if content is None and not (calls or reasoning):
         raise Unreadable(f"{field!r} has no 'content'")
@@ -145,7 +198,7 @@ def _turn(message: Any, messages: str, number: int, unread: dict[str, Any]) -> T
         }
     if isinstance(content, list):
         weight = made.get("weight", made["role"] == "assistant")
-        content, thoughts, more_calls = _read_parts(content, f"{field}.content", weight)
+        content, thoughts, more_calls = _read_parts(content, f"{field}.content", weight, given)
         reasoning, calls = reasoning + thoughts, calls + more_calls
     made["content"] = text_of("" if content is None else content, f"{field}.content")
     if calls:
@@ -153,6 +206,26 @@ def _turn(message: Any, messages: str, number: int, unread: dict[str, Any]) -> T
     for key, value in given.items():
         unread.setdefault(f"{messages}.{key}", []).append(value)
     return with_reasoning(made, "\n".join(dict.fromkeys(reasoning))) if reasoning else made
+
+
+def _text_and_calls(value: Any) -> tuple[str, Any]:
+    """LLaMA-Factory lets reasoning or other text precede the calls, which may stand between tags."""
+    if not isinstance(value, str) or value.lstrip().startswith(("{", "[", '"')):
+        return "", value
+    thought, closing, rest = value.partition("</think>") if "</think>" in value else ("", "", value)
+    text, *tagged = rest.split("<tool_call>")
+    if not tagged:
+        return thought + closing, rest
+    return (thought + closing + text).rstrip(), [one.strip().removesuffix("</tool_call>") for one in tagged]
+
+
+def _is_data(result: Any) -> bool:
+    """As opposed to text, or parts that hold it."""
+    if not isinstance(result, list):
+        return not isinstance(result, str | None)
+    kinds = (*_TEXT_PARTS, "image", "image_url")
+    is_part = (isinstance(one, dict) and one.get("type", "text" * ("text" in one)) in kinds for one in result)
+    return not (any(is_part) or all(isinstance(one, str) for one in result))
 
 
 def _pop(given: dict[str, Any], *keys: str) -> Any:
@@ -169,10 +242,11 @@ def _pop_reasoning(given: dict[str, Any], field: str) -> list[str]:
 
 def _pop_weight(given: dict[str, Any], field: str) -> dict[str, int]:
     """A token is trained or it is not, so a fraction is refused."""
-    if given.get("train_detail"):
-        raise Unreadable(f"{field!r} has 'train_detail', but a turn is trained whole or not at all")
-    weights = []
-    for key in (*WEIGHTS, "loss") if isinstance(given.get("loss"), bool) else WEIGHTS:
+    if partial := next(filter(given.get, _PARTIAL_WEIGHTS), None):
+        raise Unreadable(f"{field!r} has {partial!r}, but a turn is trained whole or not at all")
+    weights = [0] if TRUTH.get(str(given.get("masked")).lower()) else []
+    # A 'loss' with a decimal point is more likely one that was measured.
+    for key in (*WEIGHTS, "loss") if str(given.get("loss")) in ("True", "False", "0", "1") else WEIGHTS:
         if key in given:
             if (weight := TRUTH.get(str(value := given.pop(key)).strip().lower())) is None:
                 raise Unreadable(
@@ -182,22 +256,29 @@ def _pop_weight(given: dict[str, Any], field: str) -> dict[str, int]:
     return {"weight": min(weights)} if weights else {}
 
 
-def _read_parts(parts: list[Any], field: str, weight: int) -> tuple[str, list[str], list[Any]]:
-    """Text, reasoning and tool calls."""
+def _partial_weight(field: str) -> Unreadable:
+    return Unreadable(f"{field!r} has a part with a weight of its own, but only whole turns can have one")
+
+
+def _read_parts(
+    parts: list[Any], field: str, weight: int, unread: dict[str, Any]
+) -> tuple[str, list[str], list[Any]]:
+    """Text, reasoning and tool calls. What else the parts of text hold is added to `unread`."""
     texts, reasoning, calls = [], [], []
     for part in parts:
         keys = part if isinstance(part, dict) else {"text": part}
         given: dict[str, Any] = {key: value for key, value in keys.items() if value is not None}
         if _pop_weight(given, field).get("weight", weight) != weight:
-            raise Unreadable(
-                f"{field!r} has a part with a weight of its own, but only whole turns can have one"
-            )
+            raise _partial_weight(field)
+        given.pop("masked", None)
         kind = given.get("type", "text" if "text" in given else None)
         if kind in REASONING or kind == "reasoning_text" or given.get("thought") is True:
             reasoning.append(read_reasoning(given, field))
         elif kind in _TEXT_PARTS:
             texts.append(text_of(_pop(given, "text", "value", "content"), field))
-        elif kind in ("tool_call", "tool_use", "function_call"):
+            for key in given.keys() - {"type", "cache_control"}:
+                unread.setdefault(f"content.{key}", []).append(given[key])
+        elif kind in (*_CALLS, "tool_use"):
             calls += list_of(given.get("value", given.get(kind, given)), field)
         else:
             raise Unreadable(f"{field!r} has a part that is not text: {part!r:.60}")

@@ -1,5 +1,6 @@
 """Which of the fields that were not read hold text that a model could have learnt from."""
 
+import itertools
 import re
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
@@ -15,6 +16,21 @@ _METADATA = re.compile(
 )
 _FOR_REWARDS_OR_BOOKKEEPING = {"meta", "metadata", "extra_info", "reward_model"}
 _LETTER = re.compile(r"[^\W\d_]")
+# Under other names, a cell without letters is likely a score or a date.
+_CONTENT = {
+    "input",
+    "inputs",
+    "context",
+    "question",
+    "problem",
+    "choices",
+    "options",
+    "solution",
+    "numbers",
+    "nums",
+}
+# Chinese, Japanese and Thai have no spaces.
+_WORD = re.compile(r"[\u0e00-\u0e7f]{1,5}|[\u3040-\u9fff]{1,2}|[^\s\u0e00-\u0e7f\u3040-\u9fff]+")
 _WORDS_OF_PROSE = 6
 _DEEPEST_NAME = 3
 _MOST_SEARCHES = 64
@@ -34,8 +50,9 @@ def unread_text(
             names.append(name)  # Only a turn's is obeyed.
             continue
         fewest_words = (_WORDS_OF_PROSE if has_prompt else 2) if _METADATA.fullmatch(last) else 1
-        for text in _texts_in(value):
-            if len(text.split(maxsplit=fewest_words)) < fewest_words or not _LETTER.search(text):
+        for text in _texts_in(value, numbers=last in _CONTENT):
+            words = len(list(itertools.islice(_WORD.finditer(text), fewest_words)))
+            if words < fewest_words or not (last in _CONTENT or _LETTER.search(text)):
                 continue
             searches += 1
             if searches > _MOST_SEARCHES or not _repeats(text.strip(), texts, whole=last == "text"):
@@ -69,12 +86,12 @@ def _leaves(
             yield name, value
 
 
-def _texts_in(value: Any) -> Iterator[str]:
-    if isinstance(value, str):
-        yield value
+def _texts_in(value: Any, numbers: bool = False) -> Iterator[str]:
+    if isinstance(value, str) or (numbers and type(value) in (int, float)):
+        yield str(value)
     elif isinstance(value, list):
         for one in value:
-            yield from _texts_in(one)
+            yield from _texts_in(one, numbers)
     elif isinstance(value, dict):
         for key, one in value.items():
             if not (isinstance(one, str) and _METADATA.fullmatch(folded(str(key)))):

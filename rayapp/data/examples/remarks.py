@@ -10,6 +10,9 @@ from rayapp.data.chat.spans import Remark
 from rayapp.data.corpus import Rows
 
 TOO_LONG = "too long"
+RAW_NOTE = "are plain strings, which do not go through the model's chat template."
+RENDERED_REMEDY = "Give the turns as 'messages', or name the markers in data.special_tokens."
+TOKEN_REMEDY = "To keep one a token, name it in data.special_tokens."
 _REASONS = {
     Dropped.NO_REPLY: "no reply",
     Dropped.EQUAL_SIDES: "equal sides",
@@ -65,7 +68,7 @@ def describe_losses(
 
 
 def describe_notes(counts: Mapping[str, int], unit: str = "examples", remedies: bool = True) -> list[str]:
-    """A key is a remark's name, `raw`, `rendered`, or a kind and a name with a colon between them."""
+    """A key is a remark's name, a note's such as `raw`, or a kind and a name with a colon between them."""
     return [f"{note} {remedy * remedies}".rstrip() for note, remedy in _notes_and_remedies(counts, unit)]
 
 
@@ -86,6 +89,23 @@ def _notes_and_remedies(counts: Mapping[str, int], unit: str) -> Iterator[tuple[
             f"Warning: no shape reads these fields, so they are left out: {fields}.",
             "Map one with the source's 'columns', as in {input: FIELD}, or hide it there with {FIELD: null}.",
         )
+    if fields := named("overruled"):
+        yield (
+            f"Warning: 'columns' names these fields, but others of the record are read instead: {fields}.",
+            "Hide the others there, as in {messages: null}.",
+        )
+    if fields := named("setting"):
+        yield (
+            f"Warning: a record's own settings for the chat template are not used: {fields}.",
+            "Give them for all records in data.template_arguments, or hide them in 'columns' with {FIELD: null}.",
+        )
+    if count := counts.get("empty"):
+        yield f"Warning: {count:,} {unit} have an empty reply, so the model learns to say nothing there.", ""
+    if count := counts.get("repeated prompt"):
+        yield (
+            f"Warning: in {count:,} {unit}, both sides begin with the prompt, so it is there twice.",
+            "If they are whole texts, hide it in the source's 'columns' with {prompt: null}.",
+        )
     for what, words in _LEFT_OUT.items():
         if what in counts:
             yield f"Warning: {words} {counts[what]:,} {unit}.", _REMEDIES.get(what, "")
@@ -93,15 +113,15 @@ def _notes_and_remedies(counts: Mapping[str, int], unit: str) -> Iterator[tuple[
         yield (
             f"Warning: {count:,} {unit} look already rendered by a chat template, and their turn markers are "
             "read as ordinary text.",
-            "Give the turns as 'messages', or name the markers in data.special_tokens.",
+            RENDERED_REMEDY,
         )
     if tokens := named("token"):
         yield (
             f"Note: the spelling of a special token is read as text: {tokens}.",
-            "To keep one a token, name it in data.special_tokens.",
+            TOKEN_REMEDY,
         )
     if count := counts.get("raw"):
         yield (
-            f"Note: {count:,} {unit} are plain strings, which do not go through the model's chat template.",
+            f"Note: {count:,} {unit} {RAW_NOTE}",
             "To make turns of them, map the prompt with the source's 'columns', as in {instruction: prompt}.",
         )

@@ -67,7 +67,7 @@ class Examples:
 
     def _mark(self, shaped: Shaped) -> MarkedExample:
         kind, example = "unread" if shaped.has_prompt else "unread without prompt", shaped.example
-        notes = {f"{kind}:{name[:60]}" for name in shaped.unread}
+        notes = {f"{kind}:{name[:60]}" for name in shaped.unread} | shaped.notes
         if isinstance(example, Dropped):
             return MarkedExample([], {}, 0, notes, example)
         sides, remarks = [], Remark.COLUMN if shaped.lacks_a_column else 0

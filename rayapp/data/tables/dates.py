@@ -16,7 +16,10 @@ WIDTH = 15
 
 _ISO = re.compile(r"\d{4}-\d\d")
 _NUMBER = re.compile(r"[-+]?[\d.,]*\d([eE][-+]?\d+)?")
-_SHORT_YEARS = ("%m/%d/%y", "%d/%m/%y", "%d.%m.%y", "%d-%b-%y")
+_MONTH = re.compile(r"(?i)(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*")
+# pandas guesses none of these, and few times with AM or PM.
+_UNGUESSED = ("%m/%d/%y", "%d/%m/%y", "%d.%m.%y", "%d-%b-%y", "%Y年%m月%d日", "%b %Y", "%B %Y")
+_TIME = re.compile(r"(,? )\d\d?:\d\d(:\d\d)?(?:( ?)([AaPp][Mm]))?$")
 _SECONDS_IN_A_DAY = 86_400
 # A stand-in such as 9999-12-31 is not to swamp the other inputs.
 _MOST_DEVIATIONS = 10
@@ -109,13 +112,23 @@ def encoded_dates(dates: pa.Array, mean: float, deviation: float) -> np.ndarray:
 
 
 def _guesses(cells: Sequence[str]) -> list[str]:
+    others = (cell for cell in cells if not _ISO.match(cell) or cell.endswith(("M", "m")))
+    if (first := next(others, None)) is None:
+        return [ISO]
+    forms = _guesses_of_cell(first := _MONTH.sub(lambda name: name[0].title(), first[:100]))
+    if time := _TIME.search(first):
+        before, seconds, space, noon = time.groups("")
+        clock = f"{before}{'%I' if noon else '%H'}:%M{':%S' * bool(seconds)}{space}{'%p' * bool(noon)}"
+        forms += [form + clock for form in _guesses_of_cell(first[: time.start()]) if form != ISO]
+    return list(dict.fromkeys(forms))
+
+
+def _guesses_of_cell(cell: str) -> list[str]:
     from pandas.tseries.api import guess_datetime_format
 
-    if (first := next((cell for cell in cells if not _ISO.match(cell)), None)) is None:
-        return [ISO]
     with warnings.catch_warnings(action="ignore"):
-        guessed = [guess_datetime_format(first[:100], dayfirst=day_first) for day_first in (False, True)]
+        guessed = [guess_datetime_format(cell, dayfirst=day_first) for day_first in (False, True)]
     forms = [form for form in guessed if form and re.search("%[yY]", form) and re.search("%[mbB]", form)]
     # May is its own abbreviation.
     others = [form.replace(*names) for form in forms for names in (("%B", "%b"), ("%b", "%B"))]
-    return list(dict.fromkeys([*forms, *others, ISO, *_SHORT_YEARS]))
+    return [*forms, *others, ISO, *_UNGUESSED]

@@ -185,3 +185,11 @@ def test_by_default_the_base_model_is_only_evaluated(tmp_path, chat_model):
 def test_a_placeholder_is_a_columns_name_and_nothing_else(tmp_path, chat_model, template, message):
     with pytest.raises(UserError, match=message):
         trained(tmp_path, llm(chat_model, {}) | {"prompt": {"template": template}})
+
+
+def test_no_note_advises_a_recipes_keys(tmp_path, chat_model, capsys):
+    config = llm(chat_model, tuning(epochs=1)) | {"prompt": {"template": "<|im_start|>{colour}: "}}
+    trained(tmp_path, config, data=write_csv("t.csv", rows_of(20)))
+    said = "".join(capsys.readouterr())
+    assert "look already rendered" in said
+    assert not [words for words in ("plain strings", "data.special_tokens") if words in said]

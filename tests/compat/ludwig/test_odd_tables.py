@@ -13,6 +13,7 @@ import pytest
 import yaml
 
 from rayapp import UserError
+from rayapp.data.tables.dates import formats_of, seconds_of
 from rayapp.data.tables.encoding import encode
 from rayapp.data.tables.preparation import Sources, prepare, to_predict
 from rayapp.data.tables.sheet import read_sheet
@@ -242,3 +243,21 @@ def test_a_column_may_be_a_dotted_path(name):
     sheet = read_sheet(name, columns=["meta.tags.1", "meta.own", "meta.lacking"])
     assert [sheet.column(one).to_pylist() for one in ("meta.tags.1", "meta.own")] == [["y", None], ["a", "b"]]
     assert not sheet.has("meta.lacking")
+
+
+@pytest.mark.parametrize(
+    ("cell", "iso"),
+    [
+        ("31-OCT-2023", "2023-10-31"),
+        ("1/13/2024 3:00:01 PM", "2024-01-13T15:00:01"),
+        ("Mar 1, 2024 12:30 am", "2024-03-01T00:30"),
+        ("2024-01-13 03:00 PM", "2024-01-13T15:00"),
+        ("1/13/24 9:05", "2024-01-13T09:05"),
+        ("2024年1月13日", "2024-01-13"),
+        ("Feb 2024", "2024-02-01"),
+    ],
+    ids=range(7),
+)
+def test_dates_as_databases_and_spreadsheets_write_them(cell, iso):
+    (form,) = formats_of([cell])
+    assert seconds_of([cell], form)[0] == np.datetime64(iso, "s").astype(int)
