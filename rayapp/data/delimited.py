@@ -68,6 +68,9 @@ def table_rows(
         for row in reader:
             if (may_repeat or (header and number == start)) and _is_header(row, names):
                 pass  # Of a table in parts, the first may have the header that the others lack.
+            elif header and number == start and _is_header(_in_order(row), _in_order(names)):
+                cause = "this line names the columns in another order than the source's 'header'"
+                raise BadFile(number, f"{cause}. Correct that, or remove it")
             elif len(row) >= len(names) and not any(cell.strip() for cell in row[len(names) :]):
                 if index is not None:
                     yield formats.checked(Document(number, row[index]))
@@ -86,6 +89,10 @@ def table_rows(
 def _is_header(row: list[str], names: list[str]) -> bool:
     cells = (cell.lstrip("\ufeff").strip().casefold() for cell in row)
     return all(cell == name.casefold() for cell, name in itertools.zip_longest(cells, names, fillvalue=""))
+
+
+def _in_order(names: list[str]) -> list[str]:
+    return sorted(name.strip().casefold() for name in names)
 
 
 def _title_lines(lines: list[str], names: list[str], dialect: Dialect) -> int:

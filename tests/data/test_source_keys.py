@@ -112,6 +112,11 @@ def test_titles_and_headers_are_no_examples(content, header, lines):
     assert located(piece_of("a.csv", content, "sft", header=header)) == [(line, PAIRS[0]) for line in lines]
 
 
+def test_a_header_in_another_order_than_the_files_is_refused():
+    with pytest.raises(UserError, match=r"a\.csv:1: this line names the columns in another order"):
+        piece_of("a.csv", "Completion,prompt\nHello,Hi\n", "sft", header=["prompt", "completion"])
+
+
 def test_a_list_in_pythons_notation_is_told_so_and_not_of_the_header():
     with pytest.raises(UserError, match=r"a\.csv:2: .* Python's notation") as caught:
         piece_of("a.csv", f'messages\n"{[{"role": "user", "content": "Hi"}]}"\n', "sft")

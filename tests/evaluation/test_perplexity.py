@@ -97,4 +97,4 @@ def test_mistakes(chat_model, text, tmp_path, monkeypatch):
 def test_a_stray_among_the_texts_is_named(chat_model, text, tmp_path, capsys):
     (tmp_path / "MD5SUMS").write_text("0123abcd  a.txt\n")
     measure(chat_model, str(tmp_path))
-    assert f"do not look like data, but are scored: {tmp_path}/MD5SUMS." in capsys.readouterr().err
+    assert f"do not look like data, but are scored: {tmp_path}/MD5SUMS." in capsys.readouterr().out

@@ -176,12 +176,14 @@ class _Fields(NamedFields):
 
     def notes(self, example: Example) -> Iterator[str]:
         """On what is probably not trained as the user means it. Called after `unread_text`."""
-        first, columns = example.sides[0], dict(self.shaping.columns)
-        for ours in columns.keys() & _SHAPE_FIELDS & (self.fields.keys() - self.read):
+        first = example.sides[0]
+        for ours, _ in self.shaping.columns:
+            if ours in self.read or ours not in self.fields or ours not in _SHAPE_FIELDS:
+                continue
             texts = [text for side in example.sides for text in texts_of(side)]
             if unread_text({ours: self.fields[ours]}, texts, (), has_prompt=True):
                 yield f"overruled:{self.name(ours)[:60]}"
-        if isinstance(first, Dialogue):
+        if isinstance(first, Dialogue) and not self.fields.keys().isdisjoint(_TEMPLATE_SETTINGS):
             yield from (
                 f"setting:{key}" for key in _TEMPLATE_SETTINGS if self.fields.get(key) not in (None, "", {})
             )
@@ -258,7 +260,8 @@ def _for_sft(record: _Fields) -> list[Example | Dropped]:
     fields = record.fields
     # Beside other shapes, a label of 0 may well be a class.
     label = fields.get("label", True)
-    if not _label(label) if "completion" in fields else str(label).lower() == "false":
+    is_verdict = "completion" in fields or record.name("label") == "kto_tag"
+    if not _label(label) if is_verdict else str(label).lower() == "false":
         return [Dropped.UNDESIRABLE]
     side = record.with_its_reasoning(_demonstration(record))
     if side is None and "chosen" in fields and "rejected" in fields:
@@ -332,6 +335,7 @@ def _demonstration(record: _Fields, last_reply_only: bool = False) -> Side | Non
         turns = record.turns("messages")
         if fields.keys().isdisjoint(("chosen", "output")) or (turns and turns[-1]["role"] == "assistant"):
             return record.dialogue(turns, max(0, len(turns) - 1) if last_reply_only else 0)
+        record.read.remove("messages")  # Another field may be the prompt.
     if record.are_raw("prompt", "completion"):
         return Raw(record.text("prompt"), record.text("completion"))
     if fields.keys().isdisjoint(("completion", "output")) or (context := record.context()) is None:
@@ -423,9 +427,10 @@ def is_trained(dialogue: Dialogue, index: int) -> bool:
 def _has_empty_reply(side: Side) -> bool:
     if isinstance(side, Raw):
         return bool(side.prompt) and not (side.completion or "").strip()
-    return any(
-        not (one["content"].strip() or "tool_calls" in one or "reasoning" in one) and is_trained(side, index)
-        for index, one in enumerate(side.turns)
+    blank = [index for index, one in enumerate(side.turns) if not one["content"].strip()]
+    return bool(blank) and any(
+        is_trained(side, index) and side.turns[index].keys().isdisjoint(("tool_calls", "reasoning"))
+        for index in blank
     )
 
 

@@ -81,7 +81,8 @@ def read_turns(value: Any, field: str, unread: dict[str, Any] | None = None) -> 
     rest = {} if unread is None else unread
     turns = []
     for number, message in enumerate(objects_of(value, field)):
-        turns += (_turn(one, field, number, rest) for one in _with_results_apart(message))
+        for one in _with_results_apart(message):
+            turns.append(_turn(one, field, number, rest))
     return turns
 
 

@@ -59,7 +59,7 @@ READ = [
 
 
 def test_they_are_read_without_a_warning(tmp_path, chat_model, capsys):
-    records = [record for record, _ in READ] + [chat(assistant("b"), kto_tag=False)]
+    records = [record for record, _ in READ] + [chat(assistant("b"), kto_tag=0)]
     rows = rows_of(chat_recipe(tmp_path, chat_model, records))
     assert list(map(shown, rows)) == [expected for _, expected in READ]
     assert "Warning" not in capsys.readouterr().err
@@ -93,6 +93,7 @@ NOTED = [
     (chat(A, chat_template_kwargs={"effort": "low"}), {}, ["setting:chat_template_kwargs"]),
     (chat(A, enable_thinking=False), {}, ["setting:enable_thinking"]),
     (chat(A, enable_thinking=False), {"enable_thinking": None}, []),
+    (ASKED | {"messages": [user("lost")]}, {}, ["messages"]),
     (ASKED | {"output": " "}, {}, ["empty"]),
     (chat(assistant("", weight=0), Q, A), {}, []),
 ]
