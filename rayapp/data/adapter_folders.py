@@ -87,9 +87,8 @@ def _from_hub(repository: str, name: str) -> str | None:
     import huggingface_hub as hub
 
     try:
-        cached = hub.try_to_load_from_cache(repository, name)
-        if cached is not None:  # Also that the file does not exist.
-            return cached if isinstance(cached, str) else None
+        if not isinstance(hub.try_to_load_from_cache(repository, name), str | None):  # Known not to exist.
+            return None
         return hub.hf_hub_download(repository, name)
     except Exception:  # Loading the model names the cause.
         return None
