@@ -15,6 +15,7 @@ from rayapp.data.examples.remarks import remarks_on
 from rayapp.data.examples.rows import with_rows
 from rayapp.data.file_warnings import file_warnings
 from rayapp.data.files import SourceFiles, find_sources
+from rayapp.data.footers import FooterCache
 from rayapp.data.languages.rules import markers_of
 from rayapp.data.leaks import refuse_leaks
 from rayapp.data.megatron.sources import found_again, open_in_place, with_splits
@@ -73,7 +74,10 @@ class Inputs:
             frozen = None
         self._frozen = _unchanged_sources(frozen, recipe) if frozen else {}
         stored = storage.file_sizes(run.tokens_folder)
-        for name in damaged_files.get().union(_cut_shards(frozen.corpus, stored) if frozen else ()):
+        unfit = set(damaged_files.get())
+        if frozen:
+            unfit.update(_cut_shards(frozen.corpus, stored), _miscounted_shards(frozen.corpus, run, stored))
+        for name in unfit:
             stored.pop(name, None)
         tokenizer = inherited = _inherited_tokenizer(frozen, start) if frozen else None
         retrains = not inherited and isinstance(recipe.tokenizer, TrainedTokenizer)  # On all of the text.
@@ -252,6 +256,24 @@ def _cut_shards(corpus: Corpus, stored: dict[str, int]) -> list[str]:
             if stored.get(name := shard_name(shard.id), least) < least:
                 cut.append(name)
     return cut
+
+
+def _miscounted_shards(corpus: Corpus, run: RunFolder, stored: dict[str, int]) -> list[str]:
+    """Of those without checksums. Their footers show a file that was replaced, or a changed count in run.json."""
+    unchecked = {
+        shard.id: shard
+        for source in corpus.sources.values()
+        for shard in (*source.train, *source.validation)
+        if not (shard.checksum or shard.prefix) and shard_name(shard.id) in stored
+    }
+    cache = FooterCache(run.tokens_folder, run.name, stored)
+    fitting = {
+        shard.id: footer
+        for shard, footer in zip(unchecked.values(), cache.read(list(unchecked)), strict=True)
+        if footer and (footer.tokens, footer.documents) == (shard.tokens, shard.documents)
+    }
+    cache.keep(fitting)
+    return [shard_name(shard_id) for shard_id in unchecked.keys() - fitting.keys()]
 
 
 def _lost_tokenizer(frozen: Frozen, run: RunFolder, cause: str = "") -> UserError:

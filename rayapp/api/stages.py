@@ -116,9 +116,14 @@ class Stages:
         model = Model(
             pretrained=self._run.path("model"), trust_remote_code=self._recipe.model.trust_remote_code
         )
-        if not self._is_intact("quantize"):  # It might not pass for a model, and so not be overwritten.
-            storage.remove_folder(self._run.path("quantized"))
-        made = write_int8(model, self._recipe.quantize, self._run.path("quantized"), True, progress)
+        folder = self._run.path("quantized")
+        # It might not pass for a model, and so not be overwritten; and it may have been changed on purpose.
+        if storage.exists(folder) and not self._is_intact("quantize"):
+            storage.move_folder(folder, f"{folder}.damaged")
+            progress.note(
+                f"{folder} is damaged. What was left of it is in {folder}.damaged, which may be deleted."
+            )
+        made = write_int8(model, self._recipe.quantize, folder, True, progress)
         progress.note(
             f"Quantized from {made.size_before / 1e6:,.1f} to {made.size_after / 1e6:,.1f} MB in {made.folder}"
         )

@@ -20,12 +20,13 @@ from rayapp.api.report import report
 from rayapp.api.signals import stop_on_signals
 from rayapp.api.trials import Trials
 from rayapp.cluster import connect
-from rayapp.errors import SweepStopped, UserError
+from rayapp.errors import Damaged, SweepStopped, UserError
 from rayapp.recipe import Draft, Overrides, Recipe, RecipeLike
 from rayapp.recipe.sweep import MAX_TRIALS, Sweep
 from rayapp.reporting.board import standings
 from rayapp.reporting.progress import Progress
 from rayapp.reporting.tracking import Trackers, require_clients
+from rayapp.runs.exports import check_export
 from rayapp.runs.folder import Frozen, RunFolder
 from rayapp.runs.lease import Lease
 from rayapp.runs.start import Start
@@ -159,6 +160,11 @@ def _conclude(ledger: Ledger, plans: Plans, director: Director, progress: Progre
     if not (best and best_recipe):
         raise UserError(_why_no_best(director))
     warnings = [*results.doubts(plans.space.parameters, trials), *results.doubts_about_blend(plans, best)]
+    try:
+        if (run := ledger.run_of(best)).result():
+            check_export(run.path("model"))
+    except Damaged as error:
+        warnings.append(f"{error.finding} To make the best trial's model again, train {best_recipe}.")
     if unfinished:
         warnings.insert(0, "The time is up. To go on, raise sweep.minutes and run the sweep again.")
     for warning in warnings:

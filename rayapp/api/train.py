@@ -10,7 +10,8 @@ from rayapp.api.finished import (
     forget_damaged_summary,
     must_export_again,
     repair_metrics,
-    set_damaged_exports_aside,
+    require_harmless_restart,
+    set_changed_exports_aside,
 )
 from rayapp.api.fitting import assign, fit
 from rayapp.api.inputs import (
@@ -100,8 +101,9 @@ def _train(recipe: Recipe, start: Start, lease: Lease, progress: Progress, local
         corpus = inputs.corpus(cluster)
         memory.require_hope(order_of(recipe, corpus))
         lease.require_held()
-        if run.result():
-            set_damaged_exports_aside(run, recipe, progress)
+        if not start.owner:
+            require_harmless_restart(run, recipe, corpus)
+        set_changed_exports_aside(run, recipe, progress)
         assignment = assign(recipe, corpus, start, lease.claim)
         with stop_on_signals(progress, threading.Event()) as stop, Trackers(progress.note) as trackers:
             tracked = trackers.open(recipe, run)

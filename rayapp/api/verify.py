@@ -18,7 +18,7 @@ from rayapp.data.megatron.sources import found_again
 from rayapp.data.tokenizer_check import require_intact
 from rayapp.errors import Damaged, UserError
 from rayapp.runs import checkpoints
-from rayapp.runs.exports import check_export
+from rayapp.runs.exports import check_export, check_length
 from rayapp.runs.folder import Frozen, RunFolder
 from rayapp.runs.metrics import metrics_faults, read_starts
 from rayapp.runs.table_model import ModelFolder
@@ -129,7 +129,8 @@ class _Checker:
             self._corpus(frozen.corpus, run.tokens_folder)
             self._orders(frozen, run.tokens_folder)
         with self._noting():
-            result = run.result()
+            if (result := run.result()) and frozen:
+                run.require_own_summary()
         saved = run.checkpoints()
         self._checkpoints(saved, finished=bool(result))
         with self._noting():
@@ -137,8 +138,12 @@ class _Checker:
             self.problems += [fault.finding for fault in metrics_faults(run, taken, bool(result))]
         with self._noting():
             read_starts(run)
-        for folder in run.exports(frozen.recipe) if result and frozen else ():
+        expected = run.exports(frozen.recipe) if result and frozen else []
+        present = filter(storage.exists, map(run.path, ("model", "adapter", "quantized")))
+        for folder in sorted({*expected, *present}):
             self._model(folder)
+        if storage.exists(run.path("model")) and not storage.exists(summary := run.path("summary.json")):
+            self.warnings.append(f"{summary} is missing, as it is while a finished run is being extended.")
         with self._noting():
             self._each(functools.partial(check_stage, run), stages_done(run))
 
@@ -201,6 +206,9 @@ class _Checker:
             model.progress()
         if not storage.exists(model.path(storage.MANIFEST)):
             self.unchecked.add(model.uri)
+            with self._noting():
+                if not (storage.exists(model.llm_weights) or "base_model" in model.stored_config()):
+                    check_length(model.weights)
         encoders = (model.path("encoders", name) for name in storage.list_names(model.path("encoders")))
         self._each(storage.check_folder, [model.uri, model.llm_weights, *encoders])
         for saved in (model.checkpoints, model.llm_run.checkpoints()):

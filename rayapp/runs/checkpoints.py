@@ -16,6 +16,7 @@ FORMAT = 2
 MARKER = "checkpoint.json"
 _SET_ASIDE_MARKER = "damaged.json"
 _FOLDER_NAME = re.compile(r"step-(\d+)-\w+")
+_DTYPES = re.compile(r"bool|bfloat16|float(16|32|64)|u?int(8|16|32|64)|float8_\w+|complex(64|128)")
 
 
 class Checkpoint(NamedTuple):
@@ -121,10 +122,24 @@ def _is_consistent(marker: dict[str, Any], uri: str) -> bool:
         (not named or marker["step"] == int(named[1]))
         and isinstance(marker["tokens"], int)
         and all(
-            math.prod(tensor["shape"]) == sum(math.prod(chunk["sizes"]) for chunk in tensor["chunks"])
+            _DTYPES.fullmatch(tensor["dtype"])
+            and _is_covered(tensor["shape"], tensor["chunks"])
             and all(chunk["file"] in marker["checksums"] for chunk in tensor["chunks"])
             for tensor in marker["tensors"].values()
         )
+    )
+
+
+def _is_covered(shape: list[int], chunks: list[dict[str, Any]]) -> bool:
+    """The chunks hold as many elements as the tensor, and along each axis one begins where another ends."""
+    filled = [chunk for chunk in chunks if math.prod(chunk["sizes"])]
+    for axis, length in enumerate(shape):
+        starts = {chunk["offsets"][axis] for chunk in filled}
+        ends = {chunk["offsets"][axis] + chunk["sizes"][axis] for chunk in filled}
+        if filled and starts | {length} != ends | {0}:
+            return False
+    return math.prod(shape) == sum(math.prod(chunk["sizes"]) for chunk in filled) and all(
+        len(chunk["offsets"]) == len(shape) for chunk in chunks
     )
 
 

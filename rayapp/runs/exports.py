@@ -1,12 +1,17 @@
 """Whether the model folders of a finished run are as it wrote them."""
 
 import json
+import re
 
 from rayapp import storage
 from rayapp.errors import Damaged
 
 _WEIGHTS = ".safetensors"
 _MAX_HEADER_BYTES = 100 << 20
+# Any other JSON file may be the user's own, and hold anything.
+_SETTINGS = re.compile(
+    r"(\w+_)?config\.json|(tokenizer|vocab|special_tokens_map|added_tokens|model\.safetensors\.index)\.json"
+)
 
 
 def check_export(folder: str) -> list[str]:
@@ -16,8 +21,13 @@ def check_export(folder: str) -> list[str]:
     if not (sizes := storage.file_sizes(folder)):
         raise Damaged(folder, "")
     described = {
-        name: storage.read_json(storage.join(folder, name)) for name in sizes if name.endswith(".json")
+        name: storage.read_json(storage.join(folder, name)) for name in sizes if _SETTINGS.fullmatch(name)
     }
+    for name, content in described.items():
+        if not (
+            isinstance(content, dict) and (content or name not in ("config.json", "tokenizer_config.json"))
+        ):
+            raise Damaged(storage.join(folder, name), "it does not hold what rayapp wrote")
     needed = ["config.json", "tokenizer_config.json", f"model{_WEIGHTS}"]
     if folder.endswith("/adapter"):
         needed = ["adapter_config.json", f"adapter_model{_WEIGHTS}"]
@@ -28,9 +38,17 @@ def check_export(folder: str) -> list[str]:
         uri = storage.join(folder, name)
         if name not in sizes:
             raise Damaged(uri, "")
-        if name.endswith(_WEIGHTS) and not (sizes[name] and _stated_size(uri) == sizes[name]):
-            raise Damaged(uri, "it is not as long as its header says")
+        if name.endswith(_WEIGHTS):
+            check_length(uri)
     return []
+
+
+def check_length(weights: str) -> None:
+    """Of a safetensors file. Raises Damaged."""
+    if not storage.exists(weights):
+        raise Damaged(weights, "")
+    if not ((size := storage.file_size(weights)) and _stated_size(weights) == size):
+        raise Damaged(weights, "it is not as long as its header says")
 
 
 def _stated_size(uri: str) -> int:

@@ -88,6 +88,7 @@ class RunFolder:
 
     def finish(self, result: RunResult) -> None:
         summary = {key: value for key, value in asdict(result).items() if key not in ("folder", "scores")}
+        summary["run"] = self._checksum()
         storage.write_checked_json(self.path("summary.json"), {"format": FORMAT, **summary}, indent=2)
 
     def result(self) -> RunResult | None:
@@ -98,9 +99,21 @@ class RunFolder:
         if not storage.exists(uri):
             return None
         summary = storage.read_checked_json(uri, FORMAT, remedy)
-        del summary["format"]
         with storage.parsing(uri, remedy):
-            return RunResult(self.uri, **summary)
+            return RunResult(self.uri, **{key: summary[key] for key in summary.keys() - {"format", "run"}})
+
+    def require_own_summary(self) -> None:
+        """Of a finished run. Another run's summary.json or run.json passes its own checksum."""
+        uri = self.path("summary.json")
+        if (stated := storage.read_json(uri).get("run")) and stated != self._checksum():
+            raise Damaged(
+                uri,
+                "it was written for another run.json",
+                "Restore whichever of the two was replaced, or delete the summary to have it made again.",
+            )
+
+    def _checksum(self) -> str | None:
+        return storage.read_json(self.path("run.json")).get("checksum")
 
     def exports(self, recipe: Recipe) -> list[str]:
         """The folders that training ends by writing."""
@@ -110,11 +123,19 @@ class RunFolder:
         ]
 
     def has_intact_model(self) -> bool:
+        """Of a finished run. Raises Damaged unless its model or the checkpoint of its last step is there."""
         try:
             check_export(self.path("model"))
-        except Damaged:
+        except Damaged as error:
+            if (result := self.result()) and not self.checkpoints().at(result.steps):
+                raise without_last_checkpoint(error) from None
             return False
         return True
+
+
+def without_last_checkpoint(error: Damaged) -> Damaged:
+    remedy = "The last checkpoint has been deleted, so it cannot be exported again."
+    return Damaged(error.uri, error.cause, f"{remedy} {error.remedy or 'Restore it.'}")
 
 
 def find_run(name: str) -> RunFolder | None:

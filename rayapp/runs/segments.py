@@ -58,7 +58,7 @@ def mark_lost(run: RunFolder, first: int) -> None:
 
 def step_of(line: bytes) -> int | None:
     """None unless it is the JSON record of a step."""
-    with suppress(ValueError):
+    with suppress(ValueError, RecursionError):
         if isinstance(record := json.loads(line), dict) and isinstance(record.get("step"), int):
             return record["step"]
     return None
@@ -72,6 +72,10 @@ class Segments:
         self._firsts = sorted({first for first, _ in files})
         self.lost = {first for first, ending in files if ending == _LOST}
         """The first steps of those that the user has given up."""
+
+    @property
+    def count(self) -> int:
+        return len(self._firsts)
 
     @property
     def never_kept(self) -> bool:
@@ -158,7 +162,9 @@ class Segments:
         with suppress(FileNotFoundError):
             content = storage.read_bytes(_uri(self._run, first, _LINES))
         try:
-            return _Stored(content, storage.read_checked_json(_uri(self._run, first, _CHECKSUM), FORMAT))
+            stated = storage.read_checked_json(uri := _uri(self._run, first, _CHECKSUM), FORMAT)
+            with storage.parsing(uri):
+                return _Stored(content, {key: stated[key] for key in ("steps", "xxh3_64")})
         except FileNotFoundError:
             return _Stored(content, None)
         except Damaged as fault:

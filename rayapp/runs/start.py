@@ -23,7 +23,9 @@ class Start:
     def of(cls, recipe: Recipe, run: RunFolder | None = None) -> "Start":
         run = run or RunFolder.of(recipe)
         if result := run.result():  # Its checkpoints may have been deleted since.
-            return cls(run, result.steps, run.checkpoints().at(result.steps), run, run.frozen())
+            frozen = run.frozen()
+            run.require_own_summary()
+            return cls(run, result.steps, run.checkpoints().at(result.steps), run, frozen)
         if checkpoint := run.checkpoints().newest():
             return cls(run, checkpoint.step, checkpoint, run, run.frozen())
         return cls.first(recipe, run)
