@@ -61,9 +61,9 @@ def train(recipe: RecipeLike, overrides: Overrides = (), *, local: bool = False)
             start = Start.of(checked)
             if (result := _finished(checked, start)) and not must_export_again(start, checked, progress):
                 progress.note(f"The run in {run.uri} has finished already.")
-                repair_metrics(run, result.steps, progress)
             else:
                 result = _train(checked, start, lease, progress, local)
+            repair_metrics(run, result.steps, progress)
             return Stages(checked, run, result).complete(local, progress)
 
 

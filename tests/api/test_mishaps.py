@@ -11,6 +11,7 @@ import pytest
 import rayapp
 from rayapp import UserError, storage
 from rayapp.runs.checkpoints import DamagedCheckpoint, read_marker
+from rayapp.runs.metrics import MetricsLog
 from tests import tables
 from tests.helpers import ROOT, curve, jsonl, metrics, rates, sentences
 
@@ -84,6 +85,18 @@ def test_a_compressed_file_that_is_replaced_at_the_same_size_and_time(recipe, tm
         os.utime(file, (1, 1))
         seen.append(rayapp.peek(recipe, {"data.sources": {"c": str(file)}}, local=True).rows[0].text)
     assert ["cat" in text for text in seen] == [True, False]
+
+
+def test_metrics_that_are_deleted_in_the_middle_of_a_run(recipe, tmp_path, monkeypatch, unbroken):
+    add = MetricsLog.add
+
+    def add_and_delete(log, record):
+        add(log, record)
+        if record["step"] == 6:
+            (tmp_path / "runs/tiny/metrics.jsonl").unlink()
+
+    monkeypatch.setattr(MetricsLog, "add", add_and_delete)
+    assert curve(rayapp.train(recipe, local=True).folder) == curve(unbroken.folder)
 
 
 def test_an_edit_is_kept_when_the_model_is_written_again(recipe, finished):
