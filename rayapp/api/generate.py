@@ -4,6 +4,7 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from rayapp.api.inputs import storage_faults_explained
 from rayapp.cluster.local import LocalCluster
 from rayapp.data import tokenizer
 from rayapp.data.chat.setup import load_encoder
@@ -44,6 +45,7 @@ def generate(
 class Writer:
     """A loaded model, for several prompts."""
 
+    @storage_faults_explained()
     def __init__(
         self,
         model: str | os.PathLike[str],

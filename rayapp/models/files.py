@@ -4,6 +4,7 @@ import json
 import os
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -37,11 +38,13 @@ def weight_files(location: str) -> list[Path]:
 
 
 def stored_keys(location: str) -> list[str]:
-    """Without reading a large model's weights. Empty if they are gone."""
-    if whole := file_of(location, WEIGHTS):
-        return list(stored_header(whole))
-    index = file_of(location, INDEX)
-    return list(storage.read_json(index)["weight_map"]) if index else []
+    """Without reading a large model's weights. Empty if they are gone or damaged: a resumed run needs none."""
+    with suppress(UserError):
+        if whole := file_of(location, WEIGHTS):
+            return list(stored_header(whole))
+        if index := file_of(location, INDEX):
+            return list(storage.read_json(index)["weight_map"])
+    return []
 
 
 def stored_types(model: Any, location: str) -> dict[str, torch.dtype]:
