@@ -75,7 +75,7 @@ def _forward_passes(kind: type) -> Iterator[list[tuple[Any, Any]]]:
     passes = []
 
     def keep(module: Any, arguments: Any, options: dict[str, Any], output: Any) -> None:
-        if isinstance(module, kind):
+        if isinstance(module, kind) and len(options["input_ids"]) == 1:  # Loading tries it on two rows.
             passes.append((options["input_ids"], output.logits[0, -1].clone()))
 
     with register_module_forward_hook(keep, with_kwargs=True):
