@@ -61,7 +61,7 @@ def column(folder, cells, kind, **preprocessing):
             '\n,N,Kind ,text,y,\n0,1.5,a,"one, two",yes,\n,,,,,\n1,nan,b,"three\nfour",no,\n2,1.20025e3,,five,yes,\n',
         ),
         ("t.tsv", 'n\tkind\ttext\ty\n1.5\ta\tone, two\tyes\n\tb\t"three\nfour"\tno\n1200.25\t\tfive\tyes\n'),
-        ("t.csv.gz", gzip.compress(CLEAN.encode())),
+        ("t.csv.gz", gzip.compress(CLEAN.encode(), mtime=0)),
     ],
 )
 def test_a_table_as_people_save_it_is_the_clean_one(tmp_path, name, content):
