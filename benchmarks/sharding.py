@@ -17,12 +17,12 @@ import torch
 from benchmarks.measure import llama, report, run
 from rayapp.data.batches import Batch
 from rayapp.models.config import load_config
+from rayapp.models.state import local
 from rayapp.recipe import load_recipe
 from rayapp.runs.checkpoints import Checkpoints
 from rayapp.training import hardware
 from rayapp.training.checkpoints import Position
 from rayapp.training.group import join
-from rayapp.training.parallel import local
 from rayapp.training.saver import Saver
 from rayapp.training.setup import set_up
 

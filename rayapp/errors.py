@@ -1,6 +1,6 @@
 """Errors that a user can act on. Anything else that is raised is a bug or a fault of the machine."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 
 class UserError(Exception):
@@ -90,3 +90,8 @@ def brief(error: BaseException) -> str:
     """Another library's message as one line, to quote inside ours."""
     text = " ".join(str(error).split()) or type(error).__name__
     return text if len(text) <= 400 else f"{text[:400]}…"
+
+
+def first_few(names: Sequence[str], shown: int = 5) -> str:
+    """For a message: 'a, b and 3 more'."""
+    return ", ".join(names[:shown]) + f" and {len(names) - shown:,} more" * (len(names) > shown)

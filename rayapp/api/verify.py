@@ -16,7 +16,7 @@ from rayapp.data.corpus import Corpus
 from rayapp.data.megatron.order import IndexedOrder
 from rayapp.data.megatron.sources import found_again
 from rayapp.data.tokenizer_check import require_intact
-from rayapp.errors import Damaged, UserError
+from rayapp.errors import Damaged, UserError, first_few
 from rayapp.runs import checkpoints
 from rayapp.runs.exports import check_export, check_length
 from rayapp.runs.folder import Frozen, RunFolder
@@ -52,9 +52,8 @@ def verify(run: str | os.PathLike[str]) -> Verification:
                 f"{name} is not the folder of a run or a sweep, or of a model with {storage.MANIFEST}."
             )
     if unchecked := sorted(checker.unchecked):
-        more = f" and {len(unchecked) - 1:,} more" * (len(unchecked) > 1)
         checker.warnings.append(
-            f"Only the form of {unchecked[0]}{more} could be checked, for lack of checksums."
+            f"Only the form of {first_few(unchecked, 1)} could be checked, for lack of checksums."
         )
     return Verification(sorted(set(checker.problems)), checker.warnings)
 

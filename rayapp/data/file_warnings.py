@@ -4,7 +4,7 @@ import csv
 import itertools
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -14,7 +14,7 @@ from rayapp.data.languages.hops import unmarkable_verbs, warning_of_unmarkable
 from rayapp.data.languages.rules import language
 from rayapp.data.languages.sentences import sentences_in
 from rayapp.data.records import Reading, Span, SpanReader, first_bytes
-from rayapp.errors import UserError
+from rayapp.errors import UserError, first_few
 from rayapp.recipe import Data, Source
 
 _BYPRODUCT = re.compile(
@@ -27,7 +27,6 @@ _TRAINING = re.compile(r"(?<![a-z])train(ing)?(?![a-z])")
 _HELD_OUT = re.compile(r"(?<![a-z])(test|testing|validation|valid|val|dev|eval)(?![a-z])")
 _JSON = re.compile(rb'(\xef\xbb\xbf)?\s*(\[\s*)?\{\s*"[^\n]*?"\s*:')
 _HEADER = re.compile(rb'(\xef\xbb\xbf)?"?[a-zA-Z_]\w*+"?(?P<delimiter>[,;|\t])("?[a-zA-Z_]\w*+"?\2?)+\r?\n')
-_NAMED = 5
 _SAMPLED_ROWS = 20
 _SAMPLED_FILES = 32
 _SAMPLED_SENTENCES = 2000
@@ -46,7 +45,7 @@ def _warnings(source: Source, files: SourceFiles) -> Iterator[str]:
     names = (os.path.dirname(one.name) if one.format == "arrow" else one.name for one in files.left_out)
     if left_out := list(dict.fromkeys(names)):
         yield (
-            f"of a saved data set, one split is read, and these are left out: {_listed(left_out)}. "
+            f"of a saved data set, one split is read, and these are left out: {first_few(left_out)}. "
             "To use one, name it in 'path' or 'validation'."
         )
     for listed, use in ((files.train, "trained on"), (files.validation, "validated on")):
@@ -54,12 +53,12 @@ def _warnings(source: Source, files: SourceFiles) -> Iterator[str]:
             yield f"{warning} Leave them out with 'exclude'."
     if held_out := _held_out(files.train):
         yield (
-            f"these files are named as held-out data, but are trained on: {_listed(held_out)}. "
+            f"these files are named as held-out data, but are trained on: {first_few(held_out)}. "
             "Name them in 'validation', or leave them out with 'exclude'."
         )
     if twice := _also_unpacked(files.train):
         yield (
-            f"these files lie beside their unpacked copies, and both are trained on: {_listed(twice)}. "
+            f"these files lie beside their unpacked copies, and both are trained on: {first_few(twice)}. "
             "Leave one out with 'exclude'."
         )
     every = [*files.train, *files.validation]
@@ -71,7 +70,7 @@ def _warnings(source: Source, files: SourceFiles) -> Iterator[str]:
         ):
             if raw := [name for name, head in heads.items() if looks_so(head)]:
                 yield (
-                    f"these files look like {kind}, but are read as plain text: {_listed(raw)}. "
+                    f"these files look like {kind}, but are read as plain text: {first_few(raw)}. "
                     f"Set the source's 'format' to {formats}, or to text if that is meant."
                 )
     if source.perturbation and not language(source.perturbation).rule:
@@ -80,7 +79,7 @@ def _warnings(source: Source, files: SourceFiles) -> Iterator[str]:
 
 def warning_of_strays(files: list[InputFile], use: str) -> str | None:
     names = [one.name for one in _strays(files)]
-    return f"these files do not look like data, but are {use}: {_listed(names)}." if names else None
+    return f"these files do not look like data, but are {use}: {first_few(names)}." if names else None
 
 
 def _strays(files: list[InputFile]) -> list[InputFile]:
@@ -147,7 +146,3 @@ def _untagged_verbs(source: Source, file: InputFile) -> Iterator[str]:
         )
         if count := sum(unmarkable_verbs(one.words) for one in sentences):
             yield warning_of_unmarkable(count, f"the first {len(sentences):,} sentences of {file.name}")
-
-
-def _listed(names: Sequence[str]) -> str:
-    return ", ".join(names[:_NAMED]) + f" and {len(names) - _NAMED:,} more" * (len(names) > _NAMED)

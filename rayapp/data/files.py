@@ -16,7 +16,7 @@ from rayapp.errors import UserError, brief
 from rayapp.recipe import Data, Source
 
 _CLUTTER = {"__pycache__", "__MACOSX", "_SUCCESS", "Thumbs.db", "desktop.ini"}
-_CONTENT_TAGS = ("ETag", "etag", "md5Hash", "blob_id")
+CONTENT_TAGS = ("ETag", "etag", "md5Hash", "blob_id")
 
 
 @dataclass(frozen=True, slots=True)
@@ -135,7 +135,7 @@ def _match(
             raise UserError(
                 f"Cannot read {uri} in pieces: its server does not give its size. Download it first."
             )
-        tag = next((str(info[key]) for key in _CONTENT_TAGS if info.get(key)), None)
+        tag = next((str(info[key]) for key in CONTENT_TAGS if info.get(key)), None)
         files.append(
             InputFile(
                 uri=uri,

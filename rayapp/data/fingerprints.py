@@ -11,12 +11,11 @@ from contextlib import contextmanager
 import xxhash
 
 from rayapp import storage
-from rayapp.data.files import InputFile
+from rayapp.data.files import CONTENT_TAGS, InputFile
 from rayapp.data.pieces import Piece
 from rayapp.errors import UserError, brief
 
 FORMAT = 2
-_TAGS = ("ETag", "etag", "md5Hash", "blob_id")
 # A second write within one tick of the file system's clock leaves the same stamp.
 _SETTLED_SECONDS = 2
 _THREAD_WORTHY_BYTES = 1 << 20
@@ -74,7 +73,7 @@ def require_unchanged(
 
 def _is_unchanged(file: InputFile, fingerprint: str, before: str | None) -> bool:
     if file.content_tag:
-        tags = [str(tag) for tag in map(_info(file).get, _TAGS) if tag]
+        tags = [str(tag) for tag in map(_info(file).get, CONTENT_TAGS) if tag]
         return not tags or file.content_tag.endswith(tuple(tags))
     now = _version(file)
     if before not in (None, now):

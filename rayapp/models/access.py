@@ -1,6 +1,8 @@
 """What can be known of a pretrained model without torch and without downloading its weights."""
 
 import json
+from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 from rayapp import storage
@@ -46,6 +48,10 @@ def stored_header(uri: str) -> dict[str, dict[str, Any]]:
         }
     except (ValueError, KeyError, TypeError, AttributeError):
         raise UserError(f"{uri} is damaged: it does not begin as a safetensors file does.") from None
+
+
+def stored_headers(files: Iterable[str | Path]) -> dict[str, dict[str, Any]]:
+    return {key: entry for file in files for key, entry in stored_header(str(file)).items()}
 
 
 def stored_config(name: str) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from rayapp.data.tokenizer import StoredTokenizer
 from rayapp.errors import UserError, brief
 from rayapp.models.config import from_pretrained
 from rayapp.models.pretrained import Note, load_pretrained, stored_weights
-from rayapp.models.state import Weights, named_weights
+from rayapp.models.state import Weights, local, named_weights
 from rayapp.models.writer import ModelWriter, require_float16_range
 from rayapp.recipe import Model
 
@@ -62,7 +62,7 @@ def rehearse_export(
             from_pretrained(settings.model_copy(update={"pretrained": folder}))
         writer.require_round_trip()
         for name, weight in model.named_parameters() if dtype == "float16" else ():
-            require_float16_range(name, weight.to_local() if hasattr(weight, "to_local") else weight)
+            require_float16_range(name, local(weight))
     except (ValueError, TypeError, KeyError, RuntimeError) as error:
         raise UserError(f"model: this {type(model).__name__} could not be exported: {brief(error)}") from None
 

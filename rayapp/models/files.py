@@ -17,7 +17,7 @@ from rayapp import storage
 from rayapp.data.adapter_folders import base_of, file_of
 from rayapp.data.tokenizer import explain_load_failure
 from rayapp.errors import UserError, brief
-from rayapp.models.access import INDEX, WEIGHTS, require_weights, stored_header
+from rayapp.models.access import INDEX, WEIGHTS, require_weights, stored_header, stored_headers
 from rayapp.models.stored_names import destinations
 
 GENERATION_CONFIG = "generation_config.json"
@@ -49,7 +49,7 @@ def stored_keys(location: str) -> list[str]:
 
 def stored_types(model: Any, location: str) -> dict[str, torch.dtype]:
     """Of the weights in floats, by their names in the model."""
-    header = {key: one for file in weight_files(location) for key, one in stored_header(str(file)).items()}
+    header = stored_headers(weight_files(location))
     return {
         name: _FLOATS[header[key]["dtype"]]
         for key, destination in destinations(model, header).items()

@@ -1,6 +1,7 @@
 """Experts in an int8 model's files, in the layouts that transformers reads. In memory they are floats."""
 
 import re
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -36,9 +37,7 @@ def with_float_experts(tensors: dict[str, Any], llama4: bool) -> dict[str, Any]:
     """As the files of the original had them."""
     for key in [key.removesuffix("_packed") for key in tensors if key.endswith(".weight_packed")]:
         tensors[key] = _Packed(*(tensors.pop(f"{key}_{part}") for part in ("packed", "scale", "shape")))
-    counts: dict[str, int] = {}
-    for found in filter(None, map(_LLAMA4_EXPERT.fullmatch, tensors)) if llama4 else ():
-        counts[found[1]] = counts.get(found[1], 0) + 1
+    counts = Counter(found[1] for found in map(_LLAMA4_EXPERT.fullmatch, tensors) if found) if llama4 else {}
     for owner, count in counts.items():
         for name, parts in (("gate_up_proj", ("gate_proj", "up_proj")), ("down_proj", ("down_proj",))):
             keys = [[f"{owner}.{number}.{part}.weight" for part in parts] for number in range(count)]

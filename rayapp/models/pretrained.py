@@ -16,7 +16,7 @@ from rayapp import storage
 from rayapp.data.adapter_folders import ADAPTER_CONFIG, base_of
 from rayapp.data.tokenizer import explain_load_failure
 from rayapp.errors import Damaged, UserError
-from rayapp.models.access import adapter_shapes, stored_header
+from rayapp.models.access import adapter_shapes, stored_headers
 from rayapp.models.build import all_blocks, model_class
 from rayapp.models.config import from_pretrained, is_quantized, is_reward_model
 from rayapp.models.files import generation_settings, stored_types
@@ -120,7 +120,7 @@ def _read(
             prepare(model)
         for block in all_blocks(model):
             take_block(block)
-        header = {key: one for file in files for key, one in stored_header(file).items()}
+        header = stored_headers(files)
         if not (tensors or is_quantized(config)):
             require_floats(model, header)
         with converting_before_sharding(model, header):

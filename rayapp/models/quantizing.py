@@ -13,7 +13,7 @@ from torch import Tensor
 
 from rayapp.errors import UserError
 from rayapp.models import int8, int8_experts
-from rayapp.models.access import stored_header
+from rayapp.models.access import stored_headers
 from rayapp.models.build import expert_stacks, is_plain_linear, linear_layers
 from rayapp.models.files import read_tensors, weight_files, write_json, write_tensors
 from rayapp.models.pretrained import stored_weights
@@ -79,7 +79,7 @@ class Conversion:
     def __init__(self, source: Model, outline: Any, skip: Sequence[str], note: Callable[[str], None]) -> None:
         self._source, self._outline, self._axes = source, outline, layers_to_quantize(outline, skip)
         self.files = weight_files(location := str(source.pretrained))
-        header = {key: one for file in self.files for key, one in stored_header(str(file)).items()}
+        header = stored_headers(self.files)
         self._places, self._stacks = destinations(outline, header), set(expert_stacks(outline))
         self._llama4 = {name for name in self._stacks if int8_experts.is_llama4_stack(outline, name)}
         _require_whole(location, outline, self._places, note)

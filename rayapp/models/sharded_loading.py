@@ -9,13 +9,14 @@ from unittest.mock import patch
 import torch
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
+from rayapp.models.state import is_sharded
 from rayapp.models.stored_names import destinations
 
 
 @contextmanager
 def converting_before_sharding(model: Any, keys: Iterable[str]) -> Iterator[None]:
     """It would cut a stored tensor first, and then split, join or transpose the piece as if it were whole."""
-    sharded = {name: one for name, one in model.named_parameters() if hasattr(one, "to_local")}
+    sharded = {name: one for name, one in model.named_parameters() if is_sharded(one)}
     places = destinations(model, keys).values() if sharded else ()
     names = {name for one in places if one.converted and not one.one_expert for name in one.names}
     waiting = {}
@@ -41,7 +42,7 @@ def converting_before_sharding(model: Any, keys: Iterable[str]) -> Iterator[None
 def excuse_empty_shards(model: Any, report: Any) -> None:
     """With more workers than experts, some hold none, which transformers takes for a failure to stack them."""
     for name, weight in list(model.named_parameters()):
-        if weight.is_meta and hasattr(weight, "to_local") and not weight.to_local().numel():
+        if weight.is_meta and is_sharded(weight) and not weight.to_local().numel():
             owner, _, own_name = name.rpartition(".")
             empty = torch.empty_like(weight, device=weight.device_mesh.device_type)
             model.get_submodule(owner).register_parameter(own_name, _loaded(empty))
@@ -53,7 +54,7 @@ def skip_initializing(model: Any) -> None:
     """Some families compute first values even for loaded weights, in ways that fail on sharded ones."""
     for module in model.modules():
         own = list(module.parameters(recurse=False))
-        loaded = own and all(hasattr(weight, "to_local") and not weight.is_meta for weight in own)
+        loaded = own and all(is_sharded(weight) and not weight.is_meta for weight in own)
         if loaded and not any(buffer.is_meta for buffer in module.buffers(recurse=False)):
             module._is_hf_initialized = True
 

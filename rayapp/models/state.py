@@ -16,3 +16,13 @@ def named_weights(model: Any) -> Weights:
     for name, tensor in state.items():
         names.setdefault(id(tensor), []).append(name)
     return ((aliases, state[aliases[0]]) for aliases in names.values())
+
+
+def is_sharded(tensor: torch.Tensor) -> bool:
+    return hasattr(tensor, "to_local")
+
+
+def local(tensor: torch.Tensor) -> torch.Tensor:
+    """This worker's rows of a sharded tensor, or all of any other. It shares the tensor's memory."""
+    detached: Any = tensor.detach()
+    return detached.to_local() if is_sharded(detached) else detached

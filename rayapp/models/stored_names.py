@@ -13,7 +13,7 @@ from transformers.core_model_loading import (
     rename_source_key,
 )
 
-from rayapp.errors import UserError
+from rayapp.errors import UserError, first_few
 
 
 class Destination(NamedTuple):
@@ -69,7 +69,9 @@ def require_floats(model: Any, header: dict[str, dict[str, Any]]) -> None:
 
 def missing_message(location: str, model: Any, missing: Collection[str], unused: Collection[str]) -> str:
     hint = f" Its files hold other names, such as {min(unused)}." if unused else ""
-    return f"{location} is not a whole {type(model).__name__}: it lacks {_some(missing, 1)}.{hint}"
+    return (
+        f"{location} is not a whole {type(model).__name__}: it lacks {first_few(sorted(missing), 1)}.{hint}"
+    )
 
 
 def shape_message(location: str, name: str, found: Iterable[int], needed: Iterable[int]) -> str:
@@ -77,9 +79,5 @@ def shape_message(location: str, name: str, found: Iterable[int], needed: Iterab
 
 
 def unused_message(location: str, model: Any, unused: Collection[str]) -> str:
-    return f"Warning: {location} holds weights that {type(model).__name__} does not use: {_some(unused, 5)}."
-
-
-def _some(names: Collection[str], shown: int) -> str:
-    more = f" and {len(names) - shown:,} more" if len(names) > shown else ""
-    return ", ".join(sorted(names)[:shown]) + more
+    names = first_few(sorted(unused))
+    return f"Warning: {location} holds weights that {type(model).__name__} does not use: {names}."

@@ -13,6 +13,7 @@ from rayapp.errors import UserError
 from rayapp.models import build, experts, weights
 from rayapp.models.access import stored_config
 from rayapp.models.export import rehearse_export
+from rayapp.models.state import is_sharded, local
 from rayapp.objectives import probes, segments
 from rayapp.objectives.balancing import EXPERT_LOAD, balancer_of
 from rayapp.objectives.dpo import Dpo
@@ -28,7 +29,7 @@ from rayapp.objectives.sft import Sft
 from rayapp.recipe import Recipe
 from rayapp.recipe.schema import OWN_ATTENTIONS, TORCH_ATTENTIONS
 from rayapp.training import checkpoints
-from rayapp.training.parallel import Replicated, is_sharded, local
+from rayapp.training.parallel import Replicated
 from rayapp.training.restoring import FROZEN_SUM, frozen_sum
 
 # Flash attention has no kernel for float32.

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 from torch.optim.adamw import adamw
 
+from rayapp.models.state import local
 from rayapp.recipe import Train
 from rayapp.training.group import Group
 from rayapp.training.muon import Muon
-from rayapp.training.parallel import local
 
 
 class Optimizer:

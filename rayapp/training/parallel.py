@@ -7,18 +7,8 @@ import torch
 from torch import Tensor
 
 from rayapp.models.experts import routing_biases
-from rayapp.models.state import Weights, named_weights
+from rayapp.models.state import Weights, is_sharded, named_weights
 from rayapp.training.group import Group
-
-
-def is_sharded(tensor: Tensor) -> bool:
-    return hasattr(tensor, "to_local")
-
-
-def local(tensor: Tensor) -> Tensor:
-    """This worker's rows of a sharded tensor, or all of any other. It shares the tensor's memory."""
-    detached: Any = tensor.detach()
-    return detached.to_local() if is_sharded(detached) else detached
 
 
 class Replicated:

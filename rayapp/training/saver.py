@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from rayapp import storage
+from rayapp.models.state import local
 from rayapp.runs.checkpoints import Checkpoints
 from rayapp.threads import in_background
 from rayapp.training.checkpoints import Layout, Position, write_file, write_marker
 from rayapp.training.chunks import FILES_AT_ONCE
 from rayapp.training.group import SLOWEST_WORKER, Group
-from rayapp.training.parallel import local
 
 
 class Witness(Protocol):

@@ -13,21 +13,9 @@ from rayapp import UserError, storage
 from rayapp.runs.checkpoints import DamagedCheckpoint, read_marker
 from rayapp.runs.metrics import MetricsLog
 from tests import tables
-from tests.helpers import ROOT, curve, jsonl, metrics, rates, sentences
+from tests.helpers import curve, jsonl, metrics, rates, sentences
 
 TEMPLATE = "{% for one in messages %}{{ one.role }}: {{ one.content }}{% endfor %}{{ eos_token }}"
-
-
-@pytest.fixture
-def finished(recipe):
-    return Path(rayapp.train(recipe, local=True).folder)
-
-
-@pytest.fixture
-def old(tmp_path, monkeypatch):
-    """A half-finished run in the formats without checksums."""
-    monkeypatch.chdir(shutil.copytree(ROOT / "tests/stored/format-1", tmp_path / "copy"))
-    return Path("runs/tiny")
 
 
 def cut(file):

@@ -27,18 +27,6 @@ def flip(file, place=-1):
     file.write_bytes(content)
 
 
-@pytest.fixture
-def finished(recipe):
-    return Path(rayapp.train(recipe, local=True).folder)
-
-
-@pytest.fixture
-def old(tmp_path, monkeypatch):
-    """A half-finished run in the formats without checksums."""
-    monkeypatch.chdir(shutil.copytree(STORED / "format-1", tmp_path / "copy"))
-    return Path("runs/tiny")
-
-
 @pytest.mark.parametrize("place", ["local", "s3"])
 @pytest.mark.parametrize("moment", ["before", "during"])
 def test_input_that_is_overwritten_while_it_is_tokenized_leaves_no_shard(

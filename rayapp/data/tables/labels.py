@@ -12,12 +12,12 @@ import pyarrow as pa
 from rayapp.data.tables.columns import Metadata
 from rayapp.data.tables.encoding import encoded_column
 from rayapp.data.tables.rows import Ragged, Rows
+from rayapp.errors import first_few
 from rayapp.recipe.tables.config import Config
 from rayapp.recipe.tables.features import UNKNOWN
 
 UNTRAINED = "untrained_labels"
 """The key of an output's metadata that lists them. Its vocabulary is of all splits."""
-_NAMED = 5
 
 
 def with_untrained_labels(config: Config, metadata: Metadata, training: Rows) -> Metadata:
@@ -86,8 +86,7 @@ def _ids(column: Any) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _warning(feature: Any, rows: str, labels: list[str]) -> str:
-    shown = ", ".join(repr(label[:40]) for label in labels[:_NAMED])
-    shown += f" and {len(labels) - _NAMED:,} more" * (len(labels) > _NAMED)
+    shown = first_few([repr(label[:40]) for label in labels])
     return (
         f"{rows} have labels in {feature.column!r} that no training row has: {shown}. The model does not "
         "learn to predict them. If they are other spellings of its labels, correct them."
