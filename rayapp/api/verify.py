@@ -137,6 +137,9 @@ class _Checker:
             self.problems += [fault.finding for fault in metrics_faults(run, taken, bool(result))]
         with self._noting():
             read_starts(run)
+        with self._noting():
+            if storage.exists(run.path("tracking-id")):
+                run.tracking_id()
         expected = run.exports(frozen.recipe) if result and frozen else []
         present = filter(storage.exists, map(run.path, ("model", "adapter", "quantized")))
         for folder in sorted({*expected, *present}):

@@ -7,7 +7,7 @@ import torch
 
 from rayapp.evaluation.perplexity import Window
 from rayapp.models.decoding import forward, padded_right
-from rayapp.models.positions import ScaledRotary
+from rayapp.models.positions import ScaledRotary, sparse_attention_top_k
 
 # More run no faster, and their logits fill the memory.
 _CPU_PASS_TOKENS, _GPU_PASS_TOKENS = 1024, 8192
@@ -17,11 +17,13 @@ _CPU_PASS_TOKENS, _GPU_PASS_TOKENS = 1024, 8192
 def window_losses(model: Any, batch_size: int, windows: list[Window]) -> list[tuple[int, int, np.ndarray]]:
     """With its document, and the place in that of the first scored token. The longest window comes first."""
     tokens = _CPU_PASS_TOKENS if model.device.type == "cpu" else _GPU_PASS_TOKENS
-    size = max(1, min(batch_size, tokens // len(windows[0].ids)))
+    alone = len(windows[0].ids) > sparse_attention_top_k(model.config)
+    size = 1 if alone else max(1, min(batch_size, tokens // len(windows[0].ids)))
     answers, rotary = [], ScaledRotary(model)
     for start in range(0, len(windows), size):
         some = windows[start : start + size]
-        inputs = padded_right([one.ids[:-1] for one in some])  # No token sees the padding that follows it.
+        # No token sees the padding that follows it.
+        inputs = padded_right([one.ids if alone else one.ids[:-1] for one in some])
         kept = inputs.shape[1] + 1 - min(one.given for one in some)
         with rotary.of(np.broadcast_to([[len(one.ids)] for one in some], inputs.shape)):
             logits_BTV = forward(model, inputs, use_cache=False, logits_to_keep=kept).logits

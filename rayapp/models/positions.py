@@ -14,12 +14,18 @@ import torch
 from torch import Tensor
 
 
+def sparse_attention_top_k(config: Any) -> int:
+    """In a longer sequence, sparse attention chooses keys by top-k, whose ties depend on the row's width."""
+    text, keys = config.get_text_config(), ("index_topk", "indexer_budget", "keep_window_size")
+    return min(getattr(text, key, None) or sys.maxsize for key in keys)
+
+
 def shiftable_columns(config: Any, masked: bool = False) -> int:
     """In a row of so many tokens, a sequence may begin at any column. `masked` rows are packed under one mask.
 
     Beyond, some families scale or cut attention by a token's column, whatever its position id.
     """
-    text, limits = config.get_text_config(), [sys.maxsize]
+    text, limits = config.get_text_config(), [sparse_attention_top_k(config)]
     if getattr(text, "attn_temperature_tuning", False):  # Llama 4
         limits.append(text.floor_scale - 1)
     limits.append(getattr(text, "log_scaling_n_floor", None) or sys.maxsize)  # Inkling

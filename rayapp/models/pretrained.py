@@ -23,7 +23,7 @@ from rayapp.models.files import generation_settings, stored_types
 from rayapp.models.kernels import hub_kernels_allowed
 from rayapp.models.sharded_loading import converting_before_sharding, excuse_empty_shards, skip_initializing
 from rayapp.models.stored_names import missing_message, require_floats, shape_message, unused_message
-from rayapp.models.transplanting import grow_vocabulary
+from rayapp.models.transplanting import grow_vocabulary, resize_vocabulary
 from rayapp.recipe import Model
 
 Note = Callable[[str], None]
@@ -74,7 +74,7 @@ def load_pretrained(
             plain, trust_remote_code, config=own, dtype=dtype, new_head=new_head or brings_head, note=note
         )
     if (size := config.get_text_config().vocab_size) < own.get_text_config().vocab_size:
-        model.resize_token_embeddings(size)
+        resize_vocabulary(model, size)
     grow_vocabulary(model, size)
     model = merge_adapter(model, name)
     if model.can_generate():

@@ -92,6 +92,8 @@ class Conversion:
         self._done = {self._places[key].names[0] for key in self.chosen}
         if not self.chosen:
             raise UserError(f"This {type(outline).__name__} has no linear layer left to quantize.")
+        if any(axis == 0 for axis in self._axes.values()):
+            note("Only rayapp can run this int8 model: compressed-tensors has no Conv1D layers.")
         if left := sum(outline.get_parameter(name).numel() for name in self._axes.keys() - self._done):
             note(
                 f"{left:,} weights stay in float, as the files hold several layers or experts in one tensor."

@@ -12,9 +12,20 @@ def grow_vocabulary(model: Any, size: int) -> None:
     """New tokens start as the mean of the others, which leaves the model's predictions nearly as they were."""
     known = model.config.get_text_config().vocab_size
     if size > known:
-        model.resize_token_embeddings(size, mean_resizing=False)
+        resize_vocabulary(model, size)
         for weight in _of_vocabulary(model):
-            weight[known:] = weight[:known].mean(0)
+            weight[known - size :] = weight[:known].mean(0)
+
+
+def resize_vocabulary(model: Any, size: int) -> None:
+    """Some families, such as Mllama, have more embeddings than outputs, and keep as many more."""
+    text = model.config.get_text_config()
+    spare = model.get_input_embeddings().num_embeddings - text.vocab_size
+    model.resize_token_embeddings(size + spare, mean_resizing=False)
+    if spare:
+        head = model.get_output_embeddings()
+        head.weight, head.out_features = torch.nn.Parameter(head.weight.data[:size].clone()), size
+        text.vocab_size = size
 
 
 class Donor:

@@ -80,6 +80,9 @@ def _fill_matrices(model: Any, draw: bool, take_block: TakeBlock, donor: Donor |
     """As transformers would, module by module."""
     outermost = set(all_blocks(model))
     embeddings = model.get_input_embeddings()
+    # FSDP cannot shard a weight with two blocks, so those that share one, as in Zamba, stay with the root.
+    tied = {*model.all_tied_weights_keys, *model.all_tied_weights_keys.values()}
+    shared = {model.get_submodule(name.rpartition(".")[0]) for name in tied}
 
     def visit(module: Any, owner: Any) -> None:
         owner = module if isinstance(module, PreTrainedModel) else owner
@@ -99,7 +102,7 @@ def _fill_matrices(model: Any, draw: bool, take_block: TakeBlock, donor: Donor |
                     weight.normal_(0, getattr(model.config, "initializer_range", 0.02))
             if donor:
                 donor.give(model, module)
-        if module in outermost:
+        if module in outermost and shared.isdisjoint(module.modules()):
             take_block(module)
 
     visit(model, model)

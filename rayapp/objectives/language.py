@@ -39,6 +39,8 @@ class LanguageObjective(Objective):
         """Whether packed rows are attended to by segments, and not under a mask."""
         self.varlen = False
         """Whether by torch's variable-length kernel."""
+        self.unbatched = False
+        """Whether each sequence gets a forward pass of its own, without padding."""
 
     @property
     def network(self) -> Any:
@@ -152,7 +154,9 @@ class LanguageObjective(Objective):
             for key, one in inputs.options.items()
         }
         if self.balancer and self.training:
-            options |= self.balancer.begin_pass(self._on_device(inputs.real_BT.ravel()))
+            real_N = inputs.real_BT.ravel()
+            # One flag for a whole row also serves when an earlier pass of another length is recomputed.
+            options |= self.balancer.begin_pass(self._on_device(real_N[:1] if self.unbatched else real_N))
         with (
             self.autocast(),
             attention.packed(inputs.segments, self.varlen),

@@ -1,6 +1,7 @@
 """Running a model on passages of any lengths, each as if it were alone. S: passages, N: trained tokens."""
 
-from collections.abc import Sequence
+import sys
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from rayapp.data.examples.batches import ExampleBatch, ExampleRow
 from rayapp.data.examples.records import Passage
+from rayapp.models.positions import sparse_attention_top_k
 from rayapp.objectives import probes
 from rayapp.objectives.base import Passes
 from rayapp.objectives.language import Inputs, LanguageObjective
@@ -25,6 +27,7 @@ class Layout(NamedTuple):
     starts_S: np.ndarray
     """Counted through all rows, as is `trained_N`."""
     trained_N: np.ndarray
+    lengths_S: np.ndarray
 
 
 class OnPassages(LanguageObjective):
@@ -34,11 +37,12 @@ class OnPassages(LanguageObjective):
         super().__init__(model, dtype)
         self.packs = False
         """Whether the model keeps the passages of one row apart. If not, each gets a row."""
+        self.unbatched = sparse_attention_top_k(model.config) < sys.maxsize
+        self._passes_per_row = 1
 
     def token_log_probs(self, passages: Sequence[Passage], temperature: float = 1.0) -> Tensor:
         """Of the trained tokens, passage after passage."""
-        layout = self.lay_out(passages)
-        return self._log_probs(layout.inputs, layout.trained_N, temperature)
+        return self._over(passages, lambda one: self._log_probs(one.inputs, one.trained_N, temperature))
 
     def log_probs(self, passages: Sequence[Passage]) -> Tensor:
         """Summed for each passage, in float64: differences of these sums are what is learnt from."""
@@ -69,17 +73,26 @@ class OnPassages(LanguageObjective):
             groups[-1].append(row)
             tokens += more
         groups = [some for group in groups for some in self._within(group, passes.tokens)]
+        if self.unbatched:  # Under FSDP, an empty part must make as many forward passes as another worker's.
+            groups = [[row] for row in rows]
+            self._passes_per_row = max(1, *passes.peers.from_each(len(rows[0].passages) if rows else 0))
         groups += [[]] * (max(least, *passes.peers.from_each(len(groups))) - len(groups))
         # The number seeds dropout, so no two passes of a step share one.
         return [ExampleBatch((first_row << 20) + number, group) for number, group in enumerate(groups)]
 
     def lay_out(self, passages: Sequence[Passage]) -> Layout:
         placed = passages or [_BLANK]
-        row_S = self._rows_of(np.array(list(map(len, placed))))
-        inputs, starts = side_by_side([one.ids for one in placed], row_S, self.segmented)
+        lengths_S = np.array(list(map(len, placed)))
+        inputs, starts = side_by_side([one.ids for one in placed], self._rows_of(lengths_S), self.segmented)
         inputs = inputs._replace(real_BT=inputs.real_BT & bool(passages))
         trained = [start + np.flatnonzero(one.trained) for start, one in zip(starts, placed, strict=True)]
-        return Layout(inputs, starts[: len(passages)], np.concatenate(trained))
+        return Layout(inputs, starts[: len(passages)], np.concatenate(trained), lengths_S[: len(passages)])
+
+    def _over(self, passages: Sequence[Passage], run: Callable[[Layout], Tensor]) -> Tensor:
+        if not self.unbatched:
+            return run(self.lay_out(passages))
+        each = [[one] for one in passages] or [[]] * self._passes_per_row
+        return torch.cat([run(self.lay_out(some)) for some in each])
 
     def _rows_of(self, lengths_S: np.ndarray) -> np.ndarray:
         capacity = min(max(lengths_S.max(), _SEGMENTED_WIDTH * self.segmented), self.shared_columns)
@@ -95,5 +108,7 @@ class OnPassages(LanguageObjective):
         return self._within(rows[:half], tokens) + self._within(rows[half:], tokens)
 
     def _examine_packing(self, resets: Resets, segments: bool) -> None:
+        if self.unbatched:
+            return
         self.segmented = segments and self._try_segments(Resets(positions=True, attention=True))
         self.packs = self.segmented or probes.isolates_documents(self.network)

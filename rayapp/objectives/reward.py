@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -11,7 +10,7 @@ from rayapp.data.examples.batches import ExampleBatch
 from rayapp.data.examples.records import Passage
 from rayapp.errors import UserError
 from rayapp.objectives.base import Passes, Work
-from rayapp.objectives.passages import OnPassages
+from rayapp.objectives.passages import Layout, OnPassages
 from rayapp.objectives.tally import Tally
 
 
@@ -28,8 +27,10 @@ class RewardModel(OnPassages):
 
     def scores(self, passages: Sequence[Passage]) -> Tensor:
         """The place comes from lengths. transformers finds it by the pad id, which may also end a turn."""
-        layout = self.lay_out(passages)
-        last_S = self._on_device(layout.starts_S + np.array(list(map(len, passages))) - 1)
+        return self._over(passages, self._scores)
+
+    def _scores(self, layout: Layout) -> Tensor:
+        last_S = self._on_device(layout.starts_S + layout.lengths_S - 1)
         hidden_SH = self._run(layout.inputs).last_hidden_state.flatten(0, 1).index_select(0, last_S)
         layer = self.model.score  # FSDP may have gathered it in bfloat16.
         return hidden_SH.float() @ layer.weight[0].float() + (0 if layer.bias is None else layer.bias.float())

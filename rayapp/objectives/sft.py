@@ -14,5 +14,6 @@ class Sft(OnPassages):
         return Work(self.parts(batch.first_row, rows, passes), trained, batch.tokens)
 
     def forward(self, part: ExampleBatch) -> Tensor:
-        layout = self.lay_out(part.passages)
-        return self._next_token_loss(layout.inputs, layout.trained_N)
+        return self._over(
+            part.passages, lambda one: self._next_token_loss(one.inputs, one.trained_N)[None]
+        ).sum()

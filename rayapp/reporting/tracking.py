@@ -3,12 +3,10 @@
 import importlib.util
 import queue
 import time
-import uuid
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from typing import Any, NamedTuple, Self
 
-from rayapp import storage
 from rayapp.errors import UserError, brief
 from rayapp.recipe import Recipe
 from rayapp.recipe.schema import Tracking
@@ -69,17 +67,10 @@ class Trackers:
             self._senders[name] = _Sender(name, self._note)
         self._opened.append(tracked := Tracked([self._senders[name] for name in names]))
         if names:
-            opening = _Opening(recipe, run, _identifier(run))
+            opening = _Opening(recipe, run, run.tracking_id())
             for name in names:
                 self._senders[name].send(tracked, opening)
         return tracked
-
-
-def _identifier(run: RunFolder) -> str:
-    """A resumed run continues its record, and one that starts over in an emptied folder does not."""
-    uri = run.path("tracking-id")
-    storage.create(uri, uuid.uuid4().hex.encode())
-    return storage.digest(storage.read_bytes(uri).hex())
 
 
 class _Opening(NamedTuple):

@@ -4,6 +4,7 @@ import functools
 import logging
 import os
 import re
+import uuid
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -114,6 +115,16 @@ class RunFolder:
 
     def _checksum(self) -> str | None:
         return storage.read_json(self.path("run.json")).get("checksum")
+
+    def tracking_id(self) -> str:
+        """A resumed run continues its record in a tracker, and one that starts over in an emptied folder does not."""
+        uri, new = self.path("tracking-id"), uuid.uuid4().hex.encode()
+        storage.create(uri, new + b" " + storage.digest(new.hex()).encode())
+        # The first format is the UUID alone.
+        stored = re.fullmatch(rb"([0-9a-f]{32})(?: ([0-9a-f]+))?", storage.read_bytes(uri))
+        if not stored or stored[2] not in (None, storage.digest(stored[1].hex()).encode()):
+            raise Damaged(uri, "it fails its checksum", "Delete it to go on as a new run in the trackers.")
+        return storage.digest(stored[1].hex())
 
     def exports(self, recipe: Recipe) -> list[str]:
         """The folders that training ends by writing."""

@@ -13,6 +13,7 @@ from rayapp.errors import UserError
 from rayapp.models import build, experts, weights
 from rayapp.models.access import stored_config
 from rayapp.models.export import rehearse_export
+from rayapp.models.positions import sparse_attention_top_k
 from rayapp.models.state import is_sharded, local
 from rayapp.objectives import probes, segments
 from rayapp.objectives.balancing import EXPERT_LOAD, balancer_of
@@ -98,8 +99,10 @@ def assemble(
     objective, copy = _around(model, recipe, dtype), None
     if recipe.train.has_reference and not lora:
         copy = OnPassages(make_model(True, torch.float32).requires_grad_(False), dtype)
-    for one in filter(None, (objective, copy)) if dtype != torch.float32 else ():
-        experts.autocast_experts(one.model)
+    for one in filter(None, (objective, copy)):
+        one.unbatched &= recipe.data.sequence_length > sparse_attention_top_k(model.config)
+        if dtype != torch.float32:
+            experts.autocast_experts(one.model)
     parallel.group.wait_for_all("made")
 
     parallel.take(objective)

@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save_file
 from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
+    AutoModelForImageTextToText,
     AutoModelForMaskedLM,
     AutoModelForSequenceClassification,
     AutoTokenizer,
@@ -20,7 +21,7 @@ from transformers import (
 import rayapp
 from rayapp.models import companions
 from rayapp.models.tables.pretrained import load_bare_model
-from tests.chats import chat_recipe, make_model, pairs, refused
+from tests.chats import chat_recipe, make_model, make_tokenizer, pairs, refused
 from tests.families import make_family
 from tests.helpers import LLAMA, MIXTRAL, ROOT, WORDS, metrics
 from tests.test_stored_formats import assert_resumes
@@ -186,6 +187,26 @@ def test_a_token_beyond_the_embeddings(tmp_path):
     tokenizer.save_pretrained(model)
     with refused(f"The tokenizer has {size + 2} tokens"):
         train(tmp_path, model, name="ordinary")
+
+
+def test_a_model_with_more_embeddings_than_outputs_grows(tmp_path):
+    size = len(make_tokenizer(base := tmp_path / "base"))
+    text = LLAMA | {
+        "model_type": "mllama_text_model",
+        "num_key_value_heads": 1,
+        "cross_attention_layers": [1],
+    }
+    vision = {"hidden_size": 16, "num_hidden_layers": 1, "num_global_layers": 1, "intermediate_size": 16}
+    vision |= {"image_size": 14, "intermediate_layers_indices": [0], "vision_output_dim": 32}
+    text |= {"vocab_size": size, "pad_token_id": 0}
+    config = AutoConfig.for_model("mllama", text_config=text, vision_config=vision)
+    (before := AutoModelForImageTextToText.from_config(config)).save_pretrained(base)
+    (tmp_path / "a.txt").write_text(" ".join(WORDS) + "\n")
+    source = {"path": str(tmp_path / "a.txt"), "perturbation": "reverse_full"}
+    run = train(tmp_path, base, "pretrain", **{"data.sources.chats": source, "data.sequence_length": 8})
+    after = AutoModelForImageTextToText.from_pretrained(run / "model")
+    assert (after.get_input_embeddings().num_embeddings, after.lm_head.out_features) == (size + 9, size + 1)
+    torch.testing.assert_close(after.lm_head.weight[:size], before.lm_head.weight, atol=0.01, rtol=0)
 
 
 @pytest.mark.parametrize("kind, family", [("yarn", "llama"), ("dynamic", "llama"), ("linear", "olmo3")])

@@ -46,6 +46,9 @@ YARN = ROPE | ORIGINAL | {"rope_type": "yarn"}
 EXPERTS = {"num_local_experts": 2, "num_experts_per_tok": 1}
 LLAMA4 = EXPERTS | {"intermediate_size_mlp": 32, "no_rope_layers": [1, 0]}
 WINDOWS = {"sliding_window": 10, "layer_types": ["sliding_attention", "full_attention"]}
+# With one head, half of the indexer's scores are zero, and so tie.
+SPARSE = {"index_topk": 5, "index_n_heads": 1, "index_head_dim": 16, "kv_lora_rank": 16, "q_lora_rank": 16}
+SPARSE |= {"qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "v_head_dim": 8, "head_dim": 8}
 MODELS = {
     "longrope": ("phi3", ORIGINAL | {"rope_parameters": LONG}),
     "longrope-scales": (
@@ -66,6 +69,9 @@ MODELS = {
     "recurrent": ("mamba", {"state_size": 4}),
     "own-state": ("rwkv", {"attention_hidden_size": 32}),
     "own-cache": ("minimax", EXPERTS | {"block_size": 4}),
+    "sparse": ("deepseek_v32", SPARSE),
+    "sparse-shared": ("glm_moe_dsa", SPARSE),
+    "sparse-by-value": ("doge", {"keep_window_size": 5, "attn_implementation": "eager"}),
     "blocks": (
         "minimax_m3_vl_text",
         EXPERTS
@@ -184,4 +190,7 @@ def test_grpo_samples_each_prompt_as_if_it_were_alone(name):
         ids = prompt.tolist()
         for _ in range(6):
             ids.append(int(plain(input_ids=torch.tensor([ids]), use_cache=False).logits[0, -1, :40].argmax()))
+        if "sparse" in name:  # In transformers too, ties fall otherwise with a cache than in a whole pass.
+            options = {"max_new_tokens": 6, "do_sample": False, "suppress_tokens": list(range(40, 50))}
+            ids = plain.generate(torch.tensor(prompt)[None], **options)[0].tolist()
         assert [one.tolist() for one in group] == [ids[len(prompt) :]] * 2

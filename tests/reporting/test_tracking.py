@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 
 import rayapp
-from rayapp import UserError
+from rayapp import UserError, storage
+from rayapp.runs.folder import RunFolder
 from tests.helpers import cli, metrics, rates
 
 
@@ -82,3 +83,16 @@ def test_a_missing_client_is_named_at_once(recipe, monkeypatch):
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
     with pytest.raises(UserError, match=r"install rayapp with its \[wandb\] extra"):
         rayapp.train(recipe, ["tracking.wandb=true"])
+
+
+def test_the_tracking_id_is_checked_and_an_old_one_is_kept(recipe):
+    run = RunFolder(rayapp.train(recipe, ["train.steps=1"], local=True).folder)
+    first, file = run.tracking_id(), Path(run.path("tracking-id"))
+    whole = file.read_bytes()
+    for damaged in (b"", whole[:-1], (b"1" if whole[0] == ord("0") else b"0") + whole[1:]):
+        file.write_bytes(damaged)
+        with pytest.raises(UserError, match=r"tracking-id.*Delete it"):
+            run.tracking_id()
+        assert "tracking-id" in rayapp.verify(run.uri).problems[0]
+    file.write_bytes(whole[:32])
+    assert run.tracking_id() == first == storage.digest(whole[:32].hex())

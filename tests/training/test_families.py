@@ -7,7 +7,7 @@ import rayapp
 from rayapp.models.counting import attention_widths
 from rayapp.training import compiling, setup
 from tests.chats import chat_recipe, make_model, pairs
-from tests.helpers import LLAMA, MIXTRAL, metrics
+from tests.helpers import LLAMA, MIXTRAL, assert_same_steps, metrics
 
 GROUPED = LLAMA | {"num_key_value_heads": 1, "head_dim": 16}
 GEMMA = GROUPED | {
@@ -69,3 +69,21 @@ def test_experts_that_ask_for_their_own_loss_can_sample(tmp_path):
         return metrics(rayapp.train(recipe, local=True).folder, "reward", "completion_tokens")
 
     assert rewards("asking", MIXTRAL | {"output_router_logits": True}) == rewards("plain", MIXTRAL)
+
+
+def test_blocks_that_share_weights_train_from_scratch_under_fsdp(recipe):
+    layers = {
+        "num_hidden_layers": 4,
+        "layers_block_type": ["mamba", "hybrid"] * 2,
+        "use_mamba_kernels": False,
+    }
+    zamba = (
+        LLAMA | layers | {"model_type": "zamba2", "n_mamba_heads": 2, "mamba_d_state": 8, "chunk_size": 16}
+    )
+    ddp, fsdp = (
+        rayapp.train(
+            recipe, {"name": name, "model.architecture": zamba, "train.steps": 2} | more, local=True
+        ).folder
+        for name, more in (("ddp", {}), ("fsdp", FSDP))
+    )
+    assert_same_steps(fsdp, ddp)
