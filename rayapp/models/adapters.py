@@ -11,7 +11,7 @@ from peft.tuners.lora import ParamWrapper
 from peft.tuners.tuners_utils import BaseTunerLayer
 
 from rayapp import storage
-from rayapp.data.adapter_folders import ADAPTER_WEIGHTS, file_of
+from rayapp.data.adapter_folders import ADAPTER_CONFIG, ADAPTER_WEIGHTS, file_of
 from rayapp.errors import UserError, brief
 from rayapp.models.access import adapter_shapes
 from rayapp.models.build import create
@@ -41,9 +41,7 @@ def _merge(model: Any, location: str) -> Any:
     folder = storage.local_copy(str(file_of(location, ADAPTER_WEIGHTS)).rpartition("/")[0])
     try:
         with warnings.catch_warnings(action="ignore"), torch.random.fork_rng(devices=[]):
-            config = peft.PeftConfig.from_pretrained(folder)
-            kind = peft.MODEL_TYPE_TO_PEFT_MODEL_MAPPING.get(config.task_type, peft.PeftModel)
-            names_stacks, adapted = bool(getattr(config, "target_parameters", None)), kind(model, config)
+            adapted, names_stacks = _with_blank_adapter(model, folder)
             _require_fit(adapted, adapted.load_adapter(folder, "default", torch_device="cpu"), names_stacks)
             _untie_if_adapted(model)
             expected = sample_logits(model)
@@ -54,6 +52,17 @@ def _merge(model: Any, location: str) -> Any:
         raise UserError(f"Cannot merge the adapter {location} into its base: {brief(error)}") from None
     vars(merged).pop("peft_config", None)
     return merged.requires_grad_(True).eval()
+
+
+def _with_blank_adapter(model: Any, folder: str) -> tuple[Any, bool]:
+    """With whether its config names stacks of experts."""
+    try:
+        config = peft.PeftConfig.from_pretrained(folder)
+        names_stacks = bool(getattr(config, "target_parameters", None))
+        kind = peft.MODEL_TYPE_TO_PEFT_MODEL_MAPPING.get(config.task_type, peft.PeftModel)
+        return kind(model, config), names_stacks
+    except (KeyError, TypeError) as error:
+        raise ValueError(f"{ADAPTER_CONFIG} has a value that peft does not take: {error}") from None
 
 
 def _require_fit(adapted: Any, report: Any, names_stacks: bool) -> None:
