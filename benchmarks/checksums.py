@@ -16,10 +16,10 @@ from unittest.mock import patch
 
 import rayapp
 from benchmarks.measure import llama, report
-from rayapp.data import blocks
 from rayapp.data.examples.batches import reader_of
+from rayapp.data.shards import blocks
 from rayapp.runs.folder import RunFolder
-from rayapp.training.learner import Learner
+from rayapp.training.trainer import Trainer
 
 ROWS, LENGTH, STEPS_PER_READ, TRAINED_STEPS = 8, 256, 128, 6
 
@@ -79,7 +79,7 @@ def _write_input(folder: Path) -> None:
 
 def _trained(recipe: dict[str, Any], overrides: dict[str, Any]) -> tuple[RunFolder, float]:
     """The run, and the seconds of its usual step."""
-    seconds, step = [], Learner.step
+    seconds, step = [], Trainer.step
 
     def timed(*arguments: Any) -> Any:
         began = time.process_time()
@@ -87,7 +87,7 @@ def _trained(recipe: dict[str, Any], overrides: dict[str, Any]) -> tuple[RunFold
         seconds.append(time.process_time() - began)
         return done
 
-    with patch.object(Learner, "step", timed), contextlib.redirect_stdout(io.StringIO()):
+    with patch.object(Trainer, "step", timed), contextlib.redirect_stdout(io.StringIO()):
         result = rayapp.train(recipe, overrides, local=True)
     return RunFolder(result.folder), statistics.median(seconds[1:])
 

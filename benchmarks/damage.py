@@ -10,7 +10,7 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from rayapp.data import fingerprints
+from rayapp.data.read import fingerprints
 from tests.damage import KINDS, WAYS, Stored
 
 

@@ -12,9 +12,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import rayapp
 from benchmarks.measure import report
-from rayapp.api.evaluating import examine
 from rayapp.evaluation.squad import SquadTask
 from rayapp.models.inference import load_on_cpu, place
+from rayapp.pipeline.evaluating import examine
 from rayapp.recipe.evaluation import Squad
 from rayapp.training.hardware import claim
 

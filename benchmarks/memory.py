@@ -21,10 +21,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import rayapp
-from rayapp.api.inputs import preview_corpus
 from rayapp.data.examples.batches import reader_of
 from rayapp.models.build import silence_transformers
 from rayapp.models.config import fitted_config
+from rayapp.pipeline.inputs import preview_corpus
 from rayapp.recipe import load_recipe
 from rayapp.reporting.progress import Progress
 from rayapp.runs.start import Start
@@ -127,10 +127,10 @@ def train_two_steps(
     )
     batches = reader.read_steps(range(1, 3), rank, workers)
 
-    def from_first(value: Any) -> Any:
+    def broadcast(value: Any) -> Any:
         return port.get() if rank else port.put(value) or value
 
-    with join(rank, workers, torch.device("cpu"), "127.0.0.1", from_first, always=sharded) as group:
+    with join(rank, workers, torch.device("cpu"), "127.0.0.1", broadcast, always=sharded) as group:
         group = group.sharded(workers) if sharded else group
         # The first time imports code and fills the libraries' caches, which are no tensors.
         for steps in (1, 2):

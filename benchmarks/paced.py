@@ -8,13 +8,13 @@ import time
 from pathlib import Path
 from typing import Any
 
-from rayapp.api import fitting, trials, worker
 from rayapp.cli import main
+from rayapp.pipeline import fitting, trials, worker
 
 if __name__ == "__main__":
     pace_file = sys.argv.pop(1)
 
-    def paced(assignment: worker.Assignment, own: Any) -> Any:
+    def paced(assignment: worker.TrainingJob, own: Any) -> Any:
         post = own.post
 
         def post_and_pause(event: Any) -> None:

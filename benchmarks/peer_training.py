@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from benchmarks.measure import Measured, run
-from rayapp.api.inputs import preview_corpus
-from rayapp.data.batches import BatchReader
+from rayapp.data.order.batches import BatchReader
+from rayapp.pipeline.inputs import preview_corpus
 from rayapp.recipe import load_recipe
 from rayapp.reporting.progress import Progress
 from rayapp.runs.start import Start

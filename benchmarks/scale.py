@@ -10,14 +10,14 @@ from typing import TypeVar
 
 import psutil
 
-from rayapp.data.batches import BatchReader
-from rayapp.data.corpus import Corpus
-from rayapp.data.files import InputFile
-from rayapp.data.pieces import PIECE_BYTES, cut_into_pieces
-from rayapp.data.preparation import Preparation
-from rayapp.data.records import Reading
-from rayapp.data.shards import Footer
-from rayapp.data.tokenizer import StoredTokenizer
+from rayapp.data.order.batches import BatchReader
+from rayapp.data.read.files import InputFile
+from rayapp.data.read.pieces import PIECE_BYTES, cut_into_pieces
+from rayapp.data.read.records import Reading
+from rayapp.data.shards.corpus import Corpus
+from rayapp.data.shards.shard_file import Footer
+from rayapp.data.tokenize.preparation import Preparation
+from rayapp.data.tokenize.tokenizer import StoredTokenizer
 from rayapp.recipe import load_recipe
 from rayapp.runs.folder import RunFolder
 

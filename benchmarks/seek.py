@@ -4,9 +4,9 @@ import time
 import tracemalloc
 
 from benchmarks.measure import llama, report
-from rayapp.data.corpus import Corpus, Shard, SourceShards
-from rayapp.data.order import Order
-from rayapp.data.tokenizer import StoredTokenizer
+from rayapp.data.order.streaming import Order
+from rayapp.data.shards.corpus import Corpus, Shard, SourceShards
+from rayapp.data.tokenize.tokenizer import StoredTokenizer
 from rayapp.recipe import load_recipe
 
 FAR = 10**8

@@ -15,7 +15,7 @@ import psutil
 import torch
 
 from benchmarks.measure import llama, report, run
-from rayapp.data.batches import Batch
+from rayapp.data.order.batches import Batch
 from rayapp.models.config import load_config
 from rayapp.models.state import local
 from rayapp.recipe import load_recipe
@@ -39,7 +39,7 @@ class Done:
 
 
 def worker(folder: str, rank: int, size: int, settings: dict[str, Any]) -> dict[str, Any]:
-    def from_first(value: Any) -> Any:
+    def broadcast(value: Any) -> Any:
         path = Path(folder, "address")
         if rank == 0:
             path.with_name("new").write_text(json.dumps(value))
@@ -62,7 +62,7 @@ def worker(folder: str, rank: int, size: int, settings: dict[str, Any]) -> dict[
     ids = np.random.default_rng(rank).integers(VOCAB_SIZE, size=(rows, length))
     batch = Batch(rank * rows, ids, np.broadcast_to(np.arange(length) > 0, ids.shape), np.full(rows, length))
     idle = psutil.Process().memory_info().rss
-    with join(rank, size, device, "127.0.0.1", from_first, settings["fsdp"]) as group:
+    with join(rank, size, device, "127.0.0.1", broadcast, settings["fsdp"]) as group:
         group = group.sharded(size) if settings["fsdp"] else group
         learner = set_up(recipe, load_config(recipe), None, group, rows, None, print).learner
 

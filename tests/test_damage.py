@@ -5,7 +5,7 @@ import functools
 import pytest
 
 import rayapp
-from rayapp.data import fingerprints
+from rayapp.data.read import fingerprints
 from tests.damage import KINDS, WAYS, Stored
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import rayapp
-from rayapp.api.evaluating import read_scores
+from rayapp.pipeline.evaluating import read_scores
 from tests.helpers import metrics, trial_rows
 from tests.tables import ludwig, numbers_in, stored
 

@@ -68,7 +68,7 @@ def train(recipe: dict[str, Any], watch: Watch | None = None, warm_up: int = 0, 
         if isinstance(event, str) and event.startswith(("Warning", "Out of memory")):
             run.warnings.append(event)
         elif isinstance(event, Started):
-            run.description, run.micro_batch_size = event.description, event.micro_rows
+            run.description, run.micro_batch_size = event.description, event.micro_batch_size
             run.steps, run.step_seconds, clock = [], [], time.monotonic()  # It may be a second attempt.
         elif isinstance(event, StepDone):
             run.steps.append(event)

@@ -1,33 +1,3 @@
-"""`eval squad`: exact match and F1 on SQuAD's questions."""
+from rayapp.pipeline.eval_squad import eval_squad
 
-import sys
-from typing import Any
-
-from rayapp.api.evaluating import PathLike, Paths, Scores, evaluate, examine_all
-from rayapp.api.inputs import storage_faults_explained
-from rayapp.evaluation.squad import SquadTask
-from rayapp.recipe.evaluation import Squad
-from rayapp.recipe.loading import load_section
-from rayapp.recipe.schema import Cluster
-from rayapp.reporting.progress import Progress
-
-
-def eval_squad(
-    models: Paths,
-    path: PathLike,
-    *,
-    output: PathLike | None = None,
-    workers: int | str = "auto",
-    accelerator: str = "auto",
-    local: bool = False,
-    trust_remote_code: bool = False,
-    **options: Any,
-) -> list[Scores]:
-    """The scores of each model: a run's folder, a model's folder or a hub name.
-
-    `options` are the keys of a recipe's `evaluate.squad`, such as `questions=100`.
-    """
-    cluster = load_section(Cluster, {"workers": workers, "accelerator": accelerator})
-    with storage_faults_explained(), Progress(sys.stdout) as progress:
-        task = SquadTask(load_section(Squad, {"path": path, **options}))
-        return evaluate(examine_all(models, trust_remote_code), task, cluster, local, progress, output)
+__all__ = ["eval_squad"]

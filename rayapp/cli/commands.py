@@ -16,7 +16,7 @@ from rayapp.reporting.scores import score_rows
 from rayapp.reporting.text import headline, highlighted, printable, table
 
 if TYPE_CHECKING:
-    from rayapp.api.generate import Writer
+    from rayapp.pipeline.generate import Writer
 
 app = typer.Typer(
     help="From text files to a trained language model, on Ray.",
@@ -141,7 +141,7 @@ def generate(
     system: Annotated[str | None, typer.Option(help="The system message of a chat.")] = None,
 ) -> None:
     """Continue a text with a trained model, or chat with it. Without a prompt, a chat reads standard input."""
-    from rayapp.api.generate import Writer
+    from rayapp.pipeline.generate import Writer
 
     writer = Writer(model, max_new_tokens, temperature, top_p, seed, trust_remote_code, chat, system)
     if writer.chats and not prompt:

@@ -15,8 +15,8 @@ from rayapp.cli.options import Local, Overrides, Recipe, say
 from rayapp.reporting.text import table
 
 if TYPE_CHECKING:
-    from rayapp.api.check import Check
-    from rayapp.api.plan import Examples, Plan
+    from rayapp.pipeline.check import Check
+    from rayapp.pipeline.plan import Examples, Plan
 
 app = typer.Typer()
 

@@ -22,7 +22,7 @@ class Worker(Protocol):
     device: str
     """As torch names it."""
 
-    def from_first(self, value: Item) -> Item:
+    def broadcast(self, value: Item) -> Item:
         """Rank 0's value, on every worker."""
 
     def post(self, event: Any) -> None:
@@ -165,7 +165,7 @@ class Nodes(Protocol):
 
 class Failure(NamedTuple):
     error: Exception
-    passing: bool
+    retryable: bool
     """A fault of the machines, which another attempt may not meet."""
     node: str | None = None
     """If one node is to blame."""

@@ -90,7 +90,7 @@ class LocalCluster:
         except Exception as error:
             if faults_of_search:
                 raise
-            failure = Failure(error, passing=False)
+            failure = Failure(error, retryable=False)
         search.end(name, result, failure)
 
     def _device(self, on_event: Callable[[Any], None]) -> str:
@@ -132,7 +132,7 @@ class OnlyWorker:
         self.device, self.threads = device, threads
         self._on_event, self._stop, self._cleanup = on_event, stop, cleanup
 
-    def from_first(self, value: Item) -> Item:
+    def broadcast(self, value: Item) -> Item:
         return value
 
     def post(self, event: Any) -> None:

@@ -14,7 +14,7 @@ from ray._private.state import available_resources_per_node, state
 from rayapp.cluster.autoscaler import Request, find_autoscaler
 from rayapp.cluster.credentials import WithCredentials
 from rayapp.cluster.interface import Survey
-from rayapp.cluster.reach import Reach
+from rayapp.cluster.storage_check import StorageCheck
 from rayapp.errors import UserError
 
 _CONNECT_SECONDS = 2
@@ -47,7 +47,7 @@ class RayNodes:
         self.have_trained = False
         self._shunned_at: dict[str, float] = {}
         self._unusable: set[str] = set()
-        self._reach: Reach | None = None
+        self._storage_check: StorageCheck | None = None
         self._checks: dict[str, _Check] = {}
         self._addresses: dict[str, tuple[str, int]] = {}
 
@@ -101,10 +101,10 @@ class RayNodes:
     def name(self, node: str) -> str:
         return f"{self._addresses[node][0]} ({node[:8]})"
 
-    def require(self, reach: Reach, kind: str) -> None:
+    def require(self, storage_check: StorageCheck, kind: str) -> None:
         """Of every node that has this resource: of those present before it returns, of later ones as they come."""
-        if reach != self._reach:
-            self._reach, self._checks = reach, {}
+        if storage_check != self._storage_check:
+            self._storage_check, self._checks = storage_check, {}
         deadline = time.monotonic() + _CHECK_SECONDS
         while time.monotonic() < deadline:
             alive = self.survey(kind).alive
@@ -114,11 +114,13 @@ class RayNodes:
             time.sleep(0.2)
 
     def _has_reach(self, node: str) -> bool:
-        if self._reach is None or node == this_node():
+        if self._storage_check is None or node == this_node():
             return True
         check = self._checks.get(node)
         if check is None or (check.passed is False and time.monotonic() - check.began > _RECHECK_SECONDS):
-            task = _run.options(label_selector=on_node(node)).remote(WithCredentials(self._reach.check))
+            task = _run.options(label_selector=on_node(node)).remote(
+                WithCredentials(self._storage_check.check)
+            )
             check = self._checks[node] = _Check(task, time.monotonic(), refused=bool(check and check.refused))
         if check.passed is None and ray.wait([check.task], timeout=0)[0]:
             try:

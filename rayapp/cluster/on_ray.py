@@ -18,9 +18,9 @@ from rayapp.cluster.capacity import capacity_of
 from rayapp.cluster.devices import this_machine
 from rayapp.cluster.everywhere import run_everywhere
 from rayapp.cluster.interface import Attempt, Capacity, Devices, Item, Result, Search, Worker
-from rayapp.cluster.placement import Placement, Want, require_gpus_on_a_node, slots_of, want_of
-from rayapp.cluster.reach import Reach
-from rayapp.cluster.supervisor import Supervisor, wait_for_room
+from rayapp.cluster.placement import Placement, WorkerRequest, require_gpus_on_a_node, slots_of, want_of
+from rayapp.cluster.storage_check import StorageCheck
+from rayapp.cluster.supervisor import Supervisor, wait_for_workers
 from rayapp.errors import UserError, brief
 from rayapp.imports import quick_imports
 from rayapp.recipe.schema import Cluster as Settings
@@ -58,12 +58,14 @@ class RayCluster(ExitStack):
         nodes = self._nodes
         if not nodes.autoscaler and not any(has.get("CPU") for has in nodes.resources().values()):
             raise UserError("Tokenizing needs a CPU, and no node of this cluster offers one.")
-        reach = self._require(inputs, "CPU")
+        storage_check = self._require(inputs, "CPU")
         if not self._embedded:
-            wait_for_room(Want("CPU", 1, 1, 1, one_per_node=True), nodes, self._note, threading.Event())
+            wait_for_workers(
+                WorkerRequest("CPU", 1, 1, 1, one_per_node=True), nodes, self._note, threading.Event()
+            )
         with quick_imports():
             from rayapp.cluster.pipelines import map_items
-        return map_items(function, items, reach)
+        return map_items(function, items, storage_check)
 
     def map_on_devices(
         self,
@@ -72,29 +74,29 @@ class RayCluster(ExitStack):
         inputs: Sequence[str] = (),
         gpus: int = 1,
     ) -> Iterator[Result]:
-        nodes, want = self._nodes, self._want_for(len(items))
-        reach = None if self._embedded else Reach(None, tuple(inputs))
-        if reach:
-            nodes.require(reach, want.kind)
-        placement = wait_for_room(want, nodes, self._note, threading.Event())
+        nodes, request = self._nodes, self._want_for(len(items))
+        storage_check = None if self._embedded else StorageCheck(None, tuple(inputs))
+        if storage_check:
+            nodes.require(storage_check, request.kind)
+        placement = wait_for_workers(request, nodes, self._note, threading.Event())
         assert placement
         require_gpus_on_a_node(gpus, max(int(has.get("GPU", 0)) for has in nodes.resources().values()))
         workers = max(1, min(len(items), sum(count // gpus for count in Counter(placement.nodes).values())))
-        most = max(workers, min(len(items), want.requested // gpus)) if nodes.autoscaler else workers
-        share = gpus if want.kind == "GPU" else placement.each
+        most = max(workers, min(len(items), request.requested // gpus)) if nodes.autoscaler else workers
+        share = gpus if request.kind == "GPU" else placement.each
         with quick_imports():
             from rayapp.cluster.pipelines import map_on_workers
-        return map_on_workers(start, items, reach, placement, share, (workers, most))
+        return map_on_workers(start, items, storage_check, placement, share, (workers, most))
 
     def capacity(self) -> Capacity:
         if _address() == "local" and not ("ray" in sys.modules and sys.modules["ray"].is_initialized()):
             capacity = this_machine(self._settings)
             if capacity.kind == "GPU" or self._settings.accelerator != "gpu":
                 return capacity
-        return capacity_of(self._want, list(self._nodes.resources().values()), self._nodes.autoscaler)
+        return capacity_of(self._request, list(self._nodes.resources().values()), self._nodes.autoscaler)
 
     def check_capacity(self) -> None:
-        self._require((), self._want.kind)
+        self._require((), self._request.kind)
 
     def fit(
         self,
@@ -103,20 +105,22 @@ class RayCluster(ExitStack):
         stop: threading.Event,
         inputs: Sequence[str] = (),
     ) -> Result | None:
-        self._require(inputs, self._want.kind)
+        self._require(inputs, self._request.kind)
         mailbox = self._mailbox  # It starts during the imports.
         with quick_imports():
             from rayapp.cluster.trainer import launch
         start = functools.partial(launch, function, mailbox, self._scratch)
-        return Supervisor(self._want, self._nodes, start, on_event, stop, self._settings.max_failures).run()
+        return Supervisor(
+            self._request, self._nodes, start, on_event, stop, self._settings.max_failures
+        ).run()
 
     def run_everywhere(
         self, function: Callable[[Worker], Result], seconds: float
     ) -> tuple[list[tuple[str, Result]], list[str]]:
-        nodes, want = self._nodes, replace(self._want, requested=self._want.fewest)
+        nodes, request = self._nodes, replace(self._request, requested=self._request.fewest)
         if not self._embedded:  # It names a node that cannot run rayapp at all.
-            nodes.require(Reach(None, ()), want.kind)
-        usual, mailbox = wait_for_room(want, nodes, self._note, threading.Event()), self._mailbox
+            nodes.require(StorageCheck(None, ()), request.kind)
+        usual, mailbox = wait_for_workers(request, nodes, self._note, threading.Event()), self._mailbox
         assert usual
         with quick_imports():
             from rayapp.cluster.nodes import this_node
@@ -130,26 +134,26 @@ class RayCluster(ExitStack):
     def search(
         self, search: Search, most_at_once: int, inputs: Sequence[str] = (), cpus_each: int = 1
     ) -> None:
-        kind, nodes = self._want.kind, self._nodes
-        reach = self._require(inputs, kind)
+        kind, nodes = self._request.kind, self._nodes
+        storage_check = self._require(inputs, kind)
         slots = slots_of(
-            self._want, most_at_once, list(nodes.resources().values()), nodes.autoscaler, cpus_each
+            self._request, most_at_once, list(nodes.resources().values()), nodes.autoscaler, cpus_each
         )
         nodes.have_trained = True  # A node that comes later and is unfit is left out.
         self._note(f"Up to {slots}.")
         with quick_imports():
             from rayapp.cluster.tuner import run_trials
-        run_trials(search, slots, nodes, reach, self._scratch, self._note)
+        run_trials(search, slots, nodes, storage_check, self._scratch, self._note)
 
     @functools.cached_property
     def _scratch(self) -> str:
         return self.enter_context(tempfile.TemporaryDirectory(prefix="rayapp-", ignore_cleanup_errors=True))
 
     @functools.cached_property
-    def _want(self) -> Want:
+    def _request(self) -> WorkerRequest:
         return self._want_for(self._batch_size)
 
-    def _want_for(self, rows: int) -> Want:
+    def _want_for(self, rows: int) -> WorkerRequest:
         settings, nodes = self._settings, self._nodes
         if settings.devices and not self._embedded:
             raise UserError(
@@ -164,12 +168,12 @@ class RayCluster(ExitStack):
 
         return start_mailbox()
 
-    def _require(self, inputs: Sequence[str], kind: str) -> Reach | None:
+    def _require(self, inputs: Sequence[str], kind: str) -> StorageCheck | None:
         if self._embedded:
             return None
-        reach = Reach(self._witness, tuple(inputs))
-        self._nodes.require(reach, kind)
-        return reach
+        storage_check = StorageCheck(self._witness, tuple(inputs))
+        self._nodes.require(storage_check, kind)
+        return storage_check
 
     @functools.cached_property
     def _witness(self) -> str:

@@ -17,7 +17,7 @@ from rayapp.cluster.interface import Devices, Item, Result
 from rayapp.cluster.nodes import on_node, this_node
 from rayapp.cluster.placement import Placement
 from rayapp.cluster.prefetch import chunks
-from rayapp.cluster.reach import Reach, check_once
+from rayapp.cluster.storage_check import StorageCheck, check_once
 from rayapp.errors import UserError
 
 # Building a pipeline takes time for each item, so a long run is streamed in windows.
@@ -27,12 +27,12 @@ _MAX_TASKS = 20_000
 
 
 def map_items(
-    function: Callable[[Item], Result], items: Sequence[Item], reach: Reach | None
+    function: Callable[[Item], Result], items: Sequence[Item], storage_check: StorageCheck | None
 ) -> Iterator[Result]:
     def on_one_core(item: Item) -> Result:
         os.environ.setdefault("RAYON_NUM_THREADS", "1")
-        if reach:  # A node that has just joined must not write shards to a folder that only it sees.
-            check_once(reach)
+        if storage_check:  # A node that has just joined must not write shards to a folder that only it sees.
+            check_once(storage_check)
         return function(item)
 
     return _run(on_one_core, items, ordered=False, num_cpus=1)
@@ -41,22 +41,22 @@ def map_items(
 def map_on_workers(
     start: Callable[[Devices], Callable[[Item], Result]],
     items: Sequence[Item],
-    reach: Reach | None,
+    storage_check: StorageCheck | None,
     placement: Placement,
     share: int,
     workers: tuple[int, int],
 ) -> Iterator[Result]:
     """Each holds a `share` of GPUs or CPUs. `workers` is how many begin, and how many there may be.
 
-    An embedded Ray has no `reach`.
+    An embedded Ray has no `storage_check`.
     """
     started: list[Callable[[Item], Result]] = []
     on_gpus, crowd = placement.kind == "GPU", max(Counter(placement.nodes).values())
 
     def on_own_devices(item: Item) -> Result:
         if not started:  # Not in the actor's constructor, where Ray would retry a user's mistake.
-            if reach:
-                reach.check()
+            if storage_check:
+                storage_check.check()
             number_as_nvml_does()
             names = tuple(f"cuda:{number}" for number in range(share)) if on_gpus else ("cpu",)
             started.append(start(Devices(names, threads_for(placement.kind, share, crowd))))
@@ -67,7 +67,7 @@ def map_on_workers(
     )
     resources = {"num_cpus": 0, "num_gpus": share} if on_gpus else {"num_cpus": share}
     # On one machine only a lack of memory kills a worker, and Ray would restart it forever.
-    restarts = {} if reach else {"max_restarts": 0}
+    restarts = {} if storage_check else {"max_restarts": 0}
     try:
         yield from _run(on_own_devices, items, ordered=False, compute=pool, **resources, **restarts)
     except (ray.exceptions.RayActorError, ray.exceptions.OutOfMemoryError):

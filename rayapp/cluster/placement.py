@@ -22,7 +22,7 @@ class Autoscaler:
 
 
 @dataclass(frozen=True)
-class Want:
+class WorkerRequest:
     kind: str
     """GPU or CPU."""
     fewest: int
@@ -73,7 +73,9 @@ def limits_of(config: Mapping[str, Any]) -> Resources | None:
     }
 
 
-def want_of(settings: Settings, rows: int, nodes: Sequence[Resources], autoscaler: Autoscaler | None) -> Want:
+def want_of(
+    settings: Settings, rows: int, nodes: Sequence[Resources], autoscaler: Autoscaler | None
+) -> WorkerRequest:
     """`rows` is the batch size, beyond which more workers would have nothing to do."""
     limits = (autoscaler and autoscaler.limits) or {}
 
@@ -87,43 +89,47 @@ def want_of(settings: Settings, rows: int, nodes: Sequence[Resources], autoscale
     if fewest > most(kind) and not may_yet_grow:
         raise too_many(fewest, kind, f"the cluster {'can grow to' if autoscaler else 'has'} {most(kind)}")
     if wanted := settings.most_workers:
-        return Want(kind, fewest, wanted, min(wanted, most(kind)) if limits else wanted)
+        return WorkerRequest(kind, fewest, wanted, min(wanted, most(kind)) if limits else wanted)
     if gpus:
-        return Want(kind, 1, rows, min(rows, most(kind) + (_GPUS_TO_TRY_FOR if may_yet_grow else 0)))
+        return WorkerRequest(kind, 1, rows, min(rows, most(kind) + (_GPUS_TO_TRY_FOR if may_yet_grow else 0)))
     # One process with all of a node's cores beats several that must exchange gradients.
-    return Want(kind, 1, rows, 1, one_per_node=True)
+    return WorkerRequest(kind, 1, rows, 1, one_per_node=True)
 
 
-def count_workers(want: Want, free: Mapping[str, int]) -> int:
+def count_workers(request: WorkerRequest, free: Mapping[str, int]) -> int:
     """`free` is what each node has of the wanted kind."""
-    return min(want.most, sum(min(1, units) if want.one_per_node else units for units in free.values()))
+    return min(request.most, sum(min(1, units) if request.one_per_node else units for units in free.values()))
 
 
-def place(want: Want, free: Mapping[str, int]) -> Placement | None:
+def place(request: WorkerRequest, free: Mapping[str, int]) -> Placement | None:
     """None if too few fit. CPU workers divide the free cores equally."""
-    workers = count_workers(want, free)
-    if workers < want.fewest:
+    workers = count_workers(request, free)
+    if workers < request.fewest:
         return None
-    sizes = range(max(free.values()), 0, -1) if want.kind == "CPU" else [1]
+    sizes = range(max(free.values()), 0, -1) if request.kind == "CPU" else [1]
     each = next(size for size in sizes if sum(units // size for units in free.values()) >= workers)
     roomiest_first = sorted(free, key=lambda node: (-free[node], node))
     slots = [node for node in roomiest_first for _ in range(free[node] // each)]
-    return Placement(tuple(slots[:workers]), want.kind, each)
+    return Placement(tuple(slots[:workers]), request.kind, each)
 
 
 def slots_of(
-    want: Want, trials: int, nodes: Sequence[Resources], autoscaler: Autoscaler | None, cpus_each: int = 1
+    request: WorkerRequest,
+    trials: int,
+    nodes: Sequence[Resources],
+    autoscaler: Autoscaler | None,
+    cpus_each: int = 1,
 ) -> Slots:
     """More trials at once beat more workers for each, which must exchange gradients."""
-    present = {str(number): int(node.get(want.kind, 0)) for number, node in enumerate(nodes)}
+    present = {str(number): int(node.get(request.kind, 0)) for number, node in enumerate(nodes)}
     capacity = sum(present.values())
     if autoscaler:
-        limit = autoscaler.limits.get(want.kind, 0) if autoscaler.limits else capacity + _GPUS_TO_TRY_FOR
+        limit = autoscaler.limits.get(request.kind, 0) if autoscaler.limits else capacity + _GPUS_TO_TRY_FOR
         capacity = max(capacity, int(limit))
-    count = max(1, min(trials, capacity // (want.fewest * (cpus_each if want.kind == "CPU" else 1))))
-    workers = count * want.fewest
-    fitting = place(Want(want.kind, workers, workers, workers), present)
-    return Slots(count, want.fewest, want.kind, fitting.each if fitting else 1)
+    count = max(1, min(trials, capacity // (request.fewest * (cpus_each if request.kind == "CPU" else 1))))
+    workers = count * request.fewest
+    fitting = place(WorkerRequest(request.kind, workers, workers, workers), present)
+    return Slots(count, request.fewest, request.kind, fitting.each if fitting else 1)
 
 
 def require_gpus_on_a_node(needed: int, most: int) -> None:

@@ -22,7 +22,7 @@ from rayapp.cluster.local import OnlyWorker
 from rayapp.cluster.nodes import this_node
 from rayapp.cluster.placement import Placement, Slots
 from rayapp.cluster.ray_worker import failure_of, own_device
-from rayapp.cluster.reach import Reach, check_once
+from rayapp.cluster.storage_check import StorageCheck, check_once
 from rayapp.cluster.supervisor import POLL_SECONDS
 from rayapp.cluster.trial_group import StandingGroup
 from rayapp.threads import OneThread
@@ -58,10 +58,10 @@ class TrialActor(ray.tune.Trainable):
     def reset_config(self, new_config: dict[str, Any]) -> bool:
         return True
 
-    def begin(self, job: Job, slots: Slots, reach: Reach | None) -> None:
+    def begin(self, job: Job, slots: Slots, storage_check: StorageCheck | None) -> None:
         self._stop.clear()
         placement = Placement(self._nodes, slots.kind, slots.each)
-        share = self._share = self._share or _Share(placement, reach, self.logdir)
+        share = self._share = self._share or _Share(placement, storage_check, self.logdir)
         # The previous outcome's traceback may hold that trial's model.
         self._outcome: Future[tuple[Any, Failure | None]] = Future()
         self._outcome = self._thread.submit(lambda: self._run(job, share))
@@ -85,7 +85,7 @@ class TrialActor(ray.tune.Trainable):
             ended, self._scores_sent = self._outcome.done(), self._scores_posted
             events, self._events = self._events, []
         result, failure = self._outcome.result() if ended else (None, None)
-        self._retired = ended and (self._leaving or bool(failure and (failure.passing or failure.node)))
+        self._retired = ended and (self._leaving or bool(failure and (failure.retryable or failure.node)))
         # As bytes, since Tune copies, flattens and logs whatever it can look into.
         news = pickle.dumps(News(events, ended, result, failure))
         return {"news": news, "done": ended and not self._retired}
@@ -124,8 +124,8 @@ class _GroupFailed(Exception):
 class _Share:
     """What Tune has reserved for a trial. One worker needs no group, and is this process."""
 
-    def __init__(self, placement: Placement, reach: Reach | None, scratch_folder: str) -> None:
-        self._placement, self._reach = placement, reach
+    def __init__(self, placement: Placement, storage_check: StorageCheck | None, scratch_folder: str) -> None:
+        self._placement, self._storage_check = placement, storage_check
         self._group = StandingGroup(placement, scratch_folder) if len(placement.nodes) > 1 else None
 
     def fit(
@@ -135,18 +135,20 @@ class _Share:
         stop: threading.Event,
         inputs: Sequence[str] = (),
     ) -> Result | None:
-        checked = functools.partial(_after_check, self._reach, function)
+        checked = functools.partial(_after_check, self._storage_check, function)
         if not self._group:
             with ExitStack() as cleanup:
                 threads = threads_for(self._placement.kind, self._placement.each, 1)
                 return checked(OnlyWorker(own_device(), threads, on_event, stop, cleanup))
         result, failure = self._group.fit(checked, on_event, stop)
         if failure:
-            raise _GroupFailed(failure) if failure.passing or failure.node else failure.error
+            raise _GroupFailed(failure) if failure.retryable or failure.node else failure.error
         return result
 
 
-def _after_check(reach: Reach | None, function: Callable[[Worker], Result], worker: Worker) -> Result:
-    if reach:  # Its node may have joined since the others were checked.
-        check_once(reach)
+def _after_check(
+    storage_check: StorageCheck | None, function: Callable[[Worker], Result], worker: Worker
+) -> Result:
+    if storage_check:  # Its node may have joined since the others were checked.
+        check_once(storage_check)
     return function(worker)

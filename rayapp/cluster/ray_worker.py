@@ -61,21 +61,21 @@ def run_worker(
 
 def failure_of(error: Exception, node: str) -> Failure:
     if isinstance(error, OutOfMemory):
-        return Failure(error, passing=False)
+        return Failure(error, retryable=False)
     if explained := explain_connection_error(error):
-        return Failure(explained, passing=isinstance(explained, ConnectionError))
+        return Failure(explained, retryable=isinstance(explained, ConnectionError))
     foreign = [f"{type(one).__name__} {one}" for one in causes(error) if not isinstance(one, UserError)]
     if any("no kernel image is available" in text for text in foreign):  # Of Triton's or another library's.
         cause = f"A GPU of {socket.gethostname()} is not one that its torch was built for: {brief(error)}"
-        return Failure(UnfitNode(cause), passing=False, node=node)
+        return Failure(UnfitNode(cause), retryable=False, node=node)
     of_gpu = any(map(_GPU_FAULT.search, foreign))
     of_ray = isinstance(error, ray.exceptions.RayError) and not isinstance(error, ray.exceptions.RayTaskError)
-    passing = of_gpu or of_ray or storage.is_passing(error) or any(map(_NETWORK_FAULT.search, foreign))
+    retryable = of_gpu or of_ray or storage.is_passing(error) or any(map(_NETWORK_FAULT.search, foreign))
     blamed = node if of_gpu or isinstance(error, UnfitNode) else None
     if isinstance(error, UserError | OSError):
-        return Failure(error, passing, blamed)
-    text = f"{type(error).__name__}: {error}" if passing else "".join(traceback.format_exception(error))
-    return Failure(RuntimeError(text), passing, blamed)
+        return Failure(error, retryable, blamed)
+    text = f"{type(error).__name__}: {error}" if retryable else "".join(traceback.format_exception(error))
+    return Failure(RuntimeError(text), retryable, blamed)
 
 
 def own_device() -> str:
@@ -113,7 +113,7 @@ class _RayWorker:
             raise RuntimeError("This group of workers has been replaced.")
         self._stop = in_background(self._wait_for_stop) if self.rank == 0 else None
 
-    def from_first(self, value: Item) -> Item:
+    def broadcast(self, value: Item) -> Item:
         return value if self.workers == 1 else broadcast_from_rank_zero(value)
 
     def post(self, event: Any) -> None:

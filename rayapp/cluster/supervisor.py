@@ -13,7 +13,7 @@ from dataclasses import replace
 from typing import Any, Generic
 
 from rayapp.cluster.interface import Attempt, Failure, Nodes, Result, Survey
-from rayapp.cluster.placement import Placement, Want, count_workers, place
+from rayapp.cluster.placement import Placement, WorkerRequest, count_workers, place
 from rayapp.errors import TooFewWorkers, UserError, brief
 from rayapp.training.events import Saved, Started
 
@@ -29,35 +29,37 @@ _STRIKES = 2
 _PAUSES_SECONDS = (0, 5, 15, 60, 180, 300)
 
 
-def wait_for_room(
-    want: Want, nodes: Nodes, note: Callable[[str], None], stop: threading.Event
+def wait_for_workers(
+    request: WorkerRequest, nodes: Nodes, note: Callable[[str], None], stop: threading.Event
 ) -> Placement | None:
     """None if asked to stop meanwhile."""
     seen, seen_at = None, time.monotonic()
     remind_at = seen_at + _SETTLING_SECONDS
     try:
         while not stop.is_set():
-            survey, now = nodes.survey(want.kind), time.monotonic()
+            survey, now = nodes.survey(request.kind), time.monotonic()
             survey = survey.without(nodes.silent(survey.total))
-            placement = place(want, survey.free)
+            placement = place(request, survey.free)
             if placement != seen:
                 seen, seen_at = placement, now
-            if placement and (placement == place(want, survey.total) or now - seen_at >= _SETTLING_SECONDS):
+            if placement and (
+                placement == place(request, survey.total) or now - seen_at >= _SETTLING_SECONDS
+            ):
                 return placement
-            nodes.ask_for(want.kind, want.requested)
+            nodes.ask_for(request.kind, request.requested)
             if not placement and now >= remind_at:
                 remind_at = now + _REMINDER_SECONDS
-                note(_waiting_for(want, survey, bool(nodes.autoscaler)))
+                note(_waiting_for(request, survey, bool(nodes.autoscaler)))
             time.sleep(POLL_SECONDS)
         return None
     finally:
-        nodes.ask_for(want.kind, 0)
+        nodes.ask_for(request.kind, 0)
 
 
-def _waiting_for(want: Want, survey: Survey, autoscales: bool) -> str:
-    asked = f" Its autoscaler has been asked for {want.requested}." if autoscales else ""
+def _waiting_for(request: WorkerRequest, survey: Survey, autoscales: bool) -> str:
+    asked = f" Its autoscaler has been asked for {request.requested}." if autoscales else ""
     return (
-        f"Waiting for {want.fewest} {want.kind}{'s' * (want.fewest > 1)}: the cluster has "
+        f"Waiting for {request.fewest} {request.kind}{'s' * (request.fewest > 1)}: the cluster has "
         f"{sum(survey.total.values())}, of which {sum(survey.free.values())} free.{asked}"
     )
 
@@ -65,14 +67,20 @@ def _waiting_for(want: Want, survey: Survey, autoscales: bool) -> str:
 class Supervisor(Generic[Result]):
     def __init__(
         self,
-        want: Want,
+        request: WorkerRequest,
         nodes: Nodes,
         launch: Callable[[Placement], Attempt[Result]],
         on_event: Callable[[Any], None],
         stop: threading.Event,
         max_failures: int,
     ) -> None:
-        self._want, self._nodes, self._launch, self._tell, self._stop = want, nodes, launch, on_event, stop
+        self._request, self._nodes, self._launch, self._tell, self._stop = (
+            request,
+            nodes,
+            launch,
+            on_event,
+            stop,
+        )
         self._max_failures = max_failures
         self._failures = 0
         """Since the last checkpoint. A lost node is none: on spot machines it is routine."""
@@ -82,7 +90,7 @@ class Supervisor(Generic[Result]):
     def run(self) -> Result | None:
         """None if asked to stop before the end."""
         nodes = self._nodes
-        while placement := wait_for_room(self._want, nodes, self._tell, self._stop):
+        while placement := wait_for_workers(self._request, nodes, self._tell, self._stop):
             with closing(self._launch(placement)) as attempt:
                 try:
                     lost = self._watch(attempt, placement)
@@ -91,9 +99,9 @@ class Supervisor(Generic[Result]):
             if attempt.result is not None:
                 return attempt.result
             workers, error = len(placement.nodes), attempt.failure and attempt.failure.error
-            if isinstance(error, TooFewWorkers) and workers < self._want.requested:
+            if isinstance(error, TooFewWorkers) and workers < self._request.requested:
                 self._tell(f"The model is too large for {workers} workers.")
-                self._want = replace(self._want, fewest=workers + 1)
+                self._request = replace(self._request, fewest=workers + 1)
             elif lost or error:
                 self._recover(attempt.failure, lost or self._lost(placement))
         return None
@@ -111,10 +119,10 @@ class Supervisor(Generic[Result]):
                     self._failures = 0
                 if isinstance(event, Started):
                     self._nodes.have_trained = True
-                    growth = _Growth(self._want, placement, heard_at - began)
+                    growth = _Growth(self._request, placement, heard_at - began)
                 self._tell(event)
 
-            survey, now = self._nodes.survey(self._want.kind), time.monotonic()
+            survey, now = self._nodes.survey(self._request.kind), time.monotonic()
             # Workers wait for a vanished machine without an error, so quiet is the only sign.
             silent = self._nodes.silent(placement.held) if now - heard_at > _SUSPICIOUS_QUIET_SECONDS else ()
             missed = Counter({node: missed[node] + 1 for node in silent})
@@ -142,9 +150,9 @@ class Supervisor(Generic[Result]):
             return f"Saving, as {self._names(leaving)} will be taken away."
         if not growth:
             return None
-        want, workers = self._want, len(placement.nodes)
+        request, workers = self._request, len(placement.nodes)
         possible = growth.possible(survey)
-        self._nodes.ask_for(want.kind, max(0, want.requested - workers))
+        self._nodes.ask_for(request.kind, max(0, request.requested - workers))
         if growth.is_due(possible):
             others = survey.total.keys() - placement.held.keys()
             if (possible := growth.possible(survey.without(self._nodes.silent(others)))) > workers:
@@ -152,16 +160,16 @@ class Supervisor(Generic[Result]):
         return None
 
     def _lost(self, placement: Placement) -> set[str]:
-        survey = self._nodes.survey(self._want.kind)
+        survey = self._nodes.survey(self._request.kind)
         gone = {node for node in placement.held if node not in survey.alive or node in survey.leaving}
         return gone or self._nodes.silent(placement.held)
 
     def _recover(self, failure: Failure | None, lost: set[str]) -> None:
         if failure and failure.node and self._nodes.have_trained:
             self._strike(failure.node)
-            failure = failure._replace(passing=True)
+            failure = failure._replace(retryable=True)
         # What else a worker raises when its peer vanishes cannot be told from a bug, except by the lost node.
-        if failure and not failure.passing and (isinstance(failure.error, UserError) or not lost):
+        if failure and not failure.retryable and (isinstance(failure.error, UserError) or not lost):
             raise failure.error
         if unannounced := lost - self._under_notice:
             self._tell(f"Lost {self._names(unannounced)}. Going on from the last checkpoint.")
@@ -192,19 +200,19 @@ class Supervisor(Generic[Result]):
 class _Growth:
     """When more workers are worth a restart."""
 
-    def __init__(self, want: Want, placement: Placement, start_up_seconds: float) -> None:
-        self._want, self._placement = want, placement
+    def __init__(self, request: WorkerRequest, placement: Placement, start_up_seconds: float) -> None:
+        self._request, self._placement = request, placement
         self._seen, self._seen_at = len(placement.nodes), time.monotonic()
         self._paid_back_at = self._seen_at + _PAYBACK * start_up_seconds
 
     def possible(self, survey: Survey) -> int:
         held = self._placement.held
         room = {node: min(total, survey.free[node] + held[node]) for node, total in survey.total.items()}
-        return count_workers(self._want, room)
+        return count_workers(self._request, room)
 
     def is_due(self, possible: int) -> bool:
         now, workers = time.monotonic(), len(self._placement.nodes)
         if possible != self._seen:
             self._seen, self._seen_at = possible, now
-        worth_it = possible >= min(self._want.requested, 1.5 * workers) or now >= self._paid_back_at
+        worth_it = possible >= min(self._request.requested, 1.5 * workers) or now >= self._paid_back_at
         return possible > workers and worth_it and now - self._seen_at >= _SETTLING_SECONDS

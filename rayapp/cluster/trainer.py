@@ -108,7 +108,7 @@ class RayAttempt(Generic[Result]):
                     events += _describe(self._arrived)
             elif isinstance(event, Failure):
                 # A mistake on one worker makes the others lose their connection to it.
-                if self.failure is None or (self.failure.passing and not event.passing):
+                if self.failure is None or (self.failure.retryable and not event.retryable):
                     self.failure = event
             else:
                 events.append(event)
@@ -131,11 +131,11 @@ def unreported(error: BaseException, kind: str) -> Failure:
     first = next(iter(getattr(error, "worker_failures", {}).values()), error)
     if "low on memory" in str(first):  # Killed by Ray's memory monitor.
         if kind == "CPU":
-            return Failure(OutOfMemory(None), passing=False)
-        return Failure(RuntimeError("a node ran out of host memory"), passing=True)
+            return Failure(OutOfMemory(None), retryable=False)
+        return Failure(RuntimeError("a node ran out of host memory"), retryable=True)
     if isinstance(first, ray.exceptions.RayActorError) or "actor died" in str(first):
-        return Failure(RuntimeError("a worker's process died"), passing=True)
-    return Failure(RuntimeError(brief(first)), passing=True)
+        return Failure(RuntimeError("a worker's process died"), retryable=True)
+    return Failure(RuntimeError(brief(first)), retryable=True)
 
 
 def _describe(arrived: list[Arrived]) -> list[str]:

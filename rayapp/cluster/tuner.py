@@ -21,18 +21,23 @@ from rayapp.cluster.credentials import WithCredentials
 from rayapp.cluster.interface import Failure, Nodes, Search
 from rayapp.cluster.placement import Slots
 from rayapp.cluster.ray_trial import News, TrialActor
-from rayapp.cluster.reach import Reach
-from rayapp.cluster.room import Room
+from rayapp.cluster.storage_check import StorageCheck
 from rayapp.cluster.trainer import unreported
+from rayapp.cluster.trial_capacity import TrialCapacity
 
 _FIRST_REMINDER_SECONDS = 20
 _REMINDER_SECONDS = 60
 
 
 def run_trials(
-    search: Search, slots: Slots, nodes: Nodes, reach: Reach | None, scratch: str, note: Callable[[str], None]
+    search: Search,
+    slots: Slots,
+    nodes: Nodes,
+    storage_check: StorageCheck | None,
+    scratch: str,
+    note: Callable[[str], None],
 ) -> None:
-    relay = _Relay(search, Room(slots, nodes, note), reach, note)
+    relay = _Relay(search, TrialCapacity(slots, nodes, note), storage_check, note)
     settings = {
         "TUNE_MAX_PENDING_TRIALS_PG": str(slots.count),
         "TUNE_DISABLE_SIGINT_HANDLER": "1",
@@ -81,8 +86,14 @@ def _reservation(slots: Slots, avoided: list[str]) -> tune.PlacementGroupFactory
 class _Relay:
     """Between Tune's trials and the search's. A trial that is tried again is a new one to Tune."""
 
-    def __init__(self, search: Search, room: Room, reach: Reach | None, note: Callable[[str], None]) -> None:
-        self._search, self._room, self._reach, self._note = search, room, reach, note
+    def __init__(
+        self,
+        search: Search,
+        room: TrialCapacity,
+        storage_check: StorageCheck | None,
+        note: Callable[[str], None],
+    ) -> None:
+        self._search, self._room, self._storage_check, self._note = search, room, storage_check, note
         self._slots = room.slots
         self._names: dict[str, str] = {}
         self._begun: set[str] = set()
@@ -122,7 +133,7 @@ class _Relay:
     def begin(self, trial: Any) -> None:
         job = WithCredentials(self._search.begin(self._names[trial.trial_id]))
         self._begun.add(trial.trial_id)
-        trial.temporary_state.ray_actor.begin.remote(job, self._slots, self._reach)
+        trial.temporary_state.ray_actor.begin.remote(job, self._slots, self._storage_check)
 
     def hear(self, trial: Any, news: News) -> None:
         name = self._names[trial.trial_id]

@@ -9,8 +9,8 @@ from decimal import Decimal
 from fractions import Fraction
 from typing import Any
 
-from rayapp.data.field_paths import value_at
-from rayapp.data.formats import Unreadable
+from rayapp.data.read.field_paths import value_at
+from rayapp.data.read.formats import Unreadable
 
 _MAX_DIGITS = 1000
 _MAX_NESTING = 8

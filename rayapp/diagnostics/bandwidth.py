@@ -6,15 +6,15 @@ import torch
 import torch.distributed as dist
 
 from rayapp.errors import UserError
-from rayapp.training.group import Group
+from rayapp.training.group import WorkerGroup
 
 _CPU_BYTES, _GPU_BYTES = 16 << 20, 512 << 20
 _REPEATS = 5
 
 
-def measure(group: Group, workers_on_node: int) -> tuple[float, float | None, float | None]:
+def measure(group: WorkerGroup, workers_on_node: int) -> tuple[float, float | None, float | None]:
     """Bytes a second: over all workers, within this one's node, and with the better of that node's neighbours."""
-    counts, nodes = group.from_each(workers_on_node), list[list[int]]()
+    counts, nodes = group.all_gather_int(workers_on_node), list[list[int]]()
     while (first := sum(map(len, nodes))) < group.size:  # A node's ranks are consecutive.
         nodes.append(list(range(first, first + counts[first])))
     overall = _rate(group, None)
@@ -27,14 +27,14 @@ def measure(group: Group, workers_on_node: int) -> tuple[float, float | None, fl
     return overall, max(within, default=None), max(_own_rates(group, links), default=overall)
 
 
-def _own_rates(group: Group, teams: list[list[int]]) -> list[float]:
+def _own_rates(group: WorkerGroup, teams: list[list[int]]) -> list[float]:
     made = [(ranks, dist.new_group(ranks)) for ranks in teams]  # Every worker must make each.
     rates = [_rate(group, processes) for ranks, processes in made if group.rank in ranks]
     group.sum([0])
     return rates
 
 
-def _rate(group: Group, processes: dist.ProcessGroup | None) -> float:
+def _rate(group: WorkerGroup, processes: dist.ProcessGroup | None) -> float:
     size = _CPU_BYTES if group.device.type == "cpu" else _GPU_BYTES
     values, members, seconds = torch.empty(size // 4, device=group.device), dist.get_world_size(processes), []
     for _ in range(_REPEATS):

@@ -7,13 +7,13 @@ import numpy as np
 import pynvml
 import torch
 
-from rayapp.data.batches import Batch
+from rayapp.data.order.batches import Batch
 from rayapp.diagnostics.reports import WorkerReport
 from rayapp.models import build
 from rayapp.models.config import load_config
 from rayapp.recipe import load_recipe
 from rayapp.training import hardware
-from rayapp.training.group import Group
+from rayapp.training.group import WorkerGroup
 from rayapp.training.setup import set_up
 
 _PRODUCT_SECONDS, _PRODUCT_ROUNDING = 2, 0.01
@@ -93,8 +93,8 @@ def _losses(device: torch.device, train: dict[str, object], note: Callable[[str]
     train = {"optimizer": "adamw", "batch_size": _ROWS, **train}
     recipe = load_recipe({"model": {"architecture": _LLAMA}, "data": data, "train": train})
     build.silence_transformers()
-    learner = set_up(recipe, load_config(recipe), None, Group(device=device), _ROWS, None, note).learner
+    trainer = set_up(recipe, load_config(recipe), None, WorkerGroup(device=device), _ROWS, None, note).trainer
     positions_BT = np.tile(np.arange(_LENGTH) % _DOCUMENT, (_ROWS, 1))
     ids_BT = positions_BT + np.arange(_ROWS)[:, None]
     batch = Batch(0, ids_BT, positions_BT > 0, np.full(_ROWS, _LENGTH), positions_BT)
-    return [learner.step(step, batch, 1e-3, list).loss for step in range(1, _STEPS + 1)]
+    return [trainer.step(step, batch, 1e-3, list).loss for step in range(1, _STEPS + 1)]

@@ -7,10 +7,10 @@ import numpy as np
 import torch
 
 from rayapp.evaluation.squad import Prompt
+from rayapp.generation.decoding import Decoder, Prefixes, shares_prefixes
+from rayapp.generation.sampling import Filters, choose
 from rayapp.models.build import stop_ids
-from rayapp.models.decoding import Decoder, Prefixes, shares_prefixes
 from rayapp.models.positions import ScaledRotary, shiftable_columns
-from rayapp.models.sampling import Filters, choose
 from rayapp.recipe.evaluation import Squad
 
 

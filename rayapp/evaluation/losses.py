@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from rayapp.evaluation.perplexity import Window
-from rayapp.models.decoding import forward, padded_right
+from rayapp.generation.decoding import forward, padded_right
 from rayapp.models.positions import ScaledRotary, sparse_attention_top_k
 
 # More run no faster, and their logits fill the memory.

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rayapp.data.file_warnings import warning_of_strays
-from rayapp.data.files import find_files
-from rayapp.data.records import Reading
+from rayapp.data.read.file_warnings import warning_of_strays
+from rayapp.data.read.files import find_files
+from rayapp.data.read.records import Reading
 from rayapp.errors import UserError
 from rayapp.evaluation.reading import records_in
 from rayapp.evaluation.task import Measured, Ratio, Subject, filled

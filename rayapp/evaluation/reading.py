@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from rayapp.data.files import InputFile, find_files
-from rayapp.data.records import Reading, Span, SpanReader, texts_in
+from rayapp.data.read.files import InputFile, find_files
+from rayapp.data.read.records import Reading, Span, SpanReader, texts_in
 from rayapp.errors import UserError
 
 # It is all held in memory, and scoring this much takes a GPU hours.

@@ -10,9 +10,9 @@ import numpy as np
 
 from rayapp.data.chat.setup import load_encoder
 from rayapp.data.chat.shapes import Shaping
-from rayapp.data.permutation import key_of
-from rayapp.data.records import Reading
-from rayapp.data.squad import TEMPLATE, UNANSWERABLE, Question, read_question
+from rayapp.data.order.permutation import key_of
+from rayapp.data.read.records import Reading
+from rayapp.data.read.squad import TEMPLATE, UNANSWERABLE, Question, read_question
 from rayapp.errors import UserError
 from rayapp.evaluation.reading import records_in
 from rayapp.evaluation.squad_scores import score_answers, words_of

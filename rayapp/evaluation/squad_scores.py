@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from rayapp.data.squad import Question
+from rayapp.data.read.squad import Question
 from rayapp.evaluation.task import Measured, Ratio
 
 _WITHOUT_PUNCTUATION = str.maketrans("", "", string.punctuation)

@@ -4,11 +4,11 @@ import os
 from typing import Any
 
 from rayapp import storage
-from rayapp.api.evaluating import PathLike
-from rayapp.api.inputs import storage_faults_explained
 from rayapp.data.languages.rules import language as language_named
 from rayapp.errors import UserError
 from rayapp.languages.folders import label
+from rayapp.pipeline.evaluating import PathLike
+from rayapp.pipeline.inputs import storage_faults_explained
 from rayapp.recipe.languages import PAPER_TOKENIZER, TRAIN_SETS, require_language
 from rayapp.recipe.loading import dump_yaml
 

@@ -9,20 +9,20 @@ from contextlib import ExitStack
 from typing import NamedTuple
 
 from rayapp import storage
-from rayapp.api.evaluating import PathLike, Paths, listed
-from rayapp.api.inputs import storage_faults_explained
 from rayapp.cluster import Cluster, connect_to_map
-from rayapp.data.encoders import Encode, with_fastest
-from rayapp.data.files import InputFile, find_files
 from rayapp.data.languages.hops import unmarkable_verbs, warning_of_unmarkable
 from rayapp.data.languages.perturbing import Perturber, sentence_batches
 from rayapp.data.languages.rules import language
-from rayapp.data.pieces import cut_into_pieces
-from rayapp.data.records import Reading
-from rayapp.data.tokenizer import StoredTokenizer, with_markers
-from rayapp.data.tokenizing import ShardTask, tasks_for, with_generators
+from rayapp.data.read.files import InputFile, find_files
+from rayapp.data.read.pieces import cut_into_pieces
+from rayapp.data.read.records import Reading
+from rayapp.data.tokenize.encoders import Encode, with_fastest
+from rayapp.data.tokenize.tasks import ShardTask, tasks_for, with_generators
+from rayapp.data.tokenize.tokenizer import StoredTokenizer, with_markers
 from rayapp.errors import UserError
 from rayapp.models.preflight import preflight_tokenizer
+from rayapp.pipeline.evaluating import PathLike, Paths, listed
+from rayapp.pipeline.inputs import storage_faults_explained
 from rayapp.recipe.languages import LANGUAGES, PAPER_TOKENIZER, TRAIN_SETS, require_language
 from rayapp.reporting.progress import Progress
 from rayapp.runs.folder import locate_model

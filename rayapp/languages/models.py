@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from rayapp import storage
-from rayapp.data.corpus import Corpus
-from rayapp.data.encoders import reference
+from rayapp.data.shards.corpus import Corpus
+from rayapp.data.tokenize.encoders import reference
 from rayapp.languages.samples import Sentences, TestSet
 from rayapp.languages.scoring import Probe, Scoring, hop_probes
 from rayapp.recipe import Recipe

@@ -5,10 +5,10 @@ from collections import defaultdict
 import numpy as np
 
 from rayapp import storage
-from rayapp.data import shards
-from rayapp.data.corpus import Shard, TokenStream, read_tokens
 from rayapp.data.languages.rules import language
-from rayapp.data.tokenizer import StoredTokenizer
+from rayapp.data.shards import shard_file
+from rayapp.data.shards.corpus import Shard, TokenStream, read_tokens
+from rayapp.data.tokenize.tokenizer import StoredTokenizer
 
 Sentences = list[np.ndarray]
 
@@ -48,7 +48,7 @@ class TestSet:
 def _read(
     shard: Shard, own: range, tokenizer: StoredTokenizer, tokens_folder: str
 ) -> list[tuple[str, np.ndarray]]:
-    table = shards.read_documents(storage.join(tokens_folder, shards.shard_name(shard.id)))
+    table = shard_file.read_documents(storage.join(tokens_folder, shard_file.shard_name(shard.id)))
     edges = np.append(table["start"].astype(np.int64), shard.tokens)[own.start : own.stop + 1]
     slices = list(TokenStream([shard]).slices(int(edges[0]), int(edges[-1])))
     sentences = np.split(read_tokens(slices, tokenizer, tokens_folder), edges[1:-1] - edges[0])

@@ -8,7 +8,7 @@ import numpy as np
 
 from rayapp import storage
 from rayapp.cluster import Devices
-from rayapp.data.tokenizer import StoredTokenizer
+from rayapp.data.tokenize.tokenizer import StoredTokenizer
 from rayapp.evaluation.perplexity import Window
 from rayapp.imports import quick_imports
 from rayapp.recipe import Recipe

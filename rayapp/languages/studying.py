@@ -8,18 +8,18 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from rayapp import storage
-from rayapp.api.inputs import Inputs, storage_faults_explained, with_located_model
-from rayapp.api.repairs import repairing
-from rayapp.api.sweep import run_trials
 from rayapp.cluster import connect, connect_pool
-from rayapp.data import files
 from rayapp.data.languages import rules
 from rayapp.data.megatron.samples import split_ranges
+from rayapp.data.read import files
 from rayapp.errors import SweepStopped, UserError
 from rayapp.languages.models import Model
 from rayapp.languages.results import Curve, write_results
 from rayapp.languages.samples import TestSet
 from rayapp.languages.scoring import Scoring, start_scoring
+from rayapp.pipeline.inputs import Inputs, storage_faults_explained, with_located_model
+from rayapp.pipeline.repairs import repairing
+from rayapp.pipeline.sweep import run_trials
 from rayapp.recipe import Draft, Overrides, Recipe, RecipeLike
 from rayapp.recipe.languages import Study
 from rayapp.recipe.loading import load_section

@@ -7,7 +7,7 @@ from typing import Any
 
 from rayapp import storage
 from rayapp.data.adapter_folders import ADAPTER_CONFIG, ADAPTER_WEIGHTS, adapter_config, file_of, whole_model
-from rayapp.data.tokenizer import explain_load_failure
+from rayapp.data.tokenize.tokenizer import explain_load_failure
 from rayapp.errors import UserError
 
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"

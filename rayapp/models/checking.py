@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from rayapp.errors import UserError
+from rayapp.generation.decoding import forward
 from rayapp.models.config import context_length
-from rayapp.models.decoding import forward
 
 _TOKENS = 32
 # Of the largest logit. Merging an adapter changes the order of float32 sums.

@@ -17,8 +17,13 @@ from transformers import GenerationConfig
 
 from rayapp import storage
 from rayapp.data.adapter_folders import ADAPTER_CONFIG, base_of, file_of, whole_model
-from rayapp.data.tokenizer import TEMPLATE_FILE, StoredTokenizer, explain_load_failure, store_pretrained
-from rayapp.data.tokenizer_check import require_intact
+from rayapp.data.tokenize.tokenizer import (
+    TEMPLATE_FILE,
+    StoredTokenizer,
+    explain_load_failure,
+    store_pretrained,
+)
+from rayapp.data.tokenize.tokenizer_check import require_intact
 from rayapp.errors import UserError
 from rayapp.models.access import INDEX, WEIGHTS
 from rayapp.models.build import stop_ids

@@ -17,7 +17,7 @@ from transformers.models.auto.modeling_auto import (
 
 from rayapp import storage
 from rayapp.data.adapter_folders import adapter_config, base_of
-from rayapp.data.tokenizer import StoredTokenizer, explain_load_failure
+from rayapp.data.tokenize.tokenizer import StoredTokenizer, explain_load_failure
 from rayapp.errors import UserError, brief
 from rayapp.models.access import INDEX, WEIGHTS, adapter_shapes
 from rayapp.models.kernels import without_hub_kernels

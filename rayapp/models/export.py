@@ -11,7 +11,7 @@ from typing import Any
 
 from rayapp import storage
 from rayapp.data.adapter_folders import ADAPTER_CONFIG, bases_of, file_of
-from rayapp.data.tokenizer import StoredTokenizer
+from rayapp.data.tokenize.tokenizer import StoredTokenizer
 from rayapp.errors import UserError, brief
 from rayapp.models.config import from_pretrained
 from rayapp.models.pretrained import Note, load_pretrained, stored_weights

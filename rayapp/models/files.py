@@ -15,7 +15,7 @@ from transformers.utils import cached_file
 
 from rayapp import storage
 from rayapp.data.adapter_folders import base_of, file_of
-from rayapp.data.tokenizer import explain_load_failure
+from rayapp.data.tokenize.tokenizer import explain_load_failure
 from rayapp.errors import UserError, brief
 from rayapp.models.access import INDEX, WEIGHTS, require_weights, stored_header, stored_headers
 from rayapp.models.stored_names import destinations

@@ -11,7 +11,7 @@ import subprocess
 import sys
 from dataclasses import asdict
 
-from rayapp.data.tokenizer import StoredTokenizer, load_pretrained, store_pretrained
+from rayapp.data.tokenize.tokenizer import StoredTokenizer, load_pretrained, store_pretrained
 from rayapp.errors import UserError, brief
 from rayapp.models.access import require_weights
 from rayapp.recipe import Recipe, TrainedTokenizer, load_recipe

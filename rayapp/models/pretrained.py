@@ -14,7 +14,7 @@ from transformers import GenerationConfig, PreTrainedModel
 
 from rayapp import storage
 from rayapp.data.adapter_folders import ADAPTER_CONFIG, base_of
-from rayapp.data.tokenizer import explain_load_failure
+from rayapp.data.tokenize.tokenizer import explain_load_failure
 from rayapp.errors import Damaged, UserError
 from rayapp.models.access import adapter_shapes, stored_headers
 from rayapp.models.build import all_blocks, model_class

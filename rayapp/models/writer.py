@@ -12,7 +12,7 @@ from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 
 from rayapp.data.adapter_folders import whole_model
-from rayapp.data.tokenizer import StoredTokenizer
+from rayapp.data.tokenize.tokenizer import StoredTokenizer
 from rayapp.errors import UserError
 from rayapp.models import companions, files
 from rayapp.models.build import create

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from rayapp.errors import UserError
 from rayapp.models import experts
-from rayapp.objectives.base import Peers
+from rayapp.objectives.base import Collectives
 from rayapp.recipe import Recipe
 
 EXPERT_LOAD = "expert_load"
@@ -95,12 +95,12 @@ class Balancer:
         return self._options
 
     @torch.no_grad()
-    def end_step(self, peers: Peers) -> dict[str, float]:
+    def end_step(self, workers: Collectives) -> dict[str, float]:
         own = []
         for layer in self._layers:
             counts_E, layer.counter_E.grad = layer.counter_E.grad, None
             own.append(layer.counter_E if counts_E is None else counts_E)
-        counts = torch.tensor(peers.sum(torch.cat(own).tolist()), dtype=torch.float64)
+        counts = torch.tensor(workers.sum(torch.cat(own).tolist()), dtype=torch.float64)
         self.load.copy_(counts / self._tokens)
         for layer, counts_E in zip(self._layers, self._by_layer(counts), strict=True):
             if self.method == "bias" and layer.bias is not None:  # As in DeepSeek-V3 (Wang et al., 2024).

@@ -6,30 +6,30 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 import torch
 from torch import Tensor
 
-from rayapp.objectives.tally import Tally
+from rayapp.objectives.metrics import MetricAccumulator
 
 Value = TypeVar("Value")
 
 
-class Peers(Protocol):
+class Collectives(Protocol):
     """All the workers. Every one of them must make each call."""
 
     @property
     def size(self) -> int: ...
 
     @property
-    def in_step(self) -> bool:
+    def shards_weights(self) -> bool:
         """Whether they hold the model between them, and so must make every forward pass together."""
 
     def sum(self, values: Sequence[float]) -> list[float]: ...
 
-    def from_each(self, number: int) -> list[int]: ...
+    def all_gather_int(self, number: int) -> list[int]: ...
 
     def gather(self, value: Value) -> list[Value]: ...
 
 
-class Passes(NamedTuple):
-    peers: Peers
+class MicroBatching(NamedTuple):
+    workers: Collectives
     batch_size: int
     rows: int
     """That one forward and backward pass may hold."""
@@ -37,7 +37,7 @@ class Passes(NamedTuple):
     """Of that many full rows."""
 
 
-class Work(NamedTuple):
+class StepPlan(NamedTuple):
     parts: list[Any]
     """One for each pass, as many on every worker."""
     terms: float
@@ -54,20 +54,20 @@ class Objective(torch.nn.Module):
         super().__init__()
         self.model = model
         self.adapted = hasattr(model, "peft_config")
-        self.tally = Tally(())
+        self.metrics = MetricAccumulator(())
         self.kept: dict[str, Tensor] = {}
         """Saved with a checkpoint, and loaded if it has them."""
         self.samples: list[dict[str, Any]] = []
         """Of the last step, for the log."""
 
-    def plan(self, batch: Any, step: int | None, passes: Passes) -> Work:
+    def plan(self, batch: Any, step: int | None, micro_batching: MicroBatching) -> StepPlan:
         """Does all that precedes the passes with gradients. Validation has no step."""
         raise NotImplementedError
 
-    def before_passes(self, work: Work, peers: Peers) -> None:
+    def before_forward(self, work: StepPlan, workers: Collectives) -> None:
         """In a step, not in validation."""
 
-    def after_update(self, peers: Peers) -> dict[str, float]:
+    def after_update(self, workers: Collectives) -> dict[str, float]:
         """Returns figures of the whole step."""
         return {}
 

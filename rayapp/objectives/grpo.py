@@ -11,17 +11,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rayapp.data.corpus import Rows
 from rayapp.data.examples.batches import ExampleBatch, ExampleRow
-from rayapp.data.examples.records import Passage
-from rayapp.data.permutation import key_of
-from rayapp.models.decoding import padded_columns
-from rayapp.models.sampling import Filters, sample_groups
-from rayapp.objectives.base import Passes, Work
-from rayapp.objectives.judges import Completion, Judge
-from rayapp.objectives.passages import OnPassages
+from rayapp.data.examples.records import TokenSequence
+from rayapp.data.order.permutation import key_of
+from rayapp.data.shards.corpus import Rows
+from rayapp.generation.decoding import padded_columns
+from rayapp.generation.sampling import Filters, sample_groups
+from rayapp.objectives.base import MicroBatching, StepPlan
+from rayapp.objectives.metrics import MetricAccumulator
 from rayapp.objectives.reference import Scorer
-from rayapp.objectives.tally import Tally
+from rayapp.objectives.reward_functions import Completion, RewardFunction
+from rayapp.objectives.sequences import SequenceObjective
 from rayapp.recipe import objectives
 from rayapp.recipe.schema import Resets
 
@@ -37,79 +37,85 @@ class Vocabulary(NamedTuple):
     """Given whether the prompt was a chat."""
 
 
-class Grpo(OnPassages):
+class Grpo(SequenceObjective):
     def __init__(self, model: Any, dtype: torch.dtype, settings: objectives.Grpo, seed: int) -> None:
         super().__init__(model, dtype)
         self._settings, self._seed = settings, seed
         self._reference: Scorer | None = None
         self._padded_columns = 0
         own = ["reward", "reward_std", "completion_tokens", "finished", "kl"]
-        self.tally = Tally([*own, *(f"reward/{name}" for name in settings.rewards)])
+        self.metrics = MetricAccumulator([*own, *(f"reward/{name}" for name in settings.rewards)])
 
-    def reward_with(self, judges: dict[str, Judge], vocabulary: Vocabulary) -> None:
-        self._judges, self._vocabulary = judges, vocabulary
+    def reward_with(self, reward_functions: dict[str, RewardFunction], vocabulary: Vocabulary) -> None:
+        self._reward_functions, self._vocabulary = reward_functions, vocabulary
 
     def refer_to(self, reference: Scorer, sources: dict[str, Rows]) -> None:
         self._reference = reference
 
-    def plan(self, batch: ExampleBatch, step: int | None, passes: Passes) -> Work:
+    def plan(self, batch: ExampleBatch, step: int | None, micro_batching: MicroBatching) -> StepPlan:
         """Validation draws one completion for each prompt, and its loss is minus the reward."""
         size = self._settings.group_size if step else 1
-        prompts, groups = batch.passages, self.sample(batch, step, size, passes)
+        prompts, groups = batch.sequences, self.sample(batch, step, size, micro_batching)
         completions = [
-            Completion(self._text(ids, row), row.facts)
+            Completion(self._text(ids, row), row.metadata)
             for row, group in zip(batch.rows, groups, strict=True)
             for ids in group
         ]
         rewards_PG = self._rewards(completions).reshape(-1, size)
         lengths = [len(ids) for group in groups for ids in group]
         finished = [ids[-1] in self._vocabulary.stop_ids for group in groups for ids in group]
-        self.tally.add(reward=rewards_PG, completion_tokens=lengths, finished=finished)
+        self.metrics.add(reward=rewards_PG, completion_tokens=lengths, finished=finished)
         if not step:
-            return Work([], len(batch), 0, loss=-float(rewards_PG.sum()))
-        self._log(step, prompts[:1], completions[:size], rewards_PG[:1].ravel(), passes)
+            return StepPlan([], len(batch), 0, loss=-float(rewards_PG.sum()))
+        self._log(step, prompts[:1], completions[:size], rewards_PG[:1].ravel(), micro_batching)
 
         spread_P = rewards_PG.std(1, ddof=1)
-        self.tally.add(reward_std=spread_P)
+        self.metrics.add(reward_std=spread_P)
         # Measured from one of them, equal rewards give an advantage of exactly zero.
         relative_PG = rewards_PG - rewards_PG[:, :1]
         advantages_PG = (relative_PG - relative_PG.mean(1, keepdims=True)) / (spread_P[:, None] + 1e-4)
         rows = [
-            ExampleRow([Passage.continuing(prompt.ids, ids)], {"advantage": advantage})
+            ExampleRow([TokenSequence.continuing(prompt.ids, ids)], {"advantage": advantage})
             for prompt, group, advantages in zip(prompts, groups, advantages_PG, strict=True)
             for ids, advantage in zip(group, advantages, strict=True)
             if advantage or self._reference  # Any other has no gradient.
         ]
         if self._reference:
-            scores = self._reference.of(rows, passes, self._each_token)
-            rows = [row.knowing(reference=score) for row, score in zip(rows, scores, strict=True)]
+            scores = self._reference.of(rows, micro_batching, self._each_token)
+            rows = [row.with_metadata(reference=score) for row, score in zip(rows, scores, strict=True)]
         terms = {
             "dapo": sum(lengths),
             "grpo": len(lengths),
             "dr_grpo": len(lengths) * self._settings.max_new_tokens,
         }[self._settings.loss]
-        return Work(self.parts(batch.first_row, rows, passes), terms, batch.tokens + sum(lengths))
+        return StepPlan(self.parts(batch.first_row, rows, micro_batching), terms, batch.tokens + sum(lengths))
 
     def forward(self, part: ExampleBatch) -> Tensor:
-        settings, passages = self._settings, part.passages
-        log_probs_N = self.token_log_probs(passages, settings.temperature)
+        settings, sequences = self._settings, part.sequences
+        log_probs_N = self.token_log_probs(sequences, settings.temperature)
         # It is 1, as the samples are this very policy's, so clipping never applies. It carries the gradient.
         ratio_N = (log_probs_N - log_probs_N.detach()).exp()
-        loss_N = -ratio_N * self.for_each_token(passages, [row.facts["advantage"] for row in part.rows])
+        loss_N = -ratio_N * self.for_each_token(sequences, [row.metadata["advantage"] for row in part.rows])
         if self._reference and part.rows:
-            gap_N = torch.cat([row.facts["reference"] for row in part.rows]) - log_probs_N
+            gap_N = torch.cat([row.metadata["reference"] for row in part.rows]) - log_probs_N
             kl_N = gap_N.expm1() - gap_N
-            self.tally.add(kl=kl_N)
+            self.metrics.add(kl=kl_N)
             loss_N = loss_N + settings.beta * ratio_N * kl_N
         if settings.loss == "grpo":
-            loss_N = loss_N / self.for_each_token(passages, [passage.trained.sum() for passage in passages])
+            loss_N = loss_N / self.for_each_token(
+                sequences, [sequence.trained.sum() for sequence in sequences]
+            )
         return loss_N.sum()
 
     def sample(
-        self, batch: ExampleBatch, step: int | None, size: int, passes: Passes
+        self, batch: ExampleBatch, step: int | None, size: int, micro_batching: MicroBatching
     ) -> list[list[np.ndarray]]:
         """A row's random numbers depend on the seed, the step and its place in the whole batch alone."""
-        settings, peers, prompts = self._settings, passes.peers, [one.ids for one in batch.passages]
+        settings, workers, prompts = (
+            self._settings,
+            micro_batching.workers,
+            [one.ids for one in batch.sequences],
+        )
         draws = [
             np.random.default_rng(key_of(self._seed, step, "samples", row)).random(
                 (size, settings.max_new_tokens)
@@ -117,14 +123,16 @@ class Grpo(OnPassages):
             for row in range(batch.first_row, batch.first_row + len(batch))
         ]
         longest = max(map(len, prompts), default=1)
-        cached = CACHED_PER_TRAINED_TOKEN * passes.tokens // (size * (longest + settings.max_new_tokens))
-        at_once = max(1, min(cached, 4 * passes.tokens // longest))
+        cached = (
+            CACHED_PER_TRAINED_TOKEN * micro_batching.tokens // (size * (longest + settings.max_new_tokens))
+        )
+        at_once = max(1, min(cached, 4 * micro_batching.tokens // longest))
         at_once = at_once if longest + settings.max_new_tokens <= self._padded_columns else 1
         rounds = -(-len(prompts) // at_once)
         order = sorted(range(len(prompts)), key=lambda index: len(prompts[index]))
-        anyone = (lambda going: peers.sum([going])[0] > 0) if peers.in_step else bool
+        anyone = (lambda going: workers.sum([going])[0] > 0) if workers.shards_weights else bool
         groups: dict[int, list[np.ndarray]] = {}
-        for number in range(max(peers.from_each(rounds)) if peers.in_step else rounds):
+        for number in range(max(workers.all_gather_int(rounds)) if workers.shards_weights else rounds):
             some = order[number * at_once : (number + 1) * at_once]
             work = functools.partial(
                 sample_groups,
@@ -146,22 +154,27 @@ class Grpo(OnPassages):
 
     def _rewards(self, completions: list[Completion]) -> np.ndarray:
         total = np.zeros(len(completions))
-        for name, judge in self._judges.items():
-            scores = np.array(judge(completions) if completions else [])
-            self.tally.add(**{f"reward/{name}": scores})
+        for name, reward_function in self._reward_functions.items():
+            scores = np.array(reward_function(completions) if completions else [])
+            self.metrics.add(**{f"reward/{name}": scores})
             total += self._settings.rewards[name].weight * scores
         return total
 
-    def _each_token(self, model: OnPassages, part: ExampleBatch) -> Sequence[Tensor]:
-        counts = [int(passage.trained.sum()) for passage in part.passages]
-        return model.token_log_probs(part.passages, self._settings.temperature).split(counts)
+    def _each_token(self, model: SequenceObjective, part: ExampleBatch) -> Sequence[Tensor]:
+        counts = [int(sequence.trained.sum()) for sequence in part.sequences]
+        return model.token_log_probs(part.sequences, self._settings.temperature).split(counts)
 
     def _text(self, ids: np.ndarray, row: ExampleRow) -> str:
         said = ids[: len(ids) - (ids[-1] in self._vocabulary.stop_ids)].tolist()
-        return self._vocabulary.decode_reply(said, not isinstance(row.facts["prompt"], str))
+        return self._vocabulary.decode_reply(said, not isinstance(row.metadata["prompt"], str))
 
     def _log(
-        self, step: int, prompts: list[Passage], group: list[Completion], rewards: np.ndarray, passes: Passes
+        self,
+        step: int,
+        prompts: list[TokenSequence],
+        group: list[Completion],
+        rewards: np.ndarray,
+        micro_batching: MicroBatching,
     ) -> None:
         """The step's first group, whichever worker has it."""
         self.samples, every = [], self._settings.log_every
@@ -174,4 +187,4 @@ class Grpo(OnPassages):
                 }
                 for one, reward in zip(group, rewards.tolist(), strict=True)
             ]
-            self.samples = next(filter(None, passes.peers.gather(own)), [])
+            self.samples = next(filter(None, micro_batching.workers.gather(own)), [])

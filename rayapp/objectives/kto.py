@@ -6,42 +6,44 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rayapp.data.corpus import Rows
 from rayapp.data.examples.batches import ExampleBatch, ExampleRow
-from rayapp.data.examples.records import Passage
-from rayapp.objectives.base import Passes, Work
-from rayapp.objectives.passages import OnPassages
+from rayapp.data.examples.records import TokenSequence
+from rayapp.data.shards.corpus import Rows
+from rayapp.objectives.base import MicroBatching, StepPlan
+from rayapp.objectives.metrics import MetricAccumulator
 from rayapp.objectives.reference import ScoreCache, Scorer
-from rayapp.objectives.tally import Tally
+from rayapp.objectives.sequences import SequenceObjective
 from rayapp.recipe import objectives
 
 
-class Kto(OnPassages):
+class Kto(SequenceObjective):
     def __init__(self, model: Any, dtype: torch.dtype, settings: objectives.Kto, length: int) -> None:
         super().__init__(model, dtype)
         self._settings, self._length = settings, length
-        self.tally = Tally(["accuracy", "chosen_reward", "rejected_reward", "kl"])
+        self.metrics = MetricAccumulator(["accuracy", "chosen_reward", "rejected_reward", "kl"])
 
     def refer_to(self, reference: Scorer, sources: dict[str, Rows]) -> None:
         self._reference, self._cache = reference, ScoreCache(reference, sources, sides=1)
         self.kept |= self._cache.tensors
 
-    def plan(self, batch: ExampleBatch, step: int | None, passes: Passes) -> Work:
-        baseline = self._baseline(batch, passes)
-        rows = [row.knowing(baseline=baseline) for row in self._cache.attach(batch.rows, passes)]
-        return Work(self.parts(batch.first_row, rows, passes), len(rows), batch.tokens)
+    def plan(self, batch: ExampleBatch, step: int | None, micro_batching: MicroBatching) -> StepPlan:
+        baseline = self._baseline(batch, micro_batching)
+        rows = [
+            row.with_metadata(baseline=baseline) for row in self._cache.attach(batch.rows, micro_batching)
+        ]
+        return StepPlan(self.parts(batch.first_row, rows, micro_batching), len(rows), batch.tokens)
 
     def forward(self, part: ExampleBatch) -> Tensor:
         settings = self._settings
         reference_R, baseline_R, label_R = (
-            self.tensor([row.facts[key] for row in part.rows]).flatten()
+            self.tensor([row.metadata[key] for row in part.rows]).flatten()
             for key in ("reference", "baseline", "label")
         )
-        gain_R, desirable_R = self.log_probs(part.passages) - reference_R, label_R > 0
+        gain_R, desirable_R = self.log_probs(part.sequences) - reference_R, label_R > 0
         ahead_R = (gain_R - baseline_R) * torch.where(desirable_R, 1, -1)
         reward_R = settings.beta * gain_R.detach()
-        labels_R = np.array([row.facts["label"] for row in part.rows]) > 0
-        self.tally.add(
+        labels_R = np.array([row.metadata["label"] for row in part.rows]) > 0
+        self.metrics.add(
             accuracy=ahead_R > 0,
             # Found on the host: selecting by a mask would make a GPU wait.
             chosen_reward=reward_R[self._on_device(np.flatnonzero(labels_R))],
@@ -51,22 +53,24 @@ class Kto(OnPassages):
         weight_R = torch.where(desirable_R, settings.desirable_weight, settings.undesirable_weight)
         return (weight_R * torch.sigmoid(-settings.beta * ahead_R)).sum()
 
-    def _baseline(self, batch: ExampleBatch, passes: Passes) -> float:
+    def _baseline(self, batch: ExampleBatch, micro_batching: MicroBatching) -> float:
         """How far the policy has moved, on each prompt with the reply of the row before it in the whole batch."""
-        own = batch.passages
-        lasts = passes.peers.gather((batch.first_row, own[-1:]))
+        own = batch.sequences
+        lasts = micro_batching.workers.gather((batch.first_row, own[-1:]))
         earlier = [one for first, last in lasts if first < batch.first_row for one in last]
         before = (earlier or [one for _, last in lasts for one in last])[-1:]
         rows = [
             ExampleRow([self._crossed(one, other)]) for one, other in zip(own, before + own, strict=False)
         ]
-        policy, reference = (np.sum(one.log_probs(rows, passes)) for one in (Scorer(self), self._reference))
-        total, count = passes.peers.sum([float(policy - reference), len(rows)])
+        policy, reference = (
+            np.sum(one.log_probs(rows, micro_batching)) for one in (Scorer(self), self._reference)
+        )
+        total, count = micro_batching.workers.sum([float(policy - reference), len(rows)])
         return max(0.0, total / max(count, 1))
 
-    def _crossed(self, asking: Passage, answering: Passage) -> Passage:
+    def _crossed(self, asking: TokenSequence, answering: TokenSequence) -> TokenSequence:
         prompt, reply = slice(asking.prompt_length), slice(answering.prompt_length, None)
-        return Passage(
+        return TokenSequence(
             np.concatenate([asking.ids[prompt], answering.ids[reply]]),
             np.concatenate([asking.trained[prompt], answering.trained[reply]]),
         ).until(self._length)

@@ -12,7 +12,7 @@ from rayapp.errors import UserError, brief
 from rayapp.models.positions import ScaledRotary, shiftable_columns
 from rayapp.objectives import attention, probes
 from rayapp.objectives.balancing import Balancer
-from rayapp.objectives.base import Objective, Peers, Work
+from rayapp.objectives.base import Collectives, Objective, StepPlan
 from rayapp.objectives.head import FusedHead
 from rayapp.recipe.schema import Resets
 
@@ -70,12 +70,12 @@ class LanguageObjective(Objective):
         attention.use_attention(self.model, stock)
         return False
 
-    def before_passes(self, work: Work, peers: Peers) -> None:
+    def before_forward(self, work: StepPlan, workers: Collectives) -> None:
         if self.balancer:
-            self.balancer.begin_step(*peers.sum([work.terms, sum(part.tokens for part in work.parts)]))
+            self.balancer.begin_step(*workers.sum([work.terms, sum(part.tokens for part in work.parts)]))
 
-    def after_update(self, peers: Peers) -> dict[str, float]:
-        return self.balancer.end_step(peers) if self.balancer else {}
+    def after_update(self, workers: Collectives) -> dict[str, float]:
+        return self.balancer.end_step(workers) if self.balancer else {}
 
     def autocast(self, cache: bool = False) -> AbstractContextManager[Any]:
         """With `cache`, every rounded weight is kept to its end. That pays only if each is used many times."""

@@ -3,8 +3,8 @@
 import numpy as np
 from torch import Tensor
 
-from rayapp.data.batches import Batch
-from rayapp.objectives.base import Passes, Work
+from rayapp.data.order.batches import Batch
+from rayapp.objectives.base import MicroBatching, StepPlan
 from rayapp.objectives.language import Inputs, LanguageObjective
 from rayapp.objectives.layout import rows_for, side_by_side
 from rayapp.objectives.resets import resetting_inputs
@@ -12,11 +12,16 @@ from rayapp.recipe.schema import Resets
 
 
 class NextToken(LanguageObjective):
-    def plan(self, batch: Batch, step: int | None, passes: Passes) -> Work:
-        peers = passes.peers
-        most_rows = -(-passes.batch_size // peers.size) if step else max(peers.from_each(len(batch)))
-        parts = [batch.part(start, start + passes.rows) for start in range(0, most_rows, passes.rows)]
-        return Work(parts, batch.loss_terms, batch.tokens)
+    def plan(self, batch: Batch, step: int | None, micro_batching: MicroBatching) -> StepPlan:
+        workers = micro_batching.workers
+        max_micro_batch = (
+            -(-micro_batching.batch_size // workers.size) if step else max(workers.all_gather_int(len(batch)))
+        )
+        parts = [
+            batch.part(start, start + micro_batching.rows)
+            for start in range(0, max_micro_batch, micro_batching.rows)
+        ]
+        return StepPlan(parts, batch.loss_terms, batch.tokens)
 
     def forward(self, batch: Batch) -> Tensor:
         given = batch.input_ids_BT.shape[1] - batch.extra_tokens

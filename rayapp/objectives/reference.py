@@ -9,12 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rayapp.data.corpus import Rows
 from rayapp.data.examples.batches import ExampleBatch, ExampleRow
-from rayapp.objectives.base import Passes
-from rayapp.objectives.passages import OnPassages
+from rayapp.data.shards.corpus import Rows
+from rayapp.objectives.base import MicroBatching
+from rayapp.objectives.sequences import SequenceObjective
 
-Score = Callable[[OnPassages, ExampleBatch], Sequence[Tensor]]
+Score = Callable[[SequenceObjective, ExampleBatch], Sequence[Tensor]]
 """Gives something for each row of a part."""
 
 
@@ -22,26 +22,26 @@ class Scorer:
     """Passes without gradients, through a model as it is or within a context that changes it."""
 
     def __init__(
-        self, model: OnPassages, context: Callable[[], AbstractContextManager[Any]] = nullcontext
+        self, model: SequenceObjective, context: Callable[[], AbstractContextManager[Any]] = nullcontext
     ) -> None:
         self._model, self._context = model, context
 
-    def of(self, rows: Sequence[ExampleRow], passes: Passes, score: Score) -> list[Tensor]:
+    def of(self, rows: Sequence[ExampleRow], micro_batching: MicroBatching, score: Score) -> list[Tensor]:
         """In the order of the rows."""
         found: dict[int, Tensor] = {}
         with self._context():
-            for part in self._model.parts(0, rows, passes, least=0):
+            for part in self._model.parts(0, rows, micro_batching, least=0):
                 scores = self._model.infer(functools.partial(score, self._model, part))
                 found |= zip(map(id, part.rows), scores, strict=True)
         return [found[id(row)] for row in rows]
 
-    def log_probs(self, rows: Sequence[ExampleRow], passes: Passes) -> list[list[float]]:
+    def log_probs(self, rows: Sequence[ExampleRow], micro_batching: MicroBatching) -> list[list[float]]:
         """Of each passage of each row."""
 
-        def score(model: OnPassages, part: ExampleBatch) -> Sequence[Tensor]:
-            return model.log_probs(part.passages).cpu().split([len(row.passages) for row in part.rows])
+        def score(model: SequenceObjective, part: ExampleBatch) -> Sequence[Tensor]:
+            return model.log_probs(part.sequences).cpu().split([len(row.sequences) for row in part.rows])
 
-        return [one.tolist() for one in self.of(rows, passes, score)]
+        return [one.tolist() for one in self.of(rows, micro_batching, score)]
 
 
 class ScoreCache:
@@ -62,11 +62,11 @@ class ScoreCache:
             name: self.tensors[f"reference_scores.{rows.id}"].numpy() for name, rows in sources.items()
         }
 
-    def attach(self, rows: Sequence[ExampleRow], passes: Passes) -> list[ExampleRow]:
+    def attach(self, rows: Sequence[ExampleRow], micro_batching: MicroBatching) -> list[ExampleRow]:
         """The rows, with their passages' log-probabilities as the fact `reference`."""
         unseen = [row for row in rows if np.isnan(self._tables[row.source][row.number, 0])]
-        scores = zip(unseen, self._reference.log_probs(unseen, passes), strict=True)
-        for news in passes.peers.gather([(row.source, row.number, score) for row, score in scores]):
+        scores = zip(unseen, self._reference.log_probs(unseen, micro_batching), strict=True)
+        for news in micro_batching.workers.gather([(row.source, row.number, score) for row, score in scores]):
             for source, number, score in news:
                 self._tables[source][number] = score
-        return [row.knowing(reference=self._tables[row.source][row.number].copy()) for row in rows]
+        return [row.with_metadata(reference=self._tables[row.source][row.number].copy()) for row in rows]

@@ -7,27 +7,30 @@ import torch
 from torch import Tensor
 
 from rayapp.data.examples.batches import ExampleBatch
-from rayapp.data.examples.records import Passage
+from rayapp.data.examples.records import TokenSequence
 from rayapp.errors import UserError
-from rayapp.objectives.base import Passes, Work
-from rayapp.objectives.passages import Layout, OnPassages
-from rayapp.objectives.tally import Tally
+from rayapp.objectives.base import MicroBatching, StepPlan
+from rayapp.objectives.metrics import MetricAccumulator
+from rayapp.objectives.sequences import Layout, SequenceObjective
 
 
-class RewardModel(OnPassages):
+class RewardModel(SequenceObjective):
     def __init__(self, model: Any, dtype: torch.dtype, centering: float = 0.0) -> None:
         if not isinstance(getattr(model, "score", None), torch.nn.Linear):
             raise UserError(f"{type(model).__name__} does not score a text with one linear layer at its end.")
         super().__init__(model, dtype)
-        self._centering, self.tally = centering, Tally(["accuracy", "chosen_reward", "rejected_reward"])
+        self._centering, self.metrics = (
+            centering,
+            MetricAccumulator(["accuracy", "chosen_reward", "rejected_reward"]),
+        )
 
     @property
     def network(self) -> Any:
         return self.model.base_model
 
-    def scores(self, passages: Sequence[Passage]) -> Tensor:
+    def scores(self, sequences: Sequence[TokenSequence]) -> Tensor:
         """The place comes from lengths. transformers finds it by the pad id, which may also end a turn."""
-        return self._over(passages, self._scores)
+        return self._over(sequences, self._scores)
 
     def _scores(self, layout: Layout) -> Tensor:
         last_S = self._on_device(layout.starts_S + layout.lengths_S - 1)
@@ -35,13 +38,13 @@ class RewardModel(OnPassages):
         layer = self.model.score  # FSDP may have gathered it in bfloat16.
         return hidden_SH.float() @ layer.weight[0].float() + (0 if layer.bias is None else layer.bias.float())
 
-    def plan(self, batch: ExampleBatch, step: int | None, passes: Passes) -> Work:
-        return Work(self.parts(batch.first_row, batch.rows, passes), len(batch), batch.tokens)
+    def plan(self, batch: ExampleBatch, step: int | None, micro_batching: MicroBatching) -> StepPlan:
+        return StepPlan(self.parts(batch.first_row, batch.rows, micro_batching), len(batch), batch.tokens)
 
     def forward(self, part: ExampleBatch) -> Tensor:
-        scores_S = self.scores(part.passages)
+        scores_S = self.scores(part.sequences)
         chosen_P, rejected_P = scores_S[0::2], scores_S[1::2]
-        margin_P = self.tensor([row.facts.get("margin", 0) for row in part.rows])
-        self.tally.add(accuracy=chosen_P > rejected_P, chosen_reward=chosen_P, rejected_reward=rejected_P)
+        margin_P = self.tensor([row.metadata.get("margin", 0) for row in part.rows])
+        self.metrics.add(accuracy=chosen_P > rejected_P, chosen_reward=chosen_P, rejected_reward=rejected_P)
         ranking_P = -torch.nn.functional.logsigmoid(chosen_P - rejected_P - margin_P)
         return (ranking_P + self._centering * (chosen_P + rejected_P).square()).sum()

@@ -3,17 +3,17 @@
 from torch import Tensor
 
 from rayapp.data.examples.batches import ExampleBatch, ExampleRow
-from rayapp.objectives.base import Passes, Work
-from rayapp.objectives.passages import OnPassages
+from rayapp.objectives.base import MicroBatching, StepPlan
+from rayapp.objectives.sequences import SequenceObjective
 
 
-class Sft(OnPassages):
-    def plan(self, batch: ExampleBatch, step: int | None, passes: Passes) -> Work:
-        rows = batch.rows if self.packs else [ExampleRow([passage]) for passage in batch.passages]
-        trained = sum(int(passage.trained.sum()) for passage in batch.passages)
-        return Work(self.parts(batch.first_row, rows, passes), trained, batch.tokens)
+class Sft(SequenceObjective):
+    def plan(self, batch: ExampleBatch, step: int | None, micro_batching: MicroBatching) -> StepPlan:
+        rows = batch.rows if self.packs else [ExampleRow([sequence]) for sequence in batch.sequences]
+        trained = sum(int(sequence.trained.sum()) for sequence in batch.sequences)
+        return StepPlan(self.parts(batch.first_row, rows, micro_batching), trained, batch.tokens)
 
     def forward(self, part: ExampleBatch) -> Tensor:
         return self._over(
-            part.passages, lambda one: self._next_token_loss(one.inputs, one.trained_N)[None]
+            part.sequences, lambda one: self._next_token_loss(one.inputs, one.trained_N)[None]
         ).sum()

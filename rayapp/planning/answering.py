@@ -5,7 +5,7 @@ import pickle
 import sys
 from dataclasses import replace
 
-from rayapp.data.tokenizer import StoredTokenizer, load_pretrained
+from rayapp.data.tokenize.tokenizer import StoredTokenizer, load_pretrained
 from rayapp.errors import UserError
 from rayapp.imports import quick_imports
 from rayapp.planning.estimate import Estimate, Request
@@ -24,7 +24,7 @@ def answer(request: Request) -> Estimate:
     recipe, target = _with_traceable_attention(request.recipe), request.target
     config = fitted_config(recipe, request.tokenizer or _tokenizer_of_same_size(recipe))
     sizing = Sizing(without_hub_kernels(config))
-    found = sizing.estimate(recipe, target, request.most_rows)
+    found = sizing.estimate(recipe, target, request.max_micro_batch)
     return (
         replace(found, suggestions=suggest(sizing, recipe, target, found))
         if request.suggest and not found.fits

@@ -6,7 +6,7 @@ import subprocess
 import sys
 from dataclasses import dataclass, field
 
-from rayapp.data.tokenizer import StoredTokenizer
+from rayapp.data.tokenize.tokenizer import StoredTokenizer
 from rayapp.errors import UserError
 from rayapp.planning.target import Target
 from rayapp.recipe import Recipe
@@ -20,7 +20,7 @@ class Request:
     tokenizer: StoredTokenizer | None
     """None if it has not been stored. The recipe then gives the vocabulary's size."""
     target: Target
-    most_rows: int | None = None
+    max_micro_batch: int | None = None
     """In an automatic micro-batch."""
     suggest: bool = False
 

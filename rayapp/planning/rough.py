@@ -78,7 +78,7 @@ class RoughSize:
 
 
 def micro_batch_sizes(
-    recipe: Recipe, target: Target, size: RoughSize | None, most_rows: int | None
+    recipe: Recipe, target: Target, size: RoughSize | None, max_micro_batch: int | None
 ) -> list[int]:
     """Those worth trying, smallest first. Each divides a worker's rows as evenly as its number of passes can."""
     rows = target.rows(recipe)
@@ -87,7 +87,7 @@ def micro_batch_sizes(
     tokens = _ENOUGH_TOKENS[target.device_type]
     if size and not target.card:
         tokens = min(tokens, size.enough_cpu_tokens(recipe))
-    most = max(1, min(rows, tokens // recipe.tokens_per_row, most_rows or rows))
+    most = max(1, min(rows, tokens // recipe.tokens_per_row, max_micro_batch or rows))
     return sorted({-(-rows // -(-rows // limit)) for limit in range(1, most + 1)})
 
 

@@ -29,11 +29,11 @@ class Sizing:
         self._config, self._outlines, self._loops_over_tokens = config, dict[bool, Any](), False
         self._rough = RoughSize.of(config.to_dict(), config.get_text_config().vocab_size)
 
-    def estimate(self, recipe: Recipe, target: Target, most_rows: int | None = None) -> Estimate:
+    def estimate(self, recipe: Recipe, target: Target, max_micro_batch: int | None = None) -> Estimate:
         outline, dtype = self._outline_for(recipe), _dtype(recipe, target)
         checkpoint = _checkpoint_bytes(outline, recipe)
         available = target.available_bytes(recipe, checkpoint)
-        sizes, untraceable = micro_batch_sizes(recipe, target, self._rough, most_rows), None
+        sizes, untraceable = micro_batch_sizes(recipe, target, self._rough, max_micro_batch), None
         if surely_fits(recipe, target, self._rough, sizes[-1]):  # A worker then takes it without a trace.
             sizes = sizes[-1:]
         try:

@@ -91,6 +91,6 @@ class _Search:
                 recipe, 0
             ):
                 return None
-            return self._sizing.estimate(recipe, target, most_rows=1)
+            return self._sizing.estimate(recipe, target, max_micro_batch=1)
         except UserError:
             return None

@@ -14,21 +14,21 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import _disable_current_modes
 from transformers import masking_utils
 
-from rayapp.data.batches import Batch
 from rayapp.data.examples.batches import ExampleBatch, ExampleRow
-from rayapp.data.examples.records import Passage
+from rayapp.data.examples.records import TokenSequence
+from rayapp.data.order.batches import Batch
 from rayapp.models import build
 from rayapp.models.towers import freeze_towers
 from rayapp.objectives import head
 from rayapp.objectives.language import LanguageObjective
-from rayapp.objectives.passages import OnPassages
+from rayapp.objectives.sequences import SequenceObjective
 from rayapp.planning.shortening import Shortening
 from rayapp.planning.target import Target
 from rayapp.planning.tracker import MemoryTracker
 from rayapp.recipe import Recipe
 from rayapp.recipe.schema import OWN_ATTENTIONS
 from rayapp.training.compiling import BlockRunner
-from rayapp.training.group import Group
+from rayapp.training.group import WorkerGroup
 from rayapp.training.objective import add_balancer, assemble, wants_varlen
 from rayapp.training.optimizer import Optimizer
 from rayapp.training.parallel import Replicated, Sharded
@@ -45,7 +45,7 @@ _SHORT_ROW = 64
 def traced(recipe: Recipe, config: Any, target: Target, dtype: torch.dtype) -> Iterator["TracedStep"]:
     """It replaces functions of torch and may make a process group, so nothing else may run meanwhile."""
     with ExitStack() as stack:
-        group, sharded = Group(0, target.workers), recipe.cluster.parallelism != "ddp"
+        group, sharded = WorkerGroup(0, target.workers), recipe.cluster.parallelism != "ddp"
         if sharded or target.workers > 1:
             stack.enter_context(_fake_group(target.workers))
         if sharded:
@@ -66,7 +66,7 @@ class TracedStep:
         config: Any,
         target: Target,
         dtype: torch.dtype,
-        group: Group,
+        group: WorkerGroup,
         tracker: MemoryTracker,
     ) -> None:
         self._recipe, self._config, self._target, self._tracker = recipe, config, target, tracker
@@ -97,14 +97,18 @@ class TracedStep:
         start = self._tracker.now()
         length = self._recipe.data.sequence_length
         pieces = -(-length // _SHORT_ROW) if short_rows else 1
-        if short_rows and isinstance(self._objective, OnPassages):  # A recurrent model cannot pack them.
+        if short_rows and isinstance(
+            self._objective, SequenceObjective
+        ):  # A recurrent model cannot pack them.
             self._objective.packs = False
         self._pass(self._batch(rows * pieces, -(-length // pieces)))
-        passes = self._tracker.peak_since(start)
-        if sum(passes.values()) > 2 * self._target.memory_bytes:  # Muon would take long, and change nothing.
-            return passes
+        micro_batching = self._tracker.peak_since(start)
+        if (
+            sum(micro_batching.values()) > 2 * self._target.memory_bytes
+        ):  # Muon would take long, and change nothing.
+            return micro_batching
         self._update = self._update or self._updating()
-        return max(passes, self._update, key=lambda parts: sum(parts.values()))
+        return max(micro_batching, self._update, key=lambda parts: sum(parts.values()))
 
     def _pass(self, batch: Batch | ExampleBatch) -> None:
         self._tracker.operations_left = _MOST_OPERATIONS
@@ -117,7 +121,7 @@ class TracedStep:
             self._parallel.backward(batch, last=True)
         self._tracker.operations_left = math.inf
         self._tracker.count_as("gradients", (weight.grad for weight in self._trained))
-        objective.tally.clear()
+        objective.metrics.clear()
 
     def _updating(self) -> Parts:
         for weight, bucket in zip(self._trained, self._buckets, strict=True):
@@ -138,9 +142,9 @@ class TracedStep:
         sides = self._recipe.tokens_per_row // data.sequence_length
         grpo = self._recipe.train.objective == "grpo"
         reference = torch.empty(length - 1) if grpo else [0.0] * sides
-        facts = {"reference": reference, "baseline": 0.0, "label": 1, "advantage": 1.0}
+        metadata = {"reference": reference, "baseline": 0.0, "label": 1, "advantage": 1.0}
         return ExampleBatch(
-            0, [ExampleRow([Passage(np.zeros(length, np.int64), trained_T)] * sides, facts)] * rows
+            0, [ExampleRow([TokenSequence(np.zeros(length, np.int64), trained_T)] * sides, metadata)] * rows
         )
 
     def _make_model(self, is_reference: bool, dtype: torch.dtype) -> Any:
@@ -171,17 +175,17 @@ class TracedStep:
             objective.head.chunk_positions = head.chunk_positions(device_type, layer.out_features)
             if recipe.train.compiles_on(device_type):  # Its softmax then makes no copy of the logits.
                 objective.head.chunk_loss = lambda logits_CV, *_: torch.empty(len(logits_CV))
-        packs = isinstance(objective, OnPassages) or recipe.data.resets.attention
+        packs = isinstance(objective, SequenceObjective) or recipe.data.resets.attention
         if packs and recipe.model.attention in OWN_ATTENTIONS:
             with objective.autocast():
                 objective.segmented = objective.infer(objective.use_segments)
         objective.varlen = objective.segmented and wants_varlen(recipe, dtype) and bool(self._target.card)
-        if isinstance(objective, OnPassages):
+        if isinstance(objective, SequenceObjective):
             objective.packs = objective.segmented
 
 
 class _Replicas(Replicated):
-    def __init__(self, group: Group, step: TracedStep) -> None:
+    def __init__(self, group: WorkerGroup, step: TracedStep) -> None:
         super().__init__(group)
         self._step = step
 
@@ -195,7 +199,7 @@ class _Replicas(Replicated):
 
 
 class _Shards(Sharded):
-    def __init__(self, group: Group, dtype: torch.dtype, step: TracedStep) -> None:
+    def __init__(self, group: WorkerGroup, dtype: torch.dtype, step: TracedStep) -> None:
         super().__init__(group, dtype)
         self._step = step
 

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from rayapp.data.batches import BatchReader
-from rayapp.data.ordering import AnyOrder
+from rayapp.data.order.batches import BatchReader
+from rayapp.data.order.factory import AnyOrder
 from rayapp.errors import ModelTooLarge, TooFewWorkers
 from rayapp.planning.estimate import Estimate, Request, estimate
 from rayapp.planning.rough import RoughSize, micro_batch_sizes, surely_fits
@@ -18,15 +18,15 @@ def choose_micro_batch(
     config: Mapping[str, Any],
     reader: BatchReader,
     target: Target,
-    most_rows: int | None,
+    max_micro_batch: int | None,
     note: Callable[[str], None],
 ) -> int:
     """On a worker, before its model is made."""
     size = RoughSize.of(config, reader.tokenizer.vocab_size)
-    sizes = micro_batch_sizes(recipe, target, size, most_rows)
+    sizes = micro_batch_sizes(recipe, target, size, max_micro_batch)
     if surely_fits(recipe, target, size, sizes[-1]) or (len(sizes) == 1 and not recipe.cluster.memory_check):
         return sizes[-1]
-    found = estimate(Request(recipe, reader.tokenizer, target, most_rows))
+    found = estimate(Request(recipe, reader.tokenizer, target, max_micro_batch))
     refuse_if_hopeless(recipe, target, found, row_fill(recipe, reader.order))
     if not (found.fits or found.untraceable):
         note(
@@ -45,13 +45,13 @@ def row_fill(recipe: Recipe, order: AnyOrder | None) -> float:
 
 def refuse_if_hopeless(recipe: Recipe, target: Target, found: Estimate, fill: float) -> None:
     """Compiled blocks may keep half of what was traced, and attention's share goes with the square of `fill`."""
-    passing = 0 if found.untraceable else (found.peak_bytes - found.lasting_bytes) * fill**2 / 2
-    if not recipe.cluster.memory_check or found.lasting_bytes + passing <= target.limit_bytes(recipe):
+    retryable = 0 if found.untraceable else (found.peak_bytes - found.lasting_bytes) * fill**2 / 2
+    if not recipe.cluster.memory_check or found.lasting_bytes + retryable <= target.limit_bytes(recipe):
         return
     remedy = (
         f"It fits with {' '.join(found.suggestions[0])}" if found.suggestions else "`rayapp plan` shows more"
     )
-    shards_more = recipe.cluster.parallelism != "ddp" and found.lasting_bytes > passing
+    shards_more = recipe.cluster.parallelism != "ddp" and found.lasting_bytes > retryable
     raise (TooFewWorkers if shards_more else ModelTooLarge)(
         f"This run of {found.parameters:,} parameters does not fit {describe(target)}. {shortfall(found)} "
         f"{remedy}. To try all the same, set cluster.memory_check=false."

@@ -37,7 +37,7 @@ TORCH_ATTENTIONS = ("sdpa", "eager", "flex_attention")
 ATTENTIONS = (*OWN_ATTENTIONS, *TORCH_ATTENTIONS, *(f"flash_attention_{n}" for n in (2, 3, 4)))
 
 ExportType = Literal["float32", "bfloat16", "float16", "auto"]
-Share = Annotated[float, Field(ge=0, le=1)]
+Proportion = Annotated[float, Field(ge=0, le=1)]
 Beta = Annotated[float, Field(ge=0, lt=1)]
 
 
@@ -221,8 +221,8 @@ class Train(Section):
     learning_rate: PositiveFloat = 3e-3
     schedule: Literal["cosine", "linear", "constant_then_decay"] = "cosine"
     warmup_steps: NonNegativeInt | None = None
-    decay_fraction: Share = 0.2
-    final_learning_rate_fraction: Share = 0.1
+    decay_fraction: Proportion = 0.2
+    final_learning_rate_fraction: Proportion = 0.1
     weight_decay: NonNegativeFloat = 0.1
     betas: tuple[Beta, Beta] = (0.9, 0.95)
     max_grad_norm: PositiveFloat | None = 1.0

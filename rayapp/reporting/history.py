@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rayapp.data.corpus import TokenStream
-from rayapp.data.encoders import reference
 from rayapp.data.examples.batches import ExampleReader
 from rayapp.data.megatron.order import IndexedSource
-from rayapp.data.order import Row
+from rayapp.data.order.streaming import Row
+from rayapp.data.shards.corpus import TokenStream
+from rayapp.data.tokenize.encoders import reference
 from rayapp.errors import UserError
 from rayapp.recipe import Recipe
 from rayapp.runs.folder import RunFolder, RunResult
@@ -116,7 +116,7 @@ def read_samples(run: RunFolder) -> dict[str, str]:
                 row = Row(name, stream, 0, min(stream.tokens, recipe.data.sequence_length))
             else:
                 row = source.train_row(0, recipe.seed)
-            ids = [token for one in reader.read_row(row).passages for token in one.ids.tolist()][
+            ids = [token for one in reader.read_row(row).sequences for token in one.ids.tolist()][
                 :_SAMPLE_TOKENS
             ]
             samples[name] = reference(corpus.tokenizer, run.tokens_folder).decode(ids)

@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from typing import Any
 
-from rayapp.data.blend import whole_number_phases
 from rayapp.data.megatron.order import IndexedOrder
-from rayapp.data.order import Order, weight_phases
-from rayapp.data.ordering import order_of
+from rayapp.data.order.blend import whole_number_phases
+from rayapp.data.order.factory import order_of
+from rayapp.data.order.streaming import Order, weight_phases
 from rayapp.errors import UserError
 from rayapp.recipe import Recipe
 from rayapp.recipe.schedule import learning_rate

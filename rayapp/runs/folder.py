@@ -9,7 +9,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from rayapp import storage
-from rayapp.data.corpus import Corpus
+from rayapp.data.shards.corpus import Corpus
 from rayapp.errors import Damaged, UserError
 from rayapp.recipe import Recipe, dump_recipe
 from rayapp.runs.checkpoints import Checkpoints

@@ -5,12 +5,12 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from rayapp import storage
-from rayapp.data.tables.columns import Metadata
-from rayapp.data.tables.metadata import require_fitting
 from rayapp.errors import UserError
-from rayapp.recipe.tables.config import Config, read_config
 from rayapp.runs.checkpoints import Checkpoints
 from rayapp.runs.folder import RunFolder, noting_edits
+from rayapp.tabular.config.schema import Config, read_config
+from rayapp.tabular.data.columns import Metadata
+from rayapp.tabular.data.metadata import require_fitting
 
 FORMAT = 1
 _PROGRESS_FORMAT = 2

@@ -81,11 +81,11 @@ class Director:
     def must_stop(self, name: str) -> bool:
         return self.halted or self.in_flight[name][0].status != "running"
 
-    def end(self, name: str, result: RunResult | None, error: Exception | None, passing: bool) -> None:
-        """Neither a result nor an error if it was stopped. `passing` errors are faults of the machines."""
+    def end(self, name: str, result: RunResult | None, error: Exception | None, retryable: bool) -> None:
+        """Neither a result nor an error if it was stopped. `retryable` errors are faults of the machines."""
         trial, plan = self.in_flight.pop(name)
         # The storage would fail every other trial too. Nor is damage a verdict on a trial's values.
-        if isinstance(error, OSError | Damaged | DamagedCheckpoint) and not passing:
+        if isinstance(error, OSError | Damaged | DamagedCheckpoint) and not retryable:
             raise error
         if result and trial.status != "diverged":
             trial.steps = trial.scored_at = result.steps
@@ -93,7 +93,7 @@ class Director:
             self._set(trial, "completed")
         elif trial.status not in UNFINISHED:
             self._save(trial)
-        elif not error or (passing and self._failures[name] < self._base.cluster.max_failures):
+        elif not error or (retryable and self._failures[name] < self._base.cluster.max_failures):
             self._failures[name] += bool(error)
             self._due.append(trial)
             self._set(trial, "paused", _reason(error) if error else "")

@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from rayapp import storage
-from rayapp.data.corpus import Corpus
+from rayapp.data.shards.corpus import Corpus
 from rayapp.errors import Damaged
 from rayapp.recipe import Recipe
 from rayapp.runs.folder import RunFolder

@@ -9,7 +9,7 @@ import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
 from optuna.trial import FrozenTrial, TrialState, create_trial
 
-from rayapp.data.permutation import key_of
+from rayapp.data.order.permutation import key_of
 from rayapp.recipe.sweep import Range, Sweep
 from rayapp.sweeps.ledger import BROKEN, UNFINISHED, Trial, Values, identity
 from rayapp.sweeps.proposals import DEFAULT_TRIALS, Listed, Obstacle

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
-from rayapp.data.corpus import Corpus
-from rayapp.data.ordering import AnyOrder, order_of
+from rayapp.data.order.factory import AnyOrder, order_of
+from rayapp.data.shards.corpus import Corpus
 from rayapp.errors import UserError
 from rayapp.recipe import Recipe
 from rayapp.recipe.schedule import steps_before_decay, warmup_steps

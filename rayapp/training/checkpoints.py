@@ -16,7 +16,7 @@ from rayapp import storage
 from rayapp.errors import UserError
 from rayapp.runs.checkpoints import FORMAT, MARKER, read_marker
 from rayapp.training.chunks import Chunk, chunk_key, in_files, index_of
-from rayapp.training.group import Group
+from rayapp.training.group import WorkerGroup
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Layout:
     """On the first worker: each tensor's shape, type and chunks."""
 
     @classmethod
-    def of(cls, state: dict[str, Tensor], group: Group) -> "Layout":
+    def of(cls, state: dict[str, Tensor], group: WorkerGroup) -> "Layout":
         if group.size == 1:  # torch's planner takes longer to import than a small model to train.
             shares = [[Chunk(name, [0] * tensor.ndim, list(tensor.shape)) for name, tensor in state.items()]]
         else:

@@ -10,7 +10,7 @@ from rayapp.errors import UserError, causes
 from rayapp.models import build
 from rayapp.objectives import head
 from rayapp.training import hardware
-from rayapp.training.recomputing import recomputed, selective_contexts
+from rayapp.training.activation_checkpointing import recomputed, selective_contexts
 
 BACKEND: Any = "inductor"
 # For each kind of block, times each shape of a pass. Beyond it torch stops compiling.

@@ -10,7 +10,7 @@ class Started:
     taken: int
     steps: int
     description: str
-    micro_rows: int
+    micro_batch_size: int
 
 
 @dataclass(frozen=True)

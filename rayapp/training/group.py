@@ -17,7 +17,7 @@ SLOWEST_WORKER = timedelta(hours=2)
 
 
 @dataclass(frozen=True)
-class Team:
+class ProcessGroup:
     """Some of the workers, this one among them."""
 
     rank: int = 0
@@ -25,7 +25,7 @@ class Team:
     processes: dist.ProcessGroup | None = None
     """None for all workers."""
 
-    def add_up(self, tensor: Tensor) -> Tensor:
+    def all_reduce_sum(self, tensor: Tensor) -> Tensor:
         """In place."""
         if self.size > 1:
             dist.all_reduce(tensor, group=self.processes)
@@ -41,7 +41,7 @@ class Team:
 
 
 @dataclass(frozen=True)
-class Group:
+class WorkerGroup:
     rank: int = 0
     size: int = 1
     device: torch.device = torch.device("cpu")  # noqa: RUF009 (immutable)
@@ -50,25 +50,25 @@ class Group:
     """Under FSDP only."""
 
     @property
-    def shards(self) -> Team:
+    def shards(self) -> ProcessGroup:
         """The workers that hold one copy of the model between them."""
         return self._along("shard")
 
     @property
-    def replicas(self) -> Team:
+    def replicas(self) -> ProcessGroup:
         """The workers that hold the same part of it."""
-        return Team(self.rank, self.size) if self.mesh is None else self._along("replicate")
+        return ProcessGroup(self.rank, self.size) if self.mesh is None else self._along("replicate")
 
     @property
-    def in_step(self) -> bool:
+    def shards_weights(self) -> bool:
         return self.shards.size > 1
 
-    def _along(self, name: str) -> Team:
+    def _along(self, name: str) -> ProcessGroup:
         mesh = self.mesh
         if mesh is None or name not in (mesh.mesh_dim_names or ()):
-            return Team()
+            return ProcessGroup()
         processes = mesh.get_group(name)
-        return Team(processes.rank(), processes.size(), processes)
+        return ProcessGroup(processes.rank(), processes.size(), processes)
 
     def sum(self, values: Sequence[float]) -> list[float]:
         """In float64, so whole numbers below 2**53 add up exactly."""
@@ -78,7 +78,7 @@ class Group:
         dist.all_reduce(totals)
         return totals.tolist()
 
-    def from_each(self, number: int) -> list[int]:
+    def all_gather_int(self, number: int) -> list[int]:
         return [int(one) for one in self.sum([number * (rank == self.rank) for rank in range(self.size)])]
 
     def gather(self, value: Value) -> list[Value]:
@@ -88,20 +88,20 @@ class Group:
             dist.all_gather_object(values, value)
         return values
 
-    def from_first(self, value: Value) -> Value:
+    def broadcast(self, value: Value) -> Value:
         box = [value]
         if self.size > 1:
             dist.broadcast_object_list(box)
         return box[0]
 
-    def wait_for_all(self, point: str, patience: timedelta = SLOWEST_WORKER) -> None:
+    def barrier(self, point: str, patience: timedelta = SLOWEST_WORKER) -> None:
         """After work that may take one worker far longer than a collective would wait, such as a download."""
         if self.store and self.size > 1:
             if self.store.add(f"reached/{point}", 1) == self.size:
                 self.store.set(f"passed/{point}", "1")
             self.store.wait([f"passed/{point}"], patience)
 
-    def sharded(self, team: int) -> "Group":
+    def sharded(self, team: int) -> "WorkerGroup":
         """For FSDP, with a copy of the model on every `team` workers."""
         sizes = {"replicate": self.size // team, "shard": team} if team < self.size else {"shard": team}
         mesh = init_device_mesh(self.device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
@@ -114,22 +114,22 @@ def join(
     size: int,
     device: torch.device,
     host: str,
-    from_first: Callable[[Any], Any],
+    broadcast: Callable[[Any], Any],
     always: bool,
     timeout: timedelta | None = None,
-) -> Iterator[Group]:
-    """`host` is this worker's address; `from_first` hands rank 0's value to every worker.
+) -> Iterator[WorkerGroup]:
+    """`host` is this worker's address; `broadcast` hands rank 0's value to every worker.
 
     A single worker gets a process group only with `always`. By default, NCCL's collectives wait ten minutes.
     """
     if size == 1 and not always:
-        yield Group(rank, size, device)
+        yield WorkerGroup(rank, size, device)
         return
-    store: dist.Store = dist.HashStore() if size == 1 else _meet(rank, size, host, from_first)
+    store: dist.Store = dist.HashStore() if size == 1 else _meet(rank, size, host, broadcast)
     backend = "nccl" if device.type == "cuda" else "gloo"
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
     try:
-        yield Group(rank, size, device, store)
+        yield WorkerGroup(rank, size, device, store)
     except BaseException:
         if size == 1:  # With more, NCCL would wait for the other workers' pending operations.
             dist.destroy_process_group()
@@ -140,7 +140,7 @@ def join(
     dist.destroy_process_group()
 
 
-def _meet(rank: int, size: int, host: str, from_first: Callable[[Any], Any]) -> dist.Store:
+def _meet(rank: int, size: int, host: str, broadcast: Callable[[Any], Any]) -> dist.Store:
     store = dist.TCPStore(host, 0, size, is_master=True, wait_for_workers=False) if rank == 0 else None
-    first_host, port = from_first(store and (host, store.port))
+    first_host, port = broadcast(store and (host, store.port))
     return store or dist.TCPStore(first_host, port, size)

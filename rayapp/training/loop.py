@@ -5,13 +5,13 @@ import time
 from collections.abc import Collection, Iterator, Mapping
 from typing import Protocol
 
-from rayapp.data.batches import Share
+from rayapp.data.order.batches import WorkerBatch
 from rayapp.recipe import Train
 from rayapp.recipe.schedule import learning_rate
 from rayapp.training.checkpoints import Position
 from rayapp.training.events import StepDone
 from rayapp.training.hardware import peak_memory_bytes
-from rayapp.training.learner import Learner, Validation
+from rayapp.training.trainer import Trainer, Validation
 
 
 class Reporter(Protocol):
@@ -34,9 +34,9 @@ class Saving(Protocol):
 
 
 def train(
-    learner: Learner,
-    batches: Iterator[Share],
-    validation: Mapping[str, Share],
+    trainer: Trainer,
+    batches: Iterator[WorkerBatch],
+    validation: Mapping[str, WorkerBatch],
     reporter: Reporter,
     saver: Saving,
     settings: Train,
@@ -60,25 +60,25 @@ def train(
         waited = time.monotonic() - began
 
         rate = learning_rate(settings, step, steps)
-        totals = learner.step(step, batch, rate, wishes)
+        totals = trainer.step(step, batch, rate, wishes)
         stop, abandoned, overdue = totals.flags
         speed = totals.tokens / (time.monotonic() - began)
         position = Position(step, position.tokens + totals.tokens)
 
         validate = step == steps or step in also_validate or _due(step, settings.eval_every)
-        scores = learner.evaluate(validation) if validate else None
-        peak = learner.peak_tokens_per_second
+        scores = trainer.evaluate(validation) if validate else None
+        peak = trainer.peak_tokens_per_second
         reporter.step_done(
             StepDone(
                 step=step,
                 loss=totals.loss,
                 learning_rate=rate,
-                workers=learner.group.size,
+                workers=trainer.group.size,
                 tokens_per_second=speed,
                 batch_hash=totals.batch_hash,
                 grad_norm=totals.grad_norm,
                 data_wait_seconds=waited,
-                peak_memory_bytes=peak_memory_bytes(learner.group.device),
+                peak_memory_bytes=peak_memory_bytes(trainer.group.device),
                 peak_flops_share=peak and speed / peak,
                 validation_loss_by_source=scores.losses if scores else None,
                 metrics=totals.metrics,

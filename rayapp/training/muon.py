@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from rayapp.models.state import local
-from rayapp.training.group import Group, Team
+from rayapp.training.group import ProcessGroup, WorkerGroup
 
 _MOMENTUM = 0.95
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
@@ -45,7 +45,7 @@ class _Matrix(NamedTuple):
 
 class Muon:
     def __init__(
-        self, weights: list[torch.nn.Parameter], weight_decay: float, dtype: torch.dtype, group: Group
+        self, weights: list[torch.nn.Parameter], weight_decay: float, dtype: torch.dtype, group: WorkerGroup
     ) -> None:
         self._weight_decay, self._dtype, self._group = weight_decay, dtype, group
         self.state = {weight: {"momentum": torch.zeros_like(weight)} for weight in weights}
@@ -78,10 +78,10 @@ class Muon:
         if replicas.size > 1:
             summed_MRC = matrices_MRC.new_zeros(matrices_MRC.shape)
             summed_MRC[own] = done_MRC
-            done_MRC = replicas.add_up(summed_MRC)
+            done_MRC = replicas.all_reduce_sum(summed_MRC)
         matrices_MRC.copy_(done_MRC)
 
-    def _stacks(self) -> Iterator[tuple[tuple[int, ...], Team, list[_Matrix]]]:
+    def _stacks(self) -> Iterator[tuple[tuple[int, ...], ProcessGroup, list[_Matrix]]]:
         """Matrices of one shape, and the workers among whom their rows are divided."""
         by_kind = defaultdict(list)
         for weight, state in self.state.items():
@@ -93,7 +93,7 @@ class Muon:
             else:  # A stack of experts is sharded by expert, so each matrix is whole.
                 by_kind[shape, False] += map(_Matrix, *(one.view(-1, *shape) for one in tensors))
         for (shape, divided), matrices in by_kind.items():
-            shards = self._group.shards if divided else Team()
+            shards = self._group.shards if divided else ProcessGroup()
             elements = min(_STACK_ELEMENTS_PER_WORKER * self._group.replicas.size, _STACK_ELEMENTS)
             count = max(1, elements // math.prod(shape)) * shards.size
             for start in range(0, len(matrices), count):

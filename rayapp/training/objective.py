@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from rayapp.data.batches import BatchReader
 from rayapp.data.chat.encoding import side_encoder
-from rayapp.data.encoders import reference
+from rayapp.data.order.batches import BatchReader
+from rayapp.data.tokenize.encoders import reference
 from rayapp.errors import UserError
 from rayapp.models import build, experts, weights
 from rayapp.models.access import stored_config
@@ -19,13 +19,13 @@ from rayapp.objectives import probes, segments
 from rayapp.objectives.balancing import EXPERT_LOAD, balancer_of
 from rayapp.objectives.dpo import Dpo
 from rayapp.objectives.grpo import Grpo, Vocabulary
-from rayapp.objectives.judges import judge_of
 from rayapp.objectives.kto import Kto
 from rayapp.objectives.language import LanguageObjective
 from rayapp.objectives.next_token import NextToken
-from rayapp.objectives.passages import OnPassages
 from rayapp.objectives.reference import Scorer
 from rayapp.objectives.reward import RewardModel
+from rayapp.objectives.reward_functions import reward_function_of
+from rayapp.objectives.sequences import SequenceObjective
 from rayapp.objectives.sft import Sft
 from rayapp.recipe import Recipe
 from rayapp.recipe.schema import OWN_ATTENTIONS, TORCH_ATTENTIONS
@@ -64,7 +64,7 @@ def make_objective(
         _prepare_for(reader, objective.model, copy, recipe, note)
     if resume_from:  # Before it is examined, since blank weights would pass every probe.
         checkpoints.load(resume_from, objective.saved_weights())
-        group.wait_for_all("restored")
+        group.barrier("restored")
     only_halved = parallel.gathers_halved or attention not in _FLOAT32_ATTENTIONS
     for one in filter(None, (objective, copy)):
         one.examine(recipe.data.resets, attention in OWN_ATTENTIONS, only_halved)
@@ -84,7 +84,7 @@ def make_objective(
 
 def assemble(
     recipe: Recipe, make_model: MakeModel, dtype: torch.dtype, parallel: Replicated
-) -> tuple[LanguageObjective, OnPassages | None]:
+) -> tuple[LanguageObjective, SequenceObjective | None]:
     """The objective and any frozen copy, on their devices. It looks at no value, so fake tensors serve."""
     lora = recipe.model.lora
     model = make_model(False, dtype if lora else torch.float32)
@@ -98,12 +98,12 @@ def assemble(
         build.remove_dropout(model)
     objective, copy = _around(model, recipe, dtype), None
     if recipe.train.has_reference and not lora:
-        copy = OnPassages(make_model(True, torch.float32).requires_grad_(False), dtype)
+        copy = SequenceObjective(make_model(True, torch.float32).requires_grad_(False), dtype)
     for one in filter(None, (objective, copy)):
         one.unbatched &= recipe.data.sequence_length > sparse_attention_top_k(model.config)
         if dtype != torch.float32:
             experts.autocast_experts(one.model)
-    parallel.group.wait_for_all("made")
+    parallel.group.barrier("made")
 
     parallel.take(objective)
     if copy:
@@ -112,7 +112,11 @@ def assemble(
 
 
 def _prepare_for(
-    reader: BatchReader, model: Any, copy: OnPassages | None, recipe: Recipe, note: Callable[[str], None]
+    reader: BatchReader,
+    model: Any,
+    copy: SequenceObjective | None,
+    recipe: Recipe,
+    note: Callable[[str], None],
 ) -> None:
     tokenizer, tokens_folder = reader.tokenizer, reader.tokens_folder
     rehearse_export(model, recipe.model, tokenizer, tokens_folder, recipe.export.dtype)
@@ -167,17 +171,20 @@ def _add_rewards(
     grpo: Grpo, recipe: Recipe, reader: BatchReader, dtype: torch.dtype, device: torch.device
 ) -> None:
     trust, tokenizer = recipe.model.trust_remote_code, reader.tokenizer
-    judges = {name: judge_of(one, device, dtype, trust) for name, one in recipe.train.grpo.rewards.items()}
+    reward_functions = {
+        name: reward_function_of(one, device, dtype, trust) for name, one in recipe.train.grpo.rewards.items()
+    }
     encoder, stops = (
         side_encoder(tokenizer, reader.tokens_folder),
         build.stop_ids(grpo.model, tokenizer.stop_ids),
     )
     grpo.reward_with(
-        judges, Vocabulary(encoder.reference.decode, stops, tokenizer.vocab_size, encoder.decode_reply)
+        reward_functions,
+        Vocabulary(encoder.reference.decode, stops, tokenizer.vocab_size, encoder.decode_reply),
     )
 
 
-def _without_adapter(policy: OnPassages) -> Scorer:
+def _without_adapter(policy: SequenceObjective) -> Scorer:
     from rayapp.models.lora import adapter_off
 
     return Scorer(policy, functools.partial(adapter_off, policy.model))
@@ -190,4 +197,4 @@ def _frozen_sum(module: torch.nn.Module, parallel: Replicated) -> torch.Tensor:
         for weight in module.parameters()
         if not weight.requires_grad and (is_sharded(weight) or shards.rank == 0)
     )
-    return shards.add_up(frozen_sum(frozen)).cpu()
+    return shards.all_reduce_sum(frozen_sum(frozen)).cpu()

@@ -8,7 +8,7 @@ from torch.optim.adamw import adamw
 
 from rayapp.models.state import local
 from rayapp.recipe import Train
-from rayapp.training.group import Group
+from rayapp.training.group import WorkerGroup
 from rayapp.training.muon import Muon
 
 
@@ -19,7 +19,7 @@ class Optimizer:
         matrices: list[torch.nn.Parameter],
         train: Train,
         dtype: torch.dtype,
-        group: Group,
+        group: WorkerGroup,
     ) -> None:
         self._names: dict[Tensor, str] = {
             weight: name for name, weight in module.named_parameters() if weight.requires_grad
@@ -52,7 +52,7 @@ class Optimizer:
         """Multiplies the gradients by `scale` and clips them, in one pass. Returns the norm before clipping."""
         gradients = [local(weight.grad) for weight in self._names if weight.grad is not None]
         own_squares = torch.nn.utils.get_total_norm(gradients).double().square()
-        norm = scale * self._shards.add_up(own_squares).sqrt().item()
+        norm = scale * self._shards.all_reduce_sum(own_squares).sqrt().item()
         if self._max_grad_norm and norm > self._max_grad_norm:
             scale *= self._max_grad_norm / norm
         torch._foreach_mul_(gradients, scale)

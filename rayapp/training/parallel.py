@@ -8,14 +8,14 @@ from torch import Tensor
 
 from rayapp.models.experts import routing_biases
 from rayapp.models.state import Weights, is_sharded, named_weights
-from rayapp.training.group import Group
+from rayapp.training.group import WorkerGroup
 
 
 class Replicated:
     gathers_halved = False
     """Whether the model runs on bfloat16 copies of its weights."""
 
-    def __init__(self, group: Group) -> None:
+    def __init__(self, group: WorkerGroup) -> None:
         self.group = group
         self._root: Any = None
 
@@ -51,7 +51,7 @@ class Replicated:
 class Sharded(Replicated):
     """Weights are gathered in the type of the products, and gradients are summed in float32."""
 
-    def __init__(self, group: Group, dtype: torch.dtype) -> None:
+    def __init__(self, group: WorkerGroup, dtype: torch.dtype) -> None:
         super().__init__(group)
         self._dtype, self.gathers_halved = dtype, dtype != torch.float32
 
@@ -80,7 +80,7 @@ class Sharded(Replicated):
         for bias in _whole_parameters(objective):
             bias.data = bias.data.to(self.group.device)
         # Adapters join blocks that are sharded already, where FSDP would not look. So the root takes them.
-        objective.latecomers = torch.nn.ModuleList(
+        objective.unsharded_adapters = torch.nn.ModuleList(
             module
             for block in objective.modules()
             if isinstance(block, fsdp.FSDPModule)
@@ -90,7 +90,7 @@ class Sharded(Replicated):
             )
         )
         self._shard(objective, reshard_after_forward=True)
-        del objective.latecomers
+        del objective.unsharded_adapters
         fsdp.register_fsdp_forward_method(objective, "with_weights")
         return objective
 
@@ -119,7 +119,7 @@ def _input_as_weight(norm: Any, inputs: tuple[Tensor]) -> Tensor:
     return inputs[0] if norm.weight is None else inputs[0].to(norm.weight.dtype)
 
 
-def whole_weights(model: torch.nn.Module, group: Group = Group()) -> Weights:
+def whole_weights(model: torch.nn.Module, group: WorkerGroup = WorkerGroup()) -> Weights:
     """One at a time, and of a model with adapters none that is frozen. Under FSDP every worker must ask for each."""
     for aliases, weight in named_weights(model):
         if (
@@ -131,6 +131,6 @@ def whole_weights(model: torch.nn.Module, group: Group = Group()) -> Weights:
         tensor: Any = weight.detach()
         if is_sharded(tensor):
             # The others would run ahead of the one that writes, and their collectives would time out.
-            group.wait_for_all(f"gathering/{aliases[0]}")
+            group.barrier(f"gathering/{aliases[0]}")
             tensor = tensor.full_tensor()
         yield aliases, tensor

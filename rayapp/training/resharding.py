@@ -19,10 +19,10 @@ from torch.futures import Future
 
 from rayapp.runs.checkpoints import MARKER, DamagedCheckpoint, read_file
 from rayapp.training.chunks import FILES_AT_ONCE, Chunk, chunk_key
-from rayapp.training.group import Group
+from rayapp.training.group import WorkerGroup
 
 
-def share_out(state: dict[str, Tensor], group: Group) -> list[list[Chunk]]:
+def share_out(state: dict[str, Tensor], group: WorkerGroup) -> list[list[Chunk]]:
     """On the first worker, what each is to write. What several hold is shared out among them."""
     planner = dcp.DefaultSavePlanner()
     planner.set_up_planner(state, is_coordinator=group.rank == 0)

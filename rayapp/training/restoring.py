@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rayapp.data.tokenizer import StoredTokenizer
+from rayapp.data.tokenize.tokenizer import StoredTokenizer
 from rayapp.errors import UserError
 from rayapp.models import build, weights
 from rayapp.models.config import fitted_config

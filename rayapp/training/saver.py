@@ -14,10 +14,10 @@ from rayapp.runs.checkpoints import Checkpoints
 from rayapp.threads import in_background
 from rayapp.training.checkpoints import Layout, Position, write_file, write_marker
 from rayapp.training.chunks import FILES_AT_ONCE
-from rayapp.training.group import SLOWEST_WORKER, Group
+from rayapp.training.group import SLOWEST_WORKER, WorkerGroup
 
 
-class Witness(Protocol):
+class SaveListener(Protocol):
     """Told on the first worker only, from the thread that writes."""
 
     def saving(self, step: int) -> None:
@@ -30,10 +30,14 @@ class Saver:
     """Each worker writes a share of the tensors; the marker follows when all have. One checkpoint at a time."""
 
     def __init__(
-        self, state: Callable[[], dict[str, Tensor]], group: Group, checkpoints: Checkpoints, witness: Witness
+        self,
+        state: Callable[[], dict[str, Tensor]],
+        group: WorkerGroup,
+        checkpoints: Checkpoints,
+        listener: SaveListener,
     ) -> None:
-        self._state, self._group, self._checkpoints, self._witness = state, group, checkpoints, witness
-        group.wait_for_all("loaded")
+        self._state, self._group, self._checkpoints, self._listener = state, group, checkpoints, listener
+        group.barrier("loaded")
         self._layout = Layout.of(state(), group)
         # A connection of its own, since waiting on the group's would hold up the main thread's calls.
         self._store = group.store.clone() if group.store and group.size > 1 else None  # type: ignore[attr-defined]
@@ -43,8 +47,8 @@ class Saver:
     def save(self, position: Position, wait: bool) -> None:
         """Unless told to wait, it returns as soon as the tensors are copied."""
         self.finish()
-        self._group.wait_for_all(f"saving/{position.step}")  # One may have waited long for its last upload.
-        uri = self._group.from_first(self._checkpoints.new(position.step))
+        self._group.barrier(f"saving/{position.step}")  # One may have waited long for its last upload.
+        uri = self._group.broadcast(self._checkpoints.new(position.step))
         state = self._state()
         share = {name: local(state[name]) for keys in self._layout.files.values() for name in keys.values()}
         if wait:
@@ -89,10 +93,10 @@ class Saver:
             assert self._store
             self._store.set(f"{uri}/{self._group.rank}", json.dumps(checksums))
             return
-        self._witness.saving(position.step)
+        self._listener.saving(position.step)
         write_marker(uri, position, self._layout, checksums | self._checksums_of_others(uri))
         self._checkpoints.prune(position.step)
-        self._witness.saved(position.step)
+        self._listener.saved(position.step)
 
     def _checksums_of_others(self, uri: str) -> dict[str, str]:
         if not self._store:

@@ -6,24 +6,24 @@ from typing import Any, NamedTuple
 
 import torch
 
-from rayapp.data.batches import BatchReader
+from rayapp.data.order.batches import BatchReader
 from rayapp.models import build
 from rayapp.models.counting import count_parameters, flops_per_token
-from rayapp.objectives.base import Passes
+from rayapp.objectives.base import MicroBatching
 from rayapp.objectives.language import LanguageObjective
-from rayapp.objectives.passages import OnPassages
+from rayapp.objectives.sequences import SequenceObjective
 from rayapp.recipe import Recipe
 from rayapp.training import hardware
 from rayapp.training.compiling import BlockRunner
-from rayapp.training.group import Group
-from rayapp.training.learner import Learner
+from rayapp.training.group import WorkerGroup
 from rayapp.training.objective import make_objective
 from rayapp.training.optimizer import Optimizer
 from rayapp.training.parallel import Replicated, Sharded
+from rayapp.training.trainer import Trainer
 
 
 class Setup(NamedTuple):
-    learner: Learner
+    trainer: Trainer
     model: Any
     description: str
 
@@ -32,8 +32,8 @@ def set_up(
     recipe: Recipe,
     config: Any,
     reader: BatchReader | None,
-    group: Group,
-    micro_rows: int,
+    group: WorkerGroup,
+    micro_batch_size: int,
     resume_from: str | None,
     note: Callable[[str], None],
 ) -> Setup:
@@ -47,7 +47,12 @@ def set_up(
 
     runner = BlockRunner(train.activation_checkpointing, note)
     if train.compiles_on(device.type):
-        shapes = recipe.data.sequence_length, train.batch_size, micro_rows, train.activation_checkpointing
+        shapes = (
+            recipe.data.sequence_length,
+            train.batch_size,
+            micro_batch_size,
+            train.activation_checkpointing,
+        )
         _forget_other_graphs(config.to_json_string(), dtype, recipe.data.resets, train.objective, *shapes)
         runner.compile(objective.head, dynamic=ragged)
     runner.take(model)
@@ -56,25 +61,31 @@ def set_up(
     peak = card.peak_flops if card and not ragged and not recipe.model.lora else None
     peak_speed = peak and group.size * peak / flops_per_token(model, recipe.data.sequence_length)
     optimizer = Optimizer(objective, build.hidden_matrices(model), train, dtype, group)
-    passes = Passes(group, train.batch_size, micro_rows, micro_rows * recipe.tokens_per_row)
-    learner = Learner(objective, parallel, optimizer, passes, recipe.seed, peak_speed)
-    return Setup(learner, model, _describe(recipe, objective, group, passes, dtype))
+    micro_batching = MicroBatching(
+        group, train.batch_size, micro_batch_size, micro_batch_size * recipe.tokens_per_row
+    )
+    trainer = Trainer(objective, parallel, optimizer, micro_batching, recipe.seed, peak_speed)
+    return Setup(trainer, model, _describe(recipe, objective, group, micro_batching, dtype))
 
 
 def _describe(
-    recipe: Recipe, objective: LanguageObjective, group: Group, passes: Passes, dtype: torch.dtype
+    recipe: Recipe,
+    objective: LanguageObjective,
+    group: WorkerGroup,
+    micro_batching: MicroBatching,
+    dtype: torch.dtype,
 ) -> str:
     parameters, trained = count_parameters(objective.model)
-    ragged, balancer = isinstance(objective, OnPassages), objective.balancer
+    ragged, balancer = isinstance(objective, SequenceObjective), objective.balancer
     parts = [
         f"{parameters / 1e6:,.2f}M parameters"
         + f" ({trained / 1e6:,.2f}M trained)" * bool(recipe.model.lora),
         f"{group.size} {'CPU' if group.device.type == 'cpu' else 'GPU'} worker{'s' * (group.size > 1)}",
         str(dtype).removeprefix("torch."),
-        f"{passes.tokens:,} tokens a pass" if ragged else f"{passes.rows} rows a pass",
+        f"{micro_batching.tokens:,} tokens a pass" if ragged else f"{micro_batching.rows} rows a pass",
         group.mesh is not None and f"sharded over {group.shards.size}",
         not (objective.head or recipe.train.objective == "reward") and "with the model's own logits",
-        isinstance(objective, OnPassages) and not objective.packs and "unpacked",
+        isinstance(objective, SequenceObjective) and not objective.packs and "unpacked",
         objective.varlen and "variable-length attention",
         balancer and _BALANCING[balancer.method],
     ]

@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM
 
 import rayapp
 from rayapp.compat.megatron import NullTokenizer, build_datasets
-from rayapp.data.batches import BatchReader, format_hash
+from rayapp.data.order.batches import BatchReader, format_hash
 from rayapp.recipe import load_recipe
 from rayapp.runs.folder import RunFolder
 from tests.chats import refused

@@ -18,7 +18,7 @@ from transformers import (
 )
 
 import rayapp
-from rayapp.objectives.passages import OnPassages
+from rayapp.objectives.sequences import SequenceObjective
 from tests.chats import (
     END,
     SIMPLE,
@@ -146,7 +146,7 @@ def test_grpo_raises_the_reward_and_logs_samples(tmp_path, chat_model, judge):
 
 
 def test_built_in_rewards():
-    from rayapp.objectives.judges import Completion, judge_of
+    from rayapp.objectives.reward_functions import Completion, reward_function_of
     from rayapp.recipe.objectives import Reward
 
     facts = {"record": {"answer": "So 3 + 4.\n#### 1,200", "word": 7}}
@@ -156,7 +156,7 @@ def test_built_in_rewards():
         (Reward(exact_match="word"), [0, 1, 0]),
         (Reward(pattern=r"\d"), [1, 1, 0]),
     ]:
-        assert judge_of(reward, torch.device("cpu"), torch.float32, False)(completions) == expected
+        assert reward_function_of(reward, torch.device("cpu"), torch.float32, False)(completions) == expected
 
 
 @pytest.mark.parametrize(
@@ -198,14 +198,14 @@ def test_a_resumed_run_repeats_every_bit(tmp_path, objective, lora):
 
 
 def test_the_reference_scores_each_pair_once_and_lora_needs_no_copy(tmp_path, chat_model, monkeypatch):
-    scored, models, log_probs = [], set(), OnPassages.log_probs
+    scored, models, log_probs = [], set(), SequenceObjective.log_probs
 
     def watched(self, passages):
         models.add(id(self.model))
         scored.extend([] if torch.is_grad_enabled() else passages)
         return log_probs(self, passages)
 
-    monkeypatch.setattr(OnPassages, "log_probs", watched)
+    monkeypatch.setattr(SequenceObjective, "log_probs", watched)
     recipe, overrides = (
         chat_recipe(tmp_path, chat_model, pairs(8), "dpo"),
         LORA | {"train.epochs": 3, "train.checkpoint_every": 2},
@@ -252,15 +252,15 @@ def test_the_adapter_in_peft_is_the_merged_model(tmp_path, architecture, objecti
 
 
 def test_bfloat16_halves_only_the_frozen_weights(tmp_path, chat_model, monkeypatch):
-    from rayapp.training.learner import Learner
+    from rayapp.training.trainer import Trainer
 
-    kinds, step = set(), Learner.step
+    kinds, step = set(), Trainer.step
 
     def watched(self, *arguments):
         kinds.update((weight.requires_grad, weight.dtype) for weight in self.objective.parameters())
         return step(self, *arguments)
 
-    monkeypatch.setattr(Learner, "step", watched)
+    monkeypatch.setattr(Trainer, "step", watched)
     overrides = LORA | {"train.precision": "bfloat16", "train.steps": 2, "train.grpo.beta": 0.1}
     run = train(chat_recipe(tmp_path, chat_model, pairs(4), "grpo"), overrides)
     assert kinds == {(False, torch.bfloat16), (True, torch.float32)}

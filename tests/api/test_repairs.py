@@ -11,10 +11,11 @@ from typer.testing import CliRunner
 
 import rayapp
 from rayapp import UserError, storage
-from rayapp.api import worker
 from rayapp.cli.commands import app
-from rayapp.data import shards, tokenizing
-from rayapp.data.batches import BatchReader
+from rayapp.data.order.batches import BatchReader
+from rayapp.data.shards import shard_file
+from rayapp.data.tokenize import tasks
+from rayapp.pipeline import worker
 from tests.chats import chat_recipe, pairs, write_records
 from tests.helpers import ROOT, curve, metrics
 
@@ -37,7 +38,7 @@ def test_input_that_is_overwritten_while_it_is_tokenized_leaves_no_shard(
     overrides = {"data.sources": {"c": uri}}
     storage.write_bytes(uri, first)
     expected = rayapp.peek(recipe, overrides | {"storage": tmp_path / "other"}, local=True)
-    owner, name = (tokenizing, "with_fastest") if moment == "before" else (tokenizing, "_delimit")
+    owner, name = (tasks, "with_fastest") if moment == "before" else (tasks, "_delimit")
     real = getattr(owner, name)
     with monkeypatch.context() as patch, pytest.raises(UserError, match=r"c\.txt changed while it was read"):
         patch.setattr(owner, name, lambda *arguments: storage.write_bytes(uri, second) or real(*arguments))
@@ -48,9 +49,9 @@ def test_input_that_is_overwritten_while_it_is_tokenized_leaves_no_shard(
 
 
 def test_another_nodes_copy_of_the_input_is_no_change(recipe, tmp_path, monkeypatch):
-    real = tokenizing.with_fastest
+    real = tasks.with_fastest
     monkeypatch.setattr(
-        tokenizing,
+        tasks,
         "with_fastest",
         lambda *arguments: os.utime(tmp_path / "b.txt", (1, 1)) or real(*arguments),
     )
@@ -88,18 +89,18 @@ def test_new_rules_rebuild_a_shard_only_if_it_comes_out_the_same(
     recipe = chat_recipe(tmp_path, chat_model, pairs(8))
     rayapp.train(recipe, local=True)
     (shard,) = tmp_path.glob("runs/tokens/*.shard")
-    content, encode = shard.read_bytes(), tokenizing.Examples.encode
+    content, encode = shard.read_bytes(), tasks.Examples.encode
     shard.unlink()
 
     def with_another_last_token(*arguments):
         words, table = encode(*arguments)
         return words[:-4] + bytes([words[-4] ^ 1]) + words[-3:], table
 
-    monkeypatch.setattr(tokenizing, "RULES", tokenizing.RULES + 1)
+    monkeypatch.setattr(tasks, "RULES", tasks.RULES + 1)
     if same_tokens:
         rayapp.prepare(recipe, local=True)
     else:
-        monkeypatch.setattr(tokenizing.Examples, "encode", with_another_last_token)
+        monkeypatch.setattr(tasks.Examples, "encode", with_another_last_token)
         with pytest.raises(UserError, match="cannot be rebuilt"):
             rayapp.prepare(recipe, local=True)
     assert [one.read_bytes() for one in tmp_path.glob("runs/tokens/*.shard")] == [content] * same_tokens
@@ -135,7 +136,7 @@ def test_text_without_a_checksum_is_rebuilt_only_from_the_same_input(tmp_path, m
 def test_an_impossible_token_in_examples_without_a_checksum(tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(STORED / "examples-1", tmp_path / "copy"))
     for shard in Path("runs/tokens").glob("*.shard"):
-        words = shards.read_footer(str(shard)).tokens
+        words = shard_file.read_footer(str(shard)).tokens
         shard.write_bytes(b"\x01\x00\x01\x00" * words + shard.read_bytes()[4 * words :])
     with pytest.raises(UserError, match=r"\.shard is missing or damaged"):
         rayapp.train("runs/sft/recipe.yaml", local=True)

@@ -12,9 +12,9 @@ from tests.helpers import curve, jsonl, python, sentences
 KILLED = """
 import os, signal, sys, rayapp
 from rayapp import storage
-from rayapp.data import shards
+from rayapp.data.shards import shard_file
 
-owner, name, count = {"shard": (shards.ShardWriter, "finish", 2), "marker": (storage, "write_checked_json", 2)}[sys.argv[2]]
+owner, name, count = {"shard": (shard_file.ShardWriter, "finish", 2), "marker": (storage, "write_checked_json", 2)}[sys.argv[2]]
 real = getattr(owner, name)
 
 def dying(first, *rest, **options):

@@ -13,7 +13,7 @@ import rayapp
 from rayapp import UserError
 from rayapp.objectives.next_token import NextToken
 from rayapp.training import saver
-from rayapp.training.learner import Learner
+from rayapp.training.trainer import Trainer
 from tests.helpers import assert_same_steps, cli, curve, metrics
 from tests.processes import started
 
@@ -98,7 +98,7 @@ def test_old_checkpoints_are_pruned(recipe, keep, kept):
 
 
 def test_training_goes_on_during_a_save_which_keeps_its_own_steps_values(recipe, unbroken, monkeypatch):
-    write, step, went_on = saver.write_file, Learner.step, threading.Event()
+    write, step, went_on = saver.write_file, Trainer.step, threading.Event()
 
     def slow_write(uri, chunks):
         assert went_on.wait(60)
@@ -110,7 +110,7 @@ def test_training_goes_on_during_a_save_which_keeps_its_own_steps_values(recipe,
         return step(self, number, *rest)
 
     monkeypatch.setattr(saver, "write_file", slow_write)
-    monkeypatch.setattr(Learner, "step", watched_step)
+    monkeypatch.setattr(Trainer, "step", watched_step)
     run = Path(rayapp.train(recipe, local=True).folder)
     assert len((run / "metrics/0000000001.jsonl").read_text().splitlines()) == 4
     branch = rayapp.train(recipe, ["name=branch", "train.init_from=tiny@4"], local=True)

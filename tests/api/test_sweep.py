@@ -13,10 +13,10 @@ import yaml
 
 import rayapp
 from rayapp import UserError
-from rayapp.api import inputs
 from rayapp.objectives.next_token import NextToken
-from rayapp.training.learner import Learner
+from rayapp.pipeline import inputs
 from rayapp.training.saver import Saver
+from rayapp.training.trainer import Trainer
 from tests.helpers import cli, curve, jsonl, make_project, metrics, rates, sentences, trial_rows, wait_for
 from tests.processes import started
 
@@ -150,9 +150,9 @@ def test_without_any_score_there_is_no_best_recipe(recipe, tmp_path):
 
 
 def test_the_time_limit_pauses_a_trial_that_more_time_finishes(recipe, unbroken, monkeypatch):
-    step, late = Learner.step, []
+    step, late = Trainer.step, []
     monkeypatch.setattr(
-        Learner, "step", lambda self, number, *rest: late.append(number) or step(self, number, *rest)
+        Trainer, "step", lambda self, number, *rest: late.append(number) or step(self, number, *rest)
     )
     monkeypatch.setattr("rayapp.sweeps.director.Director._seconds", lambda _: 10.0 * len(late))
     # The news of a save in the background could bring the stop a step forward.

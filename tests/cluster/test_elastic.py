@@ -240,7 +240,8 @@ def test_a_sweep_outlives_sigkill_a_notice_and_a_lost_node(nodes, reference, rec
 
 ONE_UNFIT_NODE = """
 import sys
-from rayapp.api import fitting, trials
+from rayapp.pipeline import fitting
+from rayapp.pipeline import trials
 from rayapp.cli import main
 from rayapp.errors import UnfitNode
 

@@ -149,7 +149,7 @@ def test_an_interface_that_does_not_exist_is_not_retried(monkeypatch):
     with pytest.raises(RuntimeError) as raised:
         dist.ProcessGroupGloo(dist.HashStore(), 0, 1)
     failure = failure_of(raised.value, "a")
-    assert isinstance(failure.error, UserError) and not failure.passing
+    assert isinstance(failure.error, UserError) and not failure.retryable
     assert "for GLOO_SOCKET_IFNAME=absent0. Unset it, or name one of these: lo" in str(failure.error)
 
 
@@ -180,6 +180,6 @@ def test_an_interface_that_does_not_exist_is_not_retried(monkeypatch):
 def test_workers_that_cannot_connect_are_retried_with_a_remedy(monkeypatch, message, variable, detail):
     monkeypatch.setenv(variable, "eth0")
     failure = failure_of(RuntimeError(message), "a")
-    assert failure.passing
+    assert failure.retryable
     shown = brief(failure.error)  # As the supervisor quotes it.
     assert all(words in shown for words in (f"{variable}=eth0", "Open all TCP ports", detail)), shown

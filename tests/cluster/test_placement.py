@@ -22,9 +22,9 @@ ROWS = 32
     ],
 )
 def test_placement(settings, nodes, kind, held):
-    want = want_of(Cluster(**settings), ROWS, nodes, None)
+    request = want_of(Cluster(**settings), ROWS, nodes, None)
     free = {str(number): node.get(kind, 0) for number, node in enumerate(nodes)}
-    placement = place(want, free)
+    placement = place(request, free)
     assert (placement.kind, [placement.each] * len(placement.nodes)) == (kind, held)
     assert all(units <= free[node] for node, units in placement.held.items())
 
@@ -40,9 +40,9 @@ def test_placement(settings, nodes, kind, held):
     ],
 )
 def test_what_a_cluster_scaled_to_zero_is_asked_for(settings, limits, expected):
-    want = want_of(Cluster(**settings), ROWS, [{}], Autoscaler(limits))
-    assert (want.kind, want.fewest, want.requested) == expected
-    assert place(want, {}) is None
+    request = want_of(Cluster(**settings), ROWS, [{}], Autoscaler(limits))
+    assert (request.kind, request.fewest, request.requested) == expected
+    assert place(request, {}) is None
 
 
 @pytest.mark.parametrize(
@@ -74,5 +74,5 @@ def test_a_range_waits_for_nodes_that_are_added_by_hand():
     ],
 )
 def test_trials_fill_the_cluster_and_no_more(workers, trials, nodes, autoscaler, expected):
-    want = want_of(Cluster(workers=workers), ROWS, nodes, autoscaler)
-    assert slots_of(want, trials, nodes, autoscaler) == Slots(*expected)
+    request = want_of(Cluster(workers=workers), ROWS, nodes, autoscaler)
+    assert slots_of(request, trials, nodes, autoscaler) == Slots(*expected)

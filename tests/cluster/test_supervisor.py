@@ -9,12 +9,12 @@ import pytest
 from rayapp import UserError
 from rayapp.cluster import supervisor
 from rayapp.cluster.interface import Failure, Survey
-from rayapp.cluster.placement import Autoscaler, Want
+from rayapp.cluster.placement import Autoscaler, WorkerRequest
 from rayapp.cluster.ray_worker import failure_of
 from rayapp.errors import OutOfMemory, TooFewWorkers, UnfitNode
 from rayapp.training.events import Saved, Started
 
-FAULT = Failure(RuntimeError("NCCL error"), passing=True)
+FAULT = Failure(RuntimeError("NCCL error"), retryable=True)
 
 
 class World(threading.Event):
@@ -90,9 +90,14 @@ def supervise(monkeypatch):
         monkeypatch.setattr(
             supervisor, "time", SimpleNamespace(monotonic=lambda: world.now, sleep=world.sleep)
         )
-        want = Want("GPU", *workers, workers[1])
+        request = WorkerRequest("GPU", *workers, workers[1])
         world.result = supervisor.Supervisor(
-            want, world, lambda placement: Workers(world, placement), world.told.append, world, max_failures=2
+            request,
+            world,
+            lambda placement: Workers(world, placement),
+            world.told.append,
+            world,
+            max_failures=2,
         ).run()
         world.groups = ["".join(attempt.nodes) + "*" * attempt.saved for attempt in world.attempts]
         world.notes = [note for note in world.told if isinstance(note, str) and note != "step"]
@@ -146,7 +151,7 @@ def test_faults_are_retried_until_too_many_come_without_a_checkpoint(supervise):
 @pytest.mark.parametrize("error", [UserError("diverged"), RuntimeError("shapes differ")])
 def test_a_mistake_is_not_retried(supervise, error):
     with pytest.raises(type(error), match=str(error)):
-        supervise("ab", {20: fail(Failure(error, passing=False))})
+        supervise("ab", {20: fail(Failure(error, retryable=False))})
     assert len(supervise.world.attempts) == 1
 
 
@@ -158,7 +163,7 @@ def test_a_node_whose_gpu_keeps_failing_is_left_out(supervise):
 
 
 def test_a_model_too_large_for_the_first_nodes_waits_for_more(supervise):
-    too_large = fail(Failure(TooFewWorkers("too large"), passing=False))
+    too_large = fail(Failure(TooFewWorkers("too large"), retryable=False))
     script = {2: too_large, 50: lambda world: world.up.add("b"), 99: finish}
     assert supervise("a", script).groups == ["a", "ab"]
     with pytest.raises(TooFewWorkers):
@@ -185,5 +190,5 @@ def caused(error, cause):
         (RuntimeError("mat1 and mat2 shapes cannot be multiplied"), False),
     ],
 )
-def test_which_errors_pass(error, passing):
-    assert failure_of(error, "a").passing == passing
+def test_which_errors_pass(error, retryable):
+    assert failure_of(error, "a").retryable == retryable

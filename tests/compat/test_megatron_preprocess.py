@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from rayapp.compat.megatron.arguments import main
-from rayapp.data import pieces
+from rayapp.data.read import pieces
 from tests.chats import refused, write_records
 from tests.helpers import hub_model, sentences
 from tests.megatrons import corpus_bytes, read_corpus

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import rayapp
-from rayapp.data import pieces
 from rayapp.data.examples.packing import pack
+from rayapp.data.read import pieces
 from tests.chats import assistant, chat_recipe, pairs, refused, rows_of, shown, user, write_records
 from tests.helpers import cli, jsonl, sentences
 

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from rayapp.data.squad import Question
+from rayapp.data.read.squad import Question
 from rayapp.evaluation.bootstrap import paired_difference
 from rayapp.evaluation.squad_scores import score_answer, score_answers
 from rayapp.evaluation.task import Ratio

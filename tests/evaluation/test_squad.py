@@ -7,14 +7,14 @@ import yaml
 from typer.testing import CliRunner
 
 import rayapp
-from rayapp.api.evaluating import examine
 from rayapp.cli.commands import app
-from rayapp.data import formats
-from rayapp.data.tokenizer import load_pretrained
+from rayapp.data.read import formats
+from rayapp.data.tokenize.tokenizer import load_pretrained
 from rayapp.evaluation.answering import Answerer
 from rayapp.evaluation.squad import SquadTask, read_questions
-from rayapp.models.decoding import shares_prefixes
+from rayapp.generation.decoding import shares_prefixes
 from rayapp.models.inference import load_on_cpu
+from rayapp.pipeline.evaluating import examine
 from rayapp.recipe.evaluation import Squad
 from tests.chats import chat_recipe, make_model, refused, rows_of, shared_data, shown, write_records
 from tests.helpers import GPT2, LLAMA

@@ -7,11 +7,11 @@ import pytest
 
 import rayapp
 from rayapp import languages
-from rayapp.data import batching, pieces
-from rayapp.data.file_warnings import file_warnings
-from rayapp.data.files import find_sources
 from rayapp.data.languages.rules import language
 from rayapp.data.languages.sentences import sentences_in
+from rayapp.data.read import pieces, record_chunks
+from rayapp.data.read.file_warnings import file_warnings
+from rayapp.data.read.files import find_sources
 from rayapp.recipe import Data
 from rayapp.recipe.languages import LANGUAGES
 from tests.chats import refused, shared_data
@@ -118,7 +118,7 @@ def test_the_worked_hops(tmp_path, gpt2, encode, file, spell):
 def corpus(tmp_path, monkeypatch):
     """Two genres in many pieces, with sentences that are dropped."""
     monkeypatch.setattr(pieces, "PIECE_BYTES", 4000)
-    monkeypatch.setattr(batching, "_BATCH_CHARS", 200)
+    monkeypatch.setattr(record_chunks, "_BATCH_CHARS", 200)
     rng = random.Random(0)
     lines = [" ".join(rng.choices(WORDS, k=rng.choice([1, 2, 5, 9, 9, 400]))) for _ in range(60)]
     (tmp_path / "in").mkdir()
@@ -152,8 +152,8 @@ def recipe_of(folder, tokenizer, **source):
 
 
 def stored_sentences(recipe):
-    from rayapp.api.inputs import preview_corpus
-    from rayapp.data.corpus import TokenStream, read_tokens
+    from rayapp.data.shards.corpus import TokenStream, read_tokens
+    from rayapp.pipeline.inputs import preview_corpus
     from rayapp.recipe import load_recipe
     from rayapp.reporting.progress import Progress
     from rayapp.runs.start import Start

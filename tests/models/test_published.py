@@ -20,7 +20,7 @@ from transformers import (
 
 import rayapp
 from rayapp.models import companions
-from rayapp.models.tables.pretrained import load_bare_model
+from rayapp.tabular.model.pretrained import load_bare_model
 from tests.chats import chat_recipe, make_model, make_tokenizer, pairs, refused
 from tests.families import make_family
 from tests.helpers import LLAMA, MIXTRAL, ROOT, WORDS, metrics

@@ -9,11 +9,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 
 import rayapp
-from rayapp.data.batches import Batch
+from rayapp.data.order.batches import Batch
 from rayapp.models.config import load_config
 from rayapp.models.experts import routers, routing_biases
 from rayapp.recipe import load_recipe
-from rayapp.training.group import Group
+from rayapp.training.group import WorkerGroup
 from rayapp.training.setup import set_up
 from tests.chats import chat_recipe, make_model, pairs, refused
 from tests.helpers import GLM_MOE, GPT_OSS, LLAMA, MIXTRAL, metrics
@@ -30,14 +30,14 @@ FAMILIES = {
 }
 
 
-def learner_of(architecture, micro_rows=ROWS, **train):
+def learner_of(architecture, micro_batch_size=ROWS, **train):
     content = {
         "model": {"architecture": architecture | SMALL},
         "data": {"sources": {"none": "none"}, "sequence_length": LENGTH},
         "train": {"batch_size": ROWS, "precision": "float32", "optimizer": "adamw", **train},
     }
     recipe = load_recipe(content)
-    return set_up(recipe, load_config(recipe), None, Group(), micro_rows, None, print).learner
+    return set_up(recipe, load_config(recipe), None, WorkerGroup(), micro_batch_size, None, print).learner
 
 
 def batch_of(lengths=(LENGTH,) * ROWS):
@@ -59,12 +59,14 @@ def second_gradients(learner, batch):
 
 
 @pytest.mark.parametrize(
-    ("family", "micro_rows", "recomputing"),
+    ("family", "micro_batch_size", "recomputing"),
     [*((name, ROWS, False) for name in FAMILIES), ("mixtral", 1, True), ("gpt_oss", 3, "selective")],
 )
-def test_the_gradient_is_that_of_transformers_loss_on_the_whole_batch(family, micro_rows, recomputing):
+def test_the_gradient_is_that_of_transformers_loss_on_the_whole_batch(family, micro_batch_size, recomputing):
     architecture, batch = FAMILIES[family] | {"router_aux_loss_coef": 0.5}, batch_of([12, 5, 9, 12])
-    learner = learner_of(architecture, micro_rows, activation_checkpointing=recomputing, max_grad_norm=1e9)
+    learner = learner_of(
+        architecture, micro_batch_size, activation_checkpointing=recomputing, max_grad_norm=1e9
+    )
     totals, found = second_gradients(learner, batch)
 
     model, ids = learner_of(architecture).objective.model.eval(), torch.from_numpy(batch.input_ids_BT)
@@ -82,7 +84,7 @@ def test_the_gradient_is_that_of_transformers_loss_on_the_whole_batch(family, mi
 
 
 def test_a_routing_bias_moves_once_a_step_against_the_load():
-    learner = learner_of(GLM_MOE, micro_rows=1, expert_bias_rate=0.25, activation_checkpointing=True)
+    learner = learner_of(GLM_MOE, micro_batch_size=1, expert_bias_rate=0.25, activation_checkpointing=True)
     model, batch, chosen = learner.objective.model, batch_of(), []
     (router,), (bias,) = routers(model), routing_biases(model)
     with router.module.register_forward_hook(lambda _, __, output: chosen.append(output[2])):

@@ -4,7 +4,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from rayapp import UserError
-from rayapp.data.batches import Batch
+from rayapp.data.order.batches import Batch
 from rayapp.objectives import head
 from rayapp.objectives.next_token import NextToken
 from rayapp.recipe.schema import Resets

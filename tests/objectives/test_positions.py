@@ -13,19 +13,19 @@ from transformers import (
     AutoModelForSequenceClassification,
 )
 
-from rayapp.data.batches import Batch
 from rayapp.data.examples.batches import ExampleBatch, ExampleRow
-from rayapp.data.examples.records import Passage
+from rayapp.data.examples.records import TokenSequence
+from rayapp.data.order.batches import Batch
 from rayapp.evaluation.losses import window_losses
 from rayapp.evaluation.perplexity import Window
-from rayapp.objectives.base import Passes
+from rayapp.objectives.base import MicroBatching
 from rayapp.objectives.grpo import Grpo, Vocabulary
 from rayapp.objectives.next_token import NextToken
 from rayapp.objectives.reward import RewardModel
 from rayapp.objectives.sft import Sft
 from rayapp.recipe import objectives
 from rayapp.recipe.schema import Resets
-from rayapp.training.group import Group
+from rayapp.training.group import WorkerGroup
 
 SHAPE = {
     "hidden_size": 32,
@@ -80,7 +80,7 @@ MODELS = {
     ),
 }
 _RANDOM = np.random.default_rng(0)
-PASSAGES = [Passage(_RANDOM.integers(50, size=n), np.arange(n) > 0) for n in (27, 4, 13, 12, 6, 19)]
+SEQUENCES = [TokenSequence(_RANDOM.integers(50, size=n), np.arange(n) > 0) for n in (27, 4, 13, 12, 6, 19)]
 
 
 def make(name, kind=AutoModelForCausalLM, **more):
@@ -103,7 +103,7 @@ def log_probs_alone(name):
     model = make(name)
     return [
         logits_alone(model, one.ids)[:-1].log_softmax(1).gather(1, torch.tensor(one.ids[1:, None]))[:, 0]
-        for one in PASSAGES
+        for one in SEQUENCES
     ]
 
 
@@ -117,14 +117,14 @@ def assert_close(found, expected):
 def test_examples_and_isolated_documents(name, segments):
     sft, expected = Sft(make(name)).eval(), log_probs_alone(name)
     sft.examine(segments=segments)
-    assert_close(sft.token_log_probs(PASSAGES), torch.cat(expected))
-    assert_close(sft.token_log_probs(PASSAGES[1:]), torch.cat(expected[1:]))
+    assert_close(sft.token_log_probs(SEQUENCES), torch.cat(expected))
+    assert_close(sft.token_log_probs(SEQUENCES[1:]), torch.cat(expected[1:]))
     if not sft.packs:
         return
     pretraining = NextToken(make(name)).eval()
     pretraining.examine(Resets(True, True), segments)
     ids, positions = np.zeros((2, 2, 44), np.int64)
-    for row, some in enumerate([PASSAGES[2::-1], PASSAGES[3:]]):
+    for row, some in enumerate([SEQUENCES[2::-1], SEQUENCES[3:]]):
         joined = np.concatenate([one.ids for one in some])
         ids[row, : len(joined)] = joined
         lengths = [*map(len, some[:-1]), len(some[-1]) + 44 - len(joined)]
@@ -139,8 +139,8 @@ def test_examples_and_isolated_documents(name, segments):
 def test_gradients(name):
     sft, plain = Sft(make(name)), make(name)
     sft.examine()
-    sft(ExampleBatch(0, [ExampleRow(PASSAGES)])).backward()
-    for one in sorted(PASSAGES, key=len):
+    sft(ExampleBatch(0, [ExampleRow(SEQUENCES)])).backward()
+    for one in sorted(SEQUENCES, key=len):
         ids = torch.tensor(one.ids)[None]
         (plain(input_ids=ids, labels=ids).loss * (len(one) - 1)).backward()
     for found, expected in zip(sft.model.parameters(), plain.parameters(), strict=True):
@@ -151,15 +151,15 @@ def test_gradients(name):
 @torch.no_grad()
 def test_reward_models(name):
     model = make(name, AutoModelForSequenceClassification, num_labels=1)
-    expected = torch.cat([logits_alone(model, one.ids) for one in PASSAGES])
+    expected = torch.cat([logits_alone(model, one.ids) for one in SEQUENCES])
     objective = RewardModel(model, torch.float32)
     objective.examine()
-    assert_close(objective.scores(PASSAGES), expected)
+    assert_close(objective.scores(SEQUENCES), expected)
 
 
 @pytest.mark.parametrize("name", MODELS)
 def test_perplexity(name):
-    windows = [Window(number, 0, one.ids, 1) for number, one in enumerate(PASSAGES)]
+    windows = [Window(number, 0, one.ids, 1) for number, one in enumerate(SEQUENCES)]
     for number, _, losses in window_losses(make(name), 8, windows):
         assert_close(-torch.from_numpy(losses), log_probs_alone(name)[number])
 
@@ -167,7 +167,7 @@ def test_perplexity(name):
 @pytest.mark.parametrize("name", ["window", "windows", "chunks"])
 @torch.no_grad()
 def test_a_mask_between_documents_keeps_the_windows(name):
-    ids, positions = np.concatenate([one.ids for one in PASSAGES[1::-1]]), np.r_[:4, :27]
+    ids, positions = np.concatenate([one.ids for one in SEQUENCES[1::-1]]), np.r_[:4, :27]
     batch = Batch(0, ids[None], positions[None] > 0, np.array([31]), positions[None], Resets(False, True))
     losses = []
     for segments in (True, False):
@@ -184,9 +184,11 @@ def test_grpo_samples_each_prompt_as_if_it_were_alone(name):
     grpo = Grpo(make(name), torch.float32, objectives.Grpo(max_new_tokens=6, temperature=1e-6), seed=0)
     grpo.examine()
     grpo.reward_with({}, Vocabulary(str, (), 40, str))
-    prompts, plain = [PASSAGES[5].ids, PASSAGES[1].ids, PASSAGES[0].ids[:9]], make(name)
-    batch = ExampleBatch(0, [ExampleRow([Passage(ids, ids < 0)]) for ids in prompts])
-    for prompt, group in zip(prompts, grpo.sample(batch, 1, 2, Passes(Group(), 3, 8, 999)), strict=True):
+    prompts, plain = [SEQUENCES[5].ids, SEQUENCES[1].ids, SEQUENCES[0].ids[:9]], make(name)
+    batch = ExampleBatch(0, [ExampleRow([TokenSequence(ids, ids < 0)]) for ids in prompts])
+    for prompt, group in zip(
+        prompts, grpo.sample(batch, 1, 2, MicroBatching(WorkerGroup(), 3, 8, 999)), strict=True
+    ):
         ids = prompt.tolist()
         for _ in range(6):
             ids.append(int(plain(input_ids=torch.tensor([ids]), use_cache=False).logits[0, -1, :40].argmax()))

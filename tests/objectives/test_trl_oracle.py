@@ -169,8 +169,8 @@ def test_grpo(tmp_path, model, ours, monkeypatch, loss, beta, temperature):
         rng = np.random.default_rng([*prompt, sample])
         return [*rng.integers(3, 300, rng.integers(0, 8)).tolist(), 2][:6]
 
-    def sample(self, batch, step, size, passes):
-        return [[np.array(fixed(one.ids, n)) for n in range(size)] for one in batch.passages]
+    def sample(self, batch, step, size, micro_batching):
+        return [[np.array(fixed(one.ids, n)) for n in range(size)] for one in batch.sequences]
 
     def generate(self, prompt_ids, *_, **__):
         return [fixed(prompt, n % 4) for n, prompt in enumerate(prompt_ids)], None, None

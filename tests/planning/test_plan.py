@@ -5,11 +5,11 @@ import json
 import pytest
 
 import rayapp
-from rayapp.api import plan as verb
-from rayapp.api import sizing
 from rayapp.cluster.capacity import capacity_of
 from rayapp.cluster.local import LocalCluster
-from rayapp.cluster.placement import Autoscaler, Want
+from rayapp.cluster.placement import Autoscaler, WorkerRequest
+from rayapp.pipeline import plan as verb
+from rayapp.pipeline import sizing
 from rayapp.planning import trace, verdicts
 from rayapp.planning.answering import answer
 from rayapp.planning.target import parse_gpus
@@ -152,6 +152,6 @@ L4, H100 = {"GPU": 1, "accelerator_type:L4": 1}, {"GPU": 8, "accelerator_type:H1
     ],
 )
 def test_a_cluster_is_taken_at_its_best(nodes, autoscaler, expected):
-    capacity = capacity_of(Want("GPU", 2, 16, 16), nodes, autoscaler)
+    capacity = capacity_of(WorkerRequest("GPU", 2, 16, 16), nodes, autoscaler)
     assert (capacity.card and capacity.card.name, capacity.on_node) == expected
     assert capacity.workers == 16

@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import rayapp
-from rayapp.training.learner import Learner
+from rayapp.training.trainer import Trainer
 from tests.helpers import GPT_OSS, LLAMA, MIXTRAL
 
 DEEP = {"num_hidden_layers": 8, "hidden_size": 64, "intermediate_size": 192}
@@ -48,7 +48,7 @@ def test_the_trace_is_within_a_tenth_of_a_real_step(recipe, monkeypatch, archite
         "train": {"steps": 2, "batch_size": 4, "micro_batch_size": 2, "precision": "float32"},
         "train.activation_checkpointing": recomputing,
     }
-    step, peaks, traced = Learner.step, [], rayapp.plan(recipe, overrides, local=True).memory_per_worker
-    monkeypatch.setattr(Learner, "step", measured)
+    step, peaks, traced = Trainer.step, [], rayapp.plan(recipe, overrides, local=True).memory_per_worker
+    monkeypatch.setattr(Trainer, "step", measured)
     rayapp.train(recipe, overrides, local=True)
     assert traced == pytest.approx(peaks[-1], rel=0.1)

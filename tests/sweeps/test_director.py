@@ -5,8 +5,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from rayapp.data.corpus import Corpus, Shard, SourceShards
-from rayapp.data.tokenizer import StoredTokenizer
+from rayapp.data.shards.corpus import Corpus, Shard, SourceShards
+from rayapp.data.tokenize.tokenizer import StoredTokenizer
 from rayapp.errors import Diverged, OutOfMemory, UserError
 from rayapp.recipe import Draft
 from rayapp.recipe.schedule import learning_rate

@@ -14,9 +14,9 @@ import torch.distributed.fsdp  # noqa: F401
 import transformers.models.llama.modeling_llama  # noqa: F401
 
 import rayapp
-from rayapp.api import attempt  # Imported before forking, so only once.
-from rayapp.api import train as verb
 from rayapp.cluster.local import LocalCluster, OnlyWorker
+from rayapp.pipeline import attempt  # Imported before forking, so only once.
+from rayapp.pipeline import train as verb
 from rayapp.recipe.schema import Cluster
 from rayapp.training.optimizer import Optimizer
 
@@ -48,13 +48,13 @@ class ForkedCluster(LocalCluster):
             if getattr(event, "step", 0) + 1 == self.scenario.get("stop_at"):
                 stop.set()
 
-        def from_first(value):
+        def broadcast(value):
             for queue in rendezvous if rank == 0 else ():
                 queue.put(value)
             return rendezvous[rank].get()
 
         worker = OnlyWorker("cpu", 1, on_event, stop, ExitStack())
-        worker.rank, worker.workers, worker.from_first = rank, self.workers, from_first
+        worker.rank, worker.workers, worker.broadcast = rank, self.workers, broadcast
         worker.workers_on_node = self.scenario.get("on_node", self.workers)
         if "gradients" in self.scenario:
             keep_first_gradients(self.scenario["gradients"], rank)

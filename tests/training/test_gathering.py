@@ -8,8 +8,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import rayapp
-from rayapp.training.learner import Learner
 from rayapp.training.optimizer import Optimizer
+from rayapp.training.trainer import Trainer
 from tests.helpers import LLAMA, metrics
 
 WIDE = LLAMA | {"hidden_size": 128, "intermediate_size": 512, "num_hidden_layers": 12}
@@ -41,8 +41,8 @@ def test_no_rounded_copy_of_the_whole_model_is_kept(recipe, monkeypatch):
         types.update(one.dtype for weight in optimizer._names for one in (weight, weight.grad))
         update(optimizer, rate)
 
-    step, update, blocks, types = Learner.step, Optimizer.step, [], set()
-    monkeypatch.setattr(Learner, "step", measured)
+    step, update, blocks, types = Trainer.step, Optimizer.step, [], set()
+    monkeypatch.setattr(Trainer, "step", measured)
     monkeypatch.setattr(Optimizer, "step", updating)
     train = {"steps": 1, "batch_size": 1, "precision": "bfloat16", "optimizer": "adamw"}
     overrides = {"model.architecture": WIDE, "data.sequence_length": 8, "train": train}

@@ -6,7 +6,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from rayapp.models.build import hidden_matrices
 from rayapp.recipe import Train
-from rayapp.training.group import Group
+from rayapp.training.group import WorkerGroup
 from rayapp.training.hardware import compute_dtype
 from rayapp.training.muon import Muon, orthogonalise
 from rayapp.training.optimizer import Optimizer
@@ -30,7 +30,7 @@ def test_muon_follows_torchs_own_up_to_its_bfloat16():
     torch.manual_seed(0)
     ours = [torch.nn.Parameter(torch.randn(shape)) for shape in [(16, 40), (40, 16), (16, 16)]]
     theirs, start = copy.deepcopy(ours), copy.deepcopy(ours)
-    muon = Muon(ours, 0.1, torch.float32, Group())
+    muon = Muon(ours, 0.1, torch.float32, WorkerGroup())
     stock = torch.optim.Muon(theirs, lr=0.01, weight_decay=0.1, adjust_lr_fn="match_rms_adamw")
     for _ in range(4):
         for mine, other in zip(ours, theirs, strict=True):
@@ -44,7 +44,9 @@ def test_muon_follows_torchs_own_up_to_its_bfloat16():
 
 def test_muon_takes_the_hidden_matrices_and_adamw_the_rest():
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**LLAMA, vocab_size=50))
-    state = Optimizer(model, hidden_matrices(model), Train(optimizer="muon"), torch.float32, Group()).state()
+    state = Optimizer(
+        model, hidden_matrices(model), Train(optimizer="muon"), torch.float32, WorkerGroup()
+    ).state()
     assert sum(name.endswith("proj.weight.momentum") for name in state) == 14
     assert sum(name.endswith("momentum") for name in state) == 14
     assert {"lm_head.weight.exp_avg", "model.embed_tokens.weight.exp_avg", "model.norm.weight.exp_avg"} < set(
@@ -56,7 +58,10 @@ def test_muon_takes_the_hidden_matrices_and_adamw_the_rest():
 def test_clipping(limit, expected):
     layer = torch.nn.Linear(1, 1)
     layer.weight.grad, layer.bias.grad = torch.tensor([[3.0]]), torch.tensor([4.0])
-    assert Optimizer(layer, [], Train(max_grad_norm=limit), torch.float32, Group()).scale_and_clip(0.5) == 2.5
+    assert (
+        Optimizer(layer, [], Train(max_grad_norm=limit), torch.float32, WorkerGroup()).scale_and_clip(0.5)
+        == 2.5
+    )
     assert torch.hypot(layer.weight.grad, layer.bias.grad).item() == pytest.approx(expected)
 
 

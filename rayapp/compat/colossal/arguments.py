@@ -3,9 +3,9 @@
 import argparse
 import sys
 
-from rayapp.api.inputs import storage_faults_explained
 from rayapp.compat.colossal.dummy import write_dummy_data
 from rayapp.compat.colossal.prepare import OBJECTIVES, prepare
+from rayapp.pipeline.inputs import storage_faults_explained
 from rayapp.reporting.progress import Progress
 
 

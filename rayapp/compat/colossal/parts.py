@@ -8,10 +8,10 @@ import numpy as np
 import pyarrow as pa
 
 from rayapp import storage
-from rayapp.data.encoders import reference
 from rayapp.data.examples.batches import read_examples
-from rayapp.data.examples.records import Passage
-from rayapp.data.tokenizer import StoredTokenizer
+from rayapp.data.examples.records import TokenSequence
+from rayapp.data.tokenize.encoders import reference
+from rayapp.data.tokenize.tokenizer import StoredTokenizer
 
 _UNTRAINED = -100
 _ROWS_AT_ONCE = 1000
@@ -48,7 +48,7 @@ class Part(NamedTuple):
     answer_types: frozenset[Any] = frozenset()
     """The Arrow types of `gt_answer` in all parts, with None for a value that has none."""
 
-    def examples(self) -> Iterator[Iterator[tuple[list[Passage], dict[str, Any]]]]:
+    def examples(self) -> Iterator[Iterator[tuple[list[TokenSequence], dict[str, Any]]]]:
         for start in range(0, len(self.entries), _ROWS_AT_ONCE):
             yield read_examples(
                 self.entries[start : start + _ROWS_AT_ONCE], self.shard_names, self.tokens_folder
@@ -56,7 +56,7 @@ class Part(NamedTuple):
 
 
 def answer_types(part: Part) -> set[Any]:
-    answers = (facts["record"].get("gt_answer") for some in part.examples() for _, facts in some)
+    answers = (metadata["record"].get("gt_answer") for some in part.examples() for _, metadata in some)
     return {_arrow_type(answer) for answer in answers if answer is not None}
 
 
@@ -75,11 +75,11 @@ def write_part(part: Part) -> int:
     ):
         for some in part.examples():
             rows = []
-            for sides, facts in some:
+            for sides, metadata in some:
                 cut += len(sides[0]) > part.max_length
-                row = _row(part.kind, [_fitted(side, part.max_length) for side in sides], facts, decode)
+                row = _row(part.kind, [_fitted(side, part.max_length) for side in sides], metadata, decode)
                 if part.answer_types:
-                    answer = facts["record"].get("gt_answer")
+                    answer = metadata["record"].get("gt_answer")
                     as_it_is = shared_type or isinstance(answer, str | None)
                     row["gt_answer"] = answer if as_it_is else json.dumps(answer, ensure_ascii=False)
                 rows.append(row)
@@ -101,8 +101,8 @@ def write_part(part: Part) -> int:
     return cut
 
 
-def _row(kind: str, sides: list[Passage], facts: dict[str, Any], decode: Decode) -> dict[str, Any]:
-    def replies(side: Passage) -> list[str]:
+def _row(kind: str, sides: list[TokenSequence], metadata: dict[str, Any], decode: Decode) -> dict[str, Any]:
+    def replies(side: TokenSequence) -> list[str]:
         return [decode(ids) for ids, trained in side.runs() if trained]
 
     if kind == "preference":
@@ -119,7 +119,7 @@ def _row(kind: str, sides: list[Passage], facts: dict[str, Any], decode: Decode)
         return dict(
             zip(
                 _COLUMNS[kind],
-                (prompt, completion, facts["label"], decode(ids), decode(completion)),
+                (prompt, completion, metadata["label"], decode(ids), decode(completion)),
                 strict=True,
             )
         )
@@ -127,11 +127,11 @@ def _row(kind: str, sides: list[Passage], facts: dict[str, Any], decode: Decode)
     if kind == "sft":
         labels = np.where(side.trained, side.ids.astype(np.int64), _UNTRAINED).tolist()
         row |= {"labels": labels, "labels_decode": replies(side)}
-    category = facts.get("record", facts).get("category")
+    category = metadata.get("record", metadata).get("category")
     return row | {"inputs_decode": decode(ids), "seq_length": len(ids), "seq_category": str(category)}
 
 
-def _fitted(side: Passage, max_length: int) -> Passage:
+def _fitted(side: TokenSequence, max_length: int) -> TokenSequence:
     """Whole exchanges while they fit. Only a first reply is cut."""
     if len(side) <= max_length:
         return side

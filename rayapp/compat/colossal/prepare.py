@@ -13,16 +13,16 @@ from rayapp.cluster import Cluster, connect
 from rayapp.compat.colossal.parts import Part, answer_types, write_part
 from rayapp.data.chat.setup import read_settings, with_chat
 from rayapp.data.chat.shapes import Shaping
-from rayapp.data.corpus import Shard
 from rayapp.data.examples.remarks import describe_losses, drop_counts, left_out_counts
 from rayapp.data.examples.rows import entries_of, read_notes, read_tables
-from rayapp.data.files import find_sources
-from rayapp.data.permutation import key_of, permute
-from rayapp.data.preparation import Preparation
-from rayapp.data.shards import shard_name
-from rayapp.data.sources import cut_sources
-from rayapp.data.tokenizer import StoredTokenizer
-from rayapp.data.tokenizing import write_shard
+from rayapp.data.order.permutation import key_of, permute
+from rayapp.data.read.files import find_sources
+from rayapp.data.read.sources import cut_sources
+from rayapp.data.shards.corpus import Shard
+from rayapp.data.shards.shard_file import shard_name
+from rayapp.data.tokenize.preparation import Preparation
+from rayapp.data.tokenize.tasks import write_shard
+from rayapp.data.tokenize.tokenizer import StoredTokenizer
 from rayapp.errors import UserError
 from rayapp.models.preflight import preflight_tokenizer
 from rayapp.recipe import Recipe, load_recipe

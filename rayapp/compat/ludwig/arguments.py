@@ -27,8 +27,8 @@ def main(arguments: list[str]) -> None:
     options = _parser().parse_args(arguments)
     options.command = shlex.join(["rayapp", "ludwig", *arguments])
     with quick_imports():
-        from rayapp.api.inputs import storage_faults_explained
         from rayapp.compat.ludwig.voice import Voice
+        from rayapp.pipeline.inputs import storage_faults_explained
 
         module = importlib.import_module(f"rayapp.compat.ludwig.{options.module}")
     with storage_faults_explained(), Voice(getattr(options, "logging_level", "warning")) as voice:

@@ -7,13 +7,13 @@ from rayapp import storage
 from rayapp.cluster import connect_to_map
 from rayapp.compat.ludwig import settings
 from rayapp.compat.ludwig.voice import Voice
-from rayapp.data.tables.cache import Cache
-from rayapp.data.tables.columns import Metadata
-from rayapp.data.tables.labels import warnings_of_splits
-from rayapp.data.tables.metadata import require_fitting
-from rayapp.data.tables.preparation import Map, Prepared, Sources, prepare
 from rayapp.errors import UserError, brief
-from rayapp.recipe.tables.config import Config
+from rayapp.tabular.config.schema import Config
+from rayapp.tabular.data.cache import Cache
+from rayapp.tabular.data.columns import Metadata
+from rayapp.tabular.data.labels import warnings_of_splits
+from rayapp.tabular.data.metadata import require_fitting
+from rayapp.tabular.data.preparation import Map, Prepared, Sources, prepare
 
 _ROLES = ("dataset", "training_set", "validation_set", "test_set")
 _FOR_TRAINING = ("combiner", "trainer", "hyperopt", "adapter", "quantization", "generation")

@@ -7,9 +7,9 @@ from rayapp.compat.ludwig.voice import Voice
 from rayapp.errors import UserError
 from rayapp.imports import quick_imports
 from rayapp.recipe.loading import dump_yaml
-from rayapp.recipe.tables.config import read_config
 from rayapp.reporting.text import printable
 from rayapp.runs.table_model import ModelFolder
+from rayapp.tabular.config.schema import read_config
 
 
 def render_config(options: Namespace, voice: Voice) -> None:
@@ -23,7 +23,7 @@ def collect_summary(options: Namespace, voice: Voice) -> None:
         raise UserError("Give either --model_path FOLDER or --pretrained_model NAME.")
     folder = options.model_path and ModelFolder.find(options.model_path)
     with quick_imports():
-        from rayapp.models.tables.summary import names_of_published, summarise_saved
+        from rayapp.tabular.model.summary import names_of_published, summarise_saved
     if folder:
         structure, names = summarise_saved(folder)
         print(printable(structure), end="\n\n")

@@ -11,13 +11,13 @@ import pyarrow.compute as pc
 
 from rayapp.compat.ludwig import settings
 from rayapp.compat.ludwig.voice import Voice
-from rayapp.data.tables.cells import BINARY_WORDS, AmbiguousNumber, numbers_of, without_placeholders
-from rayapp.data.tables.dates import formats_of, is_plain_number
-from rayapp.data.tables.sheet import HEADER_ADVICE, Sheet, read_sheet
 from rayapp.errors import UserError
 from rayapp.recipe.loading import dump_yaml
-from rayapp.recipe.tables.config import read_config
-from rayapp.recipe.tables.features import COMBINED, KINDS, UNTRAINED_KINDS
+from rayapp.tabular.config.features import COMBINED, KINDS, UNTRAINED_KINDS
+from rayapp.tabular.config.schema import read_config
+from rayapp.tabular.data.cells import BINARY_WORDS, AmbiguousNumber, numbers_of, without_placeholders
+from rayapp.tabular.data.dates import formats_of, is_plain_number
+from rayapp.tabular.data.sheet import HEADER_ADVICE, Sheet, read_sheet
 
 _MEDIA = {
     "image": (".png", ".jpg", ".jpeg", ".tiff", ".tif", ".bmp", ".gif"),

@@ -5,27 +5,27 @@ from argparse import Namespace
 from typing import Any
 
 from rayapp import storage
-from rayapp.api.signals import stop_on_signals
-from rayapp.api.tables.course import Course
 from rayapp.cluster import connect_with
 from rayapp.compat.ludwig import data, run_folder, settings
 from rayapp.compat.ludwig.spaces import draw_trials, with_values
 from rayapp.compat.ludwig.training import RunStopped, earlier_metadata
 from rayapp.compat.ludwig.trials import Trials
 from rayapp.compat.ludwig.voice import Voice
-from rayapp.data.tables.cache import what_encoding_reads
-from rayapp.data.tables.preparation import Prepared, prepare
 from rayapp.errors import UserError
+from rayapp.pipeline.signals import stop_on_signals
 from rayapp.recipe.schema import Cluster as Settings
-from rayapp.recipe.tables.config import Config
-from rayapp.recipe.tables.hyperopt import Hyperopt
-from rayapp.recipe.tables.parts import ignored_keys, unsupported
 from rayapp.reporting.text import table
 from rayapp.runs.folder import RunFolder
 from rayapp.runs.lease import Lease
 from rayapp.runs.table_model import ModelFolder
 from rayapp.sweeps.ledger import Trial
 from rayapp.sweeps.results import describe
+from rayapp.tabular.config.hyperopt import Hyperopt
+from rayapp.tabular.config.parts import ignored_keys, unsupported
+from rayapp.tabular.config.schema import Config
+from rayapp.tabular.data.cache import what_encoding_reads
+from rayapp.tabular.data.preparation import Prepared, prepare
+from rayapp.tabular.training.course import Course
 
 _SHOWN = 10
 

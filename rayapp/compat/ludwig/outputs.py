@@ -14,7 +14,7 @@ import pyarrow.parquet
 
 from rayapp import storage
 from rayapp.compat.ludwig.voice import Voice
-from rayapp.data.tables.rows import Ragged
+from rayapp.tabular.data.rows import Ragged
 
 _NAME_BYTES = 200
 # Labels such as "-1 (bad)", + and @user call nothing, and scripts compare them with the data's.

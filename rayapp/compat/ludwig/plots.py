@@ -12,7 +12,7 @@ from rayapp.compat.ludwig.outputs import safe_name
 from rayapp.compat.ludwig.voice import Voice
 from rayapp.errors import UserError
 from rayapp.recipe.section import suggestion
-from rayapp.recipe.tables.features import COMBINED
+from rayapp.tabular.config.features import COMBINED
 
 _METRICS = ("loss", "accuracy", "hits_at_k", "edit_distance")
 _LINES = {"training": "-", "validation": "--"}

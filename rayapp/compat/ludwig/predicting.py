@@ -4,20 +4,20 @@ from argparse import Namespace
 from typing import Any
 
 from rayapp import storage
-from rayapp.api.tables import predicting
-from rayapp.api.tables.predicting import Predictions, Request
 from rayapp.cluster import Pool, connect_pool
 from rayapp.compat.ludwig import settings
 from rayapp.compat.ludwig.outputs import write_predictions, write_statistics
 from rayapp.compat.ludwig.voice import Voice
-from rayapp.data.tables.columns import columns_needed
-from rayapp.data.tables.labels import warnings_of_table
-from rayapp.data.tables.preparation import to_predict
-from rayapp.data.tables.sheet import read_sheet
 from rayapp.recipe.loading import checked, parse_yaml
-from rayapp.recipe.tables.config import Config, Generation, LlmConfig
-from rayapp.recipe.tables.parts import ignored_keys, mapping
 from rayapp.runs.table_model import ModelFolder
+from rayapp.tabular.config.parts import ignored_keys, mapping
+from rayapp.tabular.config.schema import Config, Generation, LlmConfig
+from rayapp.tabular.data.columns import columns_needed
+from rayapp.tabular.data.labels import warnings_of_table
+from rayapp.tabular.data.preparation import to_predict
+from rayapp.tabular.data.sheet import read_sheet
+from rayapp.tabular.evaluation import predicting
+from rayapp.tabular.evaluation.predicting import Predictions, Request
 
 
 def predict(options: Namespace, voice: Voice) -> None:

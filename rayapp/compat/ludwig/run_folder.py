@@ -8,16 +8,16 @@ from contextlib import contextmanager, suppress
 from importlib.metadata import version
 
 from rayapp import storage
-from rayapp.api.tables.course import Course, training_statistics
 from rayapp.compat.ludwig.data import sources_of
 from rayapp.compat.ludwig.voice import Voice
-from rayapp.data.tables.sheet import locate
 from rayapp.errors import UserError
-from rayapp.recipe.tables.config import Config, read_config
-from rayapp.recipe.tables.parts import differences
 from rayapp.runs.folder import RunFolder
 from rayapp.runs.lease import Lease
 from rayapp.runs.table_model import ModelFolder
+from rayapp.tabular.config.parts import differences
+from rayapp.tabular.config.schema import Config, read_config
+from rayapp.tabular.data.sheet import locate
+from rayapp.tabular.training.course import Course, training_statistics
 
 _FROM_WEIGHTS = "Start a new run from its weights with --model_load_path."
 # Another batch size is noticed with the data, which `auto` depends on.

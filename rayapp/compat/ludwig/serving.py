@@ -4,11 +4,11 @@ from typing import Any
 
 import pandas as pd
 
-from rayapp.api.tables.predicting import Request, start
 from rayapp.cluster import Devices
-from rayapp.data.tables.preparation import to_predict
-from rayapp.data.tables.sheet import sheet_of
 from rayapp.runs.table_model import ModelFolder
+from rayapp.tabular.data.preparation import to_predict
+from rayapp.tabular.data.sheet import sheet_of
+from rayapp.tabular.evaluation.predicting import Request, start
 
 
 class Served:

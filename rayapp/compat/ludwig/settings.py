@@ -10,10 +10,10 @@ from rayapp.compat.ludwig.voice import Voice
 from rayapp.errors import UserError
 from rayapp.recipe.loading import load_section, parse_yaml, read_yaml
 from rayapp.recipe.schema import Cluster as Settings
-from rayapp.recipe.tables.config import Config, LlmConfig, read_config
-from rayapp.recipe.tables.parts import ignored_keys
 from rayapp.runs.folder import locate_model
 from rayapp.runs.table_model import ModelFolder
+from rayapp.tabular.config.parts import ignored_keys
+from rayapp.tabular.config.schema import Config, LlmConfig, read_config
 
 _DEFAULT_SEED = 42
 _KEYS = "'input_features' and 'output_features'"

@@ -6,12 +6,12 @@ import math
 from statistics import NormalDist
 from typing import Any
 
-from rayapp.data.permutation import key_of
+from rayapp.data.order.permutation import key_of
 from rayapp.errors import UserError
 from rayapp.recipe.section import suggestion
 from rayapp.recipe.sweep import MAX_TRIALS
-from rayapp.recipe.tables.hyperopt import Hyperopt
-from rayapp.recipe.tables.parts import mapping, unsupported
+from rayapp.tabular.config.hyperopt import Hyperopt
+from rayapp.tabular.config.parts import mapping, unsupported
 
 _RANGES = ("uniform", "loguniform", "randint", "lograndint", "randn")
 _SPACES = (*_RANGES, *(f"q{name}" for name in _RANGES), "choice", "grid_search")

@@ -18,11 +18,11 @@ from pydantic import Field, model_validator
 
 from rayapp import storage
 from rayapp.compat.ludwig.voice import Voice
-from rayapp.data.tables.sheet import MISSING
 from rayapp.errors import UserError
 from rayapp.recipe.loading import checked, parse_yaml
 from rayapp.recipe.section import Text
-from rayapp.recipe.tables.parts import Part, mapping, unsupported
+from rayapp.tabular.config.parts import Part, mapping, unsupported
+from rayapp.tabular.data.sheet import MISSING
 
 _SAMPLES_PER_SECOND = 16_000
 _ROWS_AT_ONCE = 1000

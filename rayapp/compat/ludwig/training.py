@@ -8,20 +8,20 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from rayapp import storage
-from rayapp.api.signals import stop_on_signals
-from rayapp.api.tables import training
-from rayapp.api.tables.course import Course, best_round
-from rayapp.api.tables.predicting import Request
 from rayapp.cluster import Cluster, connect_with
 from rayapp.compat.ludwig import data, run_folder, settings
 from rayapp.compat.ludwig.outputs import write_predictions, write_statistics
 from rayapp.compat.ludwig.predicting import predicted
 from rayapp.compat.ludwig.voice import Voice, headline
-from rayapp.data.tables.columns import Metadata
-from rayapp.data.tables.metadata import require_fitting
 from rayapp.errors import Stopped, UserError
-from rayapp.recipe.tables.config import Config
+from rayapp.pipeline.signals import stop_on_signals
 from rayapp.runs.table_model import ModelFolder
+from rayapp.tabular.config.schema import Config
+from rayapp.tabular.data.columns import Metadata
+from rayapp.tabular.data.metadata import require_fitting
+from rayapp.tabular.evaluation.predicting import Request
+from rayapp.tabular.training import training
+from rayapp.tabular.training.course import Course, best_round
 
 _MOST_AUTOMATIC_ROWS = 128
 

@@ -8,17 +8,18 @@ from collections import Counter, deque
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from rayapp.api.tables import predicting, training
-from rayapp.api.tables.course import Course, training_statistics
 from rayapp.cluster import Failure, Fitter, Job
 from rayapp.cluster.local import LocalCluster
 from rayapp.compat.ludwig.voice import Voice
 from rayapp.errors import brief
 from rayapp.recipe.schema import Cluster as Settings
-from rayapp.recipe.tables.hyperopt import Hyperopt
 from rayapp.sweeps import asha
 from rayapp.sweeps.ledger import Trial
 from rayapp.sweeps.results import describe
+from rayapp.tabular.config.hyperopt import Hyperopt
+from rayapp.tabular.evaluation import predicting
+from rayapp.tabular.training import training
+from rayapp.tabular.training.course import Course, training_statistics
 from rayapp.training.events import RoundDone, Started
 
 _LAST_RUNG = 100
@@ -87,11 +88,11 @@ class Trials:
 
     def end(self, name: str, result: Outcome | None, failure: Failure | None) -> None:
         trial = self.trials[name]
-        if failure and isinstance(failure.error, OSError) and not failure.passing:  # All would fail so.
+        if failure and isinstance(failure.error, OSError) and not failure.retryable:  # All would fail so.
             raise failure.error
         if result and (result.finished or self.must_stop(name)):
             self._record(trial, result)
-        elif not failure or (failure.passing and self._failures[name] < self._machines.max_failures):
+        elif not failure or (failure.retryable and self._failures[name] < self._machines.max_failures):
             self._failures[name] += bool(failure)
             self._due.append(name)
         else:

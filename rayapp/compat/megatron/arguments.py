@@ -4,8 +4,8 @@ import argparse
 import sys
 from typing import Any
 
-from rayapp.api.inputs import storage_faults_explained
 from rayapp.compat.megatron.preprocess import TOKENIZER_TYPES, preprocess
+from rayapp.pipeline.inputs import storage_faults_explained
 from rayapp.reporting.progress import Progress
 
 _IGNORED_NUMBERS = "--workers", "--log-interval"

@@ -11,13 +11,13 @@ from typing import Any
 import numpy as np
 
 from rayapp import storage
-from rayapp.data.decimal_ids import read_ids
-from rayapp.data.formats import Unreadable
-from rayapp.data.masking import mask, usable_pad
 from rayapp.data.megatron import mock
 from rayapp.data.megatron.blends import Mix
 from rayapp.data.megatron.files import TokenFiles
 from rayapp.data.megatron.samples import Cutting, Samples, sizes_of, split_ranges
+from rayapp.data.order.masking import mask, usable_pad
+from rayapp.data.read.decimal_ids import read_ids
+from rayapp.data.read.formats import Unreadable
 from rayapp.errors import UserError
 from rayapp.recipe.blend_strings import DEFAULT_SPLIT, Blend, read_blend
 from rayapp.recipe.schema import Resets

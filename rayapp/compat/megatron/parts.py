@@ -8,16 +8,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rayapp import storage
-from rayapp.data.batching import Batches
 from rayapp.data.chat.turns import text_of
-from rayapp.data.decimal_ids import read_ids
-from rayapp.data.encoders import Encode, Encoded, reference, with_fastest
-from rayapp.data.field_paths import value_at
-from rayapp.data.formats import Unreadable
 from rayapp.data.megatron.files import dtype_for
-from rayapp.data.pieces import Piece
-from rayapp.data.tokenizer import StoredTokenizer
-from rayapp.data.tokenizing import joined
+from rayapp.data.read.decimal_ids import read_ids
+from rayapp.data.read.field_paths import value_at
+from rayapp.data.read.formats import Unreadable
+from rayapp.data.read.pieces import Piece
+from rayapp.data.read.record_chunks import Batches
+from rayapp.data.tokenize.encoders import Encode, Encoded, reference, with_fastest
+from rayapp.data.tokenize.tasks import joined
+from rayapp.data.tokenize.tokenizer import StoredTokenizer
 from rayapp.errors import UserError
 
 # Megatron hands Punkt this much at a time, and so ends a sentence there.

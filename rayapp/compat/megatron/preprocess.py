@@ -12,13 +12,13 @@ import numpy as np
 from rayapp import storage
 from rayapp.cluster import connect_to_map
 from rayapp.compat.megatron.parts import Part, Punkt, Settings, Written, write_part
-from rayapp.data.file_types import COLUMNAR
-from rayapp.data.files import InputFile, find_files
 from rayapp.data.megatron.files import dtype_for, write_index
 from rayapp.data.megatron.samples import runs_from
-from rayapp.data.pieces import cut_into_pieces
-from rayapp.data.records import Reading
-from rayapp.data.tokenizer import StoredTokenizer
+from rayapp.data.read.file_types import COLUMNAR
+from rayapp.data.read.files import InputFile, find_files
+from rayapp.data.read.pieces import cut_into_pieces
+from rayapp.data.read.records import Reading
+from rayapp.data.tokenize.tokenizer import StoredTokenizer
 from rayapp.errors import UserError
 from rayapp.models.preflight import preflight_tokenizer
 from rayapp.recipe.schema import NULL_TOKENIZER

@@ -15,9 +15,9 @@ from rayapp.data.chat.shapes import Dialogue, Raw, Side, texts_of
 from rayapp.data.chat.spans import Marked, Replies, Spans
 from rayapp.data.chat.template import Shield, Template, any_of
 from rayapp.data.chat.turns import text_of
-from rayapp.data.encoders import Encode, Encoded, reference
-from rayapp.data.formats import Unreadable
-from rayapp.data.tokenizer import StoredTokenizer
+from rayapp.data.read.formats import Unreadable
+from rayapp.data.tokenize.encoders import Encode, Encoded, reference
+from rayapp.data.tokenize.tokenizer import StoredTokenizer
 
 TRAINED = np.uint32(1 << 31)
 

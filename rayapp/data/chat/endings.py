@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from rayapp.data.chat.template import NONCE, Template, any_of
 from rayapp.data.chat.turns import Turn, turn, with_calls_linked
-from rayapp.data.formats import Unreadable
+from rayapp.data.read.formats import Unreadable
 
 SYSTEM, QUESTION, REPLY, FOLLOW_UP, LAST_REPLY, ARGUMENT, RESULT, TOOL = (f"{NONCE}P{n}X" for n in range(8))
 CHAT = [

@@ -6,9 +6,9 @@ from contextlib import suppress
 from typing import Any
 
 from rayapp.data.chat.turns import REASONING, Turn, decoded, list_of, objects_of, read_turns, text_of, turn
-from rayapp.data.field_paths import first_steps, folded, value_at
-from rayapp.data.formats import MAX_RECORD_CHARS, Unreadable
-from rayapp.data.squad import is_question, read_question
+from rayapp.data.read.field_paths import first_steps, folded, value_at
+from rayapp.data.read.formats import MAX_RECORD_CHARS, Unreadable
+from rayapp.data.read.squad import is_question, read_question
 
 Columns = tuple[tuple[str, str | None], ...]
 """Our name, and the record's name or dotted path."""

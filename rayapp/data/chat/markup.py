@@ -3,7 +3,7 @@
 import re
 
 from rayapp.data.chat.template import any_of
-from rayapp.data.tokenizer import StoredTokenizer
+from rayapp.data.tokenize.tokenizer import StoredTokenizer
 
 _TURN_MARKERS = (
     *(

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from rayapp.data.chat.template import NONCE
 from rayapp.data.chat.turns import Turn, with_reasoning
-from rayapp.data.formats import Unreadable
+from rayapp.data.read.formats import Unreadable
 
 Render = Callable[[list[Turn]], str]
 

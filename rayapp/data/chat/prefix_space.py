@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from rayapp.data.encoders import Encode, Encoded, Reference, read_definition, reference
-from rayapp.data.tokenizer import StoredTokenizer
+from rayapp.data.tokenize.encoders import Encode, Encoded, Reference, read_definition, reference
+from rayapp.data.tokenize.tokenizer import StoredTokenizer
 
 
 def without_prefix_space(tokenizer: StoredTokenizer, tokens_folder: str) -> Encode | None:

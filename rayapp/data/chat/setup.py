@@ -12,9 +12,9 @@ from rayapp.data.adapter_folders import tokenizer_location
 from rayapp.data.chat.encoding import SideEncoder, side_encoder
 from rayapp.data.chat.endings import Endings
 from rayapp.data.chat.template import any_of
-from rayapp.data.encoders import reference
-from rayapp.data.formats import Unreadable
-from rayapp.data.tokenizer import (
+from rayapp.data.read.formats import Unreadable
+from rayapp.data.tokenize.encoders import reference
+from rayapp.data.tokenize.tokenizer import (
     PROCESSOR_TEMPLATE_FILE,
     TEMPLATE_FILE,
     Chat,

@@ -24,9 +24,9 @@ from rayapp.data.chat.turns import (
     with_reasoning,
 )
 from rayapp.data.chat.unread import unread_text
-from rayapp.data.field_paths import folded, value_at
-from rayapp.data.formats import Unreadable
-from rayapp.data.squad import Question
+from rayapp.data.read.field_paths import folded, value_at
+from rayapp.data.read.formats import Unreadable
+from rayapp.data.read.squad import Question
 
 _SHAPE_KEYS = {*QUESTION_KEYS, "chosen", "rejected"}
 _FOR_OTHER_OBJECTIVES = {
@@ -82,7 +82,7 @@ Side = Dialogue | Raw
 
 class Example(NamedTuple):
     sides: list[Side]
-    facts: dict[str, Any]
+    metadata: dict[str, Any]
 
 
 class Dropped(IntEnum):
@@ -283,8 +283,8 @@ def _with_marked_prompt_trained(side: Side) -> Side:
 def _for_pairs(record: _Fields) -> list[Example | Dropped]:
     if not ("chosen" in record.fields and "rejected" in record.fields):
         raise record.unknown("pair")
-    facts = {"margin": _margin(record.fields["margin"])} if record.fields.get("margin") else {}
-    return [_example(_sides(record), facts)]
+    metadata = {"margin": _margin(record.fields["margin"])} if record.fields.get("margin") else {}
+    return [_example(_sides(record), metadata)]
 
 
 def _for_kto(record: _Fields) -> list[Example | Dropped]:
@@ -402,7 +402,7 @@ def _end_of_shared_words(*texts: str) -> int:
     return end
 
 
-def _example(sides: list[Side], facts: dict[str, Any], needs_question: bool = False) -> Example | Dropped:
+def _example(sides: list[Side], metadata: dict[str, Any], needs_question: bool = False) -> Example | Dropped:
     if len(sides) == 2 and sides[0] == sides[1]:
         return Dropped.EQUAL_SIDES
     for number, side in enumerate(sides):
@@ -416,7 +416,7 @@ def _example(sides: list[Side], facts: dict[str, Any], needs_question: bool = Fa
         if (needs_question or len(sides) == 2) and not _asks(side.turns[: side.given]):
             return Dropped.NO_QUESTION
         sides[number] = side if end == len(side.turns) else side._replace(turns=side.turns[:end])
-    return Example(sides, facts)
+    return Example(sides, metadata)
 
 
 def is_trained(dialogue: Dialogue, index: int) -> bool:

@@ -4,9 +4,9 @@ from contextlib import suppress
 from dataclasses import replace
 
 from rayapp.data.chat.shapes import Shaping, is_plain_text, question_in
-from rayapp.data.files import SourceFiles
-from rayapp.data.formats import Fields, Unreadable
-from rayapp.data.records import Reading, Span, SpanReader
+from rayapp.data.read.files import SourceFiles
+from rayapp.data.read.formats import Fields, Unreadable
+from rayapp.data.read.records import Reading, Span, SpanReader
 from rayapp.recipe import Recipe, Source
 
 

@@ -15,7 +15,7 @@ from rayapp.data.chat.omissions import lost_content, lost_reasoning
 from rayapp.data.chat.shapes import Dialogue, is_trained
 from rayapp.data.chat.template import NONCE, Shield, Template, any_of
 from rayapp.data.chat.turns import Turn, turn
-from rayapp.data.formats import Unreadable
+from rayapp.data.read.formats import Unreadable
 
 _MARKER = f"{NONCE}MX"
 _SLOT = re.compile(rf"{NONCE}C(\d+)X")

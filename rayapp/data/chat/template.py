@@ -12,7 +12,7 @@ import jinja2.ext
 import jinja2.sandbox
 
 from rayapp.data.chat.turns import Turn, turn
-from rayapp.data.formats import Unreadable
+from rayapp.data.read.formats import Unreadable
 from rayapp.errors import UserError, brief
 
 NONCE = "QZX7KQ"

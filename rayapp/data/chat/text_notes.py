@@ -10,12 +10,12 @@ from rayapp.data.chat.encoding import side_encoder
 from rayapp.data.chat.shapes import Shaping
 from rayapp.data.chat.unread import unread_text
 from rayapp.data.examples.remarks import describe_notes
-from rayapp.data.field_paths import folded, value_at
-from rayapp.data.formats import BadRecord
-from rayapp.data.pieces import Piece
-from rayapp.data.records import Reading, SpanReader
-from rayapp.data.sources import Pieces
-from rayapp.data.tokenizer import StoredTokenizer
+from rayapp.data.read.field_paths import folded, value_at
+from rayapp.data.read.formats import BadRecord
+from rayapp.data.read.pieces import Piece
+from rayapp.data.read.records import Reading, SpanReader
+from rayapp.data.read.sources import Pieces
+from rayapp.data.tokenize.tokenizer import StoredTokenizer
 from rayapp.errors import UserError
 from rayapp.recipe import Recipe
 

@@ -4,7 +4,7 @@ import json
 import re
 from typing import Any
 
-from rayapp.data.formats import Unreadable
+from rayapp.data.read.formats import Unreadable
 from rayapp.recipe.section import suggestion
 
 Turn = dict[str, Any]

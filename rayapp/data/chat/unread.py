@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 from rayapp.data.chat.turns import WEIGHTS
-from rayapp.data.field_paths import folded
+from rayapp.data.read.field_paths import folded
 
 _METADATA = re.compile(
     r"(.*[_ -])?(u?u?ids?|guid|idx|index|key|hash|source|origin|dataset|subset|split|category|categories|subcategory|"

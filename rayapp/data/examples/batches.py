@@ -12,27 +12,27 @@ import numpy as np
 import xxhash
 
 from rayapp import storage
-from rayapp.data import blocks, shards
-from rayapp.data.batches import HASH_MODULUS, BatchReader
-from rayapp.data.corpus import Corpus, Rows
-from rayapp.data.examples.records import WORD, Passage, from_bytes
+from rayapp.data.examples.records import WORD, TokenSequence, from_bytes
 from rayapp.data.examples.rows import file_name, read_entries
 from rayapp.data.megatron.order import Window
-from rayapp.data.order import NumberedRow, Row
+from rayapp.data.order.batches import HASH_MODULUS, BatchReader
+from rayapp.data.order.streaming import NumberedRow, Row
+from rayapp.data.shards import blocks, shard_file
+from rayapp.data.shards.corpus import Corpus, Rows
 from rayapp.recipe import Recipe
 
 
 @dataclass(frozen=True)
 class ExampleRow:
-    passages: list[Passage]
+    sequences: list[TokenSequence]
     """Examples that are packed together, or the chosen side and the rejected one."""
-    facts: dict[str, Any] = field(default_factory=dict)
+    metadata: dict[str, Any] = field(default_factory=dict)
     source: str = ""
     number: int = 0
     """Among its source's rows."""
 
-    def knowing(self, **facts: Any) -> "ExampleRow":
-        return replace(self, facts=self.facts | facts)
+    def with_metadata(self, **metadata: Any) -> "ExampleRow":
+        return replace(self, metadata=self.metadata | metadata)
 
 
 @dataclass(frozen=True)
@@ -45,19 +45,19 @@ class ExampleBatch:
         return len(self.rows)
 
     @property
-    def passages(self) -> list[Passage]:
-        return [passage for row in self.rows for passage in row.passages]
+    def sequences(self) -> list[TokenSequence]:
+        return [sequence for row in self.rows for sequence in row.sequences]
 
     @property
     def tokens(self) -> int:
-        return sum(map(len, self.passages))
+        return sum(map(len, self.sequences))
 
     def row_hash_sum(self) -> int:
         total = 0
         for position, row in enumerate(self.rows, self.first_row):
-            digest = xxhash.xxh3_64(json.dumps(row.facts, sort_keys=True).encode(), seed=position)
-            for passage in row.passages:
-                digest.update(passage.ids.astype(WORD).tobytes() + passage.trained.tobytes())
+            digest = xxhash.xxh3_64(json.dumps(row.metadata, sort_keys=True).encode(), seed=position)
+            for sequence in row.sequences:
+                digest.update(sequence.ids.astype(WORD).tobytes() + sequence.trained.tobytes())
             total += digest.intdigest()
         return total % HASH_MODULUS
 
@@ -66,7 +66,7 @@ class ExampleReader(BatchReader):
     def __init__(self, recipe: Recipe, corpus: Corpus, tokens_folder: str) -> None:
         super().__init__(recipe, corpus, tokens_folder)
         self._shard_names = {
-            name: [shards.shard_name(shard.id) for shard in (*source.train, *source.validation)]
+            name: [shard_file.shard_name(shard.id) for shard in (*source.train, *source.validation)]
             for name, source in corpus.sources.items()
             if source.rows
         }
@@ -93,19 +93,19 @@ class ExampleReader(BatchReader):
         for index, length in enumerate(batch.lengths_B):
             ids, trained = batch.input_ids_BT[index, :length], batch.trained_BT[index, :length]
             starts = np.flatnonzero(~trained)[1:]  # Of isolated documents.
-            yield ExampleRow(list(map(Passage, np.split(ids, starts), np.split(trained, starts))))
+            yield ExampleRow(list(map(TokenSequence, np.split(ids, starts), np.split(trained, starts))))
 
     def _read_examples(self, rows: list[NumberedRow]) -> Iterator[ExampleRow]:
         names, length = self._shard_names[rows[0].source], self._recipe.data.sequence_length
         entries = read_entries(rows[0].rows, [row.number for row in rows], self.tokens_folder)
         every = np.concatenate(entries)
-        if not shards.has_checksums(names[0]):
+        if not shard_file.has_checksums(names[0]):
             self._require_plausible(every, names, rows[0].rows)
         examples = read_examples(every, names, self.tokens_folder)
         for row, own in zip(rows, entries, strict=True):
-            sides, facts = zip(*itertools.islice(examples, len(own)), strict=True)
-            passages = [passage.until(length) for passage in itertools.chain(*sides)]
-            yield ExampleRow(passages, facts[0], row.source, row.number)
+            sides, metadata = zip(*itertools.islice(examples, len(own)), strict=True)
+            sequences = [sequence.until(length) for sequence in itertools.chain(*sides)]
+            yield ExampleRow(sequences, metadata[0], row.source, row.number)
 
     def _require_plausible(self, entries: np.ndarray, names: list[str], rows: Rows) -> None:
         """All that can be checked in the formats without checksums."""
@@ -125,12 +125,12 @@ class ExampleReader(BatchReader):
 
 def read_examples(
     entries: np.ndarray, shard_names: Sequence[str], tokens_folder: str
-) -> Iterator[tuple[list[Passage], dict[str, Any]]]:
+) -> Iterator[tuple[list[TokenSequence], dict[str, Any]]]:
     places = [
         (shard_names[shard], start * WORD.itemsize, (start + words) * WORD.itemsize)
         for start, words, shard in entries[["start", "words", "shard"]].tolist()
     ]
-    return map(from_bytes, shards.read_whole(tokens_folder, places))
+    return map(from_bytes, shard_file.read_whole(tokens_folder, places))
 
 
 def reader_of(recipe: Recipe, corpus: Corpus, tokens_folder: str) -> BatchReader:

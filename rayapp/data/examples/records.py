@@ -12,7 +12,7 @@ WORD = np.dtype("<u4")
 
 
 @dataclass(frozen=True, slots=True)
-class Passage:
+class TokenSequence:
     """Tokens that attend to each other and to nothing else."""
 
     ids: np.ndarray
@@ -22,11 +22,11 @@ class Passage:
         return len(self.ids)
 
     @classmethod
-    def of(cls, words: np.ndarray) -> "Passage":
+    def of(cls, words: np.ndarray) -> "TokenSequence":
         return cls(words & ~TRAINED, words >= TRAINED)
 
     @classmethod
-    def continuing(cls, prompt: np.ndarray, completion: np.ndarray) -> "Passage":
+    def continuing(cls, prompt: np.ndarray, completion: np.ndarray) -> "TokenSequence":
         ids = np.concatenate([prompt, completion])
         return cls(ids, np.arange(len(ids)) >= len(prompt))
 
@@ -34,8 +34,8 @@ class Passage:
     def prompt_length(self) -> int:
         return int(self.trained.argmax()) if self.trained.any() else len(self)
 
-    def until(self, end: int) -> "Passage":
-        return Passage(self.ids[:end], self.trained[:end])
+    def until(self, end: int) -> "TokenSequence":
+        return TokenSequence(self.ids[:end], self.trained[:end])
 
     def runs(self) -> list[tuple[list[int], bool]]:
         """Its stretches of trained and of untrained tokens."""
@@ -44,14 +44,14 @@ class Passage:
         return [(ids.tolist(), bool(trained[0])) for ids, trained in parts]
 
 
-def to_bytes(sides: list[np.ndarray], facts: dict[str, Any]) -> bytes:
-    text = json.dumps(facts, default=str).encode() if facts else b""
+def to_bytes(sides: list[np.ndarray], metadata: dict[str, Any]) -> bytes:
+    text = json.dumps(metadata, default=str).encode() if metadata else b""
     lengths = np.array([len(sides[0]), len(sides[1]) if len(sides) > 1 else 0, len(text)], WORD)
     return b"".join([lengths.data, *(side.data for side in sides), text, b" " * (-len(text) % WORD.itemsize)])
 
 
-def from_bytes(content: bytes) -> tuple[list[Passage], dict[str, Any]]:
+def from_bytes(content: bytes) -> tuple[list[TokenSequence], dict[str, Any]]:
     words = np.frombuffer(content, WORD)
     first, second, text = words[:3].tolist()
-    sides = [Passage.of(side) for side in np.split(words[3 : 3 + first + second], [first]) if len(side)]
+    sides = [TokenSequence.of(side) for side in np.split(words[3 : 3 + first + second], [first]) if len(side)]
     return sides, json.loads(words[3 + first + second :].tobytes()) if text else {}

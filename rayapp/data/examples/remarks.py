@@ -7,7 +7,7 @@ import numpy as np
 
 from rayapp.data.chat.shapes import Dropped
 from rayapp.data.chat.spans import Remark
-from rayapp.data.corpus import Rows
+from rayapp.data.shards.corpus import Rows
 
 TOO_LONG = "too long"
 RAW_NOTE = "are plain strings, which do not go through the model's chat template."

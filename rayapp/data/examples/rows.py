@@ -11,10 +11,10 @@ import numpy as np
 import xxhash
 
 from rayapp import storage
-from rayapp.data import blocks, shards
-from rayapp.data.corpus import Rows, Shard, SourceShards
 from rayapp.data.examples.packing import pack
 from rayapp.data.examples.remarks import TOO_LONG, describe_notes, drop_counts, left_out_counts
+from rayapp.data.shards import blocks, shard_file
+from rayapp.data.shards.corpus import Rows, Shard, SourceShards
 from rayapp.errors import UserError
 from rayapp.recipe import Data, Recipe
 
@@ -44,9 +44,9 @@ def with_rows(
         "1" if source.validation else data.split,
     )
     ids = [[shard.id for shard in listed] for listed in (source.train, source.validation)]
-    checked = shards.has_checksums((source.train or source.validation)[0].id)
+    checked = shard_file.has_checksums((source.train or source.validation)[0].id)
     version = FORMAT if checked else _UNCHECKED_FORMAT
-    rows_id = (shards.new_id if checked else storage.digest)(version, ids, asdict(rules))
+    rows_id = (shard_file.new_id if checked else storage.digest)(version, ids, asdict(rules))
     if source.rows and source.rows.id == rows_id and stored.get(file_name(rows_id)) == source.rows.size:
         return source
 
@@ -105,15 +105,15 @@ def _in_blocks(content: bytes, name: str) -> bytes:
 
 def read_notes(listed: Sequence[Shard], tokens_folder: str) -> list[dict[str, int]]:
     with ThreadPoolExecutor(32) as pool:
-        uris = (storage.join(tokens_folder, shards.shard_name(shard.id)) for shard in listed)
-        return [footer.notes for footer in pool.map(shards.read_footer, uris)]
+        uris = (storage.join(tokens_folder, shard_file.shard_name(shard.id)) for shard in listed)
+        return [footer.notes for footer in pool.map(shard_file.read_footer, uris)]
 
 
 def read_tables(listed: Sequence[Shard], tokens_folder: str) -> tuple[np.ndarray, np.ndarray]:
     """Every example, and the place of its shard in the list."""
     with ThreadPoolExecutor(32) as pool:
-        uris = (storage.join(tokens_folder, shards.shard_name(shard.id)) for shard in listed)
-        tables = list(pool.map(shards.read_documents, uris))
+        uris = (storage.join(tokens_folder, shard_file.shard_name(shard.id)) for shard in listed)
+        tables = list(pool.map(shard_file.read_documents, uris))
     return np.concatenate(tables), np.repeat(np.arange(len(tables)), list(map(len, tables)))
 
 
@@ -129,12 +129,12 @@ def read_entries(rows: Rows, numbers: Sequence[int], tokens_folder: str) -> list
     """The examples of each row. Validation rows are numbered after those for training."""
     name, size = file_name(rows.id), _OFFSET.itemsize
     places = [(name, _HEADER.size + size * number, _HEADER.size + size * (number + 2)) for number in numbers]
-    bounds = np.frombuffer(b"".join(shards.read_whole(tokens_folder, places)), _OFFSET).reshape(-1, 2)
+    bounds = np.frombuffer(b"".join(shard_file.read_whole(tokens_folder, places)), _OFFSET).reshape(-1, 2)
     if (bounds[:, 0] >= bounds[:, 1]).any() or bounds.max(initial=0) > rows.kept:  # In format 1.
         raise blocks.damaged(storage.join(tokens_folder, name), "its rows are out of order")
     first_entry = _HEADER.size + size * (rows.train + rows.validation + 1)
     places = [(name, start, end) for start, end in (first_entry + ENTRY.itemsize * bounds).tolist()]
-    return [np.frombuffer(content, ENTRY) for content in shards.read_whole(tokens_folder, places)]
+    return [np.frombuffer(content, ENTRY) for content in shard_file.read_whole(tokens_folder, places)]
 
 
 def file_name(rows_id: str) -> str:

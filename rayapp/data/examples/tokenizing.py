@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import xxhash
 
-from rayapp.data import shards
 from rayapp.data.chat.encoding import TRAINED, SideEncoder
 from rayapp.data.chat.shapes import Dropped, Raw, Shaped, Shaping, read_examples
 from rayapp.data.chat.spans import Marked, Remark
-from rayapp.data.encoders import Encode
 from rayapp.data.examples.records import WORD, to_bytes
-from rayapp.data.squad import Question
+from rayapp.data.read.squad import Question
+from rayapp.data.shards import shard_file
+from rayapp.data.tokenize.encoders import Encode
 
 RULES = 2
 """Part of a shard's name. It must change whenever the same record would give other tokens."""
@@ -22,7 +22,7 @@ _MOST_NOTES = 200
 
 class MarkedExample(NamedTuple):
     sides: list[Marked]
-    facts: dict[str, Any]
+    metadata: dict[str, Any]
     remarks: int
     notes: set[str]
     dropped: Dropped | None = None
@@ -58,12 +58,12 @@ class Examples:
             if dropped := example.dropped or self._unusable(sides):
                 entries.append((start, line, file, 0, 0, 0, 0, 0, int(dropped), 0))
                 continue
-            contents.append(to_bytes(sides, example.facts))
+            contents.append(to_bytes(sides, example.metadata))
             words, (key, needs) = len(contents[-1]) // WORD.itemsize, self._key_and_need(sides)
             lengths = len(sides[0]), len(sides[1]) if len(sides) > 1 else 0
             entries.append((start, line, file, words, key, *lengths, needs, 0, remarks))
             start += words
-        return b"".join(contents), np.array(entries, shards.EXAMPLE)
+        return b"".join(contents), np.array(entries, shard_file.EXAMPLE)
 
     def _mark(self, shaped: Shaped) -> MarkedExample:
         kind, example = "unread" if shaped.has_prompt else "unread without prompt", shaped.example
@@ -79,7 +79,7 @@ class Examples:
         if isinstance(example.sides[0], Raw) and self._encoder.replies and not shaped.question:
             notes.add("raw")
         question = shaped.question if self._shaping.question_tokens else None
-        return MarkedExample(sides, example.facts, remarks, notes, None, question)
+        return MarkedExample(sides, example.metadata, remarks, notes, None, question)
 
     def _count(self, notes: set[str]) -> None:
         """Records whose keys are data could name any number of fields."""

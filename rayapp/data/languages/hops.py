@@ -5,8 +5,8 @@ import string
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from rayapp.data.conllu import Word
-from rayapp.data.formats import Unreadable
+from rayapp.data.read.conllu import Word
+from rayapp.data.read.formats import Unreadable
 
 MARKERS = "🅂", "🄿"
 _NUMBERS = "Number=Sing", "Number=Plur"

@@ -8,17 +8,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rayapp.data.batching import Batches
-from rayapp.data.conllu import Sentence
-from rayapp.data.encoders import Encode
-from rayapp.data.formats import Unreadable
 from rayapp.data.languages import hops
 from rayapp.data.languages.rules import Language, language
 from rayapp.data.languages.sentences import sentences_in
-from rayapp.data.permutation import key_of
-from rayapp.data.pieces import Piece
-from rayapp.data.records import Reading, Span
-from rayapp.data.tokenizer import StoredTokenizer
+from rayapp.data.order.permutation import key_of
+from rayapp.data.read.conllu import Sentence
+from rayapp.data.read.formats import Unreadable
+from rayapp.data.read.pieces import Piece
+from rayapp.data.read.record_chunks import Batches
+from rayapp.data.read.records import Reading, Span
+from rayapp.data.tokenize.encoders import Encode
+from rayapp.data.tokenize.tokenizer import StoredTokenizer
 from rayapp.errors import UserError, brief
 
 # Placing markers takes time with the square of a sentence's words.

@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rayapp.data.corpus import Corpus, Shard, Slice, SourceShards, TokenStream
 from rayapp.data.megatron.blends import Mix, Picks
 from rayapp.data.megatron.row_file import PIECE, Chunks, RowFile, file_name
 from rayapp.data.megatron.samples import Cutting, Samples, Sizes, runs_from, sizes_of, split_ranges
 from rayapp.data.megatron.sources import sequence_lengths
+from rayapp.data.shards.corpus import Corpus, Shard, Slice, SourceShards, TokenStream
 from rayapp.errors import UserError
 from rayapp.recipe import Recipe
 

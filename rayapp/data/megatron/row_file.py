@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from rayapp import storage
-from rayapp.data import blocks
+from rayapp.data.shards import blocks
 
 FORMAT = 2
 _RULES = 1

@@ -5,12 +5,12 @@ from dataclasses import replace
 import numpy as np
 
 from rayapp import storage
-from rayapp.data import shards
-from rayapp.data.corpus import Shard, SourceShards, Splits
-from rayapp.data.files import InputFile, SourceFiles
 from rayapp.data.megatron import mock
 from rayapp.data.megatron.files import TokenFiles
 from rayapp.data.megatron.samples import split_ranges
+from rayapp.data.read.files import InputFile, SourceFiles
+from rayapp.data.shards import shard_file
+from rayapp.data.shards.corpus import Shard, SourceShards, Splits
 from rayapp.errors import UserError
 from rayapp.recipe import Recipe, TrainedTokenizer
 
@@ -72,7 +72,9 @@ def sequence_lengths(listed: list[Shard], tokens_folder: str) -> np.ndarray:
     def of(shard: Shard) -> np.ndarray:
         if shard.prefix:
             return mock.lengths() if shard.prefix == mock.PATH else shard.token_files.lengths()
-        starts = shards.read_documents(storage.join(tokens_folder, shards.shard_name(shard.id)))["start"]
+        starts = shard_file.read_documents(storage.join(tokens_folder, shard_file.shard_name(shard.id)))[
+            "start"
+        ]
         return np.diff(starts.astype(np.int64), append=shard.tokens).astype(np.int32)
 
     return np.concatenate(list(map(of, listed)))

@@ -5,7 +5,7 @@ import pytest
 
 from rayapp import UserError
 from rayapp.compat.ludwig.spaces import draw_trials, with_values
-from rayapp.recipe.tables.hyperopt import Hyperopt
+from rayapp.tabular.config.hyperopt import Hyperopt
 from tests.tables import SIMPLE, config_of, statistics, stored, trained
 
 

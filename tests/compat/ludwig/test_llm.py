@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from rayapp import UserError
 from rayapp.errors import Stopped
-from rayapp.training.learner import Learner
+from rayapp.training.trainer import Trainer
 from tests.tables import config_of, ludwig, predictions, rows_of, statistics, stored, trained, write_csv
 
 
@@ -111,14 +111,14 @@ def test_a_run_that_began_from_anothers_weights_resumes(tmp_path, chat_model):
 
 
 def test_a_stop_within_the_first_epoch_can_be_resumed(tmp_path, chat_model, monkeypatch):
-    config, step = llm(chat_model, tuning(epochs=1), generation={"max_new_tokens": 2}), Learner.step
+    config, step = llm(chat_model, tuning(epochs=1), generation={"max_new_tokens": 2}), Trainer.step
     whole = trained(tmp_path, config, name="whole")
     with (
         monkeypatch.context() as patch,
         pytest.raises(Stopped, match=r"first epoch. To go on, add --model_res"),
     ):
         patch.setattr(
-            Learner,
+            Trainer,
             "step",
             lambda self, at, *rest: (at == 3 and signal.raise_signal(2)) or step(self, at, *rest),
         )

@@ -13,11 +13,11 @@ import pytest
 import yaml
 
 from rayapp import UserError
-from rayapp.data.tables.dates import formats_of, seconds_of
-from rayapp.data.tables.encoding import encode
-from rayapp.data.tables.preparation import Sources, prepare, to_predict
-from rayapp.data.tables.sheet import read_sheet
-from rayapp.recipe.tables.config import read_config
+from rayapp.tabular.config.schema import read_config
+from rayapp.tabular.data.dates import formats_of, seconds_of
+from rayapp.tabular.data.encoding import encode
+from rayapp.tabular.data.preparation import Sources, prepare, to_predict
+from rayapp.tabular.data.sheet import read_sheet
 from tests.tables import config_of, ludwig, predictions, stored, trained, write_csv
 
 DAYS = [datetime.date(2020, 12, 1) + datetime.timedelta(3 * number) for number in range(300)]

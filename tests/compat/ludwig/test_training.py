@@ -12,7 +12,7 @@ import torch
 import yaml
 
 from rayapp import UserError, storage
-from rayapp.training.learner import Learner
+from rayapp.training.trainer import Trainer
 from tests.helpers import cli, python
 from tests.processes import started
 from tests.tables import (
@@ -124,8 +124,8 @@ def test_training_figures_are_means_over_the_epochs_rows(tmp_path):
 
 
 def test_the_loop_descends_the_loss_that_is_reported(tmp_path, monkeypatch):
-    losses, step = [], Learner.step
-    monkeypatch.setattr(Learner, "step", lambda *given: losses.append(totals := step(*given)) or totals)
+    losses, step = [], Trainer.step
+    monkeypatch.setattr(Trainer, "step", lambda *given: losses.append(totals := step(*given)) or totals)
     curves, _ = statistics(trained(tmp_path, with_trainer(EVERY_TYPE, epochs=3, batch_size=128)))
     assert [one.loss for one in losses] == pytest.approx(curves["training"]["combined"]["loss"], rel=1e-5)
 
@@ -231,8 +231,8 @@ def test_a_resume_that_would_lose_or_falsify_a_run_is_refused(tmp_path):
 
 
 def test_a_run_that_fails_leaves_its_best_weights(tmp_path, monkeypatch):
-    short, step = trained(tmp_path, with_trainer(SIMPLE, epochs=2), name="short"), Learner.step
-    monkeypatch.setattr(Learner, "step", lambda self, at, *rest: step(self, at, *rest) if at < 8 else 1 / 0)
+    short, step = trained(tmp_path, with_trainer(SIMPLE, epochs=2), name="short"), Trainer.step
+    monkeypatch.setattr(Trainer, "step", lambda self, at, *rest: step(self, at, *rest) if at < 8 else 1 / 0)
     with pytest.raises(ZeroDivisionError):
         trained(tmp_path, SIMPLE)
     assert all((weights(tmp_path / "one_run")[name] == one).all() for name, one in weights(short).items())
@@ -241,7 +241,7 @@ def test_a_run_that_fails_leaves_its_best_weights(tmp_path, monkeypatch):
 def test_of_many_probabilities_only_an_epochs_roc_auc_is_sampled(tmp_path, monkeypatch):
     config = config_of(["x:number"], ["label:category"])
     curves, test = statistics(trained(tmp_path, config, name="whole"))
-    monkeypatch.setattr("rayapp.evaluation.tables.answers._MOST_PROBABILITIES", 150)
+    monkeypatch.setattr("rayapp.tabular.evaluation.answers._MOST_PROBABILITIES", 150)
     sampled, same = statistics(trained(tmp_path, config))
     exact, rough = (one["training"]["label"].pop("roc_auc") for one in (curves, sampled))
     assert (sampled, same) == (curves, test) and exact != rough == pytest.approx(exact, abs=0.15)

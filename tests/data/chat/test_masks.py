@@ -16,7 +16,7 @@ from rayapp.data.chat.setup import load_encoder, read_template
 from rayapp.data.chat.shapes import Dialogue
 from rayapp.data.chat.spans import Replies
 from rayapp.data.chat.template import Shield, Template
-from rayapp.data.examples.records import Passage
+from rayapp.data.examples.records import TokenSequence
 from tests.chats import (
     END,
     SIMPLE,
@@ -249,7 +249,7 @@ def test_the_ids_are_those_of_transformers(tmp_path, style):
         texts = (" ".join(rng.choices(["a", "cat", "user", "at\nit"], k=rng.randint(1, 5))) for _ in range(4))
         turns = [role(text) for role, text in zip([user, assistant] * 2, texts, strict=True)]
         (words,) = encoder.encode([encoder.mark(Dialogue(turns, 0, None), whole=True)])
-        assert Passage.of(words).ids.tolist() == tokenizer.apply_chat_template(turns)["input_ids"]
+        assert TokenSequence.of(words).ids.tolist() == tokenizer.apply_chat_template(turns)["input_ids"]
 
 
 def test_a_trained_tokenizer_serves_conversations_too(tmp_path):

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from rayapp.data.chat.shapes import Shaping, read_examples
-from rayapp.data.formats import Unreadable
+from rayapp.data.read.formats import Unreadable
 from tests.chats import EOS, assistant, chat_recipe, rows_of, shown, user
 
 Q, A = user("q"), assistant("a")

@@ -19,7 +19,7 @@ from transformers import AutoTokenizer, LlamaTokenizer, PreTrainedTokenizerFast
 import rayapp
 from rayapp.data.chat.setup import load_encoder
 from rayapp.data.chat.shapes import Dialogue, Raw
-from rayapp.data.examples.records import Passage
+from rayapp.data.examples.records import TokenSequence
 from tests.chats import END, SIMPLE, START, assistant, chat_recipe, make_model, refused, rows_of, user
 
 STYLES = ["first", "always", "never", "prepend", "llama", "llama-legacy", "bytes", "bytes-prefixed"]
@@ -57,7 +57,7 @@ def save_tokenizer(folder, style, template=None):
 
 
 def halves(encoder, side):
-    passage = Passage.of(encoder.encode([encoder.mark(side)])[0])
+    passage = TokenSequence.of(encoder.encode([encoder.mark(side)])[0])
     start = len(passage) - int(passage.trained[::-1].argmin())
     return passage.ids[:start].tolist(), passage.ids[start:].tolist()
 

@@ -198,7 +198,7 @@ def test_verls_ground_truth_is_the_answer():
     record = {"prompt": [Q], "reward_model": {"style": "rule", "ground_truth": "72"}, "extra_info": {"n": 3}}
     shaping = Shaping("grpo", answers=(("answer", True), ("extra_info.n", True)))
     (shaped,) = read_examples(record, shaping)
-    assert shaped.example.facts["record"] == record | {"answer": "72"}
+    assert shaped.example.metadata["record"] == record | {"answer": "72"}
 
 
 def test_a_column_may_be_a_dotted_path(tmp_path, chat_model, capsys):

@@ -1,0 +1,1 @@
+"""Which rows make the batch of each step, and reading them."""

@@ -1,0 +1,159 @@
+"""Rows as arrays: what one worker consumes in one step. B: rows, T: tokens per row."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+import xxhash
+
+from rayapp import storage
+from rayapp.data.order.factory import order_of
+from rayapp.data.order.masking import mask, usable_pad
+from rayapp.data.shards.blocks import DamagedTokens
+from rayapp.data.shards.corpus import Corpus, Slice, read_tokens
+from rayapp.data.shards.shard_file import shard_name
+from rayapp.recipe import Recipe
+from rayapp.recipe.schema import Resets
+
+HASH_MODULUS = 1 << 64
+# Shuffled documents that are shorter than this are too many to fetch from a store one by one.
+_SHORT_DOCUMENT_TOKENS = 200
+
+
+class WorkerBatch(Protocol):
+    """A worker's rows of one step, in the form that the objective takes."""
+
+    @property
+    def first_row(self) -> int: ...
+
+    def row_hash_sum(self) -> int: ...
+
+
+@dataclass(frozen=True)
+class Batch:
+    first_row: int
+    """Position of its first row among the rows of all workers."""
+    input_ids_BT: np.ndarray
+    trained_BT: np.ndarray
+    """Whether the token is predicted from those before it."""
+    lengths_B: np.ndarray
+    """Tokens before the padding."""
+    position_ids_BT: np.ndarray | None = None
+    """Restart at each document. Given if the positions or the attention are reset."""
+    resets: Resets = Resets(True, True, True)
+    extra_tokens: int = 0
+    """At the end of each row, which are predicted and not given to the model."""
+
+    def __len__(self) -> int:
+        return len(self.input_ids_BT)
+
+    @property
+    def tokens(self) -> int:
+        return int(self.lengths_B.sum())
+
+    @property
+    def loss_terms(self) -> int:
+        return int(self.trained_BT.sum())
+
+    def part(self, start: int, end: int) -> "Batch":
+        """Some rows; past the last, one short row without loss, so that a worker can keep step with others."""
+        if start >= len(self):
+            blank = np.zeros((1, min(8, self.input_ids_BT.shape[1])), np.int64)
+            return Batch(self.first_row + start, blank, blank.astype(bool), np.zeros(1, np.int64))
+        rows = slice(start, end)
+        positions = None if self.position_ids_BT is None else self.position_ids_BT[rows]
+        return Batch(
+            self.first_row + start,
+            self.input_ids_BT[rows],
+            self.trained_BT[rows],
+            self.lengths_B[rows],
+            positions,
+            self.resets,
+            self.extra_tokens,
+        )
+
+    def row_hash_sum(self) -> int:
+        """Adds up over workers to the same number however a step's rows are divided."""
+        return (
+            sum(
+                xxhash.xxh3_64_intdigest(
+                    ids.astype("<u4").tobytes() + trained.tobytes(), seed=self.first_row + index
+                )
+                for index, (ids, trained) in enumerate(zip(self.input_ids_BT, self.trained_BT, strict=True))
+            )
+            % HASH_MODULUS
+        )
+
+
+def format_hash(row_hash_sum: int) -> str:
+    return f"{row_hash_sum % HASH_MODULUS:016x}"
+
+
+def share_of(rows: int, rank: int, workers: int) -> range:
+    """A worker's contiguous slice. Slices differ by at most one row, and may be empty."""
+    return range(rows * rank // workers, rows * (rank + 1) // workers)
+
+
+class BatchReader:
+    """Reads any worker's slice of any step, with no state between steps."""
+
+    def __init__(self, recipe: Recipe, corpus: Corpus, tokens_folder: str) -> None:
+        self.order, self.tokenizer = order_of(recipe, corpus), corpus.tokenizer
+        self.rows = self.order.opened(tokens_folder)
+        firsts = (
+            listed[0] for one in corpus.sources.values() for listed in (one.train, one.validation) if listed
+        )
+        self.files_in_place = [f"{shard.prefix}.bin" for shard in firsts if shard.dtype]
+        """Some of them, for finding out whether another node sees them."""
+        self._recipe, self.tokens_folder = recipe, tokens_folder
+        own = [shard for one in corpus.sources.values() for shard in one.train if not shard.prefix]
+        short = sum(one.tokens for one in own) < _SHORT_DOCUMENT_TOKENS * sum(one.documents for one in own)
+        self._copies_shards = short and recipe.data.order != "rayapp" and not storage.is_local(tokens_folder)
+        self.example_rows = {name: source.rows for name, source in corpus.sources.items() if source.rows}
+
+    def read_steps(self, steps: range, rank: int = 0, workers: int = 1) -> list[Any]:
+        share = share_of(self.order.batch_size, rank, workers)
+        return list(self._read([(share.start, self.rows.rows(step, share)) for step in steps]))
+
+    def read_validation(self, rank: int = 0, workers: int = 1) -> dict[str, Any]:
+        """For each source that holds any rows out, a worker's share of those that are scored."""
+        groups = {}
+        for name, source in self.order.sources.items():
+            if rows := min(source.validation_rows, self._recipe.train.eval_rows):
+                share = share_of(rows, rank, workers)
+                groups[name] = share.start, self.rows.validation(name, share)
+        return dict(zip(groups, self._read(list(groups.values())), strict=True))
+
+    def _read(self, groups: Sequence[tuple[int, Sequence[Any]]]) -> Iterator[Any]:
+        slices = [part for _, rows in groups for row in rows for part in row.slices()]
+        tokens = self._read_tokens(slices)
+        for first_row, rows in groups:
+            lengths_B = np.array([row.length for row in rows], np.int64)
+            own, tokens = np.split(tokens, [lengths_B.sum()])
+            yield self._assemble(first_row, own, lengths_B)
+
+    def _read_tokens(self, slices: list[Slice]) -> np.ndarray:
+        if self._copies_shards:
+            names = {shard_name(one.shard_id) for one in slices if not one.files}
+            try:
+                return read_tokens(slices, self.tokenizer, storage.cached_files(self.tokens_folder, names))
+            except DamagedTokens as error:  # Perhaps only this node's copy is.
+                storage.remove(error.uri)
+            except FileNotFoundError:  # Reading from the store names the shard.
+                pass
+        return read_tokens(slices, self.tokenizer, self.tokens_folder)
+
+    def _assemble(self, first_row: int, tokens: np.ndarray, lengths_B: np.ndarray) -> Batch:
+        data, tokenizer = self._recipe.data, self.tokenizer
+        resets, extra, pad_id = data.resets, data.extra_tokens, None
+        if data.order == "megatron":
+            others = [tokenizer.end_id, tokenizer.bos_id]
+            pad_id = usable_pad(tokenizer.pad_id, others, data.allow_ambiguous_pad_tokens)
+        ids_BT, trained_BT, positions_BT = mask(
+            tokens, lengths_B, data.sequence_length + extra, tokenizer.end_id, pad_id, resets.loss
+        )
+        restarted_BT = positions_BT if resets.positions or resets.attention else None
+        return Batch(
+            first_row, ids_BT.astype(tokens.dtype), trained_BT, lengths_B - extra, restarted_BT, resets, extra
+        )

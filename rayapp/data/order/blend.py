@@ -1,0 +1,84 @@
+"""Which source each row of a run comes from, in closed form."""
+
+import bisect
+import itertools
+import math
+from collections import Counter
+from collections.abc import Mapping
+from fractions import Fraction
+
+from rayapp.data.order.permutation import key_of
+
+Weights = dict[str, int]
+"""Positive, in lowest terms, sorted by name."""
+
+
+def whole_number_phases(phases: Mapping[int, Mapping[str, float]]) -> dict[int, Weights]:
+    """The same schedule in its one canonical form: 3:1 is 0.75:0.25, and a phase that changes nothing is none."""
+    canonical: dict[int, Weights] = {}
+    previous = None
+    for start, weights in sorted(phases.items()):
+        exact = {name: Fraction(str(weight)) for name, weight in sorted(weights.items()) if weight > 0}
+        unit = Fraction(
+            math.gcd(*(weight.numerator for weight in exact.values())),
+            math.lcm(*(weight.denominator for weight in exact.values())),
+        )
+        current = {name: int(weight / unit) for name, weight in exact.items()}
+        if current != previous:
+            canonical[start] = previous = current
+    return canonical
+
+
+class Blend:
+    """Deals rows to sources by phases of weights, each phase keyed by its first row."""
+
+    def __init__(self, phases: Mapping[int, Mapping[str, float]], seed: int) -> None:
+        canonical = whole_number_phases(phases)
+        self._starts = list(canonical)
+        self._trees = [
+            _Node(list(weights.items()), key_of(seed, start)) for start, weights in canonical.items()
+        ]
+        self._taken_before: list[Counter[str]] = [Counter()]
+        for tree, (start, end) in zip(self._trees, itertools.pairwise(self._starts), strict=False):
+            self._taken_before.append(self._taken_before[-1] + tree.counts(end - start))
+
+    def locate(self, row: int) -> tuple[str, int]:
+        """The row's source, and how many earlier rows came from that source."""
+        phase = bisect.bisect_right(self._starts, row) - 1
+        name, taken = self._trees[phase].locate(row - self._starts[phase])
+        return name, self._taken_before[phase][name] + taken
+
+    def counts(self, rows: int) -> Counter[str]:
+        """How many of the first `rows` rows come from each source."""
+        phase = bisect.bisect_right(self._starts, rows) - 1
+        return self._taken_before[phase] + self._trees[phase].counts(rows - self._starts[phase])
+
+
+class _Node:
+    """Halves its sources and floors the left half's share, which errs by under one row at each level."""
+
+    def __init__(self, weights: list[tuple[str, int]], key: int) -> None:
+        self._name = weights[0][0]
+        self._total = sum(weight for _, weight in weights)
+        self._children: tuple[_Node, _Node] | None = None
+        if middle := len(weights) // 2:
+            self._children = _Node(weights[:middle], key_of(key, 0)), _Node(weights[middle:], key_of(key, 1))
+        # Without an offset, flooring would deny a small left half its row in every short phase.
+        self._offset = key * self._total >> 64
+
+    def _to_left(self, left: "_Node", rows: int) -> int:
+        return (rows * left._total + self._offset) // self._total
+
+    def locate(self, row: int) -> tuple[str, int]:
+        if self._children is None:
+            return self._name, row
+        left, right = self._children
+        before = self._to_left(left, row)
+        return left.locate(before) if self._to_left(left, row + 1) > before else right.locate(row - before)
+
+    def counts(self, rows: int) -> Counter[str]:
+        if self._children is None:
+            return Counter({self._name: rows})
+        left, right = self._children
+        to_left = self._to_left(left, rows)
+        return left.counts(to_left) + right.counts(rows - to_left)

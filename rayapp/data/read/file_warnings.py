@@ -1,0 +1,148 @@
+"""What is probably a mistake in the files of a source, though they can be read."""
+
+import csv
+import itertools
+import os
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+from rayapp.data.languages.hops import unmarkable_verbs, warning_of_unmarkable
+from rayapp.data.languages.rules import language
+from rayapp.data.languages.sentences import sentences_in
+from rayapp.data.read import compression
+from rayapp.data.read.files import InputFile, SourceFiles
+from rayapp.data.read.records import Reading, Span, SpanReader, first_bytes
+from rayapp.errors import UserError, first_few
+from rayapp.recipe import Data, Source
+
+_BYPRODUCT = re.compile(
+    r"(.*[._-])?((md5|sha\d*|b2|check)sums?(\.\w+)?)|.*\.(md5|sha\d+|crc|sfv|sig|torrent)|wget-log.*|nohup\.out"
+    r"|.*(\.(bak|orig|tmp|lock|incomplete|crdownload|aria2|part|partial)|~)|cache-[0-9a-f]{16}.*\.arrow"
+    r"|dataset_infos?\.json|dataset_dict\.json"
+)
+_DESCRIPTION = re.compile(r"(readme|licen[cs]e|copying|citation|notice|manifest)(\.\w+)?")
+_TRAINING = re.compile(r"(?<![a-z])train(ing)?(?![a-z])")
+_HELD_OUT = re.compile(r"(?<![a-z])(test|testing|validation|valid|val|dev|eval)(?![a-z])")
+_JSON = re.compile(rb'(\xef\xbb\xbf)?\s*(\[\s*)?\{\s*"[^\n]*?"\s*:')
+_HEADER = re.compile(rb'(\xef\xbb\xbf)?"?[a-zA-Z_]\w*+"?(?P<delimiter>[,;|\t])("?[a-zA-Z_]\w*+"?\2?)+\r?\n')
+_SAMPLED_ROWS = 20
+_SAMPLED_FILES = 32
+_SAMPLED_SENTENCES = 2000
+
+
+def file_warnings(data: Data, found: dict[str, SourceFiles]) -> list[str]:
+    return [
+        f"{name}: {warning}"
+        for name, files in found.items()
+        if not files.in_place
+        for warning in _warnings(data.sources[name], files)
+    ]
+
+
+def _warnings(source: Source, files: SourceFiles) -> Iterator[str]:
+    names = (os.path.dirname(one.name) if one.format == "arrow" else one.name for one in files.left_out)
+    if left_out := list(dict.fromkeys(names)):
+        yield (
+            f"of a saved data set, one split is read, and these are left out: {first_few(left_out)}. "
+            "To use one, name it in 'path' or 'validation'."
+        )
+    for listed, use in ((files.train, "trained on"), (files.validation, "validated on")):
+        if warning := warning_of_strays(listed, use):
+            yield f"{warning} Leave them out with 'exclude'."
+    if held_out := _held_out(files.train):
+        yield (
+            f"these files are named as held-out data, but are trained on: {first_few(held_out)}. "
+            "Name them in 'validation', or leave them out with 'exclude'."
+        )
+    if twice := _also_unpacked(files.train):
+        yield (
+            f"these files lie beside their unpacked copies, and both are trained on: {first_few(twice)}. "
+            "Leave one out with 'exclude'."
+        )
+    every = [*files.train, *files.validation]
+    if source.format == "auto" and not source.transform:
+        heads = _heads_of_texts(every)
+        for kind, formats, looks_so in (
+            ("JSON", "jsonl or json", _is_json),
+            ("tables", "csv or tsv", _is_table),
+        ):
+            if raw := [name for name, head in heads.items() if looks_so(head)]:
+                yield (
+                    f"these files look like {kind}, but are read as plain text: {first_few(raw)}. "
+                    f"Set the source's 'format' to {formats}, or to text if that is meant."
+                )
+    if source.perturbation and not language(source.perturbation).rule:
+        yield from _untagged_verbs(source, every[0])
+
+
+def warning_of_strays(files: list[InputFile], use: str) -> str | None:
+    names = [one.name for one in _strays(files)]
+    return f"these files do not look like data, but are {use}: {first_few(names)}." if names else None
+
+
+def _strays(files: list[InputFile]) -> list[InputFile]:
+    """Checksums and the like, a folder's own description, and plain text among files of records."""
+    if len(files) < 2:
+        return []
+    texts = [file for file in files if file.format == "text"]
+    mostly_records = 2 * sum(file.size for file in texts) < sum(file.size for file in files)
+    among_records = mostly_records or 2 * len(texts) < len(files)
+    return [
+        file
+        for file in files
+        if file.binary
+        or _BYPRODUCT.fullmatch(os.path.basename(file.inner_path).lower())
+        or _DESCRIPTION.fullmatch(file.inner_path.lower())
+        or (among_records and file.format == "text")
+    ]
+
+
+def _held_out(files: list[InputFile]) -> list[str]:
+    """Only beside files that are named for training. Source code is passed over, as it has such names too."""
+    paths = {
+        file.name: file.inner_path.lower() for file in files if file.format != "text" or ".txt" in file.name
+    }
+    others = [name for name, path in paths.items() if not _TRAINING.search(path)]
+    return [name for name in others if _HELD_OUT.search(paths[name])] if len(others) < len(paths) else []
+
+
+def _also_unpacked(files: list[InputFile]) -> list[str]:
+    names = {file.name for file in files}
+    stems = ((file.name, *os.path.splitext(file.name)) for file in files if file.compression)
+    return [name for name, stem, end in stems if end.lower() in compression.EXTENSIONS and stem in names]
+
+
+def _heads_of_texts(files: list[InputFile]) -> dict[str, bytes]:
+    texts = [file for file in files if file.format == "text" and file.size and not file.binary]
+    largest = sorted(texts, key=lambda file: -file.size)[:_SAMPLED_FILES]
+    return {file.name: first_bytes(file) for file in largest}
+
+
+def _is_json(head: bytes) -> bool:
+    return bool(_JSON.match(head))
+
+
+def _is_table(head: bytes) -> bool:
+    """Whether it begins with the names of columns, and rows that have as many cells."""
+    if not (header := _HEADER.match(head)):
+        return False
+    lines = head.decode(errors="replace").splitlines()[:_SAMPLED_ROWS]
+    with suppress(csv.Error):
+        widths = [len(row) for row in csv.reader(lines, delimiter=header["delimiter"].decode()) if row]
+        return len(widths) > 3 and len(set(widths[:-1])) == 1  # The last may be cut off.
+    return False
+
+
+def _untagged_verbs(source: Source, file: InputFile) -> Iterator[str]:
+    reading = Reading(source.column, perturbation=source.perturbation)
+    reader = SpanReader(
+        Span(file, file.size), reading, lambda one: sentences_in(one, source.column, True, True)
+    )
+    with suppress(UserError):  # It is reported when the file is tokenized.
+        sentences: list[Any] = list(
+            itertools.islice((one for record in reader for one in record[1]), _SAMPLED_SENTENCES)
+        )
+        if count := sum(unmarkable_verbs(one.words) for one in sentences):
+            yield warning_of_unmarkable(count, f"the first {len(sentences):,} sentences of {file.name}")

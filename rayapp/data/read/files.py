@@ -1,0 +1,242 @@
+"""Which files a recipe's paths name, and what kind each is."""
+
+import fnmatch
+import glob
+import os
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from rayapp import storage
+from rayapp.data.megatron import mock
+from rayapp.data.read import demo, file_types
+from rayapp.data.read.saved_datasets import TRAINING_SPLITS, VALIDATION_SPLITS, files_of_rows
+from rayapp.errors import UserError, brief
+from rayapp.recipe import Data, Source
+
+_CLUTTER = {"__pycache__", "__MACOSX", "_SUCCESS", "Thumbs.db", "desktop.ini"}
+CONTENT_TAGS = ("ETag", "etag", "md5Hash", "blob_id")
+
+
+@dataclass(frozen=True, slots=True)
+class InputFile:
+    uri: str
+    name: str
+    """As the user would write it, for messages."""
+    inner_path: str
+    """Below the folder that was searched, so the same in every copy of that folder."""
+    size: int
+    format: str
+    compression: str | None
+    content_tag: str | None
+    """What a remote store says of the content."""
+    stamp: str | None
+    """Changes whenever a local file is written."""
+    binary: bool = False
+    """Whether its first bytes showed that it cannot be read."""
+
+
+@dataclass(frozen=True)
+class SourceFiles:
+    train: list[InputFile]
+    validation: list[InputFile]
+    left_out: list[InputFile] = field(default_factory=list)
+    """The files of a saved data set, such as its other splits, that no source reads."""
+
+    @property
+    def in_place(self) -> bool:
+        return any(file.format == "megatron" for file in (*self.train, *self.validation))
+
+
+def find_sources(data: Data, names: list[str], storage_root: str) -> dict[str, SourceFiles]:
+    """The files of the named sources. No source trains on a file that any of them validates on."""
+
+    unread: dict[str, list[InputFile]] = {name: [] for name in names}
+
+    def find(name: str, key: str) -> dict[str, InputFile]:
+        source = data.sources[name]
+        found: dict[str, InputFile] = {}
+        for pattern in getattr(source, key):
+            splits = TRAINING_SPLITS if key == "path" else VALIDATION_SPLITS
+            matches, others = _match(pattern, source, storage_root, splits)
+            unread[name] += others
+            if not matches:
+                raise UserError(f"data.sources.{name}.{key}: {pattern} matches no file{_where(pattern)}.")
+            found |= {identity(file.uri): file for file in matches}
+        return found
+
+    validation = {name: find(name, "validation") for name in names}
+    held_out = {same for files in validation.values() for same in files}
+    sources = {}
+    for name in names:
+        train = [file for same, file in find(name, "path").items() if same not in held_out]
+        if data.sources[name].path and not train:
+            raise UserError(f"data.sources.{name}: every file in 'path' is also a validation file.")
+        sources[name] = SourceFiles(train, list(validation[name].values()))
+        read = train or sources[name].validation
+        if not (sources[name].in_place or any(file.size for file in read)):
+            raise UserError(f"data.sources.{name} is empty: {read[0].name} holds nothing.")
+    if any(unread.values()):
+        used = held_out | {identity(file.uri) for files in sources.values() for file in files.train}
+        for name, files in unread.items():
+            sources[name].left_out.extend(file for file in files if identity(file.uri) not in used)
+    return sources
+
+
+def find_files(patterns: Sequence[str]) -> list[InputFile]:
+    """Outside any recipe."""
+    found: dict[str, InputFile] = {}
+    for pattern in patterns:
+        matches = (
+            [] if pattern.startswith(demo.PREFIX) else _match(pattern, Source(path=[pattern]), "", ())[0]
+        )
+        if not matches:
+            raise UserError(f"{pattern} matches no file{_where(pattern)}.")
+        found |= {identity(file.uri): file for file in matches}
+    return list(found.values())
+
+
+def identity(name: str) -> str:
+    """The same for every path that leads to a file."""
+    return os.path.realpath(name) if storage.is_local(name) else name
+
+
+def _where(pattern: str) -> str:
+    if not storage.is_local(pattern) or os.path.isabs(pattern):
+        return ""
+    job = ", the job's copy of its working folder, without git-ignored files" if storage.in_ray_job() else ""
+    return f" (looked in {os.getcwd()}{job})"
+
+
+def _match(
+    pattern: str, source: Source, storage_root: str, splits: Sequence[str]
+) -> tuple[list[InputFile], list[InputFile]]:
+    """The files to read, and those left out of saved data sets. `splits` are a DatasetDict's, by preference."""
+    if pattern == mock.PATH:
+        return [InputFile(pattern, pattern, pattern, 0, "megatron", None, None, None)], []
+    location = demo.write_corpus(pattern, storage_root) if pattern.startswith(demo.PREFIX) else pattern
+    fs, path = storage.filesystem(location)
+    local = storage.is_local(location)
+    try:
+        entries = sorted(_walk(fs, path, source.exclude, storage_root), key=lambda entry: entry[0])
+        for half in (f"{path}.bin", f"{path}.idx"):  # The path may be a Megatron prefix.
+            entries = entries or list(_walk(fs, half, [], storage_root))
+    except Exception as error:  # Each store's client has errors of its own.
+        raise UserError(f"Cannot list {pattern}: {brief(error)}.") from None
+
+    here = os.path.join(os.getcwd(), "")
+    files = []
+    for inner_path, info in entries:
+        uri = info["name"] if local else fs.unstrip_protocol(info["name"])
+        on_the_web = uri.startswith(("http://", "https://"))
+        format, compression, _ = file_types.type_by_name(_own_name(uri, inner_path))
+        if info["size"] is None:
+            raise UserError(
+                f"Cannot read {uri} in pieces: its server does not give its size. Download it first."
+            )
+        tag = next((str(info[key]) for key in CONTENT_TAGS if info.get(key)), None)
+        files.append(
+            InputFile(
+                uri=uri,
+                name=pattern if location != pattern else uri.removeprefix(here),
+                inner_path=inner_path,
+                size=info["size"],
+                format=format,
+                compression=compression,
+                # A web server's ETag tells versions of one URL apart, and no more.
+                content_tag=f"{uri} {tag}" if tag and on_the_web else tag,
+                stamp=f"{info['size']}/{info['mtime']}/{info['created']}/{info['ino']}" if local else None,
+            )
+        )
+    files, others = _rows_of_saved_datasets(files, splits)
+    with ThreadPoolExecutor(16) as pool:
+        files = list((map if local else pool.map)(_by_content, files))
+    if source.format != "auto":
+        files = [replace(file, format=source.format) for file in files]
+    if any(file.format != "text" for file in files):  # A data set's card is not part of its data.
+        files = [file for file in files if file.inner_path.lower() != "readme.md"]
+    return list(map(_by_prefix, files)), others
+
+
+def _own_name(uri: str, inner_path: str) -> str:
+    return inner_path.partition("?")[0] if uri.startswith(("http://", "https://")) else inner_path
+
+
+def _rows_of_saved_datasets(
+    files: list[InputFile], splits: Sequence[str]
+) -> tuple[list[InputFile], list[InputFile]]:
+    if len(files) < 2:
+        return files, []
+    by_name = {file.name: file for file in files}
+    read, others = files_of_rows(list(by_name), splits)
+    return [by_name[name] for name in read], [by_name[name] for name in others]
+
+
+def _by_content(file: InputFile) -> InputFile:
+    name = _own_name(file.uri, file.inner_path)
+    if not (file.size and file_types.name_leaves_type_open(name)):
+        return file
+    try:
+        return replace(file, **file_types.type_by_content(file.uri, name)._asdict())
+    except OSError as error:
+        raise UserError(f"Cannot read {file.name}: {brief(error)}.") from None
+
+
+def _by_prefix(file: InputFile) -> InputFile:
+    """Both halves of a Megatron corpus stand for the pair."""
+    if file.format != "megatron":
+        return file
+    if file.compression:
+        raise UserError(f"{file.name}: Megatron's token files are read in place, so unpack it first.")
+    return replace(file, uri=file.uri[:-4], name=file.name[:-4])
+
+
+def _excludes(pattern: str, inner_path: str) -> bool:
+    pattern = pattern.strip("/")
+    return any(fnmatch.fnmatch(f"/{inner_path}", form) for form in (f"*/{pattern}", f"*/{pattern}/*"))
+
+
+def _own_output(storage_root: str, searched: str) -> tuple[str, ...]:
+    """The folders inside the searched one that rayapp writes to."""
+    if storage_root == searched:
+        inside = (storage.join(storage_root, name, "") for name in storage.list_names(storage_root))
+        return tuple(one for one in inside if one.endswith("/tokens/") or storage.exists(f"{one}run.json"))
+    return (f"{storage_root}/",) if storage_root.startswith(f"{searched}/") else ()
+
+
+def _walk(fs: Any, path: str, exclude: list[str], storage_root: str) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Every file that a file name, folder or glob stands for, with its path below the search's root."""
+    if fs.isfile(path):
+        yield path.rpartition("/")[2], fs.info(path)
+        return
+    root = path.rstrip("/")
+    if fs.isdir(path):
+        pending = list(fs.find(path, detail=True).values())
+    elif glob.has_magic(path):
+        while glob.has_magic(root):
+            root = root.rpartition("/")[0]
+        pending = list(fs.glob(path, detail=True).values())
+        if path.endswith(("**", "**/*")):  # The folders' files are matched already.
+            pending = [info for info in pending if info["type"] != "directory"]
+    else:
+        return
+    output = _own_output(storage_root, root)
+    followed: set[str] = set()
+    while pending:
+        info = pending.pop()
+        inner_path = info["name"][len(root) + 1 :]
+        if any(part.startswith(".") or part in _CLUTTER for part in inner_path.split("/")):
+            continue
+        if info["name"].startswith(output) or any(_excludes(pattern, inner_path) for pattern in exclude):
+            continue
+        if info.get("islink"):
+            target = os.path.realpath(info["name"])
+            if target in followed or f"{os.path.realpath(root)}/".startswith(f"{target}/"):
+                continue  # A loop of links.
+            followed.add(target)
+            info = fs.info(info["name"])
+        if info["type"] == "file":
+            yield inner_path, info
+        elif info["type"] == "directory":
+            pending += fs.ls(info["name"], detail=True)

@@ -1,0 +1,1 @@
+"""The files of tokens, their checksums, and the corpus that lists them."""

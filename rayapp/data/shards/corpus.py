@@ -1,0 +1,195 @@
+"""A recipe's data once it is tokenized: which shards, in which order, make each source."""
+
+import bisect
+import itertools
+from array import array
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rayapp import storage
+from rayapp.data.megatron import mock
+from rayapp.data.megatron.files import TokenFiles
+from rayapp.data.megatron.mock import MockTokens
+from rayapp.data.shards import blocks, shard_file
+from rayapp.data.tokenize.tokenizer import StoredTokenizer
+from rayapp.errors import UserError
+
+_PARTS = "train", "validation"
+
+
+@dataclass(frozen=True)
+class Shard:
+    id: str
+    tokens: int
+    documents: int
+    skipped: int
+    files: list[str]
+    plain_text: list[bool]
+    """For each file, whether a document's line breaks are the file's."""
+    lines_before: int
+    """In its file, for a shard made from a byte range."""
+    prefix: str | None = None
+    """Of Megatron's token files, which stand in for a shard. Its documents are their sequences."""
+    dtype: str = ""
+    checksum: str = ""
+    """Of its content, which a rebuilt shard must have too. Shards of formats 1 and 2 have none."""
+
+    @property
+    def token_files(self) -> TokenFiles:
+        return TokenFiles(str(self.prefix), self.dtype, self.documents, self.tokens)
+
+
+@dataclass(frozen=True)
+class Splits:
+    """Of a source that is split by sequences."""
+
+    split: str
+    train_tokens: int
+    validation_tokens: int
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Of a source of examples: the file that puts them into rows, and what became of them."""
+
+    id: str
+    size: int
+    train: int
+    validation: int
+    train_tokens: int
+    validation_tokens: int
+    kept: int
+    cut: int
+    dropped: dict[str, int]
+    left_out: dict[str, int]
+    """What the chat template ignores, and in how many examples."""
+    checksum: str = ""
+    """As a shard's."""
+
+
+@dataclass(frozen=True)
+class SourceShards:
+    train: list[Shard]
+    validation: list[Shard]
+    rows: Rows | None = None
+    splits: Splits | None = None
+    notes: tuple[str, ...] = ()
+    """On a sample of its text."""
+
+
+@dataclass(frozen=True)
+class Corpus:
+    tokenizer: StoredTokenizer
+    sources: dict[str, SourceShards]
+
+    def to_json(self) -> dict[str, Any]:
+        sources = {  # Not through asdict, whose deep copies of a million shards take a minute.
+            name: {part: list(map(vars, getattr(source, part))) for part in _PARTS}
+            | ({"rows": vars(source.rows)} if source.rows else {})
+            | ({"splits": vars(source.splits)} if source.splits else {})
+            | ({"notes": source.notes} if source.notes else {})
+            for name, source in self.sources.items()
+        }
+        return {"tokenizer": asdict(self.tokenizer), "sources": sources}
+
+    @classmethod
+    def from_json(cls, content: dict[str, Any]) -> "Corpus":
+        sources = {
+            name: SourceShards(
+                **{part: [Shard(**shard) for shard in source[part]] for part in _PARTS},
+                rows=Rows(**source["rows"]) if "rows" in source else None,
+                splits=Splits(**source["splits"]) if "splits" in source else None,
+                notes=tuple(source.get("notes", ())),
+            )
+            for name, source in content["sources"].items()
+        }
+        return cls(StoredTokenizer.from_json(content["tokenizer"]), sources)
+
+
+class Slice(NamedTuple):
+    shard: int
+    """Its place in the stream."""
+    shard_id: str
+    start: int
+    end: int
+    files: TokenFiles | None = None
+    """If it is read in place."""
+
+
+class TokenStream:
+    """Shards end to end. Where one stops and the next begins makes no difference to a row.
+
+    Every worker gets a copy, so it holds 25 bytes and no object for each shard of ours.
+    """
+
+    def __init__(self, parts: list[Shard]) -> None:
+        self._ids = bytes.fromhex("".join(shard.id for shard in parts))
+        self._id_bytes = len(self._ids) // max(1, len(parts))
+        self._starts = array("q", itertools.accumulate((shard.tokens for shard in parts), initial=0))
+        self.tokens = self._starts[-1]
+        self._files = {index: shard.token_files for index, shard in enumerate(parts) if shard.prefix}
+
+    def slices(self, start: int, end: int) -> Iterator[Slice]:
+        """The stream's tokens from `start` to `end`, as positions in shards."""
+        while start < end:
+            index = bisect.bisect_right(self._starts, start) - 1
+            stop = min(end, self._starts[index + 1])
+            shard_id = self._ids[self._id_bytes * index : self._id_bytes * (index + 1)].hex()
+            first = self._starts[index]
+            yield Slice(index, shard_id, start - first, stop - first, self._files.get(index))
+            start = stop
+
+
+def read_tokens(slices: Sequence[Slice], tokenizer: StoredTokenizer, tokens_folder: str) -> np.ndarray:
+    """The slices' tokens, end to end."""
+    dtype = shard_file.token_dtype(tokenizer.vocab_size)
+    places: dict[TokenFiles | None, list[int]] = {}
+    for place, one in enumerate(slices):
+        places.setdefault(one.files, []).append(place)
+    contents = [b""] * len(slices)
+    for files, own in places.items():
+        some, size = [slices[place] for place in own], dtype.itemsize
+        if files:
+            read = _read_in_place(files, [(one.start, one.end) for one in some], tokenizer, dtype)
+        else:
+            ranges = [(shard_file.shard_name(one.shard_id), one.start * size, one.end * size) for one in some]
+            read = shard_file.read_whole(tokens_folder, ranges)
+            _require_known_ids(read, ranges, tokenizer, tokens_folder)
+        for place, content in zip(own, read, strict=True):
+            contents[place] = content
+    return np.frombuffer(b"".join(contents), dtype)
+
+
+def _require_known_ids(
+    contents: list[bytes], ranges: list[blocks.Range], tokenizer: StoredTokenizer, tokens_folder: str
+) -> None:
+    """All that can be checked in a shard without checksums."""
+
+    def has_unknown(content: bytes) -> bool:
+        ids = np.frombuffer(content, shard_file.token_dtype(tokenizer.vocab_size))
+        return bool(ids.max(initial=0) >= tokenizer.vocab_size)
+
+    if has_unknown(b"".join(contents)):
+        name = next(one[0] for one, content in zip(ranges, contents, strict=True) if has_unknown(content))
+        raise blocks.damaged(storage.join(tokens_folder, name), "it holds an id that the tokenizer lacks")
+
+
+def readable(files: TokenFiles, tokenizer: StoredTokenizer) -> TokenFiles | MockTokens:
+    return MockTokens(tokenizer.vocab_size, tokenizer.end_id) if files.prefix == mock.PATH else files
+
+
+def _read_in_place(
+    files: TokenFiles, spans: list[tuple[int, int]], tokenizer: StoredTokenizer, dtype: np.dtype
+) -> list[bytes]:
+    tokens = readable(files, tokenizer).read(spans)
+    if len(foreign := tokens[(tokens < 0) | (tokens >= tokenizer.vocab_size)]):
+        raise UserError(
+            f"{files.prefix}.bin holds the id {foreign[0]}, and the tokenizer has {tokenizer.vocab_size:,} tokens. "
+            "Set 'tokenizer' to the one that made the file."
+        )
+    content = tokens.astype(dtype).tobytes()
+    edges = itertools.accumulate(((end - start) * dtype.itemsize for start, end in spans), initial=0)
+    return [content[start:end] for start, end in itertools.pairwise(edges)]

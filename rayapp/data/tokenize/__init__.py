@@ -1,0 +1,1 @@
+"""Tokenizers, and the tasks that turn pieces of input into shards."""

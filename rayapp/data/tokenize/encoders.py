@@ -1,0 +1,255 @@
+"""Text to token ids: the reference tokenizer, and faster libraries that must prove that they agree."""
+
+import functools
+import itertools
+import json
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from rayapp import storage
+from rayapp.data.chat.template import any_of
+from rayapp.data.tokenize.tokenizer import StoredTokenizer, load_pretrained
+
+Input = TypeVar("Input")
+Output = TypeVar("Output")
+
+_SAMPLE_DOCUMENTS = 4
+_SAMPLE_CHARS = 2048
+_AWKWARD_TEXTS = (
+    "It's 12,345.678 o'clock; THEY'LL   pay\t$5!\n\n\n  def f(x):\r\n\treturn x  \n",
+    " e\u0301 \u00e9 \ufb01 \u00a0\u2028\ufeff\u200d\x85 \u0663\u00b2 ß İ Ελλάς Привет 你好。 สวัสดี नमस्ते 👩\u200d🔬",
+    "\x00 \x04 \x1c\x1f \x7f",
+)
+
+
+class Encoded(NamedTuple):
+    ids: np.ndarray
+    """Of all the texts, end to end."""
+    lengths: np.ndarray
+
+
+Encode = Callable[[list[str]], Encoded]
+
+
+class Disagreement(Exception):
+    """A fast library gave other ids than the reference."""
+
+
+class Reference:
+    """Hugging Face's own tokenizer, made to treat the spelling of a special token as text.
+
+    The exceptions are the stored tokenizer's `special_tokens`.
+    """
+
+    def __init__(
+        self, tokenizer: StoredTokenizer, tokens_folder: str, edited: dict[str, Any] | None = None
+    ) -> None:
+        """`edited` replaces what `read_definition` gives."""
+        folder = storage.join(tokens_folder, tokenizer.folder)
+        self._encode: Callable[[list[str]], list[list[int]]]
+        self.decode: Callable[[list[int]], str]
+        if tokenizer.standalone:
+            from tokenizers import Tokenizer
+
+            if edited or tokenizer.special_tokens:
+                rust = Tokenizer.from_str(json.dumps(edited or read_definition(tokenizer, tokens_folder)))
+            else:
+                rust = Tokenizer.from_buffer(storage.read_bytes(storage.join(folder, "tokenizer.json")))
+            rust.no_truncation()
+            rust.no_padding()
+            rust.encode_special_tokens = True
+            self._encode = lambda texts: [
+                one.ids for one in rust.encode_batch_fast(texts, add_special_tokens=False)
+            ]
+            self.decode = lambda ids: rust.decode(ids, skip_special_tokens=False)
+            self._plain = functools.cache(lambda: _plain_rust(rust.to_str()))
+            added = rust.get_added_tokens_decoder()
+        else:
+            python = load_pretrained(folder, tokenizer.trust_remote_code)
+            options = {"add_special_tokens": False, "split_special_tokens": True, "verbose": False}
+            self._encode = lambda texts: python(texts, **options)["input_ids"]
+            if tokenizer.special_tokens:
+                kept = {one: python.convert_tokens_to_ids(one) for one in tokenizer.special_tokens}
+                self._encode = functools.partial(_around_tokens, self._encode, kept)
+            self.decode = python.decode
+            self._plain = functools.cache(lambda: python.encode)
+            added = python.added_tokens_decoder
+        self.added: dict[int, Any] = added
+        self.reserved: dict[int, str] = {
+            number: token.content
+            for number, token in added.items()
+            if token.special and token.content not in tokenizer.special_tokens
+        }
+        """The special tokens that no text gives."""
+        self._special_ids = set(self.reserved)
+        self._special_spelling = any_of(self.reserved.values())
+
+    def __call__(self, texts: list[str]) -> Encoded:
+        encoded = [self._as_text(text, ids) for text, ids in zip(texts, self._encode(texts), strict=True)]
+        ids = np.fromiter(itertools.chain.from_iterable(encoded), np.uint32)
+        return Encoded(ids, np.array([len(one) for one in encoded], np.int64))
+
+    def spells_special(self, text: str) -> bool:
+        return bool(self._special_spelling.search(text))
+
+    def as_spelled(self, text: str) -> list[int]:
+        """For other tools' files, in which the spelling of a special token is that token."""
+        return self._plain()(text, add_special_tokens=False)
+
+    def wrapping(self) -> tuple[list[int], list[int]]:
+        """What the tokenizer's own template puts before a text, and after it."""
+        bare, wrapped = self.as_spelled("a"), self._plain()("a", add_special_tokens=True)
+        start = wrapped.index(bare[0])
+        return wrapped[:start], wrapped[start + len(bare) :]
+
+    def _as_text(self, text: str, ids: list[int]) -> list[int]:
+        # Unigram vocabularies hold their special tokens as ordinary pieces too: break the spelling.
+        if self._special_ids.isdisjoint(ids):
+            return ids
+        cuts = [0, *(match.start() + 1 for match in self._special_spelling.finditer(text)), len(text)]
+        if len(cuts) == 2:
+            return ids
+        return [
+            number
+            for part in self._encode([text[a:b] for a, b in itertools.pairwise(cuts)])
+            for number in part
+        ]
+
+
+def read_definition(tokenizer: StoredTokenizer, tokens_folder: str) -> dict[str, Any]:
+    """Its tokenizer.json, in which the tokens that a text may spell are not marked as special."""
+    definition = storage.read_json(storage.join(tokens_folder, tokenizer.folder, "tokenizer.json"))
+    for token in definition["added_tokens"]:
+        token["special"] &= token["content"] not in tokenizer.special_tokens
+    return definition
+
+
+def _around_tokens(
+    encode: Callable[[list[str]], list[list[int]]], tokens: dict[str, int], texts: list[str]
+) -> list[list[int]]:
+    def one(parts: list[str]) -> list[int]:
+        between, named = encode(parts[::2]), [[tokens[name]] for name in parts[1::2]]
+        return [number for ids, token in zip(between, [*named, []], strict=True) for number in ids + token]
+
+    return list(map(one, map(any_of(tokens).split, texts)))
+
+
+def _plain_rust(definition: str) -> Callable[..., list[int]]:
+    from tokenizers import Tokenizer
+
+    rust = Tokenizer.from_str(definition)
+    return lambda text, **options: rust.encode(text, **options).ids
+
+
+def reference(tokenizer: StoredTokenizer, tokens_folder: str) -> Reference:
+    return _reference(replace(tokenizer, chat=None), tokens_folder)
+
+
+_reference = functools.lru_cache(maxsize=2)(Reference)
+
+
+def encoders(tokenizer: StoredTokenizer, tokens_folder: str) -> Iterator[tuple[str, Encode]]:
+    """Back ends by name, fastest first. All but the last, the reference, may raise Disagreement."""
+    for name in FAST_LIBRARIES if tokenizer.standalone and not tokenizer.decimal else ():
+        if encode := _fast_encoder(name, tokenizer, tokens_folder):
+            yield name, encode
+    yield "reference", reference(tokenizer, tokens_folder)
+
+
+def with_fastest(
+    tokenizer: StoredTokenizer, tokens_folder: str, work: Callable[[str, Encode], Output]
+) -> Output:
+    """`work` begins again with the next back end if one disagrees, so it must keep nothing when it fails."""
+    for backend, encode in encoders(tokenizer, tokens_folder):
+        with suppress(Disagreement):
+            return work(backend, encode)
+    raise AssertionError("the reference cannot disagree with itself")
+
+
+def _gigatoken(definition: str) -> Encode:
+    import awkward
+    import gigatoken
+
+    tokenizer = gigatoken.Tokenizer.from_json(definition)
+
+    def encode(texts: list[str]) -> Encoded:
+        ragged = tokenizer.encode_batch(texts, parallel=False)
+        return Encoded(np.asarray(awkward.flatten(ragged)), np.asarray(awkward.num(ragged)))
+
+    return encode
+
+
+def _fastokens(definition: str) -> Encode:
+    import fastokens
+
+    tokenizer = fastokens.Tokenizer.from_json_str(definition)
+
+    def encode(texts: list[str]) -> Encoded:
+        ids, offsets = tokenizer.encode_batch_flat(texts)
+        return Encoded(np.frombuffer(ids, "<u4"), np.diff(np.frombuffer(offsets, "<i8")))
+
+    return encode
+
+
+FAST_LIBRARIES: dict[str, Callable[[str], Encode]] = {"gigatoken": _gigatoken, "fastokens": _fastokens}
+
+
+@functools.lru_cache(maxsize=4)
+def _fast_encoder(name: str, tokenizer: StoredTokenizer, tokens_folder: str) -> Encode | None:
+    """None if the library is not installed, refuses this tokenizer, or is wrong on awkward text."""
+    definition = read_definition(tokenizer, tokens_folder)
+    # A library that knows no special tokens cannot find one inside a document.
+    definition["added_tokens"] = [token for token in definition["added_tokens"] if not token["special"]]
+    definition |= {"truncation": None, "padding": None, "post_processor": None}
+    truth = reference(tokenizer, tokens_folder)
+    unchecked = _attempt(FAST_LIBRARIES[name], json.dumps(definition))
+    if unchecked is None:
+        return None
+
+    def encode(texts: list[str], sample: Callable[[list[str]], Sequence[int]] = _sample) -> Encoded:
+        # Refusing a text, such as one with a byte that the vocabulary lacks, is no reason for distrust.
+        if (encoded := _attempt(unchecked, texts)) is None:
+            return truth(texts)
+        _compare(texts, encoded, sample(texts), truth)
+        return encoded
+
+    spellings = [f"a {token.content} b{token.content}c" for token in list(truth.added.values())[:2048]]
+    try:
+        for probes in filter(None, [*([text] for text in _AWKWARD_TEXTS), spellings]):
+            encode(probes, sample=lambda texts: range(len(texts)))
+    except Disagreement:
+        return None
+    return encode
+
+
+def _attempt(call: Callable[[Input], Output], argument: Input) -> Output | None:
+    try:
+        return call(argument)
+    except (KeyboardInterrupt, SystemExit):
+        raise
+    except BaseException:  # A Rust panic is no Exception.
+        return None
+
+
+def _sample(texts: list[str]) -> Sequence[int]:
+    """Evenly spread, and one beyond ASCII, where libraries differ most."""
+    spread = np.linspace(0, len(texts) - 1, _SAMPLE_DOCUMENTS, dtype=int).tolist()
+    return sorted({*spread, next((index for index, text in enumerate(texts) if not text.isascii()), 0)})
+
+
+def _compare(texts: list[str], encoded: Encoded, sample: Sequence[int], truth: Reference) -> None:
+    if len(encoded.lengths) != len(texts):
+        raise Disagreement
+    ends = np.cumsum(encoded.lengths)
+    for index in sample:
+        ids = encoded.ids[ends[index] - encoded.lengths[index] : ends[index]]
+        expected = truth([texts[index][:_SAMPLE_CHARS]]).ids
+        if len(texts[index]) > _SAMPLE_CHARS:  # Ids near the cut rightly differ.
+            expected = expected[: len(expected) * 3 // 4]
+            ids = ids[: len(expected)]
+        if not np.array_equal(ids, expected):
+            raise Disagreement

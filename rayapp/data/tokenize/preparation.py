@@ -1,0 +1,144 @@
+"""From the files of some sources to their shards: what is there already, and what is left to do."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+
+from rayapp import storage
+from rayapp.data.read.sources import Pieces
+from rayapp.data.shards import shard_file
+from rayapp.data.shards.corpus import Shard, SourceShards
+from rayapp.data.shards.footers import FooterCache
+from rayapp.data.tokenize.tasks import (
+    Map,
+    ShardTask,
+    cannot_rebuild,
+    tasks_for,
+    try_first_example,
+    with_generators,
+)
+from rayapp.data.tokenize.tokenizer import StoredTokenizer
+from rayapp.errors import UserError
+
+
+class Preparation:
+    """Holds the tasks that are still to run, and lists the sources' shards when none are."""
+
+    def __init__(
+        self,
+        pieces: Pieces,
+        tokenizer: StoredTokenizer,
+        tokens_folder: str,
+        stored: dict[str, int],
+        begun: Mapping[str, SourceShards] | None = None,
+    ) -> None:
+        """`stored` has the size of each file in the folder, and `begun` the shards that a run is bound to."""
+        self._tasks = {key: tasks_for(listed, tokenizer, tokens_folder) for key, listed in pieces.items()}
+        for name, source in (begun or {}).items():
+            for part in ("train", "validation"):
+                tasks = self._tasks[name, part]
+                self._tasks[name, part] = _rebuilding(
+                    name, getattr(source, part), tasks, tokens_folder, stored
+                )
+        unique = {task.shard_id: task for listed in self._tasks.values() for task in listed}
+        self._cache = FooterCache(tokens_folder, [tokenizer.fingerprint, sorted(pieces)], stored)
+        finished = [task for shard_id, task in unique.items() if shard_file.shard_name(shard_id) in stored]
+        footers = self._cache.read([task.shard_id for task in finished])
+        # A shard that skipped records does not serve a recipe that wants to hear of them.
+        self._footers = {
+            task.shard_id: footer
+            for task, footer in zip(finished, footers, strict=True)
+            if footer and (task.piece.reading.skip_bad_records or not footer.skipped)
+        }
+        self.pending = [task for shard_id, task in unique.items() if shard_id not in self._footers]
+        for task in self.pending:
+            _require_same_rules(task)
+        for listed in self._tasks.values():
+            if listed and listed[0].shard_id not in self._footers:
+                try_first_example(listed[0])
+        self.of_examples = {
+            name for (name, _), listed in pieces.items() if listed and listed[0].reading.shaping
+        }
+        self.skip_notes: list[str] = []
+        self.sample_files = list(
+            dict.fromkeys(
+                task.piece.spans[0].file.uri
+                for listed in self._tasks.values()
+                for task in listed[:1] + listed[-1:]
+            )
+        )
+        """For finding out whether another node sees the input."""
+
+    def ready(self, map: Map) -> list[ShardTask]:
+        """The pending tasks, with what they must know of those before them."""
+        ready = {task.shard_id: task for task in self.pending}
+        for listed in self._tasks.values():
+            last = max((number for number, task in enumerate(listed) if task.shard_id in ready), default=-1)
+            ready |= {
+                one.shard_id: one for one in with_generators(listed[: last + 1], map) if one.shard_id in ready
+            }
+        return list(ready.values())
+
+    def finish(self, written: Iterable[tuple[str, shard_file.Footer]]) -> dict[str, SourceShards]:
+        self._footers.update(written)
+        self._cache.keep(self._footers)
+        names = dict.fromkeys(name for name, _ in self._tasks)
+        return {
+            name: SourceShards(self._list(name, "train"), self._list(name, "validation")) for name in names
+        }
+
+    def _list(self, name: str, part: str) -> list[Shard]:
+        listed, lines_before, first_skipped = [], 0, None
+        for task in self._tasks[name, part]:
+            footer, spans = self._footers[task.shard_id], task.piece.spans
+            lines_before = lines_before if spans[0].start else 0
+            names = [span.file.name for span in spans]
+            as_written = not (task.reads_ids or task.piece.reading.transform)
+            plain_text = [span.file.format == "text" and as_written for span in spans]
+            listed.append(
+                Shard(
+                    task.shard_id,
+                    footer.tokens,
+                    footer.documents,
+                    footer.skipped,
+                    names,
+                    plain_text,
+                    lines_before,
+                    checksum=footer.checksum,
+                )
+            )
+            if footer.first_skipped and not first_skipped:
+                file, line, cause = footer.first_skipped
+                first_skipped = f"{names[file]}:{lines_before + line}: {cause}."
+            lines_before += footer.lines
+        if first_skipped:
+            count = sum(shard.skipped for shard in listed)
+            self.skip_notes.append(f"{name}: skipped {count:,} bad records. The first: {first_skipped}")
+        if listed and not any(shard.documents for shard in listed):
+            key = "validation" if part == "validation" else "path"
+            raise UserError(
+                f"data.sources.{name}.{key} is empty: its files hold no text. {first_skipped or ''}".strip()
+            )
+        return listed
+
+
+def _rebuilding(
+    name: str, begun: list[Shard], tasks: list[ShardTask], tokens_folder: str, stored: dict[str, int]
+) -> list[ShardTask]:
+    if len(tasks) == len(begun):
+        return [replace(task, rebuilds=shard, source=name) for task, shard in zip(tasks, begun, strict=True)]
+    for file in (shard_file.shard_name(shard.id) for shard in begun):
+        if file not in stored:
+            raise cannot_rebuild(f"shards of {name}", tokens_folder, storage.join(tokens_folder, file))
+    return []
+
+
+def _require_same_rules(task: ShardTask) -> None:
+    """A checksum shows whether a shard was made again as it was. Without one, only the same name does."""
+    if task.rebuilds and not task.rebuilds.checksum:
+        lost = f"shards of {task.source}", task.tokens_folder, task.uri
+        if task.piece.reading.shaping:
+            raise cannot_rebuild(
+                *lost, "an earlier release made it, by other rules for turning records into tokens"
+            )
+        if task.unchecked_id != task.shard_id:
+            raise cannot_rebuild(*lost)

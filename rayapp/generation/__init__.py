@@ -1,0 +1,1 @@
+"""Getting tokens out of a model."""

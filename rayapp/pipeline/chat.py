@@ -1,0 +1,31 @@
+"""The chat template and special tokens that a recipe asks for."""
+
+from rayapp.data.chat.setup import BUILT_IN, is_template_text, read_template, with_chat
+from rayapp.data.tokenize.tokenizer import StoredTokenizer
+from rayapp.recipe import Recipe
+from rayapp.reporting.progress import Progress
+from rayapp.runs.folder import locate_model
+
+
+def with_recipes_chat(
+    tokenizer: StoredTokenizer, recipe: Recipe, tokens_folder: str, progress: Progress
+) -> StoredTokenizer:
+    data, lora = recipe.data, recipe.model.lora
+    if template := data.chat_template:
+        by_name = template != BUILT_IN and not is_template_text(template)
+        template = read_template(locate_model(template) if by_name else template)
+    made = with_chat(
+        tokenizer, tokens_folder, progress.note, template, data.end_of_turn, data.template_arguments
+    )
+    if (
+        template
+        and lora
+        and not lora.embeddings
+        and recipe.train.objective == "sft"
+        and len(made.stop_ids) > 1
+    ):
+        progress.note(
+            "Warning: if this model has never seen the template's tokens, it cannot learn to stop "
+            "without model.lora.embeddings=true."
+        )
+    return made

@@ -1,0 +1,94 @@
+"""Training on a cluster, with the two setbacks that call for another assignment rather than another try."""
+
+import functools
+import gc
+import threading
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from rayapp import storage
+from rayapp.cluster import Fitter
+from rayapp.data.examples.batches import reader_of
+from rayapp.data.shards.corpus import Corpus
+from rayapp.errors import OutOfMemory, UserError
+from rayapp.pipeline.inputs import with_located_model
+from rayapp.pipeline.worker import TrainingJob, work
+from rayapp.recipe import Recipe
+from rayapp.runs.checkpoints import Checkpoint, DamagedCheckpoint
+from rayapp.runs.folder import RunResult
+from rayapp.runs.lease import Claim
+from rayapp.runs.metrics import inherit_metrics
+from rayapp.runs.start import Start
+from rayapp.training.events import Started
+
+
+def assign(recipe: Recipe, corpus: Corpus, start: Start, claim: Claim) -> TrainingJob:
+    """Binds the run's folder to the recipe and the shards."""
+    run, recipe = start.run, recipe.continuing(start.frozen.recipe) if start.frozen else recipe
+    reader = reader_of(recipe, corpus, run.tokens_folder)
+    branching = start.owner not in (None, run)
+    if start.owner and branching:
+        if reader.order.steps <= start.taken:
+            raise UserError(f"train.steps counts from step 1, so a branch needs more than {start.taken:,}.")
+        inherit_metrics(start.owner, run, start.taken)
+    run.freeze(recipe, corpus)
+    return TrainingJob(
+        with_located_model(recipe), reader, run, claim, start.checkpoint if branching else None
+    )
+
+
+def fit(
+    job: TrainingJob, cluster: Fitter, on_event: Callable[[Any], None], stop: threading.Event
+) -> RunResult | None:
+    """None if it was stopped."""
+    rows = 0
+
+    def watch(event: Any) -> None:
+        nonlocal rows
+        if isinstance(event, Started):
+            rows = event.micro_batch_size
+        on_event(event)
+
+    while True:
+        try:
+            return cluster.fit(
+                functools.partial(work, job),
+                watch,
+                stop,
+                inputs_of(job.recipe, job.branch_point) + job.reader.files_in_place,
+            )
+        except OutOfMemory as error:
+            rows = rows if error.rows is None else error.rows
+            if rows < 2 or job.recipe.train.micro_batch_size != "auto":
+                raise OutOfMemory(rows) from None
+            on_event(f"Out of memory with {rows} rows a pass. Going on from the last checkpoint with fewer.")
+            job = replace(job, max_micro_batch=rows // 2)
+        except DamagedCheckpoint as error:
+            _fall_back(job, error, on_event)
+        gc.collect()  # With `--local`, the failed attempt's tensors are in this process.
+
+
+def inputs_of(recipe: Recipe, branch_point: Checkpoint | None) -> list[str]:
+    # Its folder, since the checkpoint itself may be pruned later.
+    parent = branch_point and branch_point.uri.rpartition("/")[0]
+    return [
+        uri
+        for uri in (
+            recipe.model.pretrained,
+            recipe.model.initial_weights,
+            parent,
+            *recipe.train.reward_models,
+        )
+        if uri and storage.exists(uri)
+    ]
+
+
+def _fall_back(job: TrainingJob, error: DamagedCheckpoint, note: Callable[[str], None]) -> None:
+    file = storage.join(error.uri, error.file)
+    if job.branch_point and error.uri == job.branch_point.uri:
+        raise UserError(f"train.init_from: {file} is damaged. Branch from another step.")
+    earlier = job.run.checkpoints().set_aside(error.uri)
+    if not earlier:
+        raise error
+    note(f"{file} is damaged. Going on from the checkpoint of step {earlier.step:,}.")

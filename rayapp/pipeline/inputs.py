@@ -1,0 +1,281 @@
+"""What every verb that reads a recipe does first: check the recipe, get the shards."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+from rayapp import storage
+from rayapp.cluster import Cluster, connect
+from rayapp.data.chat.text_notes import notes_on_text
+from rayapp.data.examples.records import WORD
+from rayapp.data.examples.remarks import remarks_on
+from rayapp.data.examples.rows import with_rows
+from rayapp.data.languages.rules import markers_of
+from rayapp.data.megatron.sources import found_again, open_in_place, with_splits
+from rayapp.data.read.file_warnings import file_warnings
+from rayapp.data.read.files import SourceFiles, find_sources
+from rayapp.data.read.sources import cut_sources
+from rayapp.data.shards.corpus import Corpus, SourceShards
+from rayapp.data.shards.footers import FooterCache
+from rayapp.data.shards.leaks import refuse_leaks
+from rayapp.data.shards.shard_file import body_bytes, shard_name, token_dtype
+from rayapp.data.tokenize.preparation import Preparation
+from rayapp.data.tokenize.tasks import cannot_rebuild, write_shard
+from rayapp.data.tokenize.tokenizer import StoredTokenizer, store_trained, with_markers, with_special_tokens
+from rayapp.data.tokenize.tokenizer_check import is_intact
+from rayapp.errors import Stopped, UserError, brief
+from rayapp.models.preflight import preflight, preflight_all
+from rayapp.pipeline.chat import with_recipes_chat
+from rayapp.pipeline.repairs import damaged_files
+from rayapp.recipe import Recipe, TrainedTokenizer
+from rayapp.recipe.functions import load_function
+from rayapp.recipe.schema import NULL_TOKENIZER
+from rayapp.reporting.progress import Progress
+from rayapp.runs.changes import model_change
+from rayapp.runs.folder import Frozen, RunFolder, locate_model
+from rayapp.runs.start import Start
+
+# Starting Ray takes longer than tokenizing this much.
+_PREVIEW_IN_PROCESS_BYTES = 128 << 20
+
+
+def with_located_model(recipe: Recipe) -> Recipe:
+    """Models' folders as absolute paths, for processes that do not share this one's working folder."""
+    content = recipe.model_dump(exclude_unset=True)
+    if recipe.model.pretrained:
+        content["model"]["pretrained"] = locate_model(recipe.model.pretrained)
+    if recipe.model.initial_weights:
+        content["model"]["initial_weights"] = locate_model(recipe.model.initial_weights)
+    for name, reward in recipe.train.grpo.rewards.items():
+        if reward.model:
+            content["train"]["grpo"]["rewards"][name]["model"] = locate_model(reward.model)
+    return Recipe.model_validate(content)
+
+
+def with_located_tokenizer(recipe: Recipe) -> Recipe:
+    name = recipe.tokenizer
+    if isinstance(name, str) and not name.startswith(NULL_TOKENIZER):
+        name = locate_model(name)
+    return with_located_model(recipe).model_copy(update={"tokenizer": name})
+
+
+def model_refusals(recipes: list[Recipe], tokens_folder: str) -> list[str | None]:
+    answers = preflight_all(list(map(with_located_tokenizer, recipes)), tokens_folder)
+    return [answer if isinstance(answer, str) else None for answer in answers]
+
+
+class Inputs:
+    """A recipe's data, checked as far as it can be before Ray starts. What a run has frozen stays as it is."""
+
+    def __init__(self, recipe: Recipe, start: Start, progress: Progress, needs_weights: bool = True) -> None:
+        self._recipe, self._progress = recipe, progress
+        run, frozen = start.run, start.frozen
+        if frozen and model_change(frozen.recipe, recipe):
+            frozen = None
+        self._frozen = _unchanged_sources(frozen, recipe) if frozen else {}
+        stored = storage.file_sizes(run.tokens_folder)
+        unfit = set(damaged_files.get())
+        if frozen:
+            unfit.update(_cut_shards(frozen.corpus, stored), _miscounted_shards(frozen.corpus, run, stored))
+        for name in unfit:
+            stored.pop(name, None)
+        tokenizer = inherited = _inherited_tokenizer(frozen, start) if frozen else None
+        retrains = not inherited and isinstance(recipe.tokenizer, TrainedTokenizer)  # On all of the text.
+        self._present = {
+            name: source for name, source in self._frozen.items() if not (retrains or _absent(source, stored))
+        }
+        files = self._find_files(stored, run, frozen)
+        for warning in file_warnings(recipe.data, files):
+            progress.note(f"Warning: {warning}")
+
+        refuse_leaks(recipe.data, files, self._present)
+        self._present |= {
+            name: open_in_place(name, one, recipe) for name, one in files.items() if one.in_place
+        }
+
+        markers = markers_of(recipe.data)
+        if tokenizer is None:
+            tokenizer = preflight(with_located_tokenizer(recipe), run.tokens_folder, needs_weights)
+        pieces = cut_sources(
+            recipe, {name: one for name, one in files.items() if not one.in_place}, run.tokens_folder
+        )
+        if tokenizer is None:
+            _require_text(recipe)
+            assert isinstance(recipe.tokenizer, TrainedTokenizer)
+            samples = [listed for (_, part), listed in pieces.items() if part == "train" and listed]
+            tokenizer = store_trained(samples, recipe.tokenizer.train.vocab_size, run.tokens_folder)
+        if not inherited:
+            tokenizer = with_markers(tokenizer, markers, run.tokens_folder)
+            tokenizer = with_special_tokens(tokenizer, recipe.data.special_tokens, run.tokens_folder)
+        elif missing := [marker for marker in markers if marker not in dict(tokenizer.markers)]:
+            raise UserError(
+                f"The run's tokenizer lacks the marker {missing[0]}. Start a new run from its model."
+            )
+        if frozen and tokenizer.fingerprint != frozen.corpus.tokenizer.fingerprint:
+            raise _lost_tokenizer(frozen, run)
+        if frozen and not inherited:
+            tokenizer = replace(tokenizer, chat=frozen.corpus.tokenizer.chat)
+        elif not frozen and recipe.train.objective != "pretrain":
+            tokenizer = with_recipes_chat(tokenizer, recipe, run.tokens_folder, progress)
+        self._run, self.tokenizer, self._stored = run, tokenizer, stored
+        self._notes = notes_on_text(recipe, pieces, tokenizer, run.tokens_folder)
+        begun = {name: source for name, source in self._frozen.items() if (name, "train") in pieces}
+        self._preparation = Preparation(pieces, tokenizer, run.tokens_folder, stored, begun)
+        self.pending_shards = len(self._preparation.pending)
+        self.pending_bytes = sum(task.piece.size for task in self._preparation.pending)
+
+    def _find_files(
+        self, stored: dict[str, int], run: RunFolder, frozen: Frozen | None
+    ) -> dict[str, SourceFiles]:
+        data = self._recipe.data
+        names = [name for name in data.sources if name not in self._present]
+        try:
+            return find_sources(data, names, run.storage_root)
+        except UserError as error:
+            if not (frozen and names and self._frozen.keys() >= set(names)):
+                raise
+            cause = f"its input cannot be read: {str(error).rstrip('.')}"
+            for name in names:
+                if file := _absent(self._frozen[name], stored):
+                    uri = storage.join(run.tokens_folder, file)
+                    raise cannot_rebuild(f"shards of {name}", run.tokens_folder, uri, cause) from None
+            raise _lost_tokenizer(frozen, run, cause) from None
+
+    def corpus(self, cluster: Cluster) -> Corpus:
+        """Tokenizes what is missing."""
+        written = []
+        if self.pending_shards:
+            self._progress.note(
+                f"Tokenizing {self.pending_bytes / 1e6:,.1f} MB into {self._run.tokens_folder}"
+            )
+            self._progress.begin("shard", self.pending_shards)
+            for shard in cluster.map(
+                write_shard, self._preparation.ready(cluster.map), self._preparation.sample_files
+            ):
+                written.append(shard)
+                self._progress.advance(len(written))
+            self._progress.end()
+        sources = self._preparation.finish(written) | self._frozen | self._present
+        for note in self._preparation.skip_notes:
+            self._progress.note(note)
+        return Corpus(
+            self.tokenizer, {name: self._in_rows(name, sources[name]) for name in self._recipe.data.sources}
+        )
+
+    def _in_rows(self, name: str, source: SourceShards) -> SourceShards:
+        if source.rows or name in self._preparation.of_examples:
+            source = with_rows(name, source, self._recipe, self._run.tokens_folder, self._stored)
+        if self._recipe.data.order != "rayapp":
+            source = with_splits(source, self._recipe.data.split, self._run.tokens_folder)
+        for remark in remarks_on(source.rows) if source.rows else ():
+            self._progress.note(f"{name}: {remark}")
+        source = replace(source, notes=self._notes.get(name, source.notes))
+        for note in source.notes:
+            self._progress.note(f"{name}: {note}")
+        return source
+
+
+def require_reward_functions(recipe: Recipe) -> None:
+    for reward in recipe.train.grpo.rewards.values():
+        if reward.function:
+            load_function(reward.function)
+
+
+def _require_text(recipe: Recipe) -> None:
+    for name, source in recipe.data.sources.items():
+        if source.format == "ids":
+            raise UserError(f"data.sources.{name} holds tokens. Set 'tokenizer' to the one that made them.")
+
+
+def preview_corpus(
+    recipe: Recipe, start: Start, progress: Progress, local: bool, needs_weights: bool = True
+) -> Corpus:
+    """For commands that only look: Ray is started only if much is left to tokenize."""
+    inputs = Inputs(recipe, start, progress, needs_weights)
+    local = local or inputs.pending_bytes <= _PREVIEW_IN_PROCESS_BYTES
+    with connect(recipe, start.run.path("logs"), local, progress.note) as cluster:
+        return inputs.corpus(cluster)
+
+
+def where(run: RunFolder) -> str:
+    return run.uri + " (outside the job's temporary folder)" * storage.in_ray_job()
+
+
+@contextmanager
+def storage_faults_explained() -> Iterator[None]:
+    """A folder that is read-only, full or gone is for the user to mend."""
+    try:
+        yield
+    except BrokenPipeError:
+        raise
+    except (UserError, Stopped):
+        raise
+    except Exception as error:
+        full = storage.is_full(error)
+        if not (full or isinstance(error, OSError)):
+            raise
+        remedy = " Make room and run the same command again: what was complete is intact." * full
+        raise UserError(f"Cannot use the storage: {brief(error).rstrip('.')}.{remedy}") from error
+
+
+def _inherited_tokenizer(frozen: Frozen, start: Start) -> StoredTokenizer | None:
+    """None if it has been deleted or damaged. A branch in another storage gets a copy."""
+    tokenizer = frozen.corpus.tokenizer
+    ours, theirs = start.run.tokens_folder, (start.owner or start.run).tokens_folder
+    if is_intact(tokenizer.folder, ours):
+        return tokenizer
+    if not is_intact(tokenizer.folder, theirs):
+        return None
+    copy = storage.local_copy(storage.join(theirs, tokenizer.folder))
+    storage.upload_folder(copy, storage.join(ours, tokenizer.folder))
+    return tokenizer
+
+
+def _unchanged_sources(frozen: Frozen, recipe: Recipe) -> dict[str, SourceShards]:
+    before = frozen.recipe.data.sources
+    return {
+        name: found_again(frozen.corpus.sources[name])
+        for name, source in recipe.data.sources.items()
+        if name in before and before[name].reads_like(source)
+    }
+
+
+def _absent(source: SourceShards, stored: dict[str, int]) -> str | None:
+    """The first of its shards that is."""
+    names = (shard_name(one.id) for one in (*source.train, *source.validation) if not one.prefix)
+    return next((name for name in names if name not in stored), None)
+
+
+def _cut_shards(corpus: Corpus, stored: dict[str, int]) -> list[str]:
+    """Found now, and not days into the run, when a missing token is first read."""
+    cut = []
+    for source in corpus.sources.values():
+        dtype = WORD if source.rows else token_dtype(corpus.tokenizer.vocab_size)
+        for shard in (*source.train, *source.validation):
+            least = body_bytes(shard.tokens, shard.documents, dtype, bool(source.rows))
+            if stored.get(name := shard_name(shard.id), least) < least:
+                cut.append(name)
+    return cut
+
+
+def _miscounted_shards(corpus: Corpus, run: RunFolder, stored: dict[str, int]) -> list[str]:
+    """Of those without checksums. Their footers show a file that was replaced, or a changed count in run.json."""
+    unchecked = {
+        shard.id: shard
+        for source in corpus.sources.values()
+        for shard in (*source.train, *source.validation)
+        if not (shard.checksum or shard.prefix) and shard_name(shard.id) in stored
+    }
+    cache = FooterCache(run.tokens_folder, run.name, stored)
+    fitting = {
+        shard.id: footer
+        for shard, footer in zip(unchecked.values(), cache.read(list(unchecked)), strict=True)
+        if footer and (footer.tokens, footer.documents) == (shard.tokens, shard.documents)
+    }
+    cache.keep(fitting)
+    return [shard_name(shard_id) for shard_id in unchecked.keys() - fitting.keys()]
+
+
+def _lost_tokenizer(frozen: Frozen, run: RunFolder, cause: str = "") -> UserError:
+    uri = storage.join(run.tokens_folder, frozen.corpus.tokenizer.folder)
+    return cannot_rebuild("tokenizer", run.tokens_folder, uri, cause)

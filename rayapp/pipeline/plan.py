@@ -1,0 +1,263 @@
+"""`plan`: what a run would consume and need."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from rayapp.data.order.factory import AnyOrder, order_of
+from rayapp.data.read.file_warnings import file_warnings
+from rayapp.data.read.files import SourceFiles, find_sources
+from rayapp.data.shards.corpus import Corpus, Rows
+from rayapp.errors import UserError
+from rayapp.models.access import require_weights
+from rayapp.pipeline.inputs import preview_corpus, storage_faults_explained, with_located_tokenizer
+from rayapp.pipeline.repairs import repairing
+from rayapp.pipeline.sizing import surely_small, target_on_this_machine
+from rayapp.planning.estimate import Estimate, Request, estimate
+from rayapp.planning.target import Target, parse_gpus
+from rayapp.planning.verdicts import shortfall
+from rayapp.recipe import Overrides, Recipe, RecipeLike
+from rayapp.recipe.loading import Draft
+from rayapp.reporting.progress import Progress
+from rayapp.runs.start import Start
+
+USUAL_SHARE_OF_PEAK = 0.4
+# Past about 4 epochs repeated text is worth less, and past 16 little (Muennighoff et al., 2023).
+_MOST_REPEATS = 16
+
+
+@dataclass(frozen=True)
+class Examples:
+    kept: int
+    """Held-out ones and cut ones among them."""
+    cut: int
+    dropped: dict[str, int]
+    """By reason."""
+    packing_efficiency: float | None
+    """The share of its training rows that examples fill, if they are packed."""
+
+
+@dataclass(frozen=True)
+class Files:
+    count: int
+    size: int
+    """Bytes, as stored."""
+
+
+@dataclass(frozen=True)
+class SourcePlan:
+    tokens: int
+    """That it has for training."""
+    share: float
+    """Of the run's rows."""
+    repeats: float
+    """How many times the run goes through it."""
+    validation_tokens: int
+    examples: Examples | None
+    """None for plain text."""
+    files: dict[str, Files] = field(default_factory=dict)
+    """By format, such as `jsonl` or `jsonl+gzip`. Empty if a begun run's input is gone."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    sources: dict[str, SourcePlan]
+    """Empty without data."""
+    steps: int | None
+    """None for epochs without data."""
+    tokens: int | None
+    """Without data, as if every row were full."""
+    parameters: int
+    trained_parameters: int
+    workers: int
+    """With `cluster.workers: auto`, as on this machine; with a range, the fewest."""
+    accelerator: str
+    precision: str
+    micro_batch_size: int
+    memory_per_worker: int
+    """Bytes of tensors, at their peak."""
+    checkpoint_size: int
+    """Bytes."""
+    gpu: str | None
+    memory_by_part: dict[str, int]
+    memory_available: int
+    """Bytes that a worker has for tensors."""
+    fits: bool
+    suggestions: list[list[str]]
+    """If it does not fit: overrides with which it does."""
+    gpu_hours: float | None
+    share_of_peak: float
+    """Of the card's data sheet, that `gpu_hours` assumes."""
+    warnings: list[str]
+
+
+@repairing
+def plan(
+    recipe: RecipeLike,
+    overrides: Overrides = (),
+    *,
+    local: bool = False,
+    gpus: str | None = None,
+    data: bool = True,
+    share_of_peak: float = USUAL_SHARE_OF_PEAK,
+) -> Plan:
+    """For this machine, or for `gpus` such as "64xH100". It needs no weights, and trains nothing.
+
+    With `data` it tokenizes what is missing, since shares and repeats are counted in tokens.
+    """
+    if not 0 < share_of_peak <= 1:
+        raise UserError(f"The share of peak is above 0 and up to 1, not {share_of_peak}.")
+    checked, target = _for_cluster(Draft.read(recipe), overrides, gpus)
+    corpus = None
+    files: dict[str, SourceFiles] = {}
+    about_files: list[str] = []
+    with storage_faults_explained():
+        if data:
+            own = Draft.read(recipe).overridden(overrides).check()  # Tokenizing is for the machines at hand.
+            corpus, files, about_files = _read(own, local)
+        located = with_located_tokenizer(checked)
+        request = Request(located, corpus.tokenizer if corpus else None, target, suggest=True)
+        found = estimate(request, in_process=surely_small(request))
+    order = corpus and order_of(checked, corpus)
+    steps = order.steps if order else checked.train.steps
+    tokens = _tokens(order) if order else steps and steps * checked.train.batch_size * checked.tokens_per_row
+    sources = _sources(checked, corpus, order, files) if corpus and order else {}
+    return Plan(
+        sources=sources,
+        steps=steps,
+        tokens=tokens,
+        parameters=found.parameters,
+        trained_parameters=found.trained_parameters,
+        workers=target.workers,
+        accelerator="gpu" if target.card else "cpu",
+        precision=found.precision,
+        micro_batch_size=found.micro_batch_size,
+        memory_per_worker=found.peak_bytes,
+        checkpoint_size=found.checkpoint_bytes,
+        gpu=target.card and target.card.name,
+        memory_by_part=dict(sorted(found.parts.items(), key=lambda part: -part[1])),
+        memory_available=found.available_bytes,
+        fits=found.fits,
+        suggestions=found.suggestions,
+        gpu_hours=_gpu_hours(checked, target, found, tokens, share_of_peak),
+        share_of_peak=share_of_peak,
+        warnings=[*about_files, *_warnings(located, target, found, sources, data)],
+    )
+
+
+class _Notes(Progress):
+    """Holds back the warnings that the plan ends with, unless an error keeps it from ending."""
+
+    def __init__(self, warnings: list[str]) -> None:
+        super().__init__(sys.stdout)
+        self._held = [f"Warning: {warning}" for warning in warnings]
+
+    def note(self, text: str) -> None:
+        if text not in self._held:
+            super().note(text)
+
+    def __exit__(self, *exception: object) -> None:
+        super().__exit__(*exception)
+        for text in self._held if exception[0] else ():
+            super().note(text)
+
+
+def _read(recipe: Recipe, local: bool) -> tuple[Corpus, dict[str, SourceFiles], list[str]]:
+    start, files = Start.of(recipe), {}
+    with suppress(UserError):  # A begun run needs no input. For any other, this is raised again below.
+        files = find_sources(recipe.data, list(recipe.data.sources), start.run.storage_root)
+    warnings = file_warnings(recipe.data, files)
+    with _Notes(warnings) as progress:
+        return preview_corpus(recipe, start, progress, local, needs_weights=False), files, warnings
+
+
+def _for_cluster(draft: Draft, overrides: Overrides, gpus: str | None) -> tuple[Recipe, Target]:
+    """`gpus` overrules the recipe's workers, and an override of `cluster.workers` overrules both."""
+    if gpus is None:
+        recipe = draft.overridden(overrides).check()
+        return recipe, target_on_this_machine(recipe)
+    count, card = parse_gpus(gpus)
+    rented = {"cluster.accelerator": "gpu", "cluster.devices": None} | (
+        {"cluster.workers": count} if count else {}
+    )
+    recipe = draft.overridden(rented).overridden(overrides).check()
+    return recipe, Target.of_gpus(recipe.cluster.fewest_workers, card)
+
+
+def _tokens(order: AnyOrder) -> int:
+    rows = order.rows_by_source()
+    return sum(rows[name] * one.train_tokens // max(1, one.train_rows) for name, one in order.sources.items())
+
+
+def _sources(
+    recipe: Recipe, corpus: Corpus, order: AnyOrder, files: dict[str, SourceFiles]
+) -> dict[str, SourcePlan]:
+    rows, repeats = order.rows_by_source(), order.repeats()
+    return {
+        name: SourcePlan(
+            tokens=source.train_tokens,
+            share=rows[name] / order.total_rows,
+            repeats=repeats[name],
+            validation_tokens=source.validation_tokens,
+            examples=_examples(corpus.sources[name].rows, recipe),
+            files=_by_format(files[name]) if name in files else {},
+        )
+        for name, source in order.sources.items()
+    }
+
+
+def _by_format(files: SourceFiles) -> dict[str, Files]:
+    sizes: dict[str, list[int]] = {}
+    for file in (*files.train, *files.validation):
+        format = "+".join(filter(None, ["binary" if file.binary else file.format, file.compression]))
+        sizes.setdefault(format, []).append(file.size)
+    return {format: Files(len(listed), sum(listed)) for format, listed in sorted(sizes.items())}
+
+
+def _examples(rows: Rows | None, recipe: Recipe) -> Examples | None:
+    if rows is None:
+        return None
+    packed = recipe.train.objective == "sft" and recipe.data.packing and rows.train
+    filled = rows.train_tokens / (rows.train * recipe.data.sequence_length) if packed else None
+    return Examples(rows.kept, rows.cut, rows.dropped, filled)
+
+
+def _gpu_hours(
+    recipe: Recipe, target: Target, found: Estimate, tokens: int | None, share: float
+) -> float | None:
+    """None for GRPO, whose time goes into sampling, and where the data sheet's rate does not apply."""
+    peak, objective = target.card and target.card.peak_flops, recipe.train.objective
+    if not (peak and tokens) or objective == "grpo" or found.precision != "bfloat16":
+        return None
+    # In forward passes. A backward pass is two, or one without the weights' gradients.
+    passes = (2 if recipe.model.lora else 3) + {"dpo": 1, "kto": 3}.get(objective, 0)
+    # A step lasts as long as its busiest worker.
+    occupied = target.rows(recipe) * target.workers / recipe.train.batch_size
+    return occupied * tokens * found.flops_per_token * passes / 3 / (share * peak) / 3600
+
+
+def _warnings(
+    recipe: Recipe, target: Target, found: Estimate, sources: dict[str, SourcePlan], data: bool
+) -> Iterator[str]:
+    if not found.fits:
+        yield f"It does not fit. {shortfall(found)}"
+    if found.untraceable:
+        yield f"This model's step cannot be traced, so its activations are a generous guess. {found.untraceable}"
+    rows, workers = recipe.train.batch_size, max(target.workers, recipe.cluster.most_workers or 0)
+    if workers > rows:
+        yield (
+            f"There are more workers than rows: of {workers:,} workers, {workers - rows:,} would be idle in every "
+            f"step. Raise train.batch_size from {rows:,}."
+        )
+    for name, source in sources.items():
+        if source.repeats > _MOST_REPEATS:
+            yield (
+                f"The run repeats {name} {source.repeats:,.0f} times, so the model may learn it by heart. "
+                "Add text, or lower its weight or train.steps."
+            )
+    if data and (origin := recipe.model.pretrained or recipe.model.initial_weights):
+        try:
+            require_weights(origin)
+        except UserError as error:
+            yield f"Training would be refused: {error}"

@@ -1,0 +1,40 @@
+"""Running a verb again after it has met a damaged file of tokens, which is then rebuilt."""
+
+import functools
+import sys
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import ParamSpec, TypeVar
+
+from rayapp import storage
+from rayapp.data.shards.blocks import DamagedTokens
+from rayapp.reporting.text import printable
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+damaged_files: ContextVar[frozenset[str]] = ContextVar("damaged_files", default=frozenset())
+"""Names in the folder of shards. They count as absent, and stay until a rebuilt file replaces them."""
+
+
+def repairing(verb: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """For a verb that resumes. Each file is rebuilt once; if it is damaged again, that is the error."""
+
+    @functools.wraps(verb)
+    def run(*arguments: Arguments.args, **options: Arguments.kwargs) -> Result:
+        token = damaged_files.set(frozenset())
+        try:
+            while True:
+                try:
+                    return verb(*arguments, **options)
+                except DamagedTokens as error:
+                    if (name := error.uri.rpartition("/")[2]) in damaged_files.get():
+                        raise
+                    damaged_files.set(damaged_files.get() | {name})
+                    print(printable(f"{error.finding} Rebuilding it."), file=sys.stderr)
+                    if name.endswith(".order"):  # Its name is not known until the order is opened.
+                        storage.remove(error.uri)
+        finally:
+            damaged_files.reset(token)
+
+    return run

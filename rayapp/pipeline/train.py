@@ -1,0 +1,121 @@
+"""`train`: prepare what is missing, train or resume, and export."""
+
+import sys
+import threading
+from contextlib import suppress
+from typing import Any
+
+from rayapp.cluster import connect
+from rayapp.data.order.factory import order_of
+from rayapp.errors import Damaged, Stopped, UserError
+from rayapp.pipeline.finished import (
+    check_exports,
+    forget_damaged_summary,
+    must_export_again,
+    repair_metrics,
+    require_harmless_restart,
+    set_changed_exports_aside,
+)
+from rayapp.pipeline.fitting import assign, fit
+from rayapp.pipeline.inputs import (
+    Inputs,
+    require_reward_functions,
+    storage_faults_explained,
+    where,
+    with_located_model,
+)
+from rayapp.pipeline.repairs import repairing
+from rayapp.pipeline.signals import stop_on_signals
+from rayapp.pipeline.sizing import MemoryCheck
+from rayapp.pipeline.stages import Stages, require_inputs
+from rayapp.recipe import Overrides, Recipe, RecipeLike, load_recipe
+from rayapp.reporting.progress import Progress
+from rayapp.reporting.tracking import Trackers, require_clients
+from rayapp.runs.changes import require_same_past
+from rayapp.runs.folder import RunFolder, RunResult
+from rayapp.runs.lease import Lease
+from rayapp.runs.metrics import metrics_faults
+from rayapp.runs.start import Start
+
+
+@repairing
+def train(recipe: RecipeLike, overrides: Overrides = (), *, local: bool = False) -> RunResult:
+    """Train a recipe to its end, resuming the run of the same name if there is one.
+
+    `recipe` is a YAML file or a mapping. `overrides` are "key.path=value" strings, or a mapping from
+    key paths to values. With `local`, one worker runs in this process and Ray is not started.
+    Raises UserError for a mistake, and Stopped after Ctrl-C or SIGTERM.
+    """
+    checked = load_recipe(recipe, overrides)
+    with storage_faults_explained(), Progress(sys.stdout) as progress:
+        run = RunFolder.of(checked)
+        with suppress(Damaged):  # Repairs need the lease.
+            if run.result() and (result := _finished(checked, Start.of(checked))):
+                check_exports(run, checked, progress)
+                stages = Stages(checked, run, result)
+                if not (stages.pending or metrics_faults(run, result.steps, finished=True)):
+                    progress.note(f"The run in {run.uri} has finished already.")
+                    return stages.complete(local, progress)
+        with Lease(run, progress.note) as lease:
+            forget_damaged_summary(run, progress)
+            start = Start.of(checked)
+            if (result := _finished(checked, start)) and not must_export_again(start, checked, progress):
+                progress.note(f"The run in {run.uri} has finished already.")
+            else:
+                result = _train(checked, start, lease, progress, local)
+            repair_metrics(run, result.steps, progress)
+            return Stages(checked, run, result).complete(local, progress)
+
+
+def _finished(recipe: Recipe, start: Start) -> RunResult | None:
+    """Also refuses a recipe that may not continue the run."""
+    if not (start.frozen and start.owner == start.run):
+        return None
+    require_same_past(start.frozen, recipe, start.taken)
+    same_data = recipe.model_copy(update={"data": start.frozen.recipe.data})
+    if (result := start.run.result()) and result.steps == order_of(same_data, start.frozen.corpus).steps:
+        if recipe.export == start.frozen.recipe.export:
+            return result
+        if not start.checkpoint:
+            raise UserError(
+                f"{start.run.uri} cannot be exported with another export.dtype: its last checkpoint has been deleted. "
+                "Use `rayapp export --dtype`."
+            )
+    if not start.checkpoint:
+        raise UserError(f"{start.run.uri} cannot be extended: its last checkpoint has been deleted.")
+    return None
+
+
+def _train(recipe: Recipe, start: Start, lease: Lease, progress: Progress, local: bool) -> RunResult:
+    run = start.run
+    require_clients(recipe.tracking)
+    require_reward_functions(recipe)
+    require_inputs(recipe)
+    inputs = Inputs(recipe, start, progress)
+    progress.note(f"Run folder: {where(run)}")
+
+    with connect(recipe, run.path("logs"), local, progress.note, runs=1) as cluster:
+        memory = MemoryCheck(with_located_model(recipe), inputs.tokenizer, cluster.capacity(), progress.note)
+        memory.require_hope()
+        cluster.check_capacity()
+        corpus = inputs.corpus(cluster)
+        memory.require_hope(order_of(recipe, corpus))
+        lease.require_held()
+        if not start.owner:
+            require_harmless_restart(run, recipe, corpus)
+        set_changed_exports_aside(run, recipe, progress)
+        job = assign(recipe, corpus, start, lease.claim)
+        with stop_on_signals(progress, threading.Event()) as stop, Trackers(progress.note) as trackers:
+            tracked = trackers.open(recipe, run)
+
+            def on_event(event: Any) -> None:
+                lease.require_held()
+                progress.show(event)
+                tracked.add(event)
+
+            result = fit(job, cluster, on_event, stop)
+            tracked.close("completed" if result else "paused")
+    if result:
+        return result
+    newest = run.checkpoints().newest()
+    raise Stopped(newest.step if newest else start.taken)

@@ -1,0 +1,49 @@
+"""What each training worker does, from its first read to the exported model."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from rayapp.cluster import Worker
+from rayapp.data.order.batches import BatchReader
+from rayapp.imports import quick_imports
+from rayapp.recipe import Recipe
+from rayapp.runs.checkpoints import Checkpoint
+from rayapp.runs.folder import RunFolder, RunResult
+from rayapp.runs.lease import Claim
+
+_TOKENS_PER_READ = 1 << 19
+_MAX_STEPS_PER_READ = 128
+
+
+@dataclass(frozen=True)
+class TrainingJob:
+    recipe: Recipe
+    reader: BatchReader
+    run: RunFolder
+    claim: Claim
+    branch_point: Checkpoint | None
+    """Another run's checkpoint, to begin from while this one has none."""
+    also_validate: tuple[int, ...] = ()
+    """Steps, besides those that the recipe names."""
+    abandoned: Callable[[], bool] | None = None
+    """Asked at a stop: whether the run will never be resumed, so that it need not be saved."""
+    max_micro_batch: int | None = None
+    """In a pass, since more have run out of memory."""
+
+
+def work(job: TrainingJob, worker: Worker) -> RunResult | None:
+    """From the newest complete checkpoint. None if the workers were asked to stop before the end."""
+    recipe, reader = job.recipe, job.reader
+    newest = worker.broadcast(job.run.checkpoints().newest() if worker.rank == 0 else None)
+    checkpoint = newest or job.branch_point
+    step_tokens = -(-recipe.train.batch_size // worker.workers) * recipe.data.sequence_length
+    batches = worker.stream(
+        functools.partial(reader.read_steps, rank=worker.rank, workers=worker.workers),
+        range(checkpoint.step + 1 if checkpoint else 1, reader.order.steps + 1),
+        min(_MAX_STEPS_PER_READ, -(-_TOKENS_PER_READ // step_tokens)),
+    )
+    # Imported only now, so that the stream starts up meanwhile and the driver never pays for torch.
+    with quick_imports():
+        from rayapp.pipeline.attempt import attempt
+    return attempt(job, worker, checkpoint, batches)

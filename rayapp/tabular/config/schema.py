@@ -1,0 +1,201 @@
+"""A whole config: checked, with every default filled in."""
+
+import math
+from collections import Counter
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+
+from rayapp.errors import UserError
+from rayapp.recipe.loading import checked
+from rayapp.recipe.section import Paths, Text, suggestion
+from rayapp.tabular.config import layers
+from rayapp.tabular.config.features import COMBINED, KINDS, LLM_KINDS, UNTRAINED_KINDS, read_feature
+from rayapp.tabular.config.hyperopt import Hyperopt
+from rayapp.tabular.config.parts import Dropout, Part, mapping, of_type, unsupported
+from rayapp.tabular.config.trainer import LlmTrainer, Trainer
+
+MAX_FEATURES = 20_000
+_FINE_TUNING_RATE = 1e-5
+
+
+class RandomSplit(layers.Plain):
+    probabilities: Annotated[list[NonNegativeFloat], Field(min_length=3, max_length=3)] = [0.7, 0.1, 0.2]
+
+    @model_validator(mode="after")
+    def _whole(self) -> Self:
+        if not (math.isclose(sum(self.probabilities), 1, abs_tol=1e-6) and self.probabilities[0]):
+            raise ValueError("'probabilities' must add up to 1, and the first, for training, be above 0.")
+        return self
+
+
+class ColumnSplit(RandomSplit):
+    column: Text
+
+
+class FixedSplit(layers.Plain):
+    column: Text = "split"
+
+
+_SPLITS: dict[str, type[Part]] = {
+    "random": RandomSplit,
+    "fixed": FixedSplit,
+    **dict.fromkeys(["stratify", "hash", "datetime"], ColumnSplit),
+}
+
+
+class Preprocessing(Part):
+    split: Any = None
+    global_max_sequence_length: Annotated[int, Field(ge=2)] | None = None
+
+
+class Workers(Part):
+    num_workers: PositiveInt | None = None
+    use_gpu: bool | None = None
+
+
+class Backend(Part):
+    type: Literal["local", "ray"] = "local"
+    trainer: Workers = Field(default_factory=Workers)
+
+
+class Config(Part):
+    model_type: str = "ecd"
+    input_features: list[Any]
+    output_features: list[Any]
+    trainer: Any = None
+    preprocessing: Any = None
+    defaults: dict[str, Any] = {}
+    hyperopt: Hyperopt | None = None
+    backend: Backend | None = None
+
+    @property
+    def features(self) -> list[Any]:
+        return self.input_features + self.output_features
+
+    def tokenizer_of(self, feature: Any) -> str | None:
+        """The name or folder of its pretrained tokenizer, if it has one."""
+        return getattr(getattr(feature, "encoder", None), "pretrained_model_name_or_path", None)
+
+    def metrics_of(self, output: str) -> tuple[str, ...]:
+        if output == COMBINED:
+            return ("loss",)
+        kinds = {feature.name: feature.type for feature in self.output_features}
+        if output not in kinds:
+            raise UserError(f"There is no output feature {output!r}.{suggestion(output, kinds)}")
+        target = (LLM_KINDS if isinstance(self, LlmConfig) else KINDS)[kinds[output]].target
+        assert target
+        return target.metrics
+
+    def require_trainable(self) -> None:
+        for feature in self.features:
+            if feature.type in UNTRAINED_KINDS:
+                raise UserError(f"{feature.name}: training on the type {feature.type} is not supported yet.")
+
+    def plain(self) -> dict[str, Any]:
+        return self.model_dump(mode="json", serialize_as_any=True)
+
+
+class EcdConfig(Config):
+    combiner: Any = None
+
+
+class Prompt(Part):
+    template: str | None = None
+    task: str | None = None
+
+
+class Adapter(layers.Plain):
+    r: Annotated[int, Field(ge=1, le=4096)] = 8
+    alpha: PositiveInt | PositiveFloat | None = None
+    dropout: Dropout = 0.05
+    target_modules: Paths | None = None
+
+
+class Generation(Part):
+    max_new_tokens: PositiveInt = 32
+    do_sample: bool = True
+    temperature: NonNegativeFloat = 0.1
+    top_k: NonNegativeInt = 50
+    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    num_beams: Annotated[int, Field(ge=1, le=256)] = 1
+    repetition_penalty: PositiveFloat = 1.0
+
+
+class LlmConfig(Config):
+    base_model: Text
+    prompt: Prompt = Field(default_factory=Prompt)
+    adapter: Any = None
+    generation: Generation = Field(default_factory=Generation)
+
+    def tokenizer_of(self, feature: Any) -> str | None:
+        return self.base_model
+
+
+def read_config(content: dict[str, Any]) -> Config:
+    model_type = content.get("model_type") or "ecd"
+    if model_type not in ("ecd", "llm"):
+        raise unsupported("model_type", model_type, ("ecd", "llm"))
+    llm = model_type == "llm"
+    preprocessing = mapping(content.get("preprocessing"), "preprocessing")
+    split = of_type(_SPLITS, preprocessing.get("split"), "preprocessing.split")
+    parts = _features(content, llm) | {
+        "preprocessing": checked(Preprocessing, preprocessing | {"split": split}, "preprocessing"),
+        "trainer": checked(LlmTrainer if llm else Trainer, content.get("trainer"), "trainer"),
+    }
+    if llm:
+        parts |= _llm_parts(content, parts)
+    else:
+        parts["combiner"] = of_type({"concat": layers.Stacked}, content.get("combiner"), "combiner")
+    config = checked(LlmConfig if llm else EcdConfig, content | parts, "")
+    hyperopt = config.hyperopt and config.hyperopt.with_defaults()
+    return config.model_copy(update={"trainer": _filled_trainer(config), "hyperopt": hyperopt})
+
+
+def _features(content: dict[str, Any], llm: bool) -> dict[str, Any]:
+    defaults, found = mapping(content.get("defaults"), "defaults"), {}
+    kinds = LLM_KINDS if llm else KINDS | UNTRAINED_KINDS
+    for key in ("input_features", "output_features"):
+        listed = content.get(key)
+        if not isinstance(listed, list) or len(listed) > MAX_FEATURES:
+            raise UserError(f"The config needs {key!r}: a list of up to {MAX_FEATURES:,} {{name, type}}.")
+        active = [one for one in listed if mapping(one, key).get("active") is not False]
+        found[key] = [read_feature(one, defaults, kinds, key == "output_features") for one in active]
+        if not active:
+            raise UserError(f"{key} names no feature.")
+    (name, count), *_ = Counter(one.name for listed in found.values() for one in listed).most_common(1)
+    if count > 1:
+        raise UserError(f"Two features are named {name!r}. Rename one, and give its 'column'.")
+    if any(one.name == COMBINED for one in found["output_features"]):
+        raise UserError(f"{COMBINED!r} names the sum of the outputs' losses. Rename that feature.")
+    return found
+
+
+def _llm_parts(content: dict[str, Any], parts: dict[str, Any]) -> dict[str, Any]:
+    if len(parts["input_features"]) != 1 or len(parts["output_features"]) != 1:
+        raise UserError("An llm has one text input and one text output. Join columns with prompt.template.")
+    if content.get("quantization"):
+        raise UserError("'quantization' of the base model is not supported yet.")
+    if content.get("adapter") is None:
+        return {}
+    adapter = of_type({"lora": Adapter}, content["adapter"], "adapter")
+    return {"adapter": adapter.model_copy(update={"alpha": adapter.alpha or 2 * adapter.r})}
+
+
+def _filled_trainer(config: Config) -> Trainer:
+    trainer = config.trainer
+    output, metric = trainer.validation_field, trainer.validation_metric
+    names = [feature.name for feature in config.output_features]
+    output = output or next((name for name in names if metric in config.metrics_of(name)), names[0])
+    metrics = config.metrics_of(output)
+    if metric not in (None, *metrics):
+        raise unsupported(f"trainer.validation_metric, for {output}", metric, metrics)
+    rate = trainer.learning_rate
+    if rate in ("auto", None):
+        tunes = any(
+            getattr(one.encoder, "trainable", False) and config.tokenizer_of(one)
+            for one in config.input_features
+        )
+        rate = _FINE_TUNING_RATE if tunes else type(trainer).model_fields["learning_rate"].default
+    filled = {"validation_field": output, "validation_metric": metric or metrics[0], "learning_rate": rate}
+    return trainer.model_copy(update=filled)

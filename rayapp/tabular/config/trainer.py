@@ -1,0 +1,103 @@
+"""The `trainer` section, and its meaning for the training loop."""
+
+from contextlib import suppress
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, NonNegativeFloat, PositiveInt, field_validator, model_validator
+
+from rayapp.recipe.schema import Beta
+from rayapp.recipe.section import count_or
+from rayapp.tabular.config.parts import Part
+
+_LARGEST_AUTOMATIC_BATCH = 128
+_FEWEST_AUTOMATIC_STEPS = 5
+
+
+class Optimizer(Part):
+    type: Literal["adam", "adamw"] = "adam"
+    betas: Annotated[list[Beta], Field(min_length=2, max_length=2)] = [0.9, 0.999]
+    eps: float = 1e-8
+    weight_decay: NonNegativeFloat = 0.0
+
+    @model_validator(mode="after")
+    def _as_the_loop_has_it(self) -> Self:
+        if self.eps != 1e-8:
+            raise ValueError("an 'eps' other than 1e-8 is not supported.")
+        if self.weight_decay and self.type == "adam":
+            raise ValueError("'weight_decay' is supported only with the type adamw.")
+        return self
+
+
+class Clipping(Part):
+    clipglobalnorm: NonNegativeFloat | None = 0.5
+
+
+class Trainer(Part):
+    epochs: PositiveInt = 100
+    train_steps: PositiveInt | None = None
+    batch_size: Annotated[int | Literal["auto"], count_or("auto")] = "auto"
+    eval_batch_size: Annotated[int | Literal["auto"], count_or("auto")] | None = None
+    learning_rate: Any = 0.001
+    optimizer: Optimizer = Field(default_factory=Optimizer)
+    gradient_clipping: Clipping | None = Field(default_factory=Clipping)
+    should_shuffle: bool = True
+    early_stop: Annotated[int, Field(ge=-1)] = 5
+    validation_field: str | None = None
+    validation_metric: str | None = None
+
+    @field_validator("learning_rate")
+    @classmethod
+    def _rate_or_auto(cls, rate: Any) -> Any:
+        with suppress(ValueError):
+            rate = float(rate) if isinstance(rate, str) else rate
+        if rate not in ("auto", None) and not (type(rate) in (int, float) and 0 <= rate < 1e30):
+            raise ValueError(f"must be 'auto' or a number of 0 or more, not {rate!r:.60}.")
+        return rate
+
+    def rows_per_step(self, rows: int) -> int:
+        """From the data alone, so that every machine trains on the same batches."""
+        if self.batch_size != "auto":
+            return self.batch_size
+        return min(_LARGEST_AUTOMATIC_BATCH, 1 << max(2, rows // _FEWEST_AUTOMATIC_STEPS).bit_length() - 1)
+
+    def rows_per_evaluation(self, rows: int) -> int:
+        return self.eval_batch_size if isinstance(self.eval_batch_size, int) else self.rows_per_step(rows)
+
+    def steps_per_epoch(self, rows: int) -> int:
+        return -(-rows // self.rows_per_step(rows))
+
+    def steps(self, rows: int) -> int:
+        return self.train_steps or self.epochs * self.steps_per_epoch(rows)
+
+    def as_train_section(self, rows: int) -> dict[str, Any]:
+        """A recipe's `train` keys: a constant rate, with a validation and a checkpoint after each epoch."""
+        return {
+            "steps": self.steps(rows),
+            "batch_size": self.rows_per_step(rows),
+            "optimizer": "adamw",
+            "learning_rate": self.learning_rate,
+            "schedule": "linear",
+            "warmup_steps": 0,
+            "final_learning_rate_fraction": 1.0,
+            "weight_decay": self.optimizer.weight_decay,
+            "betas": tuple(self.optimizer.betas),
+            "max_grad_norm": (self.gradient_clipping and self.gradient_clipping.clipglobalnorm) or None,
+            "eval_every": self.steps_per_epoch(rows),
+            "checkpoint_every": self.steps_per_epoch(rows),
+            "checkpoint_minutes": None,
+        }
+
+
+class LlmTrainer(Trainer):
+    type: Literal["none", "finetune"] = "none"
+    epochs: PositiveInt = 3
+    batch_size: Annotated[int | Literal["auto"], count_or("auto")] = 1
+    eval_batch_size: Annotated[int | Literal["auto"], count_or("auto")] | None = 2
+    learning_rate: Any = 0.0002
+    early_stop: Annotated[int, Field(ge=-1)] = -1
+
+    @model_validator(mode="after")
+    def _shuffled_as_sft_is(self) -> Self:
+        if self.type == "finetune" and not self.should_shuffle:
+            raise ValueError("'should_shuffle: false' is not supported for an llm.")
+        return self

@@ -1,0 +1,55 @@
+"""The rows of each step: a function of the seed, the batch size and the step, whatever the number of workers."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from rayapp.data.order.batches import share_of
+from rayapp.data.order.permutation import key_of, scrambled, shuffled
+from rayapp.tabular.data.rows import Rows
+
+
+@dataclass(frozen=True)
+class TableBatch:
+    """One worker's share. Its cells are gathered only when a pass needs them."""
+
+    split: str
+    source: Rows
+    rows: np.ndarray
+    first_row: int
+    """Position of its first row among the rows of all workers."""
+
+    def part(self, start: int, size: int) -> "TableBatch":
+        return TableBatch(self.split, self.source, self.rows[start : start + size], self.first_row + start)
+
+    def row_hash_sum(self) -> int:
+        places = self.first_row + np.arange(len(self.rows))
+        return int(scrambled(self.source.numbers[self.rows] << 32 | places, 0).sum())
+
+
+def training_batches(
+    source: Rows, batch_size: int, seed: int | None, first_step: int, rank: int, workers: int
+) -> Iterator[TableBatch]:
+    """Without end. An epoch's last batch may be short. With no seed, rows come in the order of the input."""
+    epoch, taken = divmod(first_step - 1, -(-len(source) // batch_size))
+    while True:
+        order = (
+            np.arange(len(source)) if seed is None else shuffled(len(source), key_of(seed, "epoch", epoch))
+        )
+        for start in range(taken * batch_size, len(source), batch_size):
+            yield _share("training", source, order[start : start + batch_size], rank, workers)
+        epoch, taken = epoch + 1, 0
+
+
+def held_out_batches(splits: dict[str, Rows], rank: int, workers: int) -> dict[str, TableBatch]:
+    return {
+        name: _share(name, rows, np.arange(len(rows)), rank, workers)
+        for name, rows in splits.items()
+        if name != "training" and len(rows)
+    }
+
+
+def _share(split: str, source: Rows, rows: np.ndarray, rank: int, workers: int) -> TableBatch:
+    share = share_of(len(rows), rank, workers)
+    return TableBatch(split, source, rows[share.start : share.stop], share.start)

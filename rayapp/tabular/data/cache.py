@@ -1,0 +1,121 @@
+"""Encoded splits that lie beside the data, for as long as they fit it."""
+
+import json
+import os
+import re
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import xxhash
+
+from rayapp import storage
+from rayapp.data.read.fingerprints import fingerprint_file, require_unchanged
+from rayapp.errors import UserError
+from rayapp.tabular.config.schema import Config
+from rayapp.tabular.data.columns import Metadata
+from rayapp.tabular.data.preparation import Prepared, Sources
+from rayapp.tabular.data.rows import Ragged, Rows, from_arrow, to_arrow
+from rayapp.tabular.data.sheet import CACHE_MARK, locate
+from rayapp.tabular.data.splitting import SPLITS
+from rayapp.tabular.data.tokens import pretrained_tokenizer
+
+FORMAT = 2
+_NUMBERS = "__row__"
+
+
+class Cache:
+    def __init__(self, config: Config, sources: Sources, seed: int, metadata: Metadata | None) -> None:
+        files = {role: locate(path, sources.format) for role, path in sources.paths.items()}
+        first = next(iter(sources.paths.values())).rstrip("/")
+        stem = os.path.splitext(re.sub(r"\.(gz|gzip|zst|zstd|xz|bz2)$", "", first))[0]
+        self.metadata_uri = f"{stem}.meta.json"
+        self._uris = {split: f"{stem}.{split}.parquet" for split in SPLITS}
+        self._fingerprints = {one: fingerprint_file(one) for listed in files.values() for one in listed}
+        contents = {
+            role: [(one.format, self._fingerprints[one]) for one in listed] for role, listed in files.items()
+        }
+        self._key = storage.digest(
+            FORMAT, contents, sources.header, seed, metadata, what_encoding_reads(config)
+        )
+
+    def read(self) -> Prepared | None:
+        try:
+            metadata, splits = storage.read_json(self.metadata_uri), {}
+            for split, uri in self._uris.items():
+                with storage.open_file(uri) as file:
+                    table = pq.ParquetFile(file).read()
+                columns = {name: from_arrow(table[name].combine_chunks()) for name in table.schema.names}
+                if self._mark_of(uri) != self._mark_for(metadata, split, columns):
+                    return None
+                numbers = columns.pop(_NUMBERS)
+                splits[split] = Rows(numbers, columns, np.ones(len(numbers), bool))
+        except (OSError, UserError, ValueError, KeyError, pa.ArrowException):  # It is made anew.
+            return None
+        return Prepared(metadata, splits)
+
+    def write(self, prepared: Prepared) -> None:
+        self._require_replaceable()
+        require_unchanged(list(self._fingerprints), list(self._fingerprints.values()))
+        for split, rows in prepared.splits.items():
+            columns = {name: to_arrow(one) for name, one in (rows.columns | {_NUMBERS: rows.numbers}).items()}
+            mark = self._mark_for(
+                prepared.metadata, split, {name: from_arrow(one) for name, one in columns.items()}
+            )
+            table = pa.table(columns, metadata={CACHE_MARK: mark})
+            with storage.atomic_writer(self._uris[split]) as file:
+                pq.write_table(table, file)
+        storage.write_json(self.metadata_uri, prepared.metadata, indent=2)
+
+    def _require_replaceable(self) -> None:
+        """Only a cache is overwritten, ours or Ludwig's. A user's own x.test.parquet may have that name."""
+        described: Any = storage.read_json(self.metadata_uri) if storage.exists(self.metadata_uri) else {}
+        if (
+            isinstance(described, dict)
+            and isinstance(described.get("checksum"), str)
+            and any("preprocessing" in one for one in described.values() if isinstance(one, dict))
+        ):
+            return
+        foreign = [uri for uri in self._uris.values() if storage.exists(uri) and not self._mark_of(uri)]
+        if not (
+            isinstance(described, dict)
+            and all(isinstance(one, dict) and "preprocessing" in one for one in described.values())
+        ):
+            foreign.append(self.metadata_uri)
+        if foreign:
+            raise UserError(f"{foreign[0]} exists and is no cache, so it is not overwritten. Move it away.")
+
+    def _mark_for(self, metadata: Any, split: str, columns: dict[str, Any]) -> bytes:
+        """With a checksum of the columns as they are read."""
+        key = storage.digest(
+            self._key, metadata, split, {name: _checksum(one) for name, one in columns.items()}
+        )
+        return json.dumps({"format": FORMAT, "key": key}).encode()
+
+    @staticmethod
+    def _mark_of(uri: str) -> bytes | None:
+        try:
+            with storage.open_file(uri) as file:
+                return (pq.read_schema(file).metadata or {}).get(CACHE_MARK)
+        except (pa.ArrowException, ValueError):
+            return None
+
+
+def _checksum(column: Any) -> str:
+    if isinstance(column, Ragged):
+        return _checksum(column.values) + _checksum(column.offsets)
+    if column.dtype == object:
+        return storage.digest(column.tolist())
+    return xxhash.xxh3_64_hexdigest(column.tobytes())
+
+
+def what_encoding_reads(config: Config) -> Any:
+    features = [
+        [one.name, one.type, one.column, hasattr(one, "decoder"), one.preprocessing.model_dump(mode="json")]
+        for one in config.features
+    ]
+    names = filter(None, map(config.tokenizer_of, config.features))
+    tokenizers = [[name, pretrained_tokenizer(name).get_vocab()] for name in names]
+    whole = config.plain()
+    return config.model_type, features, tokenizers, whole["preprocessing"], whole.get("prompt")

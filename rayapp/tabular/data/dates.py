@@ -1,0 +1,134 @@
+"""Dates as people write them, and as the numbers that a model takes."""
+
+import re
+import warnings
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+
+from rayapp.errors import UserError, brief
+from rayapp.tabular.data.cells import Fault, without_placeholders
+
+ISO = "ISO8601"
+WIDTH = 15
+"""Of an encoded date."""
+
+_ISO = re.compile(r"\d{4}-\d\d")
+_NUMBER = re.compile(r"[-+]?[\d.,]*\d([eE][-+]?\d+)?")
+_MONTH = re.compile(r"(?i)(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*")
+# pandas guesses none of these, and few times with AM or PM.
+_UNGUESSED = ("%m/%d/%y", "%d/%m/%y", "%d.%m.%y", "%d-%b-%y", "%Y年%m月%d日", "%b %Y", "%B %Y")
+_TIME = re.compile(r"(,? )\d\d?:\d\d(:\d\d)?(?:( ?)([AaPp][Mm]))?$")
+_SECONDS_IN_A_DAY = 86_400
+# A stand-in such as 9999-12-31 is not to swamp the other inputs.
+_MOST_DEVIATIONS = 10
+
+
+def is_plain_number(cell: str) -> bool:
+    return bool(_NUMBER.fullmatch(cell)) and cell.count(".") != 2
+
+
+def formats_of(cells: Sequence[str]) -> list[str]:
+    """One for each way in which all of them can be dates: 01/02/2024 has two, and the month's comes first."""
+    readings: dict[bytes, str] = {}
+    for form in _guesses(cells):
+        if (
+            not np.isnan(seconds_of(cells[:100], form)).any()
+            and not np.isnan(seconds := seconds_of(cells, form)).any()
+        ):
+            readings.setdefault(seconds.tobytes(), form)
+    forms = list(readings.values())
+    return [form for form in forms if not re.match(r"%Y\W?%d", form)] or forms
+
+
+def seconds_of(cells: Sequence[str], form: str) -> np.ndarray:
+    """Since 1970 in UTC, or NaN. A cell in ISO form is read whatever the format is."""
+    import pandas as pd
+
+    seconds, texts = np.full(len(cells), np.nan), np.array(cells, object)
+    has_digits = np.array([any(map(str.isdigit, cell)) for cell in cells], bool)  # pandas reads "today" too.
+    is_iso = np.array([bool(_ISO.match(cell)) for cell in cells], bool)
+    for one, tried in ((form, is_iso if form == ISO else has_digits), (ISO, is_iso)):
+        if (tried := tried & np.isnan(seconds)).any():
+            read = pd.to_datetime(texts[tried], format=one, utc=True, errors="coerce").tz_localize(None)
+            microseconds = read.to_numpy().astype("datetime64[us]").astype(np.int64)
+            seconds[tried] = np.where(read.isna(), np.nan, microseconds / 1e6)
+    return seconds
+
+
+def format_of(columns: Sequence[tuple[pa.Array, Fault]]) -> str | None:
+    """The one format of a column in all its files. Without one, the likeliest, so that a misfit can be named."""
+    spelled = (
+        cell for cells, _ in columns for cell in without_placeholders(cells).drop_null().unique().to_pylist()
+    )
+    if not (distinct := list(dict.fromkeys(spelled))):
+        return None
+    if len(forms := formats_of(distinct)) > 1:
+        differs = seconds_of(distinct, forms[0]) != seconds_of(distinct, forms[1])
+        cell = distinct[int(differs.argmax())]
+        cells, fault = next(column for column in columns if cell in column[0].to_pylist())
+        raise fault(
+            cells.to_pylist().index(cell),
+            f"the day or the month may come first in {cell!r:.60}. "
+            f"Set its preprocessing.datetime_format to {forms[0]!r} or {forms[1]!r}",
+        )
+    return min(forms or _guesses(distinct), key=lambda form: np.isnan(seconds_of(distinct, form)).sum())
+
+
+def dates_of(cells: pa.Array, fault: Fault, form: str | None) -> pa.Array:
+    """As seconds."""
+    form = form or format_of([(cells, fault)]) or ISO
+    coded = without_placeholders(cells).dictionary_encode()
+    distinct = coded.dictionary.to_pylist()
+    try:
+        seconds = seconds_of(distinct, form)
+    except (ValueError, re.error) as error:
+        raise UserError(f"preprocessing.datetime_format: {brief(error)}") from None
+    if (misfits := np.isnan(seconds)).any():
+        cell, expected = distinct[int(misfits.argmax())], "2024-12-31" if form == ISO else repr(form)
+        raise fault(
+            cells.to_pylist().index(cell),
+            f"{cell!r:.60} is not a date of the form {expected}. Correct it, or set preprocessing.datetime_format",
+        )
+    return pa.array(seconds).take(coded.indices)
+
+
+def encoded_dates(dates: pa.Array, mean: float, deviation: float) -> np.ndarray:
+    """The time itself, the weekday, the places in the year, the month and the day, and whether it is missing."""
+    seconds = dates.fill_null(0).to_numpy()
+    days = np.floor(seconds / _SECONDS_IN_A_DAY).astype(np.int64)
+    day = days.astype("datetime64[D]")
+    turns = [seconds / _SECONDS_IN_A_DAY - days]
+    for unit in "YM":
+        period = day.astype(f"datetime64[{unit}]")
+        start, end = period.astype(day.dtype), (period + 1).astype(day.dtype)
+        turns.append((day - start) / (end - start))
+    angles = 2 * np.pi * np.column_stack(turns)
+    time = np.clip((seconds - mean) / (deviation or np.inf), -_MOST_DEVIATIONS, _MOST_DEVIATIONS)
+    missing = dates.is_null().to_numpy(zero_copy_only=False)
+    known = np.column_stack([time, np.eye(7)[days % 7], np.sin(angles), np.cos(angles)])
+    return np.column_stack([known * ~missing[:, None], missing]).astype(np.float32)
+
+
+def _guesses(cells: Sequence[str]) -> list[str]:
+    others = (cell for cell in cells if not _ISO.match(cell) or cell.endswith(("M", "m")))
+    if (first := next(others, None)) is None:
+        return [ISO]
+    forms = _guesses_of_cell(first := _MONTH.sub(lambda name: name[0].title(), first[:100]))
+    if time := _TIME.search(first):
+        before, seconds, space, noon = time.groups("")
+        clock = f"{before}{'%I' if noon else '%H'}:%M{':%S' * bool(seconds)}{space}{'%p' * bool(noon)}"
+        forms += [form + clock for form in _guesses_of_cell(first[: time.start()]) if form != ISO]
+    return list(dict.fromkeys(forms))
+
+
+def _guesses_of_cell(cell: str) -> list[str]:
+    from pandas.tseries.api import guess_datetime_format
+
+    with warnings.catch_warnings(action="ignore"):
+        guessed = [guess_datetime_format(cell, dayfirst=day_first) for day_first in (False, True)]
+    forms = [form for form in guessed if form and re.search("%[yY]", form) and re.search("%[mbB]", form)]
+    # May is its own abbreviation.
+    others = [form.replace(*names) for form in forms for names in (("%B", "%b"), ("%b", "%B"))]
+    return [*forms, *others, ISO, *_UNGUESSED]

@@ -1,0 +1,50 @@
+"""Cells as tokens, and tokens as ids."""
+
+import functools
+import re
+import unicodedata
+from collections.abc import Callable
+from typing import Any
+
+from rayapp.data.tokenize.tokenizer import load_pretrained
+from rayapp.tabular.config.features import UNKNOWN
+
+MARKERS = ["<EOS>", "<SOS>", "<PAD>", UNKNOWN]
+END, START, PAD, UNK = range(4)
+
+_SPLITTERS: dict[str, Callable[[str], list[str]]] = {
+    "space": str.split,
+    "space_punct": re.compile(r"\w+|[^\w\s]").findall,
+    "characters": list,
+    "comma": lambda text: [part.strip() for part in text.split(",") if part.strip()],
+    "underscore": lambda text: [part.strip() for part in text.split("_") if part.strip()],
+}
+
+
+def tokens_of(cells: list[str | None], feature: Any) -> list[list[str]]:
+    """A label is one token."""
+    settings = feature.preprocessing
+    split = _SPLITTERS[settings.tokenizer] if hasattr(settings, "tokenizer") else lambda text: [text]
+    lower = getattr(settings, "lowercase", False)
+    # macOS writes an accent after its letter, where it would end a word.
+    texts = (cell and unicodedata.normalize("NFC", cell) for cell in cells)
+    return [
+        [] if text is None else [text] if text == UNKNOWN else split(text.lower() if lower else text)
+        for text in texts
+    ]
+
+
+@functools.lru_cache(maxsize=8)
+def pretrained_tokenizer(name: str) -> Any:
+    return load_pretrained(name, trust_remote_code=False)
+
+
+def pretrained_ids(cells: list[str | None], feature: Any, name: str, limit: int | None) -> list[list[int]]:
+    """Never none, and no text of a cell becomes a special token."""
+    tokenizer = pretrained_tokenizer(name)
+    texts = ["" if cell in (None, UNKNOWN) else str(cell) for cell in cells]
+    texts = [text.lower() for text in texts] if getattr(feature.preprocessing, "lowercase", False) else texts
+    encoded = tokenizer(
+        texts, truncation=bool(limit), max_length=limit, split_special_tokens=True, verbose=False
+    )
+    return [ids or [tokenizer.eos_token_id or 0] for ids in encoded["input_ids"]]

@@ -1,0 +1,98 @@
+"""A saved declarative model's predictions and their statistics, on any cluster."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import pyarrow as pa
+
+from rayapp.cluster import Devices, Pool
+from rayapp.errors import UserError
+from rayapp.imports import quick_imports
+from rayapp.runs.table_model import ModelFolder
+from rayapp.tabular.config.schema import Generation, LlmConfig
+from rayapp.tabular.data.encoding import encode
+from rayapp.tabular.data.preparation import chunks_of
+from rayapp.tabular.data.rows import Rows
+from rayapp.tabular.evaluation.answers import Evidence, joined
+from rayapp.tabular.evaluation.confusion import class_statistics
+from rayapp.tabular.evaluation.metrics import Figures, figures_of
+
+_ROWS_PER_TASK = 8192
+_PROMPTS_PER_TASK = 64
+_PROMPTS_PER_PASS = 16
+
+
+@dataclass(frozen=True)
+class Request:
+    folder: ModelFolder
+    batch_size: int = 128
+    generation: Generation | None = None
+    threads: int | None = None
+    gpu_memory_limit: float | None = None
+
+
+@dataclass(frozen=True)
+class Predictions:
+    columns: pa.Table
+    evidence: dict[str, Evidence]
+
+    @property
+    def scored_rows(self) -> int:
+        return len(next(iter(self.evidence.values()))["loss"])
+
+    def statistics(self, folder: ModelFolder, by_class: bool = True) -> Figures:
+        if not self.scored_rows:
+            raise UserError(
+                "No row can be scored: each lacks a target, or has a label that the model does not know."
+            )
+        outputs, metadata = folder.config().output_features, folder.metadata()
+        figures = figures_of(outputs, self.evidence)
+        for feature in outputs if by_class else ():
+            figures[feature.name] |= class_statistics(
+                feature, metadata[feature.name], self.evidence[feature.name]
+            )
+        return figures
+
+
+def predict(
+    request: Request, rows: Rows | pa.Table, pool: Pool, advance: Callable[[int], None] = lambda rows: None
+) -> Predictions:
+    """Of rows that are encoded already, or of filled columns. `advance` is told how many are done."""
+    llm = isinstance(request.folder.config(), LlmConfig)
+    size = _PROMPTS_PER_TASK if llm else max(_ROWS_PER_TASK // request.batch_size, 1) * request.batch_size
+    tasks: Sequence[Any] = list(
+        enumerate(rows.chunks(size)) if isinstance(rows, Rows) else chunks_of(rows, size)
+    )
+    answers, done = {}, 0
+    for place, answer in pool.map_on_devices(functools.partial(start, request), tasks, [request.folder.uri]):
+        answers[place] = answer
+        advance(done := done + len(answer.columns))
+    ordered = [answers[place] for place in sorted(answers)]
+    return Predictions(
+        pa.concat_tables(one.columns for one in ordered), joined([one.evidence for one in ordered])
+    )
+
+
+def start(request: Request, devices: Devices) -> Callable[[tuple[int, Any]], tuple[int, Any]]:
+    """Loads the model."""
+    with quick_imports():
+        from rayapp.tabular.evaluation.predictors import LlmPredictor, NetworkPredictor
+        from rayapp.training import hardware
+    folder, device = request.folder, devices.names[0]
+    hardware.claim(device, request.threads or devices.threads, request.gpu_memory_limit, sharded=False)
+    config, metadata = folder.config(), folder.metadata()
+    predictor: Any
+    if isinstance(config, LlmConfig):
+        predictor = LlmPredictor(
+            folder, device, min(request.batch_size, _PROMPTS_PER_PASS), request.generation
+        )
+    else:
+        predictor = NetworkPredictor(folder, device, request.batch_size)
+
+    def answer(task: tuple[int, Any]) -> tuple[int, Any]:
+        place, rows = task
+        return place, predictor(rows if isinstance(rows, Rows) else encode(config, metadata, place, rows))
+
+    return answer

@@ -1,0 +1,112 @@
+"""A saved model on one device, answering rows."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import torch
+
+from rayapp.data.order.permutation import key_of
+from rayapp.runs.table_model import ModelFolder
+from rayapp.tabular.config.schema import Generation, LlmConfig
+from rayapp.tabular.data.prompts import pairs_of
+from rayapp.tabular.data.rows import Rows
+from rayapp.tabular.evaluation.answers import Evidence, columns_of, evidence_of, joined
+from rayapp.tabular.model.decoders import Decoded
+from rayapp.tabular.model.network import load_network
+
+
+class Answered(NamedTuple):
+    columns: pa.Table
+    evidence: dict[str, Evidence]
+    """Empty without targets."""
+
+
+class NetworkPredictor:
+    def __init__(self, folder: ModelFolder, device: str, batch_size: int) -> None:
+        self._network, self._batch_size = load_network(folder).to(device), batch_size
+        self._outputs, self._metadata = folder.config().output_features, folder.metadata()
+
+    @torch.no_grad()
+    def __call__(self, rows: Rows) -> Answered:
+        passes = list(map(self._network, rows.chunks(self._batch_size)))
+        decoded = {name: _end_to_end([one[name] for one in passes]) for name in passes[0]}
+        columns = {
+            f"{feature.name}_{ending}": column
+            for feature in self._outputs
+            for ending, column in columns_of(
+                feature, self._metadata[feature.name], decoded[feature.name]
+            ).items()
+        }
+        has_targets = self._outputs[0].name in rows.columns
+        evidence = (
+            evidence_of(self._network, self._outputs, self._metadata, rows, decoded) if has_targets else {}
+        )
+        return Answered(pa.table(columns), evidence)
+
+
+def _end_to_end(passes: list[Decoded]) -> Decoded:
+    fields: Any = (None if parts[0] is None else torch.cat(parts) for parts in zip(*passes, strict=True))
+    return Decoded(*fields)
+
+
+class LlmPredictor:
+    def __init__(
+        self, folder: ModelFolder, device: str, batch_size: int, generation: Generation | None
+    ) -> None:
+        from rayapp.tabular.model.writer import Writer
+
+        config = folder.config()
+        assert isinstance(config, LlmConfig)
+        self._config, self._name, self._seed = config, config.output_features[0].name, folder.seed()
+        self._writer, self._batch_size = Writer(folder, config, device), batch_size
+        self._generation = generation or config.generation
+
+    def __call__(self, rows: Rows) -> Answered:
+        parts = list(map(self._answer, rows.chunks(self._batch_size)))
+        return Answered(
+            pa.concat_tables(part.columns for part in parts), joined([part.evidence for part in parts])
+        )
+
+    def losses(self, rows: Rows) -> dict[str, Evidence]:
+        """Without writing anything."""
+        return {self._name: self._losses(self._writer.passages(*pairs_of(self._config, rows)))}
+
+    def _losses(self, passages: list[Any]) -> Evidence:
+        each = list(map(self._writer.log_probabilities, passages))
+        return {"loss": np.array([-one.sum() for one in each]), "terms": np.array(list(map(len, each)))}
+
+    def _answer(self, rows: Rows) -> Answered:
+        writer, prompts = self._writer, rows.columns[self._config.input_features[0].name]
+        passages = writer.write(
+            prompts, self._generation, [key_of(self._seed, int(row)) for row in rows.numbers]
+        )
+        logs = list(map(writer.log_probabilities, passages))
+        said = [
+            [token for token in one.ids[one.trained].tolist() if token not in writer.stop_ids]
+            for one in passages
+        ]
+        columns = {
+            "predictions": pa.array(
+                [[writer.decode([token]) for token in ids] for ids in said], pa.list_(pa.string())
+            ),
+            "probabilities": pa.array(
+                [np.exp(log[: len(ids)]) for log, ids in zip(logs, said, strict=True)], pa.list_(pa.float32())
+            ),
+            "probability": pa.array([log.sum() for log in logs], pa.float32()),
+            "response": pa.array([writer.decode(ids).strip() for ids in said], pa.string()),
+        }
+        table = pa.table({f"{self._name}_{ending}": column for ending, column in columns.items()})
+        if self._name not in rows.columns:
+            return Answered(table, {})
+        wanted = writer.passages(*pairs_of(self._config, rows))
+        # The response is tokenized as its target is, so that equal texts are equal tokens.
+        given = writer.passages(prompts, columns["response"].to_pylist())
+        pairs = [
+            (one.ids[one.trained], other.ids[other.trained]) for one, other in zip(wanted, given, strict=True)
+        ]
+        evidence = self._losses(wanted) | {
+            "right": np.array([sum(map(np.equal, truth, answer)) for truth, answer in pairs]),
+            "length": np.array([len(truth) for truth, _ in pairs]),
+        }
+        return Answered(table, {self._name: {key: values[rows.scored] for key, values in evidence.items()}})

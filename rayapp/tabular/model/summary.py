@@ -1,0 +1,67 @@
+"""The layers and the parameters' names of a saved model or a published architecture."""
+
+import importlib.util
+import inspect
+from pathlib import Path
+from typing import Any
+
+import safetensors
+
+from rayapp import storage
+from rayapp.errors import UserError
+from rayapp.runs.table_model import ModelFolder
+from rayapp.tabular.config.schema import LlmConfig
+
+
+def summarise_saved(folder: ModelFolder) -> tuple[str, list[str]]:
+    """The structure, and the names as its files spell them."""
+    if not isinstance(config := folder.config(), LlmConfig):
+        from rayapp.tabular.model.network import load_network
+
+        network = load_network(folder)
+        return str(network), [name for name, _ in network.named_parameters()]
+    from rayapp.tabular.model.writer import load_llm
+
+    model, names = load_llm(folder, config), []
+    if config.trainer.type == "none":
+        return str(model), [name for name, _ in model.named_parameters()]
+    for file in sorted(Path(storage.local_copy(folder.llm_weights)).glob("*.safetensors")):
+        with safetensors.safe_open(file, "pt") as weights:
+            names += weights.keys()
+    return str(model), names
+
+
+def names_of_published(name: str) -> list[str]:
+    """No weight is fetched, or even allocated."""
+    from accelerate import init_empty_weights
+
+    has_torchvision = bool(importlib.util.find_spec("torchvision"))
+    build = _torchvision_builder(name) if has_torchvision and name.isidentifier() else None
+    with init_empty_weights():
+        model = build() if build else _from_hub(name, has_torchvision)
+    return [name for name, _ in model.named_parameters()]
+
+
+def _torchvision_builder(name: str) -> Any:
+    from torchvision import models
+
+    if name not in models.list_models():
+        return None
+    builder = models.get_model_builder(name)
+    backbone = (
+        {"weights_backbone": None} if "weights_backbone" in inspect.signature(builder).parameters else {}
+    )
+    return lambda: builder(weights=None, **backbone)
+
+
+def _from_hub(name: str, has_torchvision: bool) -> Any:
+    from rayapp.tabular.model.pretrained import load_bare_model
+
+    try:
+        return load_bare_model(name, with_weights=False)
+    except UserError as error:
+        if has_torchvision or not name.isidentifier():
+            raise
+        raise UserError(
+            f"If {name} is an architecture of torchvision, install rayapp with its [vision] extra. {error}"
+        ) from None

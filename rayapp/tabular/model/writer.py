@@ -1,0 +1,62 @@
+"""The language model of a declarative config, run on prompts."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from rayapp.data.chat.setup import load_encoder
+from rayapp.data.examples.records import TokenSequence
+from rayapp.generation.completing import Completer
+from rayapp.models import build, inference
+from rayapp.models.config import context_length
+from rayapp.models.positions import ScaledRotary
+from rayapp.runs.table_model import ModelFolder
+from rayapp.tabular.config.schema import Generation, LlmConfig
+from rayapp.tabular.data.prompts import side_of
+
+
+def load_llm(folder: ModelFolder, config: LlmConfig) -> Any:
+    model = inference.load_on_cpu(folder.whole_llm(config), trust_remote_code=False)
+    if not (config.adapter and config.trainer.type == "finetune"):
+        return model
+    from rayapp.models.adapters import merge_adapter
+
+    return merge_adapter(model, folder.llm_weights)
+
+
+class Writer:
+    def __init__(self, folder: ModelFolder, config: LlmConfig, device: str) -> None:
+        self._model = load_llm(folder, config).eval().to(device)
+        self._encoder = load_encoder(folder.whole_llm(config), trust_remote_code=False)
+        self._context = context_length(self._model.config)[1] or 1 << 20
+        self._limit = min(self._context, config.preprocessing.global_max_sequence_length or self._context)
+        self.stop_ids = build.stop_ids(self._model, self._encoder.tokenizer.stop_ids)
+        self._rotary = ScaledRotary(self._model)
+        self._complete = Completer(self._model, self._encoder.tokenizer.vocab_size, self.stop_ids)
+
+    def decode(self, ids: list[int]) -> str:
+        return self._encoder.reference.decode(ids)
+
+    def passages(self, prompts: Any, targets: Any) -> list[TokenSequence]:
+        """With the tokens that training gives them. A target may be None."""
+        marked = [self._encoder.mark(side_of(*pair)) for pair in zip(prompts, targets, strict=True)]
+        return list(map(TokenSequence.of, self._encoder.encode(marked)))
+
+    @torch.no_grad()
+    def log_probabilities(self, passage: TokenSequence) -> np.ndarray:
+        """Of its trained tokens. If it is too long, its prompt loses its beginning."""
+        passage = passage.until(passage.prompt_length + self._limit - 1)
+        ids = torch.from_numpy(passage.ids[-self._limit :].astype(np.int64)).to(self._model.device)
+        count = int(passage.trained.sum())
+        with self._rotary.of(np.full((1, len(ids) - 1), len(ids))):
+            logits = self._model(ids[None, :-1], logits_to_keep=count, use_cache=False).logits[0, -count:]
+        return logits.float().log_softmax(1).gather(1, ids[-count:, None])[:, 0].cpu().numpy()
+
+    def write(self, prompts: Any, settings: Generation, seeds: list[int]) -> list[TokenSequence]:
+        """Each prompt with what follows it, the stop token included."""
+        new = min(settings.max_new_tokens, self._context // 2)
+        room = min(self._limit, self._context - new)
+        starts = [one.ids[-room:] for one in self.passages(prompts, [None] * len(prompts))]
+        written = self._complete(starts, settings, new, seeds)
+        return [TokenSequence.continuing(start, ids) for start, ids in zip(starts, written, strict=True)]

@@ -1,0 +1,58 @@
+"""The weighted sum of a table model's losses, each a mean over its own terms."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from rayapp.objectives.base import MicroBatching, Objective, StepPlan
+from rayapp.tabular.data.batches import TableBatch
+from rayapp.tabular.data.rows import Rows
+from rayapp.tabular.model.decoders import Decoded
+from rayapp.tabular.model.network import Network
+
+Observer = Callable[[str, Rows, dict[str, Decoded]], None]
+"""Is shown the split, the rows and the answers of each pass."""
+
+
+class _Part(NamedTuple):
+    batch: TableBatch
+    weights: dict[str, float]
+
+    @property
+    def first_row(self) -> int:
+        return self.batch.first_row
+
+
+class TableLoss(Objective):
+    def __init__(
+        self, network: Network, outputs: list[Any], rows_per_evaluation: int, observe: Observer
+    ) -> None:
+        super().__init__(network)
+        self.adapted = True  # A frozen encoder stays out of the checkpoints.
+        self._weights = {feature.name: feature.loss.weight for feature in outputs}
+        self._rows_per_evaluation, self._observe = rows_per_evaluation, observe
+
+    def plan(self, batch: TableBatch, step: int | None, micro_batching: MicroBatching) -> StepPlan:
+        count, decoders = len(batch.rows), self.model.decoders
+        own = [decoders[name].terms(batch.source.columns[name][batch.rows]).sum() for name in self._weights]
+        # The learner divides by the rows, and a generated output is to be divided by its tokens.
+        rows, *terms = micro_batching.workers.sum([count, *map(int, own)])
+        weights = {
+            name: weight * rows / total
+            for (name, weight), total in zip(self._weights.items(), terms, strict=True)
+        }
+        size = self._rows_per_evaluation if step is None else micro_batching.rows
+        starts = range(0, count if step is None else -(-int(rows) // micro_batching.workers.size), size)
+        return StepPlan([_Part(batch.part(start, size), weights) for start in starts], count, count)
+
+    def forward(self, part: _Part) -> Tensor:
+        batch = part.batch
+        # A worker without rows keeps step with the others on one that does not count.
+        rows = batch.source[batch.rows if len(batch.rows) else np.zeros(1, np.int64)]
+        decoded = self.model(rows)
+        if len(batch.rows):
+            self._observe(batch.split, rows, decoded)
+        loss: Any = sum(weight * decoded[name].losses.sum() for name, weight in part.weights.items())
+        return loss if len(batch.rows) else loss * 0

@@ -1,0 +1,128 @@
+"""One worker's part in a step or an evaluation, giving the same result on any number of workers."""
+
+import math
+import sys
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from rayapp.data.order.batches import WorkerBatch, format_hash
+from rayapp.data.order.permutation import key_of
+from rayapp.errors import Diverged
+from rayapp.objectives.base import MicroBatching, Objective, StepPlan
+from rayapp.training.optimizer import Optimizer
+from rayapp.training.parallel import Replicated
+
+
+@dataclass(frozen=True)
+class StepTotals:
+    """Over all workers."""
+
+    loss: float
+    grad_norm: float
+    tokens: int
+    batch_hash: str
+    flags: list[bool]
+    """Each is set if any worker set it."""
+    metrics: dict[str, float]
+    samples: list[dict[str, Any]]
+
+
+class Validation(NamedTuple):
+    losses: dict[str, float]
+    """By source."""
+    metrics: dict[str, float]
+    """Over the rows of all sources."""
+
+
+class Trainer:
+    def __init__(
+        self,
+        objective: Objective,
+        parallel: Replicated,
+        optimizer: Optimizer,
+        micro_batching: MicroBatching,
+        seed: int,
+        peak_tokens_per_second: float | None,
+    ) -> None:
+        self.group, self.micro_batch_size = parallel.group, micro_batching.rows
+        self.peak_tokens_per_second = peak_tokens_per_second
+        self.objective, self._parallel, self._optimizer = objective, parallel, optimizer
+        self._micro_batching, self._seed = micro_batching, seed
+
+    def state(self) -> dict[str, torch.Tensor]:
+        """The live tensors that a checkpoint saves and loads."""
+        optimizer = {f"optimizer.{name}": tensor for name, tensor in self._optimizer.state().items()}
+        return self.objective.saved_weights() | optimizer | self.objective.kept
+
+    def step(
+        self, step: int, batch: WorkerBatch, learning_rate: float, flags: Callable[[], list[bool]]
+    ) -> StepTotals:
+        """`flags` is asked as late as possible, and its answer rides on the step's all-reduce."""
+        work, metrics = self.objective.plan(batch, step, self._micro_batching), self.objective.metrics
+        self.objective.before_forward(work, self.group)
+        own_loss, tallied = self._accumulate_gradients(step, work), metrics.drain()
+        # The hash travels in halves, which float64 adds exactly.
+        own = [own_loss, work.terms, work.tokens, *divmod(batch.row_hash_sum(), 1 << 32), *tallied, *flags()]
+        loss_sum, terms, tokens, hash_high, hash_low, *rest = self.group.sum(own)
+        terms = max(terms, 1)
+        # The wrapper averaged the workers' sums; the mean over the step's terms is what is wanted.
+        grad_norm = self._optimizer.scale_and_clip(self.group.size / terms)
+        require_finite(loss_sum / terms, f"The loss at step {step:,}")
+        require_finite(grad_norm, f"The gradient of the loss at step {step:,}")
+        self._optimizer.step(learning_rate)
+        return StepTotals(
+            loss=loss_sum / terms,
+            grad_norm=grad_norm,
+            tokens=int(tokens),
+            batch_hash=format_hash((int(hash_high) << 32) + int(hash_low)),
+            flags=[count > 0 for count in rest[len(tallied) :]],
+            metrics=metrics.means(rest[: len(tallied)]) | self.objective.after_update(self.group),
+            samples=self.objective.samples,
+        )
+
+    @torch.no_grad()
+    def evaluate(self, batches: Mapping[str, WorkerBatch]) -> Validation:
+        """The mean loss of each named batch, over the shares of all workers."""
+        self.objective.eval()
+        losses, metrics = {}, self.objective.metrics
+        for name, batch in batches.items():
+            work = self.objective.plan(batch, None, self._micro_batching)
+            with _uncompiled():
+                own = sum(self.objective(part).double() for part in work.parts)
+            loss_sum, terms = self.group.sum([work.loss + float(own), work.terms])
+            losses[name] = require_finite(loss_sum / max(terms, 1), f"The validation loss of {name}")
+        self.objective.train()
+        tallied = metrics.drain()
+        return Validation(losses, metrics.means(tallied and self.group.sum(tallied)))
+
+    def _accumulate_gradients(self, step: int, work: StepPlan) -> float:
+        total = torch.zeros((), dtype=torch.float64, device=self.group.device)
+        for part in work.parts:
+            _seed(self.group.device, key_of(self._seed, step, part.first_row))
+            total += self._parallel.backward(part, last=part is work.parts[-1])
+        return total.item()
+
+
+def _seed(device: torch.device, key: int) -> None:
+    """`torch.manual_seed` formats a traceback for each absent kind of device, which outlasts a small step."""
+    torch.default_generator.manual_seed(key)
+    if device.type == "cuda":
+        torch.cuda.manual_seed(key)
+
+
+def _uncompiled() -> AbstractContextManager[Any]:
+    """Validation is too little work to repay compiling its shapes. Saying so would import the compiler."""
+    return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
+
+
+def require_finite(value: float, what: str) -> float:
+    if not math.isfinite(value):
+        raise Diverged(
+            f"{what} is {'NaN' if math.isnan(value) else 'infinite'}: training diverged. Earlier checkpoints are "
+            "kept. Lower train.learning_rate; `rayapp peek RECIPE --step N` shows the text of a step."
+        )
+    return value

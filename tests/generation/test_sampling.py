@@ -1,0 +1,105 @@
+"""Every verb that samples does what its own settings say, whatever the model's folder stores."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import rayapp
+from rayapp.generation.completing import Completer
+from rayapp.generation.sampling import Filters, sample_groups
+from rayapp.models.inference import load_on_cpu
+from rayapp.models.served import Served
+from rayapp.tabular.config.schema import Generation
+from tests.chats import chat_recipe, pairs
+from tests.squads import write_squad
+
+STORED = {
+    "filters": {"do_sample": True, "repetition_penalty": 9.0, "top_k": 2, "min_p": 0.9, "typical_p": 0.2},
+    "tokens": {"suppress_tokens": list(range(9, 300)), "forced_eos_token_id": 7, "no_repeat_ngram_size": 1},
+    "invalid": {
+        "num_beams": 3,
+        "num_return_sequences": 5,
+        "temperature": 0.1,
+        "min_length": 99,
+        "max_length": 2,
+    },
+}
+PROMPTS = [np.array([40, 50, 60, 70, 80]), np.array([90]), np.array([44, 55, 66])]
+
+
+def samples(folder, work):
+    served, table = Served(folder, [], None), pd.DataFrame({"text": ["the old"]})
+    torch.manual_seed(0)
+    found = {
+        "served": [
+            served.predict(table, {"max_new_tokens": 8, "temperature": t, "chat": False}) for t in (0, 1)
+        ],
+        "generate": [rayapp.generate(folder, "the old", max_new_tokens=8, chat=one) for one in (True, False)],
+    }
+    completer = Completer(load_on_cpu(folder, False), 300, (0,))
+    for beams in (1, 2):
+        written = completer(PROMPTS, Generation(temperature=1, num_beams=beams), 8, [1, 2, 3])
+        found[f"beams-{beams}"] = [one.tolist() for one in written]
+    squad = write_squad(work / "squad.json")
+    (scores,) = rayapp.eval_squad(folder, squad, max_new_tokens=4, questions=3, do_sample=True, local=True)
+    found["squad"] = scores.predictions
+    grpo = {"train.objective": "grpo", "train.steps": 1, "train.grpo": {"max_new_tokens": 8, "group_size": 2}}
+    run = rayapp.train(chat_recipe(work, folder, pairs(20)), grpo, local=True)
+    return found | {"grpo": [file.read_text() for file in Path(run.folder).glob("samples/*")]}
+
+
+@pytest.fixture(scope="module")
+def usual(chat_model, tmp_path_factory):
+    return samples(chat_model, tmp_path_factory.mktemp("usual"))
+
+
+@pytest.mark.parametrize("name", STORED)
+def test_stored_settings_change_nothing(chat_model, usual, tmp_path, name):
+    folder = shutil.copytree(chat_model, tmp_path / "model")
+    (folder / "generation_config.json").write_text(json.dumps(STORED[name] | {"eos_token_id": 0}))
+    assert samples(str(folder), tmp_path) == usual and all(usual.values())
+
+
+def test_stored_stop_tokens_count(chat_model, tmp_path):
+    folder = shutil.copytree(chat_model, tmp_path / "model")
+    assert rayapp.generate(folder, "the", temperature=0, chat=False)
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": list(range(300))}))
+    assert rayapp.generate(folder, "the", temperature=0, chat=False) == ""
+    options = {"max_new_tokens": 8, "temperature": 0, "chat": False}
+    assert Served(str(folder), [], None).predict(pd.DataFrame({"text": ["the"]}), options) == [""]
+
+
+@torch.no_grad()
+def test_tokens_are_drawn_from_transformers_distribution(chat_model):
+    model, settings = AutoModelForCausalLM.from_pretrained(chat_model), {"top_k": 40, "top_p": 0.8}
+    size = len(AutoTokenizer.from_pretrained(chat_model))
+    (scores,) = model.generate(
+        torch.from_numpy(PROMPTS[0])[None],
+        max_new_tokens=1,
+        do_sample=True,
+        temperature=0.7,
+        repetition_penalty=0.3,
+        suppress_tokens=list(range(200, size)),
+        output_scores=True,
+        return_dict_in_generate=True,
+        **settings,
+    ).scores
+    evenly = (np.arange(2000)[:, None] + 0.5) / 2000
+    filters = Filters(200, repetition_penalty=0.3, **settings)
+    (group,) = sample_groups(model, PROMPTS[:1], [evenly], (), 0.7, filters=filters)
+    shares = np.bincount(np.concatenate(group), minlength=size) / 2000
+    np.testing.assert_allclose(shares, scores[0].softmax(0), atol=1e-3)
+
+
+def test_a_completion_does_not_depend_on_its_batch(chat_model):
+    completer = Completer(load_on_cpu(chat_model, False), 300, (0,))
+    settings = Generation(temperature=1, repetition_penalty=0.2)
+    together = completer(PROMPTS, settings, 12, [1, 2, 3])
+    alone = [completer([prompt], settings, 12, [seed])[0] for seed, prompt in enumerate(PROMPTS, 1)]
+    assert [one.tolist() for one in together] == [one.tolist() for one in alone]
