@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from rayapp.api.eval_squad import eval_squad
     from rayapp.api.export import export
     from rayapp.api.generate import generate
+    from rayapp.api.objective import objective
     from rayapp.api.peek import peek
     from rayapp.api.plan import plan
     from rayapp.api.prepare import prepare
@@ -19,15 +20,21 @@ if TYPE_CHECKING:
     from rayapp.api.sweep import sweep
     from rayapp.api.train import train
     from rayapp.api.verify import verify
+    from rayapp.objectives.log_probs import Pairs, Tokens
+    from rayapp.recipe.section import Settings
 
 __all__ = [
+    "Pairs",
+    "Settings",
     "Stopped",
+    "Tokens",
     "UserError",
     "check",
     "eval_perplexity",
     "eval_squad",
     "export",
     "generate",
+    "objective",
     "peek",
     "plan",
     "prepare",
@@ -37,12 +44,13 @@ __all__ = [
     "train",
     "verify",
 ]
+_CLASSES = {"Pairs": "objectives.log_probs", "Tokens": "objectives.log_probs", "Settings": "recipe.section"}
 
 
 def __getattr__(name: str) -> Any:
     # Every Ray process imports this package, and most need none of the verbs.
     if name in __all__:
-        return getattr(importlib.import_module(f"rayapp.api.{name}"), name)
+        return getattr(importlib.import_module("rayapp." + _CLASSES.get(name, f"api.{name}")), name)
     raise AttributeError(f"module 'rayapp' has no attribute {name!r}")
 
 

@@ -34,7 +34,7 @@ class Prompt(NamedTuple):
 
 def read_questions(path: str) -> list[Question]:
     questions: dict[str, Question] = {}
-    for file, line, one in records_in([path], Reading(shaping=Shaping("sft")), read_question):
+    for file, line, one in records_in([path], Reading(shaping=Shaping("conversations")), read_question):
         name = one.id or str(len(questions) + 1)
         if name in questions:
             raise UserError(f"{file.name}:{line}: two questions have the id {name!r:.60}.")

@@ -63,7 +63,7 @@ def load_config(recipe: Recipe) -> Any:
         )
     if not model.position_embeddings:
         setattr(config, NO_POSITIONS, True)
-    if recipe.train.objective != "reward":
+    if not recipe.train.spec.reward_head:
         require_language_model(config, model.pretrained)
     elif config.model_type not in SCORING_MODELS:
         raise UserError(

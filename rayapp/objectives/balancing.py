@@ -142,6 +142,6 @@ def _method(recipe: Recipe, has_biases: bool) -> str:
         raise UserError("train.expert_balancing: this model's routers have no bias. Use auto or loss.")
     if train.expert_balancing != "auto":
         return train.expert_balancing
-    if not train.predicts_tokens or (has_biases and frozen):
+    if not train.spec.predicts_tokens or (has_biases and frozen):
         return "none"
     return "bias" if has_biases else "loss"

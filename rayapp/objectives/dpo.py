@@ -1,38 +1,19 @@
-"""Direct preference optimization (Rafailov et al., 2023). P: pairs."""
+"""Direct preference optimization (Rafailov et al., 2023), and IPO (Azar et al., 2023)."""
 
-from typing import Any
-
-import torch
 from torch import Tensor
+from torch.nn.functional import logsigmoid
 
-from rayapp.data.examples.batches import ExampleBatch
-from rayapp.data.shards.corpus import Rows
-from rayapp.objectives.base import MicroBatching, StepPlan
-from rayapp.objectives.metrics import MetricAccumulator
-from rayapp.objectives.reference import ScoreCache, Scorer
-from rayapp.objectives.sequences import SequenceObjective
-from rayapp.recipe import objectives
+from rayapp.objectives.log_probs import Pairs
+from rayapp.recipe.objective_settings import Dpo
 
 
-class Dpo(SequenceObjective):
-    def __init__(self, model: Any, dtype: torch.dtype, settings: objectives.Dpo) -> None:
-        super().__init__(model, dtype)
-        self._beta, self.metrics = (
-            settings.beta,
-            MetricAccumulator(["accuracy", "chosen_reward", "rejected_reward"]),
-        )
-
-    def refer_to(self, reference: Scorer, sources: dict[str, Rows]) -> None:
-        self._cache = ScoreCache(reference, sources, sides=2)
-        self.kept |= self._cache.tensors
-
-    def plan(self, batch: ExampleBatch, step: int | None, micro_batching: MicroBatching) -> StepPlan:
-        rows = self._cache.attach(batch.rows, micro_batching)
-        return StepPlan(self.parts(batch.first_row, rows, micro_batching), len(rows), batch.tokens)
-
-    def forward(self, part: ExampleBatch) -> Tensor:
-        reference = self.tensor([row.metadata["reference"] for row in part.rows]).flatten()
-        rewards = self._beta * (self.log_probs(part.sequences) - reference)
-        chosen_P, rejected_P = rewards[0::2], rewards[1::2]
-        self.metrics.add(accuracy=chosen_P > rejected_P, chosen_reward=chosen_P, rejected_reward=rejected_P)
-        return -torch.nn.functional.logsigmoid(chosen_P - rejected_P).sum()
+def dpo(pairs: Pairs, settings: Dpo) -> tuple[Tensor, Tensor, Tensor]:
+    chosen, rejected = pairs.chosen - pairs.reference_chosen, pairs.rejected - pairs.reference_rejected
+    chosen_reward, rejected_reward = settings.beta * chosen, settings.beta * rejected
+    if settings.loss == "ipo":
+        margin = chosen / pairs.chosen_length - rejected / pairs.rejected_length
+        loss = (margin - 1 / (2 * settings.beta)).square()
+    else:
+        margin, flipped = chosen_reward - rejected_reward, settings.label_smoothing
+        loss = -(1 - flipped) * logsigmoid(margin) - flipped * logsigmoid(-margin)
+    return loss, chosen_reward, rejected_reward

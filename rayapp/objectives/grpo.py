@@ -4,25 +4,28 @@ P: prompts, G: completions of each, N: their tokens.
 """
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from rayapp.data.chat.encoding import side_encoder
 from rayapp.data.examples.batches import ExampleBatch, ExampleRow
 from rayapp.data.examples.records import TokenSequence
+from rayapp.data.order.batches import BatchReader
 from rayapp.data.order.permutation import key_of
 from rayapp.data.shards.corpus import Rows
 from rayapp.generation.decoding import padded_columns
 from rayapp.generation.sampling import Filters, sample_groups
+from rayapp.models.build import stop_ids
 from rayapp.objectives.base import MicroBatching, StepPlan
 from rayapp.objectives.metrics import MetricAccumulator
 from rayapp.objectives.reference import Scorer
-from rayapp.objectives.reward_functions import Completion, RewardFunction
+from rayapp.objectives.reward_functions import Completion, RewardFunction, reward_function_of
 from rayapp.objectives.sequences import SequenceObjective
-from rayapp.recipe import objectives
+from rayapp.recipe import Recipe, objective_settings
 from rayapp.recipe.schema import Resets
 
 # The KV cache holds this many tokens for each token of a micro-batch.
@@ -38,7 +41,7 @@ class Vocabulary(NamedTuple):
 
 
 class Grpo(SequenceObjective):
-    def __init__(self, model: Any, dtype: torch.dtype, settings: objectives.Grpo, seed: int) -> None:
+    def __init__(self, model: Any, dtype: torch.dtype, settings: objective_settings.Grpo, seed: int) -> None:
         super().__init__(model, dtype)
         self._settings, self._seed = settings, seed
         self._reference: Scorer | None = None
@@ -46,10 +49,28 @@ class Grpo(SequenceObjective):
         own = ["reward", "reward_std", "completion_tokens", "finished", "kl"]
         self.metrics = MetricAccumulator([*own, *(f"reward/{name}" for name in settings.rewards)])
 
+    @classmethod
+    def from_recipe(cls, model: Any, dtype: torch.dtype, recipe: Recipe) -> Self:
+        return cls(model, dtype, recipe.train.grpo, recipe.seed)
+
+    def prepare(self, recipe: Recipe, reader: BatchReader) -> None:
+        tokenizer, trust = reader.tokenizer, recipe.model.trust_remote_code
+        encoder, stops = (
+            side_encoder(tokenizer, reader.tokens_folder),
+            stop_ids(self.model, tokenizer.stop_ids),
+        )
+        functions = {
+            name: reward_function_of(one, self.model.device, self._dtype, trust)
+            for name, one in self._settings.rewards.items()
+        }
+        self.reward_with(
+            functions, Vocabulary(encoder.reference.decode, stops, tokenizer.vocab_size, encoder.decode_reply)
+        )
+
     def reward_with(self, reward_functions: dict[str, RewardFunction], vocabulary: Vocabulary) -> None:
         self._reward_functions, self._vocabulary = reward_functions, vocabulary
 
-    def refer_to(self, reference: Scorer, sources: dict[str, Rows]) -> None:
+    def use_reference(self, reference: Scorer, sources: dict[str, Rows]) -> None:
         self._reference = reference
 
     def plan(self, batch: ExampleBatch, step: int | None, micro_batching: MicroBatching) -> StepPlan:
@@ -81,8 +102,7 @@ class Grpo(SequenceObjective):
             if advantage or self._reference  # Any other has no gradient.
         ]
         if self._reference:
-            scores = self._reference.of(rows, micro_batching, self._each_token)
-            rows = [row.with_metadata(reference=score) for row, score in zip(rows, scores, strict=True)]
+            rows = self._reference.attach_token_log_probs(rows, micro_batching, self._settings.temperature)
         terms = {
             "dapo": sum(lengths),
             "grpo": len(lengths),
@@ -159,10 +179,6 @@ class Grpo(SequenceObjective):
             self.metrics.add(**{f"reward/{name}": scores})
             total += self._settings.rewards[name].weight * scores
         return total
-
-    def _each_token(self, model: SequenceObjective, part: ExampleBatch) -> Sequence[Tensor]:
-        counts = [int(sequence.trained.sum()) for sequence in part.sequences]
-        return model.token_log_probs(part.sequences, self._settings.temperature).split(counts)
 
     def _text(self, ids: np.ndarray, row: ExampleRow) -> str:
         said = ids[: len(ids) - (ids[-1] in self._vocabulary.stop_ids)].tolist()

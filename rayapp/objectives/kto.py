@@ -1,6 +1,6 @@
 """Kahneman-Tversky optimization (Ethayarajh et al., 2024): each reply is desirable or not. R: rows."""
 
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -13,16 +13,20 @@ from rayapp.objectives.base import MicroBatching, StepPlan
 from rayapp.objectives.metrics import MetricAccumulator
 from rayapp.objectives.reference import ScoreCache, Scorer
 from rayapp.objectives.sequences import SequenceObjective
-from rayapp.recipe import objectives
+from rayapp.recipe import Recipe, objective_settings
 
 
 class Kto(SequenceObjective):
-    def __init__(self, model: Any, dtype: torch.dtype, settings: objectives.Kto, length: int) -> None:
+    def __init__(self, model: Any, dtype: torch.dtype, settings: objective_settings.Kto, length: int) -> None:
         super().__init__(model, dtype)
         self._settings, self._length = settings, length
         self.metrics = MetricAccumulator(["accuracy", "chosen_reward", "rejected_reward", "kl"])
 
-    def refer_to(self, reference: Scorer, sources: dict[str, Rows]) -> None:
+    @classmethod
+    def from_recipe(cls, model: Any, dtype: torch.dtype, recipe: Recipe) -> Self:
+        return cls(model, dtype, recipe.train.kto, recipe.data.sequence_length)
+
+    def use_reference(self, reference: Scorer, sources: dict[str, Rows]) -> None:
         self._reference, self._cache = reference, ScoreCache(reference, sources, sides=1)
         self.kept |= self._cache.tensors
 

@@ -2,18 +2,21 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from rayapp.data.order.batches import BatchReader
+from rayapp.data.shards.corpus import Rows
 from rayapp.errors import UserError, brief
 from rayapp.models.positions import ScaledRotary, shiftable_columns
 from rayapp.objectives import attention, probes
 from rayapp.objectives.balancing import Balancer
 from rayapp.objectives.base import Collectives, Objective, StepPlan
 from rayapp.objectives.head import FusedHead
+from rayapp.recipe import Recipe
 from rayapp.recipe.schema import Resets
 
 
@@ -41,6 +44,17 @@ class LanguageObjective(Objective):
         """Whether by torch's variable-length kernel."""
         self.unbatched = False
         """Whether each sequence gets a forward pass of its own, without padding."""
+
+    @classmethod
+    def from_recipe(cls, model: Any, dtype: torch.dtype, recipe: Recipe) -> Self:
+        return cls(model, dtype)
+
+    def prepare(self, recipe: Recipe, reader: BatchReader) -> None:
+        """Loads what it needs besides the model. A trace of memory leaves this out."""
+
+    def use_reference(self, reference: Any, sources: dict[str, Rows]) -> None:
+        """Given a `Scorer`, if the objective's spec asks for a reference."""
+        raise NotImplementedError
 
     @property
     def network(self) -> Any:

@@ -35,6 +35,18 @@ class Scorer:
                 found |= zip(map(id, part.rows), scores, strict=True)
         return [found[id(row)] for row in rows]
 
+    def attach_token_log_probs(
+        self, rows: Sequence[ExampleRow], micro_batching: MicroBatching, temperature: float = 1.0
+    ) -> list[ExampleRow]:
+        """Rows of one sequence each, with their trained tokens' log-probabilities as the metadata `reference`."""
+
+        def score(model: SequenceObjective, part: ExampleBatch) -> Sequence[Tensor]:
+            counts = [int(sequence.trained.sum()) for sequence in part.sequences]
+            return model.token_log_probs(part.sequences, temperature).split(counts)
+
+        scores = self.of(rows, micro_batching, score)
+        return [row.with_metadata(reference=one) for row, one in zip(rows, scores, strict=True)]
+
     def log_probs(self, rows: Sequence[ExampleRow], micro_batching: MicroBatching) -> list[list[float]]:
         """Of each passage of each row."""
 

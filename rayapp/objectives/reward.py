@@ -1,7 +1,7 @@
 """A Bradley-Terry reward model: one score at a passage's last token. P: pairs, S: passages."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -12,6 +12,7 @@ from rayapp.errors import UserError
 from rayapp.objectives.base import MicroBatching, StepPlan
 from rayapp.objectives.metrics import MetricAccumulator
 from rayapp.objectives.sequences import Layout, SequenceObjective
+from rayapp.recipe import Recipe
 
 
 class RewardModel(SequenceObjective):
@@ -23,6 +24,10 @@ class RewardModel(SequenceObjective):
             centering,
             MetricAccumulator(["accuracy", "chosen_reward", "rejected_reward"]),
         )
+
+    @classmethod
+    def from_recipe(cls, model: Any, dtype: torch.dtype, recipe: Recipe) -> Self:
+        return cls(model, dtype, recipe.train.reward.centering)
 
     @property
     def network(self) -> Any:

@@ -3,7 +3,6 @@
 import math
 import numbers
 import re
-import traceback
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -21,8 +20,8 @@ from rayapp.models.config import context_length, load_reward_config
 from rayapp.models.inference import load_on_cpu
 from rayapp.objectives.grading import gives_answer
 from rayapp.objectives.reward import RewardModel
-from rayapp.recipe.functions import load_function
-from rayapp.recipe.objectives import Reward
+from rayapp.recipe.functions import load_function, raised_where
+from rayapp.recipe.objective_settings import Reward
 
 _SEQUENCES_AT_ONCE = 16
 
@@ -68,9 +67,8 @@ def _checked(name: str) -> Callable[[str, dict[str, Any]], Any]:
         try:
             value = function(text, record)
         except Exception as error:
-            frame = traceback.extract_tb(error.__traceback__)[-1]
             raise UserError(
-                f"The reward {name} raised {type(error).__name__} at {frame.filename}:{frame.lineno} "
+                f"The reward {name} raised {raised_where(error)} "
                 f"for the completion {text!r:.80}: {brief(error)}"
             ) from None
         if not (isinstance(value, numbers.Real | np.bool_) and math.isfinite(value)):

@@ -21,7 +21,7 @@ def with_recipes_chat(
         template
         and lora
         and not lora.embeddings
-        and recipe.train.objective == "sft"
+        and recipe.train.spec.takes_conversations
         and len(made.stop_ids) > 1
     ):
         progress.note(

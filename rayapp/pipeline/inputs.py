@@ -115,7 +115,7 @@ class Inputs:
             raise _lost_tokenizer(frozen, run)
         if frozen and not inherited:
             tokenizer = replace(tokenizer, chat=frozen.corpus.tokenizer.chat)
-        elif not frozen and recipe.train.objective != "pretrain":
+        elif not frozen and recipe.train.spec.takes_examples:
             tokenizer = with_recipes_chat(tokenizer, recipe, run.tokens_folder, progress)
         self._run, self.tokenizer, self._stored = run, tokenizer, stored
         self._notes = notes_on_text(recipe, pieces, tokenizer, run.tokens_folder)

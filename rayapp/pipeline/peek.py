@@ -61,7 +61,7 @@ def peek(recipe: RecipeLike, overrides: Overrides = (), *, step: int = 1, local:
             raise UserError(f"This run has {reader.order.steps:,} steps, so there is no step {step:,}.")
         (batch,) = reader.read_steps(range(step, step + 1))
         origins, decode = Origins(corpus, folder), reference(corpus.tokenizer, folder).decode
-        contents = _contents(batch, checked.train.objective, decode)
+        contents = _contents(batch, checked.train.spec.records, decode)
         return Peek(
             format_hash(batch.row_hash_sum()),
             [
@@ -72,7 +72,7 @@ def peek(recipe: RecipeLike, overrides: Overrides = (), *, step: int = 1, local:
 
 
 def _contents(
-    batch: Batch | ExampleBatch, objective: str, decode: Callable[[list[int]], str]
+    batch: Batch | ExampleBatch, records: str, decode: Callable[[list[int]], str]
 ) -> Iterator[tuple[list[int], list[bool], list[PeekedPassage]]]:
     if isinstance(batch, Batch):
         for ids, trained in zip(batch.input_ids_BT.tolist(), batch.trained_BT.tolist(), strict=True):
@@ -89,10 +89,10 @@ def _contents(
 
     for row in batch.rows:
         kinds = {
-            "sft": ["example" if row.source else "text"] * len(row.sequences),
-            "kto": ["desirable" if row.metadata.get("label") else "undesirable"],
-            "grpo": ["prompt"],
-        }.get(objective, ["chosen", "rejected"])
+            "conversations": ["example" if row.source else "text"] * len(row.sequences),
+            "labelled": ["desirable" if row.metadata.get("label") else "undesirable"],
+            "prompts": ["prompt"],
+        }.get(records, ["chosen", "rejected"])
         yield (
             [token for passage in row.sequences for token in passage.ids.tolist()],
             [flag for passage in row.sequences for flag in passage.trained.tolist()],

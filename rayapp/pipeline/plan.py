@@ -218,7 +218,7 @@ def _by_format(files: SourceFiles) -> dict[str, Files]:
 def _examples(rows: Rows | None, recipe: Recipe) -> Examples | None:
     if rows is None:
         return None
-    packed = recipe.train.objective == "sft" and recipe.data.packing and rows.train
+    packed = recipe.train.spec.takes_conversations and recipe.data.packing and rows.train
     filled = rows.train_tokens / (rows.train * recipe.data.sequence_length) if packed else None
     return Examples(rows.kept, rows.cut, rows.dropped, filled)
 
@@ -227,11 +227,11 @@ def _gpu_hours(
     recipe: Recipe, target: Target, found: Estimate, tokens: int | None, share: float
 ) -> float | None:
     """None for GRPO, whose time goes into sampling, and where the data sheet's rate does not apply."""
-    peak, objective = target.card and target.card.peak_flops, recipe.train.objective
-    if not (peak and tokens) or objective == "grpo" or found.precision != "bfloat16":
+    peak, spec = target.card and target.card.peak_flops, recipe.train.spec
+    if not (peak and tokens) or spec.samples or found.precision != "bfloat16":
         return None
     # In forward passes. A backward pass is two, or one without the weights' gradients.
-    passes = (2 if recipe.model.lora else 3) + {"dpo": 1, "kto": 3}.get(objective, 0)
+    passes = (2 if recipe.model.lora else 3) + recipe.train.has_reference + 2 * spec.compares_rows
     # A step lasts as long as its busiest worker.
     occupied = target.rows(recipe) * target.workers / recipe.train.batch_size
     return occupied * tokens * found.flops_per_token * passes / 3 / (share * peak) / 3600

@@ -95,7 +95,7 @@ class Sizing:
 
     def _with_sampling(self, parts: Parts, recipe: Recipe, target: Target, rows: int) -> Parts:
         """GRPO samples before its passes, with shapes that depend on the tokens. That is counted, not traced."""
-        if recipe.train.objective != "grpo":
+        if not recipe.train.spec.samples:
             return parts
         text, dtype = self._config.get_text_config(), _dtype(recipe, target)
         length, width = recipe.data.sequence_length, round(attention_widths(self._config)[1])

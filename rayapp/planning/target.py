@@ -38,7 +38,7 @@ class Target:
 
     def rows(self, recipe: Recipe) -> int:
         """That the busiest worker trains on in a step."""
-        completions = recipe.train.grpo.group_size if recipe.train.objective == "grpo" else 1
+        completions = recipe.train.grpo.group_size if recipe.train.spec.samples else 1
         return -(-recipe.train.batch_size // self.workers) * completions
 
     def limit_bytes(self, recipe: Recipe) -> int:

@@ -133,15 +133,14 @@ class TracedStep:
     def _batch(self, rows: int, length: int) -> Batch | ExampleBatch:
         """At its largest: every row is full, of one document, and all of it is trained."""
         data, trained_T = self._recipe.data, np.arange(length) > 0
-        if self._recipe.train.objective == "pretrain":
+        if not self._recipe.train.spec.takes_examples:
             ids_BT, resets = np.zeros((rows, length), np.int64), data.resets
             positions_BT = ids_BT + np.arange(length) if resets.positions or resets.attention else None
             return Batch(
                 0, ids_BT, np.tile(trained_T, (rows, 1)), np.full(rows, length), positions_BT, resets
             )
-        sides = self._recipe.tokens_per_row // data.sequence_length
-        grpo = self._recipe.train.objective == "grpo"
-        reference = torch.empty(length - 1) if grpo else [0.0] * sides
+        spec, sides = self._recipe.train.spec, self._recipe.train.spec.sequences_per_row
+        reference = torch.empty(length - 1) if spec.samples or spec.takes_conversations else [0.0] * sides
         metadata = {"reference": reference, "baseline": 0.0, "label": 1, "advantage": 1.0}
         return ExampleBatch(
             0, [ExampleRow([TokenSequence(np.zeros(length, np.int64), trained_T)] * sides, metadata)] * rows

@@ -37,8 +37,8 @@ def choose_micro_batch(
 
 def row_fill(recipe: Recipe, order: AnyOrder | None) -> float:
     """How full the fullest source's rows are on average. Without an order, as far as is certain."""
-    if order is None or recipe.train.objective == "pretrain":
-        return recipe.train.objective == "pretrain"
+    if order is None or not recipe.train.spec.takes_examples:
+        return not recipe.train.spec.takes_examples
     means = (one.train_tokens / one.train_rows for one in order.sources.values() if one.train_rows)
     return min(1, max(means) / recipe.tokens_per_row)
 

@@ -18,6 +18,8 @@ from pydantic_core import ErrorDetails
 from rayapp import storage
 from rayapp.errors import UserError, brief
 from rayapp.recipe.blend_strings import named_blend
+from rayapp.recipe.functions import CODE_NAME
+from rayapp.recipe.objectives import ObjectiveTraits, load_objective
 from rayapp.recipe.schema import Recipe
 from rayapp.recipe.sweep import Range
 
@@ -95,7 +97,24 @@ class Draft:
         return Draft(self.origin, content)
 
     def check(self) -> Recipe:
-        return checked(Recipe, self.content, self.origin).with_defaults()
+        return checked(Recipe, self.content | self._own_objective(), self.origin).with_defaults()
+
+    def _own_objective(self) -> dict[str, Any]:
+        """The `train` section with what a user's objective declares, if it names one."""
+        train = self.content.get("train")
+        if not isinstance(train, dict):
+            return {}
+        if not re.fullmatch(CODE_NAME, str(train.get("objective"))):
+            return {"train": train | {"objective_traits": None}} if "objective_traits" in train else {}
+        spec = load_objective(train["objective"])
+        settings = checked(
+            spec.settings, train.get("objective_settings"), f"{self.origin}: train.objective_settings"
+        )
+        traits = {key: getattr(spec, key) for key in ObjectiveTraits.model_fields}
+        return {
+            "train": train
+            | {"objective_settings": settings.model_dump(mode="json"), "objective_traits": traits}
+        }
 
 
 def _with_inherited(path: str, files_read: Iterator[int]) -> dict[str, Any]:

@@ -1,71 +1,97 @@
-"""The settings of each objective, and the defaults that it gives to other keys."""
+"""What an objective needs and how it behaves, without torch. Other code asks this, and never goes by its name."""
 
-import re
-from typing import Annotated, Literal, Self
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal
 
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, field_validator, model_validator
+from pydantic import PositiveFloat
 
-from rayapp.recipe.section import Section, Text
+from rayapp.errors import UserError
+from rayapp.recipe import objective_settings as keys
+from rayapp.recipe.functions import load_object
+from rayapp.recipe.section import Section
 
-Objective = Literal["pretrain", "sft", "dpo", "kto", "reward", "grpo"]
+Records = Literal["text", "conversations", "pairs", "whole_pairs", "labelled", "prompts"]
+"""`whole_pairs` are never cut, and end where the chat template ends."""
 
-PRETRAINED_RATES = {"pretrain": 5e-5, "sft": 2e-5, "dpo": 1e-6, "kto": 1e-6, "reward": 2e-5, "grpo": 1e-6}
 LORA_RATE_FACTOR = 10
 EXAMPLE_BATCH_SIZE = 8
 EXAMPLE_LENGTH = 1024
 
 
-class Dpo(Section):
-    beta: PositiveFloat = 0.1
+@dataclass(frozen=True)
+class ObjectiveSpec:
+    records: Records
+    loss: str | Callable[..., Any]
+    """A function of `Pairs` or `Tokens` and the settings, or a `LanguageObjective` class. A name is imported late."""
+    settings: type[Section] = Section
+    learning_rate: float = 1e-6
+    """The default for a pretrained model."""
+    reference: bool | Callable[[Any], bool] = False
+    """Whether it compares with the model that the run began from. That may depend on the settings."""
+    predicts_tokens: bool = False
+    """Whether its loss is a cross-entropy, in nats per token."""
+    reward_head: bool = False
+    """Whether the model gives a score in place of logits."""
+    compares_rows: bool = False
+    """Whether each step also runs both models on every prompt with another row's reply."""
+
+    @property
+    def takes_examples(self) -> bool:
+        return self.records != "text"
+
+    @property
+    def takes_conversations(self) -> bool:
+        return self.records == "conversations"
+
+    @property
+    def samples(self) -> bool:
+        """Whether it trains on the model's own completions, by the keys of `train.grpo`."""
+        return self.records == "prompts"
+
+    @property
+    def sequences_per_row(self) -> int:
+        return 2 if self.records in ("pairs", "whole_pairs") else 1
 
 
-class Kto(Section):
-    beta: PositiveFloat = 0.1
-    desirable_weight: PositiveFloat = 1.0
-    undesirable_weight: PositiveFloat = 1.0
+BUILT_IN = {
+    "pretrain": ObjectiveSpec(
+        "text", "rayapp.objectives.next_token:NextToken", learning_rate=5e-5, predicts_tokens=True
+    ),
+    "sft": ObjectiveSpec(
+        "conversations", "rayapp.objectives.sft:Sft", learning_rate=2e-5, predicts_tokens=True
+    ),
+    "dpo": ObjectiveSpec("pairs", "rayapp.objectives.dpo:dpo", keys.Dpo, reference=True),
+    "simpo": ObjectiveSpec("pairs", "rayapp.objectives.simpo:simpo", keys.Simpo),
+    "orpo": ObjectiveSpec("pairs", "rayapp.objectives.orpo:orpo", keys.Orpo, learning_rate=8e-6),
+    "kto": ObjectiveSpec(
+        "labelled", "rayapp.objectives.kto:Kto", keys.Kto, reference=True, compares_rows=True
+    ),
+    "reward": ObjectiveSpec(
+        "whole_pairs", "rayapp.objectives.reward:RewardModel", keys.RewardModel, 2e-5, reward_head=True
+    ),
+    "grpo": ObjectiveSpec(
+        "prompts", "rayapp.objectives.grpo:Grpo", keys.Grpo, reference=lambda settings: settings.beta > 0
+    ),
+}
 
 
-class RewardModel(Section):
-    centering: NonNegativeFloat = 0.0
+class ObjectiveTraits(Section):
+    """What a user's objective declares. A stored run is read by this, so that reading it imports no code."""
+
+    records: Literal["conversations", "pairs"]
+    """The kind of record that it takes."""
+    reference: bool
+    """Whether it has a reference model."""
+    learning_rate: PositiveFloat
+    """Its default rate for a pretrained model."""
 
 
-class Reward(Section):
-    numeric_answer: Text | None = None
-    exact_match: Text | None = None
-    pattern: Text | None = None
-    function: Text | None = None
-    model: Text | None = None
-    weight: float = 1.0
-
-    @field_validator("pattern")
-    @classmethod
-    def _compiles(cls, pattern: str | None) -> str | None:
-        try:
-            re.compile(pattern or "")
-        except re.error as error:
-            raise ValueError(f"not a regular expression: {error}.") from None
-        return pattern
-
-    @field_validator("function")
-    @classmethod
-    def _importable_name(cls, name: str | None) -> str | None:
-        if name and not re.fullmatch(r"\w+(\.\w+)*:\w+", name):
-            raise ValueError(f"name a module and a function in it, as in 'rewards:brevity', not {name!r}.")
-        return name
-
-    @model_validator(mode="after")
-    def _one_kind(self) -> Self:
-        kinds = self.model_dump(exclude={"weight"})
-        if sum(value is not None for value in kinds.values()) != 1:
-            raise ValueError(f"give exactly one of {', '.join(kinds)}.")
-        return self
-
-
-class Grpo(Section):
-    rewards: Annotated[dict[Text, Reward], Field(min_length=1)] = {"correct": Reward(numeric_answer="answer")}
-    group_size: Annotated[int, Field(ge=2, le=1024)] = 8
-    max_new_tokens: PositiveInt = 256
-    temperature: PositiveFloat = 1.0
-    beta: NonNegativeFloat = 0.0
-    loss: Literal["dapo", "grpo", "dr_grpo"] = "dapo"
-    log_every: PositiveInt | None = 10
+def load_objective(name: str) -> ObjectiveSpec:
+    """Imports a user's own."""
+    spec = BUILT_IN.get(name) or load_object(name, "objective")
+    if not isinstance(spec, ObjectiveSpec):
+        raise UserError(
+            f"train.objective: {name} is no objective. Decorate its function with @rayapp.objective."
+        )
+    return spec

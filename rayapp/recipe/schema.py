@@ -16,10 +16,13 @@ from pydantic import (
     model_validator,
 )
 
+from rayapp.recipe import objective_settings as keys
 from rayapp.recipe import objectives
 from rayapp.recipe.blend_strings import with_named_sources
 from rayapp.recipe.evaluation import Evaluate, Quantize
-from rayapp.recipe.section import Paths, Section, Text, count_or, switch_or
+from rayapp.recipe.functions import CODE_NAME
+from rayapp.recipe.objectives import BUILT_IN, ObjectiveSpec, ObjectiveTraits
+from rayapp.recipe.section import Paths, Section, Text, count_or, suggestion, switch_or
 from rayapp.recipe.source import Source
 from rayapp.recipe.sweep import Sweep
 
@@ -212,7 +215,7 @@ class Data(Section):
 
 
 class Train(Section):
-    objective: objectives.Objective = "pretrain"
+    objective: Text = "pretrain"
     steps: PositiveInt | None = None
     epochs: PositiveFloat | None = None
     batch_size: Annotated[int, Field(gt=0, le=100_000_000)] = 32
@@ -238,10 +241,24 @@ class Train(Section):
     eval_every: PositiveInt | None = 100
     eval_rows: PositiveInt = 128
     init_from: str | None = None
-    dpo: objectives.Dpo = objectives.Dpo()
-    kto: objectives.Kto = objectives.Kto()
-    reward: objectives.RewardModel = objectives.RewardModel()
-    grpo: objectives.Grpo = objectives.Grpo()
+    dpo: keys.Dpo = keys.Dpo()
+    simpo: keys.Simpo = keys.Simpo()
+    orpo: keys.Orpo = keys.Orpo()
+    kto: keys.Kto = keys.Kto()
+    reward: keys.RewardModel = keys.RewardModel()
+    grpo: keys.Grpo = keys.Grpo()
+    objective_settings: dict[Text, Any] = {}
+    objective_traits: ObjectiveTraits | None = None
+
+    @field_validator("objective")
+    @classmethod
+    def _known_objective(cls, name: str) -> str:
+        if name not in BUILT_IN and not re.fullmatch(CODE_NAME, name):
+            raise ValueError(
+                f"must be one of {', '.join(BUILT_IN)}, or module:name for your own, not {name!r}."
+                + suggestion(name, BUILT_IN)
+            )
+        return name
 
     @field_validator("init_from")
     @classmethod
@@ -254,20 +271,39 @@ class Train(Section):
     def _keys_agree(self) -> Self:
         if self.steps is not None and self.epochs is not None:
             raise ValueError("give 'steps' or 'epochs', not both (train.steps=null removes one).")
-        for name in ("dpo", "kto", "reward", "grpo"):
-            if name != self.objective and getattr(self, name) != Train.model_fields[name].default:
+        for name in BUILT_IN.keys() & Train.model_fields.keys() - {self.objective}:
+            if getattr(self, name) != Train.model_fields[name].default:
                 raise ValueError(f"{name!r} has settings, but 'objective' is {self.objective}.")
-        if self.objective == "kto" and self.batch_size < 2:
-            raise ValueError("kto compares each row with the one before it, so 'batch_size' is 2 or more.")
+        if self.objective in BUILT_IN and self.objective_settings:
+            raise ValueError(
+                f"'objective_settings' are for an objective of your own, and not for {self.objective}."
+            )
+        if self.spec.compares_rows and self.batch_size < 2:
+            raise ValueError(
+                f"{self.objective} compares each row with the one before it, so 'batch_size' is 2 or more."
+            )
         return self
 
     def compiles_on(self, device_type: str) -> bool:
         return self.compile is True or (self.compile == "auto" and device_type == "cuda")
 
     @property
-    def predicts_tokens(self) -> bool:
-        """Its loss is then in nats per token."""
-        return self.objective in ("pretrain", "sft")
+    def spec(self) -> ObjectiveSpec:
+        if self.objective in BUILT_IN:
+            return BUILT_IN[self.objective]
+        if not self.objective_traits:
+            raise ValueError(f"{self.objective} has not been loaded.")
+        return ObjectiveSpec(loss=self.objective, **self.objective_traits.model_dump())
+
+    @property
+    def loss_settings(self) -> dict[str, Any]:
+        """The keys of the objective that is in use."""
+        return self.objective_settings or dict(getattr(self, self.objective, None) or {})
+
+    @property
+    def max_new_tokens(self) -> int:
+        """The part of a row that is left for the model's own completion."""
+        return self.grpo.max_new_tokens if self.spec.samples else 0
 
     @property
     def reward_models(self) -> list[str]:
@@ -275,7 +311,8 @@ class Train(Section):
 
     @property
     def has_reference(self) -> bool:
-        return self.objective in ("dpo", "kto") or (self.objective == "grpo" and self.grpo.beta > 0)
+        reference = self.spec.reference
+        return reference(getattr(self, self.objective)) if callable(reference) else reference
 
 
 class Cluster(Section):
@@ -370,7 +407,7 @@ class Recipe(Section):
             )
         if self.data.order != "rayapp" and self.train.epochs not in (None, 1):
             raise ValueError(f"with data.order={self.data.order}, give train.steps, or train.epochs=1.")
-        if self.train.objective != "pretrain" and (key := self._pretraining_key):
+        if self.train.spec.takes_examples and (key := self._pretraining_key):
             raise ValueError(f"{key} is for pretraining, and train.objective is {self.train.objective}.")
         null = isinstance(self.tokenizer, str) and self.tokenizer.startswith(NULL_TOKENIZER)
         if null and not re.fullmatch(r"null:([1-9][0-9]{0,5}|1000000)", str(self.tokenizer)):
@@ -392,13 +429,13 @@ class Recipe(Section):
             raise ValueError(
                 "model.lora leaves the routers as they are, so train.expert_balancing cannot be bias."
             )
-        if self.train.objective == "pretrain" and self.data.chat_template:
+        if not self.train.spec.takes_examples and self.data.chat_template:
             raise ValueError(
                 "data.chat_template is for conversations. Set train.objective, for example to sft."
             )
-        if self.train.objective == "reward" and self.evaluate != Evaluate():
+        if self.train.spec.reward_head and self.evaluate != Evaluate():
             raise ValueError("'evaluate' measures a language model, and a reward model writes no text.")
-        if self.train.objective == "grpo" and self.train.grpo.max_new_tokens >= self._sequence_length:
+        if self.train.max_new_tokens >= self._sequence_length:
             raise ValueError("data.sequence_length must hold a prompt besides train.grpo.max_new_tokens.")
         return self
 
@@ -414,13 +451,13 @@ class Recipe(Section):
 
     @property
     def _sequence_length(self) -> int:
-        given = self.train.objective == "pretrain" or "sequence_length" in self.data.model_fields_set
+        given = not self.train.spec.takes_examples or "sequence_length" in self.data.model_fields_set
         return self.data.sequence_length if given else objectives.EXAMPLE_LENGTH
 
     @property
     def tokens_per_row(self) -> int:
         """At most."""
-        return self.data.sequence_length * (2 if self.train.objective in ("dpo", "reward") else 1)
+        return self.data.sequence_length * self.train.spec.sequences_per_row
 
     @classmethod
     def from_stored(cls, content: dict[str, Any]) -> "Recipe":
@@ -442,18 +479,18 @@ class Recipe(Section):
     def with_defaults(self) -> "Recipe":
         """Fill in the defaults that depend on other keys."""
         train: dict[str, Any] = {}
-        data, objective = self.data, self.train.objective
+        data, spec = self.data, self.train.spec
         if self.model.pretrained:
-            rate = objectives.PRETRAINED_RATES[objective] * (
-                objectives.LORA_RATE_FACTOR if self.model.lora else 1
-            )
+            rate = spec.learning_rate * (objectives.LORA_RATE_FACTOR if self.model.lora else 1)
             train |= {"optimizer": "adamw", "learning_rate": float(f"{rate:.3g}")}
-        if objective != "pretrain":
+        if spec.takes_examples:
             train["batch_size"] = objectives.EXAMPLE_BATCH_SIZE
             data = data.model_copy(update={"sequence_length": self._sequence_length})
         train = {key: value for key, value in train.items() if key not in self.train.model_fields_set}
         if self.train.steps is None and self.train.epochs is None:
-            train |= {"steps": DEFAULT_STEPS} if objective == "pretrain" or data.weighted else {"epochs": 1.0}
+            train |= (
+                {"epochs": 1.0} if spec.takes_examples and not data.weighted else {"steps": DEFAULT_STEPS}
+            )
         room = (self.model.architecture or {}).get("vocab_size", DEFAULT_VOCAB_SIZE)
         fitting = room if room in range(MIN_VOCAB_SIZE, DEFAULT_VOCAB_SIZE) else DEFAULT_VOCAB_SIZE
         trained = TrainedTokenizer(train=TokenizerTraining(vocab_size=fitting))

@@ -58,3 +58,7 @@ class Section(BaseModel):
             if key not in cls.model_fields:
                 raise ValueError(unknown_key(str(key), cls.model_fields))
         return content
+
+
+class Settings(Section):
+    """The base class for the recipe keys of a user's own code. Each field is a key, with its type and default."""

@@ -22,7 +22,7 @@ def model_card(run: RunFolder, step: int, result: RunResult | None, scores: dict
     """`result` is given for the model of the run's end."""
     recipe, corpus = run.frozen()
     order, base = order_of(recipe, corpus), recipe.model.pretrained
-    task = "text-classification" if recipe.train.objective == "reward" else "text-generation"
+    task = "text-classification" if recipe.train.spec.reward_head else "text-generation"
     facts = {"library_name": "transformers", "pipeline_tag": task, "tags": ["rayapp", recipe.train.objective]}
     if base and re.fullmatch(r"\w[\w.-]*/[\w.-]+", base) and not _is_a_folder(base, run):
         facts["base_model"] = base

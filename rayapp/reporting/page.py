@@ -57,7 +57,7 @@ def _sweep_section(ledger: Ledger) -> dict[str, Any]:
     return _common(histories, drawn[:1], one_clock=True) | {
         "name": ledger.folder.name,
         "settings": recipe.sweep,
-        "compares": not recipe.train.predicts_tokens,
+        "compares": not recipe.train.spec.predicts_tokens,
         "trials": trials,
         "best": best,
         "best_values": best and results.describe(best.values),

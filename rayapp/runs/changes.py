@@ -33,11 +33,13 @@ _FREE = (
     "train.eval_every",
     "train.eval_rows",
     "train.grpo.log_every",
+    "train.objective_traits.learning_rate",
 )
 _MODEL = (
     "model",
     "tokenizer",
     "train.objective",
+    "train.objective_traits",
     "data.chat_template",
     "data.end_of_turn",
     "data.template_arguments",

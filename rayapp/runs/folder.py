@@ -176,7 +176,7 @@ def folders_needed_by(name: str) -> list[str]:
 def was_pretrained(location: str) -> bool:
     """Such a run's model may have a template from its tokenizer, and yet has seen no conversation."""
     run = RunFolder(re.sub("/(model|quantized)$", "", location))
-    return storage.exists(run.path("run.json")) and run.frozen().recipe.train.objective == "pretrain"
+    return storage.exists(run.path("run.json")) and not run.frozen().recipe.train.spec.takes_examples
 
 
 def locate_model(name: str) -> str:

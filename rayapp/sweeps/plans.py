@@ -33,7 +33,7 @@ class TrialPlan:
 
     def is_hopeless(self, score: float, first_loss: float) -> bool:
         """A model may also blow up while its loss stays a number."""
-        if not self.recipe.train.predicts_tokens:  # Other losses have no such ceiling.
+        if not self.recipe.train.spec.predicts_tokens:  # Other losses have no such ceiling.
             return False
         guessing = math.log(self.corpus.tokenizer.vocab_size) * max(self.scale.values())
         return score > 2 * max(guessing, first_loss)
@@ -52,7 +52,7 @@ class Plans:
             settings, _branch_step(recipe), warmup_steps(recipe.train, order.steps), order.steps
         )
         scale = {
-            name: self._token_ratio(name, corpus) if recipe.train.predicts_tokens else 1.0
+            name: self._token_ratio(name, corpus) if recipe.train.spec.predicts_tokens else 1.0
             for name in self._scored(order)
         }
         return TrialPlan(recipe, corpus, order.steps, rungs, scale, self.space.measure)

@@ -107,7 +107,7 @@ class Space:
         deciding = ["tokenizer", "model.pretrained", "data.sources", "data.on_bad_record", "train.init_from"]
         deciding += ["data.order", "data.markers"] + ["data.split"] * (self.base.data.order != "rayapp")
         deciding += [] if self._draft.content.get("tokenizer") else ["model.architecture.vocab_size"]
-        if self.base.train.objective != "pretrain":
+        if self.base.train.spec.takes_examples:
             deciding += _DECIDING_EXAMPLES
         return any(f"{key}.".startswith(f"{one}.") or one.startswith(f"{key}.") for one in deciding)
 
@@ -154,9 +154,9 @@ class Space:
             raise self._mistake(
                 key, "it changes the loss, so trials are ranked over all sources. Remove sweep.rank_by."
             )
-        if self.base.train.objective == "grpo":
+        if self.base.train.spec.samples:
             return {f"reward/{name}": one.weight for name, one in self.base.train.grpo.rewards.items()}
-        return {"accuracy": 1}
+        return {"cross_entropy": -1} if self.base.train.spec.takes_conversations else {"accuracy": 1}
 
     def _require_a_score(self) -> None:
         name = self.settings.rank_by
@@ -198,7 +198,8 @@ def _reward_definitions(recipe: Recipe) -> object:
 
 
 def _loss_settings(recipe: Recipe) -> object:
-    return recipe.train.dpo, recipe.train.kto, recipe.train.reward, recipe.train.grpo.rewards
+    """Those that change what the held-out loss means."""
+    return recipe.train.grpo.rewards if recipe.train.spec.samples else recipe.train.loss_settings
 
 
 def _model_settings(recipe: Recipe) -> object:

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 
-from rayapp.data.chat.encoding import side_encoder
 from rayapp.data.order.batches import BatchReader
 from rayapp.data.tokenize.encoders import reference
 from rayapp.errors import UserError
@@ -17,16 +16,10 @@ from rayapp.models.positions import sparse_attention_top_k
 from rayapp.models.state import is_sharded, local
 from rayapp.objectives import probes, segments
 from rayapp.objectives.balancing import EXPERT_LOAD, balancer_of
-from rayapp.objectives.dpo import Dpo
-from rayapp.objectives.grpo import Grpo, Vocabulary
-from rayapp.objectives.kto import Kto
 from rayapp.objectives.language import LanguageObjective
-from rayapp.objectives.next_token import NextToken
+from rayapp.objectives.loss_functions import objective_for
 from rayapp.objectives.reference import Scorer
-from rayapp.objectives.reward import RewardModel
-from rayapp.objectives.reward_functions import reward_function_of
 from rayapp.objectives.sequences import SequenceObjective
-from rayapp.objectives.sft import Sft
 from rayapp.recipe import Recipe
 from rayapp.recipe.schema import OWN_ATTENTIONS, TORCH_ATTENTIONS
 from rayapp.training import checkpoints
@@ -73,10 +66,10 @@ def make_objective(
         if not objective.varlen:
             note("Warning: torch's variable-length attention fails here, so segments are taken one by one.")
     add_balancer(objective, recipe)
-    if reader and isinstance(objective, Grpo):
-        _add_rewards(objective, recipe, reader, dtype, group.device)
-    if reader and isinstance(objective, Dpo | Kto | Grpo) and recipe.train.has_reference:
-        objective.refer_to(Scorer(copy) if copy else _without_adapter(objective), reader.example_rows)
+    if reader:
+        objective.prepare(recipe, reader)
+    if reader and recipe.train.has_reference:
+        objective.use_reference(Scorer(copy) if copy else _without_adapter(objective), reader.example_rows)
     if lora or copy:
         objective.kept[FROZEN_SUM] = _frozen_sum(copy or objective, parallel)
     return objective
@@ -94,9 +87,9 @@ def assemble(
         from rayapp.models.lora import adapt
 
         adapt(model, lora, recipe.seed)
-    if not recipe.train.predicts_tokens:
+    if not recipe.train.spec.predicts_tokens:
         build.remove_dropout(model)
-    objective, copy = _around(model, recipe, dtype), None
+    objective, copy = objective_for(model, dtype, recipe), None
     if recipe.train.has_reference and not lora:
         copy = SequenceObjective(make_model(True, torch.float32).requires_grad_(False), dtype)
     for one in filter(None, (objective, copy)):
@@ -150,41 +143,7 @@ def add_balancer(objective: LanguageObjective, recipe: Recipe) -> None:
         objective.balancer, objective.kept[EXPERT_LOAD] = balancer, balancer.load
 
 
-def _around(model: Any, recipe: Recipe, dtype: torch.dtype) -> LanguageObjective:
-    train = recipe.train
-    match train.objective:
-        case "pretrain":
-            return NextToken(model, dtype)
-        case "sft":
-            return Sft(model, dtype)
-        case "dpo":
-            return Dpo(model, dtype, train.dpo)
-        case "kto":
-            return Kto(model, dtype, train.kto, recipe.data.sequence_length)
-        case "reward":
-            return RewardModel(model, dtype, train.reward.centering)
-        case "grpo":
-            return Grpo(model, dtype, train.grpo, recipe.seed)
-
-
-def _add_rewards(
-    grpo: Grpo, recipe: Recipe, reader: BatchReader, dtype: torch.dtype, device: torch.device
-) -> None:
-    trust, tokenizer = recipe.model.trust_remote_code, reader.tokenizer
-    reward_functions = {
-        name: reward_function_of(one, device, dtype, trust) for name, one in recipe.train.grpo.rewards.items()
-    }
-    encoder, stops = (
-        side_encoder(tokenizer, reader.tokens_folder),
-        build.stop_ids(grpo.model, tokenizer.stop_ids),
-    )
-    grpo.reward_with(
-        reward_functions,
-        Vocabulary(encoder.reference.decode, stops, tokenizer.vocab_size, encoder.decode_reply),
-    )
-
-
-def _without_adapter(policy: SequenceObjective) -> Scorer:
+def _without_adapter(policy: Any) -> Scorer:
     from rayapp.models.lora import adapter_off
 
     return Scorer(policy, functools.partial(adapter_off, policy.model))

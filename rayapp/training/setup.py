@@ -39,7 +39,7 @@ def set_up(
 ) -> Setup:
     """Of the checkpoint `resume_from` it loads the weights, and leaves the rest. Pretraining needs no reader."""
     train, device = recipe.train, group.device
-    dtype, ragged = hardware.compute_dtype(train.precision, device), train.objective != "pretrain"
+    dtype, ragged = hardware.compute_dtype(train.precision, device), train.spec.takes_examples
     hardware.choose_kernels(dtype, steady_shapes=not (ragged or recipe.data.resets.attention))
     parallel = Replicated(group) if group.mesh is None else Sharded(group, dtype)
     objective = make_objective(recipe, config, reader, dtype, parallel, resume_from, note)
@@ -84,7 +84,7 @@ def _describe(
         str(dtype).removeprefix("torch."),
         f"{micro_batching.tokens:,} tokens a pass" if ragged else f"{micro_batching.rows} rows a pass",
         group.mesh is not None and f"sharded over {group.shards.size}",
-        not (objective.head or recipe.train.objective == "reward") and "with the model's own logits",
+        not (objective.head or recipe.train.spec.reward_head) and "with the model's own logits",
         isinstance(objective, SequenceObjective) and not objective.packs and "unpacked",
         objective.varlen and "variable-length attention",
         balancer and _BALANCING[balancer.method],

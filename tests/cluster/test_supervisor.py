@@ -176,7 +176,7 @@ def caused(error, cause):
 
 
 @pytest.mark.parametrize(
-    ("error", "passing"),
+    ("error", "retryable"),
     [
         (RuntimeError("[gloo/transport/tcp/pair.cc:553] Connection closed by peer"), True),
         (RuntimeError("CUDA error: uncorrectable ECC error encountered"), True),

@@ -23,7 +23,7 @@ from rayapp.objectives.grpo import Grpo, Vocabulary
 from rayapp.objectives.next_token import NextToken
 from rayapp.objectives.reward import RewardModel
 from rayapp.objectives.sft import Sft
-from rayapp.recipe import objectives
+from rayapp.recipe import objective_settings
 from rayapp.recipe.schema import Resets
 from rayapp.training.group import WorkerGroup
 
@@ -181,7 +181,9 @@ def test_a_mask_between_documents_keeps_the_windows(name):
 @torch.no_grad()
 def test_grpo_samples_each_prompt_as_if_it_were_alone(name):
     """At a temperature near 0, so that the likeliest token of a whole pass is the only right one."""
-    grpo = Grpo(make(name), torch.float32, objectives.Grpo(max_new_tokens=6, temperature=1e-6), seed=0)
+    grpo = Grpo(
+        make(name), torch.float32, objective_settings.Grpo(max_new_tokens=6, temperature=1e-6), seed=0
+    )
     grpo.examine()
     grpo.reward_with({}, Vocabulary(str, (), 40, str))
     prompts, plain = [SEQUENCES[5].ids, SEQUENCES[1].ids, SEQUENCES[0].ids[:9]], make(name)

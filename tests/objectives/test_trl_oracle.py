@@ -1,15 +1,21 @@
 """Whole runs beside TRL's trainers: each step's loss and gradients, on the same weights and examples."""
 
+import importlib
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
 
 import rayapp
+from rayapp.objectives.dpo import dpo
 from rayapp.objectives.grpo import Grpo
+from rayapp.objectives.orpo import orpo
+from rayapp.recipe.objective_settings import Dpo, Orpo
 from rayapp.training.optimizer import Optimizer
 from tests.chats import END, SIMPLE, START, chat_recipe, make_model, pairs, rows_of
-from tests.helpers import metrics
+from tests.helpers import ROOT, metrics
 
 # After the first step the policy differs from the reference, and KTO's baseline from zero.
 STEPS, RATE = 3, 3e-3
@@ -74,7 +80,8 @@ def assert_trl_agrees(kind, steps, folder, model, rows, size, config=None, **opt
         def on_pre_optimizer_step(self, args, state, control, model, **_):
             gradients.append({name: weight.grad.clone() for name, weight in model.named_parameters()})
 
-    arguments = getattr(trl, f"{kind}Config")(
+    home = importlib.import_module("trl.experimental.cpo") if kind == "CPO" else trl
+    arguments = getattr(home, f"{kind}Config")(
         str(folder / "trl"),
         max_steps=STEPS,
         per_device_train_batch_size=size,
@@ -87,7 +94,7 @@ def assert_trl_agrees(kind, steps, folder, model, rows, size, config=None, **opt
         disable_tqdm=True,
         **({} if kind == "GRPO" else {"max_length": None}) | (config or {}),
     )
-    trainer = getattr(trl, f"{kind}Trainer")(
+    trainer = getattr(home, f"{kind}Trainer")(
         model,
         args=arguments,
         train_dataset=Dataset.from_list(rows),
@@ -127,6 +134,52 @@ def test_dpo(tmp_path, model, ours):
     logs = assert_trl_agrees("DPO", steps, tmp_path, model, list(map(as_strings, pairs(6))), 6, {"beta": 0.2})
     assert steps[-1][2]["margin"] == pytest.approx(logs[-1]["rewards/margins"], abs=1e-5)
     assert steps[-1][2]["accuracy"] == pytest.approx(logs[-1]["rewards/accuracies"])
+
+
+def test_ipo(tmp_path, model, ours):
+    settings = {"train.batch_size": 6, "train.dpo": {"loss": "ipo", "beta": 0.5}}
+    steps, rows = (
+        ours(chat_recipe(tmp_path, model, pairs(6), "dpo"), settings),
+        list(map(as_strings, pairs(6))),
+    )
+    assert_trl_agrees("DPO", steps, tmp_path, model, rows, 6, {"beta": 0.5, "loss_type": ["ipo"]})
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(("name", "key"), [("simpo", "simpo"), ("my_losses:simpo", "objective_settings")])
+def test_simpo(tmp_path, model, ours, monkeypatch, name, key):
+    monkeypatch.syspath_prepend(ROOT / "jobs")
+    settings = {"train.batch_size": 6, f"train.{key}": {"beta": 1.5, "gamma": 0.7}}
+    steps, rows = (
+        ours(chat_recipe(tmp_path, model, pairs(6), name), settings),
+        list(map(as_strings, pairs(6))),
+    )
+    config = {"loss_type": "simpo", "cpo_alpha": 0.0, "beta": 1.5, "simpo_gamma": 0.7, "max_length": 96}
+    logs = assert_trl_agrees("CPO", steps, tmp_path, model, rows, 6, config)
+    assert steps[-1][2]["margin"] == pytest.approx(logs[-1]["rewards/margins"], abs=1e-5)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_orpo_and_label_smoothing():
+    """TRL's ORPO also trains on the prompt, and its smoothed sigmoid loss is in CPO. So their functions are compared."""
+    from trl.experimental.cpo import CPOTrainer
+    from trl.experimental.orpo import ORPOTrainer
+
+    sums = -torch.rand(4, 5, dtype=torch.float64, generator=torch.Generator().manual_seed(0)) * 9
+    given = rayapp.Pairs(sums[0], sums[1], torch.arange(1.0, 6), torch.arange(3.0, 8), sums[2], sums[3])
+    trainer = SimpleNamespace(
+        beta=0.3,
+        accelerator=SimpleNamespace(device="cpu"),
+        alpha=0.0,
+        label_smoothing=0.2,
+        loss_type="sigmoid",
+    )
+    means = given.chosen / given.chosen_length, given.rejected / given.rejected_length
+    theirs = -means[0] - ORPOTrainer.odds_ratio_loss(trainer, *means)[0]
+    torch.testing.assert_close(orpo(given, Orpo(beta=0.3))[0], theirs, atol=1e-6, rtol=0)
+    assert orpo(given._replace(chosen=0 * sums[0]), Orpo())[0].isfinite().all()
+    theirs = CPOTrainer.cpo_loss(trainer, sums[0] - sums[2], sums[1] - sums[3])[0]
+    torch.testing.assert_close(dpo(given, Dpo(beta=0.3, label_smoothing=0.2))[0], theirs)
 
 
 @pytest.mark.parametrize("labels", [(True, False), (True, True)])

@@ -26,6 +26,7 @@ from rayapp.data.tokenize.tokenizer import StoredTokenizer
 from rayapp.errors import UserError
 from rayapp.models.preflight import preflight_tokenizer
 from rayapp.recipe import Recipe, load_recipe
+from rayapp.recipe.objectives import BUILT_IN
 from rayapp.reporting.progress import Progress
 from rayapp.runs.folder import locate_model
 
@@ -68,8 +69,12 @@ def prepare(options: argparse.Namespace, progress: Progress) -> None:
         recipe = load_recipe(
             {"model": {"pretrained": options.tokenizer_dir}, "data": {"sources": {_SOURCE: paths}}}
         )
+        objective = OBJECTIVES[options.type]
         shaping = Shaping(
-            OBJECTIVES[options.type], system=settings.get("system_message"), carried=("category",)
+            BUILT_IN[objective].records,
+            system=settings.get("system_message"),
+            carried=("category",),
+            objective=objective,
         )
         with connect(recipe, storage.join(cache, "logs"), options.local, progress.note) as cluster:
             shards = _tokenize(recipe, shaping, tokenizer, cache, cluster)

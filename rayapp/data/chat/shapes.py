@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any, NamedTuple
 
@@ -27,27 +27,18 @@ from rayapp.data.chat.unread import unread_text
 from rayapp.data.read.field_paths import folded, value_at
 from rayapp.data.read.formats import Unreadable
 from rayapp.data.read.squad import Question
+from rayapp.recipe.objectives import Records
 
 _SHAPE_KEYS = {*QUESTION_KEYS, "chosen", "rejected"}
-_FOR_OTHER_OBJECTIVES = {
-    "sft": {"chosen", "rejected"},
-    **{name: {"chosen", "rejected", "output", "completion", "answer"} for name in ("dpo", "reward", "kto")},
-    "grpo": {"chosen", "rejected", "output", "completion", "answer", "reasoning"},
-}
+_REPLIES = {"chosen", "rejected", "output", "completion", "answer"}
 _SHAPE_FIELDS = {*QUESTION_KEYS, "input", "history", "output", "completion", "system", "reasoning"}
 _TEMPLATE_SETTINGS = ("chat_template_kwargs", "enable_thinking")
 _HH_TURN = re.compile(r"\n\n(Human|Assistant):")
-_WANTED = {
-    "sft": "'messages', 'instruction' and 'output', or 'prompt' and 'completion'",
-    "pair": "'chosen' and 'rejected'",
-    "kto": "'prompt', 'completion' and 'label', or 'chosen' and 'rejected'",
-    "grpo": "'prompt', 'question', 'instruction' or 'messages'",
-}
 
 
 @dataclass(frozen=True)
 class Shaping:
-    objective: str
+    records: Records
     columns: Columns = ()
     system: str | None = None
     answers: tuple[tuple[str, bool], ...] = ()
@@ -56,11 +47,14 @@ class Shaping:
     """Fields to keep beside the tokens."""
     question_tokens: int | None = None
     """The most for a SQuAD question and its answer, to which its passage is shortened."""
+    objective: str = "sft"
+    """Its name, for messages."""
 
     @property
     def identity(self) -> tuple[Any, ...]:
         """Part of a shard's name."""
-        return astuple(self) if self.question_tokens else astuple(self)[:-1]
+        rules = _KINDS[self.records].stored_name, self.columns, self.system, self.answers, self.carried
+        return (*rules, self.question_tokens) if self.question_tokens else rules
 
 
 class Dialogue(NamedTuple):
@@ -121,7 +115,7 @@ def question_in(record: Any, shaping: Shaping) -> Question | None:
 def read_examples(record: Any, shaping: Shaping) -> list[Shaped]:
     """One, except that KTO makes two of a pair, and Self-Instruct has one for each instance."""
     if isinstance(record, str):
-        record = {"text" if shaping.objective == "sft" else "prompt": record}
+        record = {"text" if shaping.records == "conversations" else "prompt": record}
     elif _is_conversation(record):
         record = {"messages": record}
     if not isinstance(record, dict):
@@ -129,7 +123,7 @@ def read_examples(record: Any, shaping: Shaping) -> list[Shaped]:
     shaped = []
     for instance in each_instance(record, shaping.columns):
         fields = _Fields(instance, shaping)
-        examples = _READERS[shaping.objective](fields)
+        examples = _KINDS[shaping.records].read(fields)
         examples = [Dropped.NO_QUESTION] if fields.leave_the_question_blank() else examples
         has_prompt = examples[0] is not Dropped.NO_QUESTION and fields.has_prompt(examples[0])
         unread = fields.unread_text(examples, has_prompt)
@@ -164,7 +158,7 @@ class _Fields(NamedFields):
         return any(one["role"] == "user" and one["content"] for one in side.turns)
 
     def unread_text(self, examples: list[Example | Dropped], has_prompt: bool) -> list[str]:
-        self.read |= _FOR_OTHER_OBJECTIVES[self.shaping.objective]
+        self.read |= _KINDS[self.shaping.records].ignored
         if examples[0] in (Dropped.UNDESIRABLE, Dropped.EQUAL_SIDES) or not (unread := self.unread()):
             return []
         sides = [side for one in examples if isinstance(one, Example) for side in one.sides]
@@ -187,7 +181,7 @@ class _Fields(NamedFields):
             yield from (
                 f"setting:{key}" for key in _TEMPLATE_SETTINGS if self.fields.get(key) not in (None, "", {})
             )
-        if self.shaping.objective == "sft" and _has_empty_reply(first):
+        if self.shaping.records == "conversations" and _has_empty_reply(first):
             yield "empty"
         if len(example.sides) == 2 and all(map(_repeats_prompt, example.sides)):
             yield "repeated prompt"
@@ -234,10 +228,10 @@ class _Fields(NamedFields):
         self.read.add("reasoning")
         return side._replace(turns=[*side.turns[:last], reply, *side.turns[last + 1 :]])
 
-    def unknown(self, wanted: str) -> Unreadable:
+    def unknown(self) -> Unreadable:
         found = ", ".join(repr(key[:40]) for key in list(self.record)[:12]) or "none"
         return Unreadable(
-            f"{self.shaping.objective} needs {_WANTED[wanted]} (found: {found}). "
+            f"{self.shaping.objective} needs {_KINDS[self.shaping.records].wanted} (found: {found}). "
             "If they go by other names, map them with the source's 'columns'"
         )
 
@@ -256,7 +250,7 @@ class _Fields(NamedFields):
         return turns
 
 
-def _for_sft(record: _Fields) -> list[Example | Dropped]:
+def _as_conversation(record: _Fields) -> list[Example | Dropped]:
     fields = record.fields
     # Beside other shapes, a label of 0 may well be a class.
     label = fields.get("label", True)
@@ -269,7 +263,7 @@ def _for_sft(record: _Fields) -> list[Example | Dropped]:
     elif side is None and "text" in fields and _SHAPE_KEYS.isdisjoint(fields):
         side = Raw("", record.text("text"))
     elif side is None:
-        raise record.unknown("sft")
+        raise record.unknown()
     return [_example([_with_marked_prompt_trained(side)], record.carried)]
 
 
@@ -280,25 +274,25 @@ def _with_marked_prompt_trained(side: Side) -> Side:
     return Dialogue(prompt + side.turns[side.given :], 0, side.tools)
 
 
-def _for_pairs(record: _Fields) -> list[Example | Dropped]:
+def _as_pair(record: _Fields) -> list[Example | Dropped]:
     if not ("chosen" in record.fields and "rejected" in record.fields):
-        raise record.unknown("pair")
+        raise record.unknown()
     metadata = {"margin": _margin(record.fields["margin"])} if record.fields.get("margin") else {}
     return [_example(_sides(record), metadata)]
 
 
-def _for_kto(record: _Fields) -> list[Example | Dropped]:
+def _as_labelled(record: _Fields) -> list[Example | Dropped]:
     if "label" in record.fields and (side := record.with_its_reasoning(_demonstration(record, True))):
         return [_example([side], {"label": _label(record.fields["label"])}, needs_question=True)]
     if not ("chosen" in record.fields and "rejected" in record.fields):
-        raise record.unknown("kto")
+        raise record.unknown()
     pair = _example(_sides(record), {})
     if isinstance(pair, Dropped):
         return [pair]
     return [Example([side], {"label": side is pair.sides[0]}) for side in pair.sides]
 
 
-def _for_grpo(record: _Fields) -> list[Example | Dropped]:
+def _as_prompt(record: _Fields) -> list[Example | Dropped]:
     fields, side = record.fields, _prompt(record)
     of_verl = value_at(fields.get("reward_model"), "ground_truth")
     answers = fields.get("answer"), of_verl, fields.get("output"), fields.get("completion")
@@ -319,12 +313,30 @@ def _for_grpo(record: _Fields) -> list[Example | Dropped]:
     return [Example([side], {"record": whole, "prompt": side[0], "tools": getattr(side, "tools", None)})]
 
 
-_READERS: dict[str, Callable[[_Fields], list[Example | Dropped]]] = {
-    "sft": _for_sft,
-    "dpo": _for_pairs,
-    "reward": _for_pairs,
-    "kto": _for_kto,
-    "grpo": _for_grpo,
+class _Kind(NamedTuple):
+    read: Callable[[_Fields], list[Example | Dropped]]
+    stored_name: str
+    """Part of its shards' names, and so fixed."""
+    wanted: str
+    ignored: set[str]
+    """Fields that are there for other objectives, and need no warning."""
+
+
+_KINDS: dict[Records, _Kind] = {
+    "conversations": _Kind(
+        _as_conversation,
+        "sft",
+        "'messages', 'instruction' and 'output', or 'prompt' and 'completion'",
+        {"chosen", "rejected"},
+    ),
+    "pairs": _Kind(_as_pair, "dpo", "'chosen' and 'rejected'", _REPLIES),
+    "whole_pairs": _Kind(_as_pair, "reward", "'chosen' and 'rejected'", _REPLIES),
+    "labelled": _Kind(
+        _as_labelled, "kto", "'prompt', 'completion' and 'label', or 'chosen' and 'rejected'", _REPLIES
+    ),
+    "prompts": _Kind(
+        _as_prompt, "grpo", "'prompt', 'question', 'instruction' or 'messages'", {*_REPLIES, "reasoning"}
+    ),
 }
 
 
@@ -357,7 +369,7 @@ def _prompt(record: _Fields) -> Side:
         return Raw(record.text("prompt"), None)
     context = record.turns("messages") if "messages" in fields else record.context()
     if context is None:
-        raise record.unknown("grpo")
+        raise record.unknown()
     return record.dialogue(context, 0)
 
 

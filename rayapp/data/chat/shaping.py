@@ -12,19 +12,22 @@ from rayapp.recipe import Recipe, Source
 
 def shaping_of(recipe: Recipe, source: Source, files: SourceFiles, reading: Reading) -> Shaping | None:
     """None for a source of plain text, which SFT tells by its first record."""
-    objective = recipe.train.objective
-    if objective == "pretrain" or (
-        objective == "sft" and (source.column != "text" or source.format == "ids")
+    spec = recipe.train.spec
+    if not spec.takes_examples or (
+        spec.takes_conversations and (source.column != "text" or source.format == "ids")
     ):
         return None
-    rewards = recipe.train.grpo.rewards.values() if objective == "grpo" else ()
+    rewards = recipe.train.grpo.rewards.values() if spec.samples else ()
     answers = {
         (field, bool(one.numeric_answer))
         for one in rewards
         if (field := one.numeric_answer or one.exact_match)
     }
-    shaping = Shaping(objective, tuple(sorted(source.columns.items())), source.system, tuple(sorted(answers)))
-    if objective != "sft":
+    columns = tuple(sorted(source.columns.items()))
+    shaping = Shaping(
+        spec.records, columns, source.system, tuple(sorted(answers)), objective=recipe.train.objective
+    )
+    if not spec.takes_conversations:
         return shaping
     spans = (
         Span(file, file.size)

@@ -28,7 +28,7 @@ def notes_on_text(
     recipe: Recipe, pieces: Pieces, tokenizer: StoredTokenizer, tokens_folder: str
 ) -> dict[str, tuple[str, ...]]:
     """By source."""
-    notes, sft = {}, recipe.train.objective == "sft"
+    notes, sft = {}, recipe.train.spec.takes_conversations
     for name in dict.fromkeys(name for name, _ in pieces):
         source, listed = recipe.data.sources[name], pieces[name, "train"] or pieces[name, "validation"]
         reading = listed[0].reading
@@ -40,7 +40,7 @@ def notes_on_text(
                 counts.update(side_encoder(tokenizer, tokens_folder).notes_on_text(text[:_SIZE_OF_A_FILE]))
         if sft and source.column == "text":
             hidden = {"text", *(folded(ours) for ours, theirs in source.columns.items() if not theirs)}
-            for record in _sample(listed, replace(reading, shaping=Shaping("sft"))):
+            for record in _sample(listed, replace(reading, shaping=Shaping("conversations"))):
                 if isinstance(record, dict):
                     unread = unread_text(record, [str(value_at(record, "text"))], hidden, has_prompt=False)
                     counts.update(f"unread without prompt:{field[:60]}" for field in unread)

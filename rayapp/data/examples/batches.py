@@ -134,5 +134,5 @@ def read_examples(
 
 
 def reader_of(recipe: Recipe, corpus: Corpus, tokens_folder: str) -> BatchReader:
-    kind = BatchReader if recipe.train.objective == "pretrain" else ExampleReader
+    kind = ExampleReader if recipe.train.spec.takes_examples else BatchReader
     return kind(recipe, corpus, tokens_folder)

@@ -39,8 +39,8 @@ def with_rows(
     """`stored` has the size of each file in the folder."""
     data, train = recipe.data, recipe.train
     rules = _Rules(
-        data.sequence_length - (train.grpo.max_new_tokens if train.objective == "grpo" else 0),
-        data.packing and train.objective == "sft",
+        data.sequence_length - train.max_new_tokens,
+        data.packing and train.spec.takes_conversations,
         "1" if source.validation else data.split,
     )
     ids = [[shard.id for shard in listed] for listed in (source.train, source.validation)]

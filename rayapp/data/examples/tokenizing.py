@@ -73,7 +73,7 @@ class Examples:
         sides, remarks = [], Remark.COLUMN if shaped.lacks_a_column else 0
         for side in example.sides:
             # A reward model is read at the last token of all that the template writes, as transformers reads it.
-            sides.append(marked := self._encoder.mark(side, whole=self._shaping.objective == "reward"))
+            sides.append(marked := self._encoder.mark(side, whole=self._shaping.records == "whole_pairs"))
             notes |= self._encoder.notes_on(side, marked)
             remarks |= marked.remarks
         if isinstance(example.sides[0], Raw) and self._encoder.replies and not shaped.question:
@@ -100,7 +100,7 @@ class Examples:
     def _unusable(self, sides: list[np.ndarray]) -> Dropped | None:
         if len(sides) == 2 and np.array_equal(sides[0], sides[1]):
             return Dropped.EQUAL_SIDES
-        if self._shaping.objective != "grpo" and not all(
+        if self._shaping.records != "prompts" and not all(
             len(side) and side.max() >= TRAINED for side in sides
         ):
             return Dropped.NO_REPLY
@@ -108,16 +108,16 @@ class Examples:
 
     def _key_and_need(self, sides: list[np.ndarray]) -> tuple[int, int]:
         """What decides whether it is held out, and the fewest tokens with which it teaches anything."""
-        objective, first = self._shaping.objective, sides[0]
-        if objective == "grpo":
+        records, first = self._shaping.records, sides[0]
+        if records == "prompts":
             return xxhash.xxh3_64_intdigest(first.data), len(first)
         prompts = [int((side >= TRAINED).argmax()) for side in sides]
-        if objective == "sft":
+        if records == "conversations":
             return xxhash.xxh3_64_intdigest(first.data), prompts[0] + 1
         key, needs = xxhash.xxh3_64_intdigest(first[: min(prompts)].data), max(prompts) + 1
-        if objective == "reward":
+        if records == "whole_pairs":
             return key, max(map(len, sides))
-        if objective == "dpo":
+        if records == "pairs":
             shorter = min(map(len, sides))
             differences = np.flatnonzero(first[:shorter] != sides[1][:shorter])
             needs = max(needs, int(differences[0] if len(differences) else shorter) + 1)

@@ -19,7 +19,7 @@ def open_in_place(name: str, found: SourceFiles, recipe: Recipe) -> SourceShards
     key = f"data.sources.{name}"
     if not all(file.format == "megatron" for file in (*found.train, *found.validation)):
         raise UserError(f"{key} has both Megatron's token files and others. Give each kind a source.")
-    if not recipe.train.predicts_tokens or recipe.data.sources[name].perturbation:
+    if not recipe.train.spec.predicts_tokens or recipe.data.sources[name].perturbation:
         raise UserError(f"{key} holds tokens, which serve only as they are, and only to predict the next.")
     if isinstance(recipe.tokenizer, TrainedTokenizer):
         raise UserError(

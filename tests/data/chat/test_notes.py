@@ -9,6 +9,7 @@ from rayapp.data.chat.shapes import Dialogue, Shaping, read_examples
 from rayapp.data.chat.spans import Remark, Replies
 from rayapp.data.chat.template import Shield, Template
 from rayapp.data.chat.turns import read_turns
+from rayapp.recipe.objectives import BUILT_IN
 from tests.chats import END, SIMPLE, START, assistant, chat_recipe, make_model, refused, rows_of, shown, user
 from tests.data.chat.test_masks import THINKING, published_templates
 
@@ -159,7 +160,7 @@ def test_published_templates_render_reasoning_or_are_reported():
     ],
 )
 def test_fields_of_text_that_are_not_read_are_found(objective, record, names):
-    (shaped,) = read_examples(record, Shaping(objective))
+    (shaped,) = read_examples(record, Shaping(BUILT_IN[objective].records))
     assert (shaped.unread, shaped.has_prompt) == (names, True)
 
 

@@ -77,7 +77,7 @@ def test_a_completion_is_ended_once(tmp_path, chat_model):
 )
 def test_a_weight_on_some_of_the_reasoning_is_refused(keys):
     with pytest.raises(Unreadable, match="whole"):
-        read_examples(chat(assistant("a", **keys)), Shaping("sft"))
+        read_examples(chat(assistant("a", **keys)), Shaping("conversations"))
 
 
 ASKED = {"instruction": "q", "output": "a"}
@@ -101,7 +101,7 @@ NOTED = [
 
 @pytest.mark.parametrize(("record", "columns", "expected"), NOTED, ids=range(len(NOTED)))
 def test_what_is_not_trained_as_meant_is_named(record, columns, expected):
-    (shaped,) = read_examples(record, Shaping("sft", tuple(columns.items())))
+    (shaped,) = read_examples(record, Shaping("conversations", tuple(columns.items())))
     assert [*shaped.unread, *shaped.notes] == expected
 
 

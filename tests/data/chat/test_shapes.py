@@ -196,7 +196,7 @@ def test_each_instance_of_an_instruction_is_an_example(tmp_path, chat_model, obj
 
 def test_verls_ground_truth_is_the_answer():
     record = {"prompt": [Q], "reward_model": {"style": "rule", "ground_truth": "72"}, "extra_info": {"n": 3}}
-    shaping = Shaping("grpo", answers=(("answer", True), ("extra_info.n", True)))
+    shaping = Shaping("prompts", answers=(("answer", True), ("extra_info.n", True)))
     (shaped,) = read_examples(record, shaping)
     assert shaped.example.metadata["record"] == record | {"answer": "72"}
 

@@ -1,0 +1,116 @@
+"""Objectives whose loss is a plain function of log-probabilities: the built-in preference losses and users' own."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rayapp.data.examples.batches import ExampleBatch, ExampleRow
+from rayapp.data.shards.corpus import Rows
+from rayapp.errors import UserError, brief
+from rayapp.objectives.base import MicroBatching, StepPlan
+from rayapp.objectives.language import LanguageObjective
+from rayapp.objectives.log_probs import Pairs, Tokens
+from rayapp.objectives.metrics import MetricAccumulator
+from rayapp.objectives.reference import ScoreCache, Scorer
+from rayapp.objectives.sequences import SequenceObjective
+from rayapp.recipe import Recipe
+from rayapp.recipe.functions import load_function, raised_where
+from rayapp.recipe.objectives import load_objective
+
+Loss = Callable[[Pairs | Tokens], Sequence[Tensor]]
+
+
+def objective_for(model: Any, dtype: torch.dtype, recipe: Recipe) -> LanguageObjective:
+    spec = load_objective(name := recipe.train.objective)
+    loss: Any = load_function(spec.loss, "objective") if isinstance(spec.loss, str) else spec.loss
+    if isinstance(loss, type):
+        return loss.from_recipe(model, dtype, recipe)  # type: ignore[attr-defined]
+    kind = TokenObjective if spec.takes_conversations else PairObjective
+    return kind(model, dtype, _checked(name, loss, spec.settings.model_validate(recipe.train.loss_settings)))
+
+
+class PairObjective(SequenceObjective):
+    """The step's loss is the mean over its pairs."""
+
+    def __init__(self, model: Any, dtype: torch.dtype, loss: Loss) -> None:
+        super().__init__(model, dtype)
+        self._loss, self.metrics = loss, MetricAccumulator(["accuracy", "chosen_reward", "rejected_reward"])
+        self._cache: ScoreCache | None = None
+
+    def use_reference(self, reference: Scorer, sources: dict[str, Rows]) -> None:
+        self._cache = ScoreCache(reference, sources, sides=2)
+        self.kept |= self._cache.tensors
+
+    def plan(self, batch: ExampleBatch, step: int | None, micro_batching: MicroBatching) -> StepPlan:
+        rows = self._cache.attach(batch.rows, micro_batching) if self._cache else batch.rows
+        return StepPlan(self.parts(batch.first_row, rows, micro_batching), len(rows), batch.tokens)
+
+    def forward(self, part: ExampleBatch) -> Tensor:
+        lengths = self.tensor([one.trained.sum() for one in part.sequences])
+        reference = self.tensor([row.metadata.get("reference", (0, 0)) for row in part.rows]).flatten()
+        sides = (
+            one[side::2] for one in (self.log_probs(part.sequences), lengths, reference) for side in (0, 1)
+        )
+        loss, *rewards = self._loss(pairs := Pairs(*sides))
+        chosen, rejected = rewards or (
+            pairs.chosen - pairs.reference_chosen,
+            pairs.rejected - pairs.reference_rejected,
+        )
+        self.metrics.add(accuracy=chosen > rejected, chosen_reward=chosen, rejected_reward=rejected)
+        return loss.sum()
+
+
+class TokenObjective(SequenceObjective):
+    """The step's loss is the mean over its trained tokens."""
+
+    def __init__(self, model: Any, dtype: torch.dtype, loss: Loss) -> None:
+        super().__init__(model, dtype)
+        self._loss, self.metrics = loss, MetricAccumulator(["cross_entropy"])
+        self._reference: Scorer | None = None
+
+    def use_reference(self, reference: Scorer, sources: dict[str, Rows]) -> None:
+        self._reference = reference
+
+    def plan(self, batch: ExampleBatch, step: int | None, micro_batching: MicroBatching) -> StepPlan:
+        rows = [ExampleRow([sequence]) for sequence in batch.sequences]
+        if self._reference:
+            rows = self._reference.attach_token_log_probs(rows, micro_batching)
+        trained = sum(int(sequence.trained.sum()) for sequence in batch.sequences)
+        return StepPlan(self.parts(batch.first_row, rows, micro_batching), trained, batch.tokens)
+
+    def forward(self, part: ExampleBatch) -> Tensor:
+        log_probs = self.token_log_probs(part.sequences)
+        self.metrics.add(cross_entropy=-log_probs)
+        scored = [row.metadata["reference"] for row in part.rows] if self._reference else []
+        return self._loss(Tokens(log_probs, torch.cat(scored) if scored else torch.zeros_like(log_probs)))[
+            0
+        ].sum()
+
+
+def _checked(name: str, function: Callable[..., Any], settings: Any) -> Loss:
+    def loss(given: Pairs | Tokens) -> Sequence[Tensor]:
+        try:
+            result = function(given, settings)
+        except Exception as error:
+            # Faults of the device, and of a trace without values, are not the user's.
+            if (
+                isinstance(error, torch.OutOfMemoryError | torch.AcceleratorError)
+                or type(given[0]) is not Tensor
+            ):
+                raise
+            raise UserError(f"The objective {name} raised {raised_where(error)}: {brief(error)}") from None
+        unit, counts = ("pair", (1, 3)) if isinstance(given, Pairs) else ("token", (1,))
+        parts = result if isinstance(result, tuple) else (result,)
+        if len(parts) not in counts or any(getattr(one, "shape", None) != given[0].shape for one in parts):
+            raise UserError(
+                f"The objective {name} should return a tensor with one loss for each {unit}. rayapp takes their mean."
+            )
+        if given[0].requires_grad and not parts[0].requires_grad:
+            raise UserError(
+                f"The loss of the objective {name} has no gradient. Compute it with torch, undetached."
+            )
+        return parts
+
+    return loss

@@ -1,0 +1,88 @@
+"""The recipe keys of each built-in objective."""
+
+import re
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, field_validator, model_validator
+
+from rayapp.recipe.functions import CODE_NAME
+from rayapp.recipe.section import Section, Text
+
+
+class Dpo(Section):
+    beta: PositiveFloat = 0.1
+    """The higher, the closer the model stays to the reference."""
+    loss: Literal["sigmoid", "ipo"] = "sigmoid"
+    """`ipo` aims for a margin of `1 / (2 beta)` per token."""
+    label_smoothing: Annotated[float, Field(ge=0, lt=0.5)] = 0.0
+    """The share of pairs that are taken to be labelled the wrong way round."""
+
+    @model_validator(mode="after")
+    def _smoothing_applies(self) -> Self:
+        if self.label_smoothing and self.loss != "sigmoid":
+            raise ValueError("'label_smoothing' applies only to the sigmoid loss.")
+        return self
+
+
+class Simpo(Section):
+    beta: PositiveFloat = 2.0
+    """Scales a reply's mean log-probability into its reward."""
+    gamma: NonNegativeFloat = 0.5
+    """The margin by which the chosen reply's reward should lead."""
+
+
+class Orpo(Section):
+    beta: PositiveFloat = 0.1
+    """The weight of the odds-ratio term beside the cross-entropy."""
+
+
+class Kto(Section):
+    beta: PositiveFloat = 0.1
+    desirable_weight: PositiveFloat = 1.0
+    undesirable_weight: PositiveFloat = 1.0
+
+
+class RewardModel(Section):
+    centering: NonNegativeFloat = 0.0
+
+
+class Reward(Section):
+    numeric_answer: Text | None = None
+    exact_match: Text | None = None
+    pattern: Text | None = None
+    function: Text | None = None
+    model: Text | None = None
+    weight: float = 1.0
+
+    @field_validator("pattern")
+    @classmethod
+    def _compiles(cls, pattern: str | None) -> str | None:
+        try:
+            re.compile(pattern or "")
+        except re.error as error:
+            raise ValueError(f"not a regular expression: {error}.") from None
+        return pattern
+
+    @field_validator("function")
+    @classmethod
+    def _importable_name(cls, name: str | None) -> str | None:
+        if name and not re.fullmatch(CODE_NAME, name):
+            raise ValueError(f"name a module and a function in it, as in 'rewards:brevity', not {name!r}.")
+        return name
+
+    @model_validator(mode="after")
+    def _one_kind(self) -> Self:
+        kinds = self.model_dump(exclude={"weight"})
+        if sum(value is not None for value in kinds.values()) != 1:
+            raise ValueError(f"give exactly one of {', '.join(kinds)}.")
+        return self
+
+
+class Grpo(Section):
+    rewards: Annotated[dict[Text, Reward], Field(min_length=1)] = {"correct": Reward(numeric_answer="answer")}
+    group_size: Annotated[int, Field(ge=2, le=1024)] = 8
+    max_new_tokens: PositiveInt = 256
+    temperature: PositiveFloat = 1.0
+    beta: NonNegativeFloat = 0.0
+    loss: Literal["dapo", "grpo", "dr_grpo"] = "dapo"
+    log_every: PositiveInt | None = 10
