@@ -9,12 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from rayapp.cli import main
-from rayapp.pipeline import fitting, trials, worker
+from rayapp.pipeline import fitting, trials
+from rayapp.training import job
 
 if __name__ == "__main__":
     pace_file = sys.argv.pop(1)
 
-    def paced(assignment: worker.TrainingJob, own: Any) -> Any:
+    def paced(assignment: job.TrainingJob, own: Any) -> Any:
         post = own.post
 
         def post_and_pause(event: Any) -> None:
@@ -23,7 +24,7 @@ if __name__ == "__main__":
                 time.sleep(float(Path(pace_file).read_text() or 0))
 
         own.post = post_and_pause
-        return worker.work(assignment, own)
+        return job.work(assignment, own)
 
     def paced_trial(*arguments: Any) -> Any:
         """In the trial's own process."""

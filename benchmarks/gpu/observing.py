@@ -18,7 +18,7 @@ from unittest.mock import patch
 import rayapp
 from rayapp.recipe import load_recipe
 from rayapp.reporting.progress import Progress
-from rayapp.training.events import Started, StepDone
+from rayapp.runs.events import Started, StepDone
 
 Watch = Literal["operators", "kernels", "memory"]
 

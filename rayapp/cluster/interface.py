@@ -6,34 +6,10 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 from rayapp.cluster.placement import Autoscaler
 from rayapp.training.cards import Card
+from rayapp.training.worker import Worker
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
-
-
-class Worker(Protocol):
-    """One training process."""
-
-    rank: int
-    workers: int
-    workers_on_node: int
-    host: str
-    threads: int | None
-    device: str
-    """As torch names it."""
-
-    def broadcast(self, value: Item) -> Item:
-        """Rank 0's value, on every worker."""
-
-    def post(self, event: Any) -> None:
-        """To the driver, without waiting."""
-
-    def stop_requested(self) -> bool: ...
-
-    def stream(
-        self, read: Callable[[range], list[Item]], steps: range, steps_per_read: int
-    ) -> Iterator[Item]:
-        """An item for each step, in order. Reading ahead begins at once."""
 
 
 class Fitter(Protocol):

@@ -25,8 +25,8 @@ from rayapp.cluster.ray_worker import failure_of, own_device
 from rayapp.cluster.storage_check import StorageCheck, check_once
 from rayapp.cluster.supervisor import POLL_SECONDS
 from rayapp.cluster.trial_group import StandingGroup
+from rayapp.runs.events import EpochDone, StepDone
 from rayapp.threads import OneThread
-from rayapp.training.events import RoundDone, StepDone
 
 
 class News(NamedTuple):
@@ -104,7 +104,7 @@ class TrialActor(ray.tune.Trainable):
         """After a score it waits for the verdict, so that a poor trial goes no further."""
         with self._changed:
             self._events.append(event)
-            if isinstance(event, RoundDone) or (
+            if isinstance(event, EpochDone) or (
                 isinstance(event, StepDone) and event.validation_loss_by_source
             ):
                 self._scores_posted += 1

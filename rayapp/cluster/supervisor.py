@@ -15,7 +15,7 @@ from typing import Any, Generic
 from rayapp.cluster.interface import Attempt, Failure, Nodes, Result, Survey
 from rayapp.cluster.placement import Placement, WorkerRequest, count_workers, place
 from rayapp.errors import TooFewWorkers, UserError, brief
-from rayapp.training.events import Saved, Started
+from rayapp.runs.events import Saved, Started
 
 POLL_SECONDS = 0.5
 # For freed resources to show, and for nodes that were launched together to arrive.

@@ -13,14 +13,14 @@ from rayapp.data.examples.batches import reader_of
 from rayapp.data.shards.corpus import Corpus
 from rayapp.errors import OutOfMemory, UserError
 from rayapp.pipeline.inputs import with_located_model
-from rayapp.pipeline.worker import TrainingJob, work
 from rayapp.recipe import Recipe
 from rayapp.runs.checkpoints import Checkpoint, DamagedCheckpoint
+from rayapp.runs.events import Started
 from rayapp.runs.folder import RunResult
 from rayapp.runs.lease import Claim
 from rayapp.runs.metrics import inherit_metrics
 from rayapp.runs.start import Start
-from rayapp.training.events import Started
+from rayapp.training.job import TrainingJob, work
 
 
 def assign(recipe: Recipe, corpus: Corpus, start: Start, claim: Claim) -> TrainingJob:

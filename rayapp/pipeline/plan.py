@@ -14,13 +14,13 @@ from rayapp.models.access import require_weights
 from rayapp.pipeline.inputs import preview_corpus, storage_faults_explained, with_located_tokenizer
 from rayapp.pipeline.repairs import repairing
 from rayapp.pipeline.sizing import surely_small, target_on_this_machine
-from rayapp.planning.estimate import Estimate, Request, estimate
-from rayapp.planning.target import Target, parse_gpus
-from rayapp.planning.verdicts import shortfall
 from rayapp.recipe import Overrides, Recipe, RecipeLike
 from rayapp.recipe.loading import Draft
 from rayapp.reporting.progress import Progress
 from rayapp.runs.start import Start
+from rayapp.training.planning.estimate import Estimate, Request, estimate
+from rayapp.training.planning.target import Target, parse_gpus
+from rayapp.training.planning.verdicts import shortfall
 
 USUAL_SHARE_OF_PEAK = 0.4
 # Past about 4 epochs repeated text is worth less, and past 16 little (Muennighoff et al., 2023).

@@ -6,12 +6,12 @@ from rayapp.cluster import Capacity, this_machine
 from rayapp.data.order.factory import AnyOrder
 from rayapp.data.tokenize.tokenizer import StoredTokenizer
 from rayapp.models.access import stored_config
-from rayapp.planning.estimate import Request, estimate
-from rayapp.planning.rough import RoughSize, micro_batch_sizes, surely_fits
-from rayapp.planning.target import Target
-from rayapp.planning.verdicts import refuse_if_hopeless, row_fill
 from rayapp.recipe import Recipe
 from rayapp.training.cards import CARDS, card_named
+from rayapp.training.planning.estimate import Request, estimate
+from rayapp.training.planning.rough import RoughSize, micro_batch_sizes, surely_fits
+from rayapp.training.planning.target import Target
+from rayapp.training.planning.verdicts import refuse_if_hopeless, row_fill
 
 
 def target_on_this_machine(recipe: Recipe) -> Target:

@@ -20,7 +20,7 @@ from rayapp.pipeline.inputs import (
 from rayapp.pipeline.repairs import repairing
 from rayapp.pipeline.report import report
 from rayapp.pipeline.signals import stop_on_signals
-from rayapp.pipeline.trials import Trials
+from rayapp.pipeline.trials import RecipeSearch
 from rayapp.recipe import Draft, Overrides, Recipe, RecipeLike
 from rayapp.recipe.sweep import MAX_TRIALS, Sweep
 from rayapp.reporting.board import standings
@@ -99,7 +99,7 @@ def run_trials(
         corpora = frozen.corpora | {key: one.corpus(cluster) for key, one in inputs.items()}
         plans = Plans(space, corpora)
         with Trackers(progress.note) as trackers:
-            trials = Trials(ledger, plans, frozen.recipe, lease, progress, trackers)
+            trials = RecipeSearch(ledger, plans, frozen.recipe, lease, progress, trackers)
             lease.require_held()
             ledger.freeze(FrozenSweep(base.continuing(frozen.recipe), corpora))
             if trials.has_more:

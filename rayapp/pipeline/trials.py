@@ -11,6 +11,7 @@ from rayapp.recipe import Recipe
 from rayapp.reporting.board import Board
 from rayapp.reporting.progress import Progress
 from rayapp.reporting.tracking import Tracked, Trackers
+from rayapp.runs.events import Started
 from rayapp.runs.folder import RunResult
 from rayapp.runs.lease import Lease
 from rayapp.runs.start import Start
@@ -18,10 +19,9 @@ from rayapp.sweeps.director import Director
 from rayapp.sweeps.ledger import Ledger
 from rayapp.sweeps.plans import Plans
 from rayapp.sweeps.results import write_table
-from rayapp.training.events import Started
 
 
-class Trials:
+class RecipeSearch:
     def __init__(
         self,
         ledger: Ledger,

@@ -21,8 +21,8 @@ from rayapp.runs import checkpoints
 from rayapp.runs.exports import check_export, check_length
 from rayapp.runs.folder import Frozen, RunFolder
 from rayapp.runs.metrics import metrics_faults, read_starts
-from rayapp.runs.table_model import ModelFolder
 from rayapp.sweeps.ledger import Ledger
+from rayapp.tabular.model_folder import ModelFolder
 
 Item = TypeVar("Item")
 _LOSSES, _STUDY_FORMAT = "sentence-losses", 2

@@ -5,10 +5,10 @@ from typing import Any
 
 from rayapp.reporting.progress import Progress
 from rayapp.reporting.text import table
+from rayapp.runs.events import Started
 from rayapp.sweeps.director import Director
 from rayapp.sweeps.ledger import UNFINISHED, Trial
 from rayapp.sweeps.results import as_text, describe, ranked
-from rayapp.training.events import Started
 
 _FINAL_LINES = 40
 

@@ -11,7 +11,7 @@ from rich.progress import Progress as Bar
 from rich.text import Text
 
 from rayapp.reporting.text import duration, headline, printable
-from rayapp.training.events import Saved, Started, StepDone
+from rayapp.runs.events import Saved, Started, StepDone
 
 _SECONDS_BETWEEN_LINES = 30
 _SECONDS_BETWEEN_FRAMES = 0.25

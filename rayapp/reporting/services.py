@@ -8,11 +8,11 @@ from typing import Any
 from rayapp import storage
 from rayapp.recipe import Recipe
 from rayapp.recipe.loading import flat_keys
-from rayapp.reporting.scalars import scalars
+from rayapp.runs.events import StepDone
 from rayapp.runs.folder import RunFolder
+from rayapp.runs.scalars import scalars
 from rayapp.sweeps.ledger import BROKEN
 from rayapp.sweeps.results import as_text
-from rayapp.training.events import StepDone
 
 Timed = tuple[float, StepDone]
 

@@ -11,9 +11,9 @@ from rayapp.errors import UserError, brief
 from rayapp.recipe import Recipe
 from rayapp.recipe.schema import Tracking
 from rayapp.reporting.services import MLflowRun, Timed, WandBRun
+from rayapp.runs.events import StepDone
 from rayapp.runs.folder import RunFolder
 from rayapp.threads import in_background
-from rayapp.training.events import StepDone
 
 _SERVICES: dict[str, Callable[[Recipe, RunFolder, str], MLflowRun | WandBRun]] = {
     "mlflow": MLflowRun,

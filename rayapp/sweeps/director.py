@@ -9,12 +9,12 @@ from typing import Any
 from rayapp import storage
 from rayapp.errors import Damaged, Diverged, ModelTooLarge, OutOfMemory, UserError, brief
 from rayapp.runs.checkpoints import DamagedCheckpoint
+from rayapp.runs.events import Saved, Started, StepDone
 from rayapp.runs.folder import RunResult
 from rayapp.sweeps import asha
 from rayapp.sweeps.ledger import BROKEN, MENDABLE, UNFINISHED, Ledger, Status, Trial
 from rayapp.sweeps.plans import Plans, TrialPlan
 from rayapp.sweeps.proposals import Listed, Proposals
-from rayapp.training.events import Saved, Started, StepDone
 
 
 class Director:

@@ -8,8 +8,8 @@ from typing import Protocol
 from rayapp.data.order.batches import WorkerBatch
 from rayapp.recipe import Train
 from rayapp.recipe.schedule import learning_rate
+from rayapp.runs.events import StepDone
 from rayapp.training.checkpoints import Position
-from rayapp.training.events import StepDone
 from rayapp.training.hardware import peak_memory_bytes
 from rayapp.training.trainer import Trainer, Validation
 

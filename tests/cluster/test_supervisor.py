@@ -12,7 +12,7 @@ from rayapp.cluster.interface import Failure, Survey
 from rayapp.cluster.placement import Autoscaler, WorkerRequest
 from rayapp.cluster.ray_worker import failure_of
 from rayapp.errors import OutOfMemory, TooFewWorkers, UnfitNode
-from rayapp.training.events import Saved, Started
+from rayapp.runs.events import Saved, Started
 
 FAULT = Failure(RuntimeError("NCCL error"), retryable=True)
 

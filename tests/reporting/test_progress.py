@@ -5,8 +5,8 @@ import pytest
 
 from rayapp.reporting.board import standings
 from rayapp.reporting.progress import Progress
+from rayapp.runs.events import Started, StepDone
 from rayapp.sweeps.ledger import Trial
-from rayapp.training.events import Started, StepDone
 
 clock = SimpleNamespace(now=0.0, monotonic=lambda: clock.now)
 

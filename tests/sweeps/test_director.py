@@ -11,6 +11,7 @@ from rayapp.errors import Diverged, OutOfMemory, UserError
 from rayapp.recipe import Draft
 from rayapp.recipe.schedule import learning_rate
 from rayapp.recipe.sweep import Range, Sweep
+from rayapp.runs.events import Saved, StepDone
 from rayapp.runs.folder import RunFolder, RunResult
 from rayapp.sweeps import director as module
 from rayapp.sweeps import results
@@ -19,7 +20,6 @@ from rayapp.sweeps.director import Director
 from rayapp.sweeps.ledger import Ledger, Trial
 from rayapp.sweeps.plans import Plans
 from rayapp.sweeps.space import Space
-from rayapp.training.events import Saved, StepDone
 
 SHARDS = SourceShards([Shard("0" * 32, 1_000_000, 1, 0, ["file"], [True], 0)], [])
 CORPUS = Corpus(StoredTokenizer("t", "f", 300, (), 0, 0, True), {"a": SHARDS, "b": SHARDS})

@@ -15,9 +15,9 @@ import transformers.models.llama.modeling_llama  # noqa: F401
 
 import rayapp
 from rayapp.cluster.local import LocalCluster, OnlyWorker
-from rayapp.pipeline import attempt  # Imported before forking, so only once.
 from rayapp.pipeline import train as verb
 from rayapp.recipe.schema import Cluster
+from rayapp.training import attempt  # Imported before forking, so only once.
 from rayapp.training.optimizer import Optimizer
 
 FORK = multiprocessing.get_context("fork")

@@ -15,7 +15,7 @@ from benchmarks.gpu.bench import Result
 from benchmarks.gpu.observing import Run, Span
 from benchmarks.gpu.profiling import seconds_by_kernel
 from benchmarks.gpu.worker import Worker, WorkerFailed
-from rayapp.training.events import StepDone
+from rayapp.runs.events import StepDone
 from tests.helpers import ROOT, python
 
 # One or two of each kind, for the sake of time.

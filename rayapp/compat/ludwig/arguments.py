@@ -27,12 +27,12 @@ def main(arguments: list[str]) -> None:
     options = _parser().parse_args(arguments)
     options.command = shlex.join(["rayapp", "ludwig", *arguments])
     with quick_imports():
-        from rayapp.compat.ludwig.voice import Voice
+        from rayapp.compat.ludwig.console import Console
         from rayapp.pipeline.inputs import storage_faults_explained
 
         module = importlib.import_module(f"rayapp.compat.ludwig.{options.module}")
-    with storage_faults_explained(), Voice(getattr(options, "logging_level", "warning")) as voice:
-        getattr(module, options.verb)(options, voice)
+    with storage_faults_explained(), Console(getattr(options, "logging_level", "warning")) as console:
+        getattr(module, options.verb)(options, console)
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -6,7 +6,7 @@ from argparse import Namespace
 from rayapp import storage
 from rayapp.cluster import connect_to_map
 from rayapp.compat.ludwig import settings
-from rayapp.compat.ludwig.voice import Voice
+from rayapp.compat.ludwig.console import Console
 from rayapp.errors import UserError, brief
 from rayapp.tabular.config.schema import Config
 from rayapp.tabular.data.cache import Cache
@@ -19,7 +19,7 @@ _ROLES = ("dataset", "training_set", "validation_set", "test_set")
 _FOR_TRAINING = ("combiner", "trainer", "hyperopt", "adapter", "quantization", "generation")
 
 
-def preprocess(options: Namespace, voice: Voice) -> None:
+def preprocess(options: Namespace, console: Console) -> None:
     content = settings.config_content(options)
     config = settings.trainable_config({key: content[key] for key in content if key not in _FOR_TRAINING})
     sources, metadata = sources_of(options), given_metadata(options, config)
@@ -27,12 +27,12 @@ def preprocess(options: Namespace, voice: Voice) -> None:
     cache = Cache(config, sources, seed, metadata)
     with (
         storage.scratch_folder(os.path.dirname(storage.absolute(cache.metadata_uri))) as logs,
-        connect_to_map(logs, settings.is_local(options, config), voice.note) as cluster,
+        connect_to_map(logs, settings.is_local(options, config), console.note) as cluster,
     ):
-        prepared = prepare(config, sources, seed, metadata, cluster.map, voice.warn)
-    _warn_of_labels(config, prepared, voice)
+        prepared = prepare(config, sources, seed, metadata, cluster.map, console.warn)
+    _warn_of_labels(config, prepared, console)
     cache.write(prepared)
-    voice.note(f"{_sizes(prepared)}. Wrote {cache.metadata_uri}, and the splits beside it.")
+    console.note(f"{_sizes(prepared)}. Wrote {cache.metadata_uri}, and the splits beside it.")
 
 
 def sources_of(options: Namespace) -> Sources:
@@ -53,28 +53,28 @@ def given_metadata(options: Namespace, config: Config) -> Metadata | None:
 
 
 def cached_or_prepared(
-    options: Namespace, config: Config, seed: int, metadata: Metadata | None, map: Map, voice: Voice
+    options: Namespace, config: Config, seed: int, metadata: Metadata | None, map: Map, console: Console
 ) -> Prepared:
     sources = sources_of(options)
     cache = None if options.skip_save_processed_input else Cache(config, sources, seed, metadata)
     if cache and (prepared := cache.read()):
-        voice.note(f"{_sizes(prepared)}, from the cache beside {cache.metadata_uri}")
-        _warn_of_labels(config, prepared, voice)
+        console.note(f"{_sizes(prepared)}, from the cache beside {cache.metadata_uri}")
+        _warn_of_labels(config, prepared, console)
         return prepared
-    prepared = prepare(config, sources, seed, metadata, map, voice.warn)
-    voice.note(_sizes(prepared))
-    _warn_of_labels(config, prepared, voice)
+    prepared = prepare(config, sources, seed, metadata, map, console.warn)
+    console.note(_sizes(prepared))
+    _warn_of_labels(config, prepared, console)
     try:
         if cache:
             cache.write(prepared)
     except (OSError, UserError) as error:  # The data's folder may be read-only, and training needs no cache.
-        voice.warn(f"The encoded data is not kept: {brief(error)}")
+        console.warn(f"The encoded data is not kept: {brief(error)}")
     return prepared
 
 
-def _warn_of_labels(config: Config, prepared: Prepared, voice: Voice) -> None:
+def _warn_of_labels(config: Config, prepared: Prepared, console: Console) -> None:
     for warning in warnings_of_splits(config, prepared.metadata, prepared.splits):
-        voice.warn(warning)
+        console.warn(warning)
 
 
 def _sizes(prepared: Prepared) -> str:

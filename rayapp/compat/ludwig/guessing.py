@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from rayapp.compat.ludwig import settings
-from rayapp.compat.ludwig.voice import Voice
+from rayapp.compat.ludwig.console import Console
 from rayapp.errors import UserError
 from rayapp.recipe.loading import dump_yaml
 from rayapp.tabular.config.features import COMBINED, KINDS, UNTRAINED_KINDS
@@ -32,7 +32,7 @@ _RESERVED_NAMES = (COMBINED, "__row__")
 Feature = dict[str, Any]
 
 
-def init_config(options: Namespace, voice: Voice) -> None:
+def init_config(options: Namespace, console: Console) -> None:
     sheet = read_sheet(options.dataset, options.data_format, None, options.header)
     columns = [name for name in sheet.cells if name]  # pandas writes its index under no name.
     for target in options.target:
@@ -44,23 +44,23 @@ def init_config(options: Namespace, voice: Voice) -> None:
     for place, name in enumerate(columns):
         feature: Feature = {"name": name, "type": type_of(sheet, name)}
         if name in targets:
-            outputs.append(_as_output(sheet, feature, voice))
+            outputs.append(_as_output(sheet, feature, console))
         elif reason := _why_left_out(sheet, name, feature["type"], place, len(columns)):
             left_out.append((feature, reason))
         else:
-            inputs.append(_as_input(sheet, feature, voice))
+            inputs.append(_as_input(sheet, feature, console))
     has_inputs = any(one.get("active", True) for one in inputs)
     for feature, reason in left_out:
         if reason == _SHORT and not has_inputs:
             inputs.append(feature)
         else:
-            voice.warn(f"{feature['name']!r} is left out: {reason}.")
+            console.warn(f"{feature['name']!r} is left out: {reason}.")
     config = {
         "input_features": _named_freely(inputs, columns),
         "output_features": _named_freely(outputs, columns),
     }
     if not targets:
-        voice.warn("There is no --target. Move a feature to output_features before training.")
+        console.warn("There is no --target. Move a feature to output_features before training.")
     elif not any(one.get("active", True) for one in inputs):
         raise UserError(f"{sheet.name} has no column that a model could take as its input.")
     else:
@@ -99,15 +99,15 @@ def _require_header(sheet: Sheet, columns: list[str]) -> None:
         )
 
 
-def _as_input(sheet: Sheet, feature: Feature, voice: Voice) -> Feature:
+def _as_input(sheet: Sheet, feature: Feature, console: Console) -> Feature:
     name, kind = feature["name"], feature["type"]
     if kind in UNTRAINED_KINDS:
-        voice.warn(
+        console.warn(
             f"{name!r} is left out, with `active: false`: training on the type {kind} is not supported."
         )
         return feature | {"active": False}
     if kind == "date" and len(forms := _date_formats(sheet.column(name))) > 1:
-        voice.warn(
+        console.warn(
             f"The dates in {name!r} are read as {forms[0]!r}, but {forms[1]!r} fits them too. "
             "If that is right, change its datetime_format."
         )
@@ -115,7 +115,7 @@ def _as_input(sheet: Sheet, feature: Feature, voice: Voice) -> Feature:
     return feature
 
 
-def _as_output(sheet: Sheet, feature: Feature, voice: Voice) -> Feature:
+def _as_output(sheet: Sheet, feature: Feature, console: Console) -> Feature:
     name, kind = feature["name"], feature["type"]
     cells = sheet.column(name)
     distinct = pc.count_distinct(cells).as_py()
@@ -124,11 +124,11 @@ def _as_output(sheet: Sheet, feature: Feature, voice: Voice) -> Feature:
             f"The target {name!r} has no two different values in {sheet.name}, so there is nothing to learn."
         )
     if distinct < 2:
-        voice.warn(f"{name!r} has two labels only if cells such as NA are not missing, so they are labels.")
+        console.warn(f"{name!r} has two labels only if cells such as NA are not missing, so they are labels.")
         return feature | {"type": "category", "preprocessing": {"missing_values": []}}
     if not (kind in KINDS and KINDS[kind].target):
         feature = feature | {"type": "category" if distinct < len(cells) / 2 else "text"}
-        voice.warn(f"The target {name!r} is predicted as {feature['type']}: the type {kind} is no output.")
+        console.warn(f"The target {name!r} is predicted as {feature['type']}: the type {kind} is no output.")
     numbers = _as_numbers(sheet, name) if kind == "number" else None
     if numbers is not None and pc.max(pc.abs(numbers)).as_py() > _LARGEST_RAW_TARGET:
         return feature | {"preprocessing": {"normalization": "zscore"}}

@@ -7,17 +7,16 @@ from typing import Any
 from rayapp import storage
 from rayapp.cluster import connect_with
 from rayapp.compat.ludwig import data, run_folder, settings
+from rayapp.compat.ludwig.console import Console
 from rayapp.compat.ludwig.spaces import draw_trials, with_values
 from rayapp.compat.ludwig.training import RunStopped, earlier_metadata
-from rayapp.compat.ludwig.trials import Trials
-from rayapp.compat.ludwig.voice import Voice
+from rayapp.compat.ludwig.trials import TableSearch
 from rayapp.errors import UserError
 from rayapp.pipeline.signals import stop_on_signals
 from rayapp.recipe.schema import Cluster as Settings
 from rayapp.reporting.text import table
 from rayapp.runs.folder import RunFolder
 from rayapp.runs.lease import Lease
-from rayapp.runs.table_model import ModelFolder
 from rayapp.sweeps.ledger import Trial
 from rayapp.sweeps.results import describe
 from rayapp.tabular.config.hyperopt import Hyperopt
@@ -25,12 +24,13 @@ from rayapp.tabular.config.parts import ignored_keys, unsupported
 from rayapp.tabular.config.schema import Config
 from rayapp.tabular.data.cache import what_encoding_reads
 from rayapp.tabular.data.preparation import Prepared, prepare
-from rayapp.tabular.training.course import Course
+from rayapp.tabular.model_folder import ModelFolder
+from rayapp.tabular.training.job import TableJob
 
 _SHOWN = 10
 
 
-def hyperopt(options: Namespace, voice: Voice) -> None:
+def hyperopt(options: Namespace, console: Console) -> None:
     if options.model_resume_path:
         raise UserError("--model_resume_path is not supported for hyperopt.")
     content = settings.config_content(options)
@@ -39,29 +39,29 @@ def hyperopt(options: Namespace, voice: Voice) -> None:
     values = draw_trials(
         search, seed if search.search_alg.random_state_seed is None else search.search_alg.random_state_seed
     )
-    _require_effect(content, config, values, voice)
+    _require_effect(content, config, values, console)
     data.sources_of(options)
 
     folder = RunFolder(storage.join(storage.lasting(options.output_directory), options.experiment_name))
     executor = search.executor
-    machines = _machines(settings.cluster_settings(options, config, voice), search, local)
+    machines = _machines(settings.cluster_settings(options, config, console), search, local)
     at_once = min(
         len(values),
         executor.max_concurrent_trials if isinstance(executor.max_concurrent_trials, int) else len(values),
     )
     cpus = math.ceil(executor.cpu_resources_per_trial)
-    courses = _Courses(options, content, seed, folder, None if local else cpus, voice)
+    courses = _Courses(options, content, seed, folder, None if local else cpus, console)
     with (
-        Lease(folder, voice.note),
-        connect_with(machines, 1, folder.path("logs"), local, voice.note, at_once) as cluster,
+        Lease(folder, console.note),
+        connect_with(machines, 1, folder.path("logs"), local, console.note, at_once) as cluster,
     ):
         courses.prepare_first(config, cluster.map)
-        trials = Trials(search, values, courses.of, machines, voice, options.hyperopt_log_verbosity)
-        with stop_on_signals(voice, trials.interrupted):
+        trials = TableSearch(search, values, courses.of, machines, console, options.hyperopt_log_verbosity)
+        with stop_on_signals(console, trials.interrupted):
             cluster.search(trials, at_once, cpus_each=cpus)
         for model in courses.folders.values():
             run_folder.remove_what_was_skipped(options, model)
-        _conclude(options, search, trials, folder, voice)
+        _conclude(options, search, trials, folder, console)
 
 
 class _Courses:
@@ -74,10 +74,10 @@ class _Courses:
         seed: int,
         folder: RunFolder,
         threads: int | None,
-        voice: Voice,
+        console: Console,
     ) -> None:
         self._options, self._content, self._seed, self._folder = options, content, seed, folder
-        self._threads, self._voice = threads, voice
+        self._threads, self._console = threads, console
         self._loaded = ModelFolder.find(options.model_load_path) if options.model_load_path else None
         if self._loaded and self._loaded.uri.startswith(storage.join(folder.uri, "")):
             raise UserError(
@@ -89,22 +89,22 @@ class _Courses:
 
     def prepare_first(self, config: Config, map: Any) -> None:
         metadata = earlier_metadata(self._options, config, self._loaded)
-        prepared = data.cached_or_prepared(self._options, config, self._seed, metadata, map, self._voice)
+        prepared = data.cached_or_prepared(self._options, config, self._seed, metadata, map, self._console)
         self._latest = what_encoding_reads(config), prepared
 
-    def of(self, trial: Trial) -> Course:
+    def of(self, trial: Trial) -> TableJob:
         options, config = self._options, settings.trainable_config(with_values(self._content, trial.values))
         if (needs := what_encoding_reads(config)) != self._latest[0]:
             # In this process, since the trials may hold all the cluster's CPUs.
             metadata = earlier_metadata(options, config, self._loaded)
             self._latest = (
                 needs,
-                prepare(config, data.sources_of(options), self._seed, metadata, map, self._voice.warn),
+                prepare(config, data.sources_of(options), self._seed, metadata, map, self._console.warn),
             )
         if trial.name not in self.folders:  # What is there is of an earlier search.
             storage.remove_folder(self._folder.path(trial.name))
             self.folders[trial.name] = ModelFolder(self._folder.path(trial.name, "model"))
-        return Course(
+        return TableJob(
             config,
             self._latest[1],
             self._seed,
@@ -137,10 +137,10 @@ def _checked_search(config: Config) -> Hyperopt:
 
 
 def _require_effect(
-    content: dict[str, Any], config: Config, values: list[dict[str, Any]], voice: Voice
+    content: dict[str, Any], config: Config, values: list[dict[str, Any]], console: Console
 ) -> None:
     """Every trial's config is checked before the first one trains."""
-    settings.warn_of_ignored_keys(config, voice)
+    settings.warn_of_ignored_keys(config, console)
     idle = set(values[0])
     for one in values:
         try:
@@ -148,7 +148,7 @@ def _require_effect(
         except UserError as error:
             raise UserError(f"With {describe(one)}: {error}") from None
     if idle:
-        voice.warn(f"These parameters are not supported, and change no trial: {', '.join(sorted(idle))}.")
+        console.warn(f"These parameters are not supported, and change no trial: {', '.join(sorted(idle))}.")
 
 
 def _machines(machines: Settings, search: Hyperopt, local: bool) -> Settings:
@@ -159,7 +159,9 @@ def _machines(machines: Settings, search: Hyperopt, local: bool) -> Settings:
     return machines.model_copy(update=workers | {"accelerator": "gpu" if gpus else "cpu"})
 
 
-def _conclude(options: Namespace, search: Hyperopt, trials: Trials, folder: RunFolder, voice: Voice) -> None:
+def _conclude(
+    options: Namespace, search: Hyperopt, trials: TableSearch, folder: RunFolder, console: Console
+) -> None:
     ranked = trials.ranked()
     if ranked and not options.skip_save_hyperopt_statistics:
         results = [trials.results[name] for name in ranked]
@@ -176,7 +178,7 @@ def _conclude(options: Namespace, search: Hyperopt, trials: Trials, folder: RunF
         )
         raise UserError(f"No trial has a score. {cause}")
     if trials.halted:
-        voice.warn(
+        console.warn(
             f"hyperopt.executor.time_budget_s ran out. {len(ranked)} of {len(trials.trials)} trials have a score."
         )
     if options.hyperopt_log_verbosity:
@@ -184,7 +186,7 @@ def _conclude(options: Namespace, search: Hyperopt, trials: Trials, folder: RunF
             [name, f"{trials.results[name]['metric_score']:.4f}", describe(trials.trials[name].values)]
             for name in ranked[:_SHOWN]
         ]
-        voice.note("\n" + table(["trial", search.metric, "parameters"], rows))
-    voice.note(
+        console.note("\n" + table(["trial", search.metric, "parameters"], rows))
+    console.note(
         f"\nSaved to {folder.uri}" + f". The best model is {ranked[0]}/model" * (not options.skip_save_model)
     )

@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet
 
 from rayapp import storage
-from rayapp.compat.ludwig.voice import Voice
+from rayapp.compat.ludwig.console import Console
 from rayapp.tabular.data.rows import Ragged
 
 _NAME_BYTES = 200
@@ -21,8 +21,8 @@ _NAME_BYTES = 200
 _FORMULA = re.compile(r"\s*(=.|[-+@].*([^\W\d]\w{0,40}\s*\(|\|))", re.DOTALL)
 
 
-def write_statistics(figures: dict[str, Any], folder: str | None, voice: Voice) -> None:
-    voice.figures(figures)
+def write_statistics(figures: dict[str, Any], folder: str | None, console: Console) -> None:
+    console.figures(figures)
     if folder:
         storage.write_json(storage.join(folder, "test_statistics.json"), figures, indent=2)
 

@@ -9,16 +9,16 @@ from pathlib import Path
 
 import rayapp
 from rayapp import storage
-from rayapp.compat.ludwig.voice import Voice
+from rayapp.compat.ludwig.console import Console
 from rayapp.errors import UserError
 from rayapp.recipe.loading import dump_yaml
-from rayapp.runs.table_model import ModelFolder
+from rayapp.tabular.model_folder import ModelFolder
 
 _LOADER = "rayapp.compat.ludwig.serving"
 _NOT_FOR_SERVING = ("ray", "optuna", "matplotlib", "typer", "gigatoken", "fastokens")
 
 
-def export_mlflow(options: Namespace, voice: Voice) -> None:
+def export_mlflow(options: Namespace, console: Console) -> None:
     folder, output = ModelFolder.find(options.model_path), storage.lasting(options.output_path)
     if storage.exists(output):
         raise UserError(f"{options.output_path} exists. Choose another --output_path.")
@@ -50,7 +50,7 @@ def export_mlflow(options: Namespace, voice: Voice) -> None:
         (staged / "conda.yaml").write_text(dump_yaml(environment), "utf-8")
         (staged / "requirements.txt").write_text("\n".join([*requirements, ""]), "utf-8")
         (staged / "MLmodel").write_text(dump_yaml({"flavors": {"python_function": flavor}}), "utf-8")
-    voice.note(f"Wrote {output}")
+    console.note(f"Wrote {output}")
 
 
 def _requirements() -> list[str]:

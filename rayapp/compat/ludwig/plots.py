@@ -8,8 +8,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from rayapp import storage
+from rayapp.compat.ludwig.console import Console
 from rayapp.compat.ludwig.outputs import safe_name
-from rayapp.compat.ludwig.voice import Voice
 from rayapp.errors import UserError
 from rayapp.recipe.section import suggestion
 from rayapp.tabular.config.features import COMBINED
@@ -18,7 +18,7 @@ _METRICS = ("loss", "accuracy", "hits_at_k", "edit_distance")
 _LINES = {"training": "-", "validation": "--"}
 
 
-def visualize(options: Namespace, voice: Voice) -> None:
+def visualize(options: Namespace, console: Console) -> None:
     if options.visualization != "learning_curves":
         raise UserError(
             f"The visualization {options.visualization} is not supported yet, only learning_curves."
@@ -43,7 +43,7 @@ def visualize(options: Namespace, voice: Voice) -> None:
                 # A $ in a user's name would begin a formula.
                 with matplotlib.rc_context({"text.parse_math": False}), storage.atomic_writer(uri) as file:
                     learning_curves(runs, output, metric).savefig(file, format=options.file_format, dpi=150)
-                voice.note(f"Wrote {uri}")
+                console.note(f"Wrote {uri}")
 
 
 def learning_curves(runs: list[tuple[str, dict[str, Any]]], output: str, metric: str) -> Figure:

@@ -8,16 +8,16 @@ from contextlib import contextmanager, suppress
 from importlib.metadata import version
 
 from rayapp import storage
+from rayapp.compat.ludwig.console import Console
 from rayapp.compat.ludwig.data import sources_of
-from rayapp.compat.ludwig.voice import Voice
 from rayapp.errors import UserError
 from rayapp.runs.folder import RunFolder
 from rayapp.runs.lease import Lease
-from rayapp.runs.table_model import ModelFolder
 from rayapp.tabular.config.parts import differences
 from rayapp.tabular.config.schema import Config, read_config
 from rayapp.tabular.data.sheet import locate
-from rayapp.tabular.training.course import Course, training_statistics
+from rayapp.tabular.model_folder import ModelFolder
+from rayapp.tabular.training.job import TableJob, training_statistics
 
 _FROM_WEIGHTS = "Start a new run from its weights with --model_load_path."
 # Another batch size is noticed with the data, which `auto` depends on.
@@ -27,11 +27,11 @@ _FREE_ON_RESUMING = (
 )
 
 
-def to_resume(options: Namespace, voice: Voice) -> ModelFolder | None:
+def to_resume(options: Namespace, console: Console) -> ModelFolder | None:
     if not (path := options.model_resume_path):
         return None
     if not (storage.exists(path) or storage.exists(storage.lasting(path))):
-        voice.warn(f"There is no run {path} to resume, so a new one begins.")
+        console.warn(f"There is no run {path} to resume, so a new one begins.")
         return None
     folder = ModelFolder.find(path)
     if not folder.uri.endswith("/model"):
@@ -55,11 +55,11 @@ def require_same_model(resumed: ModelFolder, config: Config) -> None:
 
 
 @contextmanager
-def claimed(options: Namespace, resumed: ModelFolder | None, voice: Voice) -> Iterator[ModelFolder]:
+def claimed(options: Namespace, resumed: ModelFolder | None, console: Console) -> Iterator[ModelFolder]:
     """A new run that fails before it trains leaves no folder to take its name."""
     folder = resumed or ModelFolder(storage.join(_first_free(options), "model"))
     try:
-        with Lease(RunFolder(folder.uri), voice.note):
+        with Lease(RunFolder(folder.uri), console.note):
             yield folder
     except BaseException:
         if not (resumed or folder.progress()):
@@ -73,25 +73,25 @@ def run_of(folder: ModelFolder) -> str:
     return folder.uri.rpartition("/")[0]
 
 
-def write_description(options: Namespace, course: Course, workers: int | str) -> None:
+def write_description(options: Namespace, job: TableJob, workers: int | str) -> None:
     sources = sources_of(options)
     description = {
         "command": options.command,
-        "random_seed": course.seed,
+        "random_seed": job.seed,
         **sources.paths,
         **({"training_set_metadata": options.training_set_metadata} if options.training_set_metadata else {}),
         "data_format": locate(next(iter(sources.paths.values())), sources.format)[0].format,
-        "config": course.config.plain(),
+        "config": job.config.plain(),
         "rayapp_version": version("rayapp"),
         "torch_version": version("torch"),
         "compute": {"num_nodes": 1} if workers == 1 else {"num_workers": workers},
     }
-    storage.write_json(storage.join(run_of(course.folder), "description.json"), description, indent=2)
+    storage.write_json(storage.join(run_of(job.folder), "description.json"), description, indent=2)
 
 
-def write_training_statistics(course: Course) -> None:
-    uri = storage.join(run_of(course.folder), "training_statistics.json")
-    storage.write_json(uri, training_statistics(course.rounds()), indent=2)
+def write_training_statistics(job: TableJob) -> None:
+    uri = storage.join(run_of(job.folder), "training_statistics.json")
+    storage.write_json(uri, training_statistics(job.rounds()), indent=2)
 
 
 def remove_what_was_skipped(options: Namespace, folder: ModelFolder) -> None:

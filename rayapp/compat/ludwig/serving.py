@@ -5,10 +5,10 @@ from typing import Any
 import pandas as pd
 
 from rayapp.cluster import Devices
-from rayapp.runs.table_model import ModelFolder
 from rayapp.tabular.data.preparation import to_predict
 from rayapp.tabular.data.sheet import sheet_of
 from rayapp.tabular.evaluation.predicting import Request, start
+from rayapp.tabular.model_folder import ModelFolder
 
 
 class Served:

@@ -6,14 +6,14 @@ from typing import Any
 
 from rayapp import storage
 from rayapp.cluster.devices import visible_gpus
-from rayapp.compat.ludwig.voice import Voice
+from rayapp.compat.ludwig.console import Console
 from rayapp.errors import UserError
 from rayapp.recipe.loading import load_section, parse_yaml, read_yaml
 from rayapp.recipe.schema import Cluster as Settings
 from rayapp.runs.folder import locate_model
-from rayapp.runs.table_model import ModelFolder
 from rayapp.tabular.config.parts import ignored_keys
 from rayapp.tabular.config.schema import Config, LlmConfig, read_config
+from rayapp.tabular.model_folder import ModelFolder
 
 _DEFAULT_SEED = 42
 _KEYS = "'input_features' and 'output_features'"
@@ -45,10 +45,10 @@ def trainable_config(content: dict[str, Any]) -> Config:
     return config.model_copy(update={"input_features": inputs})
 
 
-def warn_of_ignored_keys(config: Config, voice: Voice) -> None:
+def warn_of_ignored_keys(config: Config, console: Console) -> None:
     if keys := list(dict.fromkeys(ignored_keys(config))):
         more = f" and {len(keys) - _KEYS_NAMED} more" * (len(keys) > _KEYS_NAMED)
-        voice.warn(
+        console.warn(
             f"These keys are not supported, and have no effect: {', '.join(keys[:_KEYS_NAMED])}{more}."
         )
 
@@ -67,7 +67,7 @@ def threads(options: Namespace) -> int | None:
     return 1 if options.disable_parallel_threads else None
 
 
-def cluster_settings(options: Namespace, config: Config, voice: Voice) -> Settings:
+def cluster_settings(options: Namespace, config: Config, console: Console) -> Settings:
     settings: dict[str, Any] = {}
     # On a machine without GPUs, the flags about them change nothing.
     gpus = [one for listed in options.gpus or () for one in listed.split(",") if one]
@@ -76,7 +76,7 @@ def cluster_settings(options: Namespace, config: Config, voice: Voice) -> Settin
     elif gpus and visible_gpus():
         settings["devices"] = gpus
     elif gpus:
-        voice.warn("--gpus has no effect, since this machine has none.")
+        console.warn("--gpus has no effect, since this machine has none.")
     if options.gpu_memory_limit is not None and not 0 < options.gpu_memory_limit <= 1:
         raise UserError(
             f"--gpu_memory_limit is a fraction above 0 and up to 1, not {options.gpu_memory_limit:g}."

@@ -17,7 +17,7 @@ from typing import Annotated, Any, Self
 from pydantic import Field, model_validator
 
 from rayapp import storage
-from rayapp.compat.ludwig.voice import Voice
+from rayapp.compat.ludwig.console import Console
 from rayapp.errors import UserError
 from rayapp.recipe.loading import checked, parse_yaml
 from rayapp.recipe.section import Text
@@ -150,7 +150,7 @@ class Cells:
 TYPES = [name for name in vars(Cells) if not name.startswith("_")]
 
 
-def synthesize_dataset(options: Namespace, voice: Voice) -> None:
+def synthesize_dataset(options: Namespace, console: Console) -> None:
     columns, output = _columns(options.features), storage.lasting(options.output_path)
     media = f"{os.path.splitext(output)[0]}_media"
     makers: list[Callable[[], Any]] = [getattr(Cells(column, media), column.type) for column in columns]
@@ -160,7 +160,7 @@ def synthesize_dataset(options: Namespace, voice: Voice) -> None:
         while some := list(itertools.islice(lines, _ROWS_AT_ONCE)):
             csv.writer(text := io.StringIO(), lineterminator="\n").writerows(some)
             file.write(text.getvalue().encode())
-    voice.note(f"Wrote {options.dataset_size:,} rows to {output}")
+    console.note(f"Wrote {options.dataset_size:,} rows to {output}")
 
 
 def _columns(features: str | None) -> list[Column]:

@@ -10,17 +10,17 @@ from typing import Any, NamedTuple
 
 from rayapp.cluster import Failure, Fitter, Job
 from rayapp.cluster.local import LocalCluster
-from rayapp.compat.ludwig.voice import Voice
+from rayapp.compat.ludwig.console import Console
 from rayapp.errors import brief
 from rayapp.recipe.schema import Cluster as Settings
+from rayapp.runs.events import EpochDone, Started
 from rayapp.sweeps import asha
 from rayapp.sweeps.ledger import Trial
 from rayapp.sweeps.results import describe
 from rayapp.tabular.config.hyperopt import Hyperopt
 from rayapp.tabular.evaluation import predicting
 from rayapp.tabular.training import training
-from rayapp.tabular.training.course import Course, training_statistics
-from rayapp.training.events import RoundDone, Started
+from rayapp.tabular.training.job import TableJob, training_statistics
 
 _LAST_RUNG = 100
 
@@ -32,18 +32,18 @@ class Outcome(NamedTuple):
     eval_stats: dict[str, Any] | None
 
 
-class Trials:
+class TableSearch:
     def __init__(
         self,
         settings: Hyperopt,
         values: list[dict[str, Any]],
-        course_of: Callable[[Trial], Course],
+        course_of: Callable[[Trial], TableJob],
         machines: Settings,
-        voice: Voice,
+        console: Console,
         verbosity: int,
     ) -> None:
         self._settings, self._course_of, self._machines = settings, course_of, machines
-        self._voice, self._verbosity = voice, verbosity
+        self._console, self._verbosity = console, verbosity
         self.trials = {(trial := Trial(number, one)).name: trial for number, one in enumerate(values, 1)}
         self.results: dict[str, dict[str, Any]] = {}
         self.interrupted = threading.Event()
@@ -66,20 +66,20 @@ class Trials:
         return self._due.popleft() if self.has_more else None
 
     def begin(self, name: str) -> Job:
-        course = self._course_of(self.trials[name])
+        job = self._course_of(self.trials[name])
         self.trials[name].status = "running"
         self._began.setdefault(name, time.monotonic())
-        return functools.partial(_run, course, self._settings.split, self._machines)
+        return functools.partial(_run, job, self._settings.split, self._machines)
 
     def hear(self, name: str, event: Any) -> None:
-        self._voice.training |= isinstance(event, Started)
-        if not isinstance(event, RoundDone):
+        self._console.training |= isinstance(event, Started)
+        if not isinstance(event, EpochDone):
             return
         settings, trial = self._settings, self.trials[name]
         figures = event.figures.get(settings.split, event.figures["training"])
         score = figures[settings.output_feature][settings.metric]
         if self._verbosity == 3:
-            self._voice.note(f"{name}  epoch {event.epoch}  {settings.metric} {score:.4f}")
+            self._console.note(f"{name}  epoch {event.epoch}  {settings.metric} {score:.4f}")
         if settings.executor.scheduler.type != "fifo" and trial.status == "running":
             self._judge(trial, event.epoch, self._sign * score)
 
@@ -97,7 +97,7 @@ class Trials:
             self._due.append(name)
         else:
             trial.status, trial.reason = "failed", brief(failure.error)
-            self._voice.warn(f"{name}, with {describe(trial.values)}, failed: {trial.reason}")
+            self._console.warn(f"{name}, with {describe(trial.values)}, failed: {trial.reason}")
 
     def ranked(self) -> list[str]:
         return sorted(self.results, key=lambda name: (self._sign * self.results[name]["metric_score"], name))
@@ -130,25 +130,25 @@ class Trials:
             "eval_stats": outcome.eval_stats,
         }
         if self._verbosity >= 2:
-            self._voice.note(
+            self._console.note(
                 f"{trial.name}  {settings.metric} {score:.4f} in {len(curve)} epochs, with {describe(trial.values)}"
             )
 
 
 def _run(
-    course: Course,
+    job: TableJob,
     split: str,
     machines: Settings,
     fitter: Fitter,
     on_event: Callable[[Any], None],
     stop: threading.Event,
 ) -> Outcome:
-    finished = training.train(course, fitter, on_event, stop)
-    if not (rounds := course.rounds()):
+    finished = training.train(job, fitter, on_event, stop)
+    if not (rounds := job.rounds()):
         return Outcome(False, None, None)
-    rows = course.data.splits[split if len(course.data.splits[split]) else "training"]
-    size = course.config.trainer.rows_per_evaluation(course.rows)
-    request = predicting.Request(course.folder, size, None, course.threads, course.gpu_memory_limit)
+    rows = job.data.splits[split if len(job.data.splits[split]) else "training"]
+    size = job.config.trainer.rows_per_evaluation(job.rows)
+    request = predicting.Request(job.folder, size, None, job.threads, job.gpu_memory_limit)
     # This process, which has a GPU only if it was the trial's one worker.
     here = LocalCluster(
         machines.model_copy(
@@ -158,5 +158,5 @@ def _run(
     return Outcome(
         finished,
         training_statistics(rounds),
-        predicting.predict(request, rows, here).statistics(course.folder),
+        predicting.predict(request, rows, here).statistics(job.folder),
     )

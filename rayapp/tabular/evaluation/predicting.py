@@ -10,7 +10,6 @@ import pyarrow as pa
 from rayapp.cluster import Devices, Pool
 from rayapp.errors import UserError
 from rayapp.imports import quick_imports
-from rayapp.runs.table_model import ModelFolder
 from rayapp.tabular.config.schema import Generation, LlmConfig
 from rayapp.tabular.data.encoding import encode
 from rayapp.tabular.data.preparation import chunks_of
@@ -18,6 +17,7 @@ from rayapp.tabular.data.rows import Rows
 from rayapp.tabular.evaluation.answers import Evidence, joined
 from rayapp.tabular.evaluation.confusion import class_statistics
 from rayapp.tabular.evaluation.metrics import Figures, figures_of
+from rayapp.tabular.model_folder import ModelFolder
 
 _ROWS_PER_TASK = 8192
 _PROMPTS_PER_TASK = 64

@@ -7,13 +7,13 @@ import pyarrow as pa
 import torch
 
 from rayapp.data.order.permutation import key_of
-from rayapp.runs.table_model import ModelFolder
 from rayapp.tabular.config.schema import Generation, LlmConfig
 from rayapp.tabular.data.prompts import pairs_of
 from rayapp.tabular.data.rows import Rows
 from rayapp.tabular.evaluation.answers import Evidence, columns_of, evidence_of, joined
 from rayapp.tabular.model.decoders import Decoded
 from rayapp.tabular.model.network import load_network
+from rayapp.tabular.model_folder import ModelFolder
 
 
 class Answered(NamedTuple):

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from rayapp.errors import UserError, brief
-from rayapp.runs.table_model import ModelFolder
 from rayapp.tabular.data.columns import Metadata
 from rayapp.tabular.data.rows import Rows
 from rayapp.tabular.model.decoders import Decoded, decoder_for
 from rayapp.tabular.model.encoders import encoder_for
 from rayapp.tabular.model.layers import Stack
+from rayapp.tabular.model_folder import ModelFolder
 
 
 class Network(nn.Module):

@@ -9,8 +9,8 @@ import safetensors
 
 from rayapp import storage
 from rayapp.errors import UserError
-from rayapp.runs.table_model import ModelFolder
 from rayapp.tabular.config.schema import LlmConfig
+from rayapp.tabular.model_folder import ModelFolder
 
 
 def summarise_saved(folder: ModelFolder) -> tuple[str, list[str]]:

@@ -11,9 +11,9 @@ from rayapp.generation.completing import Completer
 from rayapp.models import build, inference
 from rayapp.models.config import context_length
 from rayapp.models.positions import ScaledRotary
-from rayapp.runs.table_model import ModelFolder
 from rayapp.tabular.config.schema import Generation, LlmConfig
 from rayapp.tabular.data.prompts import side_of
+from rayapp.tabular.model_folder import ModelFolder
 
 
 def load_llm(folder: ModelFolder, config: LlmConfig) -> Any:

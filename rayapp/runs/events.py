@@ -1,5 +1,6 @@
-"""What the loop tells its reporter. Plain values, so that a driver without torch can read them."""
+"""What workers report to the driver. Plain values, so that a driver without torch can read them."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any
@@ -42,7 +43,7 @@ class Saved:
 
 
 @dataclass(frozen=True)
-class RoundDone:
+class EpochDone:
     """An epoch of a table model, with its scores."""
 
     epoch: int
@@ -58,6 +59,11 @@ class RoundDone:
             for output, metrics in outputs.items()
             for metric, figure in metrics.items()
         }
+
+
+Event = Started | StepDone | Saved | EpochDone | str
+"""A string is a message for the user."""
+EventHandler = Callable[[Event], None]
 
 
 def mean_loss(by_source: dict[str, float] | None) -> float | None:

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from rayapp.planning.target import Target
 from rayapp.recipe import Recipe
+from rayapp.training.planning.target import Target
 
 # Larger micro-batches than these run no faster.
 _ENOUGH_TOKENS = {"cpu": 2048, "cuda": 65536}

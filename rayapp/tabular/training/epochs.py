@@ -7,44 +7,44 @@ from typing import Any
 import torch
 
 from rayapp.cluster import Worker
-from rayapp.reporting.tensorboard import TensorBoard
+from rayapp.runs.events import EpochDone, Saved, StepDone
+from rayapp.runs.tensorboard import TensorBoard
 from rayapp.tabular.data.rows import Rows
 from rayapp.tabular.data.splitting import SPLITS
 from rayapp.tabular.evaluation.answers import evidence_of, joined, thinned
 from rayapp.tabular.evaluation.metrics import figures_of
 from rayapp.tabular.model.network import Network
-from rayapp.tabular.training.course import Course, best_round, has_converged
-from rayapp.training.events import RoundDone, Saved, StepDone
+from rayapp.tabular.training.job import TableJob, best_epoch, has_converged
 from rayapp.training.group import WorkerGroup
 
 _SECONDS_BETWEEN_POSTS = 1
 
 
-class Rounds:
+class EpochReporter:
     """Every worker has one, and they come to the same figures. Only the first writes or posts."""
 
     def __init__(
-        self, course: Course, batches: str, network: Network, worker: Worker, group: WorkerGroup
+        self, job: TableJob, batches: str, network: Network, worker: Worker, group: WorkerGroup
     ) -> None:
-        self._course, self._batches, self._network = course, batches, network
+        self._job, self._batches, self._network = job, batches, network
         self._worker, self._group = worker, group
         self._trained = {f"best.{name}": one for name, one in network.named_parameters() if one.requires_grad}
         self.best = {name: torch.zeros_like(weight, device="cpu") for name, weight in self._trained.items()}
         """The weights of the best round, which checkpoints keep."""
-        self.done: list[RoundDone] = []
+        self.done: list[EpochDone] = []
         self._evidence: dict[str, list[Any]] = defaultdict(list)
         self._board: TensorBoard | None = None
         self._converged = self._wrote_weights = False
         self._posted_at = time.monotonic()
 
     def resume(self, step: int) -> None:
-        self.done = [one for one in self._course.rounds() if one.step <= step] if step else []
-        self._converged = has_converged(self.done, self._course.config.trainer)
-        if self._course.logs and self._group.rank == 0:
-            self._board = TensorBoard(self._course.folder.path("logs"), step)
+        self.done = [one for one in self._job.rounds() if one.step <= step] if step else []
+        self._converged = has_converged(self.done, self._job.config.trainer)
+        if self._job.logs and self._group.rank == 0:
+            self._board = TensorBoard(self._job.folder.path("logs"), step)
 
     def observe(self, split: str, rows: Rows, decoded: Any) -> None:
-        outputs, data = self._course.config.output_features, self._course.data
+        outputs, data = self._job.config.output_features, self._job.data
         evidence = evidence_of(self._network, outputs, data.metadata, rows, decoded)
         self._evidence[split].append(thinned(evidence, rows.numbers, len(data.splits[split])))
 
@@ -66,7 +66,7 @@ class Rounds:
             self._worker.post(done)
 
     def saving(self, step: int) -> None:
-        self._course.folder.record(self._batches, [one for one in list(self.done) if one.step <= step])
+        self._job.folder.record(self._batches, [one for one in list(self.done) if one.step <= step])
 
     def saved(self, step: int) -> None:
         self._worker.post(Saved(step))
@@ -76,14 +76,14 @@ class Rounds:
             self._board.flush()
             self._board.close()
         if self._group.rank == 0 and self.done:
-            self._course.folder.record(self._batches, self.done)
+            self._job.folder.record(self._batches, self.done)
             if not self._wrote_weights:  # The file may be of a round after the checkpoint.
                 for name, weight in self._trained.items():
                     weight.data.copy_(self.best[name])
-                self._network.save(self._course.folder)
+                self._network.save(self._job.folder)
 
     def _end_round(self, step: int) -> None:
-        config, own = self._course.config, {split: joined(parts) for split, parts in self._evidence.items()}
+        config, own = self._job.config, {split: joined(parts) for split, parts in self._evidence.items()}
         self._evidence.clear()
         everyones = self._group.gather(own)
         shares = {split: [one[split] for one in everyones if split in one] for split in SPLITS}
@@ -92,12 +92,12 @@ class Rounds:
             for split, parts in shares.items()
             if parts
         }
-        self.done.append(latest := RoundDone(len(self.done) + 1, step, figures))
-        if best_round(self.done, config.trainer) is latest:
+        self.done.append(latest := EpochDone(len(self.done) + 1, step, figures))
+        if best_epoch(self.done, config.trainer) is latest:
             for name, weight in self._trained.items():
                 self.best[name].copy_(weight.detach())
             if self._group.rank == 0:  # Now, so that a run that fails or is killed leaves a model.
-                self._network.save(self._course.folder)
+                self._network.save(self._job.folder)
                 self._wrote_weights = True
         self._converged = has_converged(self.done, config.trainer)
         if self._board:

@@ -5,11 +5,11 @@ from contextlib import suppress
 from dataclasses import asdict
 from typing import Any, Self
 
-from rayapp.cluster import Worker
-from rayapp.pipeline.worker import TrainingJob
-from rayapp.reporting.tensorboard import TensorBoard
+from rayapp.runs.events import Saved, Started, StepDone
 from rayapp.runs.metrics import MetricsLog, record_samples, record_start
-from rayapp.training.events import Saved, Started, StepDone
+from rayapp.runs.tensorboard import TensorBoard
+from rayapp.training.job import TrainingJob
+from rayapp.training.worker import Worker
 
 
 class Silent:

@@ -4,13 +4,13 @@ import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from rayapp.cluster import Worker
 from rayapp.data.order.batches import BatchReader
 from rayapp.imports import quick_imports
 from rayapp.recipe import Recipe
 from rayapp.runs.checkpoints import Checkpoint
 from rayapp.runs.folder import RunFolder, RunResult
 from rayapp.runs.lease import Claim
+from rayapp.training.worker import Worker
 
 _TOKENS_PER_READ = 1 << 19
 _MAX_STEPS_PER_READ = 128
@@ -45,5 +45,5 @@ def work(job: TrainingJob, worker: Worker) -> RunResult | None:
     )
     # Imported only now, so that the stream starts up meanwhile and the driver never pays for torch.
     with quick_imports():
-        from rayapp.pipeline.attempt import attempt
+        from rayapp.training.attempt import attempt
     return attempt(job, worker, checkpoint, batches)

@@ -10,9 +10,9 @@ from rayapp.cluster.local import LocalCluster
 from rayapp.cluster.placement import Autoscaler, WorkerRequest
 from rayapp.pipeline import plan as verb
 from rayapp.pipeline import sizing
-from rayapp.planning import trace, verdicts
-from rayapp.planning.answering import answer
-from rayapp.planning.target import parse_gpus
+from rayapp.training.planning import trace, verdicts
+from rayapp.training.planning.answering import answer
+from rayapp.training.planning.target import parse_gpus
 from tests.chats import chat_recipe, pairs, refused
 from tests.helpers import LLAMA, ROOT, cli
 

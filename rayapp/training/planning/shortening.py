@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from rayapp.models import build
-from rayapp.planning.tracker import MemoryTracker
+from rayapp.training.planning.tracker import MemoryTracker
 
 
 class Shortening:

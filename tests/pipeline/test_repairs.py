@@ -15,7 +15,7 @@ from rayapp.cli.commands import app
 from rayapp.data.order.batches import BatchReader
 from rayapp.data.shards import shard_file
 from rayapp.data.tokenize import tasks
-from rayapp.pipeline import worker
+from rayapp.training import job as worker
 from tests.chats import chat_recipe, pairs, write_records
 from tests.helpers import ROOT, curve, metrics
 

@@ -22,9 +22,6 @@ from rayapp.models.towers import freeze_towers
 from rayapp.objectives import head
 from rayapp.objectives.language import LanguageObjective
 from rayapp.objectives.sequences import SequenceObjective
-from rayapp.planning.shortening import Shortening
-from rayapp.planning.target import Target
-from rayapp.planning.tracker import MemoryTracker
 from rayapp.recipe import Recipe
 from rayapp.recipe.schema import OWN_ATTENTIONS
 from rayapp.training.compiling import BlockRunner
@@ -32,6 +29,9 @@ from rayapp.training.group import WorkerGroup
 from rayapp.training.objective import add_balancer, assemble, wants_varlen
 from rayapp.training.optimizer import Optimizer
 from rayapp.training.parallel import Replicated, Sharded
+from rayapp.training.planning.shortening import Shortening
+from rayapp.training.planning.target import Target
+from rayapp.training.planning.tracker import MemoryTracker
 
 Parts = dict[str, int]
 """Bytes."""

@@ -8,26 +8,26 @@ from datetime import timedelta
 import psutil
 import torch
 
-from rayapp.cluster import Worker
 from rayapp.data.order.batches import WorkerBatch
 from rayapp.errors import UserError
 from rayapp.models import build
 from rayapp.models.config import fitted_config
 from rayapp.models.export import export_trained
-from rayapp.pipeline.recorder import Recorder, Silent
-from rayapp.pipeline.worker import TrainingJob
-from rayapp.planning.target import Target
-from rayapp.planning.verdicts import choose_micro_batch
 from rayapp.runs.checkpoints import Checkpoint
+from rayapp.runs.events import Started, mean_loss
 from rayapp.runs.folder import RunResult
 from rayapp.training import checkpoints, hardware, loop
-from rayapp.training.events import Started, mean_loss
 from rayapp.training.group import WorkerGroup, join
+from rayapp.training.job import TrainingJob
 from rayapp.training.parallel import whole_weights
+from rayapp.training.planning.target import Target
+from rayapp.training.planning.verdicts import choose_micro_batch
+from rayapp.training.recorder import Recorder, Silent
 from rayapp.training.restoring import FROZEN_SUM, require_same_base
 from rayapp.training.saver import Saver
 from rayapp.training.setup import set_up
 from rayapp.training.trainer import Trainer
+from rayapp.training.worker import Worker
 
 _SAVE_GRACE_SECONDS = 60
 _LONGEST_EXPORT = timedelta(days=2)

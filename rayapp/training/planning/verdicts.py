@@ -6,11 +6,11 @@ from typing import Any
 from rayapp.data.order.batches import BatchReader
 from rayapp.data.order.factory import AnyOrder
 from rayapp.errors import ModelTooLarge, TooFewWorkers
-from rayapp.planning.estimate import Estimate, Request, estimate
-from rayapp.planning.rough import RoughSize, micro_batch_sizes, surely_fits
-from rayapp.planning.target import Target
 from rayapp.recipe import Recipe
 from rayapp.training.cards import GIB
+from rayapp.training.planning.estimate import Estimate, Request, estimate
+from rayapp.training.planning.rough import RoughSize, micro_batch_sizes, surely_fits
+from rayapp.training.planning.target import Target
 
 
 def choose_micro_batch(

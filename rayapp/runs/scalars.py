@@ -1,6 +1,6 @@
 """A step's figures under the names that TensorBoard, MLflow and Weights & Biases show."""
 
-from rayapp.training.events import StepDone
+from rayapp.runs.events import StepDone
 
 
 def scalars(done: StepDone) -> dict[str, float]:

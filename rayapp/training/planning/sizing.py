@@ -13,13 +13,13 @@ from rayapp.models import build
 from rayapp.models.config import load_reward_config
 from rayapp.models.counting import attention_widths, count_parameters, flops_per_token, outline_of
 from rayapp.objectives.grpo import CACHED_PER_TRAINED_TOKEN
-from rayapp.planning.estimate import LASTING_PARTS, Estimate
-from rayapp.planning.rough import RoughSize, micro_batch_sizes, surely_fits
-from rayapp.planning.target import Target
-from rayapp.planning.trace import Parts, traced
-from rayapp.planning.tracker import TooManyOperations
 from rayapp.recipe import Model, Recipe
 from rayapp.training.hardware import compute_dtype
+from rayapp.training.planning.estimate import LASTING_PARTS, Estimate
+from rayapp.training.planning.rough import RoughSize, micro_batch_sizes, surely_fits
+from rayapp.training.planning.target import Target
+from rayapp.training.planning.trace import Parts, traced
+from rayapp.training.planning.tracker import TooManyOperations
 
 
 class Sizing:

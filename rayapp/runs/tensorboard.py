@@ -10,8 +10,8 @@ from tensorboardX.proto.event_pb2 import Event, SessionLog
 from tensorboardX.proto.summary_pb2 import Summary
 
 from rayapp import storage
-from rayapp.reporting.scalars import scalars
-from rayapp.training.events import StepDone
+from rayapp.runs.events import StepDone
+from rayapp.runs.scalars import scalars
 
 _FLUSH_SECONDS = 10
 

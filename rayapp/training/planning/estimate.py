@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 
 from rayapp.data.tokenize.tokenizer import StoredTokenizer
 from rayapp.errors import UserError
-from rayapp.planning.target import Target
 from rayapp.recipe import Recipe
+from rayapp.training.planning.target import Target
 
 LASTING_PARTS = ("weights", "gradients", "optimizer state")
 
@@ -57,11 +57,11 @@ def estimate(request: Request, in_process: bool = False) -> Estimate:
     """`in_process` saves a second import of torch, and is heeded if the trace makes no process group."""
     alone = request.target.workers == 1 and request.recipe.cluster.parallelism == "ddp"
     if in_process and alone and not request.target.card:
-        from rayapp.planning.answering import answer
+        from rayapp.training.planning.answering import answer
 
         return answer(request)
     child = subprocess.run(
-        [sys.executable, "-P", "-m", "rayapp.planning.answering"],
+        [sys.executable, "-P", "-m", "rayapp.training.planning.answering"],
         input=pickle.dumps(request),
         capture_output=True,
         env=os.environ

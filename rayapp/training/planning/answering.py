@@ -8,9 +8,9 @@ from dataclasses import replace
 from rayapp.data.tokenize.tokenizer import StoredTokenizer, load_pretrained
 from rayapp.errors import UserError
 from rayapp.imports import quick_imports
-from rayapp.planning.estimate import Estimate, Request
 from rayapp.recipe import Recipe, TrainedTokenizer
 from rayapp.recipe.schema import NULL_TOKENIZER, OWN_ATTENTIONS
+from rayapp.training.planning.estimate import Estimate, Request
 
 
 def answer(request: Request) -> Estimate:
@@ -18,8 +18,8 @@ def answer(request: Request) -> Estimate:
         from rayapp.models import build
         from rayapp.models.config import fitted_config
         from rayapp.models.kernels import without_hub_kernels
-        from rayapp.planning.sizing import Sizing
-        from rayapp.planning.suggestions import suggest
+        from rayapp.training.planning.sizing import Sizing
+        from rayapp.training.planning.suggestions import suggest
     build.silence_transformers()
     recipe, target = _with_traceable_attention(request.recipe), request.target
     config = fitted_config(recipe, request.tokenizer or _tokenizer_of_same_size(recipe))

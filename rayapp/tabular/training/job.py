@@ -8,17 +8,17 @@ import xxhash
 
 from rayapp import storage
 from rayapp.errors import UserError
-from rayapp.runs.table_model import ModelFolder
+from rayapp.runs.events import EpochDone
 from rayapp.tabular.config.schema import Config
 from rayapp.tabular.data.preparation import Prepared
 from rayapp.tabular.data.rows import Ragged
 from rayapp.tabular.data.splitting import SPLITS
 from rayapp.tabular.evaluation.metrics import is_lower_better
-from rayapp.training.events import RoundDone
+from rayapp.tabular.model_folder import ModelFolder
 
 
 @dataclass(frozen=True)
-class Course:
+class TableJob:
     config: Config
     data: Prepared
     seed: int
@@ -60,11 +60,11 @@ class Course:
         }
         return self.config.model_copy(update={"trainer": trainer.model_copy(update=sizes)})
 
-    def rounds(self) -> list[RoundDone]:
-        return [RoundDone(**one) for one in (self.folder.progress() or {}).get("rounds", ())]
+    def rounds(self) -> list[EpochDone]:
+        return [EpochDone(**one) for one in (self.folder.progress() or {}).get("rounds", ())]
 
 
-def best_round(rounds: Sequence[RoundDone], trainer: Any) -> RoundDone:
+def best_epoch(rounds: Sequence[EpochDone], trainer: Any) -> EpochDone:
     """The earliest of equals. Without validation rows, the last."""
     if "validation" not in rounds[-1].figures:
         return rounds[-1]
@@ -75,13 +75,13 @@ def best_round(rounds: Sequence[RoundDone], trainer: Any) -> RoundDone:
     )
 
 
-def has_converged(rounds: Sequence[RoundDone], trainer: Any) -> bool:
+def has_converged(rounds: Sequence[EpochDone], trainer: Any) -> bool:
     if not rounds or trainer.early_stop < 0:
         return False
-    return rounds[-1].epoch - best_round(rounds, trainer).epoch >= max(trainer.early_stop, 1)
+    return rounds[-1].epoch - best_epoch(rounds, trainer).epoch >= max(trainer.early_stop, 1)
 
 
-def training_statistics(rounds: Sequence[RoundDone]) -> dict[str, Any]:
+def training_statistics(rounds: Sequence[EpochDone]) -> dict[str, Any]:
     statistics: dict[str, Any] = {split: {} for split in SPLITS}
     for one in rounds:
         for split, outputs in one.figures.items():

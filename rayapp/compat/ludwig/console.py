@@ -6,10 +6,10 @@ from typing import Any
 
 from rayapp.reporting.progress import Progress
 from rayapp.reporting.text import printable, table
-from rayapp.training.events import RoundDone, Started, StepDone
+from rayapp.runs.events import EpochDone, Started, StepDone
 
 
-class Voice(Progress):
+class Console(Progress):
     def __init__(self, level: str) -> None:
         self._quiet = level in ("critical", "error", "warning")
         super().__init__(open(os.devnull, "w", encoding="utf-8") if self._quiet else sys.stdout)  # noqa: SIM115
@@ -26,7 +26,7 @@ class Voice(Progress):
             print(f"warning: {printable(text)}", file=self._warnings, flush=True)
 
     def follow(self, trainer: Any, event: Any) -> None:
-        if isinstance(event, RoundDone):
+        if isinstance(event, EpochDone):
             self.note(f"epoch {event.epoch}  {headline(event, trainer)}")
         elif isinstance(event, StepDone):
             self.advance(event.step, f"loss {event.loss:.3f}")
@@ -39,7 +39,7 @@ class Voice(Progress):
             self.note("\n" + table([output, ""], rows))
 
 
-def headline(done: RoundDone, trainer: Any) -> str:
+def headline(done: EpochDone, trainer: Any) -> str:
     output, metric = trainer.validation_field, trainer.validation_metric
     return f"{output} {metric}: " + "  ".join(
         f"{split} {outputs[output][metric]:.4f}" for split, outputs in done.figures.items()

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from rayapp.errors import UserError
-from rayapp.planning.estimate import Estimate
-from rayapp.planning.sizing import Sizing
-from rayapp.planning.target import Target
 from rayapp.recipe import Recipe
 from rayapp.recipe.loading import load_recipe
+from rayapp.training.planning.estimate import Estimate
+from rayapp.training.planning.sizing import Sizing
+from rayapp.training.planning.target import Target
 
 _MOST_SUGGESTIONS = 2
 # Of a row's activations without recomputing, the least that each kind keeps. It spares hopeless traces.
