@@ -24,9 +24,8 @@ FORMAT = 2
 
 def require_inputs(recipe: Recipe) -> None:
     """Before training, so that a mistake does not wait for its end."""
-    for name, settings in recipe.evaluate:
-        if settings:
-            _task(recipe, name, [])
+    for name in recipe.evaluate.by_name():
+        _task(recipe, name, [])
     if recipe.quantize and recipe.quantize.skip:
         with quick_imports():
             from rayapp.models import build, config, kernels, quantizing
@@ -76,7 +75,8 @@ class Stages:
         quantize = recipe.quantize and recipe.quantize.model_dump()
         self._wanted = {"quantize": storage.digest(quantize)} if quantize else {}
         self._wanted |= {
-            name: storage.digest(quantize, one.model_dump()) for name, one in recipe.evaluate if one
+            name: storage.digest(quantize, one.model_dump())
+            for name, one in recipe.evaluate.by_name().items()
         }
 
     @functools.cached_property

@@ -1,10 +1,19 @@
-"""Settings of evaluation and quantization, for a recipe's last stages and for the commands alike."""
+"""Settings of evaluation and quantization, shared by a recipe's last stages and the commands."""
 
 import re
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
 
+from rayapp.recipe.functions import CODE_NAME
 from rayapp.recipe.section import Paths, Section, Text
 
 Precision = Literal["auto", "float32", "bfloat16"]
@@ -19,22 +28,56 @@ def _path_shorthand(settings: Any) -> Any:
     return {"path": settings} if isinstance(settings, str | list) else settings
 
 
+def _code_name(name: str) -> str:
+    if not re.fullmatch(CODE_NAME, name):
+        raise ValueError(f"name a module and a function in it, as in 'my_evals:sums', not {name!r:.80}.")
+    return name
+
+
+def _folder_name(name: str) -> str:
+    # Lower case only, since some file systems take `Sums` and `sums` for one folder.
+    if not re.fullmatch(r"[a-z0-9][a-z0-9_-]{0,63}", name):
+        raise ValueError(
+            f"{name!r:.80} cannot name a folder of scores. Use up to 64 lower-case letters, digits, '_' and '-'."
+        )
+    if name in (*Evaluate.model_fields, "quantize"):
+        raise ValueError(f"the name {name!r} is rayapp's own. Choose another.")
+    return name
+
+
 class Squad(Section):
+    """Exact match and F1 on SQuAD's questions."""
+
     path: Text
+    """A SQuAD v1.1 or v2.0 file."""
     questions: Annotated[PositiveInt | None, BeforeValidator(_all_unless_positive)] = None
+    """Score only the first so many questions. `null`, 0 and -1 mean all."""
     first_question_only: bool = False
+    """Score only the first question of each passage."""
     template: Text | None = None
+    """The prompt, with `{question}` and optionally `{context}` and `{title}`. The default is built in."""
     shots: NonNegativeInt = 0
+    """The number of answered examples before each question."""
     shots_from: Text | None = None
+    """The SQuAD file that the shots are drawn from."""
     max_new_tokens: PositiveInt | None = 48
+    """The most tokens in an answer. `null` allows the rest of `sequence_length`."""
     sequence_length: Length | None = None
+    """The most tokens in a prompt with its answer. The default is the model's context, up to 4,096."""
     do_sample: bool = False
+    """Sample the answer instead of decoding greedily."""
     temperature: PositiveFloat = 1.0
+    """The sampling temperature. Needs `do_sample`."""
     top_k: NonNegativeInt = 0
+    """Sample from this many of the likeliest tokens. 0 means all. Needs `do_sample`."""
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """Sample from the likeliest tokens whose probabilities add up to this. Needs `do_sample`."""
     seed: NonNegativeInt = 0
+    """The seed for drawing the shots and for sampling."""
     batch_size: PositiveInt = 32
+    """The number of questions in a batch."""
     precision: Precision = "auto"
+    """The model's dtype. `auto` is `bfloat16` on a GPU that has it, otherwise `float32`."""
 
     @model_validator(mode="after")
     def _keys_agree(self) -> Self:
@@ -50,18 +93,59 @@ class Squad(Section):
 
 
 class Perplexity(Section):
+    """Loss, perplexity and bits per byte on files of text."""
+
     path: Annotated[Paths, Field(min_length=1)]
+    """A file, folder or glob, or a list of them."""
     column: Text = "text"
+    """The field or column that holds the text, or a dotted path to it, such as `meta.body`."""
     sequence_length: Length | None = None
+    """The number of tokens in a window. The default is the model's context, up to 1,024, or
+    `data.sequence_length` for a model trained from scratch."""
     stride: PositiveInt | None = None
+    """The number of tokens from one window's start to the next. The default is a whole window."""
     batch_size: PositiveInt = 32
+    """The most windows in a batch."""
     precision: Precision = "auto"
+    """The model's dtype. `auto` is `bfloat16` on a GPU that has it, otherwise `float32`."""
+
+
+class CustomEvaluation(Section):
+    """An evaluation of your own."""
+
+    function: Annotated[str, AfterValidator(_code_name)]
+    """A function decorated with `@rayapp.evaluator`, as `module:name`."""
+    path: Annotated[Paths, Field(min_length=1)]
+    """The examples: a file, folder or glob, or a list of them."""
+    settings: Annotated[dict[str, Any], BeforeValidator(lambda given: {} if given is None else given)] = {}
+    """The keys of the function's own settings class."""
+    batch_size: PositiveInt = 32
+    """The number of examples in each call of the function."""
+    precision: Precision = "auto"
+    """The model's dtype. `auto` is `bfloat16` on a GPU that has it, otherwise `float32`."""
+
+
+Evaluation = Squad | Perplexity | CustomEvaluation
 
 
 class Evaluate(Section):
+    """What is measured after training, on the model and on its int8 copy if there is one."""
+
     squad: Annotated[Squad | None, BeforeValidator(_path_shorthand)] = None
+    """Exact match and F1 on SQuAD: a path, or a mapping of settings."""
     perplexity: Annotated[Perplexity | None, BeforeValidator(_path_shorthand)] = None
+    """Perplexity on files of text: a path, a list of paths, or a mapping of settings."""
+    custom: dict[Annotated[str, AfterValidator(_folder_name)], CustomEvaluation | None] | None = None
+    """Evaluations of your own, by name. The scores of each go to `scores/NAME/`."""
+
+    def by_name(self) -> dict[str, Evaluation]:
+        """Every evaluation that is asked for, built in or custom."""
+        named = dict(self) | (self.custom or {})
+        return {name: settings for name, settings in named.items() if isinstance(settings, Evaluation)}
 
 
 class Quantize(Section):
+    """An int8 copy of the trained model."""
+
     skip: Paths = []
+    """The layers to leave in float, such as `down_proj`."""
