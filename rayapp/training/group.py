@@ -1,8 +1,8 @@
-"""The workers of a run, and the little that they say to each other outside DDP and FSDP."""
+"""The workers' process group, and the collectives that rayapp calls outside DDP and FSDP."""
 
 import gc
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -12,13 +12,16 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
+from rayapp.training import hardware
+from rayapp.training.worker import Worker
+
 Value = TypeVar("Value")
 SLOWEST_WORKER = timedelta(hours=2)
 
 
 @dataclass(frozen=True)
 class ProcessGroup:
-    """Some of the workers, this one among them."""
+    """A subset of the workers that includes this one."""
 
     rank: int = 0
     size: int = 1
@@ -26,12 +29,11 @@ class ProcessGroup:
     """None for all workers."""
 
     def all_reduce_sum(self, tensor: Tensor) -> Tensor:
-        """In place."""
         if self.size > 1:
             dist.all_reduce(tensor, group=self.processes)
         return tensor
 
-    def exchange(self, tensor: Tensor) -> Tensor:
+    def all_to_all(self, tensor: Tensor) -> Tensor:
         """Sends `tensor[i]` to member i, and returns what each member sent here."""
         if self.size == 1:
             return tensor
@@ -47,7 +49,7 @@ class WorkerGroup:
     device: torch.device = torch.device("cpu")  # noqa: RUF009 (immutable)
     store: dist.Store | None = None
     mesh: DeviceMesh | None = None
-    """Under FSDP only."""
+    """Set under FSDP only."""
 
     @property
     def shards(self) -> ProcessGroup:
@@ -71,7 +73,7 @@ class WorkerGroup:
         return ProcessGroup(processes.rank(), processes.size(), processes)
 
     def sum(self, values: Sequence[float]) -> list[float]:
-        """In float64, so whole numbers below 2**53 add up exactly."""
+        """All-reduce numbers in float64, which adds whole numbers below 2**53 exactly."""
         if self.size == 1:
             return list(values)
         totals = torch.tensor(values, dtype=torch.float64, device=self.device)
@@ -82,7 +84,7 @@ class WorkerGroup:
         return [int(one) for one in self.sum([number * (rank == self.rank) for rank in range(self.size)])]
 
     def gather(self, value: Value) -> list[Value]:
-        """Every worker's, by rank."""
+        """All-gather a Python value. The result is ordered by rank."""
         values = [value] * self.size
         if self.size > 1:
             dist.all_gather_object(values, value)
@@ -94,18 +96,28 @@ class WorkerGroup:
             dist.broadcast_object_list(box)
         return box[0]
 
-    def barrier(self, point: str, patience: timedelta = SLOWEST_WORKER) -> None:
-        """After work that may take one worker far longer than a collective would wait, such as a download."""
+    def barrier(self, point: str, timeout: timedelta = SLOWEST_WORKER) -> None:
+        """Wait for all workers, for longer than a collective would: one may be busy with a download."""
         if self.store and self.size > 1:
             if self.store.add(f"reached/{point}", 1) == self.size:
                 self.store.set(f"passed/{point}", "1")
-            self.store.wait([f"passed/{point}"], patience)
+            self.store.wait([f"passed/{point}"], timeout)
 
-    def sharded(self, team: int) -> "WorkerGroup":
-        """For FSDP, with a copy of the model on every `team` workers."""
-        sizes = {"replicate": self.size // team, "shard": team} if team < self.size else {"shard": team}
+    def sharded(self, shards: int) -> "WorkerGroup":
+        """Add the device mesh for FSDP, with each copy of the model sharded over `shards` workers."""
+        sizes = (
+            {"replicate": self.size // shards, "shard": shards} if shards < self.size else {"shard": shards}
+        )
         mesh = init_device_mesh(self.device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
         return replace(self, mesh=mesh)
+
+
+def joined(
+    worker: Worker, gpu_memory_limit: float | None, sharded: bool = False, threads: int | None = None
+) -> AbstractContextManager[WorkerGroup]:
+    """Claim the worker's device and join the other workers. Every kind of training begins with this."""
+    device = hardware.claim(worker.device, threads or worker.threads, gpu_memory_limit, sharded)
+    return join(worker.rank, worker.workers, device, worker.host, worker.broadcast, always=sharded)
 
 
 @contextmanager
@@ -125,7 +137,7 @@ def join(
     if size == 1 and not always:
         yield WorkerGroup(rank, size, device)
         return
-    store: dist.Store = dist.HashStore() if size == 1 else _meet(rank, size, host, broadcast)
+    store: dist.Store = dist.HashStore() if size == 1 else _rendezvous(rank, size, host, broadcast)
     backend = "nccl" if device.type == "cuda" else "gloo"
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
     try:
@@ -140,7 +152,7 @@ def join(
     dist.destroy_process_group()
 
 
-def _meet(rank: int, size: int, host: str, broadcast: Callable[[Any], Any]) -> dist.Store:
+def _rendezvous(rank: int, size: int, host: str, broadcast: Callable[[Any], Any]) -> dist.Store:
     store = dist.TCPStore(host, 0, size, is_master=True, wait_for_workers=False) if rank == 0 else None
     first_host, port = broadcast(store and (host, store.port))
     return store or dist.TCPStore(first_host, port, size)

@@ -3,7 +3,6 @@
 import math
 import time
 from collections.abc import Collection, Iterator, Mapping
-from typing import Protocol
 
 from rayapp.data.order.batches import WorkerBatch
 from rayapp.recipe import Train
@@ -11,26 +10,9 @@ from rayapp.recipe.schedule import learning_rate
 from rayapp.runs.events import StepDone
 from rayapp.training.checkpoints import Position
 from rayapp.training.hardware import peak_memory_bytes
+from rayapp.training.reporter import Reporter
+from rayapp.training.saver import Saver, Unsaved
 from rayapp.training.trainer import Trainer, Validation
-
-
-class Reporter(Protocol):
-    def step_done(self, done: StepDone) -> None: ...
-
-    def stop_requested(self) -> bool: ...
-
-    def abandoned(self) -> bool: ...
-
-    def converged(self) -> bool:
-        """Whether the step just reported is to be the last. Every worker must give the same answer."""
-
-
-class Saving(Protocol):
-    def save(self, position: Position, wait: bool) -> None: ...
-
-    def check(self) -> None: ...
-
-    def finish(self) -> None: ...
 
 
 def train(
@@ -38,18 +20,18 @@ def train(
     batches: Iterator[WorkerBatch],
     validation: Mapping[str, WorkerBatch],
     reporter: Reporter,
-    saver: Saving,
+    saver: Saver | Unsaved,
     settings: Train,
     position: Position,
     steps: int,
     also_validate: Collection[int] = (),
 ) -> tuple[Position, Validation | None]:
-    """Returns the position at which it ended, and that step's validation if there was one."""
+    """Train until the last step or a stop. Returns the position reached, and that step's validation if there was one."""
     scores = None
     saved_at = time.monotonic()
 
-    def wishes() -> list[bool]:
-        """Clocks and signals differ between workers, so they decide together, within a step."""
+    def flags() -> list[bool]:
+        """Clocks and signals differ between workers, so these go into the step's all-reduce."""
         minutes = (time.monotonic() - saved_at) / 60
         stop = reporter.stop_requested()
         return [stop, stop and reporter.abandoned(), minutes >= (settings.checkpoint_minutes or math.inf)]
@@ -60,7 +42,7 @@ def train(
         waited = time.monotonic() - began
 
         rate = learning_rate(settings, step, steps)
-        totals = trainer.step(step, batch, rate, wishes)
+        totals = trainer.step(step, batch, rate, flags)
         stop, abandoned, overdue = totals.flags
         speed = totals.tokens / (time.monotonic() - began)
         position = Position(step, position.tokens + totals.tokens)

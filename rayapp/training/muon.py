@@ -60,9 +60,9 @@ class Muon:
                 momentum.lerp_(gradient, 1 - _MOMENTUM)
                 slot[: len(gradient)] = gradient.lerp(momentum, _MOMENTUM)
 
-            whole_KRC = shards.exchange(parts_SKPC).transpose(0, 1).flatten(1, 2)
+            whole_KRC = shards.all_to_all(parts_SKPC).transpose(0, 1).flatten(1, 2)
             self._orthogonalise_in_place(whole_KRC[:, :rows])
-            parts_SKPC = shards.exchange(whole_KRC.unflatten(1, (shards.size, part)).transpose(0, 1))
+            parts_SKPC = shards.all_to_all(whole_KRC.unflatten(1, (shards.size, part)).transpose(0, 1))
 
             # Sized like a typical AdamW update (Liu et al., 2025), so one learning rate serves both.
             size = 0.2 * math.sqrt(max(rows, columns))

@@ -1,7 +1,7 @@
-"""A checkpoint's weights without the workers that wrote them, and the check that it has found its base."""
+"""Loading a checkpoint over frozen base weights, which it leaves out and must find unchanged."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import Any
 
 import torch
@@ -20,21 +20,26 @@ FROZEN_SUM = "frozen_sum"
 
 
 def frozen_sum(frozen: Iterable[Tensor]) -> Tensor:
-    """Checkpoints leave these weights out, so this shows whether a reader has found the same ones."""
+    """A checksum of the frozen weights, which is saved in their place."""
     parts = (some for weight in frozen for some in weight.flatten().split(1 << 20))
     return torch.stack([some.bfloat16().sum(dtype=torch.float64) for some in parts]).sum()
 
 
-def require_same_base(found: float, saved: float, checkpoint: Checkpoint, remedy: str = "") -> None:
-    if not math.isclose(found, saved, rel_tol=1e-10, abs_tol=1e-6):
+def load_over_base(
+    checkpoint: Checkpoint, state: dict[str, Tensor], optional: Container[str] = (), remedy: str = ""
+) -> checkpoints.Position:
+    found = float(state.get(FROZEN_SUM, 0))
+    position = checkpoints.load(checkpoint.uri, state, optional)
+    if not math.isclose(found, float(state.get(FROZEN_SUM, 0)), rel_tol=1e-10, abs_tol=1e-6):
         raise UserError(
             f"The starting model no longer has the weights that {checkpoint.uri} was trained from. "
             f"Restore model.pretrained{remedy}."
         )
+    return position
 
 
 def model_at(checkpoint: Checkpoint, recipe: Recipe, tokenizer: StoredTokenizer) -> Any:
-    """Whole, on the CPU, in float32."""
+    """Load a checkpoint's whole model on the CPU, in float32."""
     build.silence_transformers()
     lora, config = recipe.model.lora, fitted_config(recipe, tokenizer)
     model = weights.first_weights(config, recipe.model, recipe.seed if lora else None, lambda block: None)
@@ -44,7 +49,5 @@ def model_at(checkpoint: Checkpoint, recipe: Recipe, tokenizer: StoredTokenizer)
 
         adapt(model, lora, recipe.seed)
         kept[FROZEN_SUM] = frozen_sum(weight for weight in model.parameters() if not weight.requires_grad)
-    found = float(kept.get(FROZEN_SUM, 0))
-    checkpoints.load(checkpoint.uri, Objective(model).saved_weights() | kept)
-    require_same_base(found, float(kept.get(FROZEN_SUM, 0)), checkpoint)
+    load_over_base(checkpoint, Objective(model).saved_weights() | kept)
     return model

@@ -1,42 +1,37 @@
 """Checkpoints that are written while training goes on."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from typing import Protocol
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
 
 from rayapp import storage
+from rayapp.errors import UserError
 from rayapp.models.state import local
 from rayapp.runs.checkpoints import Checkpoints
 from rayapp.threads import in_background
 from rayapp.training.checkpoints import Layout, Position, write_file, write_marker
 from rayapp.training.chunks import FILES_AT_ONCE
 from rayapp.training.group import SLOWEST_WORKER, WorkerGroup
+from rayapp.training.reporter import Reporter
 
-
-class SaveListener(Protocol):
-    """Told on the first worker only, from the thread that writes."""
-
-    def saving(self, step: int) -> None:
-        """What it stores now is there for every run that resumes from this step."""
-
-    def saved(self, step: int) -> None: ...
+_GRACE_SECONDS = 60
 
 
 class Saver:
-    """Each worker writes a share of the tensors; the marker follows when all have. One checkpoint at a time."""
+    """Saves one checkpoint at a time. Each worker writes its tensors, and rank 0 then writes the marker."""
 
     def __init__(
         self,
         state: Callable[[], dict[str, Tensor]],
         group: WorkerGroup,
         checkpoints: Checkpoints,
-        listener: SaveListener,
+        reporter: Reporter,
     ) -> None:
-        self._state, self._group, self._checkpoints, self._listener = state, group, checkpoints, listener
+        self._state, self._group, self._checkpoints, self._reporter = state, group, checkpoints, reporter
         group.barrier("loaded")
         self._layout = Layout.of(state(), group)
         # A connection of its own, since waiting on the group's would hold up the main thread's calls.
@@ -50,11 +45,11 @@ class Saver:
         self._group.barrier(f"saving/{position.step}")  # One may have waited long for its last upload.
         uri = self._group.broadcast(self._checkpoints.new(position.step))
         state = self._state()
-        share = {name: local(state[name]) for keys in self._layout.files.values() for name in keys.values()}
+        tensors = {name: local(state[name]) for keys in self._layout.files.values() for name in keys.values()}
         if wait:
-            self._write(uri, share, position)
+            self._write(uri, tensors, position)
         else:
-            self._copy(share)
+            self._copy(tensors)
             self._writing = in_background(lambda: self._write(uri, self._copies, position))
 
     def check(self) -> None:
@@ -62,28 +57,34 @@ class Saver:
         if self._writing and self._writing.done():
             self.finish()
 
-    def settle(self, seconds: float) -> None:
-        """After an error in training, gives a save that is under way the time to complete."""
-        if self._writing:
-            wait([self._writing], seconds)
+    @contextmanager
+    def finishing_on_error(self) -> Iterator[None]:
+        """If training fails, give a save that is under way the time to complete."""
+        try:
+            yield
+        except Exception as error:
+            # After any other error, another worker's files may never come.
+            if self._writing and (self._group.size == 1 or isinstance(error, UserError)):
+                wait([self._writing], _GRACE_SECONDS)
+            raise
 
     def finish(self) -> None:
         writing, self._writing = self._writing, None
         if writing:
             writing.result()
 
-    def _copy(self, share: dict[str, Tensor]) -> None:
-        """Into buffers that are kept: getting new memory takes longer than filling it."""
-        for name, tensor in share.items():
+    def _copy(self, tensors: dict[str, Tensor]) -> None:
+        """Copy to CPU buffers, which are reused since allocating takes longer than copying."""
+        for name, tensor in tensors.items():
             if name not in self._copies:
                 self._copies[name] = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=tensor.is_cuda)
             self._copies[name].copy_(tensor, non_blocking=True)
         if self._group.device.type == "cuda":
             torch.cuda.current_stream().synchronize()
 
-    def _write(self, uri: str, share: dict[str, Tensor], position: Position) -> None:
+    def _write(self, uri: str, tensors: dict[str, Tensor], position: Position) -> None:
         def write(file: str) -> str:
-            chunks = {key: share[name] for key, name in self._layout.files[file].items()}
+            chunks = {key: tensors[name] for key, name in self._layout.files[file].items()}
             return write_file(storage.join(uri, file), chunks)
 
         # A disk is kept busy by one writer, and an object store is not.
@@ -93,10 +94,10 @@ class Saver:
             assert self._store
             self._store.set(f"{uri}/{self._group.rank}", json.dumps(checksums))
             return
-        self._listener.saving(position.step)
+        self._reporter.saving(position.step)
         write_marker(uri, position, self._layout, checksums | self._checksums_of_others(uri))
         self._checkpoints.prune(position.step)
-        self._listener.saved(position.step)
+        self._reporter.saved(position.step)
 
     def _checksums_of_others(self, uri: str) -> dict[str, str]:
         if not self._store:
@@ -112,7 +113,7 @@ class Saver:
 
 
 class Unsaved:
-    """For a run that is never to be resumed."""
+    """Takes the place of a Saver in a run without checkpoints."""
 
     def save(self, position: Position, wait: bool) -> None: ...
 

@@ -17,17 +17,17 @@ class Worker(Protocol):
     host: str
     threads: int | None
     device: str
-    """As torch names it."""
+    """Its name in torch, such as cuda:0."""
 
     def broadcast(self, value: Item) -> Item:
-        """Rank 0's value, on every worker."""
+        """Return rank 0's value on every worker."""
 
     def post(self, event: Event) -> None:
-        """To the driver, without waiting."""
+        """Send an event to the driver, without waiting."""
 
     def stop_requested(self) -> bool: ...
 
     def stream(
         self, read: Callable[[range], list[Item]], steps: range, steps_per_read: int
     ) -> Iterator[Item]:
-        """An item for each step, in order. Reading ahead begins at once."""
+        """Yield an item for each step, in order. Prefetching begins at once."""

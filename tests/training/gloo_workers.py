@@ -17,7 +17,7 @@ import rayapp
 from rayapp.cluster.local import LocalCluster, OnlyWorker
 from rayapp.pipeline import train as verb
 from rayapp.recipe.schema import Cluster
-from rayapp.training import attempt  # Imported before forking, so only once.
+from rayapp.training import attempt, group  # Imported before forking, so only once.
 from rayapp.training.optimizer import Optimizer
 
 FORK = multiprocessing.get_context("fork")
@@ -73,7 +73,7 @@ def export_slowly(collective_seconds):
         real(model, late(), *arguments, **options)
 
     real, attempt.export_trained = attempt.export_trained, export
-    attempt.join = functools.partial(attempt.join, timeout=timedelta(seconds=collective_seconds))
+    group.join = functools.partial(group.join, timeout=timedelta(seconds=collective_seconds))
 
 
 def keep_first_gradients(path, rank):

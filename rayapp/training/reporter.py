@@ -1,4 +1,4 @@
-"""What a worker writes down and passes on while it trains."""
+"""How the training loop reports its progress, and learns that it should stop."""
 
 import time
 from contextlib import suppress
@@ -12,44 +12,47 @@ from rayapp.training.job import TrainingJob
 from rayapp.training.worker import Worker
 
 
-class Silent:
-    """For every worker but the first."""
+class Reporter:
+    """The loop's callbacks. This base class records nothing, which suits every rank but 0."""
 
     def __init__(self, worker: Worker) -> None:
         self._worker = worker
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, kind: type | None, *exception: object) -> None: ...
 
     def stop_requested(self) -> bool:
         return self._worker.stop_requested()
 
     def abandoned(self) -> bool:
+        """Whether a stop needs no checkpoint."""
         return False
 
     def converged(self) -> bool:
+        """Whether to stop early, after the step just reported. Every worker must give the same answer."""
         return False
 
     def step_done(self, done: StepDone) -> None: ...
 
-    def saving(self, step: int) -> None: ...
+    def saving(self, step: int) -> None:
+        """Called on rank 0, in the thread that writes, just before a checkpoint becomes complete."""
 
-    def saved(self, step: int) -> None: ...
+    def saved(self, step: int) -> None:
+        self._worker.post(Saved(step))
 
 
-class Recorder(Silent):
+class RunReporter(Reporter):
+    """On rank 0: writes the run's metrics and TensorBoard files, and posts events to the driver."""
+
     def __init__(self, worker: Worker, job: TrainingJob, started: Started) -> None:
         super().__init__(worker)
-        self._post, self._claim, run = worker.post, job.claim, job.run
-        self._abandoned, self._run = job.abandoned, run
-        self._claim.require_held()
+        self._job, run = job, job.run
+        job.claim.require_held()
         run.checkpoints().remove_unfinished()
         self._metrics = MetricsLog(run, started.taken)
         record_start(run, started.taken, worker.workers)
         self._board = TensorBoard(run.path("tensorboard"), started.taken)
-        self._post(started)
+        worker.post(started)
+
+    def __enter__(self) -> Self:
+        return self
 
     def __exit__(self, kind: type | None, *exception: object) -> None:
         # After an error nothing is uploaded: the next attempt would be kept waiting, or overwritten.
@@ -60,25 +63,20 @@ class Recorder(Silent):
             self._board.close()
 
     def abandoned(self) -> bool:
-        return bool(self._abandoned and self._abandoned())
+        return bool(self._job.abandoned and self._job.abandoned())
 
     def step_done(self, done: StepDone) -> None:
-        record: dict[str, Any] = asdict(done) | {
-            "validation_loss": done.validation_loss,
-            "time": round(time.time(), 3),
-        }
+        record: dict[str, Any] = asdict(done)
+        record |= {"validation_loss": done.validation_loss, "time": round(time.time(), 3)}
         record |= record.pop("metrics")
         record |= {f"validation_{name}": value for name, value in record.pop("validation_metrics").items()}
         if samples := record.pop("samples"):
-            record_samples(self._run, done.step, samples)
+            record_samples(self._job.run, done.step, samples)
         self._metrics.add({key: value for key, value in record.items() if value not in (None, {})})
         self._board.add(done)
-        self._post(done)
+        self._worker.post(done)
 
     def saving(self, step: int) -> None:
-        self._claim.require_held()
+        self._job.claim.require_held()
         self._metrics.save_segment(step)
         self._board.flush()
-
-    def saved(self, step: int) -> None:
-        self._post(Saved(step))
