@@ -19,7 +19,9 @@ from rayapp.recipe.evaluation import Squad
 from rayapp.training.hardware import claim
 
 
-def by_turns(sides: dict[str, Callable[[], Any]], repeats: int) -> tuple[dict[str, float], dict[str, Any]]:
+def time_alternately(
+    sides: dict[str, Callable[[], Any]], repeats: int
+) -> tuple[dict[str, float], dict[str, Any]]:
     seconds, results = defaultdict(list), {}
     for _ in range(repeats):
         for name, work in sides.items():
@@ -31,24 +33,21 @@ def by_turns(sides: dict[str, Callable[[], Any]], repeats: int) -> tuple[dict[st
 
 def squad(options: argparse.Namespace) -> None:
     """From text to predictions, with the model loaded. The peer sorts by length and stops at a newline too."""
-    subject = examine(options.model, False)
+    info = examine(options.model, False)
     settings = Squad(path=options.file, questions=options.questions, batch_size=options.batch_size)
-    task, tokenizer = (
-        SquadTask(settings),
-        AutoTokenizer.from_pretrained(subject.location, padding_side="left"),
-    )
+    task = SquadTask(settings)
+    tokenizer = AutoTokenizer.from_pretrained(info.location, padding_side="left")
     tokenizer.pad_token = tokenizer.eos_token
-    model = AutoModelForCausalLM.from_pretrained(subject.location, dtype=torch.float32)
-    solve = task.solver(model, tokenizer)
+    model = AutoModelForCausalLM.from_pretrained(info.location, dtype=torch.float32)
+    predict = task.predictor(settings, info, model, tokenizer)
 
+    @torch.inference_mode()
     def ours() -> dict[str, str]:
-        return dict(pair for item in task.cut(subject, tokenizer, print) for pair in solve(item))
+        return dict(pair for batch in task.batches(info, tokenizer, print) for pair in predict(batch))
 
     def peer() -> dict[str, str]:
-        questions, predictions = (
-            sorted(task.questions, key=lambda one: len(tokenizer.encode(one.prompt()))),
-            {},
-        )
+        questions = sorted(task.questions, key=lambda one: len(tokenizer.encode(one.prompt())))
+        predictions = {}
         for start in range(0, len(questions), options.batch_size):
             some = questions[start : start + options.batch_size]
             inputs = tokenizer([one.prompt() for one in some], padding=True, return_tensors="pt")
@@ -71,7 +70,7 @@ def squad(options: argparse.Namespace) -> None:
             }
         return predictions
 
-    seconds, said = by_turns({"rayapp": ours, "generate": peer}, options.repeats)
+    seconds, said = time_alternately({"rayapp": ours, "generate": peer}, options.repeats)
     same = sum(text == said["generate"][name] for name, text in said["rayapp"].items())
     print(
         f"speed {seconds['generate'] / seconds['rayapp']:.2f}x, {same} of {len(task.questions)} predictions the same"
@@ -79,7 +78,7 @@ def squad(options: argparse.Namespace) -> None:
 
 
 def int8(options: argparse.Namespace) -> None:
-    """Of 32 new tokens in each row, after a prompt of one."""
+    """Time 32 new tokens in each row, after a one-token prompt."""
     with tempfile.TemporaryDirectory() as folder:
         locations = {"float32": examine(options.model, False).location}
         locations["int8"] = rayapp.quantize(options.model, f"{folder}/int8").folder
@@ -95,7 +94,7 @@ def int8(options: argparse.Namespace) -> None:
             for model in models.values():
                 decode(model, tokens=2)
             sides = {name: lambda model=model: decode(model) for name, model in models.items()}
-            seconds, _ = by_turns(sides, options.repeats)
+            seconds, _ = time_alternately(sides, options.repeats)
             print(f"{rows} rows: int8's speed {seconds['float32'] / seconds['int8']:.2f}x")
 
 
@@ -103,7 +102,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("benchmark", choices=["squad", "int8"])
     parser.add_argument("model", help="a run, a folder or a hub name")
-    parser.add_argument("file", nargs="?", help="of SQuAD")
+    parser.add_argument("file", nargs="?", help="a SQuAD file")
     parser.add_argument("--questions", type=int, default=64)
     parser.add_argument("--batch-size", type=int, default=32)
     parser.add_argument("--repeats", type=int, default=3)

@@ -1,3 +1,34 @@
-from rayapp.pipeline.eval_perplexity import eval_perplexity
+"""`eval perplexity`: how well models predict files of text."""
 
-__all__ = ["eval_perplexity"]
+import sys
+from typing import Any
+
+from rayapp.evaluation.perplexity import PerplexityTask
+from rayapp.pipeline.evaluating import PathLike, Paths, Scores, evaluate, inspect_models, listed
+from rayapp.pipeline.inputs import storage_faults_explained
+from rayapp.recipe.evaluation import Perplexity
+from rayapp.recipe.loading import load_section
+from rayapp.recipe.schema import Cluster
+from rayapp.reporting.progress import Progress
+
+
+def eval_perplexity(
+    models: Paths,
+    path: Paths,
+    *,
+    output: PathLike | None = None,
+    workers: int | str = "auto",
+    accelerator: str = "auto",
+    local: bool = False,
+    trust_remote_code: bool = False,
+    **options: Any,
+) -> list[Scores]:
+    """Score each model: a run's folder, a model's folder or a hub name.
+
+    `options` are the keys of a recipe's `evaluate.perplexity`, such as `stride=512`.
+    """
+    cluster = load_section(Cluster, {"workers": workers, "accelerator": accelerator})
+    settings = load_section(Perplexity, {"path": listed(path), **options})
+    with storage_faults_explained(), Progress(sys.stdout) as progress:
+        inspected = inspect_models(models, trust_remote_code)
+        return evaluate(inspected, PerplexityTask(settings, inspected), cluster, local, progress, output)

@@ -1,3 +1,33 @@
-from rayapp.pipeline.eval_squad import eval_squad
+"""`eval squad`: exact match and F1 on SQuAD's questions."""
 
-__all__ = ["eval_squad"]
+import sys
+from typing import Any
+
+from rayapp.evaluation.squad import SquadTask
+from rayapp.pipeline.evaluating import PathLike, Paths, Scores, evaluate, inspect_models
+from rayapp.pipeline.inputs import storage_faults_explained
+from rayapp.recipe.evaluation import Squad
+from rayapp.recipe.loading import load_section
+from rayapp.recipe.schema import Cluster
+from rayapp.reporting.progress import Progress
+
+
+def eval_squad(
+    models: Paths,
+    path: PathLike,
+    *,
+    output: PathLike | None = None,
+    workers: int | str = "auto",
+    accelerator: str = "auto",
+    local: bool = False,
+    trust_remote_code: bool = False,
+    **options: Any,
+) -> list[Scores]:
+    """Score each model: a run's folder, a model's folder or a hub name.
+
+    `options` are the keys of a recipe's `evaluate.squad`, such as `questions=100`.
+    """
+    cluster = load_section(Cluster, {"workers": workers, "accelerator": accelerator})
+    with storage_faults_explained(), Progress(sys.stdout) as progress:
+        task = SquadTask(load_section(Squad, {"path": path, **options}))
+        return evaluate(inspect_models(models, trust_remote_code), task, cluster, local, progress, output)

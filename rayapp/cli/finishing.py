@@ -26,18 +26,20 @@ Precision = Annotated[str | None, typer.Option(help="Default: bfloat16 on a GPU,
 BatchSize = Annotated[int | None, typer.Option(help="Default: 32.")]
 
 
-def _given(**options: Any) -> dict[str, Any]:
-    return {key: value for key, value in options.items() if value is not None}
+def _given(context: typer.Context, *left_out: str) -> dict[str, Any]:
+    """The command's arguments that have a value. They are named as the Python function's are."""
+    return {key: value for key, value in context.params.items() if value is not None and key not in left_out}
 
 
 @evaluations.command()
 def squad(
+    context: typer.Context,
     path: Annotated[
         str, typer.Option("--source", "-s", "--dataset_path", metavar="FILE", help="SQuAD v1.1 or v2.0.")
     ],
     models: Models = None,
     questions: Annotated[
-        int | None, typer.Option("--questions", "-n", "--n_samples", help="Only the first. 0 or -1 is all.")
+        int | None, typer.Option("--questions", "-n", "--n_samples", help="Only the first N. 0 or -1 is all.")
     ] = None,
     config: Annotated[
         str | None,
@@ -45,16 +47,18 @@ def squad(
     ] = None,
     output: ScoresFolder = None,
     first_question_only: Annotated[
-        bool | None, typer.Option("--first-question-only", help="Of each passage.")
+        bool | None, typer.Option("--first-question-only", help="Only each passage's first.")
     ] = None,
     template: Annotated[
         str | None, typer.Option(help=r"With {context}, {question} and {title}. \n is a new line.")
     ] = None,
     shots: Annotated[int | None, typer.Option(help="Answered examples before each question.")] = None,
-    shots_from: Annotated[str | None, typer.Option(metavar="FILE", help="Where they are drawn from.")] = None,
+    shots_from: Annotated[
+        str | None, typer.Option(metavar="FILE", help="The file to draw shots from.")
+    ] = None,
     max_new_tokens: Annotated[int | None, typer.Option(help="Default: 48.")] = None,
     sequence_length: Annotated[
-        int | None, typer.Option(help="Of prompt and answer. Default: up to 4,096.")
+        int | None, typer.Option(help="Tokens of prompt and answer. Default: up to 4,096.")
     ] = None,
     do_sample: Annotated[bool | None, typer.Option(help="Default: greedy.")] = None,
     temperature: float | None = None,
@@ -71,32 +75,18 @@ def squad(
     """Exact match and F1 on SQuAD's questions."""
     if bool(models) == bool(config):
         raise UserError("Name the models, or give a config with -c, and not both.")
-    options = _given(
-        path=path,
-        questions=questions,
-        first_question_only=first_question_only,
-        template=template and template.replace(r"\n", "\n"),
-        shots=shots,
-        shots_from=shots_from,
-        max_new_tokens=max_new_tokens,
-        sequence_length=sequence_length,
-        do_sample=do_sample,
-        temperature=temperature,
-        top_k=top_k,
-        top_p=top_p,
-        seed=seed,
-        batch_size=batch_size,
-        precision=precision,
-    )
-    where = _given(workers=workers, accelerator=accelerator)
+    options = _given(context, "models", "config", "output", "local", "trust_remote_code")
+    if template:
+        options["template"] = template.replace(r"\n", "\n")
     if not config:
         results = rayapp.eval_squad(
-            models or [], output=output, local=local, trust_remote_code=trust_remote_code, **where, **options
+            models or [], output=output, local=local, trust_remote_code=trust_remote_code, **options
         )
         say(table(*score_rows(results)))
         return
     from rayapp.compat.golden_stick import closing_lines, evaluate_config
 
+    where: dict[str, Any] = {key: options.pop(key) for key in ("workers", "accelerator") if key in options}
     results = evaluate_config(config, options, where, local, trust_remote_code, output)
     say(table(*score_rows(results)))
     say(closing_lines(results[0].scores))
@@ -104,13 +94,14 @@ def squad(
 
 @evaluations.command(cls=FilesAfterSource)
 def perplexity(
-    paths: Annotated[
+    context: typer.Context,
+    path: Annotated[
         list[str], typer.Option("--source", "-s", metavar="FILE...", help="Files, folders or globs of text.")
     ],
     models: Models = None,
     output: ScoresFolder = None,
-    column: Annotated[str | None, typer.Option(help="That holds the text. Default: text.")] = None,
-    sequence_length: Annotated[int | None, typer.Option(help="Of a window. Default: up to 1,024.")] = None,
+    column: Annotated[str | None, typer.Option(help="The column with the text. Default: text.")] = None,
+    sequence_length: Annotated[int | None, typer.Option(help="Window size. Default: up to 1,024.")] = None,
     stride: Annotated[int | None, typer.Option(help="Tokens between windows. Default: a window.")] = None,
     batch_size: BatchSize = None,
     precision: Precision = None,
@@ -122,23 +113,12 @@ def perplexity(
     """Loss, perplexity and bits per byte on files of text."""
     if not models:
         raise UserError("Name the models before -s, which takes every file that follows it.")
-    options = _given(
-        column=column,
-        sequence_length=sequence_length,
-        stride=stride,
-        batch_size=batch_size,
-        precision=precision,
-        workers=workers,
-        accelerator=accelerator,
-    )
-    results = rayapp.eval_perplexity(
-        models, paths, output=output, local=local, trust_remote_code=trust_remote_code, **options
-    )
-    say(table(*score_rows(results)))
+    say(table(*score_rows(rayapp.eval_perplexity(**_given(context)))))
 
 
 @app.command(cls=FilesAfterSource)
 def quantize(
+    context: typer.Context,
     model: Model,
     output: NewFolder,
     skip: Annotated[
@@ -154,15 +134,8 @@ def quantize(
     trust_remote_code: Trust = False,
 ) -> None:
     """Copy a model with its weights in int8."""
-    made = rayapp.quantize(
-        model,
-        output,
-        skip=[name.strip() for names in skip or () for name in names.split(",")],
-        text=text or (),
-        overwrite=overwrite,
-        local=local,
-        trust_remote_code=trust_remote_code,
-    )
+    layers = [name.strip() for names in skip or () for name in names.split(",")]
+    made = rayapp.quantize(**_given(context, "skip"), skip=layers)
     sizes = {
         "all weights": (made.size_before, made.size_after),
         f"{made.layers:,} quantized layers, from 16 bits": (made.layers_size_16_bit, made.layers_size),
@@ -179,11 +152,12 @@ def quantize(
 
 @app.command()
 def export(
+    context: typer.Context,
     run: Annotated[
         str, typer.Argument(metavar="RUN", help="A run's folder, a model's folder or a hub name.")
     ],
     output: NewFolder,
-    step: Annotated[int | None, typer.Option(help="Of a checkpoint. Default: the last.")] = None,
+    step: Annotated[int | None, typer.Option(help="A checkpoint's step. Default: the last.")] = None,
     format: Annotated[str, typer.Option(help="huggingface or mlflow.")] = "huggingface",
     dtype: Annotated[
         str | None, typer.Option(help="float32, bfloat16, float16, or auto for the base's.")
@@ -192,13 +166,4 @@ def export(
     trust_remote_code: Trust = False,
 ) -> None:
     """Write a model with its card, to take elsewhere."""
-    folder = rayapp.export(
-        run,
-        output,
-        step=step,
-        format=format,
-        dtype=dtype,
-        overwrite=overwrite,
-        trust_remote_code=trust_remote_code,
-    )
-    say(f"The model is in {folder}")
+    say(f"The model is in {rayapp.export(**_given(context))}")

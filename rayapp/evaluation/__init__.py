@@ -1,1 +1,1 @@
-"""Measuring a model: perplexity, and SQuAD's exact match and F1."""
+"""Measuring a model: perplexity, SQuAD, and users' own evaluations. Each is a `task.Task`."""

@@ -1,28 +1,30 @@
-"""How far a difference between two models could be an accident of the sample."""
+"""A paired bootstrap: how far a difference between two models could be an accident of the sample."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
-
-from rayapp.evaluation.task import Ratio
 
 _RESAMPLES = 2000
 
 
-class Difference(NamedTuple):
-    """With its 95% interval, unless there was only one unit to draw."""
+class Ratio(NamedTuple):
+    """A score as one sum over another, with a term for each unit that the bootstrap may draw."""
 
-    difference: float
-    low: float | None
-    high: float | None
+    numerators: np.ndarray
+    denominators: np.ndarray
+    transform: Callable[[Any], Any] = np.asarray
+
+    def value(self, units: Any = slice(None)) -> float:
+        return float(self.transform(self.numerators[units].sum() / self.denominators[units].sum()))
 
 
-def paired_difference(first: Ratio, second: Ratio) -> Difference:
-    """The second less the first. Both are scored on the same units in every resample."""
-    count, rng, difference = len(first.above), np.random.default_rng(0), second.over() - first.over()
-    if count < 2:
-        return Difference(difference, None, None)
-    draws = (rng.integers(count, size=count) for _ in range(_RESAMPLES))
-    with np.errstate(invalid="ignore"):  # A resample may hold no scored token.
-        resampled = [second.over(units) - first.over(units) for units in draws]
-    return Difference(difference, *np.nanpercentile(resampled, [2.5, 97.5]).tolist())
+def paired_difference(first: Ratio, second: Ratio) -> dict[str, float | None]:
+    """The second less the first, with its 95% interval unless there is only one unit to draw."""
+    count, rng, low, high = len(first.numerators), np.random.default_rng(0), None, None
+    if count > 1:
+        draws = (rng.integers(count, size=count) for _ in range(_RESAMPLES))
+        with np.errstate(invalid="ignore"):  # A resample may hold no scored token.
+            resampled = [second.value(units) - first.value(units) for units in draws]
+        low, high = np.nanpercentile(resampled, [2.5, 97.5]).tolist()
+    return {"difference": second.value() - first.value(), "low": low, "high": high}

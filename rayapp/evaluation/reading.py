@@ -1,10 +1,10 @@
-"""The files that a model is measured on, through the reader of training data."""
+"""Reading an evaluation's files with the reader of training data."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from rayapp.data.read.files import InputFile, find_files
+from rayapp.data.read.files import InputFile
 from rayapp.data.read.records import Reading, Span, SpanReader, texts_in
 from rayapp.errors import UserError
 
@@ -12,11 +12,11 @@ from rayapp.errors import UserError
 MAX_CHARS = 256 << 20
 
 
-def records_in(
-    patterns: Sequence[str], reading: Reading, interpret: Callable[[Any], Any] | None = None
+def read_records(
+    files: Sequence[InputFile], reading: Reading, interpret: Callable[[Any], Any] | None = None
 ) -> Iterator[tuple[InputFile, int, Any]]:
-    """Each with its file and line."""
-    files, chars = find_files(patterns), 0
+    """Yield each record with its file and line."""
+    chars = 0
     too_much = UserError(f"An evaluation takes up to {MAX_CHARS >> 20} MiB of text. Give it a sample.")
     if sum(file.size for file in files) > MAX_CHARS:
         raise too_much

@@ -1,40 +1,33 @@
-"""From a SQuAD file to prompts, and from replies to scores."""
+"""SQuAD: a prompt for each question, and the first line of the model's reply as its answer."""
 
-import functools
 import itertools
 import random
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from rayapp.data.chat.setup import load_encoder
 from rayapp.data.chat.shapes import Shaping
 from rayapp.data.order.permutation import key_of
+from rayapp.data.read.files import find_files
 from rayapp.data.read.records import Reading
 from rayapp.data.read.squad import TEMPLATE, UNANSWERABLE, Question, read_question
 from rayapp.errors import UserError
-from rayapp.evaluation.reading import records_in
-from rayapp.evaluation.squad_scores import score_answers, words_of
-from rayapp.evaluation.task import Measured, Subject, filled
+from rayapp.evaluation.reading import read_records
+from rayapp.evaluation.squad_scores import normalized_words, score_answers
+from rayapp.evaluation.task import ModelInfo, Predictor, Task, TaskResult, pack
+from rayapp.generation.request import Request, Sampling
 from rayapp.recipe.evaluation import Squad
 
-_LONGEST_BY_DEFAULT = 4096
-_ROOM_TO_ANSWER = 48
-
-
-class Prompt(NamedTuple):
-    id: str
-    passage: int
-    ids: np.ndarray
-    most_new: int
-    key: int
-    """Of its random numbers."""
+_DEFAULT_MAX_LENGTH = 4096
+_DEFAULT_ANSWER_TOKENS = 48
 
 
 def read_questions(path: str) -> list[Question]:
     questions: dict[str, Question] = {}
-    for file, line, one in records_in([path], Reading(shaping=Shaping("conversations")), read_question):
+    reading = Reading(shaping=Shaping("conversations"))
+    for file, line, one in read_records(find_files([path]), reading, read_question):
         name = one.id or str(len(questions) + 1)
         if name in questions:
             raise UserError(f"{file.name}:{line}: two questions have the id {name!r:.60}.")
@@ -42,78 +35,92 @@ def read_questions(path: str) -> list[Question]:
     return list(questions.values())
 
 
-class SquadTask:
+class SquadTask(Task):
     unit = "question"
 
     def __init__(self, settings: Squad) -> None:
-        self._settings, self.precision = settings, settings.precision
+        super().__init__(settings)
         self._template, questions = settings.template or TEMPLATE, read_questions(settings.path)
         self._version_2 = any(one.of_version_2 for one in questions)
         if settings.first_question_only:
             questions = [next(same) for _, same in itertools.groupby(questions, lambda one: one.context)]
         self.questions = questions[: settings.questions]
-        self._examples = self._draw_examples(settings.shots_from) if settings.shots_from else ""
+        self._shots = self._draw_shots(settings.shots_from) if settings.shots_from else ""
 
-    def cut(self, subject: Subject, tokenizer: Any, note: Callable[[str], None]) -> list[list[Prompt]]:
-        """Whole passages, those of like length together, whatever the number of workers."""
-        settings = self._settings
-        length = settings.sequence_length or _LONGEST_BY_DEFAULT
-        length = min(length, subject.context or length)
-        most = length - max(1, min(settings.max_new_tokens or _ROOM_TO_ANSWER, length // 4))
+    def batches(self, info: ModelInfo, tokenizer: Any, note: Callable[[str], None]) -> list[list[Any]]:
+        """Each input is a question's id and request. A batch holds whole passages of similar length."""
+        settings = self.settings
+        length = settings.sequence_length or _DEFAULT_MAX_LENGTH
+        length = min(length, info.context_length or length)
+        max_tokens = length - max(1, min(settings.max_new_tokens or _DEFAULT_ANSWER_TOKENS, length // 4))
         # A template may hold a chat's special tokens. Otherwise their spelling is a passage's text.
         special = (token.content for token in tokenizer.added_tokens_decoder.values() if token.special)
         as_text = not any(token in self._template for token in special)
-        encoder = load_encoder(subject.tokenizer, subject.trust_remote_code, chat=False)
+        encoder = load_encoder(info.tokenizer, info.trust_remote_code, chat=False)
 
         def encode(question: Question) -> list[int]:
-            text = self._examples + question.prompt(self._template)
+            text = self._shots + question.prompt(self._template)
             return encoder.prompt_ids(text) if as_text else tokenizer.encode(text, split_special_tokens=False)
 
-        passages: dict[str, list[Prompt]] = {}
+        passages: dict[str, list[tuple[str, Request]]] = {}
         numbers = {text: number for number, text in enumerate(one.context for one in self.questions)}
         shortened = 0
         for one in self.questions:
-            if len(ids := encode(one)) > most:
-                ids, shortened = _shortened(one, encode, most), shortened + 1
-            most_new = min(settings.max_new_tokens or length, length - len(ids))
-            key = key_of(settings.seed, "squad", one.id)
-            prompt = Prompt(one.id, numbers[one.context], np.array(ids, np.int32), most_new, key)
-            passages.setdefault(one.context, []).append(prompt)
+            if len(ids := encode(one)) > max_tokens:
+                ids, shortened = _shortened(one, encode, max_tokens), shortened + 1
+            max_new_tokens = min(settings.max_new_tokens or length, length - len(ids))
+            seed = key_of(settings.seed, "squad", one.id)
+            request = Request(
+                np.array(ids, np.int32), max_new_tokens, seed, prefix_group=numbers[one.context]
+            )
+            passages.setdefault(one.context, []).append((one.id, request))
         if shortened:
             note(f"{shortened:,} questions lose the end of their passage, to fit in {length:,} tokens.")
-        groups = sorted(passages.values(), key=lambda prompts: -len(prompts[0].ids))
-        runs = filled(groups, list(map(len, groups)), settings.batch_size)
-        return [list(itertools.chain.from_iterable(run)) for run in runs]
+        groups = sorted(passages.values(), key=lambda group: -len(group[0][1].prompt))
+        return [list(itertools.chain(*batch)) for batch in pack(groups, len, settings.batch_size)]
 
-    @property
-    def solver(self) -> Callable[[Any, Any], Callable[[list[Any]], list[Any]]]:
-        return functools.partial(_answerer, self._settings)
+    @staticmethod
+    def predictor(settings: Squad, info: ModelInfo, model: Any, tokenizer: Any) -> Predictor:
+        from rayapp.generation.generator import Generator
+        from rayapp.models.build import stop_ids
 
-    def score(self, answers: list[tuple[str, str]]) -> Measured:
-        predictions = {name: "" if words_of(text) == [UNANSWERABLE] else text for name, text in answers}
+        generator, stops = Generator(model), stop_ids(model, [tokenizer.eos_token_id])
+        temperature = settings.temperature if settings.do_sample else 0
+        vocab_size = max(tokenizer.get_vocab().values()) + 1
+        sampling = Sampling(stops, vocab_size, temperature, settings.top_k, settings.top_p)
+
+        def text_of(ids: list[int]) -> str:
+            return tokenizer.decode(ids[: len(ids) - (ids[-1] in stops)], skip_special_tokens=True).lstrip()
+
+        def answer(batch: list[tuple[str, Request]]) -> list[tuple[str, str]]:
+            names, requests = zip(*batch, strict=True)
+            replies = generator.generate(
+                requests, sampling, settings.batch_size, lambda ids: "\n" in text_of(ids)
+            )
+            lines = (text_of(ids.tolist()).partition("\n")[0].rstrip() for ids in replies)
+            return list(zip(names, lines, strict=True))
+
+        return answer
+
+    def score(self, outputs: list[tuple[str, str]]) -> TaskResult:
+        predictions = {id_: "" if normalized_words(text) == [UNANSWERABLE] else text for id_, text in outputs}
         return score_answers(self.questions, predictions, self._version_2)
 
-    def _draw_examples(self, path: str) -> str:
-        scored, count = {one.context for one in self.questions}, self._settings.shots
+    def _draw_shots(self, path: str) -> str:
+        scored, count = {one.context for one in self.questions}, self.settings.shots
         others = [one for one in read_questions(path) if one.context not in scored]
         if len(others) < count:
             raise UserError(
                 f"{count:,} examples are wanted, and {path} has {len(others):,} on passages that are not scored."
             )
-        drawn = random.Random(self._settings.seed).sample(others, count)
+        drawn = random.Random(self.settings.seed).sample(others, count)
         return "".join(f"{one.prompt(self._template)}{one.reply}\n\n" for one in drawn)
 
 
-def _shortened(question: Question, encode: Callable[[Question], list[int]], most: int) -> list[int]:
-    if not (shorter := question.shortened(lambda one: len(encode(one)), most)):
+def _shortened(question: Question, encode: Callable[[Question], list[int]], max_tokens: int) -> list[int]:
+    if not (shorter := question.shortened(lambda one: len(encode(one)), max_tokens)):
         raise UserError(
-            f"Even without its passage, the question {question.id!r:.60} takes over {most:,} tokens and leaves "
+            f"Even without its passage, the question {question.id!r:.60} takes over {max_tokens:,} tokens and leaves "
             "no room to answer. Use fewer shots, a shorter template or a longer sequence length."
         )
     return encode(shorter)
-
-
-def _answerer(settings: Squad, model: Any, tokenizer: Any) -> Callable[[list[Any]], list[Any]]:
-    from rayapp.evaluation.answering import Answerer
-
-    return Answerer(model, tokenizer, settings)

@@ -1,68 +1,86 @@
 """What every evaluation has in common."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from rayapp.recipe.evaluation import Precision
+from rayapp.evaluation.bootstrap import Ratio
+from rayapp.recipe import Recipe
+
+Predictor = Callable[[list[Any]], list[Any]]
+"""Gives an output for each input of a batch."""
 
 
 @dataclass(frozen=True)
-class Subject:
-    """A model to measure."""
-
+class ModelInfo:
     name: str
     location: str
     tokenizer: str
     trust_remote_code: bool
-    context: int | None
+    context_length: int | None
 
 
-class Ratio(NamedTuple):
-    """A score as one sum over another, with a term for each unit that a bootstrap may draw."""
+class Window(NamedTuple):
+    """A stretch of a document's tokens to compute losses for."""
 
-    above: np.ndarray
-    below: np.ndarray
-    finish: Callable[[Any], Any] = np.asarray
+    document: int
+    start: int
+    ids: np.ndarray
+    context_tokens: int
+    """So many at its start are not scored."""
 
-    def over(self, units: Any = slice(None)) -> float:
-        return float(self.finish(self.above[units].sum() / self.below[units].sum()))
 
-
-class Measured(NamedTuple):
+class TaskResult(NamedTuple):
     scores: dict[str, Any]
     ratios: dict[str, Ratio]
-    """Of the scores that models are compared by."""
+    """The scores that models are compared by."""
     predictions: dict[str, str]
 
 
-class Task(Protocol):
-    """Data that has been read and checked. Work is a list of items, each a list of units of progress."""
+class Task(ABC):
+    """An evaluation whose data has been read and checked. It lives on the driver, and imports no torch."""
 
     unit: str
-    precision: Precision
+    """What the progress bar counts."""
 
-    def cut(self, subject: Subject, tokenizer: Any, note: Callable[[str], None]) -> list[list[Any]]: ...
+    def __init__(self, settings: Any) -> None:
+        self.settings = settings
 
-    @property
-    def solver(self) -> Callable[[Any, Any], Callable[[list[Any]], list[Any]]]:
-        """Travels to each worker. Given the model and its tokenizer, it gives an answer for each unit."""
+    @classmethod
+    def from_recipe(cls, settings: Any, recipe: Recipe, models: Sequence[ModelInfo]) -> Self:
+        return cls(settings)
 
-    def score(self, answers: list[Any]) -> Measured:
-        """Of all the units that were last cut, in any order."""
+    @classmethod
+    def fingerprint(cls, settings: Any) -> dict[str, Any]:
+        """A run repeats the evaluation when this changes."""
+        return settings.model_dump()
+
+    @abstractmethod
+    def batches(self, info: ModelInfo, tokenizer: Any, note: Callable[[str], None]) -> list[list[Any]]:
+        """The inputs for one model. How they are cut must not depend on the number of workers."""
+
+    @staticmethod
+    @abstractmethod
+    def predictor(settings: Any, info: ModelInfo, model: Any, tokenizer: Any) -> Predictor:
+        """Called once on each worker."""
+
+    @abstractmethod
+    def score(self, outputs: list[Any]) -> TaskResult:
+        """Combine the outputs for the latest `batches`, which come in any order."""
 
 
-def filled(things: Sequence[Any], sizes: Sequence[int], most: int) -> Iterator[list[Any]]:
-    """Runs of neighbours whose sizes add up to `most` at most, or of one."""
-    run: list[Any] = []
+def pack(items: Sequence[Any], size_of: Callable[[Any], int], max_size: int) -> Iterator[list[Any]]:
+    """Group neighbouring items up to a total size. A larger item is a group of its own."""
+    group: list[Any] = []
     total = 0
-    for thing, size in zip(things, sizes, strict=True):
-        if run and total + size > most:
-            yield run
-            run, total = [], 0
-        run.append(thing)
-        total += size
-    if run:
-        yield run
+    for item in items:
+        if group and total + size_of(item) > max_size:
+            yield group
+            group, total = [], 0
+        group.append(item)
+        total += size_of(item)
+    if group:
+        yield group

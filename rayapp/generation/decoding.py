@@ -1,4 +1,4 @@
-"""The logits of the next token, for rows that grow. R: rows, T: positions, V: vocabulary."""
+"""Next-token logits with a KV cache, and probes of how a model may be batched. R: rows, T: positions, V: vocabulary."""
 
 import functools
 import inspect
@@ -14,16 +14,16 @@ from transformers import DynamicCache
 from rayapp.models.experts import without_own_balancing
 from rayapp.models.positions import ScaledRotary, shiftable_columns
 
-_HINTS = ("position_ids", "logits_to_keep")
-_PROMPTS = [np.arange(1, 10), np.array([1, 2, 3, 4, 5, 6, 11]), np.arange(12, 17)]
-_NEXT = 7
+_OPTIONAL = ("position_ids", "logits_to_keep")
+_PROBES = [np.arange(1, 10), np.array([1, 2, 3, 4, 5, 6, 11]), np.arange(12, 17)]
+_PROBE_TOKEN = 7
 _FLOAT32_ROUNDING, _BFLOAT16_ROUNDING = 1e-4, 5e-2
 
 
 def forward(model: Any, ids_RT: np.ndarray, **options: Any) -> Any:
-    """Hints are left out for a model that does not take them."""
+    """Call the model, leaving out the optional arguments that it does not take."""
     accepted = _parameters(type(model).forward)
-    given = {key: value for key, value in options.items() if key in accepted or key not in _HINTS}
+    given = {key: value for key, value in options.items() if key in accepted or key not in _OPTIONAL}
     given |= without_own_balancing(model.config)  # It cannot take a mask that is longer than the input.
     return model(input_ids=torch.tensor(ids_RT, dtype=torch.long, device=model.device), **given)
 
@@ -34,14 +34,16 @@ def _parameters(function: Any) -> Container[str]:
 
 
 def padded_right(rows: Sequence[np.ndarray]) -> np.ndarray:
-    width = max(map(len, rows))
-    return np.stack([np.pad(row, (0, width - len(row))) for row in rows])
+    padded_RT = np.zeros((len(rows), max(map(len, rows))), rows[0].dtype)
+    for number, row in enumerate(rows):
+        padded_RT[number, : len(row)] = row
+    return padded_RT
 
 
 class Decoder:
-    """Prompts, padded on the left, and all that has followed them.
+    """A batch of left-padded prompts, the tokens generated so far, and the logits of the next.
 
-    Without a cache, as when the model returns none, the next pass reads the rows whole.
+    Without a cache, as when the model returns none, each forward pass reads the whole rows.
     """
 
     logits_RV: Tensor
@@ -50,20 +52,18 @@ class Decoder:
         """A `cache` holds the first columns of the padded prompts already."""
         self._model, self._cache, self._rotary = model, cache, ScaledRotary(model)
         width = max(map(len, prompts))
-        self.real_RT = np.arange(width) >= width - np.array(list(map(len, prompts)))[:, None]
-        self.ids_RT = np.full(self.real_RT.shape, pad_id, np.int64)
-        self.ids_RT[self.real_RT] = np.concatenate(prompts)
+        self.mask_RT = np.arange(width) >= width - np.array(list(map(len, prompts)))[:, None]
+        self.ids_RT = np.full(self.mask_RT.shape, pad_id, np.int64)
+        self.ids_RT[self.mask_RT] = np.concatenate(prompts)
         self._run(0 if cache is None else cache.get_seq_length())
 
     def keep(self, rows: np.ndarray) -> None:
+        """Go on with these rows only. One may be listed several times."""
         if np.array_equal(rows, np.arange(len(self.ids_RT))):
             return
         index = torch.from_numpy(rows).to(self._model.device)
-        self.ids_RT, self.real_RT, self.logits_RV = (
-            self.ids_RT[rows],
-            self.real_RT[rows],
-            self.logits_RV[index],
-        )
+        self.ids_RT, self.mask_RT = self.ids_RT[rows], self.mask_RT[rows]
+        self.logits_RV = self.logits_RV[index]
         # A family's own cache may inherit the method, and hold a state that it does not reorder.
         if type(self._cache) is DynamicCache:
             self._cache.reorder_cache(index)
@@ -72,19 +72,19 @@ class Decoder:
 
     def advance(self, tokens_R: np.ndarray) -> None:
         self.ids_RT = np.column_stack([self.ids_RT, tokens_R])
-        self.real_RT = np.column_stack([self.real_RT, np.ones(len(tokens_R), bool)])
-        if self._rotary.switches_at(self.real_RT.sum(1)):  # The cached keys have the short factors.
+        self.mask_RT = np.column_stack([self.mask_RT, np.ones(len(tokens_R), bool)])
+        if self._rotary.switches_at(self.mask_RT.sum(1)):  # The cached keys have the short factors.
             self._cache = None
         self._run(0 if self._cache is None else self.ids_RT.shape[1] - 1)
 
     def _run(self, cached: int) -> None:
-        mask_RT, ids = torch.from_numpy(self.real_RT).to(self._model.device).long(), self.ids_RT[:, cached:]
+        mask_RT, ids = torch.from_numpy(self.mask_RT).to(self._model.device).long(), self.ids_RT[:, cached:]
         key = "state" if self._model.config.model_type == "rwkv" else "cache"
-        with self._rotary.of(np.broadcast_to(self.real_RT.sum(1, keepdims=True), ids.shape)):
+        with self._rotary.of(np.broadcast_to(self.mask_RT.sum(1, keepdims=True), ids.shape)):
             output = forward(
                 self._model,
                 ids,
-                attention_mask=None if self.real_RT.all() else mask_RT,  # Mamba takes none beside a cache.
+                attention_mask=None if self.mask_RT.all() else mask_RT,  # Mamba takes none beside a cache.
                 **{key: self._cache},
                 use_cache=True,
                 position_ids=(mask_RT.cumsum(1) - 1).clamp(min=0)[:, cached:],
@@ -95,21 +95,21 @@ class Decoder:
             self._cache = None
 
 
-class Prefixes:
-    """Groups of prompts, with what those of a group begin with computed once."""
+class PrefixCache:
+    """The KV cache of each group of prompts' common prefix."""
 
     def __init__(self, model: Any, groups: Sequence[Sequence[np.ndarray]]) -> None:
         self._model, self._prompts = model, list(itertools.chain.from_iterable(groups))
         self._group_R = np.repeat(np.arange(len(groups)), list(map(len, groups)))
-        prefixes = list(map(_shared_start, groups))
+        prefixes = list(map(_common_prefix, groups))
         self._shared_R = np.array(list(map(len, prefixes)))[self._group_R]
         self._cache = DynamicCache()  # Without a config, no layer forgets what has left its window.
         if self._shared_R.any():
             forward(model, padded_right(prefixes), cache=self._cache, use_cache=True, logits_to_keep=1)
 
     def decoder(self, rows: slice) -> Decoder:
-        """Every row runs as many last tokens. So no padding lies between its tokens, where it would count
-        towards a sliding window or a distance."""
+        """Every row runs the same number of final tokens, so no padding lies between a row's tokens, where it
+        would count towards a sliding window or a distance."""
         prompts = self._prompts[rows]
         lengths_R = np.array(list(map(len, prompts)))
         width = lengths_R.max() - (lengths_R - self._shared_R[rows]).max()
@@ -123,8 +123,8 @@ class Prefixes:
         return Decoder(self._model, prompts, cache)
 
 
-def _shared_start(prompts: Sequence[np.ndarray]) -> np.ndarray:
-    """Short of any prompt's last token, whose logits are needed."""
+def _common_prefix(prompts: Sequence[np.ndarray]) -> np.ndarray:
+    """It stops before any prompt's last token, whose logits are needed."""
     most = min(map(len, prompts)) - 1
     same = np.all([prompt[:most] == prompts[0][:most] for prompt in prompts], axis=0)
     return prompts[0][: np.append(same, False).argmin()]
@@ -132,36 +132,35 @@ def _shared_start(prompts: Sequence[np.ndarray]) -> np.ndarray:
 
 @torch.no_grad()
 def padded_columns(model: Any) -> int:
-    """How wide a `Decoder` of several prompts may grow, with each row's logits those that it has alone."""
+    """The greatest width at which each row of a left-padded batch has the logits that it has alone."""
     try:
-        logits_RV, repadded_RV = (_advanced(Decoder(model, _PROMPTS, pad_id=pad_id)) for pad_id in (0, 20))
+        logits_RV, repadded_RV = (_one_step(Decoder(model, _PROBES, pad_id=pad_id)) for pad_id in (0, 20))
     except (AttributeError, IndexError, RuntimeError, TypeError, ValueError):
         return 0
-    # Passes of one shape are rounded alike, so a leak shows that bfloat16's allowance would hide.
-    sealed = (logits_RV - repadded_RV).abs().max() <= _FLOAT32_ROUNDING * logits_RV.abs().max()
-    return shiftable_columns(model.config) if sealed and _as_alone(model, logits_RV) else 0
+    # Batches of one shape are rounded alike, so this finds a leak that bfloat16's tolerance would hide.
+    no_leak = (logits_RV - repadded_RV).abs().max() <= _FLOAT32_ROUNDING * logits_RV.abs().max()
+    return shiftable_columns(model.config) if no_leak and _matches_unbatched(model, logits_RV) else 0
 
 
 @torch.inference_mode()
 def shares_prefixes(model: Any) -> bool:
-    """Whether `Prefixes` gives this model's own logits. A recurrent state, for one, cannot be cut and shifted."""
+    """Whether `PrefixCache` gives this model's own logits. A recurrent state, for one, cannot be cut and shifted."""
     try:
-        logits_RV = _advanced(Prefixes(model, [_PROMPTS[:2], _PROMPTS[2:]]).decoder(slice(None)))
+        logits_RV = _one_step(PrefixCache(model, [_PROBES[:2], _PROBES[2:]]).decoder(slice(None)))
     except Exception:  # Each such model fails in its own way.
         return False
-    return _as_alone(model, logits_RV)
+    return _matches_unbatched(model, logits_RV)
 
 
-def _advanced(decoder: Decoder) -> Tensor:
-    decoder.advance(np.full(len(decoder.ids_RT), _NEXT))
+def _one_step(decoder: Decoder) -> Tensor:
+    decoder.advance(np.full(len(decoder.ids_RT), _PROBE_TOKEN))
     return decoder.logits_RV
 
 
-def _as_alone(model: Any, logits_RV: Tensor) -> bool:
-    rows = (np.append(prompt, _NEXT)[None] for prompt in _PROMPTS)
-    alone_RV = torch.cat(
-        [forward(model, row, use_cache=False, logits_to_keep=1).logits[:, -1] for row in rows]
-    )
-    halved = model.dtype != torch.float32 or torch.is_autocast_enabled(model.device.type)
-    rounding = _BFLOAT16_ROUNDING if halved else _FLOAT32_ROUNDING
+def _matches_unbatched(model: Any, logits_RV: Tensor) -> bool:
+    rows = (np.append(prompt, _PROBE_TOKEN)[None] for prompt in _PROBES)
+    outputs = (forward(model, row, use_cache=False, logits_to_keep=1) for row in rows)
+    alone_RV = torch.cat([output.logits[:, -1] for output in outputs])
+    in_16_bits = model.dtype != torch.float32 or torch.is_autocast_enabled(model.device.type)
+    rounding = _BFLOAT16_ROUNDING if in_16_bits else _FLOAT32_ROUNDING
     return bool((logits_RV - alone_RV).abs().max() <= rounding * alone_RV.abs().max())

@@ -1,7 +1,4 @@
-"""Completions of prompts, from random numbers that are given. R: completions still growing.
-
-Every verb draws its tokens here, and nothing that a model's folder stores has a say.
-"""
+"""The decoding loop, and how it picks each token. R: rows, T: positions, V: vocabulary."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -11,21 +8,64 @@ import torch
 from torch import Tensor
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
-from rayapp.generation.decoding import Decoder
+from rayapp.generation.decoding import Decoder, padded_right
+from rayapp.generation.request import Sampling
 
 # Below it, a logit divided by the temperature may overflow.
-_LEAST_TEMPERATURE = 1e-20
+_MIN_TEMPERATURE = 1e-20
+
+
+def decode(
+    decoder: Decoder,
+    draws: Sequence[np.ndarray],
+    sampling: Sampling,
+    is_done: Callable[[list[int]], bool] | None = None,
+    before_forward: Callable[[], object] = lambda: None,
+) -> list[np.ndarray]:
+    """Complete each row of the decoder. Its `draws` hold a number in [0, 1) for each token that it may get."""
+    draws_RT, lengths_R = padded_right(draws), np.array(list(map(len, draws)))
+    tokens_RT, active = np.zeros(draws_RT.shape, np.int64), np.arange(len(draws))
+    for length in range(1, draws_RT.shape[1] + 1):
+        tokens = tokens_RT[active, length - 1] = _next_tokens(decoder, draws_RT[active, length - 1], sampling)
+        done = np.isin(tokens, sampling.stop_ids) | (lengths_R[active] == length)
+        if is_done:
+            done |= [is_done(row) for row in tokens_RT[active, :length].tolist()]
+        lengths_R[active[done]], active = length, active[~done]
+        if done.all():
+            break
+        decoder.keep(np.flatnonzero(~done))
+        before_forward()
+        decoder.advance(tokens[~done])
+    return [row[:length] for row, length in zip(tokens_RT, lengths_R, strict=True)]
+
+
+def _next_tokens(decoder: Decoder, draws_R: np.ndarray, sampling: Sampling) -> np.ndarray:
+    """The filters apply in transformers' order."""
+    logits_RV = decoder.logits_RV.float()
+    if sampling.repetition_penalty != 1:
+        logits_RV = _penalize_repetition(logits_RV, decoder, sampling.repetition_penalty)
+    logits_RV = logits_RV[:, : sampling.vocab_size]
+    if not sampling.temperature:
+        return logits_RV.argmax(1).cpu().numpy()
+    logits_RV = logits_RV / max(sampling.temperature, _MIN_TEMPERATURE)
+    if sampling.top_k:
+        logits_RV = TopKLogitsWarper(sampling.top_k)(None, logits_RV)
+    if sampling.top_p < 1:
+        logits_RV = TopPLogitsWarper(sampling.top_p)(None, logits_RV)
+    cdf_RV = logits_RV.softmax(1).cumsum_(1)
+    points_R1 = torch.from_numpy(draws_R).to(cdf_RV)[:, None] * cdf_RV[:, -1:]
+    return torch.searchsorted(cdf_RV, points_R1).clamp_(max=cdf_RV.shape[1] - 1)[:, 0].cpu().numpy()
+
+
+def _penalize_repetition(logits_RV: Tensor, decoder: Decoder, penalty: float) -> Tensor:
+    """Penalize the tokens that each row holds, but not its padding."""
+    ids_RT = torch.from_numpy(np.where(decoder.mask_RT, decoder.ids_RT, decoder.ids_RT[:, -1:]))
+    seen_RT = logits_RV.gather(1, ids_RT := ids_RT.to(logits_RV.device))
+    return logits_RV.scatter(1, ids_RT, torch.where(seen_RT < 0, seen_RT * penalty, seen_RT / penalty))
 
 
 class Filters(NamedTuple):
-    known: int | None = None
-    """The tokenizer's size. A model's vocabulary may be padded beyond it."""
-    top_k: int = 0
-    top_p: float = 1.0
-    repetition_penalty: float = 1.0
-
-
-_UNFILTERED = Filters()
+    vocab_size: int | None = None
 
 
 def sample_groups(
@@ -34,58 +74,18 @@ def sample_groups(
     draws: Sequence[np.ndarray],
     stop_ids: tuple[int, ...],
     temperature: float,
-    anyone: Callable[[bool], bool] = bool,
-    filters: Filters = _UNFILTERED,
+    any_worker: Callable[[bool], bool] = bool,
+    filters: Filters | None = None,
 ) -> list[list[np.ndarray]]:
-    """A prompt's `draws` hold a number in [0, 1) for each token of each of its completions.
-
-    A completion includes its stop token. `anyone` says whether any worker that shares the model goes on.
-    Several prompts are padded, so they must be within the model's `padded_columns`.
-    """
-    draws_RT = np.concatenate(draws) if prompts else np.zeros((1, 1))
-    size, limit = len(draws_RT) // max(1, len(prompts)), draws_RT.shape[1]
-    decoder = Decoder(model, prompts or [np.zeros(1, np.int64)])
-    decoder.keep(np.arange(len(draws_RT)) // size)  # Each prompt was computed once.
-    tokens, lengths = np.zeros(draws_RT.shape, np.int64), np.zeros(len(draws_RT), np.int64)
-    growing = np.arange(len(draws_RT))
-    for position in range(limit):
-        chosen = choose(decoder, draws_RT[growing, position], temperature, filters)
-        tokens[growing, position], lengths[growing] = chosen, position + 1
-        goes_on = ~np.isin(chosen, stop_ids)
-        if position + 1 == limit or not goes_on.any():
-            break
-        if not goes_on.all():
-            growing, chosen = growing[goes_on], chosen[goes_on]
-            decoder.keep(np.flatnonzero(goes_on))
-        anyone(True)
-        decoder.advance(chosen)
-    while anyone(False):  # The others' passes need this worker's part of the weights.
+    """GRPO's groups of completions, one for each prompt."""
+    groups = []
+    if prompts:
+        any_worker(True)
+        decoder, size = Decoder(model, prompts), len(draws[0])
+        decoder.keep(np.arange(len(prompts)).repeat(size))
+        sampling = Sampling(stop_ids, filters.vocab_size if filters else None, temperature)
+        rows = decode(decoder, list(np.concatenate(draws)), sampling, None, lambda: any_worker(True))
+        groups = [rows[start : start + size] for start in range(0, len(rows), size)]
+    while any_worker(False):
         Decoder(model, [np.zeros(1, np.int64)])
-    completions = [row[:length] for row, length in zip(tokens, lengths, strict=True)]
-    return [completions[start : start + size] for start in range(0, size * len(prompts), size)]
-
-
-def choose(decoder: Decoder, draws_R: np.ndarray, temperature: float, filters: Filters) -> np.ndarray:
-    """Each row's next token. The filters apply in transformers' order. A temperature of 0 takes the likeliest."""
-    logits_RV = decoder.logits_RV.float()
-    if filters.repetition_penalty != 1:
-        logits_RV = _penalized(logits_RV, decoder, filters.repetition_penalty)
-    logits_RV = logits_RV[:, : filters.known]
-    if not temperature:
-        return logits_RV.argmax(1).cpu().numpy()
-    logits_RV = logits_RV / max(temperature, _LEAST_TEMPERATURE)
-    if filters.top_k:
-        logits_RV = TopKLogitsWarper(filters.top_k)(None, logits_RV)
-    if filters.top_p < 1:
-        logits_RV = TopPLogitsWarper(filters.top_p)(None, logits_RV)
-    below_RV = logits_RV.softmax(1).cumsum_(1)
-    points_R1 = torch.from_numpy(draws_R).to(below_RV)[:, None] * below_RV[:, -1:]
-    chosen_R1 = torch.searchsorted(below_RV, points_R1).clamp_(max=below_RV.shape[1] - 1)
-    return chosen_R1[:, 0].cpu().numpy()
-
-
-def _penalized(logits_RV: Tensor, decoder: Decoder, penalty: float) -> Tensor:
-    """Of the tokens that a row holds, its padding aside."""
-    ids_RT = torch.from_numpy(np.where(decoder.real_RT, decoder.ids_RT, decoder.ids_RT[:, -1:]))
-    seen_RT = logits_RV.gather(1, ids_RT := ids_RT.to(logits_RV.device))
-    return logits_RV.scatter(1, ids_RT, torch.where(seen_RT < 0, seen_RT * penalty, seen_RT / penalty))
+    return groups

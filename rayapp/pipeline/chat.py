@@ -17,13 +17,8 @@ def with_recipes_chat(
     made = with_chat(
         tokenizer, tokens_folder, progress.note, template, data.end_of_turn, data.template_arguments
     )
-    if (
-        template
-        and lora
-        and not lora.embeddings
-        and recipe.train.spec.takes_conversations
-        and len(made.stop_ids) > 1
-    ):
+    frozen_embeddings = lora and not lora.embeddings
+    if template and frozen_embeddings and recipe.train.spec.takes_conversations and len(made.stop_ids) > 1:
         progress.note(
             "Warning: if this model has never seen the template's tokens, it cannot learn to stop "
             "without model.lora.embeddings=true."

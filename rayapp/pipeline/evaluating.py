@@ -1,4 +1,4 @@
-"""What both evaluations do: check the models, spread the work, compare, and write the scores."""
+"""Running an evaluation: check the models, spread the batches, compare the models, and write the scores."""
 
 import functools
 import os
@@ -13,11 +13,12 @@ from rayapp.cluster import Devices, Pool, connect_pool
 from rayapp.data.tokenize.tokenizer import load_pretrained
 from rayapp.errors import TooFewGpus, UserError, causes
 from rayapp.evaluation.bootstrap import paired_difference
-from rayapp.evaluation.task import Measured, Subject, Task
+from rayapp.evaluation.task import ModelInfo, Task, TaskResult
 from rayapp.imports import quick_imports
 from rayapp.models.access import require_weights
 from rayapp.recipe import Model
-from rayapp.recipe.schema import Cluster as Settings
+from rayapp.recipe.evaluation import Evaluation
+from rayapp.recipe.schema import Cluster
 from rayapp.reporting.progress import Progress
 from rayapp.runs.folder import locate_model
 
@@ -32,7 +33,7 @@ class Scores:
     model: str
     scores: dict[str, Any]
     differences: dict[str, dict[str, float | None]]
-    """From the first model: for each score its `difference`, and the `low` and `high` of a 95% interval."""
+    """For each score, its `difference` from the first model's, and the `low` and `high` of a 95% interval."""
     predictions: dict[str, str]
 
 
@@ -40,7 +41,8 @@ def listed(paths: Paths) -> list[str]:
     return [os.fspath(one) for one in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
 
 
-def examine(name: str, trust_remote_code: bool, tokenizer: str | None = None) -> Subject:
+def examine(name: str, trust_remote_code: bool, tokenizer: str | None = None) -> ModelInfo:
+    """Check that a model can be evaluated, without loading its weights."""
     location = locate_model(name)
     with quick_imports():
         from rayapp.models import build, config
@@ -53,19 +55,19 @@ def examine(name: str, trust_remote_code: bool, tokenizer: str | None = None) ->
     if not loaded.encode("a", add_special_tokens=False):
         raise UserError(f"{tokenizer} holds no tokenizer.")
     config.require_room(settings, Model(pretrained=location), config.needed_embeddings(loaded))
-    return Subject(name, location, tokenizer, trust_remote_code, config.context_length(settings)[1])
+    return ModelInfo(name, location, tokenizer, trust_remote_code, config.context_length(settings)[1])
 
 
-def examine_all(models: Paths, trust_remote_code: bool) -> list[Subject]:
+def inspect_models(models: Paths, trust_remote_code: bool) -> list[ModelInfo]:
     if not (names := listed(models)):
         raise UserError("Name a model to evaluate.")
     return [examine(name, trust_remote_code) for name in names]
 
 
 def evaluate(
-    subjects: Sequence[Subject],
+    models: Sequence[ModelInfo],
     task: Task,
-    cluster: Settings,
+    cluster: Cluster,
     local: bool,
     progress: Progress,
     output: PathLike | None = None,
@@ -75,79 +77,78 @@ def evaluate(
         storage.write_bytes(storage.join(folder, ".writable"), b"")
         storage.remove(storage.join(folder, ".writable"))
     with connect_pool(cluster, local, progress.note) as pool:
-        measured = [_measure(subject, task, pool, cluster, progress) for subject in subjects]
-    results = [
-        Scores(subject.name, one.scores, _differences(measured[0], one) if number else {}, one.predictions)
-        for number, (subject, one) in enumerate(zip(subjects, measured, strict=True))
+        results = [_run_task(task, info, pool, cluster, progress) for info in models]
+    scores = [
+        Scores(info.name, one.scores, _differences(results[0], one) if number else {}, one.predictions)
+        for number, (info, one) in enumerate(zip(models, results, strict=True))
     ]
     if folder:
-        _write(results, folder)
+        _write_scores(scores, folder)
         progress.note(f"The scores are in {storage.join(folder, 'scores.json')}")
-    return results
+    return scores
 
 
 def read_scores(folder: str) -> list[Scores]:
-    """Without predictions."""
+    """The predictions are not read."""
     content = storage.read_checked_json(uri := storage.join(folder, "scores.json"), FORMAT)
-    own = ("format", "model", "differences", "folder")
+
+    def parse(entry: dict[str, Any]) -> Scores:
+        scores = {key: entry[key] for key in entry if key not in ("format", "model", "differences", "folder")}
+        return Scores(entry["model"], scores, entry.get("differences", {}), {})
+
     with storage.parsing(uri):
-        return [
-            Scores(
-                one["model"], {key: one[key] for key in one if key not in own}, one.get("differences", {}), {}
-            )
-            for one in content.get("models", [content])
-        ]
+        return list(map(parse, content.get("models", [content])))
 
 
-def _measure(subject: Subject, task: Task, pool: Pool, cluster: Settings, progress: Progress) -> Measured:
-    items = task.cut(subject, load_pretrained(subject.tokenizer, subject.trust_remote_code), progress.note)
-    start = functools.partial(_start, subject, task.solver, task.precision, cluster.gpu_memory_limit)
-    inputs = [uri for uri in (subject.location, subject.tokenizer) if storage.exists(uri)]
-    progress.note(f"Evaluating {subject.name}")
+def _run_task(task: Task, info: ModelInfo, pool: Pool, cluster: Cluster, progress: Progress) -> TaskResult:
+    batches = task.batches(info, load_pretrained(info.tokenizer, info.trust_remote_code), progress.note)
+    start = functools.partial(_start_worker, type(task), task.settings, info, cluster.gpu_memory_limit)
+    inputs = [uri for uri in (info.location, info.tokenizer) if storage.exists(uri)]
+    progress.note(f"Evaluating {info.name}")
     gpus = 1
     while True:
-        answers: list[Any] = []
-        progress.begin(task.unit, sum(map(len, items)))
+        outputs: list[Any] = []
+        progress.begin(task.unit, sum(map(len, batches)))
         try:
-            for seconds, some in pool.map_on_devices(start, items, inputs, gpus):
-                if not answers:
+            for seconds, some in pool.map_on_devices(start, batches, inputs, gpus):
+                if not outputs:
                     progress.note(f"Loading the model took {seconds:.1f} s")
-                answers += some
-                progress.advance(len(answers))
+                outputs += some
+                progress.advance(len(outputs))
         except TooFewGpus as error:
             gpus = error.needed
             progress.note(f"The model is too large for fewer than {gpus} GPUs.")
         else:
             progress.end()
-            return task.score(answers)
+            return task.score(outputs)
 
 
-def _start(
-    subject: Subject, solver: Callable[..., Any], precision: str, memory_limit: float | None, devices: Devices
+def _start_worker(
+    task: type[Task], settings: Evaluation, info: ModelInfo, memory_limit: float | None, devices: Devices
 ) -> Callable[[list[Any]], tuple[float, list[Any]]]:
-    """On a worker. With its answers comes the time that loading took."""
+    """Load the model on a worker. Each batch's outputs come back with the seconds that loading took."""
     with quick_imports():
+        import torch
+
         from rayapp.models import inference
         from rayapp.objectives.probes import require_causal
         from rayapp.training import hardware
     began = time.monotonic()
-    device, *_ = [
-        hardware.claim(name, devices.threads, memory_limit, sharded=False) for name in devices.names
-    ]
+    device, *_ = [hardware.claim(one, devices.threads, memory_limit, sharded=False) for one in devices.names]
     # bfloat16's rounding depends on the batch, and on a CPU gains too little to make up for that.
-    dtype = hardware.compute_dtype(
-        "float32" if (precision, device.type) == ("auto", "cpu") else precision, device
-    )
+    precision = "float32" if (settings.precision, device.type) == ("auto", "cpu") else settings.precision
+    dtype = hardware.compute_dtype(precision, device)
     hardware.choose_kernels(dtype, steady_shapes=False)
-    model = inference.load_on_cpu(subject.location, subject.trust_remote_code, dtype)
+    model = inference.load_on_cpu(info.location, info.trust_remote_code, dtype)
     model = inference.place(model, devices.names, memory_limit)
-    require_causal(model, subject.name)
-    solve = solver(model, load_pretrained(subject.tokenizer, subject.trust_remote_code))
+    require_causal(model, info.name)
+    predict = task.predictor(settings, info, model, load_pretrained(info.tokenizer, info.trust_remote_code))
     seconds = time.monotonic() - began
 
-    def work(item: list[Any]) -> tuple[float, list[Any]]:
+    @torch.inference_mode()
+    def work(batch: list[Any]) -> tuple[float, list[Any]]:
         try:
-            return seconds, solve(item)
+            return seconds, predict(batch)
         except Exception as error:
             if any(map(hardware.ran_out_of_memory, causes(error))):
                 raise UserError(
@@ -158,22 +159,16 @@ def _start(
     return work
 
 
-def _differences(first: Measured, other: Measured) -> dict[str, dict[str, float | None]]:
-    return {
-        name: paired_difference(ratio, other.ratios[name])._asdict() for name, ratio in first.ratios.items()
-    }
+def _differences(first: TaskResult, other: TaskResult) -> dict[str, dict[str, float | None]]:
+    return {name: paired_difference(ratio, other.ratios[name]) for name, ratio in first.ratios.items()}
 
 
-def _folder_name(number: int, model: str) -> str:
-    last = model.rstrip("/").rpartition("/")[2]
-    return re.sub(r"[^\w.-]+", "-", f"{number}-{last:.100}").rstrip(".")
-
-
-def _write(results: list[Scores], folder: str) -> None:
-    """Each of several models gets a folder with what it would have got alone."""
+def _write_scores(results: list[Scores], folder: str) -> None:
+    """With several models, each gets a folder with the files that it would have alone."""
     entries = []
     for number, one in enumerate(results, 1):
-        name = _folder_name(number, one.model)
+        last = one.model.rstrip("/").rpartition("/")[2]
+        name = re.sub(r"[^\w.-]+", "-", f"{number}-{last:.100}").rstrip(".")
         own = storage.join(folder, name) if len(results) > 1 else folder
         entry = {"model": one.model} | one.scores
         if one.predictions:
@@ -182,7 +177,7 @@ def _write(results: list[Scores], folder: str) -> None:
         entries.append(entry | {"folder": name, "differences": one.differences})
     if len(results) > 1:
         if results[0].predictions:
-            storage.remove(storage.join(folder, "predictions.json"))  # Of an earlier model on its own.
+            storage.remove(storage.join(folder, "predictions.json"))  # Left by an earlier, single model.
         storage.write_checked_json(
             storage.join(folder, "scores.json"), {"format": FORMAT, "models": entries}, indent=2
         )

@@ -1,31 +1,32 @@
-"""What follows training if the recipe asks for it: quantizing and evaluating the model."""
+"""The optional stages after training: quantizing and evaluating the model."""
 
 import functools
-from contextlib import suppress
 from dataclasses import replace
-from typing import Any
 
 from rayapp import storage
 from rayapp.errors import Damaged
+from rayapp.evaluation.custom import CustomTask
 from rayapp.evaluation.perplexity import PerplexityTask
 from rayapp.evaluation.squad import SquadTask
-from rayapp.evaluation.task import Subject, Task
+from rayapp.evaluation.task import Task
 from rayapp.imports import quick_imports
 from rayapp.pipeline.evaluating import Scores, evaluate, examine, read_scores
 from rayapp.pipeline.inputs import with_located_model
 from rayapp.pipeline.quantize import write_int8
 from rayapp.recipe import Model, Recipe
+from rayapp.recipe.evaluation import CustomEvaluation, Perplexity, Squad
 from rayapp.reporting.progress import Progress
 from rayapp.runs.exports import check_export
 from rayapp.runs.folder import RunFolder, RunResult
 
 FORMAT = 2
+TASKS: dict[type, type[Task]] = {Squad: SquadTask, Perplexity: PerplexityTask, CustomEvaluation: CustomTask}
 
 
 def require_inputs(recipe: Recipe) -> None:
-    """Before training, so that a mistake does not wait for its end."""
-    for name in recipe.evaluate.by_name():
-        _task(recipe, name, [])
+    """Check the stages before training, so that a mistake does not wait for its end."""
+    for settings in recipe.evaluate.by_name().values():
+        TASKS[type(settings)].from_recipe(settings, recipe, [])
     if recipe.quantize and recipe.quantize.skip:
         with quick_imports():
             from rayapp.models import build, config, kernels, quantizing
@@ -36,73 +37,67 @@ def require_inputs(recipe: Recipe) -> None:
 
 
 def scores_of(run: RunFolder) -> dict[str, list[Scores]]:
-    """By evaluation, for the model that the run has now."""
-    done = stages_done(run)
-    names = (name for name in done if storage.exists(run.path("scores", name, "scores.json")))
+    """The scores of the run's current model, by evaluation."""
+    names = (name for name in stages_done(run) if storage.exists(run.path("scores", name, "scores.json")))
     return {name: read_scores(run.path("scores", name)) for name in sorted(names)}
 
 
 def check_stage(run: RunFolder, name: str) -> None:
-    """Raises Damaged unless what it made is intact."""
+    """Raise Damaged unless the stage's output is intact."""
     if name == "quantize":
         check_export(run.path("quantized"))
         return
     if not storage.exists(uri := run.path("scores", name, "scores.json")):
         raise Damaged(uri, "")
     read_scores(run.path("scores", name))
-    if _read(run).get("scores", {}).get(name) not in (None, storage.file_checksum(uri)):
+    if _read_record(run)[1].get(name) not in (None, storage.file_checksum(uri)):
         raise Damaged(uri, "it holds other scores than this run's")
 
 
 def stages_done(run: RunFolder) -> dict[str, str]:
-    return _read(run)["done"]
+    return _read_record(run)[0]
 
 
-def _read(run: RunFolder) -> dict[str, Any]:
+def _read_record(run: RunFolder) -> tuple[dict[str, str], dict[str, str]]:
+    """By stage: the digest of its settings, and the checksum of its scores."""
     uri, remedy = run.path("stages.json"), "Run `rayapp train` again to have the last stages done again."
-    if not storage.exists(uri):
-        return {"done": {}}
-    content = storage.read_checked_json(uri, FORMAT, remedy)
+    content = storage.read_checked_json(uri, FORMAT, remedy) if storage.exists(uri) else {"done": {}}
     with storage.parsing(uri, remedy):
-        return content | {"done": dict(content["done"])}
+        return dict(content["done"]), dict(content.get("scores", {}))
 
 
 class Stages:
-    """Each is done once for a model and its settings, so that a rerun does only what is missing."""
+    """Each stage runs once for a model and its settings, so that a rerun does only what is missing."""
 
     def __init__(self, recipe: Recipe, run: RunFolder, result: RunResult) -> None:
         self._recipe, self._run, self._result = recipe, run, result
         quantize = recipe.quantize and recipe.quantize.model_dump()
         self._wanted = {"quantize": storage.digest(quantize)} if quantize else {}
-        self._wanted |= {
-            name: storage.digest(quantize, one.model_dump())
-            for name, one in recipe.evaluate.by_name().items()
-        }
+        for name, settings in recipe.evaluate.by_name().items():
+            self._wanted[name] = storage.digest(quantize, TASKS[type(settings)].fingerprint(settings))
+        try:
+            self._done, self._checksums = _read_record(run)
+        except Damaged:  # Then no stage counts as done.
+            self._done, self._checksums = {}, {}
 
     @functools.cached_property
     def pending(self) -> list[str]:
-        done = _done(self._run) if self._wanted else {}
-        return [
-            name
-            for name, digest in self._wanted.items()
-            if done.get(name) != digest or not self._is_intact(name)
-        ]
+        current = {name for name, _ in self._wanted.items() & self._done.items()}
+        return [name for name in self._wanted if not (name in current and self._is_intact(name))]
 
     def complete(self, local: bool, progress: Progress) -> RunResult:
         for name in self.pending:
             # Scores that the recipe no longer asks for would describe a replaced int8 model.
-            for outdated in {
-                name,
-                *(_done(self._run).keys() - self._wanted.keys() if name == "quantize" else ()),
-            }:
-                self._record(outdated, None)
+            kept = self._wanted if name == "quantize" else self._done
+            self._record({key: digest for key, digest in self._done.items() if key in kept and key != name})
             if name == "quantize":
                 self._quantize(progress)
             else:
                 self._evaluate(name, local, progress)
-            self._record(name, self._wanted[name])
-        scores = scores_of(self._run) if self._wanted else {}
-        return replace(self._result, scores={name: scores[name] for name in scores if name in self._wanted})
+            self._record(self._done | {name: self._wanted[name]})
+        names = sorted(self._recipe.evaluate.by_name())
+        scores = {name: read_scores(self._run.path("scores", name)) for name in names}
+        return replace(self._result, scores=scores)
 
     def _is_intact(self, name: str) -> bool:
         try:
@@ -113,11 +108,9 @@ class Stages:
 
     def _quantize(self, progress: Progress) -> None:
         assert self._recipe.quantize
-        model = Model(
-            pretrained=self._run.path("model"), trust_remote_code=self._recipe.model.trust_remote_code
-        )
-        folder = self._run.path("quantized")
-        # It might not pass for a model, and so not be overwritten; and it may have been changed on purpose.
+        trust, folder = self._recipe.model.trust_remote_code, self._run.path("quantized")
+        model = Model(pretrained=self._run.path("model"), trust_remote_code=trust)
+        # A damaged folder is moved aside: overwriting might be refused, and the change may be deliberate.
         if storage.exists(folder) and not self._is_intact("quantize"):
             storage.move_folder(folder, f"{folder}.damaged")
             progress.note(
@@ -129,42 +122,22 @@ class Stages:
         )
 
     def _evaluate(self, name: str, local: bool, progress: Progress) -> None:
-        recipe, run = self._recipe, self._run
-        subjects = [
-            replace(examine(run.path(folder), recipe.model.trust_remote_code), name=folder)
-            for folder in ["model", "quantized"][: 2 if recipe.quantize else 1]
+        recipe, run, folder = self._recipe, self._run, self._run.path("scores", name)
+        models = [
+            replace(examine(run.path(model), recipe.model.trust_remote_code), name=model)
+            for model in (["model", "quantized"] if recipe.quantize else ["model"])
         ]
         # Any number of workers gives the same scores, so none is waited for.
         most = recipe.cluster.most_workers
         cluster = recipe.cluster.model_copy(update={"workers": (1, most) if most else "auto"})
-        task = _task(recipe, name, subjects)
-        storage.remove_folder(run.path("scores", name))
-        evaluate(subjects, task, cluster, local, progress, run.path("scores", name))
+        settings = recipe.evaluate.by_name()[name]
+        task = TASKS[type(settings)].from_recipe(settings, recipe, models)
+        storage.remove_folder(folder)
+        evaluate(models, task, cluster, local, progress, folder)
+        self._checksums[name] = storage.file_checksum(storage.join(folder, "scores.json"))
 
-    def _record(self, name: str, digest: str | None) -> None:
-        done = {key: value for key, value in (_done(self._run) | {name: digest}).items() if value}
-        scores = _read(self._run).get("scores", {}) if done.keys() - {name} else {}
-        if digest and name != "quantize":
-            scores[name] = storage.file_checksum(self._run.path("scores", name, "scores.json"))
-        content = {
-            "format": FORMAT,
-            "done": done,
-            "scores": {key: scores[key] for key in done if key in scores},
-        }
+    def _record(self, done: dict[str, str]) -> None:
+        self._done = done
+        checksums = {name: self._checksums[name] for name in done if name in self._checksums}
+        content = {"format": FORMAT, "done": done, "scores": checksums}
         storage.write_checked_json(self._run.path("stages.json"), content, indent=2)
-
-
-def _task(recipe: Recipe, name: str, subjects: list[Subject]) -> Task:
-    settings = getattr(recipe.evaluate, name)
-    if name == "squad":
-        return SquadTask(settings)
-    if recipe.model.architecture and not settings.sequence_length:  # It has never seen a later position.
-        settings = settings.model_copy(update={"sequence_length": recipe.data.sequence_length})
-    return PerplexityTask(settings, subjects)
-
-
-def _done(run: RunFolder) -> dict[str, str]:
-    """If the record is damaged, none counts as done."""
-    with suppress(Damaged):
-        return stages_done(run)
-    return {}

@@ -2,9 +2,8 @@ import numpy as np
 import pytest
 
 from rayapp.data.read.squad import Question
-from rayapp.evaluation.bootstrap import paired_difference
+from rayapp.evaluation.bootstrap import Ratio, paired_difference
 from rayapp.evaluation.squad_scores import score_answer, score_answers
-from rayapp.evaluation.task import Ratio
 
 CASES = [
     ("The Blue Nile.", ["blue nile"], 1, 1),
@@ -47,5 +46,7 @@ def test_the_interval_is_that_of_the_paired_differences():
     first, change = rng.normal(0, 50, 400), rng.normal(1, 2, 400)
     found = paired_difference(Ratio(first, ones), Ratio(first + change, ones))
     reach = 1.96 * change.std() / 20
-    assert found == pytest.approx((change.mean(), change.mean() - reach, change.mean() + reach), abs=0.02)
-    assert paired_difference(Ratio(ones[:1], ones[:1]), Ratio(3 * ones[:1], ones[:1])) == (2, None, None)
+    expected = {"difference": change.mean(), "low": change.mean() - reach, "high": change.mean() + reach}
+    assert found == pytest.approx(expected, abs=0.02)
+    of_one = paired_difference(Ratio(ones[:1], ones[:1]), Ratio(3 * ones[:1], ones[:1]))
+    assert of_one == {"difference": 2, "low": None, "high": None}

@@ -10,7 +10,6 @@ import rayapp
 from rayapp.cli.commands import app
 from rayapp.data.read import formats
 from rayapp.data.tokenize.tokenizer import load_pretrained
-from rayapp.evaluation.answering import Answerer
 from rayapp.evaluation.squad import SquadTask, read_questions
 from rayapp.generation.decoding import shares_prefixes
 from rayapp.models.inference import load_on_cpu
@@ -20,6 +19,7 @@ from tests.chats import chat_recipe, make_model, refused, rows_of, shared_data, 
 from tests.helpers import GPT2, LLAMA
 from tests.squads import PROMPT, paragraphs, plain_replies, write_squad
 
+GOLDEN_LENGTH = 190
 WINDOWED = LLAMA | {"num_key_value_heads": 1, "sliding_window": 20}
 ARCHITECTURES = {
     "llama": LLAMA,
@@ -43,8 +43,18 @@ def replies(model, path, **options):
 
 def prompts(model, path, **options):
     tokenizer = load_pretrained(model, False)
-    items = SquadTask(Squad(path=path, **options)).cut(examine(model, False), tokenizer, print)
-    return {one.id: tokenizer.decode(one.ids) for item in items for one in item}
+    batches = SquadTask(Squad(path=path, **options)).batches(examine(model, False), tokenizer, print)
+    return {name: tokenizer.decode(request.prompt) for batch in batches for name, request in batch}
+
+
+def loaded(folder, **settings):
+    """The model, its predictor after it has probed the model, the task, and the task's one batch."""
+    task, info = SquadTask(Squad(**settings)), examine(folder, False)
+    model, tokenizer = load_on_cpu(folder, False), load_pretrained(folder, False)
+    (batch,) = task.batches(info, tokenizer, print)
+    predict = task.predictor(task.settings, info, model, tokenizer)
+    predict([(name, request._replace(max_new_tokens=1)) for name, request in batch[:1]])
+    return model, predict, task, batch
 
 
 @pytest.mark.parametrize("name", ARCHITECTURES)
@@ -62,13 +72,11 @@ def test_a_passage_is_computed_once(chat_model, tmp_path):
         {"id": str(number), "question": f"q{number}", "answers": [{"text": "a"}]} for number in range(6)
     ]
     path = write_squad(tmp_path / "long.json", [{"context": "the old " * 200, "qas": questions}])
-    settings, tokenizer = Squad(path=path, max_new_tokens=1, batch_size=2), load_pretrained(chat_model, False)
-    (item,) = SquadTask(settings).cut(examine(chat_model, False), tokenizer, print)
-    model, seen = load_on_cpu(chat_model, False), []
-    answer = Answerer(model, tokenizer, settings)
+    model, predict, _, batch = loaded(chat_model, path=path, max_new_tokens=1, batch_size=2)
+    seen, length = [], len(batch[0][1].prompt)
     model.get_input_embeddings().register_forward_hook(lambda _, ids, __: seen.append(ids[0].numel()))
-    answer(item)
-    assert len(item[0].ids) < sum(seen) < 1.5 * len(item[0].ids)
+    predict(batch)
+    assert length < sum(seen) < 1.5 * length
 
 
 @pytest.mark.parametrize(
@@ -76,16 +84,14 @@ def test_a_passage_is_computed_once(chat_model, tmp_path):
     [("\n\n x y \nz z z", "x y", 8), ("x<|endoftext|>y", "x", 2), ("Unanswerable.\n", "", 14)],
 )
 def test_a_reply_ends_at_its_first_line(chat_model, squad, script, expected, calls):
-    settings, tokenizer = Squad(path=squad, questions=1), load_pretrained(chat_model, False)
-    task, model = SquadTask(settings), load_on_cpu(chat_model, False)
-    (item,) = task.cut(examine(chat_model, False), tokenizer, print)
-    answer = Answerer(model, tokenizer, settings)
+    model, predict, task, batch = loaded(chat_model, path=squad, questions=1)
+    tokenizer = load_pretrained(chat_model, False)
     pieces = ["x", "<|endoftext|>", "y"] if "<" in script else script
-    left = [0, *(tokenizer.encode(piece)[0] for piece in pieces)]  # The first pass is of the prefix.
+    left = [0, *(tokenizer.encode(piece)[0] for piece in pieces)]  # The first is for the prefix.
     model.lm_head.register_forward_hook(
         lambda _, __, logits: (0 * logits).index_fill(2, torch.tensor(left.pop(0)), 1)
     )
-    assert task.score(answer(item)).predictions == {"0-0": expected}
+    assert task.score(predict(batch)).predictions == {"0-0": expected}
     assert len(pieces) - len(left) == calls
 
 
@@ -214,13 +220,19 @@ def test_two_models_side_by_side(chat_model, tmp_path):
     assert json.loads((output / first["folder"] / "predictions.json").read_text()) == said
 
 
+@pytest.fixture(scope="module")
+def replies_to_the_end(chat_model, tmp_path_factory):
+    squad = write_squad(tmp_path_factory.mktemp("squad") / "squad.json")
+    return replies(chat_model, squad, questions=5, sequence_length=GOLDEN_LENGTH, max_new_tokens=None)
+
+
 @pytest.mark.parametrize(
     "kind", ["LlamaForCausalLM", "ParallelLlamaForCausalLM", "T5ForConditionalGeneration"]
 )
-def test_golden_sticks_config(chat_model, squad, tmp_path, kind):
+def test_golden_sticks_config(chat_model, squad, replies_to_the_end, tmp_path, kind):
     settings = {
         "batch_size": 2,
-        "seq_length": 190,
+        "seq_length": GOLDEN_LENGTH,
         "do_sample": False,
         "top_k": 3,
         "top_p": 1,
@@ -243,8 +255,7 @@ def test_golden_sticks_config(chat_model, squad, tmp_path, kind):
         f"Dataset count: {number}/3" for number in (1, 2, 3)
     ]
     assert lines[-2:] == [f"EMF1: {{'F1': {scores['f1']}, 'Em': {scores['exact_match']}}}", "Evaluate Over!"]
-    expected = replies(chat_model, squad, questions=5, sequence_length=190, max_new_tokens=None)
-    assert json.loads((tmp_path / "predictions.json").read_text()) == expected
+    assert json.loads((tmp_path / "predictions.json").read_text()) == replies_to_the_end
 
 
 def test_a_config_cannot_name_weights_that_would_be_passed_over(tmp_path, squad):

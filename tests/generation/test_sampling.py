@@ -11,11 +11,12 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import rayapp
-from rayapp.generation.completing import Completer
-from rayapp.generation.sampling import Filters, sample_groups
+from rayapp.generation.decoding import Decoder
+from rayapp.generation.generator import Generator
+from rayapp.generation.request import Request, Sampling
+from rayapp.generation.sampling import decode
 from rayapp.models.inference import load_on_cpu
 from rayapp.models.served import Served
-from rayapp.tabular.config.schema import Generation
 from tests.chats import chat_recipe, pairs
 from tests.squads import write_squad
 
@@ -31,6 +32,7 @@ STORED = {
     },
 }
 PROMPTS = [np.array([40, 50, 60, 70, 80]), np.array([90]), np.array([44, 55, 66])]
+REQUESTS = [Request(prompt, 8, seed) for seed, prompt in enumerate(PROMPTS, 1)]
 
 
 def samples(folder, work):
@@ -42,9 +44,9 @@ def samples(folder, work):
         ],
         "generate": [rayapp.generate(folder, "the old", max_new_tokens=8, chat=one) for one in (True, False)],
     }
-    completer = Completer(load_on_cpu(folder, False), 300, (0,))
+    generator = Generator(load_on_cpu(folder, False))
     for beams in (1, 2):
-        written = completer(PROMPTS, Generation(temperature=1, num_beams=beams), 8, [1, 2, 3])
+        written = generator.generate(REQUESTS, Sampling((0,), 300, temperature=1, top_k=50, num_beams=beams))
         found[f"beams-{beams}"] = [one.tolist() for one in written]
     squad = write_squad(work / "squad.json")
     (scores,) = rayapp.eval_squad(folder, squad, max_new_tokens=4, questions=3, do_sample=True, local=True)
@@ -91,15 +93,31 @@ def test_tokens_are_drawn_from_transformers_distribution(chat_model):
         **settings,
     ).scores
     evenly = (np.arange(2000)[:, None] + 0.5) / 2000
-    filters = Filters(200, repetition_penalty=0.3, **settings)
-    (group,) = sample_groups(model, PROMPTS[:1], [evenly], (), 0.7, filters=filters)
+    decoder = Decoder(model, PROMPTS[:1])
+    decoder.keep(np.zeros(2000, np.int64))
+    group = decode(decoder, list(evenly), Sampling((), 200, 0.7, repetition_penalty=0.3, **settings))
     shares = np.bincount(np.concatenate(group), minlength=size) / 2000
     np.testing.assert_allclose(shares, scores[0].softmax(0), atol=1e-3)
 
 
 def test_a_completion_does_not_depend_on_its_batch(chat_model):
-    completer = Completer(load_on_cpu(chat_model, False), 300, (0,))
-    settings = Generation(temperature=1, repetition_penalty=0.2)
-    together = completer(PROMPTS, settings, 12, [1, 2, 3])
-    alone = [completer([prompt], settings, 12, [seed])[0] for seed, prompt in enumerate(PROMPTS, 1)]
-    assert [one.tolist() for one in together] == [one.tolist() for one in alone]
+    generator = Generator(load_on_cpu(chat_model, False))
+    sampling = Sampling((0,), 300, temperature=1, top_k=50, repetition_penalty=0.2)
+    requests = [one._replace(max_new_tokens=4 * one.seed, num_completions=one.seed) for one in REQUESTS]
+    together = [ids.tolist() for ids in generator.generate(requests, sampling)]
+    assert together == [ids.tolist() for one in requests for ids in generator.generate([one], sampling)]
+    assert list(map(len, together)) == [4, 8, 8, 12, 12, 12] and together[1] != together[2]
+
+
+@pytest.mark.parametrize("requests", [REQUESTS, []])
+def test_a_worker_with_a_shard_runs_every_forward_pass_that_another_does(chat_model, requests):
+    generator, events = Generator(model := load_on_cpu(chat_model, False)), []
+    assert generator.padded_columns
+    model.register_forward_hook(lambda *_: events.append("forward"))
+
+    def any_worker(own):
+        events.append("ask")
+        return own or events.count("forward") < 11
+
+    assert len(generator.generate(requests, Sampling(()), any_worker=any_worker)) == len(requests)
+    assert events == ["ask", "forward"] * 11 + ["ask"]

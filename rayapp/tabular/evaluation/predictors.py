@@ -1,4 +1,4 @@
-"""A saved model on one device, answering rows."""
+"""Predicting rows with a saved table model, on one device."""
 
 from typing import Any, NamedTuple
 
@@ -16,7 +16,7 @@ from rayapp.tabular.model.network import load_network
 from rayapp.tabular.model_folder import ModelFolder
 
 
-class Answered(NamedTuple):
+class Predicted(NamedTuple):
     columns: pa.Table
     evidence: dict[str, Evidence]
     """Empty without targets."""
@@ -28,9 +28,9 @@ class NetworkPredictor:
         self._outputs, self._metadata = folder.config().output_features, folder.metadata()
 
     @torch.no_grad()
-    def __call__(self, rows: Rows) -> Answered:
-        passes = list(map(self._network, rows.chunks(self._batch_size)))
-        decoded = {name: _end_to_end([one[name] for one in passes]) for name in passes[0]}
+    def __call__(self, rows: Rows) -> Predicted:
+        batches = list(map(self._network, rows.chunks(self._batch_size)))
+        decoded = {name: _concatenated([one[name] for one in batches]) for name in batches[0]}
         columns = {
             f"{feature.name}_{ending}": column
             for feature in self._outputs
@@ -42,11 +42,11 @@ class NetworkPredictor:
         evidence = (
             evidence_of(self._network, self._outputs, self._metadata, rows, decoded) if has_targets else {}
         )
-        return Answered(pa.table(columns), evidence)
+        return Predicted(pa.table(columns), evidence)
 
 
-def _end_to_end(passes: list[Decoded]) -> Decoded:
-    fields: Any = (None if parts[0] is None else torch.cat(parts) for parts in zip(*passes, strict=True))
+def _concatenated(batches: list[Decoded]) -> Decoded:
+    fields: Any = (None if parts[0] is None else torch.cat(parts) for parts in zip(*batches, strict=True))
     return Decoded(*fields)
 
 
@@ -62,43 +62,44 @@ class LlmPredictor:
         self._writer, self._batch_size = Writer(folder, config, device), batch_size
         self._generation = generation or config.generation
 
-    def __call__(self, rows: Rows) -> Answered:
-        parts = list(map(self._answer, rows.chunks(self._batch_size)))
-        return Answered(
+    def __call__(self, rows: Rows) -> Predicted:
+        parts = list(map(self._predict, rows.chunks(self._batch_size)))
+        return Predicted(
             pa.concat_tables(part.columns for part in parts), joined([part.evidence for part in parts])
         )
 
     def losses(self, rows: Rows) -> dict[str, Evidence]:
-        """Without writing anything."""
+        """Score the targets without generating."""
         return {self._name: self._losses(self._writer.passages(*pairs_of(self._config, rows)))}
 
     def _losses(self, passages: list[Any]) -> Evidence:
         each = list(map(self._writer.log_probabilities, passages))
         return {"loss": np.array([-one.sum() for one in each]), "terms": np.array(list(map(len, each)))}
 
-    def _answer(self, rows: Rows) -> Answered:
+    def _predict(self, rows: Rows) -> Predicted:
         writer, prompts = self._writer, rows.columns[self._config.input_features[0].name]
         passages = writer.write(
             prompts, self._generation, [key_of(self._seed, int(row)) for row in rows.numbers]
         )
-        logs = list(map(writer.log_probabilities, passages))
-        said = [
+        log_probs = list(map(writer.log_probabilities, passages))
+        generated = [
             [token for token in one.ids[one.trained].tolist() if token not in writer.stop_ids]
             for one in passages
         ]
         columns = {
             "predictions": pa.array(
-                [[writer.decode([token]) for token in ids] for ids in said], pa.list_(pa.string())
+                [[writer.decode([token]) for token in ids] for ids in generated], pa.list_(pa.string())
             ),
             "probabilities": pa.array(
-                [np.exp(log[: len(ids)]) for log, ids in zip(logs, said, strict=True)], pa.list_(pa.float32())
+                [np.exp(log[: len(ids)]) for log, ids in zip(log_probs, generated, strict=True)],
+                pa.list_(pa.float32()),
             ),
-            "probability": pa.array([log.sum() for log in logs], pa.float32()),
-            "response": pa.array([writer.decode(ids).strip() for ids in said], pa.string()),
+            "probability": pa.array([log.sum() for log in log_probs], pa.float32()),
+            "response": pa.array([writer.decode(ids).strip() for ids in generated], pa.string()),
         }
         table = pa.table({f"{self._name}_{ending}": column for ending, column in columns.items()})
         if self._name not in rows.columns:
-            return Answered(table, {})
+            return Predicted(table, {})
         wanted = writer.passages(*pairs_of(self._config, rows))
         # The response is tokenized as its target is, so that equal texts are equal tokens.
         given = writer.passages(prompts, columns["response"].to_pylist())
@@ -109,4 +110,4 @@ class LlmPredictor:
             "right": np.array([sum(map(np.equal, truth, answer)) for truth, answer in pairs]),
             "length": np.array([len(truth) for truth, _ in pairs]),
         }
-        return Answered(table, {self._name: {key: values[rows.scored] for key, values in evidence.items()}})
+        return Predicted(table, {self._name: {key: values[rows.scored] for key, values in evidence.items()}})

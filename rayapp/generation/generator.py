@@ -1,0 +1,93 @@
+"""The entry point for generation: prompts' token ids in, completions' token ids out."""
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import GenerationConfig
+
+from rayapp.generation import decoding
+from rayapp.generation.decoding import Decoder, PrefixCache
+from rayapp.generation.request import Request, Sampling
+from rayapp.generation.sampling import decode
+from rayapp.models.positions import ScaledRotary, shiftable_columns
+
+
+class Generator:
+    """Prompts are batched only where that gives each the logits that it has alone, which is probed once."""
+
+    def __init__(self, model: Any) -> None:
+        self._model = model
+
+    @functools.cached_property
+    def padded_columns(self) -> int:
+        return decoding.padded_columns(self._model)
+
+    @functools.cached_property
+    def shares_prefixes(self) -> bool:
+        return decoding.shares_prefixes(self._model)
+
+    @torch.no_grad()
+    def generate(
+        self,
+        requests: Sequence[Request],
+        sampling: Sampling,
+        batch_size: int | None = None,
+        is_done: Callable[[list[int]], bool] | None = None,
+        any_worker: Callable[[bool], bool] = bool,
+    ) -> list[np.ndarray]:
+        """All the completions in order, each with its stop token. `is_done` may end one earlier.
+
+        Workers that shard the model must run each forward pass together. They give `any_worker`, a logical or
+        over all of them, and read `padded_columns` together beforehand.
+        """
+        if sampling.num_beams > 1:
+            return [self._beam_search(request, sampling) for request in requests]
+        completions, before_forward = [], functools.partial(any_worker, True)
+        batched, cache = self._prepare_batching(requests) if requests else (False, None)
+        size = (batch_size or len(requests)) if batched else 1
+        for start in range(0, len(requests), size):
+            batch = requests[rows := slice(start, start + size)]
+            before_forward()
+            decoder = cache.decoder(rows) if cache else Decoder(self._model, [one.prompt for one in batch])
+            decoder.keep(np.arange(len(batch)).repeat([one.num_completions for one in batch]))
+            draws = [row for one in batch for row in one.draws()]
+            completions += decode(decoder, draws, sampling, is_done, before_forward)
+        while any_worker(False):  # The others still need this worker's shard of the weights.
+            Decoder(self._model, [np.zeros(1, np.int64)])
+        return completions
+
+    def _prepare_batching(self, requests: Sequence[Request]) -> tuple[bool, PrefixCache | None]:
+        """Whether the requests may be batched, and the cache of their prefixes if they have groups."""
+        model, longest = self._model, max(len(one.prompt) for one in requests)
+        width = longest + max(one.max_new_tokens for one in requests)
+        if requests[0].prefix_group is None:
+            return len(requests) == 1 or width <= self.padded_columns, None
+        fits = longest <= ScaledRotary(model).short_length and width <= shiftable_columns(model.config)
+        if not (fits and self.shares_prefixes):
+            return False, None
+        groups = itertools.groupby(requests, lambda one: one.prefix_group)
+        return True, PrefixCache(model, [[one.prompt for one in group] for _, group in groups])
+
+    def _beam_search(self, request: Request, sampling: Sampling) -> np.ndarray:
+        """This alone is left to transformers."""
+        model, stops = self._model, list(sampling.stop_ids)
+        model.generation_config = GenerationConfig(eos_token_id=stops, pad_token_id=stops[0])
+        ids = torch.from_numpy(request.prompt.astype(np.int64))[None].to(model.device)
+        rows = model.config.get_text_config().vocab_size
+        filters = {"temperature": sampling.temperature, "top_k": sampling.top_k, "top_p": sampling.top_p}
+        torch.manual_seed(request.seed)
+        output = model.generate(
+            ids,
+            attention_mask=torch.ones_like(ids),
+            max_new_tokens=request.max_new_tokens,
+            num_beams=sampling.num_beams,
+            repetition_penalty=sampling.repetition_penalty,
+            suppress_tokens=list(range(sampling.vocab_size or rows, rows)) or None,
+            do_sample=bool(sampling.temperature),
+            **(filters if sampling.temperature else {}),
+        )
+        return output[0, len(request.prompt) :].cpu().numpy()
