@@ -1,3 +1,16 @@
-from rayapp.pipeline.report import report
+"""`report`: one HTML page about runs or sweeps."""
 
-__all__ = ["report"]
+import os
+
+from rayapp.pipeline.inputs import storage_faults_explained
+from rayapp.pipeline.report import find_folders, write_report
+
+
+def report(*runs: str | os.PathLike[str], output: str | os.PathLike[str] | None = None) -> str:
+    """Write a self-contained HTML page about the folders of runs or sweeps, and return its path.
+
+    It goes to `output`, or else to report.html: in the folder if there is one, and otherwise here.
+    """
+    with storage_faults_explained():
+        folders = find_folders([os.fspath(run) for run in runs])
+        return write_report(folders, None if output is None else os.fspath(output))

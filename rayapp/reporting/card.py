@@ -13,28 +13,32 @@ from rayapp.reporting.text import printable
 from rayapp.runs.folder import RunFolder, RunResult
 from rayapp.runs.metrics import read_metrics
 
-# Where it ran says nothing of the model, and may be private.
-_LEFT_OUT = {"storage", "cluster", "tracking", "sweep", "evaluate", "quantize"}
+# These say nothing about the model, and may be private.
+_HIDDEN_SECTIONS = {"storage", "cluster", "tracking", "sweep", "evaluate", "quantize"}
 _TITLES = {"perplexity": "Perplexity", "squad": "SQuAD"}
 
 
 def model_card(run: RunFolder, step: int, result: RunResult | None, scores: dict[str, list[Any]]) -> str:
-    """`result` is given for the model of the run's end."""
+    """`result` is None unless the card is for the run's last step."""
     recipe, corpus = run.frozen()
     order, base = order_of(recipe, corpus), recipe.model.pretrained
     task = "text-classification" if recipe.train.spec.reward_head else "text-generation"
-    facts = {"library_name": "transformers", "pipeline_tag": task, "tags": ["rayapp", recipe.train.objective]}
+    metadata = {
+        "library_name": "transformers",
+        "pipeline_tag": task,
+        "tags": ["rayapp", recipe.train.objective],
+    }
     if base and re.fullmatch(r"\w[\w.-]*/[\w.-]+", base) and not _is_a_folder(base, run):
-        facts["base_model"] = base
-    origin = f"from {_text(base)}" if base else "from scratch"
+        metadata["base_model"] = base
+    origin = f"from {_escaped(base)}" if base else "from scratch"
     rows, repeats = order.rows_by_source(), order.repeats()
     sources = [
         [name, f"{one.train_tokens:,}", f"{rows[name] / order.total_rows:.1%}", f"{repeats[name]:,.2f}"]
         for name, one in order.sources.items()
     ]
     parts = [
-        f"---\n{yaml.safe_dump(facts, sort_keys=False)}---",
-        f"# {_text(run.name)}",
+        f"---\n{yaml.safe_dump(metadata, sort_keys=False)}---",
+        f"# {_escaped(run.name)}",
         f"Trained with rayapp {origin}, with the objective `{recipe.train.objective}`. "
         f"These are the weights after step {step:,} of {order.steps:,}.",
         f"## Data\n\nShares and repeats are of all {order.steps:,} steps.",
@@ -60,20 +64,19 @@ def _held_out(run: RunFolder, step: int, result: RunResult | None) -> str:
         losses, others = record.get("validation_loss_by_source", {}), {}
     if not losses:
         return "No held-out data was scored at this step."
-    figures = {f"loss on {name}": loss for name, loss in losses.items()} | others
-    return _table(["held out", "value"], [[name, f"{value:.4f}"] for name, value in figures.items()])
+    metrics = {f"loss on {name}": loss for name, loss in losses.items()} | others
+    return _table(["held out", "value"], [[name, f"{value:.4f}"] for name, value in metrics.items()])
 
 
 def _recipe(recipe: Recipe) -> str:
-    text = yaml.safe_dump(
-        _without_secrets(recipe.model_dump(exclude=_LEFT_OUT)), sort_keys=False, allow_unicode=True
-    )
+    content = _without_secrets(recipe.model_dump(exclude=_HIDDEN_SECTIONS))
+    text = yaml.safe_dump(content, sort_keys=False, allow_unicode=True)
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
     return f"{fence}yaml\n{text}{fence}"
 
 
 def _without_secrets(value: Any) -> Any:
-    """A URL may hold a password or a signature."""
+    """Remove passwords and signatures from URLs."""
     if isinstance(value, dict):
         return {key: _without_secrets(one) for key, one in value.items()}
     if isinstance(value, list | tuple):
@@ -84,12 +87,11 @@ def _without_secrets(value: Any) -> Any:
 
 
 def _table(header: list[str], rows: list[list[str]]) -> str:
-    lines = [list(map(_text, header)), ["---"] * len(header), *(list(map(_text, row)) for row in rows)]
+    lines = [list(map(_escaped, header)), ["---"] * len(header), *(list(map(_escaped, row)) for row in rows)]
     return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
 
 
-def _text(text: str) -> str:
-    """Markdown shows it as it is."""
-    return re.sub(
-        r"[\\`*\[\]<>|&$~#]|\b_|_\b", r"\\\g<0>", " ".join(printable(_without_secrets(text)).split())
-    )
+def _escaped(text: str) -> str:
+    """Escape text so that Markdown shows it as it is."""
+    line = " ".join(printable(_without_secrets(text)).split())
+    return re.sub(r"[\\`*\[\]<>|&$~#]|\b_|_\b", r"\\\g<0>", line)

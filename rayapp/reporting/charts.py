@@ -1,4 +1,4 @@
-"""Charts as SVG. Those for a page have no titles and legends, which are the page's."""
+"""Charts as SVG. The report's page adds the titles and legends of its own charts."""
 
 import io
 import itertools
@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
-from matplotlib.ticker import EngFormatter, FuncFormatter, LogLocator, MaxNLocator, NullFormatter
+from matplotlib.ticker import EngFormatter, LogLocator, MaxNLocator
 
-from rayapp.reporting.history import Curve, Stint
+from rayapp.reporting.history import Attempt, Curve
 from rayapp.reporting.text import printable
 from rayapp.sweeps.ledger import Trial
 from rayapp.sweeps.ranges import is_number
@@ -68,7 +68,7 @@ class Panel(NamedTuple):
 
 
 def panels(drawn: Sequence[Panel]) -> str:
-    """A whole figure of curves over the steps, with their intervals."""
+    """A grid of titled charts, each with curves over the steps and their confidence intervals."""
 
     def draw(grid: Any) -> None:
         for axes, panel in itertools.zip_longest(np.ravel(grid), drawn):
@@ -79,15 +79,11 @@ def panels(drawn: Sequence[Panel]) -> str:
                 colour, y = COLOURS[band.colour % len(COLOURS)], np.array(band.y)
                 axes.plot(band.x, y, color=colour, linewidth=1.3, marker="o", markersize=2.5, label=band.name)
                 if band.margin:
-                    axes.fill_between(
-                        band.x, y - band.margin, y + band.margin, color=colour, alpha=0.2, linewidth=0
-                    )
+                    axes.fill_between(band.x, y - band.margin, y + band.margin, color=colour, alpha=0.2, lw=0)
             axes.set(title=panel.title, xlabel="Step", ylabel=panel.unit)
             if panel.logarithmic:
                 axes.set_yscale("log")
-                axes.yaxis.set_major_locator(LogLocator(subs=(1, 1.5, 2, 3, 5, 7)))
-                axes.yaxis.set_major_formatter(FuncFormatter(lambda tick, _: f"{tick:g}"))
-                axes.yaxis.set_minor_formatter(NullFormatter())
+                _set_log_ticks(axes.yaxis, (1, 1.5, 2, 3, 5, 7))
             axes.legend(frameon=False, fontsize=8, loc="upper left", bbox_to_anchor=(0, -0.2), ncols=2)
 
     columns = min(2, len(drawn))
@@ -95,7 +91,7 @@ def panels(drawn: Sequence[Panel]) -> str:
 
 
 def lines(drawn: Sequence[Line], counts: bool = False) -> str:
-    """The first is on top. `counts` are drawn from 0."""
+    """Draw curves with the first on top. With `counts`, the y axis starts at 0."""
 
     def draw(axes: Any) -> None:
         dots = "o" if all(len(line.curve.x) < 30 for line in drawn) and not counts else ""
@@ -118,24 +114,22 @@ def lines(drawn: Sequence[Line], counts: bool = False) -> str:
     return _svg(draw)
 
 
-def workers(runs: Sequence[tuple[Sequence[Stint], str]], one_clock: bool) -> str:
-    """Of each run and its colour: stacked on one clock, or else each from its own first start."""
-    timed = [(stints, colour) for stints, colour in runs if any(one.began < one.ended for one in stints)]
+def workers(runs: Sequence[tuple[Sequence[Attempt], str]], one_clock: bool) -> str:
+    """Draw each run's workers over time: stacked on one clock, or else each from its own first start."""
+    timed = [run for run in runs if any(one.began < one.ended for one in run[0])]
 
     def draw(axes: Any) -> None:
-        edges = np.unique(
-            [time for stints, _ in timed for stint in stints for time in (stint.began, stint.ended)]
-        )
-        below = np.zeros(max(0, len(edges) - 1))
-        for stints, colour in timed:
-            own = sum(one.workers * ((one.began <= edges[:-1]) & (edges[:-1] < one.ended)) for one in stints)
+        edges = np.unique([(one.began, one.ended) for attempts, _ in timed for one in attempts])
+        starts = edges[:-1]
+        below = np.zeros(len(starts))
+        for attempts, colour in timed:
+            own = sum(one.workers * ((one.began <= starts) & (starts < one.ended)) for one in attempts)
             if one_clock:
-                axes.stairs(
-                    below + own, (edges - edges[0]) / 60, baseline=below, fill=True, color=colour, linewidth=0
-                )
+                minutes = (edges - edges[0]) / 60
+                axes.stairs(below + own, minutes, baseline=below, fill=True, color=colour, linewidth=0)
                 below = below + own
             else:
-                first, last = np.searchsorted(edges, [stints[0].began, stints[-1].ended])
+                first, last = np.searchsorted(edges, [attempts[0].began, attempts[-1].ended])
                 minutes = (edges[first : last + 1] - edges[first]) / 60
                 axes.stairs(np.asarray(own)[first:last], minutes, color=colour, linewidth=1.3)
         axes.set_xlabel("minutes")
@@ -146,7 +140,7 @@ def workers(runs: Sequence[tuple[Sequence[Stint], str]], one_clock: bool) -> str
 
 
 def scores(trials: Sequence[Trial], key: str, logarithmic: bool, best: Trial | None) -> str:
-    """Trials without a score are crosses along the top."""
+    """Draw trials' scores against a swept key. Trials without a score are crosses along the top."""
     values = [trial.values[key] for trial in trials]
     labels = [] if all(map(is_number, values)) else sorted(set(map(as_text, values)))
 
@@ -167,13 +161,13 @@ def scores(trials: Sequence[Trial], key: str, logarithmic: bool, best: Trial | N
             axes.tick_params("x", labelrotation=30 * (sum(map(len, labels)) > 50))
         elif logarithmic and min(values) > 0:
             axes.set_xscale("log")
-            axes.xaxis.set_major_locator(
-                LogLocator(subs=(1, 3) if max(values) / min(values) < 1001 else (1,))
-            )
-            axes.xaxis.set_major_formatter(FuncFormatter(lambda tick, _: f"{tick:g}"))
-            axes.xaxis.set_minor_formatter(NullFormatter())
+            _set_log_ticks(axes.xaxis, (1, 3) if max(values) / min(values) < 1001 else (1,))
 
     return _svg(draw)
+
+
+def _set_log_ticks(axis: Any, in_each_decade: Sequence[float]) -> None:
+    axis.set(major_locator=LogLocator(subs=in_each_decade), major_formatter="{x:g}", minor_formatter="")
 
 
 def _svg(draw: Callable[[Any], None], rows: int = 1, columns: int = 1, height: float = 3.1) -> str:

@@ -1,9 +1,9 @@
-"""What a run's folder says of it, thinned to what a chart can show."""
+"""Read a run's curves, restarts and sample text from its folder, for the report."""
 
 import bisect
 from array import array
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -22,7 +22,7 @@ from rayapp.runs.metrics import read_metrics, read_starts
 
 MAX_POINTS = 400
 _SAMPLE_TOKENS = 120
-_MEASURES = [f"{kind}{name}" for name in ("accuracy", "margin", "reward") for kind in ("", "validation_")]
+OBJECTIVE_METRICS = [kind + name for name in ("accuracy", "margin", "reward") for kind in ("", "validation_")]
 
 
 class Curve(NamedTuple):
@@ -30,7 +30,7 @@ class Curve(NamedTuple):
     y: list[float]
 
 
-class Stint(NamedTuple):
+class Attempt(NamedTuple):
     """From a start of the workers to their last step that was kept, in seconds since 1970."""
 
     began: float
@@ -45,63 +45,53 @@ class History:
     recipe: Recipe
     result: RunResult | None
     steps: int
-    loss: Curve
-    speed: Curve
+    metrics: dict[str, Curve]
     validation: dict[str, Curve]
-    measures: dict[str, Curve]
-    """Of post-training."""
-    stints: list[Stint]
+    """The validation loss of each source."""
+    attempts: list[Attempt]
 
     @property
-    def restarts(self) -> list[Stint]:
-        return self.stints[1:]
+    def restarts(self) -> list[Attempt]:
+        return self.attempts[1:]
 
 
 def read_history(run: RunFolder, label: str) -> History:
-    columns = {name: array("d") for name in ("step", "loss", "tokens_per_second", "time")}
-    validation: dict[str, Curve] = defaultdict(lambda: Curve([], []))
-    measures = {name: (array("d"), array("d")) for name in _MEASURES}
+    times = array("d")
+    # Steps and values alternate in one array, which takes far less memory than a list of pairs.
+    metrics: dict[str, array[float]] = defaultdict(lambda: array("d"))
+    validation: dict[str, array[float]] = defaultdict(lambda: array("d"))
     for record in read_metrics(run):
-        for name in measures.keys() & record.keys():
-            measures[name][0].append(record["step"])
-            measures[name][1].append(record[name])
-        for name, column in columns.items():
-            column.append(record.get(name, 0))
+        times.append(record.get("time", 0))
+        for name in record.keys() & {"loss", "tokens_per_second", *OBJECTIVE_METRICS}:
+            metrics[name].extend((record["step"], record[name]))
         for source, loss in record.get("validation_loss_by_source", {}).items():
-            validation[source].x.append(record["step"])
-            validation[source].y.append(loss)
-    steps = columns["step"]
+            validation[source].extend((record["step"], loss))
     return History(
         label,
         run.frozen().recipe,
         run.result(),
-        len(steps),
-        _thinned(steps, columns["loss"]),
-        _thinned(steps, columns["tokens_per_second"]),
-        {source: _thinned(*curve) for source, curve in validation.items()},
-        {name: _thinned(*curve) for name, curve in measures.items() if curve[0]},
-        list(_stints(read_starts(run), sorted(columns["time"]))),
+        len(times),
+        {name: _downsampled(points) for name, points in metrics.items()},
+        {source: _downsampled(points) for source, points in validation.items()},
+        list(_attempts(read_starts(run), sorted(times))),
     )
 
 
-def _thinned(x: Any, y: Any) -> Curve:
-    """Means of neighbouring steps, so that a page's size does not grow with the run."""
-    if len(x) <= MAX_POINTS:
-        return Curve(list(x), list(y))
-    return Curve(
-        *([float(part.mean()) for part in np.array_split(np.asarray(one), MAX_POINTS)] for one in (x, y))
-    )
+def _downsampled(points: Sequence[float]) -> Curve:
+    """Average neighbouring steps, so that a page's size does not grow with the run."""
+    parts = np.array_split(np.reshape(points, (-1, 2)), min(len(points) // 2, MAX_POINTS))
+    return Curve(*np.transpose([part.mean(axis=0) for part in parts]).tolist())
 
 
-def _stints(starts: list[dict[str, Any]], step_times: list[float]) -> Iterator[Stint]:
+def _attempts(starts: list[dict[str, Any]], step_times: list[float]) -> Iterator[Attempt]:
     for start, following in zip(starts, [*(one["time"] for one in starts[1:]), np.inf], strict=False):
         kept = bisect.bisect_left(step_times, following)
         end = max(start["time"], step_times[kept - 1] if kept else 0)
-        yield Stint(start["time"], end, start["step"], start["workers"])
+        yield Attempt(start["time"], end, start["step"], start["workers"])
 
 
 def read_samples(run: RunFolder) -> dict[str, str]:
-    """The start of a row of each source. None of them if the shards have been left behind."""
+    """Decode the start of one row of each source. Empty if the shards are not there."""
     recipe, corpus = run.frozen()
     samples: dict[str, str] = {}
     if not corpus.tokenizer.standalone:  # Decoding might run code that came with the folder.
@@ -116,8 +106,6 @@ def read_samples(run: RunFolder) -> dict[str, str]:
                 row = Row(name, stream, 0, min(stream.tokens, recipe.data.sequence_length))
             else:
                 row = source.train_row(0, recipe.seed)
-            ids = [token for one in reader.read_row(row).sequences for token in one.ids.tolist()][
-                :_SAMPLE_TOKENS
-            ]
-            samples[name] = reference(corpus.tokenizer, run.tokens_folder).decode(ids)
+            ids = [token for one in reader.read_row(row).sequences for token in one.ids.tolist()]
+            samples[name] = reference(corpus.tokenizer, run.tokens_folder).decode(ids[:_SAMPLE_TOKENS])
     return samples

@@ -11,7 +11,7 @@ from rich.progress import Progress as Bar
 from rich.text import Text
 
 from rayapp.reporting.text import duration, headline, printable
-from rayapp.runs.events import Saved, Started, StepDone
+from rayapp.runs.events import Event, Started, StepDone
 
 _SECONDS_BETWEEN_LINES = 30
 _SECONDS_BETWEEN_FRAMES = 0.25
@@ -26,6 +26,7 @@ class Progress:
         self._title, self._total, self._first = "", 0, 0
         self._began = self._printed = self._drawn = 0.0
         self.training = False
+        """Whether training has started, so that Ctrl-C has something to save."""
 
     def __enter__(self) -> Self:
         return self
@@ -34,8 +35,8 @@ class Progress:
         self.end()
 
     def note(self, text: str) -> None:
-        if shown := self._bar or self._live:
-            shown.console.out(printable(text), highlight=False)
+        if self._live:
+            self._live.console.out(printable(text), highlight=False)
         else:
             print(printable(text), file=self._stream, flush=True)
         self._printed = time.monotonic()
@@ -46,59 +47,45 @@ class Progress:
         self._began = self._printed = time.monotonic()
         if self._stream.isatty():
             columns = TextColumn("{task.description}"), BarColumn(20), TextColumn("{task.fields[detail]}")
-            self._bar = Bar(
-                *columns,
-                console=Console(file=self._stream),
-                transient=True,
-                refresh_per_second=4,
-                redirect_stdout=False,
-                redirect_stderr=False,
-            )
+            self._bar = Bar(*columns)
             self._bar.add_task(f"{title} {done:,}/{total:,}", total=total, completed=done, detail="")
-            self._bar.start()
+            self._start_live(self._bar)
 
     def advance(self, done: int, detail: str = "", always_print: bool = False) -> None:
         now = time.monotonic()
         count = f"{self._title} {done:,}/{self._total:,}"
         if (elapsed := now - self._began) >= _SECONDS_TO_ESTIMATE:
-            detail = (
-                f"{detail}  {duration(elapsed / (done - self._first) * (self._total - done))} left".strip()
-            )
+            left = elapsed / (done - self._first) * (self._total - done)
+            detail = f"{detail}  {duration(left)} left".strip()
         if self._bar:
             self._bar.update(self._bar.task_ids[0], description=count, completed=done, detail=detail)
         elif always_print or now - self._printed >= _SECONDS_BETWEEN_LINES:
             self.note(f"{count}  {detail}")
 
     def end(self) -> None:
-        if self._bar:
-            self._bar.stop()
-            self._bar = None
         if self._live:
             self._live.stop()
-            self._live = None
+        self._bar = self._live = None
 
-    def board(self, draw: Callable[[int], str], otherwise: Callable[[], str]) -> None:
-        """Text that is redrawn in place, given the most lines. Where that cannot be, a line now and then."""
+    def show_live(self, draw: Callable[[int], str], log_line: Callable[[], str]) -> None:
+        """On a terminal, redraw a text of at most so many lines in place. In a log, print a line now and then."""
         now = time.monotonic()
         if not self._stream.isatty():
             if now - self._printed >= _SECONDS_BETWEEN_LINES:
-                self.note(otherwise())
+                self.note(log_line())
         elif now - self._drawn >= _SECONDS_BETWEEN_FRAMES:
-            if not self._live:
-                console = Console(file=self._stream)
-                self._live = Live(
-                    console=console,
-                    auto_refresh=False,
-                    transient=True,
-                    redirect_stdout=False,
-                    redirect_stderr=False,
-                )
-                self._live.start()
-            text = printable(draw(max(4, self._live.console.height - 3)))
-            self._live.update(Text(text, no_wrap=True, overflow="ellipsis"), refresh=True)
+            live = self._live or self._start_live(None)
+            text = printable(draw(max(4, live.console.height - 3)))
+            live.update(Text(text, no_wrap=True, overflow="ellipsis"), refresh=True)
             self._drawn = now
 
-    def show(self, event: str | Started | StepDone | Saved) -> None:
+    def _start_live(self, bar: Bar | None) -> Live:
+        console = Console(file=self._stream)
+        self._live = Live(bar, console=console, transient=True, redirect_stdout=False, redirect_stderr=False)
+        self._live.start(refresh=True)
+        return self._live
+
+    def show(self, event: Event) -> None:
         if isinstance(event, str):
             self.note(event)
         elif isinstance(event, Started):
@@ -116,11 +103,9 @@ class Progress:
         self.advance(event.step, detail, always_print=event.step in (self._first + 1, self._total))
         if event.validation_loss_by_source and event.step < self._total:
             losses = "  ".join(f"{name} {loss:.3f}" for name, loss in event.validation_loss_by_source.items())
-            self.note(
-                f"step {event.step:,}/{self._total:,}  validation loss: {losses}{headline(event.validation_metrics)}"
-            )
+            metrics = headline(event.validation_metrics)
+            self.note(f"step {event.step:,}/{self._total:,}  validation loss: {losses}{metrics}")
         if event.samples:
             best = max(event.samples, key=lambda sample: sample["reward"])
-            self.note(
-                f"step {event.step:,}  best of a group, reward {best['reward']:.3g}: {best['completion']!r:.200}"
-            )
+            sample = f"reward {best['reward']:.3g}: {best['completion']!r:.200}"
+            self.note(f"step {event.step:,}  best of a group, {sample}")

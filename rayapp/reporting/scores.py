@@ -16,11 +16,10 @@ def score_rows(results: Sequence[Any]) -> tuple[list[str], list[list[str]]]:
     def row(label: str, key: str, file: str | None = None) -> list[str]:
         cells = [label]
         for one in results:
-            cells.append(_figure(key, (one.scores["files"][file] if file else one.scores)[key]))
+            cells.append(_number(key, (one.scores["files"][file] if file else one.scores)[key]))
             if one.differences:
-                cells.append(
-                    "" if file or key not in one.differences else _difference(key, **one.differences[key])
-                )
+                compared = not file and key in one.differences
+                cells.append(_difference(key, **one.differences[key]) if compared else "")
         return cells
 
     rows = [row(key, key) for key in first if key not in _SETTINGS]
@@ -29,12 +28,11 @@ def score_rows(results: Sequence[Any]) -> tuple[list[str], list[list[str]]]:
     return header, rows
 
 
-def _figure(key: str, value: float, sign: str = "") -> str:
+def _number(key: str, value: float, sign: str = "") -> str:
     return f"{value:,}" if isinstance(value, int) else f"{value:{sign},.{_DIGITS.get(key, 2)}f}"
 
 
 def _difference(key: str, difference: float, low: float | None, high: float | None) -> str:
-    interval = (
-        "" if low is None or high is None else f" ({_figure(key, low, '+')} to {_figure(key, high, '+')})"
-    )
-    return _figure(key, difference, "+") + interval
+    if low is None or high is None:
+        return _number(key, difference, "+")
+    return "{} ({} to {})".format(*(_number(key, one, "+") for one in (difference, low, high)))

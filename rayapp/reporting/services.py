@@ -11,10 +11,10 @@ from rayapp.recipe.loading import flat_keys
 from rayapp.runs.events import StepDone
 from rayapp.runs.folder import RunFolder
 from rayapp.runs.scalars import scalars
-from rayapp.sweeps.ledger import BROKEN
+from rayapp.sweeps.ledger import UNSCORED
 from rayapp.sweeps.results import as_text
 
-Timed = tuple[float, StepDone]
+TimedStep = tuple[float, StepDone]
 
 
 class MLflowRun:
@@ -38,22 +38,22 @@ class MLflowRun:
         tags = {"rayapp.id": identifier, "rayapp.folder": run.uri}
         tags |= {"rayapp.sweep": run.sweep.name} if run.sweep else {}
         self._id = client.create_run(experiment, tags=tags, run_name=recipe.name).info.run_id
-        params = [Param(_mlflow_name(key), as_text(value)) for key, value in _settings(recipe).items()]
+        params = [Param(_mlflow_name(key), as_text(value)) for key, value in _parameters(recipe).items()]
         client.log_batch(self._id, params=params)
 
-    def log(self, steps: Sequence[Timed]) -> None:
+    def log(self, steps: Sequence[TimedStep]) -> None:
         from mlflow.entities import Metric
 
         metrics = [
-            Metric(_mlflow_name(name), figure, round(1000 * when), done.step)
+            Metric(_mlflow_name(name), value, round(1000 * when), done.step)
             for when, done in steps
-            for name, figure in scalars(done).items()
+            for name, value in scalars(done).items()
         ]
         self._client.log_batch(self._id, metrics=metrics)
 
     def close(self, status: str) -> None:
         self._client.set_tag(self._id, "rayapp.status", status)
-        theirs = "FINISHED" if status == "completed" else "FAILED" if status in BROKEN else "KILLED"
+        theirs = "FINISHED" if status == "completed" else "FAILED" if status in UNSCORED else "KILLED"
         self._client.set_terminated(self._id, theirs)
 
 
@@ -68,7 +68,7 @@ class WandBRun:
             entity=settings.entity,
             name=recipe.name,
             group=run.sweep.name if run.sweep else None,
-            config=_settings(recipe),
+            config=_parameters(recipe),
             id=identifier,
             resume="allow",
             allow_val_change=True,
@@ -76,20 +76,23 @@ class WandBRun:
             dir=os.environ.get("WANDB_DIR") or (run.path("logs") if storage.is_local(run.uri) else None),
             settings=wandb.Settings(console="off", silent=True, login_timeout=10, finish_timeout=30),
         )
-        # Its own counter never goes back, as a run does that resumes from a checkpoint.
+        # W&B's own step counter cannot go back, and a run does when it resumes from a checkpoint.
         self._run.define_metric("*", step_metric="step")
 
-    def log(self, steps: Sequence[Timed]) -> None:
+    def log(self, steps: Sequence[TimedStep]) -> None:
         for _, done in steps:
             self._run.log({"step": done.step, **scalars(done)})
 
     def close(self, status: str) -> None:
         self._run.summary["status"] = status
-        self._run.finish(exit_code=int(status in BROKEN))
+        self._run.finish(exit_code=int(status in UNSCORED))
 
 
-def _settings(recipe: Recipe) -> dict[str, Any]:
-    """Without `tracking`, whose URI may hold a password."""
+SERVICES: dict[str, type[MLflowRun | WandBRun]] = {"mlflow": MLflowRun, "wandb": WandBRun}
+
+
+def _parameters(recipe: Recipe) -> dict[str, Any]:
+    """The recipe's keys, without `tracking`, whose URI may hold a password."""
     keys = flat_keys(recipe.model_dump(exclude={"tracking", "sweep"}))
     return {key: as_text(value) if isinstance(value, dict) else value for key, value in keys.items()}
 

@@ -1,4 +1,4 @@
-"""Users' text on a terminal."""
+"""Format text, durations and tables for a terminal."""
 
 import re
 
@@ -6,7 +6,7 @@ _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 def printable(text: str) -> str:
-    """Control characters are spelt out, so that a document cannot command the terminal."""
+    """Escape control characters, so that a document cannot command the terminal."""
     return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
@@ -17,7 +17,7 @@ def duration(seconds: float) -> str:
 
 
 def headline(metrics: dict[str, float]) -> str:
-    """Those of an objective's metrics that say whether it is learning, each with spaces before it."""
+    """Format the metrics that show whether an objective is learning, each with spaces before it."""
     forms = {"accuracy": ".1%", "margin": ".3f", "reward": ".3f"}
     return "".join(f"  {name} {metrics[name]:{form}}" for name, form in forms.items() if name in metrics)
 
@@ -28,7 +28,7 @@ def highlighted(text: str, colour: bool) -> str:
 
 
 def table(header: list[str], rows: list[list[str]]) -> str:
-    """Names to the left and figures to the right, never cut to the terminal's width."""
+    """Align the first column left and the others right. Nothing is cut to the terminal's width."""
     widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
     return "\n".join(
         "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in [header, *rows]

@@ -1,26 +1,24 @@
-"""Passing steps on to experiment trackers, from the driver. A tracker that fails never holds up training."""
+"""Send steps to experiment trackers, from the driver. A tracker that fails never contains up training."""
 
+import functools
 import importlib.util
-import queue
+import threading
 import time
+from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, wait
-from typing import Any, NamedTuple, Self
+from typing import Self
 
 from rayapp.errors import UserError, brief
 from rayapp.recipe import Recipe
 from rayapp.recipe.schema import Tracking
-from rayapp.reporting.services import MLflowRun, Timed, WandBRun
-from rayapp.runs.events import StepDone
+from rayapp.reporting.services import SERVICES, MLflowRun, TimedStep, WandBRun
+from rayapp.runs.events import Event, StepDone
 from rayapp.runs.folder import RunFolder
 from rayapp.threads import in_background
 
-_SERVICES: dict[str, Callable[[Recipe, RunFolder, str], MLflowRun | WandBRun]] = {
-    "mlflow": MLflowRun,
-    "wandb": WandBRun,
-}
-_GATHERING_SECONDS = 1
-_CLOSING_SECONDS = 60
+_SECONDS_BETWEEN_UPLOADS = 1
+_SECONDS_TO_CLOSE = 60
 
 
 def require_clients(tracking: Tracking) -> None:
@@ -29,101 +27,74 @@ def require_clients(tracking: Tracking) -> None:
             raise UserError(f"tracking.{name} needs its client: install rayapp with its [{name}] extra.")
 
 
-class Tracked:
-    """One run, in every tracker that its recipe names."""
+class TrackedRun:
+    """One run's steps, queued for each tracker that its recipe names."""
 
-    def __init__(self, senders: list["_Sender"]) -> None:
-        self._senders = senders
+    def __init__(self, recipe: Recipe, run: RunFolder) -> None:
+        self.queues = {name: deque[TimedStep]() for name, settings in recipe.tracking if settings}
+        self._arguments = recipe, run, run.tracking_id() if self.queues else ""
+        self._clients: dict[str, MLflowRun | WandBRun] = {}
+        self._status = ""
 
-    def add(self, event: Any) -> None:
-        for sender in self._senders if isinstance(event, StepDone) else ():
-            sender.send(self, (time.time(), event))
+    def add(self, event: Event) -> None:
+        if isinstance(event, StepDone):
+            for steps in list(self.queues.values()):
+                steps.append((time.time(), event))
 
     def close(self, status: str) -> None:
-        senders, self._senders = self._senders, []
-        for sender in senders:
-            sender.send(self, status)
+        self._status = self._status or status
+
+    def upload(self, name: str) -> None:
+        """Send the queued steps to one tracker. Its queue is dropped when the run ends or cannot be opened."""
+        status, steps = self._status, self.queues[name]
+        try:
+            if name not in self._clients:
+                self._clients[name] = SERVICES[name](*self._arguments)
+            if steps:
+                self._clients[name].log([steps.popleft() for _ in range(len(steps))])
+            if status:
+                self._clients.pop(name).close(status)
+        finally:
+            if status or name not in self._clients:
+                del self.queues[name]
 
 
 class Trackers:
+    """Has one thread for each tracker, since their clients cannot be set up from several at once."""
+
     def __init__(self, note: Callable[[str], None]) -> None:
-        self._note = note
-        self._senders: dict[str, _Sender] = {}
-        self._opened: list[Tracked] = []
+        self._note, self._closing = note, threading.Event()
+        self._runs: list[TrackedRun] = []
+        self._threads: dict[str, Future[None]] = {}
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: type | None, *exception: object) -> None:
-        for tracked in self._opened:
+        for tracked in self._runs:
             tracked.close("paused" if kind in (None, KeyboardInterrupt) else "failed")
-        sending = {sender.finish(): name for name, sender in self._senders.items()}
-        for late in wait(sending, _CLOSING_SECONDS).not_done:
-            self._note(f"Warning: tracking.{sending[late]} is not answering, and lacks the last steps.")
+        self._closing.set()
+        wait(self._threads.values(), _SECONDS_TO_CLOSE)
+        for name, thread in self._threads.items():
+            if not thread.done():
+                self._note(f"Warning: tracking.{name} is not answering, and lacks the last steps.")
 
-    def open(self, recipe: Recipe, run: RunFolder) -> Tracked:
-        names = [name for name, settings in recipe.tracking if settings]
-        for name in set(names) - self._senders.keys():
-            self._senders[name] = _Sender(name, self._note)
-        self._opened.append(tracked := Tracked([self._senders[name] for name in names]))
-        if names:
-            opening = _Opening(recipe, run, run.tracking_id())
-            for name in names:
-                self._senders[name].send(tracked, opening)
+    def open(self, recipe: Recipe, run: RunFolder) -> TrackedRun:
+        tracked = TrackedRun(recipe, run)
+        for name in tracked.queues.keys() - self._threads.keys():
+            self._threads[name] = in_background(functools.partial(self._keep_uploading, name))
+        self._runs.append(tracked)
         return tracked
 
-
-class _Opening(NamedTuple):
-    recipe: Recipe
-    run: RunFolder
-    identifier: str
-
-
-class _Sender:
-    """One thread for each tracker, since their clients are not made to be set up from several at once."""
-
-    def __init__(self, name: str, note: Callable[[str], None]) -> None:
-        self._name, self._note = name, note
-        self._queue: queue.SimpleQueue[tuple[Tracked, _Opening | Timed | str] | None] = queue.SimpleQueue()
-        self._runs: dict[Tracked, MLflowRun | WandBRun] = {}
-        self._warned = False
-        self._sending = in_background(self._send_all)
-
-    def send(self, tracked: Tracked, message: _Opening | Timed | str) -> None:
-        self._queue.put((tracked, message))
-
-    def finish(self) -> Future[None]:
-        self._queue.put(None)
-        return self._sending
-
-    def _send_all(self) -> None:
-        while True:
-            gathered = [self._queue.get()]
-            gathered += [self._queue.get() for _ in range(self._queue.qsize())]
-            by_run: dict[Tracked, list[Any]] = {}
-            for tracked, message in filter(None, gathered):
-                by_run.setdefault(tracked, []).append(message)
-            for tracked, messages in by_run.items():
+    def _keep_uploading(self, name: str) -> None:
+        closing = warned = False
+        while not closing:
+            closing = self._closing.wait(_SECONDS_BETWEEN_UPLOADS)
+            for tracked in [one for one in self._runs if name in one.queues]:
                 try:
-                    self._deliver(tracked, messages)
+                    tracked.upload(name)
                 except Exception as error:  # Each client has errors of its own.
-                    self._warn(error)
-            if None in gathered:
-                return
-            time.sleep(_GATHERING_SECONDS)
-
-    def _deliver(self, tracked: Tracked, messages: list[Any]) -> None:
-        if isinstance(messages[0], _Opening):
-            self._runs[tracked] = _SERVICES[self._name](*messages.pop(0))
-        if run := self._runs.get(tracked):
-            status = messages.pop() if messages and isinstance(messages[-1], str) else None
-            run.log(messages)
-            if status:
-                self._runs.pop(tracked).close(status)
-
-    def _warn(self, error: Exception) -> None:
-        if not self._warned:
-            self._warned = True
-            self._note(
-                f"Warning: tracking.{self._name} failed, and will lack steps. Training goes on. {brief(error)}"
-            )
+                    if not warned:
+                        finding = f"tracking.{name} failed, and will lack steps"
+                        self._note(f"Warning: {finding}. Training goes on. {brief(error)}")
+                    warned = True

@@ -1,22 +1,21 @@
-"""Asynchronous successive halving, decided from the ledger alone, so that a resumed sweep forgets nothing."""
+"""Asynchronous successive halving. It reads only the stored trials, so a resumed sweep forgets nothing."""
 
 import itertools
 from collections.abc import Sequence
 
 from rayapp.recipe.sweep import Sweep
-from rayapp.sweeps.ledger import BROKEN, Trial
+from rayapp.sweeps.ledger import UNSCORED, Trial
 
 
 def rung_steps(settings: Sweep, first: int, warmup: int, last: int) -> dict[int, int]:
-    """Step to rung, for a trial that trains from after step `first` to step `last`.
+    """Map steps to rungs, for a trial that trains from after step `first` to step `last`.
 
-    Rungs double whatever the reduction: early trials pass for want of rivals, and are overtaken sooner so.
+    Rungs double whatever the reduction. The first trials have no rivals, and close rungs stop them sooner.
     """
     shares = (settings.first_rung * 2**rung for rung in itertools.count())
-    steps = (
-        first + round(share * (last - first)) for share in itertools.takewhile(lambda one: one < 1, shares)
-    )
-    return {step: rung for rung, step in enumerate(steps) if max(first, warmup) < step < last}
+    steps = (first + round(share * (last - first)) for share in shares)
+    early = itertools.takewhile(lambda step: step < last, steps)
+    return {step: rung for rung, step in enumerate(early) if step > max(first, warmup)}
 
 
 def falls_behind(trial: Trial, rung: int, trials: Sequence[Trial], reduction: int) -> bool:
@@ -25,12 +24,12 @@ def falls_behind(trial: Trial, rung: int, trials: Sequence[Trial], reduction: in
     return sum(score < trial.rungs[rung] for score in scores) >= max(1, len(scores) // reduction)
 
 
-def stopped_in_vain(trials: Sequence[Trial]) -> list[Trial]:
-    """Those that lead their last rung, now that all who beat them have broken down."""
+def promotable(trials: Sequence[Trial]) -> list[Trial]:
+    """The stopped trials that now lead their last rung, because all that beat them have failed."""
     stopped = [(trial, max(trial.rungs)) for trial in trials if trial.status == "stopped"]
     leading = {rung: min(_scores(rung, trials)) for rung in {rung for _, rung in stopped}}
     return [trial for trial, rung in stopped if trial.rungs[rung] == leading[rung]]
 
 
 def _scores(rung: int, trials: Sequence[Trial]) -> list[float]:
-    return [trial.rungs[rung] for trial in trials if rung in trial.rungs and trial.status not in BROKEN]
+    return [trial.rungs[rung] for trial in trials if rung in trial.rungs and trial.status not in UNSCORED]

@@ -1,68 +1,45 @@
-"""Decides which trial comes next and which stops, and keeps the ledger up to date."""
+"""The scheduler of a recipe's sweep. It samples and scores trials, and stores each change so as to resume."""
 
-import threading
-import time
-from collections import Counter
 from collections.abc import Callable
-from typing import Any
 
 from rayapp import storage
-from rayapp.errors import Damaged, Diverged, ModelTooLarge, OutOfMemory, UserError, brief
+from rayapp.cluster import Failure
+from rayapp.errors import Damaged, Diverged, UserError, brief
 from rayapp.runs.checkpoints import DamagedCheckpoint
-from rayapp.runs.events import Saved, Started, StepDone
+from rayapp.runs.events import Event, Saved, Started, StepDone
 from rayapp.runs.folder import RunResult
 from rayapp.sweeps import asha
-from rayapp.sweeps.ledger import BROKEN, MENDABLE, UNFINISHED, Ledger, Status, Trial
-from rayapp.sweeps.plans import Plans, TrialPlan
-from rayapp.sweeps.proposals import Listed, Proposals
+from rayapp.sweeps.ledger import RETRYABLE, UNFINISHED, Ledger, Trial
+from rayapp.sweeps.plans import TrialPlan, TrialPlanner
+from rayapp.sweeps.samplers import Sampler
+from rayapp.sweeps.scheduler import Scheduler
 
 
-class Director:
-    """A trial is in flight from `next` to `end`."""
-
-    def __init__(self, ledger: Ledger, plans: Plans, on_skip: Callable[[Trial], None]) -> None:
-        self._ledger, self._plans, self._on_skip = ledger, plans, on_skip
-        self._settings, self._base = plans.space.settings, plans.space.base
-        self.interrupted = threading.Event()
-        self.trials = ledger.trials()
-        self.in_flight: dict[str, tuple[Trial, TrialPlan]] = {}
-        self._failures: Counter[str] = Counter()
-        self._seconds_before = max((trial.sweep_seconds for trial in self.trials), default=0)
-        self._began: float | None = None
-        self._proposals = self._make_proposals()
-        self._due = [trial for trial in self.trials if trial.status in (*UNFINISHED, *MENDABLE)]
-        halving = self._settings.scheduler == "asha"
-        stopped = [trial for trial in self.trials if trial.status == "stopped"]
-        self._due += asha.stopped_in_vain(self.trials) if halving else stopped
+class Director(Scheduler):
+    def __init__(self, folder: Ledger, planner: TrialPlanner, on_skip: Callable[[Trial], None]) -> None:
+        self.folder, self.planner, self._on_skip = folder, planner, on_skip
+        self.plans: dict[str, TrialPlan] = {}
+        """Those of the trials in flight."""
+        self._settings, self._base = planner.space.settings, planner.space.base
+        self._uses_asha, minutes = self._settings.scheduler == "asha", self._settings.minutes
+        trials = folder.trials()
+        queue = [trial for trial in trials if trial.status in (*UNFINISHED, *RETRYABLE)]
+        stopped = [trial for trial in trials if trial.status == "stopped"]
+        queue += asha.promotable(trials) if self._uses_asha else stopped
+        super().__init__(trials, queue, self._base.cluster.max_failures, minutes and 60 * minutes)
+        self._sampler = self._sampler_class()(self._settings, self._base.seed, planner.skip_reason, trials)
 
     @property
     def left(self) -> int:
-        """Trials that are still to be started, at most."""
-        return len(self._due) + self._proposals.left
+        return super().left + self._sampler.left
 
-    @property
-    def out_of_time(self) -> bool:
-        return self._settings.minutes is not None and self._seconds() >= 60 * self._settings.minutes
+    def next(self) -> str | None:
+        if name := super().next():
+            self.plans[name] = self.planner.plan(self.in_flight[name])
+        return name
 
-    @property
-    def halted(self) -> bool:
-        return self.interrupted.is_set() or self.out_of_time
-
-    def next(self) -> Trial | None:
-        while self.left and not self.halted:
-            if trial := self._due.pop(0) if self._due else self._propose():
-                self.in_flight[trial.name] = trial, self._plans.of(trial)
-                self._set(trial, "waiting")
-                return trial
-        return None
-
-    def begin(self, name: str) -> None:
-        """Time counts from the first, and not while a cluster is waited for."""
-        self._began = self._began or time.monotonic()
-        self._set(self.in_flight[name][0], "running")
-
-    def hear(self, name: str, event: Any) -> None:
-        trial, plan = self.in_flight[name]
+    def hear(self, name: str, event: Event) -> None:
+        trial, plan = self.in_flight[name], self.plans[name]
         if isinstance(event, Started):
             trial.steps = event.taken
         elif isinstance(event, Saved):
@@ -71,102 +48,70 @@ class Director:
         elif isinstance(event, StepDone):
             trial.steps, trial.first_loss = event.step, trial.first_loss or event.loss
             if event.validation_loss_by_source and trial.status == "running":
-                self._judge(
-                    trial,
-                    plan,
-                    event.step,
-                    plan.score(event.validation_loss_by_source, event.validation_metrics),
-                )
+                score = plan.score(event.validation_loss_by_source, event.validation_metrics)
+                self._on_validation(trial, plan, event.step, score)
 
-    def must_stop(self, name: str) -> bool:
-        return self.halted or self.in_flight[name][0].status != "running"
-
-    def end(self, name: str, result: RunResult | None, error: Exception | None, retryable: bool) -> None:
-        """Neither a result nor an error if it was stopped. `retryable` errors are faults of the machines."""
-        trial, plan = self.in_flight.pop(name)
-        # The storage would fail every other trial too. Nor is damage a verdict on a trial's values.
-        if isinstance(error, OSError | Damaged | DamagedCheckpoint) and not retryable:
-            raise error
+    def end(self, name: str, result: RunResult | None, failure: Failure | None) -> None:
+        """A trial that was stopped has neither a result nor a failure."""
+        trial, plan = self.in_flight.pop(name), self.plans.pop(name)
+        # The storage would fail every other trial too, and damage says nothing about a trial's values.
+        fatal = OSError, Damaged, DamagedCheckpoint
+        if failure and isinstance(failure.error, fatal) and not failure.retryable:
+            raise failure.error
         if result and trial.status != "diverged":
             trial.steps = trial.scored_at = result.steps
             trial.score = plan.score(result.validation_loss_by_source, result.validation_metrics)
             self._set(trial, "completed")
-        elif trial.status not in UNFINISHED:
-            self._save(trial)
-        elif not error or (retryable and self._failures[name] < self._base.cluster.max_failures):
-            self._failures[name] += bool(error)
-            self._due.append(trial)
-            self._set(trial, "paused", _reason(error) if error else "")
+        elif trial.status in UNFINISHED:
+            self._retry_or_fail(trial, failure)
         else:
-            self._set(trial, _status_after(error), _reason(error))
-        self.tidy(trial)
-        waiting = {trial.name for trial in self._due} | self.in_flight.keys()
-        self._due += [trial for trial in asha.stopped_in_vain(self.trials) if trial.name not in waiting]
+            self._save(trial)
+        self.remove_checkpoints(trial)
+        waiting = {trial.name for trial in self._queue} | self.in_flight.keys()
+        self._queue += [trial for trial in asha.promotable(self.trials) if trial.name not in waiting]
 
-    def tidy(self, trial: Trial) -> None:
-        """Checkpoints are for resuming, and those of a dozen trials would fill a disk."""
-        if trial.status not in (*UNFINISHED, *MENDABLE) and self._base.train.keep_checkpoints != "all":
-            self._ledger.run_of(trial).checkpoints().remove_all()
+    def remove_checkpoints(self, trial: Trial) -> None:
+        """Unless the trial may be resumed. The checkpoints of a dozen trials would fill a disk."""
+        if trial.status not in (*UNFINISHED, *RETRYABLE) and self._base.train.keep_checkpoints != "all":
+            self.folder.run_of(trial).checkpoints().remove_all()
 
-    def _judge(self, trial: Trial, plan: TrialPlan, step: int, score: float) -> None:
+    def _on_validation(self, trial: Trial, plan: TrialPlan, step: int, score: float) -> None:
         trial.score, trial.scored_at, rung = score, step, plan.rungs.get(step)
-        if plan.is_hopeless(score, trial.first_loss):
-            self._set(
-                trial, "diverged", f"Its score at step {step:,} is {score:,.1f}, far worse than guessing."
-            )
+        if plan.has_diverged(score, trial.first_loss):
+            reason = f"Its score at step {step:,} is {score:,.1f}, far worse than guessing."
+            self._set(trial, "diverged", reason)
             return
-        if rung is not None and rung not in trial.rungs:  # A resumed trial may pass a rung again.
-            trial.rungs[rung] = score
-            halving = self._settings.scheduler == "asha"
-            if halving and asha.falls_behind(trial, rung, self.trials, self._settings.reduction):
-                self._set(trial, "stopped")
-                return
-        self._save(trial)
+        behind = rung is not None and self._falls_behind(trial, rung, score, self._settings.reduction)
+        self._set(trial, "stopped" if behind and self._uses_asha else "running")
 
-    def _propose(self) -> Trial | None:
-        if (values := self._proposals.take(self.trials)) is None:
+    def _take(self) -> Trial | None:
+        """The next trial of the queue, or else a new one. None if that had to be skipped."""
+        if self._queue:
+            return super()._take()
+        if (values := self._sampler.sample(self.trials)) is None:
             return None
         trial = Trial(self.trials[-1].number + 1 if self.trials else 1, values)
         self.trials.append(trial)
         # Whatever is there belongs to a trial whose record was deleted.
-        storage.remove_folder(self._ledger.run_of(trial).uri)
-        if obstacle := self._plans.obstacle(values):
-            self._set(trial, "skipped", obstacle)
+        storage.remove_folder(self.folder.run_of(trial).uri)
+        if reason := self.planner.skip_reason(values):
+            self._set(trial, "skipped", reason)
             self._on_skip(trial)
             return None
         return trial
 
-    def _make_proposals(self) -> Proposals:
-        arguments = self._settings, self._base.seed, self._plans.obstacle, self.trials
+    def _sampler_class(self) -> type[Sampler]:
         if self._settings.search != "optuna":
-            return Listed(*arguments)
-        from rayapp.sweeps.optuna_search import OptunaSearch
+            return Sampler
+        from rayapp.sweeps.optuna_sampler import OptunaSampler
 
-        return OptunaSearch(*arguments)
+        return OptunaSampler
 
-    def _set(self, trial: Trial, status: Status, reason: str = "") -> None:
-        trial.status, trial.reason = status, reason
-        if status in BROKEN:
-            trial.score = None
-        self._save(trial)
+    def _reason(self, error: Exception) -> str:
+        if isinstance(error, Diverged):  # Its advice is for a single run.
+            return f"{str(error).partition(': ')[0]}."
+        return str(error) if isinstance(error, UserError) else brief(error)
 
     def _save(self, trial: Trial) -> None:
-        trial.sweep_seconds = self._seconds()
-        self._ledger.save(trial)
-
-    def _seconds(self) -> float:
-        return self._seconds_before + (time.monotonic() - self._began if self._began else 0)
-
-
-def _status_after(error: Exception) -> Status:
-    if isinstance(error, Diverged):
-        return "diverged"
-    return "out_of_memory" if isinstance(error, OutOfMemory | ModelTooLarge) else "failed"
-
-
-def _reason(error: Exception) -> str:
-    if isinstance(error, Diverged):  # Its advice is for a single run.
-        return f"{str(error).partition(': ')[0]}."
-    if isinstance(error, UserError):
-        return str(error)
-    return brief(error)
+        trial.sweep_seconds = self.seconds
+        self.folder.save(trial)

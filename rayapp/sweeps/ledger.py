@@ -15,14 +15,14 @@ from rayapp.runs.folder import RunFolder
 FORMAT = 2
 
 Values = dict[str, Any]
-"""By swept key."""
+"""The value of each swept key."""
 Status = Literal[
     "waiting", "running", "paused", "completed", "stopped", "diverged", "out_of_memory", "failed", "skipped"
 ]
 UNFINISHED = ("waiting", "running", "paused")
-MENDABLE = ("out_of_memory", "failed")
-"""By other settings or machines, so the next command tries them again."""
-BROKEN = ("diverged", "out_of_memory", "failed", "skipped")
+RETRYABLE = ("out_of_memory", "failed")
+"""Other settings or machines may help, so a resumed sweep runs these again."""
+UNSCORED = ("diverged", "out_of_memory", "failed", "skipped")
 
 
 @dataclass
@@ -32,7 +32,7 @@ class Trial:
     status: Status = "waiting"
     steps: int = 0
     score: float | None = None
-    """At its last validation."""
+    """The score of its last validation, which was at step `scored_at`."""
     scored_at: int = 0
     rungs: dict[int, float] = field(default_factory=dict)
     """Its score at each rung at which it was compared, counted from 0."""
@@ -47,15 +47,15 @@ class Trial:
 
 
 def identity(values: Any) -> str:
-    """Equal for equal values, of which 1 and 1.0 are a pair."""
+    """A string that is equal for equal values, such as 1 and 1.0."""
     return json.dumps(json.loads(json.dumps(values), parse_int=float), sort_keys=True)
 
 
 class FrozenSweep(NamedTuple):
     recipe: Recipe
-    """With the defaults of its `sweep` section filled in."""
+    """Its `sweep` section has the defaults filled in."""
     corpora: dict[str, Corpus]
-    """By the identity of the values that bear on tokens."""
+    """Keyed by the `identity` of the values that affect tokenizing."""
 
 
 @dataclass(frozen=True)
@@ -90,11 +90,8 @@ class Ledger:
         return bool(trial and trial.status not in UNFINISHED)
 
     def trial_names(self) -> list[str]:
-        return [
-            name
-            for name in storage.list_names(self.folder.path("trials"))
-            if re.fullmatch(r"trial-\d+", name)
-        ]
+        names = storage.list_names(self.folder.path("trials"))
+        return [name for name in names if re.fullmatch(r"trial-\d+", name)]
 
     def trials(self) -> list[Trial]:
         with ThreadPoolExecutor(16) as pool:
@@ -102,10 +99,8 @@ class Ledger:
             return sorted(filter(None, found), key=lambda trial: trial.number)
 
     def read(self, name: str) -> Trial | None:
-        uri, remedy = (
-            self.folder.path("trials", name, "trial.json"),
-            "Restore it, or delete the trial's folder.",
-        )
+        uri = self.folder.path("trials", name, "trial.json")
+        remedy = "Restore it, or delete the trial's folder."
         try:
             state = storage.read_checked_json(uri, FORMAT, remedy)
         except FileNotFoundError:

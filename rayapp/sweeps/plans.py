@@ -1,4 +1,4 @@
-"""From a trial's values to the run that it is: shortened, on its shards, and scored."""
+"""Turn a trial's values into a run: its shortened recipe, its shards, its rungs and how it is scored."""
 
 import math
 from dataclasses import dataclass
@@ -21,43 +21,42 @@ class TrialPlan:
     corpus: Corpus
     steps: int
     rungs: dict[int, int]
-    """Step to rung."""
+    """The rung of each step at which trials are compared."""
     scale: dict[str, float]
-    """For each source that counts, what makes its loss comparable between tokenizers."""
-    measure: dict[str, float]
+    """For each scored source, the factor that makes its loss comparable between tokenizers."""
+    metric_weights: dict[str, float]
 
     def score(self, losses: dict[str, float], metrics: dict[str, float]) -> float:
-        if self.measure:
-            return -sum(metrics[name] * weight for name, weight in self.measure.items())
+        if self.metric_weights:
+            return -sum(metrics[name] * weight for name, weight in self.metric_weights.items())
         return fmean(losses[name] * factor for name, factor in self.scale.items())
 
-    def is_hopeless(self, score: float, first_loss: float) -> bool:
-        """A model may also blow up while its loss stays a number."""
+    def has_diverged(self, score: float, first_loss: float) -> bool:
+        """Whether the model has blown up although its loss is finite."""
         if not self.recipe.train.spec.predicts_tokens:  # Other losses have no such ceiling.
             return False
         guessing = math.log(self.corpus.tokenizer.vocab_size) * max(self.scale.values())
         return score > 2 * max(guessing, first_loss)
 
 
-class Plans:
+class TrialPlanner:
     def __init__(self, space: Space, corpora: dict[str, Corpus]) -> None:
         self.space, self._corpora = space, corpora
 
-    def of(self, trial: Trial) -> TrialPlan:
+    def plan(self, trial: Trial) -> TrialPlan:
         settings, corpus = self.space.settings, self._corpus(trial.values)
         name = f"{self.space.base.name:.180}-{trial.name}"
-        recipe = self.space.recipe(trial.values | self.shortening(trial.values) | {"name": name})
+        recipe = self.space.recipe(trial.values | self.trial_overrides(trial.values) | {"name": name})
         order = order_of(recipe, corpus)
-        rungs = rung_steps(
-            settings, _branch_step(recipe), warmup_steps(recipe.train, order.steps), order.steps
-        )
+        warmup = warmup_steps(recipe.train, order.steps)
+        rungs = rung_steps(settings, _branch_step(recipe), warmup, order.steps)
         scale = {
             name: self._token_ratio(name, corpus) if recipe.train.spec.predicts_tokens else 1.0
             for name in self._scored(order)
         }
-        return TrialPlan(recipe, corpus, order.steps, rungs, scale, self.space.measure)
+        return TrialPlan(recipe, corpus, order.steps, rungs, scale, self.space.metric_weights)
 
-    def shortening(self, values: Values) -> dict[str, Any]:
+    def trial_overrides(self, values: Values) -> dict[str, Any]:
         """The overrides that give the recipe a trial's length, with its schedules in proportion."""
         if not (steps := self.space.settings.steps):
             return {}
@@ -65,11 +64,9 @@ class Plans:
         first, full = _branch_step(recipe), order_of(recipe, self._corpus(values)).steps
 
         def scaled(step: int) -> int:
-            return (
-                step
-                if step <= first
-                else first + max(1, round((step - first) * (steps - first) / (full - first)))
-            )
+            if step <= first:
+                return step
+            return first + max(1, round((step - first) * (steps - first) / (full - first)))
 
         overrides: dict[str, Any] = {"train.steps": steps}
         if recipe.train.epochs:
@@ -77,19 +74,18 @@ class Plans:
         if recipe.train.warmup_steps or first:
             overrides["train.warmup_steps"] = scaled(warmup_steps(recipe.train, full))
         if first and recipe.train.schedule == "constant_then_decay":
-            overrides["train.decay_fraction"] = max(
-                0, 1 - scaled(steps_before_decay(recipe.train, full)) / steps
-            )
+            constant = scaled(steps_before_decay(recipe.train, full))
+            overrides["train.decay_fraction"] = max(0, 1 - constant / steps)
         for name, source in recipe.data.sources.items():
             if len(schedule := sorted(source.weight_schedule.items())) > 1:
                 overrides[f"data.sources.{name}.weight"] = {scaled(step): weight for step, weight in schedule}
         return overrides
 
     def most_repeated(self, values: Values) -> tuple[str, float]:
-        """At full length, since that is the run that would memorise it."""
+        """The source that the full-length run would repeat most, and how often."""
         return _most_repeated(order_of(self.space.recipe(values), self._corpus(values)))
 
-    def obstacle(self, values: Values) -> str | None:
+    def skip_reason(self, values: Values) -> str | None:
         """Why these values are not worth a trial, or do not go together."""
         settings = self.space.settings
         try:
@@ -118,17 +114,13 @@ class Plans:
 
     def _scored(self, order: AnyOrder) -> list[str]:
         wanted = self.space.settings.rank_by
-        return [
-            name for name, rows in order.sources.items() if rows.validation_rows and wanted in (None, name)
-        ]
+        return [name for name, one in order.sources.items() if one.validation_rows and wanted in (None, name)]
 
     def _token_ratio(self, name: str, corpus: Corpus) -> float:
         """A tokenizer that cuts the same text finer has a lower loss for each token, and is no better for it."""
         sources = [one.sources.get(name) for one in (corpus, next(iter(self._corpora.values())))]
         own, first = ((source.validation or source.train) if source else [] for source in sources)
-        if [(shard.files, shard.documents) for shard in own] != [
-            (shard.files, shard.documents) for shard in first
-        ]:
+        if [(one.files, one.documents) for one in own] != [(one.files, one.documents) for one in first]:
             return 1.0
         return sum(shard.tokens for shard in own) / sum(shard.tokens for shard in first)
 

@@ -1,6 +1,7 @@
 """The values of a swept key."""
 
 import math
+from collections.abc import Iterable
 from typing import Any
 
 from rayapp.recipe.sweep import Range
@@ -8,15 +9,18 @@ from rayapp.sweeps.ledger import identity
 
 
 def value_at(span: Range, share: float) -> Any:
-    """For a share from 0 to 1. Evenly drawn shares give the range's distribution."""
-    if countable := span.listed or whole_numbers(span):
+    """The range's quantile function, for a share from 0 to 1."""
+    if countable := span.listed or integer_range(span):
         return countable[min(int(share * len(countable)), len(countable) - 1)]
-    low, high = ends(span)
-    return tidy(span, low * (high / low) ** share if span.loguniform else low + share * (high - low))
+    return rounded(span, interpolate(*ends(span), share, log=bool(span.loguniform)))
+
+
+def interpolate(low: float, high: float, share: float, log: bool) -> float:
+    return low * (high / low) ** share if log else low + share * (high - low)
 
 
 def share_at(span: Range, value: float) -> float:
-    """Of a range that is not a list."""
+    """The inverse of `value_at`, for a range that is not a list."""
     low, high = ends(span)
     if span.loguniform:
         return math.log(value / low) / math.log(high / low)
@@ -26,27 +30,31 @@ def share_at(span: Range, value: float) -> float:
 def points(span: Range, count: int) -> list[Any]:
     """A list without its repeats, or evenly spaced values from end to end."""
     if span.listed:
-        return list({identity(value): value for value in span.listed}.values())
+        return distinct(span.listed)
     shares = [index / (count - 1) for index in range(count)]
-    if numbers := whole_numbers(span):
+    if numbers := integer_range(span):
         return list(dict.fromkeys(numbers[round(share * (len(numbers) - 1))] for share in shares))
     return list(dict.fromkeys(value_at(span, share) for share in shares))
 
 
-def whole_numbers(span: Range) -> range | None:
+def distinct(values: Iterable[Any]) -> list[Any]:
+    return list({identity(value): value for value in values}.values())
+
+
+def integer_range(span: Range) -> range | None:
     return range(span.integers[0], span.integers[1] + 1, *span.integers[2:]) if span.integers else None
 
 
 def ends(span: Range) -> tuple[float, float]:
-    if numbers := whole_numbers(span):
+    if numbers := integer_range(span):
         return numbers[0], numbers[-1]
     found = span.loguniform or span.uniform
     assert found
     return found
 
 
-def tidy(span: Range, value: float) -> float:
-    """With the few digits that a person would write in a recipe, and more where the range is narrow."""
+def rounded(span: Range, value: float) -> float:
+    """Round to three digits, as a person would in a recipe, or to more if the range is narrow."""
     low, high = ends(span)
     if on_end := [end for end in (low, high) if math.isclose(value, end)]:
         return on_end[0]
@@ -54,10 +62,10 @@ def tidy(span: Range, value: float) -> float:
     return min(max(float(f"{value:.{digits}g}"), low), high)
 
 
-def holds(span: Range, value: Any) -> bool:
+def contains(span: Range, value: Any) -> bool:
     if span.listed:
         return value in span.listed
-    if numbers := whole_numbers(span):
+    if numbers := integer_range(span):
         return type(value) is int and value in numbers
     return is_number(value) and ends(span)[0] <= value <= ends(span)[1]
 

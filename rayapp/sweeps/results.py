@@ -1,4 +1,4 @@
-"""What a sweep hands back: the ranking, trials.csv, best.yaml, and doubts about the winner."""
+"""What a sweep hands back: the ranking, trials.csv, best.yaml, and warnings about the winner."""
 
 import csv
 import io
@@ -11,9 +11,9 @@ from typing import Any
 from rayapp import storage
 from rayapp.recipe import dump_recipe
 from rayapp.recipe.sweep import Range
-from rayapp.sweeps.ledger import MENDABLE, Ledger, Trial, Values
-from rayapp.sweeps.plans import Plans
-from rayapp.sweeps.ranges import holds, is_number, share_at
+from rayapp.sweeps.ledger import RETRYABLE, Ledger, Trial, Values
+from rayapp.sweeps.plans import TrialPlanner
+from rayapp.sweeps.ranges import contains, is_number, share_at
 
 _EDGE_SHARE = 0.05
 # Up to about this many, a repeated token is worth nearly as much as a new one.
@@ -21,7 +21,7 @@ _HARMLESS_REPEATS = 4
 
 
 def ranked(trials: Sequence[Trial]) -> list[Trial]:
-    """Scores compare only after equal training, so those that got further come first."""
+    """Best first. Scores compare only after equal training, so trials that got further come first."""
 
     def rank(trial: Trial) -> tuple[float, float]:
         if trial.score is None:
@@ -36,7 +36,7 @@ def best_of(trials: Sequence[Trial]) -> Trial | None:
 
 
 def as_text(value: Any) -> str:
-    """As it would be written in an override."""
+    """Write a value as an override would."""
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
@@ -44,55 +44,55 @@ def describe(values: Values) -> str:
     return ", ".join(f"{key}={as_text(value)}" for key, value in values.items())
 
 
-def write_table(ledger: Ledger, keys: Sequence[str], trials: Sequence[Trial]) -> None:
+def write_table(sweep: Ledger, keys: Sequence[str], trials: Sequence[Trial]) -> None:
     text = io.StringIO()
     writer = csv.writer(text)
     writer.writerow(["trial", "status", "steps", "score", *keys, "reason"])
     for trial in trials:
         cells = [*(trial.values[key] for key in keys), trial.reason]
         writer.writerow([trial.name, trial.status, trial.steps, trial.score, *map(spreadsheet_cell, cells)])
-    storage.write_bytes(ledger.folder.path("trials.csv"), text.getvalue().encode(errors="backslashreplace"))
+    storage.write_bytes(sweep.folder.path("trials.csv"), text.getvalue().encode(errors="backslashreplace"))
 
 
 def spreadsheet_cell(value: Any) -> str:
-    """A spreadsheet would run text that begins like a formula."""
+    """Escape text that a spreadsheet would run as a formula."""
     looks_like_formula = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
     return "'" * looks_like_formula + as_text(value)
 
 
-def write_best(ledger: Ledger, plans: Plans, best: Trial) -> str:
-    name, uri = plans.space.base.name, ledger.folder.path("best.yaml")
-    recipe = plans.space.recipe(best.values | {"name": f"{name:.195}-best"})
+def write_best(sweep: Ledger, planner: TrialPlanner, best: Trial) -> str:
+    name, uri = planner.space.base.name, sweep.folder.path("best.yaml")
+    recipe = planner.space.recipe(best.values | {"name": f"{name:.195}-best"})
     header = f"# The values of {best.name}, which scored {best.score:.4f} at step {best.scored_at:,}.\n"
-    if shortening := plans.shortening(best.values):
-        overrides = (
-            f"{key}={json.dumps(value, separators=(',', ': '))}" for key, value in shortening.items()
-        )
+    if shortened := planner.trial_overrides(best.values):
+        overrides = (f"{key}={json.dumps(one, separators=(',', ': '))}" for key, one in shortened.items())
         header += f"# These overrides repeat that trial: {' '.join(shlex.join(overrides).splitlines())}\n"
     storage.write_bytes(uri, (header + dump_recipe(recipe, defaults=False)).encode())
     return uri
 
 
-def doubts(parameters: dict[str, Range], trials: Sequence[Trial]) -> Iterator[str]:
+def search_warnings(parameters: dict[str, Range], trials: Sequence[Trial]) -> Iterator[str]:
     if not (best := best_of(trials)):
         return
     if best.status != "completed":
         yield f"No trial has reached its end. {best.name} leads those that got furthest."
-    if lacking := [trial.name for trial in trials if trial.status in MENDABLE]:
+    if lacking := [trial.name for trial in trials if trial.status in RETRYABLE]:
         yield (
             f"{len(lacking)} of {len(trials)} trials failed or ran out of memory, {lacking[0]} among them. "
             "Running the sweep again retries them."
         )
     for key, span in parameters.items():
-        if key != "seed" and (edge := _edge(span, best.values[key], [one.values[key] for one in trials])):
+        if key != "seed" and (
+            edge := _edge_warning(span, best.values[key], [one.values[key] for one in trials])
+        ):
             yield f"The best {key}, {best.values[key]:g}, {edge}"
 
 
-def _edge(span: Range, value: Any, tried: list[Any]) -> str | None:
+def _edge_warning(span: Range, value: Any, tried: list[Any]) -> str | None:
     numbers = list(filter(is_number, tried))
     if not is_number(value) or value == 0 or min(numbers) == max(numbers):
         return None
-    listed = span.listed or not holds(span, value)
+    listed = span.listed or not contains(span, value)
     share = (value - min(numbers)) / (max(numbers) - min(numbers)) if listed else share_at(span, value)
     outermost = {min(numbers): "lower", max(numbers): "upper"}.get(value)
     if outermost if listed else min(share, 1 - share) <= _EDGE_SHARE:
@@ -106,10 +106,10 @@ def _edge(span: Range, value: Any, tried: list[Any]) -> str | None:
     )
 
 
-def doubts_about_blend(plans: Plans, best: Trial) -> Iterator[str]:
+def blend_warnings(planner: TrialPlanner, best: Trial) -> Iterator[str]:
     blended = any(key.startswith("data.sources.") and ".weight" in key for key in best.values)
-    name, repeats = plans.most_repeated(best.values)
-    if blended and not plans.space.settings.max_repeats and repeats > _HARMLESS_REPEATS:
+    name, repeats = planner.most_repeated(best.values)
+    if blended and not planner.space.settings.max_repeats and repeats > _HARMLESS_REPEATS:
         yield (
             f"At full length the best blend sees {name} {repeats:,.1f} times, and may memorise it. "
             "sweep.max_repeats rules such blends out."

@@ -1,13 +1,15 @@
 """Where each part of a declarative model's `model/` folder lives. See docs/storage.md."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import astuple, dataclass
 from typing import Any
 
 from rayapp import storage
 from rayapp.errors import UserError
 from rayapp.runs.checkpoints import Checkpoints
+from rayapp.runs.events import EpochDone
 from rayapp.runs.folder import RunFolder, noting_edits
+from rayapp.tabular.config.parts import differences
 from rayapp.tabular.config.schema import Config, read_config
 from rayapp.tabular.data.columns import Metadata
 from rayapp.tabular.data.metadata import require_fitting
@@ -20,6 +22,13 @@ _METADATA = "training_set_metadata.json"
 _WEIGHTS = "model_weights.safetensors"
 _PROGRESS = "training_progress.json"
 _CHECKPOINTS = "training_checkpoints"
+_EPOCH_KEYS = ("epoch", "step", "figures")
+START_FROM_WEIGHTS = "Start a new run from its weights with --model_load_path."
+# Another batch size is noticed with the data, which `auto` depends on.
+_FREE_ON_RESUMING = (
+    *("backend", "hyperopt", "generation"),
+    *(f"trainer.{key}" for key in ("epochs", "train_steps", "early_stop", "batch_size", "eval_batch_size")),
+)
 
 
 @dataclass(frozen=True)
@@ -28,7 +37,7 @@ class ModelFolder:
 
     @classmethod
     def find(cls, path: str) -> "ModelFolder":
-        """The folder itself, or the run folder around it."""
+        """`path` is a model's folder, or the run folder around it."""
         for place in (storage.absolute(path), storage.lasting(path)):
             for folder in (cls(place), cls(storage.join(place, "model"))):
                 if folder.is_described():
@@ -55,16 +64,13 @@ class ModelFolder:
         return RunFolder(self.path(_CHECKPOINTS, LLM_RUN))
 
     def encoder(self, number: int) -> str:
-        """The config and the tokenizer of that input's pretrained encoder."""
+        """The folder with the config and the tokenizer of that input's pretrained encoder."""
         return self.path("encoders", str(number))
 
     def whole_llm(self, config: Any) -> str:
-        """The model that any adapter is laid over."""
-        return (
-            self.llm_weights
-            if config.trainer.type == "finetune" and not config.adapter
-            else config.base_model
-        )
+        """The name or folder of the llm's weights, without those of an adapter."""
+        fully_tuned = config.trainer.type == "finetune" and not config.adapter
+        return self.llm_weights if fully_tuned else config.base_model
 
     def is_described(self) -> bool:
         return storage.exists(self.path(_CONFIG))
@@ -75,7 +81,7 @@ class ModelFolder:
     def has_checkpoint(self) -> bool:
         return bool(self.checkpoints.newest() or self.llm_run.checkpoints().newest())
 
-    def describe(self, config: Config, metadata: Metadata, seed: int) -> None:
+    def write_config(self, config: Config, metadata: Metadata, seed: int) -> None:
         storage.write_json(self.path(_METADATA), metadata, indent=2)
         own = {"rayapp": {"format": FORMAT, "random_seed": seed}}
         storage.write_json(self.path(_CONFIG), config.plain() | own, indent=2)
@@ -90,16 +96,24 @@ class ModelFolder:
         return storage.read_bytes(self.weights)
 
     def stored_config(self) -> dict[str, Any]:
-        """As it was trained."""
+        """The config as it was trained."""
         return {key: value for key, value in self._content().items() if key != "rayapp"}
 
     def config(self) -> Config:
-        """For running it: pretrained encoders are read from this folder."""
+        """The config for running the model, with pretrained encoders read from this folder."""
         content = self.stored_config()
         for number, feature in enumerate(content["input_features"]):
             if "pretrained_model_name_or_path" in feature["encoder"]:
                 feature["encoder"]["pretrained_model_name_or_path"] = self.encoder(number)
         return read_config(content)
+
+    def require_same_model(self, config: Config) -> None:
+        """Refuse to resume training with a config that would train another model."""
+        changes = differences(read_config(self.stored_config()), config)
+        for key, before, after in changes if self.progress() else ():
+            if not key.startswith(_FREE_ON_RESUMING):
+                change = f"{key} from {before!r:.80} to {after!r:.80}"
+                raise UserError(f"A resumed run cannot change {change}. {START_FROM_WEIGHTS}")
 
     def seed(self) -> int:
         return self._content()["rayapp"]["random_seed"]
@@ -109,18 +123,19 @@ class ModelFolder:
         require_fitting(read_config(config), metadata, self.path(_METADATA))
         return metadata
 
-    def record(self, batches: str, rounds: Sequence[Any]) -> None:
-        """`batches` is a digest of all that decides them."""
-        content = {"format": _PROGRESS_FORMAT, "batches": batches, "rounds": list(map(asdict, rounds))}
+    def write_epochs(self, batches_digest: str, epochs: Sequence[EpochDone]) -> None:
+        rows = [dict(zip(_EPOCH_KEYS, astuple(one), strict=True)) for one in epochs]
+        content = {"format": _PROGRESS_FORMAT, "batches": batches_digest, "rounds": rows}
         storage.write_checked_json(self.path(_PROGRESS), content)
 
+    def read_epochs(self) -> list[EpochDone]:
+        rows = (self.progress() or {}).get("rounds", ())
+        return [EpochDone(*(row[key] for key in _EPOCH_KEYS)) for row in rows]
+
     def progress(self) -> dict[str, Any] | None:
-        uri = self.path(_PROGRESS)
-        return (
-            storage.read_checked_json(uri, _PROGRESS_FORMAT, "Restore it, or train afresh.")
-            if storage.exists(uri)
-            else None
-        )
+        if not storage.exists(uri := self.path(_PROGRESS)):
+            return None
+        return storage.read_checked_json(uri, _PROGRESS_FORMAT, "Restore it, or train afresh.")
 
     def remove_progress(self) -> None:
         storage.remove(self.path(_PROGRESS))

@@ -10,9 +10,11 @@ from pathlib import Path
 import pytest
 import torch
 import yaml
+from matplotlib.figure import Figure
 
 import rayapp
 from rayapp import UserError
+from rayapp.cli import main
 from rayapp.objectives.next_token import NextToken
 from rayapp.pipeline import inputs
 from rayapp.training.saver import Saver
@@ -28,6 +30,12 @@ SHORTENED = [
     "sweep.steps=20",
 ]
 FIVE = [*SHORTENED, rates(1e-5, 1e-3, 1e-2, 3e-2, 1e30)]
+
+
+@pytest.fixture(autouse=True)
+def _charts_are_built_but_not_rendered(monkeypatch):
+    """Rendering takes as long as a tiny sweep's trials. `swept` and the report's own tests do render."""
+    monkeypatch.setattr(Figure, "savefig", lambda self, file, **_: file.write("<svg></svg>"))
 
 
 @pytest.fixture(scope="module")
@@ -105,18 +113,38 @@ def test_a_range_is_extended_after_a_warning_on_the_same_data(recipe, tmp_path, 
     assert metrics(second.best.folder, "batch_hash") == metrics(first.best.folder, "batch_hash")
 
 
-@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGINT], ids=lambda how: how.name)
-def test_an_interrupted_sweep_ends_as_an_unbroken_one(recipe, tmp_path, swept, capsys, how):
-    folder, pace = tmp_path / "runs/tiny", tmp_path / "pace"
-    pace.write_text("0.1")
+def kill_in_the_third_trial(recipe, folder, *_):
+    (pace := recipe.parent / "pace").write_text("0.1")
     with started(
         sys.executable, "-m", "benchmarks.paced", pace, "sweep", recipe, *FIVE, "--local"
     ) as process:
         process.wait_for("trial-003 started")
         wait_for(lambda: any(folder.glob("trials/trial-003/checkpoints/*/checkpoint.json")))
-        os.kill(process.pid, how)
-        assert process.wait(60) == (130 if how == signal.SIGINT else -how)
-        assert ("Run the same command again" in process.output()) == (how == signal.SIGINT)
+        os.kill(process.pid, signal.SIGKILL)
+        assert process.wait(60) == -signal.SIGKILL
+        assert "Run the same command again" not in process.output()
+
+
+def press_ctrl_c_in_the_third_trial(recipe, folder, monkeypatch, capsys):
+    step = Trainer.step
+
+    def interrupted_step(self, number, *rest):
+        if number == 5 and (folder / "trials/trial-003").exists():
+            signal.raise_signal(signal.SIGINT)
+        return step(self, number, *rest)
+
+    with monkeypatch.context() as patch, pytest.raises(SystemExit, match="130"):
+        patch.setattr(Trainer, "step", interrupted_step)
+        patch.setattr(sys, "argv", ["rayapp", "sweep", str(recipe), *FIVE, "--local"])
+        main()
+    assert "Run the same command again" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("interrupt", [kill_in_the_third_trial, press_ctrl_c_in_the_third_trial])
+def test_an_interrupted_sweep_ends_as_an_unbroken_one(
+    recipe, tmp_path, swept, monkeypatch, capsys, interrupt
+):
+    interrupt(recipe, folder := tmp_path / "runs/tiny", monkeypatch, capsys)
     done = (folder / "trials/trial-001/metrics.jsonl").read_bytes()
 
     resumed = rayapp.sweep(recipe, FIVE, local=True)
@@ -135,7 +163,9 @@ def test_a_trial_that_runs_out_of_memory_does_not_end_the_others(recipe, monkeyp
         return forward(self, batch)
 
     monkeypatch.setattr(NextToken, "forward", hungry)
-    result = rayapp.sweep(recipe, ["sweep.parameters.data.sequence_length={grid: [64, 32]}"], local=True)
+    result = rayapp.sweep(
+        recipe, ["sweep.parameters.data.sequence_length={grid: [64, 32]}", "train.steps=2"], local=True
+    )
     assert [trial.status for trial in result.trials] == ["out_of_memory", "completed"]
 
 
@@ -154,7 +184,7 @@ def test_the_time_limit_pauses_a_trial_that_more_time_finishes(recipe, unbroken,
     monkeypatch.setattr(
         Trainer, "step", lambda self, number, *rest: late.append(number) or step(self, number, *rest)
     )
-    monkeypatch.setattr("rayapp.sweeps.director.Director._seconds", lambda _: 10.0 * len(late))
+    monkeypatch.setattr("rayapp.sweeps.scheduler.Scheduler.seconds", property(lambda _: 10.0 * len(late)))
     # The news of a save in the background could bring the stop a step forward.
     settings = [rates(3e-3, 1e-4), "train.checkpoint_every=null"]
     paused = rayapp.sweep(recipe, [*settings, "sweep.minutes=1"], local=True)
@@ -173,7 +203,8 @@ def two_languages(recipe, tmp_path):
     return [
         f"data.sources.digits={{validation: {tmp_path}/more.txt}}",
         "data.sources.b.weight=1",
-        "train.steps=30",
+        "train.steps=16",
+        "train.checkpoint_every=null",
         "train.learning_rate=1e-2",
     ]
 
@@ -221,7 +252,7 @@ def test_each_tokenizer_is_run_once_and_scored_for_the_same_text(recipe, monkeyp
     written, write = [], inputs.write_shard
     monkeypatch.setattr(inputs, "write_shard", lambda task: written.append(task.shard_id) or write(task))
     sizes = ["sweep.parameters.tokenizer.train.vocab_size={grid: [257, 330]}", "sweep.scheduler=none"]
-    result = rayapp.sweep(recipe, [*sizes, rates(1e-9, 1e-8)], local=True)
+    result = rayapp.sweep(recipe, [*sizes, rates(1e-9, 1e-8), "train.steps=2"], local=True)
     assert len(written) == len(set(written)) == 4
     # Untrained, the larger vocabulary has the higher loss for a token, but far fewer tokens.
     small, large = (
@@ -280,6 +311,7 @@ def test_a_sweep_of_epochs_on_an_object_store(recipe, s3):
         "train.epochs": 2,
         "sweep.steps": 10,
         "sweep.trials": 3,
+        "train.checkpoint_every": None,
     }
     overrides |= {f"data.sources.{name}.weight": None for name in "ab"}
     result = rayapp.sweep(recipe, overrides, local=True)

@@ -3,7 +3,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from rayapp.reporting.board import standings
+from rayapp.reporting.leaderboard import leaderboard
 from rayapp.reporting.progress import Progress
 from rayapp.runs.events import Started, StepDone
 from rayapp.sweeps.ledger import Trial
@@ -72,7 +72,7 @@ def test_a_terminal_gets_a_table_that_fits_and_a_log_a_line_now_and_then(monkeyp
             progress.note("begun")
             for _ in range(70):
                 clock.now += 1
-                progress.board(lambda lines: standings(trials, ["key"], lines), lambda: "a line")
+                progress.show_live(lambda lines: leaderboard(trials, ["key"], lines), lambda: "a line")
     assert all(
         part in terminal.getvalue() for part in ("trial-029", "trial-001", "and 24 more", "[red]\\x07")
     )

@@ -9,7 +9,7 @@ import pytest
 import rayapp
 from rayapp import UserError, storage
 from rayapp.runs.folder import RunFolder
-from tests.helpers import cli, metrics, rates
+from tests.helpers import metrics, rates
 
 
 @pytest.fixture(autouse=True)
@@ -51,16 +51,14 @@ def test_a_resumed_run_continues_its_mlflow_run(recipe, tmp_path):
     )
 
 
-def test_each_trial_is_a_run_in_both(recipe, tmp_path):
-    done = cli(
-        "sweep",
-        recipe,
-        "--local",
-        rates(1e-2, 1e30),
-        "tracking={mlflow: true, wandb: {project: p}}",
-        cwd=tmp_path,
-    )
-    assert (done.returncode, "tracking." in done.stdout) == (0, False), done.stdout + done.stderr
+def test_each_trial_is_a_run_in_both(recipe, tmp_path, capsys):
+    import wandb
+
+    try:
+        rayapp.sweep(recipe, [rates(1e-2, 1e30), "tracking={mlflow: true, wandb: {project: p}}"], local=True)
+    finally:
+        wandb.teardown()  # Ends its service process.
+    assert "tracking." not in capsys.readouterr().out
     _, runs = mlflow_runs(tmp_path)
     assert {(run.info.run_name, run.info.status, run.data.tags["rayapp.sweep"]) for run in runs} == {
         ("tiny-trial-001", "FINISHED", "tiny"),

@@ -11,17 +11,17 @@ from rayapp import UserError
 from rayapp.recipe import Draft, load_recipe
 from rayapp.recipe.sweep import Range, Sweep
 from rayapp.sweeps.ledger import Trial
-from rayapp.sweeps.optuna_search import OptunaSearch
-from rayapp.sweeps.proposals import plan
-from rayapp.sweeps.ranges import holds, points, value_at
+from rayapp.sweeps.optuna_sampler import OptunaSampler
+from rayapp.sweeps.ranges import contains, points, value_at
+from rayapp.sweeps.samplers import plan
 from rayapp.sweeps.space import Space
 from tests.helpers import ROOT, python
 
 RATE = "train.learning_rate"
 
 
-def planned(obstacle=lambda values: None, seed=0, **settings):
-    return plan(Sweep(**settings), seed, obstacle)
+def planned(skip_reason=lambda values: None, seed=0, **settings):
+    return plan(Sweep(**settings), seed, skip_reason)
 
 
 @pytest.mark.parametrize(
@@ -130,7 +130,7 @@ def test_drawn_values_stay_in_their_range_and_differ():
         low = 10 ** rng.uniform(-9, 3)
         span = Range(**{rng.choice(["uniform", "loguniform"]): (low, low * (1 + 10 ** rng.uniform(-4, 4)))})
         values = [value_at(span, share / 20) for share in range(21)]
-        assert all(holds(span, value) for value in values)
+        assert all(contains(span, value) for value in values)
         assert values == sorted(set(values))
 
 
@@ -196,11 +196,11 @@ def near_the_optimum_of_the_last_twenty(seed):
     def distance(values):
         return abs(math.log10(values["rate"]) + 2)
 
-    def obstacle(values):
+    def skip_reason(values):
         return "no" if values["n"] == 8 else None
 
-    while (search := OptunaSearch(settings, seed, obstacle, trials)).left:
-        trial = Trial(len(trials) + 1, search.take(trials), "completed")
+    while (search := OptunaSampler(settings, seed, skip_reason, trials)).left:
+        trial = Trial(len(trials) + 1, search.sample(trials), "completed")
         trial.score = distance(trial.values)
         if trial.values["rate"] > 0.3:
             trial.status, trial.score = "diverged", None

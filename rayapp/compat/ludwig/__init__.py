@@ -1,1 +1,1 @@
-"""Ludwig's command line on our engine. docs/ludwig.md describes it."""
+"""Translates Ludwig's flags and file names for `rayapp.tabular`. See docs/ludwig.md."""

@@ -1,7 +1,7 @@
-"""The flags. argparse, because scripts rely on its taking any unique prefix of one."""
+"""Ludwig's verbs and flags. They use argparse, because scripts rely on abbreviating a flag."""
 
 import argparse
-import importlib
+import pkgutil
 import shlex
 from collections.abc import Callable
 from typing import Any
@@ -27,23 +27,25 @@ def main(arguments: list[str]) -> None:
     options = _parser().parse_args(arguments)
     options.command = shlex.join(["rayapp", "ludwig", *arguments])
     with quick_imports():
-        from rayapp.compat.ludwig.console import Console
         from rayapp.pipeline.inputs import storage_faults_explained
+        from rayapp.tabular.console import Console
 
-        module = importlib.import_module(f"rayapp.compat.ludwig.{options.module}")
-    with storage_faults_explained(), Console(getattr(options, "logging_level", "warning")) as console:
-        getattr(module, options.verb)(options, console)
+        run = pkgutil.resolve_name(f"rayapp.compat.ludwig.{options.function}")
+    level = _LEVELS.index(options.logging_level)
+    console = Console(level >= _LEVELS.index("info"), level >= _LEVELS.index("warning"))
+    with storage_faults_explained(), console:
+        run(options, console)
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        "rayapp ludwig", description="Train and use models as Ludwig's commands do."
-    )
+    parser = argparse.ArgumentParser("rayapp ludwig", description="Train and use models as Ludwig does.")
+    parser.set_defaults(logging_level="warning", threads=None, skip_save_predictions=False)
     verbs = parser.add_subparsers(dest="verb", required=True, metavar="VERB")
 
     def verb(name: str, module: str, summary: str, *groups: Callable[[Flag], None]) -> Flag:
+        """It is run by the module's function of the same name, unless `module` names another after a colon."""
         added = verbs.add_parser(name, help=summary, description=summary)
-        added.set_defaults(module=module)
+        added.set_defaults(function=module if ":" in module else f"{module}:{name}")
         for group in groups:
             group(added.add_argument)
         return added.add_argument
@@ -51,24 +53,24 @@ def _parser() -> argparse.ArgumentParser:
     running = _logging, _devices, _threads
     verb("train", "training", "Train a model.", _data, _config, _run, *running)
 
-    flag = verb("experiment", "training", "Train a model and evaluate it.", _data, _config, _run, *running)
+    flag = verb("experiment", "training:train", "Train and evaluate a model.", _data, _config, _run, *running)
     flag("-es", "--eval_split", choices=_SPLITS, default="test")
     _switch(flag, "-ssuo", "--skip_save_unprocessed_output", "Write no .npy files.")
     _switch(flag, "-sstp", "--skip_save_predictions", "Write no predictions.parquet and no .csv files.")
     _switch(flag, "-sstes", "--skip_save_eval_stats", "Write no test_statistics.json.")
-    _later(flag, "-kf", "--k_fold")
-    _later(flag, "-skfsi", "--skip_save_k_fold_split_indices", nargs=0)
+    _unsupported(flag, "-kf", "--k_fold")
+    _unsupported(flag, "-skfsi", "--skip_save_k_fold_split_indices", nargs=0)
 
     flag = verb("predict", "predicting", "Predict the outputs of each row.", _saved_model, _rows, *running)
     _switch(flag, "-sstp", "--skip_save_predictions", "Write no predictions.parquet and no .csv files.")
     flag("-gc", "--generation_config", metavar="JSON", help="For an llm: keys of its `generation` section.")
 
     flag = verb(
-        "evaluate", "predicting", "Predict, and compare with the targets.", _saved_model, _rows, *running
+        "evaluate", "predicting", "Predict, and score the predictions.", _saved_model, _rows, *running
     )
     _switch(flag, "-sses", "--skip_save_eval_stats", "Write no test_statistics.json.")
     _switch(flag, "-scp", "--skip_collect_predictions", "Write no predictions.")
-    _switch(flag, "-scos", "--skip_collect_overall_stats", "Leave out the confusion matrix and its figures.")
+    _switch(flag, "-scos", "--skip_collect_overall_stats", "Leave out the confusion matrix and its metrics.")
 
     flag = verb("hyperopt", "hyperopt", "Search for the best settings.", _data, _config, _logging, _devices)
     _run(flag, experiment="hyperopt")
@@ -86,33 +88,31 @@ def _parser() -> argparse.ArgumentParser:
     flag("-gm", "--ground_truth_metadata", help=argparse.SUPPRESS)
     flag("-hs", "--hyperopt_stats_path", help=argparse.SUPPRESS)
 
-    flag = verb("collect_summary", "describing", "Print a model's layers and parameters.", _logging)
+    flag = verb("collect_summary", "utilities", "Print a model's layers and parameters.", _logging)
     flag("-m", "--model_path", metavar="FOLDER")
     flag("-pm", "--pretrained_model", metavar="NAME", help="Of Hugging Face or torchvision.")
 
-    flag = verb("synthesize_dataset", "synthesis", "Write a CSV file of random rows.", _logging)
+    flag = verb("synthesize_dataset", "utilities", "Write a CSV file of random rows.", _logging)
     flag("-od", "--output_path", required=True, metavar="FILE")
     flag("-d", "--dataset_size", type=_at_least(0), default=100)
     flag("-f", "--features", metavar="YAML", help="A list of {name, type, ...}.")
 
-    flag = verb("preprocess", "data", "Encode and split a table, beside its file.", _data, _logging, _backend)
+    flag = verb("preprocess", "training", "Encode and split a table.", _data, _logging, _backend)
     flag("-pc", "--preprocessing_config", dest="config", metavar="FILE")
     flag("-pcs", "--preprocessing_config_str", dest="config_str", metavar="YAML")
 
-    flag = verb("init_config", "guessing", "Write a config with the type of each column.", _output)
+    flag = verb("init_config", "utilities", "Write a config with the type of each column.", _output)
     flag("-d", "--dataset", required=True, metavar="FILE")
     flag("-t", "--target", action="append", default=[], metavar="COLUMN")
     _format(flag)
     for name in ("--suggested", "--hyperopt", "--time_limit_s", "--random_seed", "--use_reference_config"):
-        _later(flag, name)
+        _unsupported(flag, name)
 
-    verb("render_config", "describing", "Write a config with all its defaults.", _config, _output)
+    verb("render_config", "utilities", "Write a config with all its defaults.", _config, _output)
 
-    flag = verb(
-        "export_mlflow", "packaging", "Write a model as one that MLflow loads.", _saved_model, _logging
-    )
+    flag = verb("export_mlflow", "packaging", "Export a model for MLflow.", _saved_model, _logging)
     flag("-o", "--output_path", default="mlflow", metavar="FOLDER", help="It must not exist yet.")
-    _later(flag, "-rmn", "--registered_model_name")
+    _unsupported(flag, "-rmn", "--registered_model_name")
     return parser
 
 
@@ -120,25 +120,16 @@ def _data(flag: Flag) -> None:
     flag("--dataset", metavar="FILE", help="Split as the config says.")
     for split in _SPLITS[:3]:
         flag(f"--{split}_set", metavar="FILE")
-    flag("--training_set_metadata", metavar="JSON", help="Vocabularies and figures to reuse.")
+    flag("--training_set_metadata", metavar="JSON", help="Vocabularies and statistics to reuse.")
     _format(flag)
     flag("-rs", "--random_seed", type=_at_least(0), help="Default: 42.")
 
 
 def _format(flag: Flag) -> None:
-    flag(
-        "--data_format",
-        default="auto",
-        help="csv, tsv, json, jsonl, parquet or arrow. Default: by the extension.",
-    )
-    flag(
-        "--header",
-        nargs="+",
-        action=_Names,
-        default=(),
-        metavar="NAME",
-        help="The columns of CSV or TSV files without a header.",
-    )
+    formats = "csv, tsv, json, jsonl, parquet or arrow. Default: by the extension."
+    flag("--data_format", default="auto", help=formats)
+    header = "The columns of CSV or TSV files without a header."
+    flag("--header", nargs="+", action=_Names, default=(), metavar="NAME", help=header)
 
 
 def _config(flag: Flag) -> None:
@@ -161,7 +152,7 @@ def _run(flag: Flag, experiment: str = "experiment") -> None:
 
 
 def _saved_model(flag: Flag) -> None:
-    """Scripts write --model for it, so no other flag of these verbs may begin so."""
+    """Scripts abbreviate it to --model, so no other flag of these verbs may begin with that."""
     flag("-m", "--model_path", required=True, metavar="FOLDER")
 
 
@@ -185,7 +176,8 @@ def _devices(flag: Flag) -> None:
 
 
 def _threads(flag: Flag) -> None:
-    _switch(flag, "-dpt", "--disable_parallel_threads", "Compute on one thread.")
+    one = {"dest": "threads", "action": "store_const", "const": 1}
+    flag("-dpt", "--disable_parallel_threads", help="Compute on one thread.", **one)
 
 
 def _logging(flag: Flag) -> None:
@@ -200,13 +192,13 @@ def _switch(flag: Flag, short: str, long: str, help: str) -> None:
     flag(short, long, action="store_true", help=help)
 
 
-class _NotYet(argparse.Action):
+class _Refuse(argparse.Action):
     def __call__(self, parser: Any, options: Any, values: Any, option: str | None = None) -> None:
         raise UserError(f"{self.option_strings[-1]} is not supported yet.")
 
 
 class _Names(argparse.Action):
-    """Between spaces, or as one argument with commas."""
+    """Takes names as several arguments, or as one with commas."""
 
     def __call__(self, parser: Any, options: Any, values: Any, option: str | None = None) -> None:
         names = tuple(name.strip() for name in (values[0].split(",") if len(values) == 1 else values))
@@ -215,8 +207,8 @@ class _Names(argparse.Action):
         setattr(options, self.dest, names)
 
 
-def _later(flag: Flag, *names: str, nargs: Any = "?") -> None:
-    flag(*names, action=_NotYet, nargs=nargs, help=argparse.SUPPRESS)
+def _unsupported(flag: Flag, *names: str, nargs: Any = "?") -> None:
+    flag(*names, action=_Refuse, nargs=nargs, help=argparse.SUPPRESS)
 
 
 def _at_least(lowest: int) -> Callable[[str], int]:

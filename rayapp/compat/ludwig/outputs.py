@@ -4,8 +4,8 @@ import csv
 import io
 import itertools
 import re
+from argparse import Namespace
 from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import IO, Any
 
 import numpy as np
@@ -13,39 +13,37 @@ import pyarrow as pa
 import pyarrow.parquet
 
 from rayapp import storage
-from rayapp.compat.ludwig.console import Console
+from rayapp.tabular.console import Console
 from rayapp.tabular.data.rows import Ragged
 
 _NAME_BYTES = 200
-# Labels such as "-1 (bad)", + and @user call nothing, and scripts compare them with the data's.
+# Text that a spreadsheet would run. Labels such as "-1 (bad)" and @user are harmless, and stay as they are.
 _FORMULA = re.compile(r"\s*(=.|[-+@].*([^\W\d]\w{0,40}\s*\(|\|))", re.DOTALL)
 
 
-def write_statistics(figures: dict[str, Any], folder: str | None, console: Console) -> None:
-    console.figures(figures)
-    if folder:
-        storage.write_json(storage.join(folder, "test_statistics.json"), figures, indent=2)
+def write_statistics(options: Namespace, metrics: dict[str, Any], folder: str, console: Console) -> None:
+    console.show_metrics(metrics)
+    if not options.skip_save_eval_stats:
+        storage.write_json(storage.join(folder, "test_statistics.json"), metrics, indent=2)
 
 
-def write_predictions(table: pa.Table, folder: str, tables: bool, arrays: bool) -> None:
+def write_predictions(options: Namespace, table: pa.Table, folder: str) -> None:
+    tables, arrays = not options.skip_save_predictions, not options.skip_save_unprocessed_output
     if tables:
         with storage.atomic_writer(storage.join(folder, "predictions.parquet")) as file:
             pyarrow.parquet.write_table(table, file)
     for name, chunks in zip(file_names(table.schema.names), table.columns, strict=True):
         column = chunks.combine_chunks()
         if tables:
-            with (
-                _writer(storage.join(folder, f"{name}.csv")) as file,
-                io.TextIOWrapper(file, "utf-8", newline="") as text,
-            ):
+            with io.TextIOWrapper(_open(storage.join(folder, f"{name}.csv")), "utf-8", newline="") as text:
                 csv.writer(text, lineterminator="\n").writerows(_csv_rows(column))
         if arrays:
-            with _writer(storage.join(folder, f"{name}.npy")) as file:
+            with _open(storage.join(folder, f"{name}.npy")) as file:
                 np.save(file, _array(column), allow_pickle=False)
 
 
 def file_names(columns: list[str]) -> list[str]:
-    """Labels that differ only in their punctuation get a number."""
+    """Name each column's file. Labels that differ only in their punctuation get a number."""
     taken: dict[str, None] = {}
     for column in columns:
         start, between, label = column.partition("_probabilities_")
@@ -56,18 +54,17 @@ def file_names(columns: list[str]) -> list[str]:
 
 
 def safe_name(text: str) -> str:
-    """It stays inside its folder, and within the length that a file's name may have."""
+    """Make text a file name that cannot leave its folder and is not too long."""
     return re.sub(r"[/\\\x00-\x1f]", "_", text).encode(errors="replace")[:_NAME_BYTES].decode(errors="ignore")
 
 
-@contextmanager
-def _writer(uri: str) -> Iterator[IO[bytes]]:
-    """Not atomic: with a file for each label, waiting for the disk would take longer than predicting."""
+def _open(uri: str) -> IO[bytes]:
+    """Open a file to write. Not atomically: syncing a file for each label would take longer than predicting."""
     fs, path = storage.filesystem(uri)
-    if storage.is_local(uri):
-        fs.makedirs(path.rpartition("/")[0], exist_ok=True)
-    with open(path, "wb") if storage.is_local(uri) else fs.open(path, "wb") as file:
-        yield file
+    if not storage.is_local(uri):
+        return fs.open(path, "wb")
+    fs.makedirs(path.rpartition("/")[0], exist_ok=True)
+    return open(path, "wb")
 
 
 def _csv_rows(column: pa.Array) -> Iterator[list[Any]]:
@@ -76,9 +73,8 @@ def _csv_rows(column: pa.Array) -> Iterator[list[Any]]:
     if pa.types.is_floating(values.type):
         cells = values.cast(pa.string()).to_pylist()
     else:
-        cells = [
-            f"'{one}" if isinstance(one, str) and _FORMULA.match(one) else one for one in values.to_pylist()
-        ]
+        plain = values.to_pylist()
+        cells = [f"'{one}" if isinstance(one, str) and _FORMULA.match(one) else one for one in plain]
     ends = np.cumsum(column.value_lengths()).tolist() if nested else range(1, len(cells) + 1)
     return (cells[start:end] for start, end in itertools.pairwise([0, *ends]))
 

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import rayapp
 from rayapp import storage
-from rayapp.compat.ludwig.console import Console
 from rayapp.errors import UserError
 from rayapp.recipe.loading import dump_yaml
+from rayapp.tabular.console import Console
 from rayapp.tabular.model_folder import ModelFolder
 
 _LOADER = "rayapp.compat.ludwig.serving"
@@ -42,11 +42,8 @@ def export_mlflow(options: Namespace, console: Console) -> None:
     with storage.model_folder(output, overwrite=False) as staged:
         storage.download_folder(folder.uri, staged / "model")
         # rayapp is on no package index, so the environment could not install it by name.
-        shutil.copytree(
-            Path(rayapp.__file__).parent,
-            staged / "code" / "rayapp",
-            ignore=shutil.ignore_patterns("__pycache__"),
-        )
+        code, caches = Path(rayapp.__file__).parent, shutil.ignore_patterns("__pycache__")
+        shutil.copytree(code, staged / "code" / "rayapp", ignore=caches)
         (staged / "conda.yaml").write_text(dump_yaml(environment), "utf-8")
         (staged / "requirements.txt").write_text("\n".join([*requirements, ""]), "utf-8")
         (staged / "MLmodel").write_text(dump_yaml({"flavors": {"python_function": flavor}}), "utf-8")
@@ -54,12 +51,6 @@ def export_mlflow(options: Namespace, console: Console) -> None:
 
 
 def _requirements() -> list[str]:
-    names = (
-        re.split(r"[^\w.-]", one)[0] for one in metadata.requires("rayapp") or () if "extra ==" not in one
-    )
-    pinned = (
-        f"{name}=={metadata.version(name).partition('+')[0]}"
-        for name in names
-        if name not in _NOT_FOR_SERVING
-    )
-    return ["mlflow", *pinned]
+    required = [one for one in metadata.requires("rayapp") or () if "extra ==" not in one]
+    names = [name for one in required if (name := re.split(r"[^\w.-]", one)[0]) not in _NOT_FOR_SERVING]
+    return ["mlflow", *(f"{name}=={metadata.version(name).partition('+')[0]}" for name in names)]

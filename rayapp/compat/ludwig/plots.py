@@ -8,21 +8,19 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from rayapp import storage
-from rayapp.compat.ludwig.console import Console
 from rayapp.compat.ludwig.outputs import safe_name
 from rayapp.errors import UserError
 from rayapp.recipe.section import suggestion
 from rayapp.tabular.config.features import COMBINED
+from rayapp.tabular.console import Console
 
 _METRICS = ("loss", "accuracy", "hits_at_k", "edit_distance")
 _LINES = {"training": "-", "validation": "--"}
 
 
 def visualize(options: Namespace, console: Console) -> None:
-    if options.visualization != "learning_curves":
-        raise UserError(
-            f"The visualization {options.visualization} is not supported yet, only learning_curves."
-        )
+    if (kind := options.visualization) != "learning_curves":
+        raise UserError(f"The visualization {kind} is not supported yet, only learning_curves.")
     files, names = options.training_statistics, options.model_names
     if not files:
         raise UserError("learning_curves needs --training_statistics FILE...")
@@ -52,9 +50,8 @@ def learning_curves(runs: list[tuple[str, dict[str, Any]]], output: str, metric:
     for number, (name, run) in enumerate(runs):
         for split, style in _LINES.items():
             if curve := run[split].get(output, {}).get(metric):
-                axes.plot(
-                    range(1, len(curve) + 1), curve, style, color=f"C{number}", marker="." * (len(curve) < 30)
-                )
+                marker = "." if len(curve) < 30 else ""
+                axes.plot(range(1, len(curve) + 1), curve, style, color=f"C{number}", marker=marker)
                 labels.append(f"{name} {split}".strip())
     axes.set(title=f"Learning curves: {output}", xlabel="epoch", ylabel=metric)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
@@ -63,21 +60,16 @@ def learning_curves(runs: list[tuple[str, dict[str, Any]]], output: str, metric:
     return figure
 
 
+def _curves(metrics: dict[str, Any]) -> dict[str, list[float]]:
+    return {metric: list(map(float, metrics[metric])) for metric in _METRICS if metric in metrics}
+
+
 def _read(path: str) -> dict[str, Any]:
     if not storage.exists(path):
         raise UserError(f"--training_statistics: there is no file {path}.")
     try:
         content = storage.read_json(path)
-        return {
-            split: {
-                output: {
-                    metric: list(map(float, metrics[metric])) for metric in _METRICS if metric in metrics
-                }
-                for output, metrics in (
-                    content[split] if split == "training" else content.get(split) or {}
-                ).items()
-            }
-            for split in _LINES
-        }
+        splits = {"training": content["training"], "validation": content.get("validation") or {}}
+        return {split: {name: _curves(own) for name, own in one.items()} for split, one in splits.items()}
     except (KeyError, TypeError, ValueError, AttributeError):
         raise UserError(f"{path} is not a run's training_statistics.json.") from None

@@ -8,23 +8,14 @@ from contextlib import contextmanager, suppress
 from importlib.metadata import version
 
 from rayapp import storage
-from rayapp.compat.ludwig.console import Console
-from rayapp.compat.ludwig.data import sources_of
+from rayapp.compat.ludwig import settings
 from rayapp.errors import UserError
 from rayapp.runs.folder import RunFolder
 from rayapp.runs.lease import Lease
-from rayapp.tabular.config.parts import differences
-from rayapp.tabular.config.schema import Config, read_config
+from rayapp.tabular.console import Console
 from rayapp.tabular.data.sheet import locate
-from rayapp.tabular.model_folder import ModelFolder
-from rayapp.tabular.training.job import TableJob, training_statistics
-
-_FROM_WEIGHTS = "Start a new run from its weights with --model_load_path."
-# Another batch size is noticed with the data, which `auto` depends on.
-_FREE_ON_RESUMING = (
-    *("backend", "hyperopt", "generation"),
-    *(f"trainer.{key}" for key in ("epochs", "train_steps", "early_stop", "batch_size", "eval_batch_size")),
-)
+from rayapp.tabular.model_folder import START_FROM_WEIGHTS, ModelFolder
+from rayapp.tabular.training.job import TableJob
 
 
 def to_resume(options: Namespace, console: Console) -> ModelFolder | None:
@@ -35,28 +26,18 @@ def to_resume(options: Namespace, console: Console) -> ModelFolder | None:
         return None
     folder = ModelFolder.find(path)
     if not folder.uri.endswith("/model"):
-        raise UserError(f"{path} is a model outside its run's folder. {_FROM_WEIGHTS}")
+        raise UserError(f"{path} is a model outside its run's folder. {START_FROM_WEIGHTS}")
     if folder.has_weights() and not (folder.progress() and folder.has_checkpoint()):
-        raise UserError(f"{path} has no progress to resume from. {_FROM_WEIGHTS}")
+        raise UserError(f"{path} has no progress to resume from. {START_FROM_WEIGHTS}")
     if options.skip_save_model or options.skip_save_progress:
-        raise UserError(
-            f"--skip_save_model and --skip_save_progress would remove what {path} has saved. {_FROM_WEIGHTS}"
-        )
+        flags = "--skip_save_model and --skip_save_progress"
+        raise UserError(f"{flags} would remove what {path} has saved. {START_FROM_WEIGHTS}")
     return folder
-
-
-def require_same_model(resumed: ModelFolder, config: Config) -> None:
-    changes = differences(read_config(resumed.stored_config()), config)
-    for key, before, after in changes if resumed.progress() else ():
-        if not key.startswith(_FREE_ON_RESUMING):
-            raise UserError(
-                f"A resumed run cannot change {key} from {before!r:.80} to {after!r:.80}. {_FROM_WEIGHTS}"
-            )
 
 
 @contextmanager
 def claimed(options: Namespace, resumed: ModelFolder | None, console: Console) -> Iterator[ModelFolder]:
-    """A new run that fails before it trains leaves no folder to take its name."""
+    """Hold the lease of a run's model folder. A new run that fails before it trains is removed."""
     folder = resumed or ModelFolder(storage.join(_first_free(options), "model"))
     try:
         with Lease(RunFolder(folder.uri), console.note):
@@ -74,7 +55,7 @@ def run_of(folder: ModelFolder) -> str:
 
 
 def write_description(options: Namespace, job: TableJob, workers: int | str) -> None:
-    sources = sources_of(options)
+    sources = settings.sources(options)
     description = {
         "command": options.command,
         "random_seed": job.seed,
@@ -89,13 +70,8 @@ def write_description(options: Namespace, job: TableJob, workers: int | str) -> 
     storage.write_json(storage.join(run_of(job.folder), "description.json"), description, indent=2)
 
 
-def write_training_statistics(job: TableJob) -> None:
-    uri = storage.join(run_of(job.folder), "training_statistics.json")
-    storage.write_json(uri, training_statistics(job.rounds()), indent=2)
-
-
-def remove_what_was_skipped(options: Namespace, folder: ModelFolder) -> None:
-    """Training and evaluating need these files meanwhile."""
+def remove_skipped_files(options: Namespace, folder: ModelFolder) -> None:
+    """Apply the --skip_save flags at the end, since training and evaluating need these files."""
     if options.skip_save_model:
         folder.remove_model()
     if options.skip_save_progress:
@@ -105,10 +81,11 @@ def remove_what_was_skipped(options: Namespace, folder: ModelFolder) -> None:
 def _first_free(options: Namespace) -> str:
     name = "_".join(filter(None, [options.experiment_name, options.model_name]))
     base = storage.join(storage.lasting(options.output_directory), name)
-    return next(filter(_take, itertools.chain([base], (f"{base}_{number}" for number in itertools.count()))))
+    numbered = (f"{base}_{number}" for number in itertools.count())
+    return next(filter(_try_to_create, itertools.chain([base], numbered)))
 
 
-def _take(uri: str) -> bool:
+def _try_to_create(uri: str) -> bool:
     if not storage.is_local(uri):
         return not storage.exists(uri)
     try:

@@ -1,4 +1,4 @@
-"""What MLflow loads an export with. Stored exports name this module and its `_load_pyfunc`."""
+"""The loader of an MLflow export. Stored exports name this module and its `_load_pyfunc`."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ from rayapp.tabular.evaluation.predicting import Request, start
 from rayapp.tabular.model_folder import ModelFolder
 
 
-class Served:
+class TableModel:
     def __init__(self, path: str) -> None:
         folder = ModelFolder.find(path)
         self._config, self._metadata = folder.config(), folder.metadata()
@@ -22,12 +22,11 @@ class Served:
         if frame.empty:
             return pd.DataFrame(index=frame.index)
         cells = frame.astype(object).where(frame.notna(), None)
-        sheet = sheet_of(
-            "The DataFrame", {str(name): column.tolist() for name, column in cells.items()}, len(frame)
-        )
+        columns = {str(name): column.tolist() for name, column in cells.items()}
+        sheet = sheet_of("The DataFrame", columns, len(frame))
         _, answered = self._answer((0, to_predict(sheet, self._config, self._metadata, False, "full", 0)))
         return answered.columns.to_pandas().set_index(frame.index)
 
 
-def _load_pyfunc(path: str) -> Served:
-    return Served(path)
+def _load_pyfunc(path: str) -> TableModel:
+    return TableModel(path)

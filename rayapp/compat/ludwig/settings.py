@@ -1,26 +1,31 @@
-"""From the flags to a config, and to the machines that it runs on."""
+"""Translate the flags into a config, data sources, a training job and cluster settings."""
 
-import copy
 from argparse import Namespace
 from typing import Any
 
 from rayapp import storage
+from rayapp.cluster import Cluster
 from rayapp.cluster.devices import visible_gpus
-from rayapp.compat.ludwig.console import Console
 from rayapp.errors import UserError
 from rayapp.recipe.loading import load_section, parse_yaml, read_yaml
 from rayapp.recipe.schema import Cluster as Settings
-from rayapp.runs.folder import locate_model
-from rayapp.tabular.config.parts import ignored_keys
-from rayapp.tabular.config.schema import Config, LlmConfig, read_config
+from rayapp.tabular.config.schema import Config
+from rayapp.tabular.console import Console
+from rayapp.tabular.data.columns import Metadata
+from rayapp.tabular.data.metadata import require_fitting
+from rayapp.tabular.data.preparation import Sources
 from rayapp.tabular.model_folder import ModelFolder
+from rayapp.tabular.training.inputs import load_data
+from rayapp.tabular.training.job import TableJob
 
 _DEFAULT_SEED = 42
 _KEYS = "'input_features' and 'output_features'"
-_KEYS_NAMED = 12
+_DATA_FLAGS = ("dataset", "training_set", "validation_set", "test_set")
 
 
-def config_content(options: Namespace) -> dict[str, Any]:
+def config_content(options: Namespace, default: ModelFolder | None = None) -> dict[str, Any]:
+    if default and options.config is None and options.config_str is None:
+        return default.stored_config()
     if (options.config is None) == (options.config_str is None):
         flag = "--preprocessing_config" if options.verb == "preprocess" else "--config"
         raise UserError(f"Give either {flag} FILE or {flag}_str YAML.")
@@ -31,26 +36,56 @@ def config_content(options: Namespace) -> dict[str, Any]:
     return content
 
 
-def trainable_config(content: dict[str, Any]) -> Config:
-    """With the folders of pretrained models as absolute paths, for other processes and for later commands."""
-    config = read_config(content)
-    config.require_trainable()
-    if isinstance(config, LlmConfig):
-        return config.model_copy(update={"base_model": locate_model(config.base_model)})
-    inputs = copy.copy(config.input_features)
-    for number, feature in enumerate(inputs):
-        if name := config.tokenizer_of(feature):
-            encoder = feature.encoder.model_copy(update={"pretrained_model_name_or_path": locate_model(name)})
-            inputs[number] = feature.model_copy(update={"encoder": encoder})
-    return config.model_copy(update={"input_features": inputs})
+def sources(options: Namespace) -> Sources:
+    paths = {role: path for role in _DATA_FLAGS if (path := getattr(options, role))}
+    if not ({"dataset", "training_set"} & paths.keys()) or ("dataset" in paths and len(paths) > 1):
+        raise UserError("Give either --dataset, or --training_set with any --validation_set and --test_set.")
+    return Sources(paths, options.data_format, options.header)
 
 
-def warn_of_ignored_keys(config: Config, console: Console) -> None:
-    if keys := list(dict.fromkeys(ignored_keys(config))):
-        more = f" and {len(keys) - _KEYS_NAMED} more" * (len(keys) > _KEYS_NAMED)
-        console.warn(
-            f"These keys are not supported, and have no effect: {', '.join(keys[:_KEYS_NAMED])}{more}."
-        )
+def loaded_model(options: Namespace) -> ModelFolder | None:
+    return ModelFolder.find(options.model_load_path) if options.model_load_path else None
+
+
+def metadata(
+    options: Namespace, config: Config, loaded: ModelFolder | None = None, resumed: ModelFolder | None = None
+) -> Metadata | None:
+    """The metadata to encode with, if any is given. Saved weights fit only their own vocabularies."""
+    if model := resumed or (None if config.model_type == "llm" else loaded):
+        found, origin = model.metadata(), model.uri
+    elif origin := options.training_set_metadata:
+        if not storage.exists(origin):
+            raise UserError(f"--training_set_metadata: there is no file {origin}.")
+        found = storage.read_json(origin)
+    else:
+        return None
+    require_fitting(config, found, origin)
+    return found
+
+
+def table_job(
+    options: Namespace,
+    config: Config,
+    folder: ModelFolder,
+    loaded: ModelFolder | None,
+    resumed: ModelFolder | None,
+    cluster: Cluster,
+    console: Console,
+) -> TableJob:
+    """Load the data that the flags name, and make the job that trains on it."""
+    own_seed, known = seed(options, resumed), metadata(options, config, loaded, resumed)
+    use_cache = not options.skip_save_processed_input
+    return TableJob(
+        config,
+        load_data(config, sources(options), own_seed, known, cluster.map, console, use_cache),
+        own_seed,
+        folder,
+        initial_weights=loaded,
+        saves_checkpoints=not options.skip_save_progress,
+        saves_logs=not options.skip_save_log,
+        threads=options.threads,
+        gpu_memory_limit=options.gpu_memory_limit,
+    )
 
 
 def is_local(options: Namespace, config: Config) -> bool:
@@ -63,10 +98,6 @@ def seed(options: Namespace, resumed: ModelFolder | None = None) -> int:
     return resumed.seed() if resumed else _DEFAULT_SEED
 
 
-def threads(options: Namespace) -> int | None:
-    return 1 if options.disable_parallel_threads else None
-
-
 def cluster_settings(options: Namespace, config: Config, console: Console) -> Settings:
     settings: dict[str, Any] = {}
     # On a machine without GPUs, the flags about them change nothing.
@@ -77,19 +108,10 @@ def cluster_settings(options: Namespace, config: Config, console: Console) -> Se
         settings["devices"] = gpus
     elif gpus:
         console.warn("--gpus has no effect, since this machine has none.")
-    if options.gpu_memory_limit is not None and not 0 < options.gpu_memory_limit <= 1:
-        raise UserError(
-            f"--gpu_memory_limit is a fraction above 0 and up to 1, not {options.gpu_memory_limit:g}."
-        )
+    if (limit := options.gpu_memory_limit) is not None and not 0 < limit <= 1:
+        raise UserError(f"--gpu_memory_limit is a fraction above 0 and up to 1, not {limit:g}.")
     if workers := config.backend and config.backend.trainer:
         settings |= {"workers": workers.num_workers} if workers.num_workers else {}
         if workers.use_gpu is not None and not (gpus or is_local(options, config)):
             settings["accelerator"] = "gpu" if workers.use_gpu else "cpu"
-    return load_section(Settings, settings | {"gpu_memory_limit": options.gpu_memory_limit}, "--gpus")
-
-
-def write_yaml(text: str, output: str | None) -> None:
-    if output:
-        storage.write_bytes(storage.lasting(output), text.encode())
-    else:
-        print(text, end="")
+    return load_section(Settings, settings | {"gpu_memory_limit": limit}, "--gpus")

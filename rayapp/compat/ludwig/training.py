@@ -1,29 +1,27 @@
-"""`train` and `experiment`."""
+"""`train`, `experiment` and `preprocess`."""
 
 import functools
+import os
 import shlex
 import threading
 from argparse import Namespace
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 from rayapp import storage
-from rayapp.cluster import Cluster, connect_with
-from rayapp.compat.ludwig import data, run_folder, settings
-from rayapp.compat.ludwig.console import Console, headline
+from rayapp.cluster import Cluster, connect_to_map, connect_with
+from rayapp.compat.ludwig import run_folder, settings
 from rayapp.compat.ludwig.outputs import write_predictions, write_statistics
-from rayapp.compat.ludwig.predicting import predicted
+from rayapp.compat.ludwig.predicting import predict_with_progress
 from rayapp.errors import Stopped, UserError
 from rayapp.pipeline.signals import stop_on_signals
-from rayapp.tabular.config.schema import Config
-from rayapp.tabular.data.columns import Metadata
-from rayapp.tabular.data.metadata import require_fitting
-from rayapp.tabular.evaluation.predicting import Request
-from rayapp.tabular.model_folder import ModelFolder
-from rayapp.tabular.training import training
-from rayapp.tabular.training.job import TableJob, best_epoch
+from rayapp.tabular.console import Console, epoch_summary
+from rayapp.tabular.data.cache import Cache
+from rayapp.tabular.training.fitting import fit
+from rayapp.tabular.training.history import EpochHistory
+from rayapp.tabular.training.inputs import load_data, trainable_config
+from rayapp.tabular.training.job import TableJob
 
-_MOST_AUTOMATIC_ROWS = 128
+_LARGEST_AUTOMATIC_BATCH = 128
+_TRAINING_SECTIONS = ("combiner", "trainer", "hyperopt", "adapter", "quantization", "generation")
 
 
 class RunStopped(Stopped):
@@ -35,103 +33,68 @@ class RunStopped(Stopped):
         return self._message
 
 
+def preprocess(options: Namespace, console: Console) -> None:
+    content = settings.config_content(options)
+    config = trainable_config({key: content[key] for key in content if key not in _TRAINING_SECTIONS})
+    inputs = config, settings.sources(options), settings.seed(options), settings.metadata(options, config)
+    cache = Cache(*inputs)
+    with (
+        storage.scratch_folder(os.path.dirname(storage.absolute(cache.metadata_uri))) as logs,
+        connect_to_map(logs, settings.is_local(options, config), console.note) as cluster,
+    ):
+        data = load_data(*inputs, cluster.map, console, use_cache=False)
+    cache.write(data)
+    console.note(f"Wrote {cache.metadata_uri}, and the splits beside it.")
+
+
 def train(options: Namespace, console: Console) -> None:
-    with _trained(options, console):
-        pass
-
-
-def experiment(options: Namespace, console: Console) -> None:
-    with _trained(options, console) as (job, cluster):
-        if not len(rows := job.data.rows(options.eval_split)):
-            console.warn(f"The {options.eval_split} split has no rows, so nothing is evaluated.")
-            return
-        size = job.config.trainer.rows_per_evaluation(job.rows)
-        request = Request(job.folder, size, None, job.threads, job.gpu_memory_limit)
-        predictions, run = predicted(request, rows, cluster, console), run_folder.run_of(job.folder)
-        write_predictions(
-            predictions.columns,
-            run,
-            not options.skip_save_predictions,
-            not options.skip_save_unprocessed_output,
-        )
-        write_statistics(
-            predictions.statistics(job.folder), None if options.skip_save_eval_stats else run, console
-        )
-
-
-def earlier_metadata(
-    options: Namespace, config: Config, weights: ModelFolder | None, resuming: bool = False
-) -> Metadata | None:
-    """Saved weights mean something only with their own vocabularies, and a begun run reads cells as it did."""
-    if not weights or (config.model_type == "llm" and not resuming):
-        return data.given_metadata(options, config)
-    require_fitting(config, metadata := weights.metadata(), weights.uri)
-    return metadata
-
-
-@contextmanager
-def _trained(options: Namespace, console: Console) -> Iterator[tuple[TableJob, Cluster]]:
-    data.sources_of(options)
-    resumed = run_folder.to_resume(options, console)
-    loaded = ModelFolder.find(options.model_load_path) if options.model_load_path else None
-    earlier = resumed or loaded
-    saved_config = earlier and options.config is None and options.config_str is None
-    config = settings.trainable_config(
-        earlier.stored_config() if earlier and saved_config else settings.config_content(options)
-    )
-    settings.warn_of_ignored_keys(config, console)
+    """Also `experiment`, which evaluates afterwards."""
+    settings.sources(options)  # Wrong flags are refused before a folder is made.
+    resumed, loaded = run_folder.to_resume(options, console), settings.loaded_model(options)
+    config = trainable_config(settings.config_content(options, resumed or loaded))
+    console.warn_of_ignored_keys(config)
     if resumed:
-        run_folder.require_same_model(resumed, config)
-    seed = settings.seed(options, resumed)
+        resumed.require_same_model(config)
     machines, local = settings.cluster_settings(options, config, console), settings.is_local(options, config)
-    rows = config.trainer.batch_size if config.trainer.batch_size != "auto" else _MOST_AUTOMATIC_ROWS
+    rows = config.trainer.batch_size if config.trainer.batch_size != "auto" else _LARGEST_AUTOMATIC_BATCH
 
     with run_folder.claimed(options, resumed, console) as folder:
         run = run_folder.run_of(folder)
         with connect_with(machines, rows, storage.join(run, "logs"), local, console.note, runs=1) as cluster:
-            prepared = data.cached_or_prepared(
-                options,
-                config,
-                seed,
-                earlier_metadata(options, config, earlier, bool(resumed)),
-                cluster.map,
-                console,
-            )
-            job = TableJob(
-                config,
-                prepared,
-                seed,
-                folder,
-                first_weights=loaded,
-                checkpoints=not options.skip_save_progress,
-                logs=not options.skip_save_log,
-                threads=settings.threads(options),
-                gpu_memory_limit=options.gpu_memory_limit,
-            )
+            job = settings.table_job(options, config, folder, loaded, resumed, cluster, console)
             _fit(options, job, cluster, console, 1 if local else str(machines.workers))
-            yield job, cluster
-        run_folder.remove_what_was_skipped(options, folder)
+            if options.verb == "experiment":
+                _evaluate(options, job, cluster, console)
+        run_folder.remove_skipped_files(options, folder)
     console.note(f"\nSaved to {run}")
 
 
 def _fit(options: Namespace, job: TableJob, cluster: Cluster, console: Console, workers: int | str) -> None:
     trainer, run = job.config.trainer, run_folder.run_of(job.folder)
     with stop_on_signals(console, threading.Event()) as stop:
-        finished = training.train(job, cluster, functools.partial(console.follow, trainer), stop)
+        finished = fit(job, cluster, functools.partial(console.show_training, trainer), stop)
     console.end()
+    history = EpochHistory(job)
+    epochs = len(history.epochs)
     if not options.skip_save_training_description:
         run_folder.write_description(options, job, workers)
-    if (rounds := job.rounds()) and not options.skip_save_training_statistics:
-        run_folder.write_training_statistics(job)
+    if epochs and not options.skip_save_training_statistics:
+        storage.write_json(storage.join(run, "training_statistics.json"), history.curves(), indent=2)
     if not finished:
-        resumable = job.checkpoints and job.folder.has_checkpoint()
+        when = f"after epoch {epochs}, with the best weights saved" if epochs else "within the first epoch"
+        resumable = job.saves_checkpoints and job.folder.has_checkpoint()
         remedy = f" To go on, add --model_resume_path {shlex.quote(run)}" * resumable
-        if not rounds:
-            raise RunStopped(0, f"Stopped within the first epoch.{remedy}")
-        raise RunStopped(
-            rounds[-1].step, f"Stopped after epoch {rounds[-1].epoch}, with the best weights saved.{remedy}"
-        )
-    if not rounds:
+        raise RunStopped(history.last_step, f"Stopped {when}.{remedy}")
+    if not epochs:
         raise UserError(f"{job.folder.uri} has a checkpoint, but has lost its training_progress.json.")
-    best = best_epoch(rounds, trainer)
-    console.note(f"Best: epoch {best.epoch} of {len(rounds)}  {headline(best, trainer)}")
+    console.note(f"Best: epoch {history.best.epoch} of {epochs}  {epoch_summary(history.best, trainer)}")
+
+
+def _evaluate(options: Namespace, job: TableJob, cluster: Cluster, console: Console) -> None:
+    if not len(rows := job.data.rows(options.eval_split)):
+        console.warn(f"The {options.eval_split} split has no rows, so nothing is evaluated.")
+        return
+    run = run_folder.run_of(job.folder)
+    predictions = predict_with_progress(job.prediction_request(), rows, cluster, console)
+    write_predictions(options, predictions.columns, run)
+    write_statistics(options, predictions.statistics(job.folder), run, console)

@@ -1,1 +1,1 @@
-"""Training and running declarative models with the one loop, on any cluster. Not part of the public API."""
+"""Train a table model, or fine-tune an llm, with the common loop on any cluster."""

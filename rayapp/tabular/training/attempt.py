@@ -1,4 +1,4 @@
-"""One attempt at training a table model, on one worker: a module, an objective and batches for the loop."""
+"""One attempt at training a table model, on one worker: build the trainer, resume, and run the loop."""
 
 import os
 
@@ -11,64 +11,59 @@ from rayapp.recipe import Train
 from rayapp.runs.events import Started
 from rayapp.tabular.data.batches import held_out_batches, training_batches
 from rayapp.tabular.model.network import Network
-from rayapp.tabular.training.epochs import EpochReporter
 from rayapp.tabular.training.job import TableJob
 from rayapp.tabular.training.objective import TableLoss
+from rayapp.tabular.training.reporter import EpochReporter
 from rayapp.training import checkpoints, hardware, loop
-from rayapp.training.group import WorkerGroup, join
+from rayapp.training.group import WorkerGroup, joined
 from rayapp.training.optimizer import Optimizer
 from rayapp.training.parallel import Replicated
 from rayapp.training.saver import Saver, Unsaved
 from rayapp.training.trainer import Trainer
 
 
-def attempt(job: TableJob, batches: str, worker: Worker) -> bool | None:
-    """From the newest checkpoint. None if the workers were asked to stop before the end."""
-    device = hardware.claim(worker.device, job.threads or worker.threads, job.gpu_memory_limit, False)
-    if device.type == "cuda":  # Sums by index are otherwise made in any order.
+def attempt(job: TableJob, worker: Worker) -> bool | None:
+    """Train from the newest checkpoint. Returns None if the workers were asked to stop before the end."""
+    if worker.device != "cpu":  # A GPU otherwise adds up scattered gradients in any order.
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True, warn_only=True)
     with (
-        join(worker.rank, worker.workers, device, worker.host, worker.broadcast, always=False) as group,
+        joined(worker, job.gpu_memory_limit, threads=job.threads) as group,
         hardware.memory_faults_explained(0),
     ):
-        return _train_in(group, job, batches, worker) or None
+        return _train(job, worker, group) or None
 
 
-def _train_in(group: WorkerGroup, job: TableJob, digest: str, worker: Worker) -> bool:
-    trainer, splits = job.config.trainer, job.data.splits
-    settings = Train.model_construct(**trainer.as_train_section(job.rows))  # A rate of 0 is allowed here.
-    network = _first_network(job)
+def _train(job: TableJob, worker: Worker, group: WorkerGroup) -> bool:
+    config, splits, stored = job.config.trainer, job.data.splits, job.folder.checkpoints
+    settings = Train.model_construct(**config.as_train_section(job.rows))  # A rate of 0 is allowed here.
+    network = _initial_network(job)
     group.barrier("made")
-    rounds = EpochReporter(job, digest, network, worker, group)
-    learner = _learner(job, settings, network, rounds, group)
+    reporter = EpochReporter(job, network, worker, group)
+    trainer = _trainer(job, settings, network, reporter, group)
 
-    stored = job.folder.checkpoints
     checkpoint = worker.broadcast(stored.newest() if worker.rank == 0 else None)
-    position = checkpoints.load(checkpoint.uri, learner.state()) if checkpoint else checkpoints.Position()
-    rounds.resume(position.step)
-    steps = position.step if rounds.converged() else trainer.steps(job.rows)
+    position = checkpoints.load(checkpoint.uri, trainer.state()) if checkpoint else checkpoints.Position()
+    reporter.start(position.step)
+    steps = position.step if reporter.converged() else config.steps(job.rows)
     if group.rank == 0:
         stored.remove_unfinished()
-        worker.post(
-            Started(position.step, steps, _description(network, group, settings), learner.micro_batch_size)
-        )
+        description = _description(network, group, settings)
+        worker.post(Started(position.step, steps, description, trainer.micro_batch_size))
 
-    seed = job.seed if trainer.should_shuffle else None
-    batches = training_batches(
-        splits["training"], settings.batch_size, seed, position.step + 1, group.rank, group.size
-    )
-    held_out = held_out_batches(splits, group.rank, group.size)
-    saver = Saver(learner.state, group, stored, rounds) if job.checkpoints else Unsaved()
-    position, _ = loop.train(learner, batches, held_out, rounds, saver, settings, position, steps)
-    rounds.conclude()
-    return position.step >= steps or rounds.converged()
+    seed, share = job.seed if config.should_shuffle else None, (group.rank, group.size)
+    batches = training_batches(splits["training"], settings.batch_size, seed, position.step + 1, *share)
+    held_out = held_out_batches(splits, *share)
+    saver = Saver(trainer.state, group, stored, reporter) if job.saves_checkpoints else Unsaved()
+    position, _ = loop.train(trainer, batches, held_out, reporter, saver, settings, position, steps)
+    reporter.finish()
+    return position.step >= steps or reporter.converged()
 
 
-def _first_network(job: TableJob) -> Network:
+def _initial_network(job: TableJob) -> Network:
     torch.manual_seed(key_of(job.seed, "weights"))
     # A checkpoint lacks the frozen weights, which a resumed run has in its own model.
-    saved = job.folder if job.folder.has_weights() and job.folder.has_checkpoint() else job.first_weights
+    saved = job.folder if job.folder.has_weights() and job.folder.has_checkpoint() else job.initial_weights
     network = Network(job.config, job.data.metadata, pretrained_weights=not saved)
     for name, decoder in network.decoders.items():
         decoder.start_from_mean(job.data.splits["training"].columns[name])
@@ -77,26 +72,18 @@ def _first_network(job: TableJob) -> Network:
     return network
 
 
-def _learner(
-    job: TableJob, settings: Train, network: Network, rounds: EpochReporter, group: WorkerGroup
+def _trainer(
+    job: TableJob, settings: Train, network: Network, reporter: EpochReporter, group: WorkerGroup
 ) -> Trainer:
-    config, parallel = job.config, Replicated(group)
-    objective = TableLoss(
-        network, config.output_features, config.trainer.rows_per_evaluation(job.rows), rounds.observe
-    )
-    objective.kept |= rounds.best
+    objective = TableLoss(network, job.config.output_features, job.eval_batch_size, reporter.observe)
+    objective.kept |= reporter.best
+    parallel = Replicated(group)
     parallel.take(objective)
     objective.train()
     optimizer = Optimizer(objective, [], settings, torch.float32, group)
     rows = -(-settings.batch_size // group.size)
-    return Trainer(
-        objective,
-        parallel,
-        optimizer,
-        MicroBatching(group, settings.batch_size, rows, rows),
-        job.seed,
-        None,
-    )
+    micro_batching = MicroBatching(group, settings.batch_size, rows, rows)
+    return Trainer(objective, parallel, optimizer, micro_batching, job.seed, None)
 
 
 def _description(network: Network, group: WorkerGroup, settings: Train) -> str:

@@ -1,9 +1,9 @@
-"""`model_type: llm` as a recipe for SFT, whose validations become rounds."""
+"""Fine-tune a `model_type: llm` config by translating it into a recipe for SFT."""
 
 import functools
 import io
 import threading
-from collections.abc import Callable
+from contextlib import closing
 from dataclasses import replace
 from statistics import fmean
 from typing import Any
@@ -11,7 +11,7 @@ from typing import Any
 from rayapp import storage
 from rayapp.cluster import Fitter, Worker
 from rayapp.cluster.local import LocalCluster
-from rayapp.data.examples.remarks import RAW_NOTE, RENDERED_REMEDY, TOKEN_REMEDY
+from rayapp.data.examples.remarks import describe_losses
 from rayapp.data.shards.corpus import Corpus
 from rayapp.errors import UserError
 from rayapp.imports import quick_imports
@@ -19,8 +19,7 @@ from rayapp.pipeline.fitting import assign, fit
 from rayapp.pipeline.inputs import Inputs, with_located_model
 from rayapp.recipe import Model, Recipe, load_recipe
 from rayapp.reporting.progress import Progress
-from rayapp.runs.events import EpochDone, Saved, StepDone
-from rayapp.runs.folder import RunFolder
+from rayapp.runs.events import EpochDone, Event, EventHandler, Saved, StepDone
 from rayapp.runs.lease import Lease
 from rayapp.runs.metrics import read_metrics
 from rayapp.runs.start import Start
@@ -28,38 +27,29 @@ from rayapp.runs.tensorboard import TensorBoard
 from rayapp.tabular.data.prompts import write_examples
 from rayapp.tabular.evaluation.metrics import figures_of, of_llm_loss, with_combined
 from rayapp.tabular.model_folder import LLM_RUN
-from rayapp.tabular.training.job import TableJob, best_epoch, has_converged
+from rayapp.tabular.training.history import EpochHistory
+from rayapp.tabular.training.job import TableJob
 
 _MARKER_TOKENS = 8
 
 
-def fine_tune(
-    job: TableJob, batches: str, fitter: Fitter, on_event: Callable[[Any], None], stop: threading.Event
-) -> bool:
+def fine_tune(job: TableJob, fitter: Fitter, on_event: EventHandler, stop: threading.Event) -> bool:
     if job.config.trainer.type == "none":
-        if job.first_weights and job.first_weights.has_weights():
-            raise UserError(
-                "--model_load_path needs trainer.type finetune. To score that model, use `evaluate`."
-            )
-        scored = fitter.fit(functools.partial(_score_base_model, job), on_event, stop)
-        if isinstance(scored, EpochDone):
-            job.folder.record(batches, [scored])
-        return isinstance(scored, EpochDone)
-
-    recipe, run, halt = recipe_of(job), job.folder.llm_run, _Either(stop)
-    history = _History(job, batches, run, on_event, halt)
+        return _evaluate_only(job, fitter, on_event, stop)
+    recipe, run = _sft_recipe(job), job.folder.llm_run
     with Lease(run, on_event) as lease:
         start = Start.of(recipe)
         if start.frozen:  # It may have begun from another run's weights.
             recipe = recipe.model_copy(update={"model": start.frozen.recipe.model})
-        history.resume(start.taken)
+        monitor = _EpochMonitor(job, start.taken, on_event, stop)
+        history = monitor.history
         try:
-            corpus = _tokenized(job, recipe, start, on_event)
+            corpus = _tokenize(job, recipe, start, on_event)
             if not history.finished:
-                fit(assign(recipe, corpus, start, lease.claim), fitter, history.hear, halt)
-            if history.rounds:
-                _export(job, run, best_epoch(history.rounds, job.config.trainer).step)
-                history.write_log()
+                fit(assign(recipe, corpus, start, lease.claim), fitter, monitor.on_event, monitor.stop)
+            if history.epochs:
+                _export(job, history.best.step)
+                _write_tensorboard(job, history)
         finally:  # Model folders are passed on, so the user's text does not stay in one.
             storage.remove_folder(run.tokens_folder)
             for split in job.data.splits:
@@ -67,27 +57,29 @@ def fine_tune(
     return history.finished
 
 
-def _tokenized(job: TableJob, recipe: Recipe, start: Start, tell: Callable[[str], None]) -> Corpus:
+def _tokenize(job: TableJob, recipe: Recipe, start: Start, note: EventHandler) -> Corpus:
     config: Any = job.config
+    note("Tokenizing the examples")
     for split, rows in job.data.splits.items():
         write_examples(_examples(job, split), config, rows, recipe.data.sequence_length)
-    said = io.StringIO()
-    corpus = Inputs(recipe, start, Progress(said)).corpus(LocalCluster(recipe.cluster))
-    for line in said.getvalue().splitlines():
-        if RAW_NOTE not in line:  # The config's prompt is meant to be used as it is.
-            line = line.removesuffix(RENDERED_REMEDY).removesuffix(TOKEN_REMEDY).rstrip()
-            tell(line.replace("data.sequence_length", "preprocessing.global_max_sequence_length"))
+    # The notes of `Inputs` advise a recipe's keys, so ours are written from the same counts.
+    corpus = Inputs(recipe, start, Progress(io.StringIO())).corpus(LocalCluster(recipe.cluster))
+    for name, source in corpus.sources.items():
+        if counts := source.rows:
+            cut = [f"{counts.cut:,} cut to preprocessing.global_max_sequence_length"] if counts.cut else []
+            # A config's prompt is meant to be raw text, without a chat template.
+            left_out = {kind: count for kind, count in counts.left_out.items() if kind != "raw"}
+            for line in describe_losses(counts.kept, cut, counts.dropped, left_out, remedies=False):
+                note(f"{name}: {line}")
     return corpus
 
 
-def recipe_of(job: TableJob) -> Recipe:
+def _sft_recipe(job: TableJob) -> Recipe:
     config: Any = job.config
-    adapter, splits = config.adapter, job.data.splits
-    if job.first_weights and (adapter or getattr(job.first_weights.config(), "adapter", True)):
-        raise UserError(
-            "For an llm, --model_load_path is supported only from and to a model without an adapter."
-        )
-    base = job.first_weights.whole_llm(job.first_weights.config()) if job.first_weights else config.base_model
+    adapter, splits, loaded = config.adapter, job.data.splits, job.initial_weights
+    if loaded and (adapter or getattr(loaded.config(), "adapter", True)):
+        raise UserError("For an llm, --model_load_path works only from and to a model without an adapter.")
+    base = loaded.whole_llm(loaded.config()) if loaded else config.base_model
     lora = adapter and {
         "rank": adapter.r,
         "alpha": adapter.alpha,
@@ -100,18 +92,14 @@ def recipe_of(job: TableJob) -> Recipe:
         if len(splits[split])
     }
     scoring = {"eval_rows": max(map(len, splits.values())), "keep_checkpoints": "all"}
+    length = _sequence_length(job, base)
     return load_recipe(
         {
             "name": LLM_RUN,
             "storage": job.folder.checkpoints.folder,
             "seed": job.seed,
             "model": {"pretrained": base, "lora": lora},
-            "data": {
-                "sources": sources,
-                "split": "1,0,0",
-                "packing": False,
-                "sequence_length": _length(job, base),
-            },
+            "data": {"sources": sources, "split": "1,0,0", "packing": False, "sequence_length": length},
             "train": config.trainer.as_train_section(job.rows) | scoring | {"objective": "sft"},
             "cluster": {"gpu_memory_limit": job.gpu_memory_limit},
         }
@@ -122,92 +110,80 @@ def _examples(job: TableJob, split: str) -> str:
     return storage.join(job.folder.checkpoints.folder, f"{split}.jsonl")
 
 
-def _length(job: TableJob, base: str) -> int:
+def _sequence_length(job: TableJob, base: str) -> int:
     with quick_imports():
         from rayapp.models.config import context_length, from_pretrained
-    longest = sum(facts["max_sequence_length"] for facts in job.data.metadata.values()) + _MARKER_TOKENS
+    longest = sum(one["max_sequence_length"] for one in job.data.metadata.values()) + _MARKER_TOKENS
     context = context_length(from_pretrained(Model(pretrained=base)))[1]
     return min(filter(None, [longest, context, job.config.preprocessing.global_max_sequence_length]))
 
 
-class _Either(threading.Event):
-    """Set by itself or by another event, which it leaves as it is."""
+class _StopEvent(threading.Event):
+    """Is set when its parent is, but setting it leaves the parent as it is."""
 
-    def __init__(self, other: threading.Event) -> None:
+    def __init__(self, parent: threading.Event) -> None:
         super().__init__()
-        self._other = other
+        self._parent = parent
 
     def is_set(self) -> bool:
-        return super().is_set() or self._other.is_set()
+        return super().is_set() or self._parent.is_set()
 
 
-class _History:
-    def __init__(
-        self, job: TableJob, batches: str, run: RunFolder, tell: Callable[[Any], None], halt: threading.Event
-    ) -> None:
-        self._job, self._batches, self._run, self._tell, self._halt = job, batches, run, tell, halt
-        self._trainer = job.config.trainer
-        self._steps, self._each = self._trainer.steps(job.rows), self._trainer.steps_per_epoch(job.rows)
-        self._losses: dict[int, float] = {}
-        self.rounds: list[EpochDone] = []
+class _EpochMonitor:
+    """Turns the steps of SFT into epochs, stops early, and removes the checkpoints of all but the best epoch."""
 
-    @property
-    def finished(self) -> bool:
-        return bool(self.rounds) and (
-            self.rounds[-1].step >= self._steps or has_converged(self.rounds, self._trainer)
-        )
+    def __init__(self, job: TableJob, first_step: int, on_event: EventHandler, stop: threading.Event) -> None:
+        self._job, self._run, self._forward = job, job.folder.llm_run, on_event
+        self.history, self.stop = EpochHistory(job, first_step), _StopEvent(stop)
+        self._losses = {one["step"]: one["loss"] for one in read_metrics(self._run)} if first_step else {}
 
-    def resume(self, taken: int) -> None:
-        self.rounds = [one for one in self._job.rounds() if one.step <= taken]
-        self._losses = {record["step"]: record["loss"] for record in read_metrics(self._run)} if taken else {}
-
-    def hear(self, event: Any) -> None:
-        if isinstance(event, Saved) and not self.rounds:
-            self._job.folder.record(self._batches, [])
-        if isinstance(event, Saved) and (rounds := list(self.rounds)):
-            best = best_epoch(rounds, self._trainer).step
-            self._run.checkpoints().remove_all(
-                but=lambda step: step == best or step >= min(event.step, rounds[-1].step)
-            )
+    def on_event(self, event: Event) -> None:
+        history, trainer, rows = self.history, self._job.config.trainer, self._job.rows
+        if isinstance(event, Saved) and not history.epochs:
+            history.save()
+        elif isinstance(event, Saved):
+            newest, best = min(event.step, history.last_step), history.best.step
+            self._run.checkpoints().remove_all(but=lambda step: step == best or step >= newest)
         if not isinstance(event, StepDone):
-            self._tell(event)
+            self._forward(event)
             return
         self._losses[event.step] = event.loss
-        self._tell(replace(event, validation_loss_by_source=None))
-        # A step may be heard twice after a fault, and some go by before the workers learn of a stop.
-        is_new = not self.finished and not (self.rounds and self.rounds[-1].step >= event.step)
-        if is_new and (event.step % self._each == 0 or event.step == self._steps):
-            self._end_round(event)
+        self._forward(replace(event, validation_loss_by_source=None))
+        ends_epoch = event.step % trainer.steps_per_epoch(rows) == 0 or event.step == trainer.steps(rows)
+        # A step may come twice after a failure, and a few more come before the workers learn of a stop.
+        if ends_epoch and event.step > history.last_step and not history.finished:
+            self._end_epoch(event)
 
-    def write_log(self) -> None:
-        if self._job.logs:
-            board = TensorBoard(self._job.folder.path("logs"), 0)
-            for one in self.rounds:
-                board.add_figures(one.step, one.scalars)
-            board.flush()
-            board.close()
-
-    def _end_round(self, done: StepDone) -> None:
-        outputs, first = self._job.config.output_features, self.rounds[-1].step + 1 if self.rounds else 1
-        heard = [self._losses[step] for step in range(first, done.step + 1) if step in self._losses]
-        losses = {"training": fmean(heard)} | (done.validation_loss_by_source or {})
-        figures = {
+    def _end_epoch(self, done: StepDone) -> None:
+        outputs, steps = self._job.config.output_features, range(self.history.last_step + 1, done.step + 1)
+        training = fmean(self._losses[step] for step in steps if step in self._losses)
+        metrics = {
             split: with_combined(outputs, {outputs[0].name: of_llm_loss(loss)})
-            for split, loss in losses.items()
+            for split, loss in ({"training": training} | (done.validation_loss_by_source or {})).items()
         }
-        self.rounds.append(EpochDone(len(self.rounds) + 1, done.step, figures))
-        self._job.folder.record(self._batches, self.rounds)
-        if has_converged(self.rounds, self._trainer):
-            self._halt.set()
-        self._tell(self.rounds[-1])
+        epoch = self.history.add(done.step, metrics)
+        self.history.save()
+        if self.history.stops_early:
+            self.stop.set()
+        self._forward(epoch)
 
 
-def _export(job: TableJob, run: RunFolder, step: int) -> None:
+def _write_tensorboard(job: TableJob, history: EpochHistory) -> None:
+    if job.saves_logs:
+        with closing(TensorBoard(job.folder.path("logs"), 0)) as tensorboard:
+            for one in history.epochs:
+                tensorboard.add_figures(one.step, one.scalars)
+            tensorboard.flush()
+
+
+def _export(job: TableJob, step: int) -> None:
+    """Write the weights of that step's checkpoint, and remove SFT's own export of the last step."""
     from rayapp.models.export import export_trained, staged
     from rayapp.models.merging import Merger
     from rayapp.training.parallel import whole_weights
     from rayapp.training.restoring import model_at
 
+    run = job.folder.llm_run
     recipe, corpus = run.frozen()
     if not (checkpoint := run.checkpoints().at(step)):
         raise UserError(f"{run.uri} has lost the checkpoint of its best step, {step:,}.")
@@ -221,8 +197,18 @@ def _export(job: TableJob, run: RunFolder, step: int) -> None:
             merger.write_adapter(str(recipe.model.pretrained), folder)
     else:
         export_trained(model, whole_weights(model), recipe.model, corpus.tokenizer, run.tokens_folder, target)
-    for of_last_step in ("model", "adapter"):
-        storage.remove_folder(run.path(of_last_step))
+    for name in ("model", "adapter"):
+        storage.remove_folder(run.path(name))
+
+
+def _evaluate_only(job: TableJob, fitter: Fitter, on_event: EventHandler, stop: threading.Event) -> bool:
+    """With `trainer.type: none`, the base model's scores are stored as the only epoch."""
+    if job.initial_weights and job.initial_weights.has_weights():
+        raise UserError("--model_load_path needs trainer.type finetune. To score that model, use `evaluate`.")
+    scored = fitter.fit(functools.partial(_score_base_model, job), on_event, stop)
+    if isinstance(scored, EpochDone):
+        job.folder.write_epochs(job.batches_digest, [scored])
+    return isinstance(scored, EpochDone)
 
 
 def _score_base_model(job: TableJob, worker: Worker) -> EpochDone | bool:
@@ -232,9 +218,8 @@ def _score_base_model(job: TableJob, worker: Worker) -> EpochDone | bool:
         from rayapp.tabular.evaluation.predictors import LlmPredictor
     predictor, outputs = LlmPredictor(job.folder, worker.device, 1, None), job.config.output_features
     splits = {split: rows for split, rows in job.data.splits.items() if len(rows)}
-    worker.post(
-        done := EpochDone(
-            1, 0, {split: figures_of(outputs, predictor.losses(rows)) for split, rows in splits.items()}
-        )
+    done = EpochDone(
+        1, 0, {split: figures_of(outputs, predictor.losses(rows)) for split, rows in splits.items()}
     )
+    worker.post(done)
     return done

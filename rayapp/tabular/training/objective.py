@@ -13,10 +13,10 @@ from rayapp.tabular.model.decoders import Decoded
 from rayapp.tabular.model.network import Network
 
 Observer = Callable[[str, Rows, dict[str, Decoded]], None]
-"""Is shown the split, the rows and the answers of each pass."""
+"""Is given the split, the rows and the outputs of each micro-batch."""
 
 
-class _Part(NamedTuple):
+class _MicroBatch(NamedTuple):
     batch: TableBatch
     weights: dict[str, float]
 
@@ -26,33 +26,31 @@ class _Part(NamedTuple):
 
 
 class TableLoss(Objective):
-    def __init__(
-        self, network: Network, outputs: list[Any], rows_per_evaluation: int, observe: Observer
-    ) -> None:
+    def __init__(self, network: Network, outputs: list[Any], eval_batch_size: int, observe: Observer) -> None:
         super().__init__(network)
         self.adapted = True  # A frozen encoder stays out of the checkpoints.
         self._weights = {feature.name: feature.loss.weight for feature in outputs}
-        self._rows_per_evaluation, self._observe = rows_per_evaluation, observe
+        self._eval_batch_size, self._observe = eval_batch_size, observe
 
     def plan(self, batch: TableBatch, step: int | None, micro_batching: MicroBatching) -> StepPlan:
         count, decoders = len(batch.rows), self.model.decoders
         own = [decoders[name].terms(batch.source.columns[name][batch.rows]).sum() for name in self._weights]
-        # The learner divides by the rows, and a generated output is to be divided by its tokens.
+        # The trainer divides by the rows, but a generated output's loss is a mean over its tokens.
         rows, *terms = micro_batching.workers.sum([count, *map(int, own)])
         weights = {
             name: weight * rows / total
             for (name, weight), total in zip(self._weights.items(), terms, strict=True)
         }
-        size = self._rows_per_evaluation if step is None else micro_batching.rows
+        size = self._eval_batch_size if step is None else micro_batching.rows
         starts = range(0, count if step is None else -(-int(rows) // micro_batching.workers.size), size)
-        return StepPlan([_Part(batch.part(start, size), weights) for start in starts], count, count)
+        return StepPlan([_MicroBatch(batch.part(start, size), weights) for start in starts], count, count)
 
-    def forward(self, part: _Part) -> Tensor:
-        batch = part.batch
-        # A worker without rows keeps step with the others on one that does not count.
+    def forward(self, micro_batch: _MicroBatch) -> Tensor:
+        batch = micro_batch.batch
+        # A worker without rows must still join the all-reduce, so it runs one row that does not count.
         rows = batch.source[batch.rows if len(batch.rows) else np.zeros(1, np.int64)]
         decoded = self.model(rows)
         if len(batch.rows):
             self._observe(batch.split, rows, decoded)
-        loss: Any = sum(weight * decoded[name].losses.sum() for name, weight in part.weights.items())
+        loss: Any = sum(weight * decoded[name].losses.sum() for name, weight in micro_batch.weights.items())
         return loss if len(batch.rows) else loss * 0

@@ -4,8 +4,8 @@ from statistics import fmean, stdev
 import pytest
 
 from rayapp import UserError
-from rayapp.compat.ludwig.spaces import draw_trials, with_values
 from rayapp.tabular.config.hyperopt import Hyperopt
+from rayapp.tabular.sweep.space import draw_trials, with_values
 from tests.tables import SIMPLE, config_of, statistics, stored, trained
 
 

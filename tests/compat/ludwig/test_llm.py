@@ -11,7 +11,14 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from rayapp import UserError
 from rayapp.errors import Stopped
 from rayapp.training.trainer import Trainer
-from tests.tables import config_of, ludwig, predictions, rows_of, statistics, stored, trained, write_csv
+from tests import tables
+from tests.tables import config_of, ludwig, predictions, rows_of, statistics, stored, write_csv
+
+
+def trained(folder, config, *flags, rows=39, data=None, **options):
+    """On a small table, which has each of its three prompts equally often."""
+    data = data or write_csv(folder / "data.csv", rows_of(rows))
+    return tables.trained(folder, config, *flags, data=data, **options)
 
 
 def llm(model, trainer, **sections):
@@ -44,7 +51,7 @@ def loss_by_transformers(model, tokenizer, rows):
 
 
 def test_fine_tuning_learns_the_targets(tmp_path, chat_model):
-    run = trained(tmp_path, llm(chat_model, tuning(epochs=6)))
+    run = trained(tmp_path, llm(chat_model, tuning(epochs=6, batch_size=6)), rows=81)
     curves, test = statistics(run)
     assert test["phrase"]["sequence_accuracy"] == test["phrase"]["token_accuracy"] == 1
     assert all(
@@ -129,12 +136,12 @@ def test_a_stop_within_the_first_epoch_can_be_resumed(tmp_path, chat_model, monk
 def test_a_long_prompt_loses_its_beginning_in_training_as_in_answering(tmp_path, chat_model):
     config = llm(
         chat_model,
-        tuning(epochs=6),
+        tuning(epochs=6, batch_size=6),
         preprocessing={"global_max_sequence_length": 30},
         generation={"max_new_tokens": 1_000_000, "do_sample": False},
     )
     config["prompt"]["task"] = "Say " * 100
-    curves, test = statistics(trained(tmp_path, config))
+    curves, test = statistics(trained(tmp_path, config, rows=81))
     assert curves["test"]["phrase"]["loss"][-1] < 0.05 and test["phrase"]["loss"] < 0.2
 
 

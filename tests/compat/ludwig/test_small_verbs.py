@@ -12,8 +12,8 @@ from PIL import Image
 
 from rayapp import UserError
 from rayapp.compat.ludwig import plots
-from rayapp.compat.ludwig.synthesis import TYPES
 from rayapp.tabular.data import preparation
+from rayapp.tabular.synthesis import TYPES
 from tests.helpers import hub_model
 from tests.tables import SIMPLE, config_of, ludwig, rows_of, stored, trained, write_csv
 

@@ -12,9 +12,9 @@ import torch
 import yaml
 
 from rayapp import UserError, storage
+from rayapp.cli import main
 from rayapp.training.trainer import Trainer
 from tests.helpers import cli, python
-from tests.processes import started
 from tests.tables import (
     EVERY_TYPE,
     SIMPLE,
@@ -43,7 +43,7 @@ def test_every_type_of_output_is_learnt_at_once(every_type):
     assert test["sign"]["roc_auc"] > 0.98 and test["label"]["accuracy"] == 1
     assert test["animals"]["jaccard"] > 0.95
     assert test["phrase"]["sequence_accuracy"] == test["tokens"]["sequence_accuracy"] == 1
-    losses = {name: figures["loss"] for name, figures in test.items()}
+    losses = {name: metrics["loss"] for name, metrics in test.items()}
     assert losses.pop("combined") == pytest.approx(sum(losses.values()) + losses["price"])
 
 
@@ -101,7 +101,7 @@ def test_a_run_folder_has_ludwigs_files_and_shapes(every_type):
     assert list((every_type / "model" / "logs").glob("events.out.tfevents.*"))
 
 
-def test_the_saved_weights_are_those_of_the_best_round(tmp_path):
+def test_the_saved_weights_are_those_of_the_best_epoch(tmp_path):
     noise = config_of(
         ["words:sequence", "x:number"],
         ["label:category"],
@@ -115,7 +115,7 @@ def test_the_saved_weights_are_those_of_the_best_round(tmp_path):
     assert test["label"]["loss"] != pytest.approx(curves["test"]["label"]["loss"][-1], rel=1e-3)
 
 
-def test_training_figures_are_means_over_the_epochs_rows(tmp_path):
+def test_training_metrics_are_means_over_the_epochs_rows(tmp_path):
     """With a rate of 0, they are the saved model's. The best epoch is then the first, which gives six."""
     run = trained(tmp_path, with_trainer(EVERY_TYPE, learning_rate=0, early_stop=5), "-es", "training")
     curves, scored = statistics(run)
@@ -247,24 +247,23 @@ def test_of_many_probabilities_only_an_epochs_roc_auc_is_sampled(tmp_path, monke
     assert (sampled, same) == (curves, test) and exact != rough == pytest.approx(exact, abs=0.15)
 
 
-def test_ctrl_c_saves_the_best_weights_and_says_how_to_go_on(tmp_path):
+def test_ctrl_c_saves_the_best_weights_and_says_how_to_go_on(tmp_path, monkeypatch, capsys):
     config = with_trainer(SIMPLE, epochs=100_000, early_stop=-1, learning_rate=1e-4)
     flags = ["--dataset", write_csv(tmp_path / "data.csv", rows_of(120)), "--experiment_name", "one"]
-    command = [
-        "-m",
-        "rayapp",
-        "ludwig",
-        "train",
-        "-cs",
-        json.dumps(config),
-        "--output_directory",
-        tmp_path,
-        *flags,
-    ]
-    with started(sys.executable, *command) as process:
-        process.wait_for("epoch 3 ")
-        process.send_signal(signal.SIGINT)
-        assert process.wait(60) == 130 and f"--model_resume_path {tmp_path}/one_run" in process.output()
+    command = ["rayapp", "ludwig", "train", "-cs", json.dumps(config), "--output_directory", tmp_path, *flags]
+    step = Trainer.step
+
+    def interrupted_step(self, number, *rest):
+        if number == 10:  # In the fourth epoch.
+            signal.raise_signal(signal.SIGINT)
+        return step(self, number, *rest)
+
+    with monkeypatch.context() as patch, pytest.raises(SystemExit, match="130"):
+        patch.setattr(Trainer, "step", interrupted_step)
+        patch.setattr(sys, "argv", list(map(str, command)))
+        main()
+    said = capsys.readouterr().err
+    assert "Stopped after epoch 3," in said and f"--model_resume_path {tmp_path}/one_run" in said
     run = tmp_path / "one_run"
     config = with_trainer(config, epochs=len(stored(run, "training_statistics")["test"]["label"]["loss"]) + 2)
     assert weights(run)

@@ -1,4 +1,4 @@
-"""Optuna's TPE. Each proposal is made from the ledger, so there is no study to store."""
+"""Optuna's TPE. Each sample is drawn from the stored trials, so there is no study to store."""
 
 import math
 import warnings
@@ -11,32 +11,36 @@ from optuna.trial import FrozenTrial, TrialState, create_trial
 
 from rayapp.data.order.permutation import key_of
 from rayapp.recipe.sweep import Range, Sweep
-from rayapp.sweeps.ledger import BROKEN, UNFINISHED, Trial, Values, identity
-from rayapp.sweeps.proposals import DEFAULT_TRIALS, Listed, Obstacle
-from rayapp.sweeps.ranges import ends, holds, tidy, whole_numbers
+from rayapp.sweeps.ledger import UNFINISHED, UNSCORED, Trial, Values, identity
+from rayapp.sweeps.ranges import contains, ends, integer_range, rounded
+from rayapp.sweeps.samplers import DEFAULT_TRIALS, Sampler, SkipReason
 
 _TRIES = 30
 
 
-class OptunaSearch:
-    def __init__(self, settings: Sweep, seed: int, obstacle: Obstacle, trials: Sequence[Trial]) -> None:
-        self._spans, self._seed, self._obstacle = settings.parameters, seed, obstacle
+class OptunaSampler(Sampler):
+    def __init__(self, settings: Sweep, seed: int, skip_reason: SkipReason, trials: Sequence[Trial]) -> None:
+        self._spans, self._seed, self._skip_reason = settings.parameters, seed, skip_reason
         self._distributions = {key: _distribution(span) for key, span in self._spans.items()}
         total = settings.trials or DEFAULT_TRIALS
-        self.left = max(0, total - len(self._within_ranges(trials)))
+        self._remaining = max(0, total - len(self._within_ranges(trials)))
         # Random search makes the first trials, and any for which TPE finds nothing new that is allowed.
-        self._first_trials = min(10, max(3, total // 3))
+        self._startup_trials = min(10, max(3, total // 3))
         choices = {key: Range(choice=span.grid) if span.grid else span for key, span in self._spans.items()}
         at_random = settings.model_copy(update={"parameters": choices, "search": "random", "trials": total})
-        self._at_random = Listed(at_random, seed, obstacle, trials)
+        super().__init__(at_random, seed, skip_reason, trials)
 
-    def take(self, trials: Sequence[Trial]) -> Values | None:
+    @property
+    def left(self) -> int:
+        return self._remaining
+
+    def sample(self, trials: Sequence[Trial]) -> Values | None:
         known, tried = self._within_ranges(trials), {identity(trial.values) for trial in trials}
-        values = self._ask(known, tried) if len(known) >= self._first_trials else None
-        while values is None and self._at_random.left:
-            if (drawn := self._at_random.take(trials)) and identity(drawn) not in tried:
+        values = self._ask(known, tried) if len(known) >= self._startup_trials else None
+        while values is None and self._untried:
+            if (drawn := super().sample(trials)) and identity(drawn) not in tried:
                 values = drawn
-        self.left = self.left - 1 if values else 0
+        self._remaining = self._remaining - 1 if values else 0
         return values
 
     def _ask(self, known: list[Trial], tried: set[str]) -> Values | None:
@@ -50,15 +54,14 @@ class OptunaSearch:
             for _ in range(_TRIES):
                 asked = study.ask(self._distributions)
                 values = {key: _value(span, asked.params[key]) for key, span in self._spans.items()}
-                if identity(values) not in tried and not self._obstacle(values):
+                if identity(values) not in tried and not self._skip_reason(values):
                     return values
                 study.tell(asked, math.inf)
         return None
 
     def _within_ranges(self, trials: Sequence[Trial]) -> list[Trial]:
-        return [
-            one for one in trials if all(holds(span, one.values[key]) for key, span in self._spans.items())
-        ]
+        spans = self._spans.items()
+        return [one for one in trials if all(contains(span, one.values[key]) for key, span in spans)]
 
     def _as_optuna_trial(self, trial: Trial) -> FrozenTrial:
         outcome: dict[str, Any]
@@ -67,7 +70,7 @@ class OptunaSearch:
         elif trial.status == "stopped":  # TPE ranks these by how far they got, and then by their score.
             outcome = {"state": TrialState.PRUNED, "intermediate_values": trial.rungs}
         else:
-            outcome = {"value": math.inf if trial.status in BROKEN else trial.score}
+            outcome = {"value": math.inf if trial.status in UNSCORED else trial.score}
         params = {
             key: span.listed.index(trial.values[key]) if span.listed else trial.values[key]
             for key, span in self._spans.items()
@@ -78,7 +81,7 @@ class OptunaSearch:
 def _distribution(span: Range) -> BaseDistribution:
     if span.listed:  # By position, since a value may be a list or a mapping.
         return CategoricalDistribution(range(len(span.listed)))
-    if numbers := whole_numbers(span):
+    if numbers := integer_range(span):
         return IntDistribution(numbers[0], numbers[-1], step=numbers.step)
     return FloatDistribution(*ends(span), log=bool(span.loguniform))
 
@@ -86,4 +89,4 @@ def _distribution(span: Range) -> BaseDistribution:
 def _value(span: Range, asked: Any) -> Any:
     if span.listed:
         return span.listed[asked]
-    return asked if span.integers else tidy(span, asked)
+    return asked if span.integers else rounded(span, asked)

@@ -4,7 +4,7 @@ import itertools
 import math
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 from rayapp.data.order.permutation import key_of
 from rayapp.errors import UserError
@@ -13,65 +13,56 @@ from rayapp.sweeps.ledger import Trial, Values, identity
 from rayapp.sweeps.ranges import points, value_at
 
 DEFAULT_TRIALS = 12
-_DRAWS_FOR_A_TRIAL = 500
-_FRUITLESS_TRIALS = 10
+_DRAWS_PER_TRIAL = 500
+_MAX_MISSES = 10
 
-Obstacle = Callable[[Values], str | None]
-
-
-class Proposals(Protocol):
-    @property
-    def left(self) -> int:
-        """At most."""
-
-    def take(self, trials: Sequence[Trial]) -> Values | None:
-        """None if there is nothing new to try after all."""
+SkipReason = Callable[[Values], str | None]
 
 
-class Listed:
-    """Those of the list that have not been tried."""
+class Sampler:
+    """Hands out the planned values that no trial has had yet."""
 
-    def __init__(self, settings: Sweep, seed: int, obstacle: Obstacle, trials: Sequence[Trial]) -> None:
+    def __init__(self, settings: Sweep, seed: int, skip_reason: SkipReason, trials: Sequence[Trial]) -> None:
         tried = {identity(trial.values) for trial in trials}
-        planned = plan(settings, seed, obstacle)
-        if not trials and all(map(obstacle, planned)):
-            raise UserError(f"No trial of this sweep can be run. The first: {obstacle(planned[0])}")
-        self._left = deque(values for values in planned if identity(values) not in tried)
+        planned = plan(settings, seed, skip_reason)
+        if not trials and all(map(skip_reason, planned)):
+            raise UserError(f"No trial of this sweep can be run. The first: {skip_reason(planned[0])}")
+        self._untried = deque(values for values in planned if identity(values) not in tried)
 
     @property
     def left(self) -> int:
-        return len(self._left)
+        return len(self._untried)
 
-    def take(self, trials: Sequence[Trial]) -> Values | None:
-        return self._left.popleft()
+    def sample(self, trials: Sequence[Trial]) -> Values | None:
+        return self._untried.popleft()
 
 
-def plan(settings: Sweep, seed: int, obstacle: Obstacle) -> list[Values]:
+def plan(settings: Sweep, seed: int, skip_reason: SkipReason) -> list[Values]:
     """Each point of the grid in turn, with random values for the keys that are not on it."""
     grid = _grid(settings)
     drawn = [key for key in settings.parameters if key not in grid[0]]
     if not drawn:
         return grid[: settings.trials]
     planned: dict[str, Values] = {}
-    fruitless = 0
+    misses = 0
     for number in range(settings.trials or math.ceil(DEFAULT_TRIALS / len(grid)) * len(grid)):
         point = grid[number % len(grid)]
-        for draw in range(_DRAWS_FOR_A_TRIAL):
+        for draw in range(_DRAWS_PER_TRIAL):
             values = {
                 key: point[key] if key in point else value_at(span, key_of(seed, number, draw, key) / 2**64)
                 for key, span in settings.parameters.items()
             }
-            if identity(values) not in planned and not obstacle(values):
+            if identity(values) not in planned and not skip_reason(values):
                 planned[identity(values)] = values
                 break
         else:
-            if (fruitless := fruitless + 1) >= max(_FRUITLESS_TRIALS, len(grid)):
+            if (misses := misses + 1) >= max(_MAX_MISSES, len(grid)):
                 break
     return list(planned.values()) or [values]
 
 
 def _grid(settings: Sweep) -> list[Values]:
-    """From coarse to fine, since ASHA saves most when a good trial comes early, and a limit may cut it short."""
+    """Coarse points come first: ASHA saves most when a good trial is early, and a limit may cut the rest."""
     spans = {key: span for key, span in settings.parameters.items() if span.grid or settings.search == "grid"}
     listed = math.prod(len(span.listed) for span in spans.values() if span.listed)
     ranges = sum(not span.listed for span in spans.values())
@@ -84,7 +75,7 @@ def _grid(settings: Sweep) -> list[Values]:
 
 
 def _with_depths(values: list[Any], depth: int = 0) -> list[tuple[int, Any]]:
-    """How many halvings it takes to come upon each."""
+    """Pair each value with its depth in a binary search."""
     if not values:
         return []
     middle = (len(values) - 1) // 2

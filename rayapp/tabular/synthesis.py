@@ -1,5 +1,6 @@
-"""`synthesize_dataset`: random cells of each of the thirteen types."""
+"""Write a table of random cells, in columns of any of the thirteen types."""
 
+import codecs
 import csv
 import datetime
 import io
@@ -9,15 +10,12 @@ import random
 import string
 import uuid
 import wave
-from argparse import Namespace
 from collections import Counter
-from collections.abc import Callable
 from typing import Annotated, Any, Self
 
 from pydantic import Field, model_validator
 
 from rayapp import storage
-from rayapp.compat.ludwig.console import Console
 from rayapp.errors import UserError
 from rayapp.recipe.loading import checked, parse_yaml
 from rayapp.recipe.section import Text
@@ -25,7 +23,6 @@ from rayapp.tabular.config.parts import Part, mapping, unsupported
 from rayapp.tabular.data.sheet import MISSING
 
 _SAMPLES_PER_SECOND = 16_000
-_ROWS_AT_ONCE = 1000
 
 Count = Annotated[int, Field(ge=1, le=1_000_000)]
 Side = Annotated[int, Field(ge=1, le=8192)]
@@ -50,7 +47,7 @@ class Column(Part):
     destination_folder: Text | None = None
 
     @model_validator(mode="after")
-    def _ends_rise(self) -> Self:
+    def _require_ordered_ends(self) -> Self:
         if self.min > self.max or (self.type == "sequence" and (self.min_len or 0) > self.longest):
             raise ValueError("'min' may not be above 'max', nor 'min_len' above 'max_len'.")
         return self
@@ -61,7 +58,7 @@ class Column(Part):
 
 
 class Cells:
-    """Has a method for each type."""
+    """Draws a column's cells. Each type has a method of its name."""
 
     def __init__(self, column: Column, folder: str) -> None:
         self._column, self._folder = column, storage.lasting(column.destination_folder or folder)
@@ -70,7 +67,7 @@ class Cells:
             word = "".join(random.choices(string.ascii_letters, k=random.randint(2, 10)))
             words |= {word} - {*MISSING}  # It would be read back as an empty cell.
         self._words = list(words)
-        self._turns = itertools.cycle(self._words)
+        self._cycle = itertools.cycle(self._words)
 
     def number(self) -> float:
         return random.uniform(self._column.min, self._column.max)
@@ -79,28 +76,25 @@ class Cells:
         return random.random() < self._column.prob
 
     def category(self) -> str:
-        return next(self._turns) if self._column.cycle else random.choice(self._words)
+        return next(self._cycle) if self._column.cycle else random.choice(self._words)
 
     def sequence(self) -> str:
-        return self._some_words(
-            self._column.longest if self._column.min_len is None else self._column.min_len
-        )
+        shortest = self._column.min_len
+        return self._some_words(self._column.longest if shortest is None else shortest)
 
     def text(self) -> str:
         return self._some_words(self._column.longest - self._column.longest // 5)
 
     def set(self) -> str:
-        return " ".join(
-            random.sample(self._words, random.randint(0, min(self._column.longest, len(self._words))))
-        )
+        count = random.randint(0, min(self._column.longest, len(self._words)))
+        return " ".join(random.sample(self._words, count))
 
     def bag(self) -> str:
         return self._some_words(0)
 
     def timeseries(self) -> str:
-        return " ".join(
-            str(self.number()) for _ in range(max(1, self._column.longest - random.randint(0, 2)))
-        )
+        count = max(1, self._column.longest - random.randint(0, 2))
+        return " ".join(str(self.number()) for _ in range(count))
 
     def vector(self) -> str:
         return " ".join(str(random.uniform(0, 100)) for _ in range(self._column.vector_size))
@@ -118,11 +112,8 @@ class Cells:
         return index
 
     def audio(self) -> str:
-        samples, content = (
-            round(self._column.audio_file_length_limit_in_s * _SAMPLES_PER_SECOND),
-            io.BytesIO(),
-        )
-        with wave.open(content, "wb") as sound:
+        samples = round(self._column.audio_file_length_limit_in_s * _SAMPLES_PER_SECOND)
+        with wave.open(content := io.BytesIO(), "wb") as sound:
             sound.setparams((1, 2, _SAMPLES_PER_SECOND, samples, "NONE", ""))
             sound.writeframes(random.randbytes(2 * samples))
         return self._saved(content, "wav")
@@ -131,10 +122,8 @@ class Cells:
         from PIL import Image
 
         column, content = self._column, io.BytesIO()
-        mode, noise = (
-            ("L", "LA", "RGB", "RGBA")[column.num_channels - 1],
-            random.randbytes(column.width * column.height * column.num_channels),
-        )
+        mode = ("L", "LA", "RGB", "RGBA")[column.num_channels - 1]
+        noise = random.randbytes(column.width * column.height * column.num_channels)
         Image.frombytes(mode, (column.width, column.height), noise).save(content, "PNG")
         return self._saved(content, "png")
 
@@ -150,20 +139,16 @@ class Cells:
 TYPES = [name for name in vars(Cells) if not name.startswith("_")]
 
 
-def synthesize_dataset(options: Namespace, console: Console) -> None:
-    columns, output = _columns(options.features), storage.lasting(options.output_path)
+def write_random_table(columns: list[Column], rows: int, output: str) -> None:
     media = f"{os.path.splitext(output)[0]}_media"
-    makers: list[Callable[[], Any]] = [getattr(Cells(column, media), column.type) for column in columns]
-    rows = ([make() for make in makers] for _ in range(options.dataset_size))
-    lines = itertools.chain([[column.name for column in columns]], rows)
+    makers = [getattr(Cells(column, media), column.type) for column in columns]
     with storage.atomic_writer(output) as file:
-        while some := list(itertools.islice(lines, _ROWS_AT_ONCE)):
-            csv.writer(text := io.StringIO(), lineterminator="\n").writerows(some)
-            file.write(text.getvalue().encode())
-    console.note(f"Wrote {options.dataset_size:,} rows to {output}")
+        writer = csv.writer(codecs.getwriter("utf-8")(file), lineterminator="\n")
+        writer.writerow(column.name for column in columns)
+        writer.writerows([make() for make in makers] for _ in range(rows))
 
 
-def _columns(features: str | None) -> list[Column]:
+def read_columns(features: str | None) -> list[Column]:
     if features is None:
         listed = [{"type": kind} for kind in TYPES if kind not in ("audio", "image") for _ in range(2)]
     else:  # YAML allows no tab between items, and a line break that the shell has not removed is none.
@@ -172,13 +157,13 @@ def _columns(features: str | None) -> list[Column]:
         raise UserError("--features is a list, such as '[{name: title, type: text}]'.")
     columns, counts = [], Counter[str]()
     for feature in listed:
-        given = _spaced(mapping(feature, "--features"))
+        given = _with_colons_split(mapping(feature, "--features"))
         if (kind := given.get("type")) not in TYPES:
             raise unsupported(f"--features: the type of {given.get('name', 'a feature')}", kind, TYPES)
         counts[kind] += 1
         settings = {"name": f"{kind}_{counts[kind]}"}
         for part in ("preprocessing", "encoder", "decoder"):
-            settings |= _spaced(mapping(given.get(part), f"--features: {part}"))
+            settings |= _with_colons_split(mapping(given.get(part), f"--features: {part}"))
         columns.append(checked(Column, settings | given, f"--features: {(settings | given)['name']}"))
     (name, count), *_ = Counter(column.name for column in columns).most_common(1)
     if count > 1:
@@ -186,8 +171,8 @@ def _columns(features: str | None) -> list[Column]:
     return columns
 
 
-def _spaced(content: dict[str, Any]) -> dict[str, Any]:
-    """YAML reads {type:text} as a key without a value."""
+def _with_colons_split(content: dict[str, Any]) -> dict[str, Any]:
+    """Mend {type:text}, which YAML reads as one key without a value."""
     glued = [key for key, value in content.items() if value is None and ":" in key]
     apart = parse_yaml("{" + ", ".join(key.replace(":", ": ", 1) for key in glued) + "}", "--features")
     return {key: value for key, value in (content | apart).items() if value is not None}

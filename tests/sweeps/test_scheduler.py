@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from rayapp.cluster import Failure
 from rayapp.data.shards.corpus import Corpus, Shard, SourceShards
 from rayapp.data.tokenize.tokenizer import StoredTokenizer
 from rayapp.errors import Diverged, OutOfMemory, UserError
@@ -13,12 +14,12 @@ from rayapp.recipe.schedule import learning_rate
 from rayapp.recipe.sweep import Range, Sweep
 from rayapp.runs.events import Saved, StepDone
 from rayapp.runs.folder import RunFolder, RunResult
-from rayapp.sweeps import director as module
 from rayapp.sweeps import results
+from rayapp.sweeps import scheduler as module
 from rayapp.sweeps.asha import rung_steps
 from rayapp.sweeps.director import Director
 from rayapp.sweeps.ledger import Ledger, Trial
-from rayapp.sweeps.plans import Plans
+from rayapp.sweeps.plans import TrialPlanner
 from rayapp.sweeps.space import Space
 
 SHARDS = SourceShards([Shard("0" * 32, 1_000_000, 1, 0, ["file"], [True], 0)], [])
@@ -26,32 +27,38 @@ CORPUS = Corpus(StoredTokenizer("t", "f", 300, (), 0, 0, True), {"a": SHARDS, "b
 
 
 @pytest.fixture
-def direct(recipe, tmp_path):
+def make_scheduler(recipe, tmp_path):
     def make(*overrides, trials=6):
         grid = f"sweep.parameters.seed={{grid: {list(range(trials))}}}"
         space = Space(Draft.read(recipe).overridden([grid, "train.steps=100", *overrides]))
         return Director(
-            Ledger(RunFolder(str(tmp_path / "sweep"))), Plans(space, {"{}": CORPUS}), lambda _: None
+            Ledger(RunFolder(str(tmp_path / "sweep"))), TrialPlanner(space, {"{}": CORPUS}), lambda _: None
         )
 
     return make
 
 
-def validate(director, trial, step, loss):
-    director.hear(trial.name, StepDone(step, 5.0, 0.1, 1, 1.0, "", 1.0, 0.0, 0, None, {"a": loss, "b": loss}))
+def start(scheduler):
+    scheduler.mark_running(name := scheduler.next())
+    return scheduler.in_flight[name]
 
 
-def play(director, loss, error=None):
+def validate(scheduler, trial, step, loss):
+    scheduler.hear(
+        trial.name, StepDone(step, 5.0, 0.1, 1, 1.0, "", 1.0, 0.0, 0, None, {"a": loss, "b": loss})
+    )
+
+
+def play(scheduler, loss, error=None):
     """The next trial, with the same loss at each rung, until it is told to stop or meets its error."""
-    trial = director.next()
-    director.begin(trial.name)
-    for step in director.in_flight[trial.name][1].rungs:
-        validate(director, trial, step, loss)
-        if director.must_stop(trial.name):
-            director.end(trial.name, None, None, False)
+    trial = start(scheduler)
+    for step in scheduler.plans[trial.name].rungs:
+        validate(scheduler, trial, step, loss)
+        if scheduler.must_stop(trial.name):
+            scheduler.end(trial.name, None, None)
             return trial
     result = None if error else RunResult("", 100, 0, loss, {"a": loss, "b": loss})
-    director.end(trial.name, result, error, False)
+    scheduler.end(trial.name, result, error and Failure(error, False))
     return trial
 
 
@@ -69,102 +76,104 @@ def test_rungs_lie_after_the_warm_up_and_before_the_end(first, warmup, last, exp
     assert rung_steps(Sweep(), first, warmup, last) == expected
 
 
-def test_only_the_best_third_so_far_goes_on(direct):
-    director = direct(trials=7)
-    steps = [play(director, loss).steps for loss in (3, 4, 2, 2.5, 3.5, 2.2, 2)]
+def test_only_the_best_third_so_far_goes_on(make_scheduler):
+    scheduler = make_scheduler(trials=7)
+    steps = [play(scheduler, loss).steps for loss in (3, 4, 2, 2.5, 3.5, 2.2, 2)]
     # The sixth is second of six at the first rung, but only second of three at the next.
     assert steps == [100, 15, 100, 15, 15, 30, 100]
-    assert director.next() is None
-    assert direct("sweep.scheduler=none", trials=7).left == 4
+    assert scheduler.next() is None
+    assert make_scheduler("sweep.scheduler=none", trials=7).left == 4
 
 
-def test_without_a_scheduler_or_during_the_warm_up_none_is_stopped(direct):
+def test_without_a_scheduler_or_during_the_warm_up_none_is_stopped(make_scheduler):
     assert {
-        play(director, loss).status for director in [direct("sweep.scheduler=none")] for loss in (1, 2)
+        play(scheduler, loss).status
+        for scheduler in [make_scheduler("sweep.scheduler=none")]
+        for loss in (1, 2)
     } == {"completed"}
-    assert play(direct("train.warmup_steps=60"), 9).status == "completed"
+    assert play(make_scheduler("train.warmup_steps=60"), 9).status == "completed"
 
 
-def test_a_new_director_remembers_the_rungs_and_continues_what_was_running(direct):
-    first = direct()
+def test_a_new_scheduler_remembers_the_rungs_and_continues_what_was_running(make_scheduler):
+    first = make_scheduler()
     play(first, 3)
-    running = first.next()
-    first.begin(running.name)
+    running = start(first)
     validate(first, running, 15, 2)
 
-    second = direct()
+    second = make_scheduler()
     assert second.left == 5
-    resumed = second.next()
+    resumed = second.in_flight[second.next()]
     assert (resumed.name, resumed.values) == (running.name, running.values)
     assert play(second, 1).status == "completed"
-    second.begin(resumed.name)
+    second.mark_running(resumed.name)
     validate(second, resumed, 15, 2)  # Again, from an earlier checkpoint: the verdict stands.
     assert not second.must_stop(resumed.name)
     assert play(second, 2.5).status == "stopped"
 
 
-def test_a_trial_that_lost_only_to_one_that_diverged_is_taken_up_again(direct):
-    director = direct(trials=2)
-    leader = director.next()
-    director.begin(leader.name)
-    validate(director, leader, 15, 2)
-    loser = play(director, 3)
-    assert (loser.status, director.left) == ("stopped", 0)
-    director.end(leader.name, None, Diverged("The loss at step 30 is NaN: advice"), False)
+def test_a_trial_that_lost_only_to_one_that_diverged_is_taken_up_again(make_scheduler):
+    scheduler = make_scheduler(trials=2)
+    leader = start(scheduler)
+    validate(scheduler, leader, 15, 2)
+    loser = play(scheduler, 3)
+    assert (loser.status, scheduler.left) == ("stopped", 0)
+    scheduler.end(leader.name, None, Failure(Diverged("The loss at step 30 is NaN: advice"), False))
     assert (leader.status, leader.score, leader.reason) == ("diverged", None, "The loss at step 30 is NaN.")
-    assert play(director, 3) is loser
-    assert results.best_of(director.trials).status == "completed"
+    assert play(scheduler, 3) is loser
+    assert results.best_of(scheduler.trials).status == "completed"
 
 
-def test_each_kind_of_failure_is_recorded_and_only_mendable_ones_are_tried_again(direct):
-    director = direct("sweep.scheduler=none", trials=4)
+def test_each_kind_of_failure_is_recorded_and_only_retryable_ones_are_tried_again(make_scheduler):
+    scheduler = make_scheduler("sweep.scheduler=none", trials=4)
     errors = [OutOfMemory(1), UserError("A node does not see it."), RuntimeError("a bug")]
-    assert [play(director, 3, error).status for error in errors] == ["out_of_memory", "failed", "failed"]
-    assert play(director, 50).status == "diverged"
-    assert (director.left, direct(trials=4).left) == (0, 3)
-    assert play(direct(trials=4), 3).status == "completed"
-    assert "2 of 4 trials failed" in next(results.doubts({}, direct(trials=4).trials))
+    assert [play(scheduler, 3, error).status for error in errors] == ["out_of_memory", "failed", "failed"]
+    assert play(scheduler, 50).status == "diverged"
+    assert (scheduler.left, make_scheduler(trials=4).left) == (0, 3)
+    assert play(make_scheduler(trials=4), 3).status == "completed"
+    assert "2 of 4 trials failed" in next(results.search_warnings({}, make_scheduler(trials=4).trials))
 
 
-def test_faults_of_the_machines_are_retried_while_checkpoints_keep_coming(direct):
-    director, statuses = direct("cluster.max_failures=1", trials=1), []
+def test_machine_failures_are_retried_while_checkpoints_keep_coming(make_scheduler):
+    scheduler, statuses = make_scheduler("cluster.max_failures=1", trials=1), []
     for saved in (False, True, False):
-        trial = director.next()
-        director.begin(trial.name)
+        trial = start(scheduler)
         if saved:
-            director.hear(trial.name, Saved(10))
-        director.end(trial.name, None, RuntimeError("a worker's process died"), True)
+            scheduler.hear(trial.name, Saved(10))
+        scheduler.end(trial.name, None, Failure(RuntimeError("a worker's process died"), True))
         statuses.append(trial.status)
     assert statuses == ["paused", "paused", "failed"]
 
 
-def test_a_full_disk_ends_the_sweep_and_not_one_trial_after_another(direct):
+def test_a_full_disk_ends_the_sweep_and_not_one_trial_after_another(make_scheduler):
     with pytest.raises(OSError, match="full"):
-        play(direct(), 3, OSError("full"))
-    assert direct().trials[0].status == "running"
+        play(make_scheduler(), 3, OSError("full"))
+    assert make_scheduler().trials[0].status == "running"
 
 
-def test_the_time_limit_counts_over_all_commands(direct, monkeypatch):
+def test_the_time_limit_counts_over_all_commands(make_scheduler, monkeypatch):
     clock = SimpleNamespace(now=1000, monotonic=lambda: clock.now)
     monkeypatch.setattr(module, "time", clock)
-    director = direct("sweep.minutes=1")
+    scheduler = make_scheduler("sweep.minutes=1")
     clock.now += 999  # Waiting for the cluster.
-    trial = director.next()
-    director.begin(trial.name)
+    trial = start(scheduler)
     clock.now += 59
-    assert not director.must_stop(trial.name)
+    assert not scheduler.must_stop(trial.name)
     clock.now += 1
-    assert director.must_stop(trial.name)
-    director.end(trial.name, None, None, False)
-    assert (trial.status, director.next(), direct("sweep.minutes=1").next()) == ("paused", None, None)
-    assert direct("sweep.minutes=2").next().name == trial.name
+    assert scheduler.must_stop(trial.name)
+    scheduler.end(trial.name, None, None)
+    assert (trial.status, scheduler.next(), make_scheduler("sweep.minutes=1").next()) == (
+        "paused",
+        None,
+        None,
+    )
+    assert make_scheduler("sweep.minutes=2").next() == trial.name
 
 
 def test_trials_are_shortened_with_their_schedules(recipe):
     overrides = ["train.steps=1000", "train.warmup_steps=50", "sweep.steps=100"]
     overrides += ["data.sources.b.weight={0: 1, 2: 2, 3: 5, 800: 3}"]
-    plans = Plans(Space(Draft.read(recipe).overridden(overrides)), {"{}": CORPUS})
-    short = plans.of(Trial(1, {"train.learning_rate": 0.1})).recipe
+    plans = TrialPlanner(Space(Draft.read(recipe).overridden(overrides)), {"{}": CORPUS})
+    short = plans.plan(Trial(1, {"train.learning_rate": 0.1})).recipe
     assert (short.train.steps, short.train.warmup_steps, short.train.learning_rate) == (100, 5, 0.1)
     assert short.data.sources["b"].weight == {0: 1, 1: 5, 80: 3}
 
@@ -172,15 +181,15 @@ def test_trials_are_shortened_with_their_schedules(recipe):
 def test_a_branch_is_shortened_from_where_it_leaves_its_parent(recipe):
     def plans(*more):
         overrides = ["train.steps=10000", "sweep.steps=8200", "train.init_from=parent@8000", *more]
-        return Plans(Space(Draft.read(recipe).overridden(overrides)), {"{}": CORPUS})
+        return TrialPlanner(Space(Draft.read(recipe).overridden(overrides)), {"{}": CORPUS})
 
     values = {"train.learning_rate": 1}
     annealed = plans("train.schedule=constant_then_decay", "train.decay_fraction=0.1")
-    short, full = annealed.of(Trial(1, values)).recipe.train, annealed.space.recipe(values).train
+    short, full = annealed.plan(Trial(1, values)).recipe.train, annealed.space.recipe(values).train
     assert [learning_rate(short, 8000 + step, 8200) for step in (1, 100, 150, 200)] == pytest.approx(
         [learning_rate(full, 8000 + 10 * step, 10000) for step in (1, 100, 150, 200)]
     )
-    assert "already decaying" in plans("train.schedule=cosine").obstacle(values)
+    assert "already decaying" in plans("train.schedule=cosine").skip_reason(values)
 
 
 def finished(key, scores):
@@ -205,9 +214,9 @@ def finished(key, scores):
         ({"grid": [1e-4, 1e-3, 1]}, {1e-4: 4, 1e-3: 3, 1: 5}, None),
     ],
 )
-def test_a_best_value_at_the_edge_is_doubted(span, scores, edge):
-    doubts = list(results.doubts({"key": Range(**span)}, finished("key", scores)))
-    assert [f"at the {edge} edge" in doubt for doubt in doubts] == [True] * bool(edge)
+def test_a_best_value_at_the_edge_gets_a_warning(span, scores, edge):
+    warnings = list(results.search_warnings({"key": Range(**span)}, finished("key", scores)))
+    assert [f"at the {edge} edge" in warning for warning in warnings] == [True] * bool(edge)
 
 
 def test_an_early_score_never_beats_a_final_one():
@@ -215,7 +224,7 @@ def test_an_early_score_never_beats_a_final_one():
     assert results.best_of([early, final]) is final
     further = Trial(3, {}, "paused", 35, 1.5, 30)
     assert results.best_of([early, further]) is further
-    assert "No trial has reached its end" in next(results.doubts({}, [early]))
+    assert "No trial has reached its end" in next(results.search_warnings({}, [early]))
 
 
 def test_the_table_keeps_text_from_being_a_formula(tmp_path):

@@ -1,23 +1,20 @@
-"""`init_config`: the type of each column, from its cells."""
+"""Write a config for a table, by inferring each column's type from its cells."""
 
 import itertools
 import re
-from argparse import Namespace
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from rayapp.compat.ludwig import settings
-from rayapp.compat.ludwig.console import Console
 from rayapp.errors import UserError
-from rayapp.recipe.loading import dump_yaml
 from rayapp.tabular.config.features import COMBINED, KINDS, UNTRAINED_KINDS
 from rayapp.tabular.config.schema import read_config
 from rayapp.tabular.data.cells import BINARY_WORDS, AmbiguousNumber, numbers_of, without_placeholders
 from rayapp.tabular.data.dates import formats_of, is_plain_number
-from rayapp.tabular.data.sheet import HEADER_ADVICE, Sheet, read_sheet
+from rayapp.tabular.data.sheet import HEADER_ADVICE, Sheet
 
 _MEDIA = {
     "image": (".png", ".jpg", ".jpeg", ".tiff", ".tif", ".bmp", ".gif"),
@@ -30,42 +27,43 @@ _LARGEST_RAW_TARGET = 1e12
 _RESERVED_NAMES = (COMBINED, "__row__")
 
 Feature = dict[str, Any]
+Warn = Callable[[str], None]
 
 
-def init_config(options: Namespace, console: Console) -> None:
-    sheet = read_sheet(options.dataset, options.data_format, None, options.header)
+def infer_config(sheet: Sheet, target_names: list[str], header_given: bool, warn: Warn) -> dict[str, Any]:
     columns = [name for name in sheet.cells if name]  # pandas writes its index under no name.
-    for target in options.target:
+    for target in target_names:
         sheet.column(target)
-    targets = set(map(sheet.find, options.target))
-    if not (targets or options.header):
+    targets = set(map(sheet.find, target_names))
+    if not (targets or header_given):
         _require_header(sheet, columns)
     inputs, outputs, left_out = [], [], []
     for place, name in enumerate(columns):
         feature: Feature = {"name": name, "type": type_of(sheet, name)}
         if name in targets:
-            outputs.append(_as_output(sheet, feature, console))
+            outputs.append(_as_output(sheet, feature, warn))
         elif reason := _why_left_out(sheet, name, feature["type"], place, len(columns)):
             left_out.append((feature, reason))
         else:
-            inputs.append(_as_input(sheet, feature, console))
+            inputs.append(_as_input(sheet, feature, warn))
     has_inputs = any(one.get("active", True) for one in inputs)
     for feature, reason in left_out:
         if reason == _SHORT and not has_inputs:
             inputs.append(feature)
         else:
-            console.warn(f"{feature['name']!r} is left out: {reason}.")
-    config = {
-        "input_features": _named_freely(inputs, columns),
-        "output_features": _named_freely(outputs, columns),
-    }
+            warn(f"{feature['name']!r} is left out: {reason}.")
+    for feature in inputs + outputs:
+        if (name := feature["name"]) in _RESERVED_NAMES:
+            numbered = (f"{name}_{number}" for number in itertools.count(1))
+            feature.update(name=next(one for one in numbered if one not in columns), column=name)
+    config = {"input_features": inputs, "output_features": outputs}
     if not targets:
-        console.warn("There is no --target. Move a feature to output_features before training.")
+        warn("There is no --target. Move a feature to output_features before training.")
     elif not any(one.get("active", True) for one in inputs):
         raise UserError(f"{sheet.name} has no column that a model could take as its input.")
     else:
         read_config(config)
-    settings.write_yaml(dump_yaml(config), options.output)
+    return config
 
 
 def type_of(sheet: Sheet, name: str) -> str:
@@ -85,7 +83,7 @@ def type_of(sheet: Sheet, name: str) -> str:
             return kind
     if numbers is None and _date_formats(cells):
         return "date"
-    if len(distinct) < len(cells) / 2 and (numbers is None or _is_unbroken_run(distinct.to_numpy())):
+    if len(distinct) < len(cells) / 2 and (numbers is None or _are_consecutive(distinct.to_numpy())):
         return "category"
     return "text" if numbers is None else "number"
 
@@ -99,15 +97,13 @@ def _require_header(sheet: Sheet, columns: list[str]) -> None:
         )
 
 
-def _as_input(sheet: Sheet, feature: Feature, console: Console) -> Feature:
+def _as_input(sheet: Sheet, feature: Feature, warn: Warn) -> Feature:
     name, kind = feature["name"], feature["type"]
     if kind in UNTRAINED_KINDS:
-        console.warn(
-            f"{name!r} is left out, with `active: false`: training on the type {kind} is not supported."
-        )
+        warn(f"{name!r} is left out, with `active: false`: training on the type {kind} is not supported.")
         return feature | {"active": False}
     if kind == "date" and len(forms := _date_formats(sheet.column(name))) > 1:
-        console.warn(
+        warn(
             f"The dates in {name!r} are read as {forms[0]!r}, but {forms[1]!r} fits them too. "
             "If that is right, change its datetime_format."
         )
@@ -115,33 +111,23 @@ def _as_input(sheet: Sheet, feature: Feature, console: Console) -> Feature:
     return feature
 
 
-def _as_output(sheet: Sheet, feature: Feature, console: Console) -> Feature:
+def _as_output(sheet: Sheet, feature: Feature, warn: Warn) -> Feature:
     name, kind = feature["name"], feature["type"]
     cells = sheet.column(name)
     distinct = pc.count_distinct(cells).as_py()
     if pc.count_distinct(sheet.cells[name]).as_py() < 2:
-        raise UserError(
-            f"The target {name!r} has no two different values in {sheet.name}, so there is nothing to learn."
-        )
+        cause = f"has no two different values in {sheet.name}"
+        raise UserError(f"The target {name!r} {cause}, so there is nothing to learn.")
     if distinct < 2:
-        console.warn(f"{name!r} has two labels only if cells such as NA are not missing, so they are labels.")
+        warn(f"{name!r} has two labels only if cells such as NA are not missing, so they are labels.")
         return feature | {"type": "category", "preprocessing": {"missing_values": []}}
     if not (kind in KINDS and KINDS[kind].target):
         feature = feature | {"type": "category" if distinct < len(cells) / 2 else "text"}
-        console.warn(f"The target {name!r} is predicted as {feature['type']}: the type {kind} is no output.")
+        warn(f"The target {name!r} is predicted as {feature['type']}: the type {kind} is no output.")
     numbers = _as_numbers(sheet, name) if kind == "number" else None
     if numbers is not None and pc.max(pc.abs(numbers)).as_py() > _LARGEST_RAW_TARGET:
         return feature | {"preprocessing": {"normalization": "zscore"}}
     return feature
-
-
-def _named_freely(features: list[Feature], columns: list[str]) -> list[Feature]:
-    """A feature whose column has a name that is taken gets another."""
-    for feature in features:
-        if (name := feature["name"]) in _RESERVED_NAMES:
-            numbered = (f"{name}_{number}" for number in itertools.count(1))
-            feature.update(name=next(one for one in numbered if one not in columns), column=name)
-    return features
 
 
 def _date_formats(cells: pa.Array) -> list[str]:
@@ -158,7 +144,7 @@ def _as_numbers(sheet: Sheet, name: str) -> pa.Array | None:
         return None
 
 
-def _is_unbroken_run(distinct: np.ndarray) -> bool:
+def _are_consecutive(distinct: np.ndarray) -> bool:
     return bool((distinct % 1 == 0).all() and np.ptp(distinct) == len(distinct) - 1)
 
 
@@ -171,10 +157,7 @@ def _why_left_out(sheet: Sheet, name: str, kind: str, place: int, columns: int) 
     is_index = place == 0 and kind == "number" and "index" in lower
     if distinct == len(sheet) and (lower.startswith("id") or lower.endswith("id") or is_index):
         return "it numbers the rows"
-    if (
-        kind == "text"
-        and columns > 3
-        and pc.mean(pc.list_value_length(pc.utf8_split_whitespace(cells))).as_py() < _FEWEST_WORDS
-    ):
-        return _SHORT
-    return None
+    if kind != "text" or columns <= 3:
+        return None
+    mean_words = pc.mean(pc.list_value_length(pc.utf8_split_whitespace(cells))).as_py()
+    return _SHORT if mean_words < _FEWEST_WORDS else None
