@@ -1,4 +1,4 @@
-"""Errors that a user can act on. Anything else that is raised is a bug or a fault of the machine."""
+"""Errors that a user can act on. Any other exception is a bug or a failure of the machine."""
 
 from collections.abc import Iterator, Sequence
 
@@ -34,14 +34,14 @@ class Stopped(Exception):
 
 
 class SweepStopped(Stopped):
-    """`step` counts the steps of all trials."""
+    """A sweep was asked to stop. `step` is the sum of the steps of all trials."""
 
     def __str__(self) -> str:
         return "Stopped, with every trial saved. Run the same command again to resume."
 
 
 class OutOfMemory(UserError):
-    """A worker's memory was too small for passes of `rows` rows: 0 for the model alone, None if unknown."""
+    """A worker ran out of memory with a micro-batch of `rows`: 0 for the model alone, None if unknown."""
 
     def __init__(self, rows: int | None) -> None:
         super().__init__(rows)
@@ -56,19 +56,19 @@ class OutOfMemory(UserError):
 
 
 class Diverged(UserError):
-    """A loss or its gradient is no longer a number."""
+    """The loss or its gradient is NaN or infinite."""
 
 
 class ModelTooLarge(UserError):
-    """For a worker's memory, by estimate."""
+    """The model is estimated not to fit in a worker's memory."""
 
 
 class TooFewWorkers(ModelTooLarge):
-    """More of them could hold the model between them."""
+    """The model would fit if it were sharded over more workers."""
 
 
 class TooFewGpus(UserError):
-    """For one copy of a model that is only run."""
+    """One copy of a model needs `needed` GPUs for inference, which is more than it was given."""
 
     def __init__(self, needed: int) -> None:
         super().__init__(needed)
@@ -76,7 +76,7 @@ class TooFewGpus(UserError):
 
 
 class UnfitNode(UserError):
-    """Its GPU or its view of the storage is at fault, and perhaps not that of the others."""
+    """A node has a faulty GPU or cannot reach the storage. Other nodes may be fine."""
 
 
 def causes(error: BaseException | None) -> Iterator[BaseException]:
@@ -93,5 +93,5 @@ def brief(error: BaseException) -> str:
 
 
 def first_few(names: Sequence[str], shown: int = 5) -> str:
-    """For a message: 'a, b and 3 more'."""
+    """List names for a message, as in 'a, b and 3 more'."""
     return ", ".join(names[:shown]) + f" and {len(names) - shown:,} more" * (len(names) > shown)

@@ -1,8 +1,11 @@
 """The typed recipe, and how it is read from YAML and overrides."""
 
+from rayapp.recipe.data import Data
 from rayapp.recipe.loading import Draft, Overrides, RecipeLike, dump_recipe, load_recipe
-from rayapp.recipe.schema import Data, Model, Recipe, Train, TrainedTokenizer
+from rayapp.recipe.model import TrainedTokenizer
+from rayapp.recipe.schema import Model, Recipe
 from rayapp.recipe.source import Source
+from rayapp.recipe.train import Train
 
 __all__ = [
     "Data",

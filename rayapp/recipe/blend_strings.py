@@ -1,4 +1,4 @@
-"""Megatron's ways of naming data, as a recipe's sources."""
+"""Turn Megatron's blend strings into a recipe's sources."""
 
 import re
 from collections import Counter
@@ -16,21 +16,17 @@ class Blend(NamedTuple):
 
 
 def read_blend(blend: str | Sequence[Any]) -> Blend:
-    """Raises ValueError."""
+    """Parse `WEIGHT PREFIX ...` or `PREFIX ...`. Raises ValueError for anything else."""
     words = blend.split() if isinstance(blend, str) else list(map(str, blend))
     numbers = list(map(_number, words))
     weights = [number for number in numbers[::2] if number is not None]
-    if words and 2 * len(weights) == len(words):
-        if not all(0 < weight < float("inf") for weight in weights):
-            raise ValueError("a blend's weights are numbers above 0.")
-        made = Blend(words[1::2], weights)
-    elif any(number is not None for number in numbers):
+    if 2 * len(weights) != len(words) and any(number is not None for number in numbers):
         raise ValueError("in a blend, put a weight before every prefix or before none.")
-    else:
-        made = Blend(words, None)
-    if not 0 < len(made.prefixes) <= MAX_SOURCES:
-        raise ValueError(f"a blend names from 1 to {MAX_SOURCES:,} prefixes, not {len(made.prefixes):,}.")
-    return made
+    if not all(0 < weight < float("inf") for weight in weights):
+        raise ValueError("a blend's weights are numbers above 0.")
+    if not 0 < len(prefixes := words[1::2] if weights else words) <= MAX_SOURCES:
+        raise ValueError(f"a blend names from 1 to {MAX_SOURCES:,} prefixes, not {len(prefixes):,}.")
+    return Blend(prefixes, weights or None)
 
 
 def split_numbers(split: str) -> list[str]:
@@ -38,7 +34,7 @@ def split_numbers(split: str) -> list[str]:
 
 
 def with_named_sources(data: dict[str, Any]) -> dict[str, Any]:
-    """A `data` section whose `sources` may be a blend string, or one for each split."""
+    """Expand `sources` in a `data` section, if it is a blend string or one for each split."""
     sources = data.get("sources")
     if isinstance(sources, dict) and sources and sources.keys() <= set(_PER_SPLIT):
         if "split" in data:
@@ -58,10 +54,7 @@ def named_blend(blend: str) -> dict[str, dict[str, Any]]:
 
 def _sources(blend: Any) -> list[dict[str, Any]]:
     prefixes, weights = read_blend(blend if isinstance(blend, list) else str(blend))
-    return [
-        {"path": prefix} | ({"weight": weights[number]} if weights else {})
-        for number, prefix in enumerate(prefixes)
-    ]
+    return [{"path": path} | ({"weight": weights[i]} if weights else {}) for i, path in enumerate(prefixes)]
 
 
 def _named(sources: list[dict[str, Any]]) -> dict[str, dict[str, Any]]:

@@ -15,14 +15,14 @@ _searched: list[str] = []
 
 
 def search_working_folder() -> None:
-    """In place of any earlier one, whose modules would hide those of the same name here."""
+    """Put the working folder on `sys.path`. An earlier one is removed, as it would hide modules of the same name."""
     if (folder := os.getcwd()) not in sys.path:
         sys.path[:] = [*(one for one in sys.path if one not in _searched), folder]
         _searched[:] = [folder]
 
 
 def load_object(name: str, role: str) -> Any:
-    """From the working folder or from what is installed."""
+    """Import `module:attribute` from the working folder or from what is installed."""
     module, _, attribute = name.partition(":")
     search_working_folder()
     try:
@@ -38,7 +38,7 @@ def load_function(name: str, role: str = "reward") -> Callable[..., Any]:
 
 
 def raised_where(error: Exception) -> str:
-    """For an error that was caught around a call of the user's function: its type, and the last line in that file."""
+    """Name the type of an error that a user's function raised, and the last line that ran in its file."""
     _, *frames = traceback.extract_tb(error.__traceback__)
     own = [frame for frame in frames if frame.filename == frames[0].filename]
     return type(error).__name__ + (f" at {own[-1].filename}:{own[-1].lineno}" if own else "")

@@ -18,8 +18,8 @@ from pydantic_core import ErrorDetails
 from rayapp import storage
 from rayapp.errors import UserError, brief
 from rayapp.recipe.blend_strings import named_blend
-from rayapp.recipe.functions import CODE_NAME
-from rayapp.recipe.objectives import ObjectiveTraits, load_objective
+from rayapp.recipe.hints import hint
+from rayapp.recipe.objectives import ObjectiveTraits, is_users_own, load_objective
 from rayapp.recipe.schema import Recipe
 from rayapp.recipe.sweep import Range
 
@@ -54,7 +54,7 @@ class _Loader(yaml.SafeLoader):
             raise yaml.MarkedYAMLError(problem=_too_long(len(node.value)), problem_mark=node.start_mark)
         try:
             return super().construct_object(node, deep)
-        except (ValueError, LookupError):  # As of `0x_` or `!!bool maybe`.
+        except (ValueError, LookupError):  # Such as for `0x_` or `!!bool maybe`.
             problem = f"{node.value!r:.80} is no {node.tag.rpartition(':')[2]}"
             raise yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark) from None
 
@@ -97,28 +97,23 @@ class Draft:
         return Draft(self.origin, content)
 
     def check(self) -> Recipe:
-        return checked(Recipe, self.content | self._own_objective(), self.origin).with_defaults()
+        content = dict(self.content)
+        if isinstance(content.get("train"), dict):
+            content["train"] = self._with_own_objective(content["train"])
+        return checked(Recipe, content, self.origin).with_defaults()
 
-    def _own_objective(self) -> dict[str, Any]:
-        """The `train` section with what a user's objective declares, if it names one."""
-        train = self.content.get("train")
-        if not isinstance(train, dict):
-            return {}
-        if not re.fullmatch(CODE_NAME, str(train.get("objective"))):
-            return {"train": train | {"objective_traits": None}} if "objective_traits" in train else {}
-        spec = load_objective(train["objective"])
-        settings = checked(
-            spec.settings, train.get("objective_settings"), f"{self.origin}: train.objective_settings"
-        )
+    def _with_own_objective(self, train: dict[str, Any]) -> dict[str, Any]:
+        """If `train` names a user's objective, check its settings and add what it declares."""
+        if not is_users_own(train.get("objective")):
+            return {key: value for key, value in train.items() if key != "objective_traits"}
+        spec, origin = load_objective(train["objective"]), f"{self.origin}: train.objective_settings"
+        settings = checked(spec.settings, train.get("objective_settings"), origin).model_dump(mode="json")
         traits = {key: getattr(spec, key) for key in ObjectiveTraits.model_fields}
-        return {
-            "train": train
-            | {"objective_settings": settings.model_dump(mode="json"), "objective_traits": traits}
-        }
+        return train | {"objective_settings": settings, "objective_traits": traits}
 
 
 def _with_inherited(path: str, files_read: Iterator[int]) -> dict[str, Any]:
-    """Each inherited file is overruled by the next, and all by the file's own keys."""
+    """Read a recipe and those that it inherits. Later files win, and the recipe's own keys win over all."""
     if next(files_read) > _MAX_INHERITED:
         raise UserError(f"{path}: 'inherit' leads to over {_MAX_INHERITED} files, or in a circle.")
     content = read_yaml(path, "recipe", "'model' and 'data'")
@@ -139,11 +134,12 @@ def _merged(under: Any, over: Any) -> Any:
 
 
 def load_section(kind: type[Kind], options: Mapping[str, Any], origin: str = "") -> Kind:
-    """Of a command that takes a section's keys as its options."""
+    """Check the options of a command that takes a section's keys."""
     return checked(kind, _plain(options), origin)
 
 
 def checked(kind: type[Kind], content: Any, origin: str) -> Kind:
+    """Validate `content` as a `kind`, or raise a UserError that names one wrong key."""
     # Some keys parse numbers out of text, and Python refuses to beyond 4,300 digits.
     for key, value in flat_keys(content).items() if isinstance(content, dict) else ():
         if (digits := max(map(len, re.findall(r"\d+", f"{key} {value}")), default=0)) > _MAX_DIGITS:
@@ -169,7 +165,7 @@ def dump_yaml(content: dict[str, Any]) -> str:
 
 
 def flat_keys(content: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """By key path. A weight's schedule is one value."""
+    """Map each dotted key path to its value. A weight's schedule counts as one value."""
     flat: dict[str, Any] = {}
     for key, value in content.items():
         if isinstance(value, dict) and value and not (key == "weight" and 0 in value):
@@ -244,7 +240,8 @@ def _assign(content: dict[str, Any], key: str, value: Any) -> None:
         if parents[:depth] == ["data", "sources"] and isinstance(child, str | list):
             child = {"path": child}
         if not isinstance(child, dict | None):
-            raise UserError(f"Cannot set {key}: {name} is {child!r}, which has no keys. Set {name} whole.")
+            remedy = hint({last: None}) or f" Set {name} whole."
+            raise UserError(f"Cannot set {key}: {name} is {child!r}, which has no keys.{remedy}")
         content[name] = content = child or {}
     content[last] = value
     if parents == ["sweep", "parameters"] and value is None:
@@ -252,7 +249,7 @@ def _assign(content: dict[str, Any], key: str, value: Any) -> None:
 
 
 def _path(content: dict[str, Any], key: str) -> list[str]:
-    """Swept keys and the names of sources may hold dots themselves."""
+    """Split a dotted key into names. Swept keys and the names of sources may hold dots themselves."""
     if (swept := key.removeprefix("sweep.parameters.")) != key:
         name, _, kind = swept.rpartition(".")
         return ["sweep", "parameters", *([name, kind] if kind in Range.model_fields else [swept])]
@@ -262,10 +259,9 @@ def _path(content: dict[str, Any], key: str) -> list[str]:
 
 
 def source_named_in(content: dict[str, Any], key: str) -> str | None:
-    names = _sources_in(content)
-    return max(
-        (name for name in names if f"{key}.".startswith(f"data.sources.{name}.")), key=len, default=None
-    )
+    """The source that a dotted key leads into, if any."""
+    names = (name for name in _sources_in(content) if f"{key}.".startswith(f"data.sources.{name}."))
+    return max(names, key=len, default=None)
 
 
 def _sources_in(content: dict[str, Any]) -> dict[str, Any]:
@@ -278,11 +274,8 @@ def _sources_in(content: dict[str, Any]) -> dict[str, Any]:
 
 def _describe(problem: ErrorDetails) -> str:
     # pydantic also names the member of a union that it tried, such as "function-before[…]".
-    key = ".".join(
-        str(part)
-        for part in problem["loc"]
-        if not re.search(r"\[|^constrained-|^TrainedTokenizer$", str(part))
-    )
+    union_member = re.compile(r"\[|^constrained-|^TrainedTokenizer$")
+    key = ".".join(part for part in map(str, problem["loc"]) if not union_member.search(part))
     if problem["type"] == "missing":
         return f"{key} is required."
     if problem["type"] == "value_error":
@@ -290,5 +283,7 @@ def _describe(problem: ErrorDetails) -> str:
     elif problem["type"] in ("model_type", "dict_type"):
         cause = f"should be a mapping of keys to values, not {problem['input']!r:.80}."
     else:
-        cause = f"{problem['msg'].removeprefix('Input ')}, not {problem['input']!r:.80}."
+        cause = (
+            f"{problem['msg'].removeprefix('Input ')}, not {problem['input']!r:.80}.{hint(problem['input'])}"
+        )
     return f"{key}: {cause}" if key else cause

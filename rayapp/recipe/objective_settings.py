@@ -38,21 +38,31 @@ class Orpo(Section):
 
 class Kto(Section):
     beta: PositiveFloat = 0.1
+    """The higher, the closer the model stays to the reference."""
     desirable_weight: PositiveFloat = 1.0
+    """The weight of the loss of replies that are labelled good."""
     undesirable_weight: PositiveFloat = 1.0
+    """The weight of the loss of replies that are labelled bad."""
 
 
 class RewardModel(Section):
     centering: NonNegativeFloat = 0.0
+    """The weight of a term that keeps scores around zero."""
 
 
 class Reward(Section):
     numeric_answer: Text | None = None
+    """1 if the completion and this field of the record give the same answer, as mathematics."""
     exact_match: Text | None = None
+    """1 if the completion is the text of this field of the record, but for surrounding space."""
     pattern: Text | None = None
+    """1 if this regular expression occurs in the completion."""
     function: Text | None = None
+    """`module:name`. The reward is the number that `name(completion, record)` returns."""
     model: Text | None = None
+    """A reward model, whose score is the reward."""
     weight: float = 1.0
+    """Its factor in the sum of the rewards."""
 
     @field_validator("pattern")
     @classmethod
@@ -72,17 +82,22 @@ class Reward(Section):
 
     @model_validator(mode="after")
     def _one_kind(self) -> Self:
-        kinds = self.model_dump(exclude={"weight"})
-        if sum(value is not None for value in kinds.values()) != 1:
-            raise ValueError(f"give exactly one of {', '.join(kinds)}.")
+        self._require_one_of("numeric_answer", "exact_match", "pattern", "function", "model")
         return self
 
 
 class Grpo(Section):
     rewards: Annotated[dict[Text, Reward], Field(min_length=1)] = {"correct": Reward(numeric_answer="answer")}
+    """Each reward by its name. A completion gets their weighted sum."""
     group_size: Annotated[int, Field(ge=2, le=1024)] = 8
+    """The completions that are sampled for each prompt."""
     max_new_tokens: PositiveInt = 256
+    """The most tokens of a completion. With its prompt it must fit in `data.sequence_length`."""
     temperature: PositiveFloat = 1.0
+    """The temperature of sampling, and of the probabilities that are trained."""
     beta: NonNegativeFloat = 0.0
+    """The weight of the divergence from the reference model. At 0 there is no reference."""
     loss: Literal["dapo", "grpo", "dr_grpo"] = "dapo"
+    """`dapo` averages over the step's tokens, `grpo` within completions first, `dr_grpo` over `max_new_tokens`."""
     log_every: PositiveInt | None = 10
+    """Steps between logged samples. `null` logs none."""

@@ -1,15 +1,16 @@
 """What an objective needs and how it behaves, without torch. Other code asks this, and never goes by its name."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import PositiveFloat
+from pydantic import AfterValidator, PositiveFloat
 
 from rayapp.errors import UserError
 from rayapp.recipe import objective_settings as keys
-from rayapp.recipe.functions import load_object
-from rayapp.recipe.section import Section
+from rayapp.recipe.functions import CODE_NAME, load_object
+from rayapp.recipe.section import Section, Text, names_or_pattern, suggestion
 
 Records = Literal["text", "conversations", "pairs", "whole_pairs", "labelled", "prompts"]
 """`whole_pairs` are never cut, and end where the chat template ends."""
@@ -27,7 +28,7 @@ class ObjectiveSpec:
     settings: type[Section] = Section
     learning_rate: float = 1e-6
     """The default for a pretrained model."""
-    reference: bool | Callable[[Any], bool] = False
+    reference: bool | Callable[[dict[str, Any]], bool] = False
     """Whether it compares with the model that the run began from. That may depend on the settings."""
     predicts_tokens: bool = False
     """Whether its loss is a cross-entropy, in nats per token."""
@@ -71,7 +72,7 @@ BUILT_IN = {
         "whole_pairs", "rayapp.objectives.reward:RewardModel", keys.RewardModel, 2e-5, reward_head=True
     ),
     "grpo": ObjectiveSpec(
-        "prompts", "rayapp.objectives.grpo:Grpo", keys.Grpo, reference=lambda settings: settings.beta > 0
+        "prompts", "rayapp.objectives.grpo:Grpo", keys.Grpo, reference=lambda settings: settings["beta"] > 0
     ),
 }
 
@@ -87,8 +88,50 @@ class ObjectiveTraits(Section):
     """Its default rate for a pretrained model."""
 
 
+def is_users_own(name: object) -> bool:
+    return bool(re.fullmatch(CODE_NAME, str(name)))
+
+
+def _known_objective(name: str) -> str:
+    if name not in BUILT_IN and not is_users_own(name):
+        known = f"{', '.join(BUILT_IN)}, or module:name for your own"
+        raise ValueError(f"must be one of {known}, not {name!r}.{suggestion(name, BUILT_IN)}")
+    return name
+
+
+ObjectiveName = Annotated[Text, AfterValidator(_known_objective), names_or_pattern(BUILT_IN, ":")]
+
+
+def settings_key(name: str) -> str:
+    """The key of `train` that holds an objective's settings, if it has any."""
+    return name if name in BUILT_IN else "objective_settings"
+
+
+def refuse_unused_settings(name: str, changed_keys: list[str]) -> None:
+    """`changed_keys` are the keys of `train` that differ from their defaults."""
+    for key in changed_keys:
+        if key in BUILT_IN and key != name:
+            raise ValueError(f"{key!r} has settings, but 'objective' is {name}.")
+        if key == "objective_settings" and name in BUILT_IN:
+            raise ValueError(f"{key!r} are for an objective of your own, and not for {name}.")
+
+
+def spec_of(name: str, traits: ObjectiveTraits | None) -> ObjectiveSpec:
+    """Describe an objective without importing a user's code."""
+    if name in BUILT_IN:
+        return BUILT_IN[name]
+    if not traits:
+        raise ValueError(f"{name} has not been loaded.")
+    return ObjectiveSpec(loss=name, **traits.model_dump())
+
+
+def default_objective(records: Records) -> str:
+    """The first built-in objective that takes these records."""
+    return next(name for name, spec in BUILT_IN.items() if spec.records == records)
+
+
 def load_objective(name: str) -> ObjectiveSpec:
-    """Imports a user's own."""
+    """Look up a built-in objective, or import a user's own."""
     spec = BUILT_IN.get(name) or load_object(name, "objective")
     if not isinstance(spec, ObjectiveSpec):
         raise UserError(

@@ -2,7 +2,7 @@
 
 import math
 
-from rayapp.recipe.schema import Train
+from rayapp.recipe.train import Train
 
 
 def warmup_steps(train: Train, steps: int) -> int:
@@ -15,7 +15,7 @@ def steps_before_decay(train: Train, steps: int) -> int:
 
 
 def learning_rate(train: Train, step: int, steps: int) -> float:
-    """Of a step, counted from 1, in a run of `steps`. The last step has the final rate."""
+    """The rate of a step, counted from 1, in a run of `steps`. The last step has the final rate."""
     warmup = warmup_steps(train, steps)
     if step <= warmup:
         return train.learning_rate * step / warmup

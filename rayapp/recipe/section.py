@@ -1,4 +1,4 @@
-"""What all sections of a recipe have in common."""
+"""The base class of a recipe's sections, and the types of key that several of them use."""
 
 import difflib
 from collections.abc import Callable, Iterable
@@ -10,20 +10,33 @@ from pydantic import (
     ConfigDict,
     Field,
     ValidationError,
+    WithJsonSchema,
     WrapValidator,
     model_validator,
 )
 
+from rayapp.recipe.hints import hint, our_key
+
 Text = Annotated[str, Field(min_length=1)]
-Paths = Annotated[list[Text], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
+Paths = Annotated[
+    list[Text],
+    BeforeValidator(lambda value: [value] if isinstance(value, str) else value, Text | list[Text]),
+]
+Beta = Annotated[float, Field(ge=0, lt=1)]
 
 
-def unknown_key(key: str, known: Iterable[str]) -> str:
-    return f"unknown key {key!r}.{suggestion(key, known)}"
+def unknown_key(key: str, known: Iterable[str], section: str = "", value: Any = None) -> str:
+    """The message for a key that is not one of the `known` keys of a `section`."""
+    known, (*parents, name) = list(known), our_key(key).split(".")
+    if section and parents and parents[-1] != section and name in known:  # Such as `max_steps` under `sweep`.
+        return f"unknown key {key!r}. Did you mean {name!r}?"
+    # A misspelt heading has keys of ours under it, which need no hint.
+    heading = suggestion(key, known, cutoff=0.75) if isinstance(value, dict) and not name else ""
+    return f"unknown key {key!r}.{heading or hint({key: value}) or suggestion(key, known)}"
 
 
-def suggestion(name: str, known: Iterable[str]) -> str:
-    nearest = difflib.get_close_matches(name, list(known), n=1, cutoff=0.5)
+def suggestion(name: str, known: Iterable[str], cutoff: float = 0.5) -> str:
+    nearest = difflib.get_close_matches(name, list(known), n=1, cutoff=cutoff)
     return f" Did you mean {nearest[0]!r}?" if nearest else ""
 
 
@@ -46,7 +59,20 @@ def switch_or(word: str) -> WrapValidator:
     return WrapValidator(check)
 
 
+def switchable(section: type[BaseModel]) -> BeforeValidator:
+    """For an optional section: `true` turns it on with its defaults, and `false` turns it off."""
+    return BeforeValidator(
+        lambda value: {} if value is True else None if value is False else value, section | bool | None
+    )
+
+
+def names_or_pattern(names: Iterable[str], pattern: str) -> WithJsonSchema:
+    """Tells editors what a validator accepts: one of `names`, or text that matches `pattern`."""
+    return WithJsonSchema({"anyOf": [{"enum": list(names)}, {"type": "string", "pattern": pattern}]})
+
+
 class Section(BaseModel):
+    # json_schema.py reads the keys' docstrings. `use_attribute_docstrings` would slow every import by half.
     model_config = ConfigDict(frozen=True, coerce_numbers_to_str=True, allow_inf_nan=False)
 
     @model_validator(mode="before")
@@ -56,8 +82,16 @@ class Section(BaseModel):
             return {}
         for key in content if isinstance(content, dict) else ():
             if key not in cls.model_fields:
-                raise ValueError(unknown_key(str(key), cls.model_fields))
+                raise ValueError(unknown_key(str(key), cls.model_fields, cls.__name__.lower(), content[key]))
         return content
+
+    def _changed(self, keys: Iterable[str]) -> list[str]:
+        """Those of `keys` whose value is not the default."""
+        return [key for key in keys if getattr(self, key) != type(self).model_fields[key].default]
+
+    def _require_one_of(self, *keys: str) -> None:
+        if len(self._changed(keys)) != 1:
+            raise ValueError(f"give exactly one of {', '.join(keys)}.")
 
 
 class Settings(Section):

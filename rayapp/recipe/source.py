@@ -2,12 +2,10 @@
 
 import math
 import re
-from typing import Any, Literal, Self
+from collections.abc import Callable
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import (
-    field_validator,
-    model_validator,
-)
+from pydantic import WithJsonSchema, field_validator, model_validator
 
 from rayapp.recipe.languages import LanguageName
 from rayapp.recipe.section import Paths, Section, Text, unknown_key
@@ -17,22 +15,40 @@ COLUMNS = (
     *("prompt", "completion", "label", "chosen", "rejected", "margin", "answer", "reasoning"),
 )
 Format = Literal["text", "jsonl", "json", "csv", "tsv", "parquet", "arrow", "wet", "conllu", "ids"]
+_COLUMNS_SCHEMA = {
+    "type": "object",
+    "properties": {name: {"type": ["string", "number", "null"]} for name in COLUMNS},
+    "additionalProperties": {"type": "null"},
+}
 
 
 class Source(Section):
     path: Paths = []
+    """A file, folder, glob or URI to train on, or a list of them."""
     validation: Paths = []
+    """Files to validate on, in place of a share by `data.split`. Without `path`, the source is only scored."""
     exclude: Paths = []
+    """Patterns for files or folders to leave out, such as `['*.png', tests]`."""
     weight: float | dict[int, float] | None = None
+    """Its share of rows, or a schedule such as `{0: 1, 800: 3}`. Default: its size, or 1 if others have weights."""
     column: Text = "text"
+    """The field or column that holds the text, or a dotted path to it, such as `meta.body`."""
     format: Literal["auto", Format] = "auto"
+    """The format of all its files. `auto` goes by name or content. With `ids`, each line is decimal token ids."""
     documents: Literal["file", "paragraph", "line"] = "file"
+    """What counts as one document in plain text."""
     quotes: bool = True
+    """`false` reads quotation marks in CSV and TSV as ordinary text, for files that never quote a field."""
     header: list[Text] = []
+    """The columns of CSV or TSV files that have no header, as in `[question, answer]`."""
     transform: Text | None = None
-    columns: dict[Text, Text | None] = {}
+    """`module:function`, which turns each record into a record, several or none."""
+    columns: Annotated[dict[Text, Text | None], WithJsonSchema(_COLUMNS_SCHEMA)] = {}
+    """For conversations, our name for a field and the records' own, as in `{instruction: query}`."""
     system: Text | None = None
+    """The system message of conversations that have none."""
     perturbation: LanguageName | None = None
+    """A perturbed language, such as `reverse_full`, that its sentences are rewritten in."""
 
     @field_validator("columns")
     @classmethod
@@ -44,23 +60,18 @@ class Source(Section):
             )
         return columns
 
-    @field_validator("header", mode="before")
+    @field_validator("header", mode="wrap")
     @classmethod
-    def _list_of_names(cls, header: Any) -> Any:
+    def _distinct_names(cls, header: Any, parse: Callable[[Any], list[str]]) -> list[str]:
         if not isinstance(header, list | tuple):
             raise ValueError(
                 f"lists the columns of files without a header, as in [question, answer], not {header!r:.60}."
             )
-        return header
-
-    @field_validator("header")
-    @classmethod
-    def _distinct_names(cls, header: list[str]) -> list[str]:
-        if len({name.strip() for name in header}) < len(header):
+        if len({name.strip() for name in parse(header)}) < len(header):
             raise ValueError(
                 "names a column twice. Give each a name of its own, also those that are not used."
             )
-        return header
+        return parse(header)
 
     @field_validator("transform")
     @classmethod
@@ -96,7 +107,7 @@ class Source(Section):
 
     @property
     def weight_schedule(self) -> dict[int, float]:
-        """Steps already taken, to the weight from then on."""
+        """Maps a number of steps taken to the weight from then on."""
         if isinstance(self.weight, dict):
             return self.weight
         return {0: int(bool(self.path)) if self.weight is None else self.weight}
@@ -106,4 +117,5 @@ class Source(Section):
         return schedule[max(start for start in schedule if start <= steps)]
 
     def reads_like(self, other: "Source") -> bool:
+        """Whether both give the same documents."""
         return self.model_dump(exclude={"weight"}) == other.model_dump(exclude={"weight"})

@@ -1,4 +1,4 @@
-"""The keys of the `sweep` section. docs/sweeps.md describes them."""
+"""The `sweep` section."""
 
 import math
 from typing import Annotated, Any, Literal, Self
@@ -14,13 +14,18 @@ Listed = Annotated[list[Any], Field(min_length=1, max_length=MAX_TRIALS)]
 
 
 class Range(Section):
-    """Both ends belong to it."""
+    """The values of one swept key. A range includes both of its ends."""
 
     loguniform: tuple[float, float] | None = None
+    """`[low, high]`, spread evenly over the logarithm. Both are above 0."""
     uniform: tuple[float, float] | None = None
+    """`[low, high]`, spread evenly."""
     integers: tuple[int, ...] | None = None
+    """`[low, high]` or `[low, high, step]`, in whole numbers."""
     choice: Listed | None = None
+    """Values to sample from."""
     grid: Listed | None = None
+    """Values that are all tried."""
 
     @field_validator("loguniform", "uniform", "integers", mode="before")
     @classmethod
@@ -28,13 +33,9 @@ class Range(Section):
         if ends is None:
             return None
         whole = info.field_name == "integers"
-        lengths, kinds = ((2, 3), (int,)) if whole else ((2,), (int, float))
-        if not (
-            isinstance(ends, list | tuple) and len(ends) in lengths and all(type(e) in kinds for e in ends)
-        ):
-            forms = (
-                "[low, high] or [low, high, step] in whole numbers" if whole else "two numbers, [low, high]"
-            )
+        lengths, kinds = ((2, 3), {int}) if whole else ((2,), {int, float})
+        forms = "[low, high] or [low, high, step] in whole numbers" if whole else "two numbers, [low, high]"
+        if not isinstance(ends, list | tuple) or len(ends) not in lengths or set(map(type, ends)) - kinds:
             raise ValueError(f"give {forms}, not {ends!r:.80}.")
         if not all(abs(end) < 2**53 for end in ends) or not ends[0] < ends[1]:
             raise ValueError(f"{list(ends)!r:.80} is no range: the low end comes first, and both are finite.")
@@ -46,8 +47,7 @@ class Range(Section):
 
     @model_validator(mode="after")
     def _one_kind(self) -> Self:
-        if sum(value is not None for _, value in self) != 1:
-            raise ValueError(f"give exactly one of {', '.join(type(self).model_fields)}.")
+        self._require_one_of(*Range.model_fields)
         return self
 
     @property
@@ -57,18 +57,29 @@ class Range(Section):
 
 class Sweep(Section):
     parameters: Annotated[dict[Text, Range], Field(max_length=MAX_SWEPT_KEYS)] = {}
+    """Each key path to vary, with its range. Default: the learning rate."""
     search: Literal["random", "grid", "optuna"] | None = None
+    """How values are chosen. Default: `random`, or `grid` without `parameters`."""
     trials: Annotated[int, Field(gt=0, le=MAX_TRIALS)] | None = None
+    """The most trials. Default: the whole grid, or about 12; 9 without `parameters`."""
     steps: PositiveInt | None = None
+    """A trial's length. Default: the run's own."""
     minutes: PositiveFloat | None = None
-    concurrency: Annotated[int | Literal["auto"], count_or("auto")] = "auto"
+    """The most time, over all commands on this sweep."""
+    concurrency: Annotated[PositiveInt | Literal["auto"], count_or("auto")] = "auto"
+    """The most trials at once. `auto` is as many as fit; with Optuna, at most half of `trials`."""
     scheduler: Literal["asha", "none"] = "asha"
+    """`asha` stops poor trials early, and `none` lets every trial reach its end."""
     first_rung: Annotated[float, Field(ge=0.001, lt=1)] = 0.15
+    """The share of a trial after which it is first compared. Each later rung is twice as far."""
     reduction: Annotated[int, Field(ge=2)] = 3
+    """One in this many trials passes a rung."""
     rank_by: Text | None = None
+    """The source whose held-out loss is the score. Default: the plain mean over sources."""
     max_repeats: PositiveFloat | None = None
+    """Rules out values with which the full run would see a source more often than this."""
 
-    @field_validator("parameters", mode="before")
+    @field_validator("parameters", mode="before", json_schema_input_type=dict[Text, Range] | None)
     @classmethod
     def _each_has_a_kind(cls, parameters: Any) -> Any:
         for key, given in parameters.items() if isinstance(parameters, dict) else ():

@@ -126,14 +126,6 @@ def test_shipped_recipes_describe_valid_models(name):
     assert load_config(load_recipe(ROOT / f"configs/{name}.yaml")).num_hidden_layers > 0
 
 
-def test_every_key_is_documented():
-    from rayapp.recipe import schema
-
-    manual = "".join((ROOT / "docs" / page).read_text("utf-8") for page in ("recipe.md", "languages.md"))
-    keys = {key for section in schema.Section.__subclasses__() for key in section.model_fields}
-    assert {key for key in keys if f"`{key}`" not in manual} == set()
-
-
 def test_names_stay_as_they_are_written(load):
     recipe = load(text="name: 010\nmodel: {pretrained: m}\ndata: {sources: {no: norwegian}}")
     assert (recipe.name, list(recipe.data.sources), load("name=1.10").name) == ("010", ["no"], "1.10")

@@ -1,0 +1,60 @@
+"""The `cluster` section."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_validator
+
+from rayapp.recipe.section import Paths, Section
+
+
+class Cluster(Section):
+    workers: PositiveInt | Literal["auto"] | tuple[PositiveInt, PositiveInt] = "auto"
+    """A number, or `[min, max]` for an elastic run. `auto` is one for each GPU or, without GPUs, each node."""
+    accelerator: Literal["auto", "cpu", "gpu"] = "auto"
+    """What to train on. `auto` takes GPUs if the cluster has or can add any."""
+    parallelism: Literal["ddp", "fsdp", "hybrid"] = "ddp"
+    """`ddp` copies the model to each worker, `fsdp` shards it over all, and `hybrid` within each node."""
+    devices: list[NonNegativeInt] | None = None
+    """This machine's GPUs to use, such as `[1, 3]`. Default: the least used. Not on a running cluster."""
+    gpu_memory_limit: Annotated[float, Field(gt=0, le=1)] | None = None
+    """The share of its GPU's memory that a worker may take."""
+    max_failures: NonNegativeInt = 5
+    """The failures that are retried without a new checkpoint between them. Lost nodes do not count."""
+    memory_check: bool = True
+    """`false` starts a run even if it seems far too large for the memory."""
+
+    @field_validator("workers", mode="before")
+    @classmethod
+    def _count_or_range(cls, workers: Any) -> Any:
+        ends = workers if isinstance(workers, list | tuple) else [workers, workers]
+        whole = len(ends) == 2 and all(type(end) is int for end in ends)
+        if workers != "auto" and not (whole and 0 < ends[0] <= ends[1]):
+            raise ValueError(f"must be 'auto', a whole number above 0, or [min, max], not {workers!r}.")
+        return workers
+
+    @field_validator("devices", mode="before", json_schema_input_type=Paths | None)
+    @classmethod
+    def _distinct_gpus(cls, devices: Any) -> Any:
+        if isinstance(devices, int | str):  # As CUDA_VISIBLE_DEVICES writes them.
+            devices = str(devices).split(",")
+        if isinstance(devices, list) and not 0 < len(set(map(str, devices))) == len(devices):
+            raise ValueError(f"name each GPU once, by its number in nvidia-smi, not {devices!r}.")
+        return devices
+
+    @model_validator(mode="after")
+    def _devices_suffice(self) -> Self:
+        if self.devices and self.accelerator == "cpu":
+            raise ValueError("'devices' names GPUs, but 'accelerator' is cpu.")
+        if self.devices and self.fewest_workers > len(self.devices):
+            raise ValueError(f"{self.fewest_workers} workers need a GPU each, but 'devices' names fewer.")
+        return self
+
+    @property
+    def fewest_workers(self) -> int:
+        return self.workers[0] if isinstance(self.workers, tuple) else self.most_workers or 1
+
+    @property
+    def most_workers(self) -> int | None:
+        """None for `auto`, which depends on the cluster."""
+        most = self.workers[1] if isinstance(self.workers, tuple) else self.workers
+        return None if most == "auto" else most
