@@ -11,12 +11,14 @@ if TYPE_CHECKING:
     from rayapp.api.eval_squad import eval_squad
     from rayapp.api.export import export
     from rayapp.api.generate import generate
+    from rayapp.api.init import init
     from rayapp.api.objective import objective
     from rayapp.api.peek import peek
     from rayapp.api.plan import plan
     from rayapp.api.prepare import prepare
     from rayapp.api.quantize import quantize
     from rayapp.api.report import report
+    from rayapp.api.schema import schema
     from rayapp.api.sweep import sweep
     from rayapp.api.train import train
     from rayapp.api.verify import verify
@@ -34,12 +36,14 @@ __all__ = [
     "eval_squad",
     "export",
     "generate",
+    "init",
     "objective",
     "peek",
     "plan",
     "prepare",
     "quantize",
     "report",
+    "schema",
     "sweep",
     "train",
     "verify",

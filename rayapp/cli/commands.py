@@ -5,11 +5,13 @@ import shlex
 import sys
 from contextlib import suppress
 from dataclasses import asdict
+from importlib.metadata import version
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 import rayapp
+from rayapp import storage
 from rayapp.cli import finishing, languages, planning
 from rayapp.cli.options import Local, Model, Overrides, Recipe, Trust, say
 from rayapp.reporting.scores import score_rows
@@ -19,11 +21,11 @@ if TYPE_CHECKING:
     from rayapp.pipeline.generate import Writer
 
 app = typer.Typer(
-    help="From text files to a trained language model, on Ray.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.add_typer(planning.app)
 app.add_typer(finishing.app)
@@ -33,13 +35,46 @@ _MOST_PROBLEMS = 50
 _WITH_OWN_FLAGS = {"allow_extra_args": True, "ignore_unknown_options": True}
 
 
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"rayapp {version('rayapp')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[
+        bool,
+        typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version and exit."),
+    ] = False,
+) -> None:
+    """From text files to a trained language model, on Ray."""
+
+
+@app.command()
+def init(
+    files: Annotated[list[str], typer.Argument(metavar="FILES...", help="Files, folders, globs or URIs.")],
+    output: Annotated[
+        str, typer.Option("--output", "-o", metavar="RECIPE", help="It must not exist yet.")
+    ] = "recipe.yaml",
+) -> None:
+    """Look at some data, and write a short recipe that trains on it."""
+    say(storage.read_bytes(rayapp.init(*files, output=output)).decode())
+    say(f"Wrote {output}. To train it:\n  rayapp train {shlex.quote(output)}")
+
+
+@app.command()
+def schema() -> None:
+    """Print the recipe's JSON Schema, for editors."""
+    print(json.dumps(rayapp.schema(), indent=2))
+
+
 @app.command()
 def train(recipe: Recipe, overrides: Overrides = None, local: Local = False) -> None:
     """Tokenize what is missing, train or resume, and export the model."""
     result = rayapp.train(recipe, overrides or (), local=local)
-    say(
-        f"Trained for {result.steps:,} steps on {result.tokens:,} tokens. The model is in {result.folder}/model"
-    )
+    amount = f"{result.steps:,} steps on {result.tokens:,} tokens"
+    say(f"Trained for {amount}. The model is in {result.folder}/model")
     if losses := result.validation_loss_by_source:
         say(table(["source", "held-out loss"], [[name, f"{loss:.3f}"] for name, loss in losses.items()]))
     if metrics := headline(result.validation_metrics):
@@ -87,14 +122,8 @@ def verify(
 def prepare(recipe: Recipe, overrides: Overrides = None, local: Local = False) -> None:
     """Tokenize the recipe's sources into shards."""
     rows = [
-        [
-            name,
-            *(
-                f"{count:,}"
-                for count in (source.tokens, source.documents, source.shards, source.skipped_records)
-            ),
-        ]
-        for name, source in rayapp.prepare(recipe, overrides or (), local=local).items()
+        [name, *(f"{count:,}" for count in (one.tokens, one.documents, one.shards, one.skipped_records))]
+        for name, one in rayapp.prepare(recipe, overrides or (), local=local).items()
     ]
     say(table(["source", "tokens", "documents", "shards", "skipped"], rows))
 
@@ -113,6 +142,7 @@ def peek(
         print(json.dumps(asdict(batch)))
         return
     say(f"step {step:,}, batch_hash {batch.batch_hash}")
+    colour = sys.stdout.isatty()
     for number, row in enumerate(batch.rows, 1):
         more = f" and {len(row.origins) - 4} more" if len(row.origins) > 4 else ""
         say(f"\n--- row {number}, {row.source}: {', '.join(row.origins[:4])}{more}")
@@ -121,11 +151,7 @@ def peek(
         for passage in row.passages:
             parts = ((printable(text), trained) for text, trained in passage.parts)
             print(f"[{passage.kind}, {passage.tokens:,} tokens]")
-            print(
-                "".join(
-                    highlighted(text, sys.stdout.isatty()) if trained else text for text, trained in parts
-                )
-            )
+            print("".join(highlighted(text, colour) if trained else text for text, trained in parts))
 
 
 @app.command()

@@ -1,4 +1,4 @@
-"""What several commands share."""
+"""The arguments and options that several commands share."""
 
 from typing import Annotated, Any
 
@@ -19,7 +19,7 @@ Trust = Annotated[bool, typer.Option("--trust-remote-code", help="Run the model'
 
 
 class FilesAfterSource(TyperCommand):
-    """Takes `-s A B` for `-s A -s B`, as a shell's glob gives it."""
+    """Reads `-s A B`, which a shell's glob gives, as `-s A -s B`."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         spread: list[str] = []
@@ -30,4 +30,5 @@ class FilesAfterSource(TyperCommand):
 
 
 def say(text: str) -> None:
+    """Print text with its control characters spelt out."""
     print(printable(text))
