@@ -1,4 +1,4 @@
-"""`rayapp ludwig experiment` beside Ludwig's, with the same configs and splits: test metric, time and files."""
+"""Compares `rayapp ludwig experiment` with Ludwig's, or one combiner with another, on the same splits."""
 
 import argparse
 import csv
@@ -18,6 +18,7 @@ import yaml
 from benchmarks.measure import report
 
 CONFIGS = Path(__file__).parent.parent / "configs" / "ludwig"
+RAYAPP = [sys.executable, "-m", "rayapp", "ludwig"]
 TASKS = {
     "titanic": ("titanic.csv", ("roc_auc", "accuracy")),
     "adult": ("adult.csv", ("roc_auc", "accuracy")),
@@ -29,49 +30,51 @@ TASKS = {
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tables", type=Path, help="The folder of the four data sets.")
-    parser.add_argument("--peer", required=True, help="The `ludwig` program, in an environment of its own.")
+    against = parser.add_mutually_exclusive_group(required=True)
+    against.add_argument("--peer", help="The `ludwig` program, in an environment of its own.")
+    against.add_argument("--combiners", nargs="+", help="`combiner` sections as YAML, each run by rayapp.")
     parser.add_argument("--only", nargs="+", choices=TASKS, default=list(TASKS))
     parser.add_argument("--seeds", nargs="+", type=int, default=[1, 2, 3])
     parser.add_argument("--no-combiner", action="store_true", help="Each uses its own default.")
     options = parser.parse_args()
-    programs = {"rayapp": [sys.executable, "-m", "rayapp", "ludwig"], "Ludwig": [options.peer]}
     for task in options.only:
         with tempfile.TemporaryDirectory() as folder:
-            compare(task, Path(folder), programs, options)
+            compare(task, Path(folder), options)
 
 
-def compare(task: str, folder: Path, programs: dict[str, list[str]], options: argparse.Namespace) -> None:
+def compare(task: str, folder: Path, options: argparse.Namespace) -> None:
     config = yaml.safe_load((CONFIGS / f"{task}.yaml").read_text())
     if options.no_combiner:
         del config["combiner"]
-    (folder / "config.yaml").write_text(yaml.safe_dump(config))
-    output, runs = config["output_features"][0]["name"], {name: [] for name in programs}
+    if options.peer:
+        contenders = {"rayapp": (RAYAPP, config), "Ludwig": ([options.peer], config)}
+    else:
+        contenders = {one: (RAYAPP, config | {"combiner": yaml.safe_load(one)}) for one in options.combiners}
+    output, runs = config["output_features"][0]["name"], {name: [] for name in contenders}
     for seed in options.seeds:
         write_splits(task, options.tables, config, seed, folder)
-        for name, program in programs.items():
-            runs[name].append(experiment(program, folder, f"{name}{seed}", seed))
+        for number, (name, (program, content)) in enumerate(contenders.items()):
+            (folder / "config.yaml").write_text(yaml.safe_dump(content))
+            runs[name].append(experiment(program, folder, f"{number}_{seed}", seed))
 
     print(f"\n{task}")
     for metric in TASKS[task][1]:
         for name, done in runs.items():
-            figures = [run["test"][output][metric] for run in done]
-            print(
-                f"{name}, {metric}: mean {statistics.fmean(figures):.4f}  {[round(one, 4) for one in figures]}"
-            )
+            values = [round(run["test"][output][metric], 4) for run in done]
+            print(f"{name}, {metric}: mean {statistics.fmean(values):.4f}  {values}")
     for name, done in runs.items():
         report(f"{name}, epochs", [len(run["training"]["training"]["combined"]["loss"]) for run in done], 0)
         report(f"{name}, s", [run["seconds"] for run in done], 1)
-    report(
-        "times as fast", [peer["seconds"] / own["seconds"] for own, peer in zip(*runs.values(), strict=True)]
-    )
-    own, peer = (done[0]["contents"] for done in runs.values())
-    print(
-        f"{len(own & peer)} files and keys in common.\nOnly ours: {sorted(own - peer)}\nOnly Ludwig's: {sorted(peer - own)}"
-    )
+    if options.peer:
+        pairs = zip(*runs.values(), strict=True)
+        report("times as fast", [peer["seconds"] / own["seconds"] for own, peer in pairs])
+        own, peer = (done[0]["contents"] for done in runs.values())
+        print(f"{len(own & peer)} files and keys in common.")
+        print(f"Only ours: {sorted(own - peer)}\nOnly Ludwig's: {sorted(peer - own)}")
 
 
 def write_splits(task: str, tables: Path, config: dict[str, Any], seed: int, folder: Path) -> None:
-    """70/10/20, but Banking77 keeps its own test file."""
+    """Split the table 70/10/20. Banking77 keeps its own test file."""
     rows = read(tables / TASKS[task][0])
     if task == "adult":
         rows.insert(0, [feature["name"] for feature in config["input_features"] + config["output_features"]])
@@ -92,7 +95,7 @@ def read(path: Path) -> list[list[str]]:
 
 
 def experiment(program: list[str], folder: Path, name: str, seed: int) -> dict[str, Any]:
-    """Without a cache of the encoded data, on both sides."""
+    """Run one experiment, without a cache of the encoded data."""
     data = [f"--{split}_set={split}.csv" for split in ("training", "validation", "test")]
     flags = ["-c", "config.yaml", "-b", "local", "-rs", str(seed), "-sspi", "--experiment_name", name]
     began = time.monotonic()

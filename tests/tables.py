@@ -103,7 +103,7 @@ def ludwig(*arguments):
 
 
 def trained(folder, config, *flags, verb="experiment", data=None, name="one"):
-    """The run's folder."""
+    """Train in this process, and return the run's folder."""
     data = data or write_csv(folder / "data.csv", rows_of(120))
     named = ["--output_directory", folder, "--experiment_name", name]
     ludwig(verb, "-cs", yaml.safe_dump(config), "--dataset", data, *named, *flags)
@@ -123,7 +123,7 @@ def predictions(folder):
 
 
 def numbers_in(content, path=""):
-    """By their paths, for `pytest.approx`."""
+    """All numbers in nested JSON by their paths, for `pytest.approx`."""
     if isinstance(content, dict | list):
         items = content.items() if isinstance(content, dict) else enumerate(content)
         return {key: one for name, value in items for key, one in numbers_in(value, f"{path}/{name}").items()}

@@ -13,7 +13,7 @@ from rayapp.tabular.data.batches import training_batches
 from rayapp.tabular.data.encoding import encode, original_units
 from rayapp.tabular.data.preparation import Sources, prepare, to_predict
 from rayapp.tabular.data.rows import to_arrow
-from rayapp.tabular.data.splitting import sizes
+from rayapp.tabular.data.splitting import split_sizes
 from tests.tables import EVERY_TYPE, config_of, rows_of, write_csv
 
 CLEAN = 'n,kind,text,y\n1.5,a,"one, two",yes\n,b,"three\nfour",no\n1200.25,,five,yes\n'
@@ -150,28 +150,28 @@ def test_missing_cells_are_filled_as_asked(tmp_path, strategy, expected):
     [("zscore", [-1, 0, 1]), ("minmax", [0, 0.5, 1]), ("iq", [-1, 0, 1]), ("log1p", np.log([2, 4, 6]))],
 )
 def test_normalization_and_its_inverse(tmp_path, name, expected):
-    facts, values = column(tmp_path, [1, 3, 5], "number", normalization=name)
+    metadata, values = column(tmp_path, [1, 3, 5], "number", normalization=name)
     assert values == pytest.approx(expected)
     feature = read_config(
         config_of([{"name": "c", "type": "number", "preprocessing": {"normalization": name}}], ["y:number"])
     ).features[0]
-    assert original_units(np.array(values), feature, facts) == pytest.approx([1, 3, 5])
+    assert original_units(np.array(values), feature, metadata) == pytest.approx([1, 3, 5])
     assert np.isfinite(column(tmp_path, [0.1] * 3, "number", normalization=name)[1]).all()
 
 
 def test_vocabularies_and_ids(tmp_path):
-    facts, ids = column(
+    metadata, ids = column(
         tmp_path, ["b a", "a <EOS> c", "", "a b c d"], "sequence", most_common=2, max_sequence_length=5
     )
     assert (
-        facts["idx2str"] == ["<EOS>", "<SOS>", "<PAD>", "<UNK>", "a", "b"]
-        and facts["max_sequence_length"] == 5
+        metadata["idx2str"] == ["<EOS>", "<SOS>", "<PAD>", "<UNK>", "a", "b"]
+        and metadata["max_sequence_length"] == 5
     )
     assert ids == [[1, 5, 4, 0], [1, 4, 3, 3, 0], [1, 3, 0], [1, 4, 5, 3, 0]]
     assert column(tmp_path, ["Hi, you!"], "text")[0]["idx2str"][4:] == ["!", ",", "Hi", "you"]
     assert column(tmp_path, ["b", " a", "a", "None"], "category")[0]["idx2str"] == ["a", "None", "b"]
-    facts, ids = column(tmp_path, ["b", "a", "a", "c"], "category", most_common=1)
-    assert (facts["idx2str"], ids) == (["<UNK>", "a"], [0, 1, 1, 0])
+    metadata, ids = column(tmp_path, ["b", "a", "a", "c"], "category", most_common=1)
+    assert (metadata["idx2str"], ids) == (["<UNK>", "a"], [0, 1, 1, 0])
     assert column(tmp_path, ["a b a"], "set")[1] == [[1, 2]] and column(tmp_path, ["a b a"], "bag")[1] == [
         [1, 2, 1]
     ]
@@ -185,8 +185,8 @@ def test_vocabularies_and_ids(tmp_path):
 def test_truth_values(tmp_path):
     assert column(tmp_path, ["YES", "t", "1.0", "-1", "No", ""], "binary")[1] == [True] * 3 + [False] * 3
     assert "bool2str" not in column(tmp_path, ["0", "1"], "binary")[0]
-    facts, values = column(tmp_path, ["cat", "dog"], "binary", fallback_true_label="dog")
-    assert (facts["bool2str"], values) == (["cat", "dog"], [False, True])
+    metadata, values = column(tmp_path, ["cat", "dog"], "binary", fallback_true_label="dog")
+    assert (metadata["bool2str"], values) == (["cat", "dog"], [False, True])
     assert column(tmp_path, ["yes", "maybe"], "binary")[1] == [True, False]
     assert column(tmp_path, ["no", "perhaps"], "binary")[1] == [False, True]
     cells = ["yes", "no", "maybe"]
@@ -231,15 +231,15 @@ def test_a_label_is_found_again_after_pandas_or_a_spreadsheet_has_respelt_it(tmp
 
 
 def test_the_sizes_of_a_random_split_are_exact():
-    assert [sizes(rows, [0.7, 0.1, 0.2]) for rows in (600, 100, 25, 30)] == [
+    assert [split_sizes(rows, [0.7, 0.1, 0.2]) for rows in (600, 100, 25, 30)] == [
         [420, 60, 120],
         [70, 10, 20],
         [17, 3, 5],
         [21, 3, 6],
     ]
-    assert sizes(10, [0.8, 0, 0.2]) == [7, 0, 3]
+    assert split_sizes(10, [0.8, 0, 0.2]) == [7, 0, 3]
     with pytest.raises(UserError, match="too few"):
-        sizes(4, [0.5, 0.25, 0.25])
+        split_sizes(4, [0.5, 0.25, 0.25])
 
 
 def places(path, seed=0, **split):

@@ -1,1 +1,1 @@
-"""The config of a declarative model, with Ludwig's keys. docs/ludwig-config.md describes them."""
+"""The config of a tabular model, with Ludwig's keys. docs/ludwig-config.md describes them."""

@@ -1,4 +1,4 @@
-"""The types of feature, and what each may be encoded, decoded and scored with."""
+"""The feature types, with the preprocessing, encoders, decoders, losses and metrics of each."""
 
 from typing import Annotated, Any, Literal, NamedTuple
 
@@ -8,25 +8,24 @@ from rayapp.errors import UserError
 from rayapp.recipe.loading import checked
 from rayapp.recipe.section import Text
 from rayapp.tabular.config import layers
-from rayapp.tabular.config.parts import Part, mapping, of_type, unsupported
+from rayapp.tabular.config.parts import Choices, Part, mapping, of_type, unsupported
 
 UNKNOWN = "<UNK>"
 COMBINED = "combined"
+NUMERIC_TYPES = ("number", "vector", "date")
+"""The types whose cells are parsed into numbers. The others stay text."""
 
-_PUBLISHED = {
-    "bert": {"pretrained_model_name_or_path": "google-bert/bert-base-uncased", "reduce_output": "cls_pooled"},
-    "roberta": {"pretrained_model_name_or_path": "FacebookAI/roberta-base", "reduce_output": "cls_pooled"},
-    "xlmroberta": {
-        "pretrained_model_name_or_path": "FacebookAI/xlm-roberta-base",
-        "reduce_output": "cls_pooled",
-    },
-    "distilbert": {"pretrained_model_name_or_path": "distilbert/distilbert-base-uncased"},
-    "gpt2": {"pretrained_model_name_or_path": "openai-community/gpt2"},
-    "t5": {"pretrained_model_name_or_path": "google-t5/t5-small"},
+_DEFAULT_MODELS = {
+    "bert": ("google-bert/bert-base-uncased", "cls_pooled"),
+    "roberta": ("FacebookAI/roberta-base", "cls_pooled"),
+    "xlmroberta": ("FacebookAI/xlm-roberta-base", "cls_pooled"),
+    "distilbert": ("distilbert/distilbert-base-uncased", "sum"),
+    "gpt2": ("openai-community/gpt2", "sum"),
+    "t5": ("google-t5/t5-small", "sum"),
 }
 
 
-class Cells(Part):
+class FeaturePreprocessing(Part):
     missing_value_strategy: Literal[
         "fill_with_const", "fill_with_mode", "fill_with_mean", "fill_with_false", "bfill", "ffill", "drop_row"
     ] = "fill_with_const"
@@ -34,30 +33,30 @@ class Cells(Part):
     missing_values: list[str] | None = None
 
 
-class Dates(Cells):
+class DatePreprocessing(FeaturePreprocessing):
     datetime_format: Text | None = None
 
 
-class Numbers(Cells):
+class NumberPreprocessing(FeaturePreprocessing):
     fill_value: float = 0.0
     normalization: Literal["zscore", "minmax", "log1p", "iq"] | None = "zscore"
 
 
-class Truths(Cells):
+class BinaryPreprocessing(FeaturePreprocessing):
     fallback_true_label: Any = None
 
 
-class Labels(Cells):
+class CategoryPreprocessing(FeaturePreprocessing):
     fill_value: Any = UNKNOWN
     lowercase: bool = False
     most_common: PositiveInt = 10_000
 
 
-class Items(Labels):
+class SetPreprocessing(CategoryPreprocessing):
     tokenizer: Literal["space", "space_punct", "characters", "comma", "underscore", "hf_tokenizer"] = "space"
 
 
-class Tokens(Items):
+class SequencePreprocessing(SetPreprocessing):
     most_common: PositiveInt = 20_000
     max_sequence_length: Annotated[int, Field(ge=3)] | None = 256
     padding: Literal["right"] = "right"
@@ -71,181 +70,144 @@ class Feature(Part):
     preprocessing: Any = None
 
 
-class Input(Feature):
+class InputFeature(Feature):
     encoder: Any = None
 
 
-class Output(Feature):
+class OutputFeature(Feature):
     decoder: Any = None
     loss: Any = None
 
 
-class Thresholded(Output):
+class ThresholdedOutput(OutputFeature):
     threshold: Annotated[float, Field(ge=0, le=1)] = 0.5
 
 
-class Ranked(Output):
+class CategoryOutput(OutputFeature):
     top_k: PositiveInt = 3
 
 
-class Target(NamedTuple):
-    """A type's use as an output. In each list the first is the default."""
+class OutputType(NamedTuple):
+    """What a feature type offers as an output. The first decoder, loss and metric are the defaults."""
 
-    decoders: dict[str, type[Part]]
+    decoders: Choices
     losses: tuple[str, ...]
     metrics: tuple[str, ...]
-    feature: type[Output] = Output
+    feature: type[OutputFeature] = OutputFeature
 
 
-class Kind(NamedTuple):
-    preprocessing: type[Cells]
-    encoders: dict[str, type[Part]]
-    target: Target | None = None
-    defaults: dict[str, Any] | None = None
-    """Of its preprocessing, where they are not the class's."""
+class FeatureType(NamedTuple):
+    preprocessing: type[FeaturePreprocessing]
+    encoders: Choices
+    target: OutputType | None = None
+    preprocessing_defaults: dict[str, Any] = {}
 
 
-_PLAIN_OR_DENSE: dict[str, type[Part]] = {"passthrough": layers.Plain, "dense": layers.Dense}
-_OF_TOKENS: dict[str, type[Part]] = {
-    "embed": layers.TokenEmbedding,
-    "parallel_cnn": layers.ParallelCnn,
-    "rnn": layers.Recurrent,
-}
 _ERRORS = ("mean_squared_error", "mean_absolute_error")
-_GENERATED = Target(
+_ROOT_ERRORS = ("root_mean_squared_error", "root_mean_squared_percentage_error")
+_NUMBER_OUTPUT = OutputType(
+    {"regressor": layers.Decoder},
+    _ERRORS,
+    (*_ERRORS, "mean_absolute_percentage_error", *_ROOT_ERRORS, "r2", "loss"),
+)
+_VECTOR_OUTPUT = OutputType(
+    {"projector": layers.Decoder}, _ERRORS, (*_ERRORS, "mean_absolute_percentage_error", "r2", "loss")
+)
+_BINARY_OUTPUT = OutputType(
+    {"regressor": layers.Decoder},
+    ("binary_weighted_cross_entropy",),
+    ("roc_auc", "accuracy", "precision", "recall", "specificity", "loss"),
+    ThresholdedOutput,
+)
+_CATEGORY_OUTPUT = OutputType(
+    {"classifier": layers.Decoder},
+    ("softmax_cross_entropy",),
+    ("accuracy", "accuracy_micro", "hits_at_k", "roc_auc", "loss"),
+    CategoryOutput,
+)
+_SET_OUTPUT = OutputType(
+    {"classifier": layers.Decoder}, ("sigmoid_cross_entropy",), ("jaccard", "loss"), ThresholdedOutput
+)
+_SEQUENCE_OUTPUT = OutputType(
     {"generator": layers.Generator},
     ("sequence_softmax_cross_entropy",),
     ("loss", "token_accuracy", "sequence_accuracy", "perplexity"),
 )
+_LLM_OUTPUT = OutputType(
+    {"text_extractor": layers.Typed},
+    ("next_token_softmax_cross_entropy",),
+    ("loss", "perplexity", "next_token_perplexity"),
+)
+
+_PASSTHROUGH: Choices = {"passthrough": layers.Typed}
+_SCALAR_ENCODERS: Choices = {**_PASSTHROUGH, "dense": layers.Dense}
+_CATEGORY_ENCODERS = {"dense": layers.CategoryEmbedding, "onehot": layers.Typed, "sparse": layers.Typed}
+_SEQUENCE_ENCODERS = {"embed": layers.TokenEmbedding, "parallel_cnn": layers.ParallelCnn, "rnn": layers.Rnn}
+_PRETRAINED_ENCODERS = dict.fromkeys(["auto_transformer", *_DEFAULT_MODELS], layers.Pretrained)
+_TEXT_ENCODERS: Choices = {"parallel_cnn": layers.ParallelCnn, **_SEQUENCE_ENCODERS, **_PRETRAINED_ENCODERS}
+
 KINDS = {
-    "number": Kind(
-        Numbers,
-        _PLAIN_OR_DENSE,
-        Target(
-            {"regressor": layers.Decoder},
-            _ERRORS,
-            (
-                *_ERRORS,
-                *("mean_absolute_percentage_error", "root_mean_squared_error"),
-                *("root_mean_squared_percentage_error", "r2", "loss"),
-            ),
-        ),
+    "number": FeatureType(NumberPreprocessing, _SCALAR_ENCODERS, _NUMBER_OUTPUT),
+    "binary": FeatureType(
+        BinaryPreprocessing, _SCALAR_ENCODERS, _BINARY_OUTPUT, {"missing_value_strategy": "fill_with_false"}
     ),
-    "binary": Kind(
-        Truths,
-        _PLAIN_OR_DENSE,
-        Target(
-            {"regressor": layers.Decoder},
-            ("binary_weighted_cross_entropy",),
-            ("roc_auc", "accuracy", "precision", "recall", "specificity", "loss"),
-            Thresholded,
-        ),
-        {"missing_value_strategy": "fill_with_false"},
+    "category": FeatureType(CategoryPreprocessing, _CATEGORY_ENCODERS, _CATEGORY_OUTPUT),
+    "sequence": FeatureType(SequencePreprocessing, _SEQUENCE_ENCODERS, _SEQUENCE_OUTPUT),
+    "text": FeatureType(
+        SequencePreprocessing, _TEXT_ENCODERS, _SEQUENCE_OUTPUT, {"tokenizer": "space_punct"}
     ),
-    "category": Kind(
-        Labels,
-        {"dense": layers.LabelEmbedding, "onehot": layers.Plain, "sparse": layers.Plain},
-        Target(
-            {"classifier": layers.Decoder},
-            ("softmax_cross_entropy",),
-            ("accuracy", "accuracy_micro", "hits_at_k", "roc_auc", "loss"),
-            Ranked,
-        ),
-    ),
-    "sequence": Kind(Tokens, _OF_TOKENS, _GENERATED),
-    "text": Kind(
-        Tokens,
-        {"parallel_cnn": layers.ParallelCnn}
-        | _OF_TOKENS
-        | dict.fromkeys(["auto_transformer", *_PUBLISHED], layers.Pretrained),
-        _GENERATED,
-        {"tokenizer": "space_punct"},
-    ),
-    "set": Kind(
-        Items,
-        {"embed": layers.ItemEmbedding},
-        Target({"classifier": layers.Decoder}, ("sigmoid_cross_entropy",), ("jaccard", "loss"), Thresholded),
-    ),
-    "bag": Kind(Items, {"embed": layers.ItemEmbedding}),
-    "date": Kind(Dates, {"embed": layers.Dense, "passthrough": layers.Plain}),
-    "vector": Kind(
-        Cells,
-        {"dense": layers.Dense, "passthrough": layers.Plain},
-        Target(
-            {"projector": layers.Decoder}, _ERRORS, (*_ERRORS, "mean_absolute_percentage_error", "r2", "loss")
-        ),
-    ),
+    "set": FeatureType(SetPreprocessing, {"embed": layers.SetEmbedding}, _SET_OUTPUT),
+    "bag": FeatureType(SetPreprocessing, {"embed": layers.SetEmbedding}),
+    "date": FeatureType(DatePreprocessing, {"embed": layers.Dense, **_PASSTHROUGH}),
+    "vector": FeatureType(FeaturePreprocessing, {"dense": layers.Dense, **_PASSTHROUGH}, _VECTOR_OUTPUT),
 }
-# A config may be inferred and rendered with these, and not trained.
+# A config with these types can be inferred and rendered, but not trained.
 UNTRAINED_KINDS = {
-    name: Kind(Cells, {encoder: layers.Plain})
-    for name, encoder in {
-        "timeseries": "parallel_cnn",
-        "h3": "embed",
-        "audio": "parallel_cnn",
-        "image": "stacked_cnn",
-    }.items()
+    "timeseries": FeatureType(FeaturePreprocessing, {"parallel_cnn": layers.Typed}),
+    "h3": FeatureType(FeaturePreprocessing, {"embed": layers.Typed}),
+    "audio": FeatureType(FeaturePreprocessing, {"parallel_cnn": layers.Typed}),
+    "image": FeatureType(FeaturePreprocessing, {"stacked_cnn": layers.Typed}),
 }
-LLM_KINDS = {
-    "text": Kind(
-        Cells,
-        {"passthrough": layers.Plain},
-        Target(
-            {"text_extractor": layers.Plain},
-            ("next_token_softmax_cross_entropy",),
-            ("loss", "perplexity", "next_token_perplexity"),
-        ),
-        {"fill_value": ""},
-    )
-}
+LLM_FEATURE_TYPES = {"text": FeatureType(FeaturePreprocessing, _PASSTHROUGH, _LLM_OUTPUT, {"fill_value": ""})}
 
 
-def read_feature(content: Any, defaults: dict[str, Any], kinds: dict[str, Kind], output: bool) -> Any:
-    section = "output_features" if output else "input_features"
-    given = mapping(content, section)
-    if not (name := given.get("name")) or not (kind_name := given.get("type")):
+def read_feature(
+    content: Any, defaults: dict[str, Any], types: dict[str, FeatureType], section: str
+) -> Feature:
+    """Check one entry of `input_features` or `output_features`, and fill in its defaults."""
+    given, is_output = mapping(content, section), section == "output_features"
+    if not (name := given.get("name")) or not (type_name := given.get("type")):
         raise UserError(f"{section}: every feature has a 'name' and a 'type', unlike {content!r:.80}.")
-    usable = [one for one, kind in kinds.items() if kind.target or not output]
-    if kind_name not in usable:
-        raise unsupported(f"{section}: the type of {name}", kind_name, usable)
-    kind, shared = kinds[kind_name], mapping(defaults.get(kind_name), f"defaults.{kind_name}")
-
-    if output:  # As in Ludwig: what fills an input's missing cells is not to invent targets.
-        shared = shared | {"preprocessing": None}
+    usable = [one for one in types if types[one].target or not is_output]
+    if type_name not in usable:
+        raise unsupported(f"{section}: the type of {name}", type_name, usable)
+    kind, shared = types[type_name], mapping(defaults.get(type_name), f"defaults.{type_name}")
 
     def merged(key: str) -> dict[str, Any]:
         own, common = mapping(given.get(key), f"{name}.{key}"), mapping(shared.get(key), f"defaults.{key}")
         same_type = own.get("type") is None or common.get("type") in (None, own["type"])
         return common | own if same_type else own
 
-    first = dict(kind.defaults or {})
-    if output:
-        first |= {"missing_value_strategy": "drop_row"} | (
-            {"normalization": None} if kind_name == "number" else {}
-        )
-    parts = {
-        "preprocessing": checked(kind.preprocessing, first | merged("preprocessing"), f"{name}.preprocessing")
-    }
-    if output:
-        assert kind.target
-        decoders, losses = kind.target.decoders, kind.target.losses
-        parts["decoder"] = of_type(decoders, merged("decoder"), f"{name}.decoder")
-        parts["loss"] = of_type(dict.fromkeys(losses, layers.Loss), merged("loss"), f"{name}.loss")
+    parts = {"column": name if given.get("column") in (None, "", "null") else given["column"]}
+    if target := kind.target if is_output else None:
+        # As in Ludwig, `defaults` does not preprocess outputs: filling their cells would invent targets.
+        unscaled = {"normalization": None} if type_name == "number" else {}
+        shared = shared | {"preprocessing": {"missing_value_strategy": "drop_row"} | unscaled}
+        parts["decoder"] = of_type(target.decoders, merged("decoder"), f"{name}.decoder")
+        parts["loss"] = of_type(dict.fromkeys(target.losses, layers.Loss), merged("loss"), f"{name}.loss")
     else:
         encoder = merged("encoder")
-        published = _PUBLISHED.get(str(encoder.get("type")), {})
-        parts["encoder"] = of_type(kind.encoders, published | encoder, f"{name}.encoder")
-    column = name if given.get("column") in (None, "", "null") else given["column"]
-    feature_class = kind.target.feature if kind.target and output else Input
-    feature = checked(feature_class, given | parts | {"column": column}, str(name))
-    _require_fitting_preprocessing(feature)
-    return feature
+        if model := _DEFAULT_MODELS.get(str(encoder.get("type"))):
+            encoder = {"pretrained_model_name_or_path": model[0], "reduce_output": model[1]} | encoder
+        parts["encoder"] = of_type(kind.encoders, encoder, f"{name}.encoder")
 
-
-def _require_fitting_preprocessing(feature: Any) -> None:
-    strategy, where = feature.preprocessing.missing_value_strategy, f"{feature.name}.preprocessing"
-    if {"fill_with_mean": "number", "fill_with_false": "binary"}.get(strategy, feature.type) != feature.type:
-        raise UserError(f"{where}: {strategy} cannot fill a feature of the type {feature.type}.")
-    pretrained = isinstance(getattr(feature, "encoder", None), layers.Pretrained)
-    if getattr(feature.preprocessing, "tokenizer", None) == "hf_tokenizer" and not pretrained:
+    where = f"{name}.preprocessing"
+    preprocessing = checked(kind.preprocessing, kind.preprocessing_defaults | merged("preprocessing"), where)
+    strategy = preprocessing.missing_value_strategy
+    if {"fill_with_mean": "number", "fill_with_false": "binary"}.get(strategy, type_name) != type_name:
+        raise UserError(f"{where}: {strategy} cannot fill a feature of the type {type_name}.")
+    pretrained = isinstance(parts.get("encoder"), layers.Pretrained)
+    if getattr(preprocessing, "tokenizer", None) == "hf_tokenizer" and not pretrained:
         raise UserError(f"{where}: 'hf_tokenizer' is supported only with a pretrained encoder.")
+    parts["preprocessing"] = preprocessing
+    return checked(target.feature if target else InputFeature, given | parts, str(name))

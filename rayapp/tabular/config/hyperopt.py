@@ -4,9 +4,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
-from rayapp.recipe.section import count_or
 from rayapp.recipe.sweep import MAX_SWEPT_KEYS, MAX_TRIALS
 from rayapp.tabular.config.parts import Part
+from rayapp.tabular.config.trainer import CountOrAuto
 
 
 class SearchAlgorithm(Part):
@@ -28,7 +28,7 @@ class Executor(Part):
     time_budget_s: PositiveFloat | None = 3600
     cpu_resources_per_trial: PositiveInt | PositiveFloat = 1
     gpu_resources_per_trial: NonNegativeFloat = 0
-    max_concurrent_trials: Annotated[int | Literal["auto"], count_or("auto")] | None = "auto"
+    max_concurrent_trials: CountOrAuto | None = "auto"
     scheduler: Scheduler = Field(default_factory=Scheduler)
 
 

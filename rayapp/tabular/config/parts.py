@@ -1,27 +1,22 @@
-"""What all parts of a declarative config have in common."""
+"""The base class of a config's sections, and functions that read and compare sections."""
 
-from collections.abc import Iterator, Mapping
-from typing import Annotated, Any, Literal, get_args
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, get_args
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ConfigDict, model_validator
 
 from rayapp.errors import UserError
 from rayapp.recipe.loading import checked
 
-Size = Annotated[int, Field(ge=1, le=1 << 16)]
-Layers = Annotated[int, Field(ge=0, le=256)]
-Dropout = Annotated[float, Field(ge=0, lt=1)]
-Activation = Literal["relu", "leakyRelu", "elu", "gelu", "silu", "tanh", "sigmoid"] | None
-
-# Real configs carry these, and they would change nothing.
-_LEFTOVERS = {
+# Configs that Ludwig wrote carry these keys. They would change nothing, so they draw no warning.
+_HARMLESS_KEYS = {
     *("proc_column", "vocab_size", "vocab", "idx2str", "max_len", "min_len", "reduce_input"),
     *("validation_metrics", "ludwig_version", "computed_fill_value", "input_size", "num_classes"),
 }
 
 
 class Part(BaseModel):
-    """Unknown keys are kept, and never fail a run."""
+    """A section of the config. Unknown keys are kept, and never fail a run."""
 
     model_config = ConfigDict(
         frozen=True, extra="allow", coerce_numbers_to_str=True, allow_inf_nan=False, defer_build=True
@@ -30,8 +25,8 @@ class Part(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _null_is_default(cls, content: Any) -> Any:
-        """Except where null has a meaning of its own."""
-        if not isinstance(given := as_section(content), dict):
+        """Drop keys that are null, unless null is a valid value for them."""
+        if not isinstance(given := _expand_shorthand(content), dict):
             return given
         if given.get("reduce_output") in ("none", "None"):
             given = given | {"reduce_output": None}
@@ -43,19 +38,23 @@ class Part(BaseModel):
         return not field or field.annotation is Any or type(None) in get_args(field.annotation)
 
 
-def as_section(content: Any) -> Any:
+Choices = Mapping[str, type[Part]]
+"""Sections by the `type` that selects them. The first is the default."""
+
+
+def _expand_shorthand(content: Any) -> Any:
     """A bare word is a type, as in `encoder: rnn`."""
     return {} if content is None else {"type": content} if isinstance(content, str) else content
 
 
 def mapping(content: Any, where: str) -> dict[str, Any]:
-    if not isinstance(section := as_section(content), dict):
+    if not isinstance(section := _expand_shorthand(content), dict):
         raise UserError(f"{where}: should hold keys and values, not {content!r:.60}.")
     return section
 
 
-def of_type(choices: Mapping[str, type[Part]], content: Any, where: str) -> Any:
-    """The part that its `type` names. The first choice is the default."""
+def of_type(choices: Choices, content: Any, where: str) -> Any:
+    """Check `content` as the section that its `type` selects."""
     section = mapping(content, where)
     name = section.get("type") or next(iter(choices))
     if not isinstance(name, str) or name not in choices:
@@ -63,25 +62,26 @@ def of_type(choices: Mapping[str, type[Part]], content: Any, where: str) -> Any:
     return checked(choices[name], section | {"type": name}, where)
 
 
-def unsupported(where: str, value: Any, choices: Any = ()) -> UserError:
+def unsupported(where: str, value: Any, choices: Iterable[str] = ()) -> UserError:
     others = f" Choose from {', '.join(choices)}." if choices else ""
     return UserError(f"{where}: {value!r:.80} is not supported.{others}")
 
 
 def ignored_keys(part: Any, path: str = "") -> Iterator[str]:
-    """Those that are set and have no effect."""
+    """The paths of keys that are set but have no effect."""
     if isinstance(part, list):
         for one in part:
             yield from ignored_keys(one, f"{one.name}." if hasattr(one, "column") else path)
     elif isinstance(part, Part):
         for key in type(part).model_fields:
             yield from ignored_keys(getattr(part, key), f"{path}{key}.")
-        extra = part.model_extra or {}
-        yield from (path + key for key in extra if key not in _LEFTOVERS and extra[key] not in (None, [], {}))
+        for key, value in (part.model_extra or {}).items():
+            if key not in _HARMLESS_KEYS and value not in (None, [], {}):
+                yield path + key
 
 
 def differences(old: Any, new: Any, path: str = "") -> Iterator[tuple[str, Any, Any]]:
-    """Key, old value and new value, of the keys that have an effect."""
+    """The path, old value and new value of each changed key that has an effect."""
     if isinstance(old, Part) and isinstance(new, Part):
         for key in type(old).model_fields:
             yield from differences(getattr(old, key), getattr(new, key, None), f"{path}.{key}".lstrip("."))

@@ -1,4 +1,4 @@
-"""A whole config: checked, with every default filled in."""
+"""Reads a whole config, checks it and fills in every default."""
 
 import math
 from collections import Counter
@@ -6,24 +6,25 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from rayapp.errors import UserError
+from rayapp.errors import UserError, first_few
 from rayapp.recipe.loading import checked
 from rayapp.recipe.section import Paths, Text, suggestion
-from rayapp.tabular.config import layers
-from rayapp.tabular.config.features import COMBINED, KINDS, LLM_KINDS, UNTRAINED_KINDS, read_feature
+from rayapp.tabular.config.combiners import COMBINERS
+from rayapp.tabular.config.features import COMBINED, KINDS, LLM_FEATURE_TYPES, UNTRAINED_KINDS, read_feature
 from rayapp.tabular.config.hyperopt import Hyperopt
-from rayapp.tabular.config.parts import Dropout, Part, mapping, of_type, unsupported
+from rayapp.tabular.config.layers import Count, Dropout, Typed
+from rayapp.tabular.config.parts import Choices, Part, mapping, of_type, unsupported
 from rayapp.tabular.config.trainer import LlmTrainer, Trainer
 
 MAX_FEATURES = 20_000
 _FINE_TUNING_RATE = 1e-5
 
 
-class RandomSplit(layers.Plain):
+class RandomSplit(Typed):
     probabilities: Annotated[list[NonNegativeFloat], Field(min_length=3, max_length=3)] = [0.7, 0.1, 0.2]
 
     @model_validator(mode="after")
-    def _whole(self) -> Self:
+    def _require_sum_of_one(self) -> Self:
         if not (math.isclose(sum(self.probabilities), 1, abs_tol=1e-6) and self.probabilities[0]):
             raise ValueError("'probabilities' must add up to 1, and the first, for training, be above 0.")
         return self
@@ -33,20 +34,19 @@ class ColumnSplit(RandomSplit):
     column: Text
 
 
-class FixedSplit(layers.Plain):
+class FixedSplit(Typed):
     column: Text = "split"
 
 
-_SPLITS: dict[str, type[Part]] = {
-    "random": RandomSplit,
-    "fixed": FixedSplit,
-    **dict.fromkeys(["stratify", "hash", "datetime"], ColumnSplit),
-}
+_COLUMN_SPLITS = dict.fromkeys(["stratify", "hash", "datetime"], ColumnSplit)
+_SPLITS: Choices = {"random": RandomSplit, "fixed": FixedSplit, **_COLUMN_SPLITS}
 
 
 class Preprocessing(Part):
     split: Any = None
     global_max_sequence_length: Annotated[int, Field(ge=2)] | None = None
+    oversample_minority: Annotated[float, Field(ge=0, le=10)] | None = None
+    """The ratio of minority to majority rows that the training split is filled up to."""
 
 
 class Workers(Part):
@@ -74,16 +74,16 @@ class Config(Part):
         return self.input_features + self.output_features
 
     def tokenizer_of(self, feature: Any) -> str | None:
-        """The name or folder of its pretrained tokenizer, if it has one."""
+        """The name or folder of the feature's pretrained tokenizer, if it has one."""
         return getattr(getattr(feature, "encoder", None), "pretrained_model_name_or_path", None)
 
     def metrics_of(self, output: str) -> tuple[str, ...]:
         if output == COMBINED:
             return ("loss",)
-        kinds = {feature.name: feature.type for feature in self.output_features}
-        if output not in kinds:
-            raise UserError(f"There is no output feature {output!r}.{suggestion(output, kinds)}")
-        target = (LLM_KINDS if isinstance(self, LlmConfig) else KINDS)[kinds[output]].target
+        types = {feature.name: feature.type for feature in self.output_features}
+        if output not in types:
+            raise UserError(f"There is no output feature {output!r}.{suggestion(output, types)}")
+        target = (LLM_FEATURE_TYPES if isinstance(self, LlmConfig) else KINDS)[types[output]].target
         assert target
         return target.metrics
 
@@ -91,6 +91,14 @@ class Config(Part):
         for feature in self.features:
             if feature.type in UNTRAINED_KINDS:
                 raise UserError(f"{feature.name}: training on the type {feature.type} is not supported yet.")
+        if self.preprocessing.oversample_minority and [one.type for one in self.output_features] != [
+            "binary"
+        ]:
+            outputs = first_few([f"{one.name} ({one.type})" for one in self.output_features])
+            raise UserError(
+                f"preprocessing.oversample_minority needs exactly one output, of the type binary, but the "
+                f"config has {outputs}. Remove the key, or change the outputs."
+            )
 
     def plain(self) -> dict[str, Any]:
         return self.model_dump(mode="json", serialize_as_any=True)
@@ -105,7 +113,7 @@ class Prompt(Part):
     task: str | None = None
 
 
-class Adapter(layers.Plain):
+class Adapter(Typed):
     r: Annotated[int, Field(ge=1, le=4096)] = 8
     alpha: PositiveInt | PositiveFloat | None = None
     dropout: Dropout = 0.05
@@ -118,7 +126,7 @@ class Generation(Part):
     temperature: NonNegativeFloat = 0.1
     top_k: NonNegativeInt = 50
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
-    num_beams: Annotated[int, Field(ge=1, le=256)] = 1
+    num_beams: Count = 1
     repetition_penalty: PositiveFloat = 1.0
 
 
@@ -139,28 +147,28 @@ def read_config(content: dict[str, Any]) -> Config:
     llm = model_type == "llm"
     preprocessing = mapping(content.get("preprocessing"), "preprocessing")
     split = of_type(_SPLITS, preprocessing.get("split"), "preprocessing.split")
-    parts = _features(content, llm) | {
+    parts = _read_features(content, llm) | {
         "preprocessing": checked(Preprocessing, preprocessing | {"split": split}, "preprocessing"),
         "trainer": checked(LlmTrainer if llm else Trainer, content.get("trainer"), "trainer"),
     }
     if llm:
-        parts |= _llm_parts(content, parts)
+        parts |= _read_llm_sections(content, parts)
     else:
-        parts["combiner"] = of_type({"concat": layers.Stacked}, content.get("combiner"), "combiner")
+        parts["combiner"] = of_type(COMBINERS, content.get("combiner"), "combiner")
     config = checked(LlmConfig if llm else EcdConfig, content | parts, "")
     hyperopt = config.hyperopt and config.hyperopt.with_defaults()
-    return config.model_copy(update={"trainer": _filled_trainer(config), "hyperopt": hyperopt})
+    return config.model_copy(update={"trainer": _trainer_with_defaults(config), "hyperopt": hyperopt})
 
 
-def _features(content: dict[str, Any], llm: bool) -> dict[str, Any]:
+def _read_features(content: dict[str, Any], llm: bool) -> dict[str, Any]:
     defaults, found = mapping(content.get("defaults"), "defaults"), {}
-    kinds = LLM_KINDS if llm else KINDS | UNTRAINED_KINDS
+    types = LLM_FEATURE_TYPES if llm else KINDS | UNTRAINED_KINDS
     for key in ("input_features", "output_features"):
         listed = content.get(key)
         if not isinstance(listed, list) or len(listed) > MAX_FEATURES:
             raise UserError(f"The config needs {key!r}: a list of up to {MAX_FEATURES:,} {{name, type}}.")
         active = [one for one in listed if mapping(one, key).get("active") is not False]
-        found[key] = [read_feature(one, defaults, kinds, key == "output_features") for one in active]
+        found[key] = [read_feature(one, defaults, types, key) for one in active]
         if not active:
             raise UserError(f"{key} names no feature.")
     (name, count), *_ = Counter(one.name for listed in found.values() for one in listed).most_common(1)
@@ -171,7 +179,7 @@ def _features(content: dict[str, Any], llm: bool) -> dict[str, Any]:
     return found
 
 
-def _llm_parts(content: dict[str, Any], parts: dict[str, Any]) -> dict[str, Any]:
+def _read_llm_sections(content: dict[str, Any], parts: dict[str, Any]) -> dict[str, Any]:
     if len(parts["input_features"]) != 1 or len(parts["output_features"]) != 1:
         raise UserError("An llm has one text input and one text output. Join columns with prompt.template.")
     if content.get("quantization"):
@@ -182,7 +190,7 @@ def _llm_parts(content: dict[str, Any], parts: dict[str, Any]) -> dict[str, Any]
     return {"adapter": adapter.model_copy(update={"alpha": adapter.alpha or 2 * adapter.r})}
 
 
-def _filled_trainer(config: Config) -> Trainer:
+def _trainer_with_defaults(config: Config) -> Trainer:
     trainer = config.trainer
     output, metric = trainer.validation_field, trainer.validation_metric
     names = [feature.name for feature in config.output_features]
@@ -192,10 +200,8 @@ def _filled_trainer(config: Config) -> Trainer:
         raise unsupported(f"trainer.validation_metric, for {output}", metric, metrics)
     rate = trainer.learning_rate
     if rate in ("auto", None):
-        tunes = any(
-            getattr(one.encoder, "trainable", False) and config.tokenizer_of(one)
-            for one in config.input_features
-        )
+        encoders = [one.encoder for one in config.input_features if config.tokenizer_of(one)]
+        tunes = any(getattr(encoder, "trainable", False) for encoder in encoders)
         rate = _FINE_TUNING_RATE if tunes else type(trainer).model_fields["learning_rate"].default
     filled = {"validation_field": output, "validation_metric": metric or metrics[0], "learning_rate": rate}
     return trainer.model_copy(update=filled)

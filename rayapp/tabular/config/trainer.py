@@ -9,8 +9,10 @@ from rayapp.recipe.schema import Beta
 from rayapp.recipe.section import count_or
 from rayapp.tabular.config.parts import Part
 
-_LARGEST_AUTOMATIC_BATCH = 128
-_FEWEST_AUTOMATIC_STEPS = 5
+CountOrAuto = Annotated[int | Literal["auto"], count_or("auto")]
+
+_MAX_AUTO_BATCH_SIZE = 128
+_MIN_AUTO_STEPS = 5
 
 
 class Optimizer(Part):
@@ -20,7 +22,7 @@ class Optimizer(Part):
     weight_decay: NonNegativeFloat = 0.0
 
     @model_validator(mode="after")
-    def _as_the_loop_has_it(self) -> Self:
+    def _require_supported(self) -> Self:
         if self.eps != 1e-8:
             raise ValueError("an 'eps' other than 1e-8 is not supported.")
         if self.weight_decay and self.type == "adam":
@@ -28,18 +30,18 @@ class Optimizer(Part):
         return self
 
 
-class Clipping(Part):
+class GradientClipping(Part):
     clipglobalnorm: NonNegativeFloat | None = 0.5
 
 
 class Trainer(Part):
     epochs: PositiveInt = 100
     train_steps: PositiveInt | None = None
-    batch_size: Annotated[int | Literal["auto"], count_or("auto")] = "auto"
-    eval_batch_size: Annotated[int | Literal["auto"], count_or("auto")] | None = None
+    batch_size: CountOrAuto = "auto"
+    eval_batch_size: CountOrAuto | None = None
     learning_rate: Any = 0.001
     optimizer: Optimizer = Field(default_factory=Optimizer)
-    gradient_clipping: Clipping | None = Field(default_factory=Clipping)
+    gradient_clipping: GradientClipping | None = Field(default_factory=GradientClipping)
     should_shuffle: bool = True
     early_stop: Annotated[int, Field(ge=-1)] = 5
     validation_field: str | None = None
@@ -55,10 +57,10 @@ class Trainer(Part):
         return rate
 
     def rows_per_step(self, rows: int) -> int:
-        """From the data alone, so that every machine trains on the same batches."""
+        """The batch size. `auto` depends only on the data, so every machine trains on the same batches."""
         if self.batch_size != "auto":
             return self.batch_size
-        return min(_LARGEST_AUTOMATIC_BATCH, 1 << max(2, rows // _FEWEST_AUTOMATIC_STEPS).bit_length() - 1)
+        return min(_MAX_AUTO_BATCH_SIZE, 1 << max(2, rows // _MIN_AUTO_STEPS).bit_length() - 1)
 
     def rows_per_evaluation(self, rows: int) -> int:
         return self.eval_batch_size if isinstance(self.eval_batch_size, int) else self.rows_per_step(rows)
@@ -91,13 +93,13 @@ class Trainer(Part):
 class LlmTrainer(Trainer):
     type: Literal["none", "finetune"] = "none"
     epochs: PositiveInt = 3
-    batch_size: Annotated[int | Literal["auto"], count_or("auto")] = 1
-    eval_batch_size: Annotated[int | Literal["auto"], count_or("auto")] | None = 2
+    batch_size: CountOrAuto = 1
+    eval_batch_size: CountOrAuto | None = 2
     learning_rate: Any = 0.0002
     early_stop: Annotated[int, Field(ge=-1)] = -1
 
     @model_validator(mode="after")
-    def _shuffled_as_sft_is(self) -> Self:
+    def _require_shuffling(self) -> Self:
         if self.type == "finetune" and not self.should_shuffle:
             raise ValueError("'should_shuffle: false' is not supported for an llm.")
         return self

@@ -1,1 +1,1 @@
-"""From the rows of a table to the batches of a declarative model."""
+"""From the rows of a table to the batches of a tabular model."""

@@ -12,7 +12,7 @@ from rayapp.tabular.data.rows import Rows
 
 @dataclass(frozen=True)
 class TableBatch:
-    """One worker's share. Its cells are gathered only when a pass needs them."""
+    """One worker's rows of a batch. Their cells are gathered only when a micro-batch needs them."""
 
     split: str
     source: Rows
@@ -31,25 +31,24 @@ class TableBatch:
 def training_batches(
     source: Rows, batch_size: int, seed: int | None, first_step: int, rank: int, workers: int
 ) -> Iterator[TableBatch]:
-    """Without end. An epoch's last batch may be short. With no seed, rows come in the order of the input."""
+    """Yield batches forever. An epoch's last batch may be short. With no seed, rows are not shuffled."""
     epoch, taken = divmod(first_step - 1, -(-len(source) // batch_size))
     while True:
-        order = (
-            np.arange(len(source)) if seed is None else shuffled(len(source), key_of(seed, "epoch", epoch))
-        )
+        key = key_of(seed, "epoch", epoch)
+        order = np.arange(len(source)) if seed is None else shuffled(len(source), key)
         for start in range(taken * batch_size, len(source), batch_size):
-            yield _share("training", source, order[start : start + batch_size], rank, workers)
+            yield _worker_batch("training", source, order[start : start + batch_size], rank, workers)
         epoch, taken = epoch + 1, 0
 
 
 def held_out_batches(splits: dict[str, Rows], rank: int, workers: int) -> dict[str, TableBatch]:
     return {
-        name: _share(name, rows, np.arange(len(rows)), rank, workers)
+        name: _worker_batch(name, rows, np.arange(len(rows)), rank, workers)
         for name, rows in splits.items()
         if name != "training" and len(rows)
     }
 
 
-def _share(split: str, source: Rows, rows: np.ndarray, rank: int, workers: int) -> TableBatch:
+def _worker_batch(split: str, source: Rows, rows: np.ndarray, rank: int, workers: int) -> TableBatch:
     share = share_of(len(rows), rank, workers)
     return TableBatch(split, source, rows[share.start : share.stop], share.start)

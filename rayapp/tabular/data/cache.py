@@ -1,8 +1,7 @@
-"""Encoded splits that lie beside the data, for as long as they fit it."""
+"""Keeps the encoded splits beside the data, and reuses them until the data or its preprocessing changes."""
 
 import json
 import os
-import re
 from typing import Any
 
 import numpy as np
@@ -11,6 +10,7 @@ import pyarrow.parquet as pq
 import xxhash
 
 from rayapp import storage
+from rayapp.data.read import compression
 from rayapp.data.read.fingerprints import fingerprint_file, require_unchanged
 from rayapp.errors import UserError
 from rayapp.tabular.config.schema import Config
@@ -28,17 +28,14 @@ _NUMBERS = "__row__"
 class Cache:
     def __init__(self, config: Config, sources: Sources, seed: int, metadata: Metadata | None) -> None:
         files = {role: locate(path, sources.format) for role, path in sources.paths.items()}
-        first = next(iter(sources.paths.values())).rstrip("/")
-        stem = os.path.splitext(re.sub(r"\.(gz|gzip|zst|zstd|xz|bz2)$", "", first))[0]
+        stem, extension = os.path.splitext(next(iter(sources.paths.values())).rstrip("/"))
+        stem = os.path.splitext(stem)[0] if extension in compression.EXTENSIONS else stem
         self.metadata_uri = f"{stem}.meta.json"
         self._uris = {split: f"{stem}.{split}.parquet" for split in SPLITS}
         self._fingerprints = {one: fingerprint_file(one) for listed in files.values() for one in listed}
-        contents = {
-            role: [(one.format, self._fingerprints[one]) for one in listed] for role, listed in files.items()
-        }
-        self._key = storage.digest(
-            FORMAT, contents, sources.header, seed, metadata, what_encoding_reads(config)
-        )
+        contents = {role: [(one.format, self._fingerprints[one]) for one in files[role]] for role in files}
+        settings = what_encoding_reads(config)
+        self._key = storage.digest(FORMAT, contents, sources.header, seed, metadata, settings)
 
     def read(self) -> Prepared | None:
         try:
@@ -46,12 +43,18 @@ class Cache:
             for split, uri in self._uris.items():
                 with storage.open_file(uri) as file:
                     table = pq.ParquetFile(file).read()
-                columns = {name: from_arrow(table[name].combine_chunks()) for name in table.schema.names}
+                columns = _columns_of(table)
                 if self._mark_of(uri) != self._mark_for(metadata, split, columns):
                     return None
                 numbers = columns.pop(_NUMBERS)
                 splits[split] = Rows(numbers, columns, np.ones(len(numbers), bool))
-        except (OSError, UserError, ValueError, KeyError, pa.ArrowException):  # It is made anew.
+        except (
+            OSError,
+            UserError,
+            ValueError,
+            KeyError,
+            pa.ArrowException,
+        ):  # A damaged cache is made again.
             return None
         return Prepared(metadata, splits)
 
@@ -59,38 +62,30 @@ class Cache:
         self._require_replaceable()
         require_unchanged(list(self._fingerprints), list(self._fingerprints.values()))
         for split, rows in prepared.splits.items():
-            columns = {name: to_arrow(one) for name, one in (rows.columns | {_NUMBERS: rows.numbers}).items()}
-            mark = self._mark_for(
-                prepared.metadata, split, {name: from_arrow(one) for name, one in columns.items()}
-            )
-            table = pa.table(columns, metadata={CACHE_MARK: mark})
+            columns = rows.columns | {_NUMBERS: rows.numbers}
+            table = pa.table({name: to_arrow(column) for name, column in columns.items()})
+            mark = self._mark_for(prepared.metadata, split, _columns_of(table))
             with storage.atomic_writer(self._uris[split]) as file:
-                pq.write_table(table, file)
+                pq.write_table(table.replace_schema_metadata({CACHE_MARK: mark}), file)
         storage.write_json(self.metadata_uri, prepared.metadata, indent=2)
 
     def _require_replaceable(self) -> None:
         """Only a cache is overwritten, ours or Ludwig's. A user's own x.test.parquet may have that name."""
-        described: Any = storage.read_json(self.metadata_uri) if storage.exists(self.metadata_uri) else {}
-        if (
-            isinstance(described, dict)
-            and isinstance(described.get("checksum"), str)
-            and any("preprocessing" in one for one in described.values() if isinstance(one, dict))
-        ):
+        stored: Any = storage.read_json(self.metadata_uri) if storage.exists(self.metadata_uri) else {}
+        entries = stored.values() if isinstance(stored, dict) else [None]
+        is_feature = [isinstance(one, dict) and "preprocessing" in one for one in entries]
+        if any(is_feature) and isinstance(stored.get("checksum"), str):  # Ludwig's cache.
             return
         foreign = [uri for uri in self._uris.values() if storage.exists(uri) and not self._mark_of(uri)]
-        if not (
-            isinstance(described, dict)
-            and all(isinstance(one, dict) and "preprocessing" in one for one in described.values())
-        ):
+        if not all(is_feature):
             foreign.append(self.metadata_uri)
         if foreign:
             raise UserError(f"{foreign[0]} exists and is no cache, so it is not overwritten. Move it away.")
 
     def _mark_for(self, metadata: Any, split: str, columns: dict[str, Any]) -> bytes:
-        """With a checksum of the columns as they are read."""
-        key = storage.digest(
-            self._key, metadata, split, {name: _checksum(one) for name, one in columns.items()}
-        )
+        """The value that a valid file has in its Parquet metadata. It includes a checksum of the columns."""
+        checksums = {name: _checksum(column) for name, column in columns.items()}
+        key = storage.digest(self._key, metadata, split, checksums)
         return json.dumps({"format": FORMAT, "key": key}).encode()
 
     @staticmethod
@@ -102,6 +97,10 @@ class Cache:
             return None
 
 
+def _columns_of(table: pa.Table) -> dict[str, Any]:
+    return {name: from_arrow(table[name].combine_chunks()) for name in table.schema.names}
+
+
 def _checksum(column: Any) -> str:
     if isinstance(column, Ragged):
         return _checksum(column.values) + _checksum(column.offsets)
@@ -111,6 +110,7 @@ def _checksum(column: Any) -> str:
 
 
 def what_encoding_reads(config: Config) -> Any:
+    """The parts of a config that the encoded splits depend on."""
     features = [
         [one.name, one.type, one.column, hasattr(one, "decoder"), one.preprocessing.model_dump(mode="json")]
         for one in config.features
@@ -118,4 +118,6 @@ def what_encoding_reads(config: Config) -> Any:
     names = filter(None, map(config.tokenizer_of, config.features))
     tokenizers = [[name, pretrained_tokenizer(name).get_vocab()] for name in names]
     whole = config.plain()
+    if config.preprocessing.oversample_minority is None:  # Caches from before this key stay valid.
+        del whole["preprocessing"]["oversample_minority"]
     return config.model_type, features, tokenizers, whole["preprocessing"], whole.get("prompt")

@@ -1,4 +1,4 @@
-"""From a sheet to one column for each feature, and what stands in for a missing cell."""
+"""Parses a sheet into one column for each feature, and fills its missing cells."""
 
 import functools
 import string
@@ -10,12 +10,12 @@ import pyarrow.compute as pc
 
 from rayapp.errors import UserError
 from rayapp.tabular.config.schema import Config, LlmConfig
-from rayapp.tabular.data.cells import FALSE_WORDS, TRUE_WORDS, numbers_of, vectors_of
-from rayapp.tabular.data.dates import dates_of
+from rayapp.tabular.data.cells import FALSE_WORDS, TRUE_WORDS, first_false, numbers_of, parse_vectors
+from rayapp.tabular.data.dates import parse_dates
 from rayapp.tabular.data.sheet import Sheet, sheet_of, text_of
 
 Metadata = dict[str, dict[str, Any]]
-"""What was learnt of each feature from the training data: training_set_metadata.json."""
+"""What was learnt about each feature from the training data: training_set_metadata.json."""
 
 
 def columns_needed(config: Config) -> list[str]:
@@ -23,28 +23,29 @@ def columns_needed(config: Config) -> list[str]:
     return [*(feature.column for feature in config.features), *filter(None, named)]
 
 
-def columns_of(config: Config, feature: Any) -> list[str]:
-    """Those that its cells are made of."""
+def source_columns(config: Config, feature: Any) -> list[str]:
+    """The columns that a feature reads: its own, or those that the prompt template names."""
     if feature is not config.input_features[0] or not _template(config):
         return [feature.column]
     fields = (field for _, field in _template(config) if field and field != "__task__")
     return [feature.column if field == "__sample__" else field for field in fields]
 
 
-def setting_of(feature: Any, metadata: Metadata, key: str) -> Any:
-    """A key of its `preprocessing` that, unless the config sets it, is learnt from the training data."""
+def preprocessing_setting(feature: Any, metadata: Metadata, key: str) -> Any:
+    """A key of the feature's `preprocessing`: from the config, or else as inferred from the training data."""
     own = getattr(feature.preprocessing, key)
     return (metadata.get(feature.name, {}).get("preprocessing") or {}).get(key) if own is None else own
 
 
 def feature_columns(sheet: Sheet, config: Config, features: Sequence[Any], metadata: Metadata) -> pa.Table:
-    """Numbers, vectors and dates are parsed, and all else stays text."""
+    """One column for each feature. Numbers, vectors and dates are parsed, and all else stays text."""
     columns = {}
     for feature in features:
         if feature is config.input_features[0] and _template(config):
-            columns[feature.name] = _prompts(sheet, config, setting_of(feature, metadata, "missing_values"))
+            missing = preprocessing_setting(feature, metadata, "missing_values")
+            columns[feature.name] = _prompts(sheet, config, missing)
         else:
-            columns[feature.name] = _parsed(sheet, feature, metadata)
+            columns[feature.name] = _parse_column(sheet, feature, metadata)
     return pa.table(columns)
 
 
@@ -67,7 +68,7 @@ def fill_value(feature: Any, column: pa.ChunkedArray) -> Any:
     if feature.type in ("vector", "date"):
         given = sheet_of(f"{feature.name}'s fill_value", {feature.column: [settings.fill_value]}, 1)
         size = len(present[0]) if feature.type == "vector" else None
-        value = _parsed(given, feature, {feature.name: {"vector_size": size}})[0].as_py()
+        value = _parse_column(given, feature, {feature.name: {"vector_size": size}})[0].as_py()
         return [0.0] * size if size and not value else value
     if settings.missing_value_strategy == "fill_with_false":
         return None
@@ -78,20 +79,19 @@ def fill_value(feature: Any, column: pa.ChunkedArray) -> Any:
 
 
 def label_for(value: Any, labels: list[str]) -> str | None:
-    """YAML reads an unquoted yes or no as a truth value, which stands for the label that spells it."""
+    """The label that a config's value means. YAML turns an unquoted yes or no into a boolean."""
     words = (TRUE_WORDS if value else FALSE_WORDS) if isinstance(value, bool) else ()
     return next((label for label in labels if label.lower() in words), text_of(value))
 
 
-def filled(table: pa.Table, features: Sequence[Any], metadata: Metadata) -> pa.Table:
-    """A null is left only in a binary column, where it is false, in a date, and in a target that was not given."""
+def fill_missing(table: pa.Table, features: Sequence[Any], metadata: Metadata) -> pa.Table:
+    """Nulls remain only in binary columns (meaning false), in dates, and in targets that were not given."""
     columns = {}
     for feature in features:
         column, strategy = table[feature.name], feature.preprocessing.missing_value_strategy
         if column.null_count and strategy in ("ffill", "bfill"):
-            turns = [pc.fill_null_forward, pc.fill_null_backward]
-            for turn in turns if strategy == "ffill" else turns[::-1]:
-                column = turn(column)
+            forward, backward = pc.fill_null_forward, pc.fill_null_backward
+            column = backward(forward(column)) if strategy == "ffill" else forward(backward(column))
         if column.null_count and not (strategy == "drop_row" and hasattr(feature, "decoder")):
             value = metadata[feature.name]["preprocessing"]["computed_fill_value"]
             column = column if value is None else column.fill_null(pa.scalar(value, column.type))
@@ -99,24 +99,19 @@ def filled(table: pa.Table, features: Sequence[Any], metadata: Metadata) -> pa.T
     return pa.table(columns)
 
 
-def _parsed(sheet: Sheet, feature: Any, metadata: Metadata) -> pa.Array:
-    cells = sheet.column(feature.column, setting_of(feature, metadata, "missing_values"))
-
-    def fault(row: int, cause: str) -> UserError:
-        return sheet.fault(row, feature.column, cause)
-
+def _parse_column(sheet: Sheet, feature: Any, metadata: Metadata) -> pa.Array:
+    cells = sheet.column(feature.column, preprocessing_setting(feature, metadata, "missing_values"))
+    cell_error = sheet.cell_error(feature.column)
     if feature.type == "vector":
-        return vectors_of(cells, fault, metadata.get(feature.name, {}).get("vector_size"))
+        return parse_vectors(cells, cell_error, metadata.get(feature.name, {}).get("vector_size"))
     if feature.type == "date":
-        return dates_of(cells, fault, setting_of(feature, metadata, "datetime_format"))
+        return parse_dates(cells, cell_error, preprocessing_setting(feature, metadata, "datetime_format"))
     if feature.type != "number":
         return cells
-    numbers = numbers_of(cells, fault)
-    if (
-        feature.preprocessing.normalization == "log1p"
-        and (row := pc.index(pc.less_equal(numbers, -1), True).as_py()) >= 0
-    ):
-        raise fault(row, f"{cells[row].as_py()} is not above -1, as the normalization log1p needs")
+    numbers = numbers_of(cells, cell_error)
+    is_log = feature.preprocessing.normalization == "log1p"
+    if is_log and (row := first_false(pc.greater(numbers, -1))) is not None:
+        raise cell_error(row, f"{cells[row].as_py()} is not above -1, as the normalization log1p needs")
     return numbers
 
 
@@ -138,7 +133,7 @@ def _template(config: Config) -> list[tuple[str, str | None]]:
 
 
 def _prompts(sheet: Sheet, config: Any, missing: list[str] | None) -> pa.Array:
-    """Joined, and never formatted, so that braces in a cell stay text."""
+    """Fill in the template for each row. Cells are joined and never formatted, so their braces stay text."""
     parts = [pa.repeat(pa.scalar("", pa.large_string()), len(sheet))]
     for text, field in _template(config):
         if field == "__task__" and config.prompt.task is None:

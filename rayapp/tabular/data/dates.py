@@ -1,4 +1,4 @@
-"""Dates as people write them, and as the numbers that a model takes."""
+"""Infers the format of dates, parses them, and encodes them as a model's inputs."""
 
 import re
 import warnings
@@ -8,11 +8,10 @@ import numpy as np
 import pyarrow as pa
 
 from rayapp.errors import UserError, brief
-from rayapp.tabular.data.cells import Fault, without_placeholders
+from rayapp.tabular.data.cells import CellError, without_placeholders
 
 ISO = "ISO8601"
-WIDTH = 15
-"""Of an encoded date."""
+ENCODED_WIDTH = 15
 
 _ISO = re.compile(r"\d{4}-\d\d")
 _NUMBER = re.compile(r"[-+]?[\d.,]*\d([eE][-+]?\d+)?")
@@ -21,7 +20,7 @@ _MONTH = re.compile(r"(?i)(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]
 _UNGUESSED = ("%m/%d/%y", "%d/%m/%y", "%d.%m.%y", "%d-%b-%y", "%Y年%m月%d日", "%b %Y", "%B %Y")
 _TIME = re.compile(r"(,? )\d\d?:\d\d(:\d\d)?(?:( ?)([AaPp][Mm]))?$")
 _SECONDS_IN_A_DAY = 86_400
-# A stand-in such as 9999-12-31 is not to swamp the other inputs.
+# Times are clipped to this many deviations, so that a placeholder such as 9999-12-31 cannot swamp the rest.
 _MOST_DEVIATIONS = 10
 
 
@@ -30,20 +29,18 @@ def is_plain_number(cell: str) -> bool:
 
 
 def formats_of(cells: Sequence[str]) -> list[str]:
-    """One for each way in which all of them can be dates: 01/02/2024 has two, and the month's comes first."""
+    """One format for each way to read all cells as dates. 01/02/2024 has two; month-first comes first."""
     readings: dict[bytes, str] = {}
-    for form in _guesses(cells):
-        if (
-            not np.isnan(seconds_of(cells[:100], form)).any()
-            and not np.isnan(seconds := seconds_of(cells, form)).any()
-        ):
+    for form in _candidate_formats(cells):
+        fits_sample = not np.isnan(seconds_of(cells[:100], form)).any()
+        if fits_sample and not np.isnan(seconds := seconds_of(cells, form)).any():
             readings.setdefault(seconds.tobytes(), form)
     forms = list(readings.values())
     return [form for form in forms if not re.match(r"%Y\W?%d", form)] or forms
 
 
 def seconds_of(cells: Sequence[str], form: str) -> np.ndarray:
-    """Since 1970 in UTC, or NaN. A cell in ISO form is read whatever the format is."""
+    """Seconds since 1970 in UTC, or NaN for a cell that does not fit. ISO dates fit any format."""
     import pandas as pd
 
     seconds, texts = np.full(len(cells), np.nan), np.array(cells, object)
@@ -57,73 +54,70 @@ def seconds_of(cells: Sequence[str], form: str) -> np.ndarray:
     return seconds
 
 
-def format_of(columns: Sequence[tuple[pa.Array, Fault]]) -> str | None:
-    """The one format of a column in all its files. Without one, the likeliest, so that a misfit can be named."""
-    spelled = (
-        cell for cells, _ in columns for cell in without_placeholders(cells).drop_null().unique().to_pylist()
-    )
-    if not (distinct := list(dict.fromkeys(spelled))):
+def infer_format(columns: Sequence[tuple[pa.Array, CellError]]) -> str | None:
+    """The format that fits the most cells of a column, across all its files."""
+    cells = pa.concat_arrays([cells for cells, _ in columns])
+    if not (distinct := without_placeholders(cells).drop_null().unique().to_pylist()):
         return None
     if len(forms := formats_of(distinct)) > 1:
         differs = seconds_of(distinct, forms[0]) != seconds_of(distinct, forms[1])
         cell = distinct[int(differs.argmax())]
-        cells, fault = next(column for column in columns if cell in column[0].to_pylist())
-        raise fault(
-            cells.to_pylist().index(cell),
-            f"the day or the month may come first in {cell!r:.60}. "
-            f"Set its preprocessing.datetime_format to {forms[0]!r} or {forms[1]!r}",
-        )
-    return min(forms or _guesses(distinct), key=lambda form: np.isnan(seconds_of(distinct, form)).sum())
+        cells, cell_error = next(column for column in columns if cell in column[0].to_pylist())
+        remedy = f"Set its preprocessing.datetime_format to {forms[0]!r} or {forms[1]!r}"
+        cause = f"the day or the month may come first in {cell!r:.60}. {remedy}"
+        raise cell_error(cells.to_pylist().index(cell), cause)
+    return min(
+        forms or _candidate_formats(distinct), key=lambda form: np.isnan(seconds_of(distinct, form)).sum()
+    )
 
 
-def dates_of(cells: pa.Array, fault: Fault, form: str | None) -> pa.Array:
-    """As seconds."""
-    form = form or format_of([(cells, fault)]) or ISO
+def parse_dates(cells: pa.Array, cell_error: CellError, form: str | None) -> pa.Array:
+    """Parse dates into seconds since 1970."""
+    form = form or infer_format([(cells, cell_error)]) or ISO
     coded = without_placeholders(cells).dictionary_encode()
     distinct = coded.dictionary.to_pylist()
     try:
         seconds = seconds_of(distinct, form)
     except (ValueError, re.error) as error:
         raise UserError(f"preprocessing.datetime_format: {brief(error)}") from None
-    if (misfits := np.isnan(seconds)).any():
-        cell, expected = distinct[int(misfits.argmax())], "2024-12-31" if form == ISO else repr(form)
-        raise fault(
-            cells.to_pylist().index(cell),
-            f"{cell!r:.60} is not a date of the form {expected}. Correct it, or set preprocessing.datetime_format",
-        )
+    if (invalid := np.isnan(seconds)).any():
+        cell, expected = distinct[int(invalid.argmax())], "2024-12-31" if form == ISO else repr(form)
+        remedy = "Correct it, or set preprocessing.datetime_format"
+        cause = f"{cell!r:.60} is not a date of the form {expected}. {remedy}"
+        raise cell_error(cells.to_pylist().index(cell), cause)
     return pa.array(seconds).take(coded.indices)
 
 
-def encoded_dates(dates: pa.Array, mean: float, deviation: float) -> np.ndarray:
-    """The time itself, the weekday, the places in the year, the month and the day, and whether it is missing."""
+def encode_dates(dates: pa.Array, mean: float, deviation: float) -> np.ndarray:
+    """The standardized time, the weekday, the phases of the day, year and month, and a missing flag."""
     seconds = dates.fill_null(0).to_numpy()
     days = np.floor(seconds / _SECONDS_IN_A_DAY).astype(np.int64)
     day = days.astype("datetime64[D]")
-    turns = [seconds / _SECONDS_IN_A_DAY - days]
+    phases = [seconds / _SECONDS_IN_A_DAY - days]
     for unit in "YM":
         period = day.astype(f"datetime64[{unit}]")
         start, end = period.astype(day.dtype), (period + 1).astype(day.dtype)
-        turns.append((day - start) / (end - start))
-    angles = 2 * np.pi * np.column_stack(turns)
+        phases.append((day - start) / (end - start))
+    angles = 2 * np.pi * np.column_stack(phases)
     time = np.clip((seconds - mean) / (deviation or np.inf), -_MOST_DEVIATIONS, _MOST_DEVIATIONS)
     missing = dates.is_null().to_numpy(zero_copy_only=False)
     known = np.column_stack([time, np.eye(7)[days % 7], np.sin(angles), np.cos(angles)])
     return np.column_stack([known * ~missing[:, None], missing]).astype(np.float32)
 
 
-def _guesses(cells: Sequence[str]) -> list[str]:
+def _candidate_formats(cells: Sequence[str]) -> list[str]:
     others = (cell for cell in cells if not _ISO.match(cell) or cell.endswith(("M", "m")))
     if (first := next(others, None)) is None:
         return [ISO]
-    forms = _guesses_of_cell(first := _MONTH.sub(lambda name: name[0].title(), first[:100]))
+    forms = _candidates_for_cell(first := _MONTH.sub(lambda name: name[0].title(), first[:100]))
     if time := _TIME.search(first):
-        before, seconds, space, noon = time.groups("")
-        clock = f"{before}{'%I' if noon else '%H'}:%M{':%S' * bool(seconds)}{space}{'%p' * bool(noon)}"
-        forms += [form + clock for form in _guesses_of_cell(first[: time.start()]) if form != ISO]
+        before, seconds, space, am_pm = time.groups("")
+        clock = f"{before}{'%I' if am_pm else '%H'}:%M{':%S' * bool(seconds)}{space}{'%p' * bool(am_pm)}"
+        forms += [form + clock for form in _candidates_for_cell(first[: time.start()]) if form != ISO]
     return list(dict.fromkeys(forms))
 
 
-def _guesses_of_cell(cell: str) -> list[str]:
+def _candidates_for_cell(cell: str) -> list[str]:
     from pandas.tseries.api import guess_datetime_format
 
     with warnings.catch_warnings(action="ignore"):

@@ -1,4 +1,4 @@
-"""The rows of an llm as examples for SFT."""
+"""Turns the rows of a `model_type: llm` config into prompt and completion examples for SFT."""
 
 import json
 from typing import Any
@@ -24,21 +24,16 @@ def pairs_of(config: Config, rows: Rows) -> tuple[list[str], list[str]]:
 def write_examples(uri: str, config: LlmConfig, rows: Rows, length: int) -> None:
     tokenizer = pretrained_tokenizer(config.base_model)
     with storage.atomic_writer(uri) as file:
-        for side in map(side_of, *pairs_of(config, rows)):
-            file.write(json.dumps(_within(length, side, tokenizer)._asdict()).encode() + b"\n")
+        for example in map(side_of, *pairs_of(config, rows)):
+            file.write(json.dumps(_truncate(length, example, tokenizer)._asdict()).encode() + b"\n")
 
 
-def _within(length: int, side: Raw, tokenizer: Any) -> Raw:
-    """A long prompt loses its beginning, as it does when it is answered. SFT would leave the row out."""
-    room = length - 1 - tokenizer.num_special_tokens_to_add()
-    if len(f"{side.prompt}{side.completion}".encode()) < room:
-        return side
-    prompt, target = tokenizer(
-        list(side),
-        add_special_tokens=False,
-        return_offsets_mapping=True,
-        split_special_tokens=True,
-        verbose=False,
-    )["offset_mapping"]
-    kept = max(room - len(target), 1)
-    return side if len(prompt) <= kept else side._replace(prompt=side.prompt[prompt[-kept][0] :])
+def _truncate(length: int, example: Raw, tokenizer: Any) -> Raw:
+    """Cut the start of a long prompt, as prediction does. SFT would otherwise leave the row out."""
+    budget = length - 1 - tokenizer.num_special_tokens_to_add()
+    if len(f"{example.prompt}{example.completion}".encode()) < budget:
+        return example
+    options = {"add_special_tokens": False, "split_special_tokens": True, "verbose": False}
+    prompt, target = tokenizer(list(example), return_offsets_mapping=True, **options)["offset_mapping"]
+    kept = max(budget - len(target), 1)
+    return example if len(prompt) <= kept else example._replace(prompt=example.prompt[prompt[-kept][0] :])

@@ -10,11 +10,11 @@ import pyarrow as pa
 
 @dataclass(frozen=True)
 class Ragged:
-    """Lists of ids, end to end."""
+    """Lists of ids of different lengths, stored end to end."""
 
     values: np.ndarray
     offsets: np.ndarray
-    """Where each begins, and where the last ends."""
+    """Where each list begins, and where the last ends."""
 
     @classmethod
     def of(cls, values: Any, lengths: Any) -> "Ragged":
@@ -33,7 +33,7 @@ class Ragged:
         return np.diff(self.offsets)
 
     @property
-    def owners(self) -> np.ndarray:
+    def row_ids(self) -> np.ndarray:
         """The row of each value."""
         return np.repeat(np.arange(len(self)), self.lengths)
 
@@ -47,17 +47,17 @@ class Ragged:
         padded[mask] = self.values
         return padded
 
-    def flags(self, size: int) -> np.ndarray:
+    def multi_hot(self, size: int) -> np.ndarray:
         """For each row, whether it holds each id."""
         flags = np.zeros((len(self), size), bool)
-        flags[self.owners, self.values] = True
+        flags[self.row_ids, self.values] = True
         return flags
 
 
 @dataclass(frozen=True)
 class Rows:
     numbers: np.ndarray
-    """Their places in the input."""
+    """Each row's position in the input."""
     columns: dict[str, Any]
     """An array or a Ragged for each feature."""
     scored: np.ndarray
@@ -78,15 +78,19 @@ class Rows:
 
     @classmethod
     def joined(cls, parts: Sequence["Rows"]) -> "Rows":
-        columns = {name: _joined([part.columns[name] for part in parts]) for name in parts[0].columns}
-        return cls(
-            _joined([part.numbers for part in parts]), columns, _joined([part.scored for part in parts])
+        columns = {name: _concatenate([part.columns[name] for part in parts]) for name in parts[0].columns}
+        numbers, scored = (
+            _concatenate([part.numbers for part in parts]),
+            _concatenate([part.scored for part in parts]),
         )
+        return cls(numbers, columns, scored)
 
 
-def _joined(parts: list[Any]) -> Any:
+def _concatenate(parts: list[Any]) -> Any:
     if isinstance(parts[0], Ragged):
-        return Ragged.of(_joined([part.values for part in parts]), _joined([part.lengths for part in parts]))
+        return Ragged.of(
+            _concatenate([part.values for part in parts]), _concatenate([part.lengths for part in parts])
+        )
     return np.concatenate(parts)
 
 

@@ -1,4 +1,4 @@
-"""A table's file as columns of text, in which an empty cell is null."""
+"""Reads a table's files into columns of text, in which an empty cell is null."""
 
 import dataclasses
 import datetime
@@ -6,7 +6,7 @@ import itertools
 import math
 import re
 import unicodedata
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -19,18 +19,15 @@ from rayapp.data.read import columnar, delimited
 from rayapp.data.read.field_paths import first_steps, value_at
 from rayapp.data.read.file_types import COLUMNAR
 from rayapp.data.read.files import InputFile, find_files
-from rayapp.data.read.formats import Fields
 from rayapp.data.read.records import Reading, Span, SpanReader, opened
 from rayapp.errors import UserError
 from rayapp.recipe.section import suggestion
 from rayapp.tabular.config.parts import unsupported
+from rayapp.tabular.data.cells import CellError
 
-FORMATS = ("csv", "tsv", "json", "jsonl", "parquet", "arrow")
+FORMATS = ("csv", "tsv", "json", "jsonl", *COLUMNAR)
 MAX_TABLE_BYTES = 16 << 30
-MISSING = (
-    *("NA", "N/A", "n/a", "#N/A", "#NA", "<NA>"),
-    *("NaN", "nan", "-NaN", "-nan", "null", "NULL"),
-)
+MISSING = ("NA", "N/A", "n/a", "#N/A", "#NA", "<NA>", "NaN", "nan", "-NaN", "-nan", "null", "NULL")
 HEADER_ADVICE = "The first line must name the columns, with no title above it, or else --header must."
 CACHE_MARK = b"rayapp"
 
@@ -40,7 +37,7 @@ _ADVICE = {
     "set the source's 'format' to json": "give --data_format json",
     "the source's 'header'": "--header",
 }
-_ROWS_AT_ONCE = 20_000
+_BLOCK_ROWS = 20_000
 _TEXT = pa.large_string()
 
 
@@ -49,7 +46,7 @@ class Sheet:
     name: str
     cells: dict[str, pa.Array]
     lines: np.ndarray
-    """On which each row begins. Where a file has no lines, its number."""
+    """The line on which each row begins, or the row's number in a format without lines."""
     header: Sequence[str] = ()
     """Every column's name, also of those that were not kept."""
     dates: frozenset[str] = frozenset()
@@ -64,14 +61,14 @@ class Sheet:
         return self.find(column) is not None
 
     def find(self, column: str) -> str | None:
-        """As the file spells it. Configs that Ludwig has written have _ for a name's punctuation."""
+        """The file's spelling of a column's name. Configs that Ludwig wrote have _ for punctuation."""
         if column in self.cells:
             return column
-        alike = [name for name in self.cells if _plain(name) == _plain(column)]
+        alike = [name for name in self.cells if _normalized(name) == _normalized(column)]
         return alike[0] if len(alike) == 1 else None
 
     def column(self, name: str, missing: Sequence[str] | None = None) -> pa.Array:
-        """With nulls for the cells that are among `missing`, by default the usual spellings."""
+        """A column's cells, with nulls for those in `missing`, which defaults to MISSING."""
         if (spelling := self.find(name)) is not None:
             cells, words = self.cells[spelling], pa.array(MISSING if missing is None else missing, _TEXT)
             return pc.if_else(pc.is_in(cells, words), None, cells)
@@ -79,12 +76,16 @@ class Sheet:
         hint = suggestion(name, self.header) or f" {HEADER_ADVICE}"
         raise UserError(f"{self.name} has no column {name!r} (found: {found}).{hint}")
 
+    def cell_error(self, column: str) -> CellError:
+        where = f"in the column {column!r}"
+        return lambda row, cause: UserError(f"{self.name}:{self.lines[row]}: {where}, {cause}.")
+
     def fault(self, row: int, column: str, cause: str) -> UserError:
-        return UserError(f"{self.name}:{self.lines[row]}: in the column {column!r}, {cause}.")
+        return self.cell_error(column)(row, cause)
 
 
 def locate(path: str, format: str = "auto") -> list[InputFile]:
-    """One file, or the parts of a folder."""
+    """The table's files: one, or the parts in a folder."""
     format = "arrow" if format == "feather" else format
     if format not in ("auto", *FORMATS):
         raise unsupported("--data_format", format, ("auto", *FORMATS))
@@ -104,34 +105,20 @@ def locate(path: str, format: str = "auto") -> list[InputFile]:
 def read_sheet(
     path: str, format: str = "auto", columns: Collection[str] | None = None, names: Sequence[str] = ()
 ) -> Sheet:
-    """Only those `columns` are kept, if any are named. `names` are the header of CSV and TSV files that have none."""
-    wanted = columns and set(map(_plain, columns))
+    """Read the given `columns`, or all. `names` is the header of CSV and TSV files that have none."""
+    wanted = columns and set(map(_normalized, columns))
     header: dict[str, None] = {}
     parts, lines, dates = [], [], set()
     for file in (files := locate(path, format)):
-        blocks = _stored_blocks(file) if file.format in COLUMNAR else _text_blocks(file, tuple(names))
+        blocks = _columnar_blocks(file) if file.format in COLUMNAR else _text_blocks(file, tuple(names))
         for numbers, table in blocks:
             if file.format in ("csv", "tsv") and header and not header.keys() & table.keys():
                 raise UserError(f"{file.name} has none of the columns of {files[0].name}. {HEADER_ADVICE}")
             header |= dict.fromkeys(table)
             table |= _nested_columns(table, columns or ())
-            kept = [name for name in table if not wanted or _plain(name) in wanted]
+            kept = [name for name in table if not wanted or _normalized(name) in wanted]
             dates |= {name for name in kept if _holds_dates(getattr(table[name], "type", _TEXT))}
-            try:
-                parts.append({name: _as_text(table[name]) for name in kept})
-            except UnicodeEncodeError as error:
-                line = next(
-                    (
-                        line
-                        for name in kept
-                        for line, cell in zip(numbers, table[name], strict=True)
-                        if cell == error.object
-                    ),
-                    numbers[0],
-                )
-                raise UserError(
-                    f"{file.name}:{line}: this is not UTF-8 text. Save the file as UTF-8."
-                ) from None
+            parts.append({name: _text_column(table[name], file.name, numbers) for name in kept})
             lines.append(np.asarray(numbers, np.int64))
     if not sum(map(len, lines)):
         raise UserError(f"{path} has no rows. {HEADER_ADVICE}")
@@ -147,13 +134,13 @@ def read_sheet(
 
 
 def sheet_of(name: str, columns: dict[str, Sequence[Any]], rows: int) -> Sheet:
-    """Of values that are in memory."""
-    return Sheet(
-        name, {key: _as_text(one) for key, one in columns.items()}, np.arange(rows) + 1, list(columns)
-    )
+    """Make a sheet from values in memory."""
+    lines = range(1, rows + 1)
+    cells = {key: _text_column(values, name, lines) for key, values in columns.items()}
+    return Sheet(name, cells, np.array(lines), list(columns))
 
 
-def _plain(name: str) -> str:
+def _normalized(name: str) -> str:
     return re.sub(r"\W", "_", unicodedata.normalize("NFC", name).strip().casefold())
 
 
@@ -162,19 +149,18 @@ def _holds_dates(kind: pa.DataType) -> bool:
 
 
 def _nested_columns(table: dict[str, Any], wanted: Collection[str]) -> dict[str, list[Any]]:
-    """Those of the wanted names that are dotted paths to values within the table's cells."""
-    found, plain = {}, set(map(_plain, table))
-    for path in (name for name in wanted if "." in name and _plain(name) not in plain):
+    """The wanted columns whose names are dotted paths into the table's cells."""
+    found, normalized = {}, set(map(_normalized, table))
+    for path in (name for name in wanted if "." in name and _normalized(name) not in normalized):
         for name, rest in first_steps(table, path):
-            cells = table[name].to_pylist() if isinstance(table[name], pa.Array) else table[name]
-            values = [value_at(cell, rest or "") for cell in cells]
+            values = [value_at(cell, rest or "") for cell in _as_list(table[name])]
             if any(value is not None for value in values):
                 found[path] = values
                 break
     return found
 
 
-def _stored_blocks(file: InputFile) -> Iterator[tuple[Any, dict[str, Any]]]:
+def _columnar_blocks(file: InputFile) -> Iterator[tuple[Any, dict[str, Any]]]:
     def choose(schema: pa.Schema) -> list[str]:
         if CACHE_MARK in (schema.metadata or {}):
             raise UserError(
@@ -184,32 +170,28 @@ def _stored_blocks(file: InputFile) -> Iterator[tuple[Any, dict[str, Any]]]:
         return [name for name in schema.names if not name.startswith("__index_level_")]
 
     with _with_advice_for_flags(), opened(file) as raw:
-        for first, batch in columnar.batches(raw, file.format, choose, _ROWS_AT_ONCE):
+        for first, batch in columnar.batches(raw, file.format, choose, _BLOCK_ROWS):
             yield range(first, first + len(batch)), dict(zip(batch.schema.names, batch.columns, strict=True))
 
 
 def _text_blocks(file: InputFile, header: tuple[str, ...]) -> Iterator[tuple[Any, dict[str, Any]]]:
-    records = _records(file, header)
-    while block := list(itertools.islice(records, _ROWS_AT_ONCE)):
-        lines, rows = zip(*block, strict=True)
-        names = dict.fromkeys(itertools.chain.from_iterable(rows))
-        yield lines, {name: [row.get(name) for row in rows] for name in names}
-
-
-def _records(file: InputFile, header: tuple[str, ...]) -> Iterator[Fields]:
     reader = iter(SpanReader(Span(file, file.size), Reading(fields=True, may_skip=False, header=header)))
     with _with_advice_for_flags():
         first = list(itertools.islice(reader, 2))
-        whole = _by_columns(first[0][1]) if len(first) == 1 and file.format == "json" else None
-        for line, row in enumerate(whole, 1) if whole else itertools.chain(first, reader):
-            if not isinstance(row, dict):
-                raise UserError(f"{file.name}:{line}: a row should be an object, not {row!r:.60}.")
-            yield Fields(line, row)
+        whole = _rows_of_columnar_json(first[0][1]) if len(first) == 1 and file.format == "json" else None
+        records: Iterator[Any] = enumerate(whole, 1) if whole else itertools.chain(first, reader)
+        while block := list(itertools.islice(records, _BLOCK_ROWS)):
+            for line, row in block:
+                if not isinstance(row, dict):
+                    raise UserError(f"{file.name}:{line}: a row should be an object, not {row!r:.60}.")
+            lines, rows = zip(*block, strict=True)
+            names = dict.fromkeys(itertools.chain.from_iterable(rows))
+            yield lines, {name: [row.get(name) for row in rows] for name in names}
 
 
 @contextmanager
 def _with_advice_for_flags() -> Iterator[None]:
-    """The reader's remedies name keys of a recipe."""
+    """Reword the shared reader's errors, whose remedies name a recipe's keys, for Ludwig's flags."""
     try:
         yield
     except UserError as error:
@@ -219,7 +201,7 @@ def _with_advice_for_flags() -> Iterator[None]:
         raise UserError(message) from None
 
 
-def _by_columns(content: Any) -> list[dict[str, Any]] | None:
+def _rows_of_columnar_json(content: Any) -> list[dict[str, Any]] | None:
     """The rows of JSON that is written column by column, as pandas does by default."""
     kinds = set(map(type, content.values())) if isinstance(content, dict) else set()
     if kinds == {list} and len(set(map(len, content.values()))) == 1:
@@ -230,22 +212,28 @@ def _by_columns(content: Any) -> list[dict[str, Any]] | None:
     return None
 
 
-def _as_text(values: Any) -> pa.Array:
-    if isinstance(values, pa.Array) and _casts_to_text(values.type):
+def _text_column(values: Any, file_name: str, lines: Sequence[int]) -> pa.Array:
+    if isinstance(values, pa.Array) and (
+        values.type in (pa.string(), _TEXT) or pa.types.is_integer(values.type)
+    ):
         texts = values.cast(_TEXT)
     else:
-        listed: Iterable[Any] = values.to_pylist() if isinstance(values, pa.Array) else values
-        texts = pa.array([one if type(one) is str else text_of(one) for one in listed], _TEXT)
+        cells = [one if type(one) is str else text_of(one) for one in _as_list(values)]
+        try:
+            texts = pa.array(cells, _TEXT)
+        except UnicodeEncodeError as error:
+            line = lines[cells.index(error.object)]
+            raise UserError(f"{file_name}:{line}: this is not UTF-8 text. Save the file as UTF-8.") from None
     texts = pc.utf8_trim_whitespace(texts)
     return pc.if_else(pc.equal(texts, ""), None, texts)
 
 
-def _casts_to_text(kind: pa.DataType) -> bool:
-    return kind in (pa.string(), _TEXT) or pa.types.is_integer(kind)
+def _as_list(values: Any) -> Sequence[Any]:
+    return values.to_pylist() if isinstance(values, pa.Array) else values
 
 
 def text_of(value: Any) -> str | None:
-    """As a CSV file would have it."""
+    """A value as a CSV file would spell it."""
     if value is None or (isinstance(value, float) and math.isnan(value)):
         return None
     if isinstance(value, list | tuple | np.ndarray):

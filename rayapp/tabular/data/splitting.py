@@ -1,4 +1,4 @@
-"""Which rows are for training (0), validation (1) and test (2)."""
+"""Assigns rows to the training (0), validation (1) and test (2) splits."""
 
 import math
 import zlib
@@ -14,44 +14,43 @@ from rayapp.tabular.data.dates import formats_of, is_plain_number, seconds_of
 from rayapp.tabular.data.sheet import Sheet
 
 SPLITS = ("training", "validation", "test")
-_FEWEST_HELD_OUT = 3
+_MIN_HELD_OUT_ROWS = 3
 
 
-def assign(sheet: Sheet, kept: np.ndarray, split: Any, seed: int) -> np.ndarray:
-    """For each row of the sheet, and -1 for those that are not `kept`."""
-    rows, places = np.flatnonzero(kept), np.full(len(sheet), -1)
+def assign_splits(sheet: Sheet, kept: np.ndarray, split: Any, seed: int) -> np.ndarray:
+    """The split of each row of the sheet, or -1 for a row that is not `kept`."""
+    rows, splits = np.flatnonzero(kept), np.full(len(sheet), -1)
     if split.type == "fixed":
-        places[rows] = _fixed(sheet, split.column, rows)
+        splits[rows] = _fixed(sheet, split.column, rows)
     elif split.type == "hash":
         cells = sheet.column(split.column).take(rows).fill_null("").to_pylist()
         shares = np.array([zlib.crc32(cell.encode()) for cell in cells]) / 2**32
-        places[rows] = np.searchsorted(np.cumsum(split.probabilities[:2]), shares, "right")
+        splits[rows] = np.searchsorted(np.cumsum(split.probabilities[:2]), shares, "right")
     elif len(rows):
-        places[rows[_order(sheet, rows, split, seed)]] = np.repeat(
-            [0, 1, 2], sizes(len(rows), split.probabilities)
-        )
-    return places
+        ordered = rows[_order(sheet, rows, split, seed)]
+        splits[ordered] = np.repeat([0, 1, 2], split_sizes(len(rows), split.probabilities))
+    return splits
 
 
-def sizes(rows: int, probabilities: list[float]) -> list[int]:
+def split_sizes(rows: int, probabilities: list[float]) -> list[int]:
     shares = [Fraction(share).limit_denominator(10**6) for share in probabilities]
     training, validation = (share / sum(shares) * rows for share in shares[:2])
     held_out = [math.floor(validation), rows - math.ceil(training) - math.floor(validation)]
-    held_out = [count and max(count, _FEWEST_HELD_OUT) for count in held_out]
+    held_out = [count and max(count, _MIN_HELD_OUT_ROWS) for count in held_out]
     if sum(held_out) >= rows:
         raise UserError(f"{rows} rows are too few to split by {probabilities}: none is left to train on.")
     return [rows - sum(held_out), *held_out]
 
 
 def _order(sheet: Sheet, rows: np.ndarray, split: Any, seed: int) -> np.ndarray:
-    """The first of it are for training, and the last for test."""
+    """Order the rows so that the first are for training and the last for test."""
     order = shuffled(len(rows), key_of(seed, "split"))
     if split.type == "random":
         return order
     cells = sheet.column(split.column).take(rows)
     if split.type == "datetime":
         return _by_date(sheet, split.column, rows, cells)
-    # Each class is spread evenly from the first place to the last.
+    # Each class is spread evenly over the order.
     classes = cells.fill_null("").dictionary_encode().indices.to_numpy()[order]
     counts, ranks = np.bincount(classes), np.argsort(np.argsort(classes, kind="stable"))
     within = ranks - (np.cumsum(counts) - counts)[classes]
@@ -59,18 +58,14 @@ def _order(sheet: Sheet, rows: np.ndarray, split: Any, seed: int) -> np.ndarray:
 
 
 def _by_date(sheet: Sheet, column: str, rows: np.ndarray, cells: pa.Array) -> np.ndarray:
-    texts = cells.to_pylist()
+    texts, cell_error = cells.to_pylist(), sheet.cell_error(column)
     if None in texts:
-        raise sheet.fault(
-            rows[texts.index(None)], column, "a date is missing, so the row belongs to no split"
-        )
+        raise cell_error(rows[texts.index(None)], "a date is missing, so the row belongs to no split")
     forms = [] if is_plain_number(texts[0]) else formats_of(texts)
     orders = [np.argsort(seconds_of(texts, form), kind="stable") for form in forms]
     if not orders or any((order != orders[0]).any() for order in orders):
         cause = "the day or the month may come first" if orders else "not all cells are dates of one form"
-        raise sheet.fault(
-            rows[0], column, f"{cause} (the first is {texts[0]!r:.60}). Write them as 2024-12-31"
-        )
+        raise cell_error(rows[0], f"{cause} (the first is {texts[0]!r:.60}). Write them as 2024-12-31")
     return orders[0]
 
 
@@ -79,5 +74,5 @@ def _fixed(sheet: Sheet, column: str, rows: np.ndarray) -> list[int]:
     cells = sheet.column(column).take(rows).to_pylist()
     for row, cell in zip(rows, cells, strict=True):
         if cell not in known:
-            raise sheet.fault(row, column, f"a fixed split needs 0, 1 or 2, not {cell or ''!r:.60}")
+            raise sheet.cell_error(column)(row, f"a fixed split needs 0, 1 or 2, not {cell or ''!r:.60}")
     return [known[cell] for cell in cells]

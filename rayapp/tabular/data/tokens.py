@@ -1,4 +1,4 @@
-"""Cells as tokens, and tokens as ids."""
+"""Splits cells into tokens, by a simple rule or with a pretrained tokenizer."""
 
 import functools
 import re
@@ -9,7 +9,7 @@ from typing import Any
 from rayapp.data.tokenize.tokenizer import load_pretrained
 from rayapp.tabular.config.features import UNKNOWN
 
-MARKERS = ["<EOS>", "<SOS>", "<PAD>", UNKNOWN]
+SPECIAL_TOKENS = ["<EOS>", "<SOS>", "<PAD>", UNKNOWN]
 END, START, PAD, UNK = range(4)
 
 _SPLITTERS: dict[str, Callable[[str], list[str]]] = {
@@ -21,8 +21,8 @@ _SPLITTERS: dict[str, Callable[[str], list[str]]] = {
 }
 
 
-def tokens_of(cells: list[str | None], feature: Any) -> list[list[str]]:
-    """A label is one token."""
+def tokenize(cells: list[str | None], feature: Any) -> list[list[str]]:
+    """Split each cell into tokens. A category or binary label is one token."""
     settings = feature.preprocessing
     split = _SPLITTERS[settings.tokenizer] if hasattr(settings, "tokenizer") else lambda text: [text]
     lower = getattr(settings, "lowercase", False)
@@ -40,7 +40,7 @@ def pretrained_tokenizer(name: str) -> Any:
 
 
 def pretrained_ids(cells: list[str | None], feature: Any, name: str, limit: int | None) -> list[list[int]]:
-    """Never none, and no text of a cell becomes a special token."""
+    """The ids of each cell, at least one. Text that spells a special token stays text."""
     tokenizer = pretrained_tokenizer(name)
     texts = ["" if cell in (None, UNKNOWN) else str(cell) for cell in cells]
     texts = [text.lower() for text in texts] if getattr(feature.preprocessing, "lowercase", False) else texts

@@ -1,1 +1,1 @@
-"""A declarative model's predictions, and the statistics of them."""
+"""A tabular model's predictions, and their metrics."""

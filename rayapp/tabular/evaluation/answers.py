@@ -1,4 +1,4 @@
-"""What a network says of some rows: as columns for the user, and as the evidence that metrics are made of."""
+"""Turns a network's output into prediction columns, and into the arrays that metrics are computed from."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -12,7 +12,7 @@ from rayapp.tabular.data.rows import Ragged, Rows, to_arrow
 from rayapp.tabular.data.tokens import END, PAD
 
 Evidence = dict[str, np.ndarray]
-"""Of one output: arrays with an entry for each row, which can be joined in any order."""
+"""What one output's metrics are computed from: arrays with an entry for each row, in any order."""
 
 _MOST_PROBABILITIES = 1 << 25
 
@@ -20,24 +20,27 @@ _MOST_PROBABILITIES = 1 << 25
 def evidence_of(
     network: Any, outputs: list[Any], metadata: Any, rows: Rows, decoded: Any
 ) -> dict[str, Evidence]:
-    """Of the rows that are scored."""
+    """The metric inputs of each output, for the rows that can be scored."""
     found = {}
     for feature in outputs:
-        answer, truth = decoded[feature.name], rows.columns[feature.name]
-        evidence = _compared(feature, metadata[feature.name], answer, truth) | {
-            "loss": _array(answer.losses),
-            "terms": network.decoders[feature.name].terms(truth),
+        output, targets = decoded[feature.name], rows.columns[feature.name]
+        evidence = _compare(feature, metadata[feature.name], output, targets) | {
+            "loss": _array(output.losses),
+            "terms": network.decoders[feature.name].terms(targets),
         }
         found[feature.name] = {key: values[rows.scored] for key, values in evidence.items()}
     return found
 
 
 def thinned(evidence: dict[str, Evidence], numbers: np.ndarray, rows: int) -> dict[str, Evidence]:
-    """Of a split with that many rows. Only roc_auc needs every class's probability, and it gets a sample."""
+    """Sample the class probabilities, which only roc_auc reads, if a split of `rows` rows has too many."""
     for own in evidence.values():
-        if "classes" in own and (step := -(-rows * own["values"].shape[1] // _MOST_PROBABILITIES)) > 1:
+        if (
+            "sampled_targets" in own
+            and (step := -(-rows * own["values"].shape[1] // _MOST_PROBABILITIES)) > 1
+        ):
             kept = scrambled(numbers, 0) % np.uint64(step) == 0
-            own |= {key: own[key][kept] for key in ("values", "classes")}
+            own |= {key: own[key][kept] for key in ("values", "sampled_targets")}
     return evidence
 
 
@@ -48,80 +51,74 @@ def joined(parts: Sequence[dict[str, Evidence]]) -> dict[str, Evidence]:
     }
 
 
-def columns_of(feature: Any, facts: dict[str, Any], answer: Any) -> dict[str, pa.Array]:
-    """By the end of their names."""
-    values = _array(answer.values)
+def columns_of(feature: Any, metadata: dict[str, Any], output: Any) -> dict[str, pa.Array]:
+    """One output's prediction columns, by the suffix of their names."""
+    values = _array(output.values)
     if feature.type in ("number", "vector"):
-        return {"predictions": to_arrow(original_units(values, feature, facts))}
+        return {"predictions": to_arrow(original_units(values, feature, metadata))}
     if feature.type == "binary":
-        labels, chosen = facts.get("bool2str", [False, True]), values >= feature.threshold
-        return _of_classes(labels, chosen.astype(np.int64), np.stack([1 - values, values], 1))
+        labels, chosen = metadata.get("bool2str", [False, True]), values >= feature.threshold
+        return _class_columns(labels, chosen.astype(np.int64), np.stack([1 - values, values], 1))
     if feature.type == "category":
-        return _of_classes(facts["idx2str"], values.argmax(1), values)
+        return _class_columns(metadata["idx2str"], values.argmax(1), values)
     if feature.type == "set":
         chosen = values >= feature.threshold
-        return _of_lists(facts["idx2str"], Ragged.of(np.nonzero(chosen)[1], chosen.sum(1)), values[chosen])
-    tokens = _array(answer.tokens)
+        return _list_columns(
+            metadata["idx2str"], Ragged.of(np.nonzero(chosen)[1], chosen.sum(1)), values[chosen]
+        )
+    tokens = _array(output.tokens)
     chosen = (tokens != PAD) & (tokens != END)
-    columns = _of_lists(facts["idx2str"], Ragged.of(tokens[chosen], chosen.sum(1)), values[chosen])
+    columns = _list_columns(metadata["idx2str"], Ragged.of(tokens[chosen], chosen.sum(1)), values[chosen])
     columns["probability"] = pa.array(np.log(values).sum(1))
     if feature.type == "text":
-        glue = {"characters": "", "comma": ",", "underscore": "_"}.get(feature.preprocessing.tokenizer, " ")
-        columns["response"] = pa.array(map(glue.join, columns["predictions"].to_pylist()), pa.string())
+        separator = {"characters": "", "comma": ",", "underscore": "_"}.get(
+            feature.preprocessing.tokenizer, " "
+        )
+        columns["response"] = pa.array(map(separator.join, columns["predictions"].to_pylist()), pa.string())
     return columns
 
 
-def _of_classes(labels: list[Any], chosen: np.ndarray, probabilities: np.ndarray) -> dict[str, pa.Array]:
+def _class_columns(labels: list[Any], chosen: np.ndarray, probabilities: np.ndarray) -> dict[str, pa.Array]:
     return {
         "predictions": pa.array([labels[number] for number in chosen.tolist()]),
         "probabilities": to_arrow(probabilities),
         "probability": pa.array(probabilities.max(1)),
         **{
-            f"probabilities_{label}": pa.array(probabilities[:, number])
-            for number, label in enumerate(labels)
+            f"probabilities_{label}": pa.array(one)
+            for label, one in zip(labels, probabilities.T, strict=True)
         },
     }
 
 
-def _of_lists(labels: list[str], chosen: Ragged, probabilities: np.ndarray) -> dict[str, pa.Array]:
-    texts, offsets = (
-        pa.array([labels[number] for number in chosen.values.tolist()], pa.string()),
-        chosen.offsets,
-    )
+def _list_columns(labels: list[str], chosen: Ragged, probabilities: np.ndarray) -> dict[str, pa.Array]:
+    texts = pa.array([labels[number] for number in chosen.values.tolist()], pa.string())
     return {
-        "predictions": pa.ListArray.from_arrays(offsets, texts),
-        "probabilities": pa.ListArray.from_arrays(offsets, probabilities),
+        "predictions": pa.ListArray.from_arrays(chosen.offsets, texts),
+        "probabilities": pa.ListArray.from_arrays(chosen.offsets, probabilities),
     }
 
 
-def _compared(feature: Any, facts: dict[str, Any], answer: Any, truth: Any) -> Evidence:
-    values = _array(answer.values)
+def _compare(feature: Any, metadata: dict[str, Any], output: Any, targets: Any) -> Evidence:
+    values = _array(output.values)
     if feature.type in ("number", "vector"):
-        return {
-            "values": original_units(values, feature, facts),
-            "truth": original_units(truth, feature, facts),
-        }
+        values, targets = (original_units(one, feature, metadata) for one in (values, targets))
+        return {"values": values, "targets": targets}
     if feature.type == "binary":
         chosen = values >= feature.threshold
-        return {"values": values, "chosen": chosen.astype(np.int64), "truth": truth.astype(np.int64)}
+        return {"values": values, "predictions": chosen.astype(np.int64), "targets": targets.astype(np.int64)}
     if feature.type == "category":
-        own, truth = values[np.arange(len(truth)), truth, None], truth.astype(np.int64)
+        own, targets = values[np.arange(len(targets)), targets, None], targets.astype(np.int64)
         # Among equals the earlier class comes first, as it does for the prediction.
-        ahead = (values > own) | ((values == own) & (np.arange(values.shape[1]) < truth[:, None]))
-        return {
-            "values": values,
-            "classes": truth,
-            "chosen": values.argmax(1),
-            "truth": truth,
-            "ahead": ahead.sum(1),
-        }
+        ahead = (values > own) | ((values == own) & (np.arange(values.shape[1]) < targets[:, None]))
+        labels = {"predictions": values.argmax(1), "targets": targets, "rank": ahead.sum(1)}
+        return labels | {"values": values, "sampled_targets": targets}
     if feature.type == "set":
-        chosen, given = values >= feature.threshold, truth.flags(values.shape[1])
-        either = (chosen | given).sum(1)
-        return {"jaccard": np.where(either, (chosen & given).sum(1) / np.maximum(either, 1), 1)}
-    tokens = _array(answer.tokens)
-    wanted = truth.padded(PAD, tokens.shape[1] + 1)[:, 1:]
-    return {"right": ((tokens == wanted) & (wanted != PAD)).sum(1), "length": truth.lengths - 1}
+        chosen, given = values >= feature.threshold, targets.multi_hot(values.shape[1])
+        union = (chosen | given).sum(1)
+        return {"jaccard": np.where(union, (chosen & given).sum(1) / np.maximum(union, 1), 1)}
+    tokens = _array(output.tokens)
+    wanted = targets.padded(PAD, tokens.shape[1] + 1)[:, 1:]
+    return {"right": ((tokens == wanted) & (wanted != PAD)).sum(1), "length": targets.lengths - 1}
 
 
 def _array(tensor: Any) -> np.ndarray:

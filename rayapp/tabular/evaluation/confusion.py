@@ -1,48 +1,50 @@
-"""The confusion matrix of a category or binary output, and what follows from it."""
+"""The confusion matrix of a category or binary output, the statistics derived from it, and binary curves."""
 
+import warnings
 from typing import Any
 
 import numpy as np
+from sklearn import metrics
 
 from rayapp.tabular.evaluation.answers import Evidence
 from rayapp.tabular.evaluation.metrics import ratio, roc_auc
 
-
-def class_statistics(feature: Any, facts: dict[str, Any], evidence: Evidence) -> dict[str, Any]:
-    if feature.type not in ("binary", "category"):
-        return {}
-    labels = ["False", "True"] if feature.type == "binary" else facts["idx2str"]
-    cells = np.bincount(evidence["truth"] * len(labels) + evidence["chosen"], minlength=len(labels) ** 2)
-    matrix = cells.reshape(len(labels), -1)
-    each = _of_each_class(matrix)
-    statistics = {
-        "confusion_matrix": matrix.tolist(),
-        "overall_stats": _overall(matrix, each),
-        "per_class_stats": {
-            label: {name: values[number].item() for name, values in each.items()}
-            for number, label in enumerate(labels)
-        },
-    }
-    return (
-        statistics | _curves(evidence["values"], evidence["truth"] > 0)
-        if feature.type == "binary"
-        else statistics
-    )
+_AVERAGED = {
+    "precision": metrics.precision_score,
+    "recall": metrics.recall_score,
+    "f1_score": metrics.f1_score,
+}
 
 
-def _of_each_class(matrix: np.ndarray) -> dict[str, np.ndarray]:
-    hits, given, said, rows = matrix.diagonal(), matrix.sum(1), matrix.sum(0), matrix.sum()
-    false_alarms, misses, rejections = said - hits, given - hits, rows - given - said + hits
-    precision, recall = ratio(hits, said), ratio(hits, given)
-    specificity, negative_precision = ratio(rejections, rows - given), ratio(rejections, rows - said)
-    balance = np.sqrt(given.astype(float) * said * (rows - given) * (rows - said))
+def class_statistics(feature: Any, metadata: dict[str, Any], evidence: Evidence) -> dict[str, Any]:
+    labels = ["False", "True"] if feature.type == "binary" else metadata["idx2str"]
+    targets, predictions = evidence["targets"], evidence["predictions"]
+    with warnings.catch_warnings(action="ignore"):  # About statistics that are undefined, which become 0.
+        matrix = metrics.confusion_matrix(targets, predictions, labels=np.arange(len(labels)))
+        per_class = _per_class(matrix)
+        return {
+            "confusion_matrix": matrix.tolist(),
+            "overall_stats": _overall(targets, predictions),
+            "per_class_stats": {
+                label: {name: values[number].item() for name, values in per_class.items()}
+                for number, label in enumerate(labels)
+            },
+        } | (_curves(targets > 0, np.nan_to_num(evidence["values"])) if feature.type == "binary" else {})
+
+
+def _per_class(matrix: np.ndarray) -> dict[str, np.ndarray]:
+    tp, actual, predicted, rows = matrix.diagonal(), matrix.sum(1), matrix.sum(0), matrix.sum()
+    fp, fn, tn = predicted - tp, actual - tp, rows - actual - predicted + tp
+    precision, recall = ratio(tp, predicted), ratio(tp, actual)
+    specificity, negative_precision = ratio(tn, tn + fp), ratio(tn, tn + fn)
+    margins = np.sqrt(actual.astype(float) * predicted * (tn + fp) * (tn + fn))
     return {
-        "true_positives": hits,
-        "false_positives": false_alarms,
-        "true_negatives": rejections,
-        "false_negatives": misses,
-        "accuracy": (hits + rejections) / rows,
-        "f1_score": ratio(2 * hits, given + said),
+        "true_positives": tp,
+        "false_positives": fp,
+        "true_negatives": tn,
+        "false_negatives": fn,
+        "accuracy": (tp + tn) / rows,
+        "f1_score": ratio(2 * tp, actual + predicted),
         **dict.fromkeys(["precision", "positive_predictive_value"], precision),
         **dict.fromkeys(["recall", "sensitivity", "hit_rate", "true_positive_rate"], recall),
         **dict.fromkeys(["specificity", "true_negative_rate"], specificity),
@@ -53,36 +55,29 @@ def _of_each_class(matrix: np.ndarray) -> dict[str, np.ndarray]:
         "false_omission_rate": 1 - negative_precision,
         "informedness": recall + specificity - 1,
         "markedness": precision + negative_precision - 1,
-        "matthews_correlation_coefficient": ratio(hits * rejections - false_alarms * misses, balance),
+        "matthews_correlation_coefficient": ratio(tp * tn - fp * fn, margins),
     }
 
 
-def _overall(matrix: np.ndarray, each: dict[str, np.ndarray]) -> dict[str, float]:
-    given, said = matrix.sum(1) / matrix.sum(), matrix.sum(0) / matrix.sum()
-    accuracy, by_chance = matrix.trace() / matrix.sum(), given @ said
-    figures = {"token_accuracy": accuracy, "kappa_score": ratio(accuracy - by_chance, 1 - by_chance)}
-    for name in ("precision", "recall", "f1_score"):
-        figures[f"avg_{name}_macro"] = each[name][given + said > 0].mean()
-        figures[f"avg_{name}_micro"] = accuracy
-        figures[f"avg_{name}_weighted"] = each[name] @ given
-    return {name: float(figure) for name, figure in figures.items()}
+def _overall(targets: np.ndarray, predictions: np.ndarray) -> dict[str, float]:
+    overall = {
+        "token_accuracy": metrics.accuracy_score(targets, predictions),
+        "kappa_score": np.nan_to_num(metrics.cohen_kappa_score(targets, predictions)),
+    }
+    for name, score in _AVERAGED.items():
+        for average in ("macro", "micro", "weighted"):
+            overall[f"avg_{name}_{average}"] = score(targets, predictions, average=average)
+    return {name: float(value) for name, value in overall.items()}
 
 
-def _curves(scores: np.ndarray, truth: np.ndarray) -> dict[str, Any]:
-    order = np.argsort(-scores, kind="stable")
-    said = np.flatnonzero(np.diff(scores[order], append=-1)) + 1
-    hits = np.cumsum(truth[order])[said - 1]
-    precisions, recalls = hits / said, ratio(hits, np.full(len(hits), truth.sum()))
-    average = float(precisions @ np.diff(recalls, prepend=0))
+def _curves(targets: np.ndarray, scores: np.ndarray) -> dict[str, Any]:
+    precisions, recalls, _ = metrics.precision_recall_curve(targets, scores)
+    recalls = recalls * targets.any()  # Without positives, scikit-learn's recall is 1 and ours is 0.
+    fpr, tpr, _ = np.nan_to_num(metrics.roc_curve(targets, scores, drop_intermediate=False)).tolist()
+    average = float(metrics.average_precision_score(targets, scores))
     return {
-        "precision_recall_curve": {
-            "precisions": [*precisions[::-1].tolist(), 1.0],
-            "recalls": [*recalls[::-1].tolist(), 0.0],
-        },
-        "roc_curve": {
-            "false_positive_rate": [0.0, *ratio(said - hits, np.full(len(hits), (~truth).sum())).tolist()],
-            "true_positive_rate": [0.0, *recalls.tolist()],
-        },
-        **dict.fromkeys(["roc_auc_macro", "roc_auc_micro"], roc_auc(scores, truth)),
+        "precision_recall_curve": {"precisions": precisions.tolist(), "recalls": recalls.tolist()},
+        "roc_curve": {"false_positive_rate": fpr, "true_positive_rate": tpr},
+        **dict.fromkeys(["roc_auc_macro", "roc_auc_micro"], roc_auc(scores, targets)),
         **{f"average_precision_{kind}": average for kind in ("macro", "micro", "samples")},
     }

@@ -1,4 +1,8 @@
-"""The figures of each type of output. Every one is finite, also where its definition divides by zero."""
+"""The metrics of each type of output. Each is finite, also where its definition divides by zero.
+
+They run on every worker after each epoch, where scikit-learn is too slow to import and to call. Its ROC AUC
+also rounds differently, so that equal epochs would no longer tie.
+"""
 
 import math
 from typing import Any
@@ -9,19 +13,19 @@ from rayapp.tabular.config.features import COMBINED
 from rayapp.tabular.evaluation.answers import Evidence
 
 Figures = dict[str, dict[str, Any]]
-"""By output and metric."""
+"""Metrics by output and name."""
 
 _SMALLEST_TARGET = 1.17e-6
 _LARGEST_EXPONENT = 700
 
 
 def figures_of(outputs: list[Any], evidence: dict[str, Evidence]) -> Figures:
-    figures = {feature.name: _figures(feature, evidence[feature.name]) for feature in outputs}
-    return with_combined(outputs, figures)
+    metrics = {feature.name: _output_metrics(feature, evidence[feature.name]) for feature in outputs}
+    return with_combined(outputs, metrics)
 
 
-def with_combined(outputs: list[Any], figures: Figures) -> Figures:
-    return figures | {COMBINED: {"loss": sum(one.loss.weight * figures[one.name]["loss"] for one in outputs)}}
+def with_combined(outputs: list[Any], metrics: Figures) -> Figures:
+    return metrics | {COMBINED: {"loss": sum(one.loss.weight * metrics[one.name]["loss"] for one in outputs)}}
 
 
 def of_llm_loss(loss: float) -> dict[str, float]:
@@ -33,12 +37,12 @@ def is_lower_better(metric: str) -> bool:
 
 
 def ratio(part: Any, whole: Any) -> Any:
-    """0 where there is no whole."""
+    """`part / whole`, or 0 where `whole` is 0."""
     return np.divide(part, whole, out=np.zeros(np.shape(whole)), where=np.asarray(whole) != 0)
 
 
 def roc_auc(scores: np.ndarray, positive: np.ndarray) -> float:
-    """The chance that a positive row scores above a negative one, with ties halved. 0.5 without both."""
+    """The chance that a positive row outscores a negative one, with ties halved. 0.5 if either is absent."""
     negatives, positives = np.sort(scores[~positive]), scores[positive]
     if not (len(negatives) and len(positives)):
         return 0.5
@@ -46,69 +50,64 @@ def roc_auc(scores: np.ndarray, positive: np.ndarray) -> float:
     return below / (2 * len(negatives) * len(positives))
 
 
-def _figures(feature: Any, evidence: Evidence) -> dict[str, float]:
+def _output_metrics(feature: Any, evidence: Evidence) -> dict[str, float]:
     loss = float(ratio(evidence["loss"].sum(dtype=np.float64), evidence["terms"].sum()))
-    figures: dict[str, Any] = {"loss": loss}
+    metrics: dict[str, Any] = {"loss": loss}
     if feature.type in ("number", "vector"):
-        figures |= _of_values(evidence["values"], evidence["truth"], rooted=feature.type == "number")
+        metrics |= _regression_metrics(evidence["values"], evidence["targets"])
     elif feature.type == "binary":
-        figures |= _of_truths(evidence["values"], evidence["chosen"] > 0, evidence["truth"] > 0)
+        metrics |= _binary_metrics(evidence["values"], evidence["predictions"] > 0, evidence["targets"] > 0)
     elif feature.type == "category":
-        figures |= _of_classes(evidence, feature.top_k)
+        metrics |= _category_metrics(evidence, feature.top_k)
     elif feature.type == "set":
-        figures["jaccard"] = evidence["jaccard"].mean()
+        metrics["jaccard"] = evidence["jaccard"].mean()
     else:
-        figures |= (
-            of_llm_loss(loss)
-            if feature.decoder.type == "text_extractor"
-            else {"perplexity": _perplexity(loss)}
-        )
+        is_llm = feature.decoder.type == "text_extractor"
+        metrics |= of_llm_loss(loss) if is_llm else {"perplexity": _perplexity(loss)}
         if "right" in evidence:
-            figures["token_accuracy"] = evidence["right"].sum() / evidence["length"].sum()
-            figures["sequence_accuracy"] = (evidence["right"] == evidence["length"]).mean()
-    return {name: float(figure) for name, figure in figures.items()}
+            metrics["token_accuracy"] = evidence["right"].sum() / evidence["length"].sum()
+            metrics["sequence_accuracy"] = (evidence["right"] == evidence["length"]).mean()
+    return {name: float(value) for name, value in metrics.items()}
 
 
 def _perplexity(loss: float) -> float:
     return math.exp(min(loss, _LARGEST_EXPONENT))
 
 
-def _of_values(values: np.ndarray, truth: np.ndarray, rooted: bool) -> dict[str, Any]:
-    errors = values - truth
-    squared, spread = np.square(errors).mean(0), truth.var(0)
-    figures = {
+def _regression_metrics(values: np.ndarray, targets: np.ndarray) -> dict[str, Any]:
+    errors = np.abs(values - targets)
+    squared = np.square(errors).mean(0)
+    metrics = {
         "mean_squared_error": squared.mean(),
-        "mean_absolute_error": np.abs(errors).mean(),
-        "mean_absolute_percentage_error": (
-            np.abs(errors) / np.maximum(np.abs(truth), _SMALLEST_TARGET)
-        ).mean(),
-        "r2": np.where(np.ptp(truth, axis=0) > 0, 1 - ratio(squared, spread), 0).mean(),
+        "mean_absolute_error": errors.mean(),
+        "mean_absolute_percentage_error": (errors / np.maximum(np.abs(targets), _SMALLEST_TARGET)).mean(),
+        "r2": np.where(np.ptp(targets, axis=0) > 0, 1 - ratio(squared, targets.var(0)), 0).mean(),
     }
-    if rooted:
-        figures["root_mean_squared_error"] = np.sqrt(squared)
-        shares = np.square(ratio(errors, truth))
-        figures["root_mean_squared_percentage_error"] = np.sqrt(ratio(shares.sum(), np.count_nonzero(truth)))
-    return figures
+    if targets.ndim == 1:  # Ludwig reports these for numbers, and not for vectors.
+        metrics["root_mean_squared_error"] = np.sqrt(squared)
+        relative = np.square(ratio(errors, targets)).sum()
+        metrics["root_mean_squared_percentage_error"] = np.sqrt(ratio(relative, np.count_nonzero(targets)))
+    return metrics
 
 
-def _of_truths(scores: np.ndarray, chosen: np.ndarray, truth: np.ndarray) -> dict[str, Any]:
+def _binary_metrics(scores: np.ndarray, predictions: np.ndarray, targets: np.ndarray) -> dict[str, Any]:
     return {
-        "roc_auc": roc_auc(scores, truth),
-        "accuracy": (chosen == truth).mean(),
-        "precision": ratio((chosen & truth).sum(), chosen.sum()),
-        "recall": ratio((chosen & truth).sum(), truth.sum()),
-        "specificity": ratio((~chosen & ~truth).sum(), (~truth).sum()),
+        "roc_auc": roc_auc(scores, targets),
+        "accuracy": (predictions == targets).mean(),
+        "precision": ratio((predictions & targets).sum(), predictions.sum()),
+        "recall": ratio((predictions & targets).sum(), targets.sum()),
+        "specificity": ratio((~predictions & ~targets).sum(), (~targets).sum()),
     }
 
 
-def _of_classes(evidence: Evidence, top_k: int) -> dict[str, Any]:
-    scores, classes, chosen, truth = (evidence[key] for key in ("values", "classes", "chosen", "truth"))
-    given, said, right = (
-        np.bincount(one, minlength=scores.shape[1]) for one in (truth, chosen, truth[chosen == truth])
-    )
+def _category_metrics(evidence: Evidence, top_k: int) -> dict[str, Any]:
+    scores, sampled = evidence["values"], evidence["sampled_targets"]
+    predictions, targets = evidence["predictions"], evidence["targets"]
+    actual = np.bincount(targets, minlength=scores.shape[1])
+    correct = np.bincount(targets[predictions == targets], minlength=scores.shape[1])
     return {
-        "accuracy": ratio(right, given)[given + said > 0].mean(),
-        "accuracy_micro": right.sum() / len(truth),
-        "hits_at_k": (evidence["ahead"] < top_k).mean(),
-        "roc_auc": np.mean([roc_auc(scores[:, label], classes == label) for label in np.unique(classes)]),
+        "accuracy": ratio(correct, actual)[np.union1d(targets, predictions)].mean(),
+        "accuracy_micro": correct.sum() / len(targets),
+        "hits_at_k": (evidence["rank"] < top_k).mean(),
+        "roc_auc": np.mean([roc_auc(scores[:, label], sampled == label) for label in np.unique(sampled)]),
     }

@@ -1,7 +1,7 @@
-"""A saved declarative model's predictions and their statistics, on any cluster."""
+"""Runs a saved tabular model over rows on any cluster, and scores its predictions."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,13 +15,12 @@ from rayapp.tabular.data.encoding import encode
 from rayapp.tabular.data.preparation import chunks_of
 from rayapp.tabular.data.rows import Rows
 from rayapp.tabular.evaluation.answers import Evidence, joined
-from rayapp.tabular.evaluation.confusion import class_statistics
 from rayapp.tabular.evaluation.metrics import Figures, figures_of
 from rayapp.tabular.model_folder import ModelFolder
 
 _ROWS_PER_TASK = 8192
 _PROMPTS_PER_TASK = 64
-_PROMPTS_PER_PASS = 16
+_MAX_PROMPTS_PER_BATCH = 16
 
 
 @dataclass(frozen=True)
@@ -48,35 +47,36 @@ class Predictions:
                 "No row can be scored: each lacks a target, or has a label that the model does not know."
             )
         outputs, metadata = folder.config().output_features, folder.metadata()
-        figures = figures_of(outputs, self.evidence)
-        for feature in outputs if by_class else ():
-            figures[feature.name] |= class_statistics(
-                feature, metadata[feature.name], self.evidence[feature.name]
-            )
-        return figures
+        metrics = figures_of(outputs, self.evidence)
+        for feature in outputs:
+            if by_class and feature.type in ("binary", "category"):
+                with quick_imports():  # scikit-learn takes over a second to import.
+                    from rayapp.tabular.evaluation.confusion import class_statistics
+                name = feature.name
+                metrics[name] |= class_statistics(feature, metadata[name], self.evidence[name])
+        return metrics
 
 
 def predict(
     request: Request, rows: Rows | pa.Table, pool: Pool, advance: Callable[[int], None] = lambda rows: None
 ) -> Predictions:
-    """Of rows that are encoded already, or of filled columns. `advance` is told how many are done."""
+    """Predict encoded rows, or a table from `to_predict`. `advance` is called with the number of rows done."""
     llm = isinstance(request.folder.config(), LlmConfig)
     size = _PROMPTS_PER_TASK if llm else max(_ROWS_PER_TASK // request.batch_size, 1) * request.batch_size
-    tasks: Sequence[Any] = list(
-        enumerate(rows.chunks(size)) if isinstance(rows, Rows) else chunks_of(rows, size)
-    )
-    answers, done = {}, 0
-    for place, answer in pool.map_on_devices(functools.partial(start, request), tasks, [request.folder.uri]):
-        answers[place] = answer
-        advance(done := done + len(answer.columns))
-    ordered = [answers[place] for place in sorted(answers)]
-    return Predictions(
-        pa.concat_tables(one.columns for one in ordered), joined([one.evidence for one in ordered])
-    )
+    tasks = list(enumerate(rows.chunks(size)) if isinstance(rows, Rows) else chunks_of(rows, size))
+    results, done = {}, 0
+    for position, result in pool.map_on_devices(
+        functools.partial(start, request), tasks, [request.folder.uri]
+    ):
+        results[position] = result
+        advance(done := done + len(result.columns))
+    ordered = [results[position] for position in sorted(results)]
+    columns = pa.concat_tables(one.columns for one in ordered)
+    return Predictions(columns, joined([one.evidence for one in ordered]))
 
 
 def start(request: Request, devices: Devices) -> Callable[[tuple[int, Any]], tuple[int, Any]]:
-    """Loads the model."""
+    """Load the model on a worker, and return the function that predicts one task's rows."""
     with quick_imports():
         from rayapp.tabular.evaluation.predictors import LlmPredictor, NetworkPredictor
         from rayapp.training import hardware
@@ -85,14 +85,15 @@ def start(request: Request, devices: Devices) -> Callable[[tuple[int, Any]], tup
     config, metadata = folder.config(), folder.metadata()
     predictor: Any
     if isinstance(config, LlmConfig):
-        predictor = LlmPredictor(
-            folder, device, min(request.batch_size, _PROMPTS_PER_PASS), request.generation
-        )
+        batch_size = min(request.batch_size, _MAX_PROMPTS_PER_BATCH)
+        predictor = LlmPredictor(folder, device, batch_size, request.generation)
     else:
         predictor = NetworkPredictor(folder, device, request.batch_size)
 
-    def answer(task: tuple[int, Any]) -> tuple[int, Any]:
-        place, rows = task
-        return place, predictor(rows if isinstance(rows, Rows) else encode(config, metadata, place, rows))
+    def run(task: tuple[int, Any]) -> tuple[int, Any]:
+        position, rows = task
+        return position, predictor(
+            rows if isinstance(rows, Rows) else encode(config, metadata, position, rows)
+        )
 
-    return answer
+    return run

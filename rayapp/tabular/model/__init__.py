@@ -1,1 +1,1 @@
-"""The network of a declarative model: an encoder for each input, a combiner, a decoder for each output."""
+"""The network of a tabular model: an encoder for each input, a combiner, a decoder for each output."""

@@ -1,4 +1,4 @@
-"""From a column's cells to a vector for each row. B: rows, N: the tokens of all rows end to end, H: width."""
+"""Encoders turn a column into a vector for each row. B: rows, N: all rows' tokens end to end, H: width."""
 
 from typing import Any
 
@@ -8,143 +8,119 @@ from torch import Tensor, nn
 
 from rayapp.tabular.config import layers
 from rayapp.tabular.data.rows import Ragged
-from rayapp.tabular.model.layers import CELLS, Placed, Reduction, Stack, activated, embedding
+from rayapp.tabular.model.layers import (
+    RNN_CELLS,
+    ArrayModule,
+    FcStack,
+    Reduction,
+    activation_layer,
+    embedding,
+)
 
 
-class Encoder(Placed):
-    width: int
+class DenseEncoder(ArrayModule):
+    """For numbers, binary values, dates and vectors. Without layers it is `passthrough`."""
 
-
-class Values(Encoder):
-    """Numbers, truth values and vectors."""
-
-    def __init__(self, settings: Any, facts: dict[str, Any]) -> None:
+    def __init__(self, settings: layers.Typed, metadata: dict[str, Any]) -> None:
         super().__init__()
-        size = facts.get("vector_size", 1)
-        if isinstance(settings, layers.Dense):
-            self.layers = Stack(
-                size, [settings.output_size] * settings.num_layers, settings.activation, settings.dropout
-            )
-        else:
-            self.layers = Stack(size, [], None, 0)
+        self.layers = FcStack(metadata.get("vector_size", 1), settings.fc())
         self.width = self.layers.width
 
     def forward(self, values: np.ndarray) -> Tensor:
         return self.layers(self.floats(values.reshape(len(values), -1)))
 
 
-class OneHot(Encoder):
-    def __init__(self, settings: Any, facts: dict[str, Any]) -> None:
+class OneHotEncoder(ArrayModule):
+    def __init__(self, settings: layers.Typed, metadata: dict[str, Any]) -> None:
         super().__init__()
-        self.width = len(facts["idx2str"])
+        self.width = len(metadata["idx2str"])
 
     def forward(self, labels_B: np.ndarray) -> Tensor:
-        return nn.functional.one_hot(self.whole(labels_B), self.width).float()
+        return nn.functional.one_hot(self.longs(labels_B), self.width).float()
 
 
-class Embedded(Encoder):
-    def __init__(self, settings: Any, facts: dict[str, Any]) -> None:
+class EmbeddingEncoder(ArrayModule):
+    def __init__(self, settings: Any, metadata: dict[str, Any]) -> None:
         super().__init__()
-        self.embedding = embedding(len(facts["idx2str"]), settings.embedding_size)
-        self.dropout = activated(None, settings.dropout)
+        self.embedding = embedding(len(metadata["idx2str"]), settings.embedding_size)
+        self.dropout = activation_layer(None, settings.dropout)
         self.width = settings.embedding_size
 
     def forward(self, ids: Any) -> Tensor:
-        return self.dropout(self.embedding(self.whole(ids)))
+        return self.dropout(self.embedding(self.longs(ids)))
 
 
-class Items(Embedded):
-    """Sets and bags: the sum of their items."""
+class SequenceEncoder(EmbeddingEncoder):
+    """Embeds the tokens of a sequence, set or bag, and reduces them. Subclasses add a layer between."""
 
-    def __init__(self, settings: Any, facts: dict[str, Any]) -> None:
-        super().__init__(settings, facts)
-        self.reduction = Reduction("sum", self.width, 0)
-        self.layers = Stack(self.width, settings.widths, settings.activation, settings.dropout)
+    def __init__(self, settings: Any, metadata: dict[str, Any]) -> None:
+        super().__init__(settings, metadata)
+        max_length = metadata.get("max_sequence_length", 0)
+        self.reduction = Reduction(settings.reduce_output, self._build(settings), max_length)
+        self.layers = FcStack(self.reduction.width, settings.fc())
         self.width = self.layers.width
 
     def forward(self, rows: Ragged) -> Tensor:
-        return self.layers(self.reduction(super().forward(rows.values), rows))
-
-
-class Tokens(Embedded):
-    def __init__(self, settings: Any, facts: dict[str, Any]) -> None:
-        super().__init__(settings, facts)
-        self.reduction = Reduction(
-            settings.reduce_output, self._build(settings), facts["max_sequence_length"]
-        )
-        stacked = (
-            (settings.widths, settings.activation) if isinstance(settings, layers.Stacked) else ([], None)
-        )
-        self.layers = Stack(self.reduction.width, *stacked, settings.dropout)
-        self.width = self.layers.width
-
-    def forward(self, rows: Ragged) -> Tensor:
-        return self.layers(self.reduction(self._in_context(super().forward(rows.values), rows), rows))
+        return self.layers(self.reduction(self._contextualize(super().forward(rows.values), rows), rows))
 
     def _build(self, settings: Any) -> int:
-        """Returns the width of a token in its context."""
+        """Create the layers of `_contextualize`, and return the width of their output."""
         return self.width
 
-    def _in_context(self, embedded_NH: Tensor, rows: Ragged) -> Tensor:
+    def _contextualize(self, embedded_NH: Tensor, rows: Ragged) -> Tensor:
         return embedded_NH
 
 
-class ParallelCnn(Tokens):
-    def _build(self, settings: Any) -> int:
-        self.convolutions = nn.ModuleList(
-            nn.Conv1d(self.width, channels, span) for span, channels in settings.filters
-        )
-        self.activation = activated(settings.activation, settings.dropout)
-        self._spans = [span for span, _ in settings.filters]
-        return sum(channels for _, channels in settings.filters)
+class ParallelCnnEncoder(SequenceEncoder):
+    def _build(self, settings: layers.ParallelCnn) -> int:
+        filters = settings.filters()
+        self.convolutions: Any = nn.ModuleList(nn.Conv1d(self.width, count, size) for size, count in filters)
+        self.activation = activation_layer(settings.activation, settings.dropout)
+        return sum(count for _, count in filters)
 
-    def _in_context(self, embedded_NH: Tensor, rows: Ragged) -> Tensor:
-        """Each token's window is gathered and multiplied, so that no work is spent on padding."""
-        count, widest = len(embedded_NH), max(self._spans)
+    def _contextualize(self, embedded_NH: Tensor, rows: Ragged) -> Tensor:
+        """Convolve by gathering each token's window and multiplying it, which spends no work on padding."""
+        count, widest = len(embedded_NH), max(one.kernel_size[0] for one in self.convolutions)
         before = (widest - 1) // 2
         neighbours_NW = np.arange(count)[:, None] + np.arange(widest) - before
-        starts_N, ends_N = (ends[rows.owners, None] for ends in (rows.offsets[:-1], rows.offsets[1:]))
+        starts_N, ends_N = (ends[rows.row_ids, None] for ends in (rows.offsets[:-1], rows.offsets[1:]))
         neighbours_NW[(neighbours_NW < starts_N) | (neighbours_NW >= ends_N)] = count
         with_blank = nn.functional.pad(embedded_NH, (0, 0, 0, 1))
-        windows_NWH = with_blank.index_select(0, self.whole(neighbours_NW.ravel())).view(count, widest, -1)
+        windows_NWH = with_blank.index_select(0, self.longs(neighbours_NW.ravel())).view(count, widest, -1)
         outputs = []
-        convolution: Any
-        for span, convolution in zip(self._spans, self.convolutions, strict=True):
-            own = windows_NWH.narrow(1, before - (span - 1) // 2, span).flatten(1)
-            outputs.append(
-                nn.functional.linear(own, convolution.weight.transpose(1, 2).flatten(1), convolution.bias)
-            )
+        for convolution in self.convolutions:
+            size, kernel = convolution.kernel_size[0], convolution.weight.transpose(1, 2).flatten(1)
+            window = windows_NWH.narrow(1, before - (size - 1) // 2, size).flatten(1)
+            outputs.append(nn.functional.linear(window, kernel, convolution.bias))
         return self.activation(torch.cat(outputs, 1))
 
 
-class Recurrent(Tokens):
-    def _build(self, settings: Any) -> int:
-        self.cells = CELLS[settings.cell_type](
+class RnnEncoder(SequenceEncoder):
+    def _build(self, settings: layers.Rnn) -> int:
+        self.cells = RNN_CELLS[settings.cell_type](
             self.width, settings.state_size, settings.num_layers, bidirectional=settings.bidirectional
         )
         return settings.state_size * (1 + settings.bidirectional)
 
-    def _in_context(self, embedded_NH: Tensor, rows: Ragged) -> Tensor:
-        packed = nn.utils.rnn.pack_sequence(
-            list(embedded_NH.split(rows.lengths.tolist())), enforce_sorted=False
-        )
-        padded_BTH, _ = nn.utils.rnn.pad_packed_sequence(self.cells(packed)[0], batch_first=True)
-        return padded_BTH.flatten(0, 1).index_select(0, self.whole(np.flatnonzero(rows.mask())))
+    def _contextualize(self, embedded_NH: Tensor, rows: Ragged) -> Tensor:
+        sequences = list(embedded_NH.split(rows.lengths.tolist()))
+        packed, _ = self.cells(nn.utils.rnn.pack_sequence(sequences, enforce_sorted=False))
+        return self.unpad(nn.utils.rnn.pad_packed_sequence(packed, batch_first=True)[0], rows.mask())
 
 
-def encoder_for(feature: Any, facts: dict[str, Any], pretrained_weights: bool) -> Encoder:
+def build_encoder(feature: Any, metadata: dict[str, Any], pretrained_weights: bool) -> ArrayModule:
     settings = feature.encoder
     if isinstance(settings, layers.Pretrained):
-        from rayapp.tabular.model.pretrained import Pretrained
+        from rayapp.tabular.model.pretrained import PretrainedEncoder  # transformers is slow to import.
 
-        return Pretrained(settings, facts, pretrained_weights)
-    kinds: dict[type, Any] = {
-        layers.Plain: OneHot if feature.type == "category" else Values,
-        layers.Dense: Values,
-        layers.LabelEmbedding: Embedded,
-        layers.ItemEmbedding: Items,
-        layers.TokenEmbedding: Tokens,
-        layers.ParallelCnn: ParallelCnn,
-        layers.Recurrent: Recurrent,
+        return PretrainedEncoder(settings, metadata, pretrained_weights)
+    encoders: dict[type, Any] = {
+        layers.Typed: OneHotEncoder if feature.type == "category" else DenseEncoder,
+        layers.Dense: DenseEncoder,
+        layers.CategoryEmbedding: EmbeddingEncoder,
+        layers.SetEmbedding: SequenceEncoder,
+        layers.TokenEmbedding: SequenceEncoder,
+        layers.ParallelCnn: ParallelCnnEncoder,
+        layers.Rnn: RnnEncoder,
     }
-    return kinds[type(settings)](settings, facts)
+    return encoders[type(settings)](settings, metadata)

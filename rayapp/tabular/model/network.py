@@ -1,43 +1,44 @@
-"""The whole network, and its weights as a file."""
+"""The encoders, the combiner and the decoders as one module, which saves and loads its weights."""
 
-from collections.abc import Iterable
 from typing import Any
 
 import safetensors.torch
-import torch
 from torch import Tensor, nn
 
 from rayapp.errors import UserError, brief
 from rayapp.tabular.data.columns import Metadata
 from rayapp.tabular.data.rows import Rows
-from rayapp.tabular.model.decoders import Decoded, decoder_for
-from rayapp.tabular.model.encoders import encoder_for
-from rayapp.tabular.model.layers import Stack
+from rayapp.tabular.model.decoders import Decoded, build_decoder
+from rayapp.tabular.model.encoders import build_encoder
+from rayapp.tabular.model.layers import FcStack
 from rayapp.tabular.model_folder import ModelFolder
 
 
 class Network(nn.Module):
     def __init__(self, config: Any, metadata: Metadata, pretrained_weights: bool) -> None:
         super().__init__()
-        inputs, outputs, combiner = config.input_features, config.output_features, config.combiner
-        self.encoders = {one.name: encoder_for(one, metadata[one.name], pretrained_weights) for one in inputs}
-        self.input_features = _registered(self.encoders)
-        width = sum(encoder.width for encoder in self.encoders.values())
-        self.combiner = Stack(width, combiner.widths, combiner.activation, combiner.dropout)
-        self.decoders = {
-            one.name: decoder_for(one, metadata[one.name], self.combiner.width) for one in outputs
+        inputs, outputs = config.input_features, config.output_features
+        self.encoders = {
+            one.name: build_encoder(one, metadata[one.name], pretrained_weights) for one in inputs
         }
-        self.output_features = _registered(self.decoders)
+        self.input_features = _module_dict(self.encoders)
+        self.combine = config.combiner.build([encoder.width for encoder in self.encoders.values()])
+        # The combiner's fully connected layers. Saved models have them under this name.
+        self.combiner = FcStack(self.combine.width, config.combiner.fc())
+        self.decoders = {
+            one.name: build_decoder(one, metadata[one.name], self.combiner.width) for one in outputs
+        }
+        self.output_features = _module_dict(self.decoders)
 
     def forward(self, rows: Rows) -> dict[str, Decoded]:
         encoded = [encoder(rows.columns[name]) for name, encoder in self.encoders.items()]
-        hidden = self.combiner(torch.cat(encoded, 1))
+        hidden = self.combiner(self.combine(encoded))
         return {name: decoder(hidden, rows.columns.get(name)) for name, decoder in self.decoders.items()}
 
     def save(self, folder: ModelFolder) -> None:
         for number, encoder in enumerate(self.encoders.values()):
-            if save_outline := getattr(encoder, "save_outline", None):
-                save_outline(folder.encoder(number))
+            if save := getattr(encoder, "save_config_and_tokenizer", None):
+                save(folder.encoder(number))
         weights = {name: weight.detach().cpu().contiguous() for name, weight in self.named_parameters()}
         folder.write_weights(safetensors.torch.save(weights, {"format": "pt"}))
 
@@ -47,7 +48,7 @@ class Network(nn.Module):
         except (FileNotFoundError, safetensors.SafetensorError) as error:
             raise UserError(f"Cannot read the weights in {folder.weights}: {brief(error)}.") from None
         own = dict(self.named_parameters())
-        if odd := _shapes(own.items()) ^ _shapes(saved.items()):
+        if odd := _shapes(own) ^ _shapes(saved):
             name, shape = min(odd)
             raise UserError(
                 f"{folder.weights} is of another model: only one of them has {name} of {list(shape)}."
@@ -62,12 +63,11 @@ def load_network(folder: ModelFolder) -> Network:
     return network.eval()
 
 
-def _registered(modules: dict[str, Any]) -> nn.ModuleDict:
-    """A feature's name may hold dots, or be one of torch's own, such as `type`."""
-    return nn.ModuleDict(
-        {f"{number}_{name.replace('.', '_')}": modules[name] for number, name in enumerate(modules)}
-    )
+def _module_dict(modules: dict[str, Any]) -> nn.ModuleDict:
+    """Number the keys, since a feature's name may hold dots or be an attribute of torch's, like `type`."""
+    keys = (f"{number}_{name.replace('.', '_')}" for number, name in enumerate(modules))
+    return nn.ModuleDict(dict(zip(keys, modules.values(), strict=True)))
 
 
-def _shapes(weights: Iterable[tuple[str, Tensor]]) -> set[tuple[str, tuple[int, ...]]]:
-    return {(name, tuple(weight.shape)) for name, weight in weights}
+def _shapes(weights: dict[str, Tensor]) -> set[tuple[str, tuple[int, ...]]]:
+    return {(name, tuple(weight.shape)) for name, weight in weights.items()}

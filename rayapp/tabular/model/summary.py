@@ -1,4 +1,4 @@
-"""The layers and the parameters' names of a saved model or a published architecture."""
+"""Lists the layers and parameter names of a saved model or of a pretrained architecture."""
 
 import importlib.util
 import inspect
@@ -10,14 +10,13 @@ import safetensors
 from rayapp import storage
 from rayapp.errors import UserError
 from rayapp.tabular.config.schema import LlmConfig
+from rayapp.tabular.model.network import load_network
 from rayapp.tabular.model_folder import ModelFolder
 
 
 def summarise_saved(folder: ModelFolder) -> tuple[str, list[str]]:
-    """The structure, and the names as its files spell them."""
+    """The model's structure as text, and the names of its parameters as they are saved."""
     if not isinstance(config := folder.config(), LlmConfig):
-        from rayapp.tabular.model.network import load_network
-
         network = load_network(folder)
         return str(network), [name for name, _ in network.named_parameters()]
     from rayapp.tabular.model.writer import load_llm
@@ -32,13 +31,21 @@ def summarise_saved(folder: ModelFolder) -> tuple[str, list[str]]:
 
 
 def names_of_published(name: str) -> list[str]:
-    """No weight is fetched, or even allocated."""
+    """The parameter names of a torchvision or Hugging Face model. No weight is downloaded or allocated."""
     from accelerate import init_empty_weights
 
-    has_torchvision = bool(importlib.util.find_spec("torchvision"))
+    from rayapp.tabular.model.pretrained import load_bare_model
+
+    has_torchvision = importlib.util.find_spec("torchvision")
     build = _torchvision_builder(name) if has_torchvision and name.isidentifier() else None
-    with init_empty_weights():
-        model = build() if build else _from_hub(name, has_torchvision)
+    try:
+        with init_empty_weights():
+            model = build() if build else load_bare_model(name, with_weights=False)
+    except UserError as error:
+        if has_torchvision or not name.isidentifier():
+            raise
+        advice = f"If {name} is an architecture of torchvision, install rayapp with its [vision] extra."
+        raise UserError(f"{advice} {error}") from None
     return [name for name, _ in model.named_parameters()]
 
 
@@ -48,20 +55,5 @@ def _torchvision_builder(name: str) -> Any:
     if name not in models.list_models():
         return None
     builder = models.get_model_builder(name)
-    backbone = (
-        {"weights_backbone": None} if "weights_backbone" in inspect.signature(builder).parameters else {}
-    )
-    return lambda: builder(weights=None, **backbone)
-
-
-def _from_hub(name: str, has_torchvision: bool) -> Any:
-    from rayapp.tabular.model.pretrained import load_bare_model
-
-    try:
-        return load_bare_model(name, with_weights=False)
-    except UserError as error:
-        if has_torchvision or not name.isidentifier():
-            raise
-        raise UserError(
-            f"If {name} is an architecture of torchvision, install rayapp with its [vision] extra. {error}"
-        ) from None
+    has_backbone = "weights_backbone" in inspect.signature(builder).parameters
+    return lambda: builder(weights=None, **({"weights_backbone": None} if has_backbone else {}))

@@ -1,4 +1,4 @@
-"""The language model of a declarative config, run on prompts."""
+"""Generates and scores text with the model of a `model_type: llm` config."""
 
 from typing import Any
 
@@ -39,24 +39,24 @@ class Writer:
         return self._encoder.reference.decode(ids)
 
     def passages(self, prompts: Any, targets: Any) -> list[TokenSequence]:
-        """With the tokens that training gives them. A target may be None."""
+        """Tokenize prompts and targets as training does. A target may be None."""
         marked = [self._encoder.mark(side_of(*pair)) for pair in zip(prompts, targets, strict=True)]
         return list(map(TokenSequence.of, self._encoder.encode(marked)))
 
     @torch.no_grad()
-    def log_probabilities(self, passage: TokenSequence) -> np.ndarray:
-        """Of its trained tokens. If it is too long, its prompt loses its beginning."""
-        passage = passage.until(passage.prompt_length + self._limit - 1)
-        ids = torch.from_numpy(passage.ids[-self._limit :].astype(np.int64)).to(self._model.device)
-        count = int(passage.trained.sum())
+    def log_probabilities(self, sequence: TokenSequence) -> np.ndarray:
+        """The log-probability of each target token. A long sequence loses the start of its prompt."""
+        sequence = sequence.until(sequence.prompt_length + self._limit - 1)
+        ids = torch.from_numpy(sequence.ids[-self._limit :].astype(np.int64)).to(self._model.device)
+        count = int(sequence.trained.sum())
         with self._rotary.of(np.full((1, len(ids) - 1), len(ids))):
             logits = self._model(ids[None, :-1], logits_to_keep=count, use_cache=False).logits[0, -count:]
         return logits.float().log_softmax(1).gather(1, ids[-count:, None])[:, 0].cpu().numpy()
 
     def write(self, prompts: Any, settings: Generation, seeds: list[int]) -> list[TokenSequence]:
-        """Each prompt with what follows it, the stop token included."""
+        """Each prompt followed by its completion, the stop token included."""
         new = min(settings.max_new_tokens, self._context // 2)
-        room = min(self._limit, self._context - new)
-        starts = [one.ids[-room:] for one in self.passages(prompts, [None] * len(prompts))]
-        written = self._complete(starts, settings, new, seeds)
-        return [TokenSequence.continuing(start, ids) for start, ids in zip(starts, written, strict=True)]
+        max_prompt = min(self._limit, self._context - new)
+        starts = [one.ids[-max_prompt:] for one in self.passages(prompts, [None] * len(prompts))]
+        completions = self._complete(starts, settings, new, seeds)
+        return [TokenSequence.continuing(start, ids) for start, ids in zip(starts, completions, strict=True)]

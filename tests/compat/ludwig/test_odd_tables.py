@@ -53,7 +53,7 @@ def encoded_days(cells, name="t.csv", **preprocessing):
 def test_a_model_learns_from_the_weekday_and_predicts_in_the_format_of_its_training(tmp_path):
     rows = [{"day": f"{day:%d/%m/%Y}", "weekend": day.weekday() > 4} for day in DAYS]
     config = config_of(["day:date"], ["weekend:binary"], trainer={"epochs": 8, "validation_metric": "loss"})
-    run = trained(tmp_path, config, data=write_csv("t.csv", rows))
+    run = trained(tmp_path, config, "-ssp", "-ssl", data=write_csv("t.csv", rows))
     assert stored(run, "test_statistics")["weekend"]["accuracy"] == 1
     # Saturday the 6th of March, Thursday the 3rd of June, and the former again.
     new = saved("new.csv", {"day": ["06/03/2021", "03/06/2021", "2021-03-06"]})
@@ -135,9 +135,9 @@ def test_whatever_init_config_writes_trains(name, odd_targets):
     targets = [one for one in ODD if one != "empty"] if odd_targets else ["y"]
     ludwig("init_config", "-d", data, *(f"--target={one}" for one in targets), "-o", "c.yaml")
     config = yaml.safe_load(Path("c.yaml").read_text()) | {"trainer": {"epochs": 1}}
-    ludwig("experiment", "-cs", yaml.safe_dump(config), "--dataset", data)
-    figures = stored(RUN, "test_statistics")
-    assert len(figures) == len(targets) + 1 and np.isfinite(figures["combined"]["loss"])
+    ludwig("experiment", "-cs", yaml.safe_dump(config), "--dataset", data, "-ssp", "-ssl")
+    metrics = stored(RUN, "test_statistics")
+    assert len(metrics) == len(targets) + 1 and np.isfinite(metrics["combined"]["loss"])
 
 
 def test_init_config_keeps_short_texts_if_nothing_else_is_left_and_writes_nothing_hopeless(capsys):
@@ -183,8 +183,8 @@ def test_na_stays_missing_among_numbers_and_truth_values_and_nan_among_labels():
 def test_a_model_from_before_na_could_be_a_label_reads_it_as_missing_still():
     content = config_of(["region:category"], ["port:category"])
     metadata = prepared(saved("t.csv", REGIONS), content).metadata
-    for facts in metadata.values():
-        del facts["preprocessing"]["missing_values"]
+    for feature in metadata.values():
+        del feature["preprocessing"]["missing_values"]
     sheet = read_sheet(saved("t.parquet", REGIONS))
     assert to_predict(sheet, read_config(content), metadata, False, "full", 0)["region"][0].as_py() == "<UNK>"
     assert prepared("t.parquet", content, metadata=metadata).metadata["region"]["str2freq"]["<UNK>"] == 20

@@ -77,31 +77,31 @@ def test_a_rows_answer_does_not_depend_on_its_batch(every_type, tmp_path):
 
 
 def test_statistics_agree_with_the_predictions_that_were_written(every_type, tmp_path):
-    """The targets are of other rows, so that no figure is perfect."""
+    """The targets are of other rows, so that no metric is perfect."""
     rows, others = rows_of(90, seed=7), rows_of(200, seed=8)
     targets = ("price", "sign", "label", "animals", "swapped", "phrase")
     rows = [
         row | {key: others[number * number % 200][key] for key in targets} for number, row in enumerate(rows)
     ]
     found, truth = run_on("evaluate", every_type, rows, tmp_path), pd.DataFrame(rows)
-    figures, approx = stored(tmp_path, "test_statistics"), pytest.approx
+    metrics, approx = stored(tmp_path, "test_statistics"), pytest.approx
 
     errors = found["price_predictions"] - truth["price"]
-    assert figures["price"]["root_mean_squared_error"] == approx((errors**2).mean() ** 0.5)
-    assert figures["price"]["mean_absolute_percentage_error"] == approx(
+    assert metrics["price"]["root_mean_squared_error"] == approx((errors**2).mean() ** 0.5)
+    assert metrics["price"]["mean_absolute_percentage_error"] == approx(
         (errors.abs() / truth["price"]).mean()
     )
-    assert figures["price"]["r2"] == approx(1 - (errors**2).mean() / truth["price"].var(ddof=0))
+    assert metrics["price"]["r2"] == approx(1 - (errors**2).mean() / truth["price"].var(ddof=0))
     vectors = np.array([cell.split() for cell in truth["swapped"]], float)
-    assert figures["swapped"]["mean_absolute_error"] == approx(
+    assert metrics["swapped"]["mean_absolute_error"] == approx(
         abs(np.stack(found["swapped_predictions"]) - vectors).mean()
     )
 
     down, scores = truth["sign"] == "down", found["sign_probabilities_down"]
     pairs = np.sign(scores[down].to_numpy()[:, None] - scores[~down].to_numpy())
-    assert figures["sign"]["roc_auc"] == approx((pairs.mean() + 1) / 2)
-    assert figures["sign"]["precision"] == approx(down[found["sign_predictions"] == "down"].mean())
-    assert figures["sign"]["specificity"] == approx((found["sign_predictions"][~down] == "up").mean())
+    assert metrics["sign"]["roc_auc"] == approx((pairs.mean() + 1) / 2)
+    assert metrics["sign"]["precision"] == approx(down[found["sign_predictions"] == "down"].mean())
+    assert metrics["sign"]["specificity"] == approx((found["sign_predictions"][~down] == "up").mean())
 
     labels, right = (
         stored(every_type / "model", "training_set_metadata")["label"]["idx2str"],
@@ -110,12 +110,12 @@ def test_statistics_agree_with_the_predictions_that_were_written(every_type, tmp
     matrix = pd.crosstab(truth["label"], found["label_predictions"]).reindex(
         index=labels, columns=labels, fill_value=0
     )
-    assert figures["label"]["confusion_matrix"] == matrix.to_numpy().tolist()
-    assert figures["label"]["accuracy_micro"] == approx(right.mean()) and 0.1 < right.mean() < 0.9
-    assert figures["label"]["accuracy"] == approx(right.groupby(truth["label"]).mean().mean())
+    assert metrics["label"]["confusion_matrix"] == matrix.to_numpy().tolist()
+    assert metrics["label"]["accuracy_micro"] == approx(right.mean()) and 0.1 < right.mean() < 0.9
+    assert metrics["label"]["accuracy"] == approx(right.groupby(truth["label"]).mean().mean())
     own = [math.log(found[f"label_probabilities_{label}"][row]) for row, label in enumerate(truth["label"])]
-    assert figures["label"]["loss"] == approx(-np.mean(own), rel=1e-4)
-    red = figures["label"]["per_class_stats"]["RED"]
+    assert metrics["label"]["loss"] == approx(-np.mean(own), rel=1e-4)
+    red = metrics["label"]["per_class_stats"]["RED"]
     assert red["false_negatives"] == ((truth["label"] == "RED") & ~right).sum()
     assert red["precision"] == approx(right[found["label_predictions"] == "RED"].mean())
 
@@ -123,8 +123,8 @@ def test_statistics_agree_with_the_predictions_that_were_written(every_type, tmp
         (set(said), set(cell.split()))
         for said, cell in zip(found["animals_predictions"], truth["animals"], strict=True)
     ]
-    assert figures["animals"]["jaccard"] == approx(np.mean([len(a & b) / len(a | b) for a, b in sets]))
-    assert figures["phrase"]["sequence_accuracy"] == approx(
+    assert metrics["animals"]["jaccard"] == approx(np.mean([len(a & b) / len(a | b) for a, b in sets]))
+    assert metrics["phrase"]["sequence_accuracy"] == approx(
         (found["phrase_response"] == truth["phrase"]).mean()
     )
 
@@ -178,7 +178,7 @@ def test_labels_and_names_stay_text_in_files(tmp_path):
     config = config_of(
         ["in.put:category"], ["../type:category"], trainer={"epochs": 10, "validation_metric": "loss"}
     )
-    run = trained(tmp_path, config, "-es", "full", data=write_csv(tmp_path / "d.csv", rows))
+    run = trained(tmp_path, config, "-es", "full", "-ssp", "-ssl", data=write_csv(tmp_path / "d.csv", rows))
     assert predictions(run)["../type_predictions"][:5].tolist() == labels
     assert csv_rows(run / ".._type_predictions.csv")[:3] == [["'=SUM(A1)"], ["-1 (bad)"], ["../up"]]
     assert len(list(run.glob("*probabilities_*.csv"))) == 5
