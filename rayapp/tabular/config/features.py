@@ -141,8 +141,16 @@ _LLM_OUTPUT = OutputType(
 
 _PASSTHROUGH: Choices = {"passthrough": layers.Typed}
 _SCALAR_ENCODERS: Choices = {**_PASSTHROUGH, "dense": layers.Dense}
-_CATEGORY_ENCODERS = {"dense": layers.CategoryEmbedding, "onehot": layers.Typed, "sparse": layers.Typed}
-_SEQUENCE_ENCODERS = {"embed": layers.TokenEmbedding, "parallel_cnn": layers.ParallelCnn, "rnn": layers.Rnn}
+_CATEGORY_ENCODERS: Choices = {
+    "dense": layers.CategoryEmbedding,
+    "onehot": layers.Typed,
+    "sparse": layers.Typed,
+}
+_SEQUENCE_ENCODERS: Choices = {
+    "embed": layers.TokenEmbedding,
+    "parallel_cnn": layers.ParallelCnn,
+    "rnn": layers.Rnn,
+}
 _PRETRAINED_ENCODERS = dict.fromkeys(["auto_transformer", *_DEFAULT_MODELS], layers.Pretrained)
 _TEXT_ENCODERS: Choices = {"parallel_cnn": layers.ParallelCnn, **_SEQUENCE_ENCODERS, **_PRETRAINED_ENCODERS}
 

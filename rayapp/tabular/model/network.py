@@ -1,5 +1,6 @@
 """The encoders, the combiner and the decoders as one module, which saves and loads its weights."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import safetensors.torch
@@ -69,5 +70,5 @@ def _module_dict(modules: dict[str, Any]) -> nn.ModuleDict:
     return nn.ModuleDict(dict(zip(keys, modules.values(), strict=True)))
 
 
-def _shapes(weights: dict[str, Tensor]) -> set[tuple[str, tuple[int, ...]]]:
+def _shapes(weights: Mapping[str, Tensor]) -> set[tuple[str, tuple[int, ...]]]:
     return {(name, tuple(weight.shape)) for name, weight in weights.items()}
