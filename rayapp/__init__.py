@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from rayapp.api.check import check
     from rayapp.api.eval_perplexity import eval_perplexity
     from rayapp.api.eval_squad import eval_squad
+    from rayapp.api.evaluator import evaluator
     from rayapp.api.export import export
     from rayapp.api.generate import generate
     from rayapp.api.init import init
@@ -22,10 +23,12 @@ if TYPE_CHECKING:
     from rayapp.api.sweep import sweep
     from rayapp.api.train import train
     from rayapp.api.verify import verify
+    from rayapp.evaluation.language_model import LanguageModel
     from rayapp.objectives.log_probs import Pairs, Tokens
     from rayapp.recipe.section import Settings
 
 __all__ = [
+    "LanguageModel",
     "Pairs",
     "Settings",
     "Stopped",
@@ -34,6 +37,7 @@ __all__ = [
     "check",
     "eval_perplexity",
     "eval_squad",
+    "evaluator",
     "export",
     "generate",
     "init",
@@ -48,7 +52,12 @@ __all__ = [
     "train",
     "verify",
 ]
-_CLASSES = {"Pairs": "objectives.log_probs", "Tokens": "objectives.log_probs", "Settings": "recipe.section"}
+_CLASSES = {
+    "LanguageModel": "evaluation.language_model",
+    "Pairs": "objectives.log_probs",
+    "Tokens": "objectives.log_probs",
+    "Settings": "recipe.section",
+}
 
 
 def __getattr__(name: str) -> Any:

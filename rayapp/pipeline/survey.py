@@ -34,6 +34,8 @@ _LEAST_RECORD_CHARS = 64  # What a record counts for at least, so that short one
 _SAMPLED_SPANS = 16
 # The most specific first: a pair can also be read as each of the later kinds.
 _EXAMPLE_KINDS: tuple[Records, ...] = ("pairs", "labelled", "conversations", "prompts")
+# Among conversations a `label` may be a class, and among prompts an answer in text reads as a reply.
+_ALSO_READ_AS = {("conversations", "labelled"), ("prompts", "conversations")}
 _MARKED_ANSWER = re.compile(r"####\s*\W?\d|\\boxed")
 _SHORT_FORMULA = re.compile(r"(?=.*\d)(?>\\[a-zA-Z]+|[a-zA-Z](?![a-zA-Z])|[\W\d_]){1,40}")
 _PROSE = re.compile(r"[^\W\d]{2}\W+\w+\W+\w+\W+\w|[^\x00-\x7f]{8}")
@@ -103,8 +105,8 @@ def _sample(file: InputFile, chars: int) -> Sample | None:
     commonest = Counter(kinds).most_common(1)[0][0]
     kind = commonest or "text"
     for record, other in zip(records, kinds, strict=True):
-        # A bad record is reported when it is read again. Among conversations, a `label` may be a class.
-        if other not in (kind, None, "prompts") and (kind, other) != ("conversations", "labelled"):
+        # A bad record, or one that lacks its reply, is reported when it is read again.
+        if other not in (kind, None, "prompts") and (kind, other) not in _ALSO_READ_AS:
             first = records[kinds.index(commonest)]
             raise _mixed(f"{file.name}:{first.line}", kind, f"{file.name}:{record.line}", other)
     if kind == "text":
@@ -205,10 +207,10 @@ def _sample_examples(file: InputFile, records: list[_Record], complete: bool, ki
         found = _reread(file, len(records), reading, partial(read_examples, shaping=shaping))
         return [one.example for some in found for one in some if not isinstance(one.example, int)]
 
-    examples, numeric = read(kind), False
     has_math = all(_is_math(value_at(record.value, "answer")) for record in records)
-    if kind == "conversations" and (has_math or not examples):
-        kind, examples = "prompts", read("prompts")
+    if kind == "conversations" and (has_math or not read(kind)):
+        kind = "prompts"
+    examples, numeric = read(kind), False
     if not examples:
         raise UserError(f"{file.name} holds no example to learn from: each lacks a question or a reply.")
     if kind == "prompts":

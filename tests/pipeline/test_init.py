@@ -118,6 +118,12 @@ def test_the_text_is_in_the_column_with_the_most_sentences(name):
     assert "Not read: 'title'." in Path("recipe.yaml").read_text("utf-8")
 
 
+@pytest.mark.parametrize("answers", [[1, 2, "3/4"], ["1", "2", 3]])
+def test_answers_may_be_numbers_or_text(answers):
+    records = [{"question": "How many?", "answer": answer} for answer in answers]
+    assert init(write("a.jsonl", records)).train.objective == "grpo"
+
+
 def test_a_nested_column():
     assert only_source(init(write("a.jsonl", [{"id": 1, "page": {"body": TEXTS[0]}}]))).column == "page.body"
 
