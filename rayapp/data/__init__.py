@@ -1,1 +1,1 @@
-"""From files to the rows of a step: records, tokenizers, shards and their order. No Ray and no torch."""
+"""From files to the batch of each step, one sub-package for each stage. No Ray and no torch."""

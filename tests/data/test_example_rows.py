@@ -5,12 +5,14 @@ from collections import Counter
 
 import numpy as np
 import pytest
+from typer.testing import CliRunner
 
 import rayapp
+from rayapp.cli import app
 from rayapp.data.examples.packing import pack
 from rayapp.data.read import pieces
 from tests.chats import assistant, chat_recipe, pairs, refused, rows_of, shown, user, write_records
-from tests.helpers import cli, jsonl, sentences
+from tests.helpers import jsonl, sentences
 
 
 def origins_of(recipe, overrides):
@@ -105,14 +107,8 @@ def test_the_commands_show_counts_and_trained_text(tmp_path, chat_model):
     rng = random.Random(0)
     records = [{"messages": [user(f"\x1b[2J{rng.random()}"), assistant("yes")]}, {"messages": [user("q")]}]
     recipe = write_records(tmp_path / "recipe.yaml", [chat_recipe(tmp_path, chat_model, records)])
-    shown = cli("peek", recipe).stdout
+    shown = CliRunner().invoke(app, ["peek", recipe]).stdout
     assert "assistant\n⟦yes<|im_end|>⟧" in shown
     assert "\x1b" not in shown
-    assert cli("plan", recipe).stdout.split("packing efficiency")[1].split()[:6] == [
-        "chats",
-        "1",
-        "0",
-        "1",
-        "no",
-        "reply",
-    ]
+    table = CliRunner().invoke(app, ["plan", recipe]).stdout.split("packing efficiency")[1]
+    assert table.split()[:6] == ["chats", "1", "0", "1", "no", "reply"]

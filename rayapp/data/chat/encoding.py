@@ -8,25 +8,29 @@ from typing import Any
 
 import numpy as np
 
-from rayapp.data.chat.endings import CHAT
-from rayapp.data.chat.markup import turn_markers
-from rayapp.data.chat.prefix_space import has_prefix_space_after, without_prefix_space
-from rayapp.data.chat.shapes import Dialogue, Raw, Side, texts_of
-from rayapp.data.chat.spans import Marked, Replies, Spans
-from rayapp.data.chat.template import Shield, Template, any_of
-from rayapp.data.chat.turns import text_of
-from rayapp.data.read.formats import Unreadable
+from rayapp.data.chat.reply_spans import MarkedText, ReplyFinder, Spans
+from rayapp.data.chat.template import Escaper, Template, any_of
+from rayapp.data.chat.template_probes import CHAT
+from rayapp.data.chat.turns import Dialogue, Raw, Side
+from rayapp.data.read.formats import Unreadable, text_of
 from rayapp.data.tokenize.encoders import Encode, Encoded, reference
+from rayapp.data.tokenize.prefix_space import has_prefix_space_after, without_prefix_space
 from rayapp.data.tokenize.tokenizer import StoredTokenizer
 
 TRAINED = np.uint32(1 << 31)
 
 _TOKEN, _AS_USUAL, _UNPREFIXED = range(3)
 _NO_TEMPLATE = "the tokenizer has no chat template. Borrow one with data.chat_template: chatml, a model's name, or a file"
+# The turn markers of well-known templates. A text that holds one has probably been rendered already.
+_TURN_MARKERS = (
+    *("<|im_start|>", "<|start_header_id|>", "<|header_start|>", "<|start_of_role|>", "<start_of_turn>"),
+    *("<|turn>", "[INST]", "[/INST]", "<|user|>", "<|assistant|>", "<|message|>", "<|START_OF_TURN_TOKEN|>"),
+    *(f"<\N{FULLWIDTH VERTICAL LINE}{role}\N{FULLWIDTH VERTICAL LINE}>" for role in ("User", "Assistant")),
+)
 
 
 class SideEncoder:
-    """Text is encoded in pieces, between special tokens and at the edges of replies.
+    """Encodes text in pieces, cut at special tokens and at the edges of replies.
 
     So a prompt has the ids that it has at inference, and no text of a record becomes a special token.
     """
@@ -36,32 +40,34 @@ class SideEncoder:
         added = self.reference.added
         self._unprefixed = without_prefix_space(tokenizer, tokens_folder)
         self._prefix_after = functools.cache(self._probe_prefix_after)
-        kinds = {
-            one.content: one.special or one.content in tokenizer.special_tokens for one in added.values()
-        }
+        kept = tokenizer.special_tokens
+        is_special = {one.content: one.special or one.content in kept for one in added.values()}
         # Any added token may be followed by a prefix space, which the encoder without one would leave out.
         self._tokens = {
             one.content: (number, one)
             for number, one in added.items()
-            if kinds[one.content] or (self._unprefixed and not (one.normalized or one.single_word))
+            if is_special[one.content] or (self._unprefixed and not (one.normalized or one.single_word))
         }
-        self._token_spelling, self._shield = any_of(self._tokens), Shield(self.reference.reserved.values())
+        self._token_spelling, self._escaper = any_of(self._tokens), Escaper(self.reference.reserved.values())
         self._eos = self.reference.decode([tokenizer.end_id])
-        self.replies: Replies | None = None
+        self.replies: ReplyFinder | None = None
         rendered = ""
         if chat := tokenizer.chat:
             template = Template(chat.template, json.loads(chat.variables))
-            self.replies = Replies(template, kinds, self._shield, chat.end_of_turn, self._eos)
+            self.replies = ReplyFinder(template, is_special, self._escaper, chat.end_of_turn, self._eos)
             rendered = template.render(CHAT, None)
-        self._turn_marker = turn_markers(tokenizer, self.reference.reserved, rendered)
+        around_any_text = tokenizer.end_id, tokenizer.bos_id
+        own = (one for number, one in self.reference.reserved.items() if number not in around_any_text)
+        markers = {*_TURN_MARKERS, *(one for one in own if one in rendered and "think" not in one.lower())}
+        self._turn_marker = any_of(markers.difference(tokenizer.special_tokens))
 
-    def mark(self, side: Side, whole: bool = False) -> Marked:
-        """It ends with its last trained character, unless `whole`."""
+    def mark(self, side: Side, whole: bool = False) -> MarkedText:
+        """Render a side and find its trained spans. The text ends with the last of them, unless `whole`."""
         if isinstance(side, Raw):
             return self._mark_raw(side)
         if not (self.replies and self.tokenizer.chat):
             raise Unreadable(_NO_TEMPLATE)
-        text, spans, remarks, _ = self.replies.mark(side)
+        text, spans, left_out, _ = self.replies.mark(side)
         if side.given == len(side.turns):
             text = text.removesuffix(" ")  # In training it is the reply's.
         if side.tools or any(len(turn) > 2 for turn in side.turns):
@@ -70,22 +76,21 @@ class SideEncoder:
             text = text[: spans[-1][1]]
         if not text.startswith(opening := self.tokenizer.chat.opening):
             text, spans = opening + text, [(start + len(opening), end + len(opening)) for start, end in spans]
-        return Marked(text, _with_headers_spaces(text, spans), remarks)
+        return MarkedText(text, _with_headers_spaces(text, spans), left_out)
 
-    def encode(self, sides: list[Marked], encode: Encode | None = None) -> list[np.ndarray]:
-        """Pieces that recur, such as headers, are encoded once."""
+    def encode(self, sides: list[MarkedText], encode: Encode | None = None) -> list[np.ndarray]:
+        """Each side's ids, with the TRAINED bit set. Pieces that recur, such as headers, are encoded once."""
         distinct: list[dict[Any, int]] = [{}, {}, {}]
         pieces, counts = [], []
         for side in sides:
             for kind, piece, trained in self._pieces(side):
                 pieces.append((kind, distinct[kind].setdefault(piece, len(distinct[kind])), trained))
             counts.append(len(pieces))
-        encoded = [
-            Encoded(np.array(list(distinct[_TOKEN]), np.uint32), np.ones(len(distinct[_TOKEN]), np.int64))
-        ]
+        token_ids = np.array(list(distinct[_TOKEN]), np.uint32)
+        encoded = [Encoded(token_ids, np.ones(len(token_ids), np.int64))]
         for texts, encoder in zip(distinct[1:], (encode or self.reference, self._unprefixed), strict=True):
             if texts and encoder:
-                encoded.append(encoder(list(map(self._shield.restore, texts))))
+                encoded.append(encoder(list(map(self._escaper.unescape, texts))))
         all_ids, all_lengths = map(np.concatenate, zip(*encoded, strict=True))
 
         kinds, numbers, trained_flags = np.array(pieces, np.int64).reshape(-1, 3).T
@@ -107,77 +112,67 @@ class SideEncoder:
         return ids.tolist()
 
     def decode_reply(self, ids: list[int], chat: bool) -> str:
-        """As a record would hold it: with the space that follows a raw prompt, without the one that ends a header."""
+        """Decode a reply as a record would hold it: with the space after a raw prompt, without a header's."""
         decode, end = self.reference.decode, [self.tokenizer.end_id]
         if self._unprefixed:  # Its decoder drops the first space.
             return decode(ids) if chat else decode(end + ids).removeprefix(self._eos)
         return decode(ids).removeprefix(" " if chat and self.replies and self.replies.follow_a_space else "")
 
     def decode_continuation(self, prompt: list[int], new: list[int]) -> str:
-        """Without special tokens. Decoded together, since a token's leading space depends on what precedes it."""
+        """Decode new ids without special tokens. A token's leading space depends on the prompt before it."""
         whole, start = (
             self.reference.decode([one for one in ids if one not in self.reference.reserved])
             for ids in (prompt + new, prompt)
         )
         return whole[len(start) :]
 
-    def notes_on(self, side: Side, marked: Marked) -> set[str]:
+    def notes_on(self, side: Side, marked: MarkedText) -> set[str]:
         """Keys for `describe_notes`: what a side spells that looks like markup, and is trained as text."""
-        notes = {f"token:{one}" for one in self._shield.hidden_in(marked.text)}
-        return notes | {"rendered"} if any(map(self._turn_marker.search, texts_of(side))) else notes
+        notes = {f"token:{one}" for one in self._escaper.escaped_in(marked.text)}
+        return notes | {"rendered"} if any(map(self._turn_marker.search, side.texts())) else notes
 
     def notes_on_text(self, text: str) -> set[str]:
         return self.notes_on(side := Raw(text, None), self.mark(side))
 
-    def _mark_raw(self, side: Raw) -> Marked:
-        prompt = self._shield.hide(side.prompt)
+    def _mark_raw(self, side: Raw) -> MarkedText:
+        prompt = self._escaper.escape(side.prompt)
         # With nothing before it, a text's first token would not be learnt. In pretraining it follows this.
         opening = self.tokenizer.prefix_ids or (() if prompt else (self.tokenizer.end_id,))
-        if first := self._token_spelling.match(
-            prompt
-        ):  # One of data.special_tokens, which is not added again.
+        if first := self._token_spelling.match(prompt):  # One of data.special_tokens is not added again.
             opening = opening[:-1] if opening[-1:] == (self._tokens[first[0]][0],) else opening
         if side.completion is None:
-            return Marked(prompt, [], opening=opening)
+            return MarkedText(prompt, [], opening=opening)
         bare = side.completion.rstrip()  # Templates write a line break after the end of a turn.
         completion = bare.removesuffix(self._eos) if bare.endswith(self._eos) else side.completion
-        text = prompt + self._shield.hide(completion) + self._eos
-        return Marked(text, [(len(prompt), len(text))], opening=opening)
+        text = prompt + self._escaper.escape(completion) + self._eos
+        return MarkedText(text, [(len(prompt), len(text))], opening=opening)
 
-    def _pieces(self, side: Marked) -> Iterator[tuple[int, Any, bool]]:
-        """Kind, text or id, and whether it is trained."""
+    def _pieces(self, side: MarkedText) -> Iterator[tuple[int, Any, bool]]:
+        """Yield each piece's kind, its text or id, and whether it is trained."""
         for token_id in side.opening:
             yield _TOKEN, token_id, False
         edges = [0, *itertools.chain.from_iterable(side.spans), len(side.text)]
         kind, strip = _AS_USUAL, False
         for number, (start, end) in enumerate(itertools.pairwise(edges)):
             trained, parts = number % 2 == 1, self._token_spelling.split(side.text[start:end])
-            for position in range(0, len(parts), 2):
-                part = parts[position].lstrip() if strip else parts[position]
-                token_id, token = (
-                    self._tokens[parts[position + 1]] if position + 1 < len(parts) else (0, None)
-                )
+            for part, spelling in itertools.zip_longest(parts[::2], parts[1::2]):
+                token_id, token = self._tokens.get(spelling, (0, None))
+                part = part.lstrip() if strip else part
                 if part := part.rstrip() if token and token.lstrip else part:
                     yield kind if self._unprefixed else _AS_USUAL, part, trained
                     kind, strip = _UNPREFIXED, False
                 if token:
                     yield _TOKEN, token_id, trained
-                    kind, strip = (
-                        _AS_USUAL if self._prefix_after(token.content) else _UNPREFIXED,
-                        token.rstrip,
-                    )
+                    kind, strip = _AS_USUAL if self._prefix_after(spelling) else _UNPREFIXED, token.rstrip
 
     def _probe_prefix_after(self, token: str) -> bool:
         return not self._unprefixed or has_prefix_space_after(token, self.reference, self._unprefixed)
 
 
 def _with_headers_spaces(text: str, spans: Spans) -> Spans:
-    """A header's last space is the reply's, since most tokenizers join it to the word after it."""
-    ends = [0, *(end for _, end in spans)]
-    return [
-        (start - (start > before and text[start - 1] == " "), end)
-        for (start, end), before in zip(spans, ends, strict=False)
-    ]
+    """Give a header's last space to the reply, since most tokenizers join it to the word after it."""
+    pairs = itertools.pairwise([(0, 0), *spans])
+    return [(start - (start > before and text[start - 1] == " "), end) for (_, before), (start, end) in pairs]
 
 
 @functools.lru_cache(maxsize=4)

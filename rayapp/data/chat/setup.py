@@ -4,14 +4,14 @@ import json
 import tempfile
 from collections.abc import Callable
 from dataclasses import replace
-from pathlib import Path
+from importlib import resources
 from typing import Any
 
 from rayapp import storage
 from rayapp.data.adapter_folders import tokenizer_location
 from rayapp.data.chat.encoding import SideEncoder, side_encoder
-from rayapp.data.chat.endings import Endings
 from rayapp.data.chat.template import any_of
+from rayapp.data.chat.template_probes import TurnEnds
 from rayapp.data.read.formats import Unreadable
 from rayapp.data.tokenize.encoders import reference
 from rayapp.data.tokenize.tokenizer import (
@@ -40,7 +40,7 @@ def with_chat(
     unedited: bool = False,
     opening: bool = False,
 ) -> StoredTokenizer:
-    """Unchanged if there is no template. With `opening`, every conversation begins with the BOS token.
+    """Attach a chat template, if there is one. With `opening`, every conversation begins with the BOS token.
 
     Generation can stop only at a token. So unless `unedited`, an end of turn that is none becomes the EOS.
     """
@@ -52,34 +52,30 @@ def with_chat(
     truth = reference(tokenizer, tokens_folder)
     ids = {token.content: number for number, token in truth.added.items()}
     variables = json.dumps(named | (arguments or {}), sort_keys=True, default=str)
-    template = (
-        _defaults({key: one for key, one in json.loads(variables).items() if key in (arguments or {})})
-        + template
-    )
+    template = _defaults(variables, arguments or {}) + template
     chat = Chat(template, variables, end_of_turn, named.get("bos_token", "") if opening else "", ())
-    endings = _endings(replace(tokenizer, chat=chat), tokens_folder)
+    turn_ends = _turn_ends(replace(tokenizer, chat=chat), tokens_folder)
 
     eos = truth.decode([tokenizer.end_id])
-    stated = end_of_turn in endings.replies
+    stated = end_of_turn in turn_ends.replies
     if end_of_turn and not stated:
-        real = endings.lookalike or next(iter(endings.replies), eos)
+        real = turn_ends.lookalike or next(iter(turn_ends.replies), eos)
         note(f"Warning: the chat template never ends a reply with {end_of_turn}. Using {real}.")
-    foreign = end_of_turn if stated else endings.lookalike
+    foreign = end_of_turn if stated else turn_ends.lookalike
     if foreign and not unedited and not foreign.rstrip().endswith(tuple(ids)) and foreign in template:
         note(f"{foreign} is not a token of this tokenizer, so {eos} takes its place in the chat template.")
         chat = replace(chat, template=template.replace(foreign, eos), end_of_turn=None)
-        endings = _endings(replace(tokenizer, chat=chat), tokens_folder)
-    stops = [ids[found[-1]] for found in map(any_of(ids).findall, endings.all) if found]
+        turn_ends = _turn_ends(replace(tokenizer, chat=chat), tokens_folder)
+    stops = [ids[found[-1]] for found in map(any_of(ids).findall, turn_ends.all) if found]
     return replace(tokenizer, chat=replace(chat, stop_ids=tuple(dict.fromkeys([*stops, tokenizer.end_id]))))
 
 
 def load_encoder(location: str, trust_remote_code: bool, chat: bool = True) -> SideEncoder:
-    """With the tokenizer of a model's folder or hub name, and for a chat with its template."""
+    """An encoder with the tokenizer of a model's folder or hub name and, for a chat, with its template."""
     with tempfile.TemporaryDirectory(prefix="rayapp-") as folder:
         stored = store_pretrained(location, trust_remote_code, folder)
-        return side_encoder(
-            with_chat(stored, folder, lambda _: None, unedited=True) if chat else stored, folder
-        )
+        stored = with_chat(stored, folder, lambda _: None, unedited=True) if chat else stored
+        return side_encoder(stored, folder)
 
 
 def is_template_text(name: str) -> bool:
@@ -87,9 +83,9 @@ def is_template_text(name: str) -> bool:
 
 
 def read_template(name: str) -> str:
-    """From the built-in name, the text itself, a Jinja or JSON file, a model's folder, or a hub name."""
+    """A template's text, from the built-in name, the text itself, a file, a model's folder, or a hub name."""
     if name == BUILT_IN:
-        return Path(__file__).with_name(f"{BUILT_IN}.jinja").read_text("utf-8")
+        return resources.files("rayapp.data.chat").joinpath(f"{BUILT_IN}.jinja").read_text("utf-8")
     if is_template_text(name):
         return name
     fs, path = storage.filesystem(name)
@@ -114,22 +110,22 @@ def read_settings(uri: str) -> dict[str, Any]:
     return settings
 
 
-def _defaults(arguments: dict[str, Any]) -> str:
-    """Written into the template, so that the exported model is prompted as it was trained."""
+def _defaults(variables: str, arguments: dict[str, Any]) -> str:
+    """Jinja that makes the arguments defaults, so that the exported model is prompted as it was trained."""
     return "".join(
         f"{{% set {name} = {name} if {name} is defined else {value!r} %}}\n"
-        for name, value in arguments.items()
-        if name.isidentifier()
+        for name, value in json.loads(variables).items()
+        if name in arguments and name.isidentifier()
     )
 
 
-def _endings(tokenizer: StoredTokenizer, tokens_folder: str) -> Endings:
+def _turn_ends(tokenizer: StoredTokenizer, tokens_folder: str) -> TurnEnds:
     try:
         replies = side_encoder(tokenizer, tokens_folder).replies
     except Unreadable as error:
         raise UserError(f"Cannot find the replies in a plain chat with this template: {error}.") from None
     assert replies
-    return replies.endings
+    return replies.turn_ends
 
 
 def _in_folder(folder: str) -> str | None:

@@ -1,4 +1,4 @@
-"""Rendering a chat template as transformers does, without importing it, and with users' text shielded."""
+"""Render a chat template as transformers does, without importing it, and escape special tokens in users' text."""
 
 import datetime
 import json
@@ -31,9 +31,8 @@ class Template:
         try:
             self._compiled = environment.from_string(source)
         except jinja2.TemplateSyntaxError as error:
-            raise UserError(
-                f"Line {error.lineno} of the chat template is not Jinja: {error.message}"
-            ) from None
+            cause = error.message
+            raise UserError(f"Line {error.lineno} of the chat template is not Jinja: {cause}") from None
         self._globals = {"documents": None, **self._compiled.globals}
         # Templates that are made for images too may take content only as a list of parts.
         self._takes_parts = False
@@ -47,13 +46,11 @@ class Template:
         variables = self._globals | {"messages": turns, "tools": tools, "add_generation_prompt": prompt}
         try:
             # Half the time of `render`, which merges the globals anew through a ChainMap.
-            return "".join(
-                self._compiled.root_render_func(self._compiled.new_context(variables, shared=True))
-            )
+            context = self._compiled.new_context(variables, shared=True)
+            return "".join(self._compiled.root_render_func(context))
         except Exception as error:  # A template is a program, and may raise anything.
-            raise Unreadable(
-                f"the chat template refuses this conversation: {brief(error).rstrip('.')}"
-            ) from None
+            cause = brief(error).rstrip(".")
+            raise Unreadable(f"the chat template refuses this conversation: {cause}") from None
 
     def _shows_text(self) -> bool:
         with suppress(Unreadable):
@@ -61,7 +58,7 @@ class Template:
         return False
 
 
-class Shield:
+class Escaper:
     """Swaps the spellings of special tokens for placeholders, so that a record's text opens no turn."""
 
     def __init__(self, special: Iterable[str]) -> None:
@@ -71,40 +68,36 @@ class Shield:
         self._placeholder = re.compile(rf"{NONCE}S(\d+)X")
         self._initials = {one[0] for one in self._spellings[1:]}
 
-    def hide(self, value: Any) -> Any:
+    def escape(self, value: Any) -> Any:
         if isinstance(value, str):
             if NONCE in value or any(map(value.__contains__, self._initials)):
                 return self._spelling.sub(lambda match: self._placeholders[match[0]], value)
             return value
         if isinstance(value, dict):
-            return {self.hide(key): self.hide(one) for key, one in value.items()}
-        return [self.hide(one) for one in value] if isinstance(value, list) else value
+            return {self.escape(key): self.escape(one) for key, one in value.items()}
+        return [self.escape(one) for one in value] if isinstance(value, list) else value
 
-    def hide_turn(self, one: Turn) -> Turn:
-        """Without its weight, which is not for a template."""
+    def escape_turn(self, one: Turn) -> Turn:
+        """Escape a turn, and remove its weight, which a template should not see."""
         if len(one) - ("weight" in one) == 2:
-            return turn(one["role"], self.hide(one["content"]))
-        return {key: self.hide(value) for key, value in one.items() if key != "weight"}
+            return turn(one["role"], self.escape(one["content"]))
+        return {key: self.escape(value) for key, value in one.items() if key != "weight"}
 
-    def hidden_in(self, text: str) -> set[str]:
+    def escaped_in(self, text: str) -> set[str]:
         numbers = set(self._placeholder.findall(text)) - {"0"} if NONCE in text else ()
         return {self._spellings[int(number)] for number in numbers}
 
-    def restore(self, text: str) -> str:
-        return (
-            self._placeholder.sub(lambda match: self._spellings[int(match[1])], text)
-            if NONCE in text
-            else text
-        )
+    def unescape(self, text: str) -> str:
+        return self._placeholder.sub(lambda match: self._spellings[int(match[1])], text)
 
 
 def any_of(spellings: Iterable[str]) -> re.Pattern[str]:
-    """The longest that matches, as one group."""
+    """A pattern with one group, which matches the longest of the spellings."""
     return re.compile(f"({'|'.join(map(re.escape, sorted(spellings, key=len, reverse=True))) or '(?!)'})")
 
 
 class _Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
-    """Jinja's verdict on an attribute follows from its name and its owner's type, and takes most of a rendering."""
+    """Caches whether an attribute is safe. That depends only on its name and type, and takes most of a rendering."""
 
     _verdicts: ClassVar[dict[tuple[type, str], bool]] = {}
 
@@ -115,15 +108,14 @@ class _Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
 
 
 class _GenerationBlocks(jinja2.ext.Extension):
-    """Some templates mark their replies, in ways that differ. The marks are passed over."""
+    """Ignores the `generation` blocks with which some templates mark replies, since they differ in what they mark."""
 
     tags = {"generation"}  # noqa: RUF012
 
     def parse(self, parser: Any) -> Any:
         line = next(parser.stream).lineno
-        return jinja2.nodes.Scope(
-            parser.parse_statements(["name:endgeneration"], drop_needle=True), lineno=line
-        )
+        body = parser.parse_statements(["name:endgeneration"], drop_needle=True)
+        return jinja2.nodes.Scope(body, lineno=line)
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, indent: int | None = None, **options: Any) -> str:

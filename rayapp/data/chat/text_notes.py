@@ -7,13 +7,12 @@ from dataclasses import replace
 from typing import Any
 
 from rayapp.data.chat.encoding import side_encoder
-from rayapp.data.chat.shapes import Shaping
-from rayapp.data.chat.unread import unread_text
+from rayapp.data.chat.record_notes import lost_text
 from rayapp.data.examples.remarks import describe_notes
 from rayapp.data.read.field_paths import folded, value_at
 from rayapp.data.read.formats import BadRecord
 from rayapp.data.read.pieces import Piece
-from rayapp.data.read.records import Reading, SpanReader
+from rayapp.data.read.records import Reading, Shaping, SpanReader
 from rayapp.data.read.sources import Pieces
 from rayapp.data.tokenize.tokenizer import StoredTokenizer
 from rayapp.errors import UserError
@@ -22,13 +21,17 @@ from rayapp.recipe import Recipe
 _FILES = 8
 _RECORDS_OF_A_FILE = 2000
 _SIZE_OF_A_FILE = 1 << 20
+_PLAIN_TEXT = (
+    "Note: this source is plain text, so all of it is trained and the chat template is not used. "
+    "For conversations, give records with 'messages'."
+)
 
 
 def notes_on_text(
     recipe: Recipe, pieces: Pieces, tokenizer: StoredTokenizer, tokens_folder: str
 ) -> dict[str, tuple[str, ...]]:
-    """By source."""
-    notes, sft = {}, recipe.train.spec.takes_conversations
+    """The notes on each source of plain text, by its name."""
+    notes, among_chats = {}, recipe.train.spec.takes_conversations
     for name in dict.fromkeys(name for name, _ in pieces):
         source, listed = recipe.data.sources[name], pieces[name, "train"] or pieces[name, "validation"]
         reading = listed[0].reading
@@ -36,19 +39,16 @@ def notes_on_text(
             continue
         counts: Counter[str] = Counter()
         for text in _sample(listed, reading):
-            if "<" in text or "[" in text:  # Most text spares loading the tokenizer.
+            if "<" in text or "[" in text:  # Most text has neither, and needs no tokenizer.
                 counts.update(side_encoder(tokenizer, tokens_folder).notes_on_text(text[:_SIZE_OF_A_FILE]))
-        if sft and source.column == "text":
+        if among_chats and source.column == "text":
             hidden = {"text", *(folded(ours) for ours, theirs in source.columns.items() if not theirs)}
             for record in _sample(listed, replace(reading, shaping=Shaping("conversations"))):
                 if isinstance(record, dict):
-                    unread = unread_text(record, [str(value_at(record, "text"))], hidden, has_prompt=False)
-                    counts.update(f"unread without prompt:{field[:60]}" for field in unread)
-        plain = (
-            "Note: this source is plain text, so all of it is trained and the chat template is not used. "
-            "For conversations, give records with 'messages'."
-        )
-        notes[name] = (*[plain] * bool(sft and tokenizer.chat), *describe_notes(counts, "sampled documents"))
+                    unused = lost_text(record, [str(value_at(record, "text"))], hidden, has_prompt=False)
+                    counts.update(f"unread without prompt:{field[:60]}" for field in unused)
+        plain = [_PLAIN_TEXT] if among_chats and tokenizer.chat else []
+        notes[name] = (*plain, *describe_notes(counts, "sampled documents"))
     return notes
 
 

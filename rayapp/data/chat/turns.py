@@ -2,9 +2,9 @@
 
 import json
 import re
-from typing import Any
+from typing import Any, NamedTuple
 
-from rayapp.data.read.formats import Unreadable
+from rayapp.data.read.formats import Unreadable, text_of
 from rayapp.recipe.section import suggestion
 
 Turn = dict[str, Any]
@@ -12,25 +12,16 @@ Turn = dict[str, Any]
 # Each reply is found by rendering the turns before it, which takes time with the square of their number.
 MAX_TURNS = 1000
 
-_ROLES = {
-    "system": "system",
-    "developer": "system",
-    "user": "user",
-    "human": "user",
-    "assistant": "assistant",
-    "gpt": "assistant",
-    "model": "assistant",
-    "function_call": "assistant",
-    "tool_call": "assistant",
-    "tool": "tool",
-    "tool_response": "tool",
-    "function_response": "tool",
-    "observation": "tool",
-    "function": "tool",
-    "ipython": "tool",
+_CALLS = ("function_call", "tool_call")
+_SPELLINGS = {
+    "system": ("developer",),
+    "user": ("human",),
+    "assistant": ("gpt", "model", *_CALLS),
+    "tool": ("tool_response", "function_response", "observation", "function", "ipython"),
 }
+_ROLES = {name: role for role, others in _SPELLINGS.items() for name in (role, *others)}
 REASONING = ("reasoning", "reasoning_content", "thinking", "thought", "thoughts")
-"""The names of a field, and the types of a part, that hold it."""
+"""The names of the fields, and the types of the parts, that hold reasoning."""
 WEIGHTS = (
     "weight",
     "loss_weight",
@@ -45,11 +36,37 @@ WEIGHTS = (
 TRUTH = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
 _KEYS_OF_TEMPLATES = ("reasoning_content", "thinking", "reasoning")
 _TEXT_PARTS = ("text", "input_text", "output_text")
-_CALLS = ("function_call", "tool_call")
 _PARTIAL_WEIGHTS = ("train_detail", "reasoning_train_detail")
 _MOST_ENCODINGS = 3
 _PYTHON_NOTATION = re.compile(r"\s*[\[{][\s\[{]*(array\(|')")
-_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+class Dialogue(NamedTuple):
+    turns: list[Turn]
+    given: int
+    """How many of the turns are the prompt, whose replies are not trained."""
+    tools: list[Any] | None
+
+    def is_trained(self, index: int) -> bool:
+        one = self.turns[index]
+        return index >= self.given and bool(one.get("weight", one["role"] == "assistant"))
+
+    def texts(self) -> list[str]:
+        return [one[key] for one in self.turns for key in ("content", "reasoning_content") if key in one]
+
+
+class Raw(NamedTuple):
+    """Text that goes through no chat template."""
+
+    prompt: str
+    completion: str | None
+
+    def texts(self) -> list[str]:
+        return [self.prompt, self.completion or ""]
+
+
+Side = Dialogue | Raw
+"""One sequence of an example. A preference pair has two."""
 
 
 def turn(role: str, content: str) -> Turn:
@@ -60,34 +77,22 @@ def with_reasoning(one: Turn, reasoning: str) -> Turn:
     return one | dict.fromkeys(_KEYS_OF_TEMPLATES, reasoning)
 
 
-def text_of(value: Any, field: str) -> str:
-    if not isinstance(value, str):
-        raise Unreadable(f"{field!r} should hold text, not {value!r:.60}")
-    if not value.isascii() and _SURROGATE.search(value):
-        raise Unreadable(f"{field!r} holds a lone surrogate, or bytes that are not UTF-8")
-    return value
-
-
 def list_of(value: Any, field: str) -> list[Any]:
-    """A table's cell holds a list as JSON text."""
+    """A list, or JSON text for one as in a table's cell. One object counts as a list of one."""
     value = decoded(value, field)
     if not isinstance(value, list | dict):
         raise Unreadable(f"{field!r} should be a list, not {value!r:.60}")
     return value if isinstance(value, list) else [value]
 
 
-def read_turns(value: Any, field: str, unread: dict[str, Any] | None = None) -> list[Turn]:
-    """What else the messages hold is added to `unread`. A turn has a `weight`, 0 or 1, if its message gives one."""
-    rest = {} if unread is None else unread
-    turns = []
-    for number, message in enumerate(objects_of(value, field)):
-        for one in _with_results_apart(message):
-            turns.append(_turn(one, field, number, rest))
-    return turns
+def read_turns(value: Any, field: str, unused: dict[str, Any] | None = None) -> list[Turn]:
+    """Keys that are not read go to `unused`. A turn has a `weight`, 0 or 1, if its message gives one."""
+    rest, messages = {} if unused is None else unused, enumerate(objects_of(value, field))
+    return [_turn(one, field, n, rest) for n, message in messages for one in _with_results_apart(message)]
 
 
 def objects_of(value: Any, field: str) -> list[Any]:
-    """The hub stores a list of objects as an object of lists."""
+    """A list of objects, also from an object of lists, which is how the hub stores them."""
     value = decoded(value, field)
     if not (isinstance(value, dict) and value and all(isinstance(one, list) for one in value.values())):
         return list_of(value, field)
@@ -97,15 +102,13 @@ def objects_of(value: Any, field: str) -> list[Any]:
 
 
 def read_reasoning(value: Any, field: str) -> str:
-    """Text, a list of steps, or parts."""
+    """Read reasoning that is text, a list of steps, or parts."""
     if isinstance(value, list):
         return "\n".join(read_reasoning(one, field) for one in value)
     if isinstance(value, dict):
-        if not _pop_weight(dict(value), field).get("weight", 1):
-            raise _partial_weight(field)
+        _require_weight(dict(value), 1, field)
         keys = "text", "value", *REASONING, "content", "summary"
-        given = [value[key] for key in keys if isinstance(value.get(key), str | list)]
-        if given:
+        if given := [value[key] for key in keys if isinstance(value.get(key), str | list)]:
             return read_reasoning(next(filter(None, given), ""), field)
     return text_of(value, field)
 
@@ -118,7 +121,7 @@ def read_tools(value: Any) -> list[Any] | None:
 
 
 def with_calls_linked(turns: list[Turn]) -> list[Turn]:
-    """Some templates want an id on every call, and its id and name on its result. ShareGPT has neither."""
+    """Give each tool call an id, and its result that id and name. Some templates need them."""
     if len(turns) > MAX_TURNS:
         raise Unreadable(f"this conversation has {len(turns):,} turns, and the limit is {MAX_TURNS:,}")
     linked, count = [], 0
@@ -137,23 +140,20 @@ def with_calls_linked(turns: list[Turn]) -> list[Turn]:
 
 
 def decoded(value: Any, field: str) -> Any:
-    """JSON text may have been encoded more than once."""
+    """Parse JSON text, which may have been encoded more than once. Other values stay as they are."""
     result = value
     try:
         for _ in range(_MOST_ENCODINGS):
             result = json.loads(result) if isinstance(result, str) else result
     except (ValueError, RecursionError):
         cause = f"{field!r} should be a list or an object, or JSON for one, not {value!r:.60}"
-        if _PYTHON_NOTATION.match(value):
-            cause += (
-                ". That is Python's notation, as `to_csv` writes it. Save the data as JSON Lines or Parquet"
-            )
-        raise Unreadable(cause) from None
+        hint = ". That is Python's notation, as `to_csv` writes it. Save the data as JSON Lines or Parquet"
+        raise Unreadable(cause + hint if _PYTHON_NOTATION.match(value) else cause) from None
     return result
 
 
 def _with_results_apart(message: Any) -> list[Any]:
-    """In Anthropic's format, the results of tools are parts of a user's message."""
+    """Make turns of the tool results that Anthropic's format puts among the parts of a user's message."""
     parts = message.get("content") if isinstance(message, dict) else None
     if not (isinstance(parts, list) and any(map(_is_result, parts))):
         return [message]
@@ -169,7 +169,7 @@ def _is_result(part: Any) -> bool:
     return isinstance(part, dict) and part.get("type") == "tool_result"
 
 
-def _turn(message: Any, messages: str, number: int, unread: dict[str, Any]) -> Turn:
+def _turn(message: Any, messages: str, number: int, unused: dict[str, Any]) -> Turn:
     if type(message) is dict and len(message) == 2:  # Nearly all are this plain.
         role, content = message.get("role"), message.get("content")
         if role in ("user", "assistant", "system") and type(content) is str and content.isascii():
@@ -194,9 +194,8 @@ def _turn(message: Any, messages: str, number: int, unread: dict[str, Any]) -> T
         raise Unreadable(f"{field!r} has no 'content'")
     if given:
         made |= _pop_weight(given, field)
-        made |= {
-            key: text_of(given.pop(key), f"{field}.{key}") for key in ("name", "tool_call_id") if key in given
-        }
+        for key in filter(given.__contains__, ("name", "tool_call_id")):
+            made[key] = text_of(given.pop(key), f"{field}.{key}")
     if isinstance(content, list):
         weight = made.get("weight", made["role"] == "assistant")
         content, thoughts, more_calls = _read_parts(content, f"{field}.content", weight, given)
@@ -205,7 +204,7 @@ def _turn(message: Any, messages: str, number: int, unread: dict[str, Any]) -> T
     if calls:
         made["tool_calls"] = [_call(call, f"{field}.tool_calls") for call in calls]
     for key, value in given.items():
-        unread.setdefault(f"{messages}.{key}", []).append(value)
+        unused.setdefault(f"{messages}.{key}", []).append(value)
     return with_reasoning(made, "\n".join(dict.fromkeys(reasoning))) if reasoning else made
 
 
@@ -221,7 +220,7 @@ def _text_and_calls(value: Any) -> tuple[str, Any]:
 
 
 def _is_data(result: Any) -> bool:
-    """As opposed to text, or parts that hold it."""
+    """Whether a tool's result is JSON data, and not text or parts that hold text."""
     if not isinstance(result, list):
         return not isinstance(result, str | None)
     kinds = (*_TEXT_PARTS, "image", "image_url")
@@ -230,10 +229,7 @@ def _is_data(result: Any) -> bool:
 
 
 def _pop(given: dict[str, Any], *keys: str) -> Any:
-    for key in keys:
-        if key in given:
-            return given.pop(key)
-    return None
+    return next((given.pop(key) for key in keys if key in given), None)
 
 
 def _pop_reasoning(given: dict[str, Any], field: str) -> list[str]:
@@ -242,7 +238,7 @@ def _pop_reasoning(given: dict[str, Any], field: str) -> list[str]:
 
 
 def _pop_weight(given: dict[str, Any], field: str) -> dict[str, int]:
-    """A token is trained or it is not, so a fraction is refused."""
+    """Take a turn's weight. A fraction is refused, since a token is either trained or not."""
     if partial := next(filter(given.get, _PARTIAL_WEIGHTS), None):
         raise Unreadable(f"{field!r} has {partial!r}, but a turn is trained whole or not at all")
     weights = [0] if TRUTH.get(str(given.get("masked")).lower()) else []
@@ -250,27 +246,24 @@ def _pop_weight(given: dict[str, Any], field: str) -> dict[str, int]:
     for key in (*WEIGHTS, "loss") if str(given.get("loss")) in ("True", "False", "0", "1") else WEIGHTS:
         if key in given:
             if (weight := TRUTH.get(str(value := given.pop(key)).strip().lower())) is None:
-                raise Unreadable(
-                    f"'{field}.{key}' should be 0 or 1, not {value!r:.60}: a turn is trained in full or not at all"
-                )
+                reason = "a turn is trained in full or not at all"
+                raise Unreadable(f"'{field}.{key}' should be 0 or 1, not {value!r:.60}: {reason}")
             weights.append(int(weight))
     return {"weight": min(weights)} if weights else {}
 
 
-def _partial_weight(field: str) -> Unreadable:
-    return Unreadable(f"{field!r} has a part with a weight of its own, but only whole turns can have one")
+def _require_weight(part: dict[str, Any], weight: int, field: str) -> None:
+    if _pop_weight(part, field).get("weight", weight) != weight:
+        raise Unreadable(f"{field!r} has a part with a weight of its own, but only whole turns can have one")
 
 
-def _read_parts(
-    parts: list[Any], field: str, weight: int, unread: dict[str, Any]
-) -> tuple[str, list[str], list[Any]]:
-    """Text, reasoning and tool calls. What else the parts of text hold is added to `unread`."""
+def _read_parts(parts: list, field: str, weight: int, unused: dict[str, Any]) -> tuple[str, list[str], list]:
+    """Split parts into text, reasoning and tool calls. Other keys of text parts go to `unused`."""
     texts, reasoning, calls = [], [], []
     for part in parts:
         keys = part if isinstance(part, dict) else {"text": part}
         given: dict[str, Any] = {key: value for key, value in keys.items() if value is not None}
-        if _pop_weight(given, field).get("weight", weight) != weight:
-            raise _partial_weight(field)
+        _require_weight(given, weight, field)
         given.pop("masked", None)
         kind = given.get("type", "text" if "text" in given else None)
         if kind in REASONING or kind == "reasoning_text" or given.get("thought") is True:
@@ -278,7 +271,7 @@ def _read_parts(
         elif kind in _TEXT_PARTS:
             texts.append(text_of(_pop(given, "text", "value", "content"), field))
             for key in given.keys() - {"type", "cache_control"}:
-                unread.setdefault(f"content.{key}", []).append(given[key])
+                unused.setdefault(f"content.{key}", []).append(given[key])
         elif kind in (*_CALLS, "tool_use"):
             calls += list_of(given.get("value", given.get(kind, given)), field)
         else:
@@ -291,9 +284,7 @@ def _call(call: Any, field: str) -> dict[str, Any]:
     function = decoded(call.get("function") or call, field) if isinstance(call, dict) else None
     if not isinstance(function, dict):
         raise Unreadable(f"{field!r} should hold objects with 'name' and 'arguments', not {call!r:.60}")
-    given = next(
-        (function[key] for key in ("arguments", "parameters", "args", "input") if function.get(key)), "{}"
-    )
+    given = next(filter(None, map(function.get, ("arguments", "parameters", "args", "input"))), "{}")
     if not isinstance(arguments := decoded(given, f"{field}.arguments"), dict):
         raise Unreadable(f"'{field}.arguments' should be an object, not {arguments!r:.60}")
     function = {"name": text_of(function.get("name"), f"{field}.name"), "arguments": arguments}

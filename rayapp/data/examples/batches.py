@@ -21,6 +21,8 @@ from rayapp.data.shards import blocks, shard_file
 from rayapp.data.shards.corpus import Corpus, Rows
 from rayapp.recipe import Recipe
 
+AnyRow = Row | NumberedRow | Window
+
 
 @dataclass(frozen=True)
 class ExampleRow:
@@ -29,7 +31,7 @@ class ExampleRow:
     metadata: dict[str, Any] = field(default_factory=dict)
     source: str = ""
     number: int = 0
-    """Among its source's rows."""
+    """The row's number among those of its source."""
 
     def with_metadata(self, **metadata: Any) -> "ExampleRow":
         return replace(self, metadata=self.metadata | metadata)
@@ -71,12 +73,10 @@ class ExampleReader(BatchReader):
             if source.rows
         }
 
-    def read_row(self, row: Row | NumberedRow | Window) -> ExampleRow:
+    def read_row(self, row: AnyRow) -> ExampleRow:
         return next(self._read([(0, [row])])).rows[0]
 
-    def _read(
-        self, groups: Sequence[tuple[int, Sequence[Row | NumberedRow | Window]]]
-    ) -> Iterator[ExampleBatch]:
+    def _read(self, groups: Sequence[tuple[int, Sequence[AnyRow]]]) -> Iterator[ExampleBatch]:
         wanted = [row for _, rows in groups for row in rows]
         texts = self._read_text([row for row in wanted if not isinstance(row, NumberedRow)])
         numbered = defaultdict(list)
@@ -92,7 +92,7 @@ class ExampleReader(BatchReader):
         (batch,) = super()._read([(0, rows)])
         for index, length in enumerate(batch.lengths_B):
             ids, trained = batch.input_ids_BT[index, :length], batch.trained_BT[index, :length]
-            starts = np.flatnonzero(~trained)[1:]  # Of isolated documents.
+            starts = np.flatnonzero(~trained)[1:]  # Where isolated documents begin.
             yield ExampleRow(list(map(TokenSequence, np.split(ids, starts), np.split(trained, starts))))
 
     def _read_examples(self, rows: list[NumberedRow]) -> Iterator[ExampleRow]:
@@ -108,12 +108,10 @@ class ExampleReader(BatchReader):
             yield ExampleRow(sequences, metadata[0], row.source, row.number)
 
     def _require_plausible(self, entries: np.ndarray, names: list[str], rows: Rows) -> None:
-        """All that can be checked in the formats without checksums."""
-        folder = self.tokens_folder
+        """Check what can be checked in the formats without checksums."""
+        folder, rows_file = self.tokens_folder, file_name(rows.id)
         if entries["shard"].max(initial=0) >= len(names):
-            raise blocks.damaged(
-                storage.join(folder, file_name(rows.id)), "it names a shard that there is not"
-            )
+            raise blocks.damaged(storage.join(folder, rows_file), "it names a shard that there is not")
         examples = read_examples(entries, names, folder)
         for shard in entries["shard"].tolist():
             with suppress(ValueError):

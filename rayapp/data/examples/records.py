@@ -1,4 +1,4 @@
-"""One example as 32-bit words: three lengths, the tokens of its one or two sides, and its facts as JSON."""
+"""One example as 32-bit words: three lengths, the tokens of its one or two sides, and its metadata as JSON."""
 
 import json
 from dataclasses import dataclass

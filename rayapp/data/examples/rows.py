@@ -1,11 +1,11 @@
-"""Which examples make each row of a source. The answer is stored, so that no worker needs to hold it."""
+"""The rows file: which examples make each row of a source. It is stored so that no worker need hold it."""
 
 import io
 import math
 import struct
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 import xxhash
@@ -20,65 +20,56 @@ from rayapp.recipe import Data, Recipe
 
 FORMAT = 2
 _UNCHECKED_FORMAT = 1
-"""The rows of shards that have no checksums stay in it, as their runs know them by its names."""
+"""Shards without checksums keep rows of this format, since their runs refer to them by its names."""
 ENTRY = np.dtype([("start", "<u8"), ("line", "<u8"), ("file", "<u4"), ("words", "<u4"), ("shard", "<u4")])
 _HEADER = struct.Struct("<8sQ")
 _OFFSET = np.dtype("<u8")
 
 
-@dataclass(frozen=True)
-class _Rules:
-    length: int
-    packed: bool
-    split: str
-
-
 def with_rows(
     name: str, source: SourceShards, recipe: Recipe, tokens_folder: str, stored: dict[str, int]
 ) -> SourceShards:
-    """`stored` has the size of each file in the folder."""
+    """Split a source's examples, put them into rows and store those. `stored` has each stored file's size."""
     data, train = recipe.data, recipe.train
-    rules = _Rules(
-        data.sequence_length - train.max_new_tokens,
-        data.packing and train.spec.takes_conversations,
-        "1" if source.validation else data.split,
-    )
+    length = data.sequence_length - train.max_new_tokens
+    packed = data.packing and train.spec.takes_conversations
+    rules = {"length": length, "packed": packed, "split": "1" if source.validation else data.split}
     ids = [[shard.id for shard in listed] for listed in (source.train, source.validation)]
     checked = shard_file.has_checksums((source.train or source.validation)[0].id)
     version = FORMAT if checked else _UNCHECKED_FORMAT
-    rows_id = (shard_file.new_id if checked else storage.digest)(version, ids, asdict(rules))
-    if source.rows and source.rows.id == rows_id and stored.get(file_name(rows_id)) == source.rows.size:
+    rows_id = (shard_file.new_id if checked else storage.digest)(version, ids, rules)
+    file, begun = file_name(rows_id), source.rows if source.rows and source.rows.id == rows_id else None
+    if begun and stored.get(file) == begun.size:
         return source
 
-    table, shard_of = read_tables([*source.train, *source.validation], tokens_folder)
-    own_validation = shard_of >= len(source.train)
-    usable = (table["dropped"] == 0) & (table["needs"] <= rules.length)
-    for_training, for_validation = _split(
-        table["key"], usable & ~own_validation, data, bool(source.validation)
-    )
-    for_validation |= usable & own_validation
-    dropped = drop_counts(table, usable)
-    left_out = left_out_counts(table, read_notes([*source.train, *source.validation], tokens_folder))
+    table, shard_of, notes = read_examples_tables([*source.train, *source.validation], tokens_folder)
+    usable = (table["dropped"] == 0) & (table["needs"] <= length)
+    if source.validation:
+        for_training, for_validation = usable & (shard_of < len(ids[0])), usable & (shard_of >= len(ids[0]))
+    else:
+        for_training, for_validation = _split(table["key"], usable, data)
+    dropped, left_out = drop_counts(table, usable), left_out_counts(table, notes)
     if not (for_training if source.train else for_validation).any():
         reasons = ", ".join(f"{count:,} {reason}" for reason, count in dropped.items())
         remedy = " Raise data.sequence_length." if TOO_LONG in dropped else ""
         message = f"data.sources.{name}: no example is left ({reasons}).{remedy}"
         raise UserError(" ".join([message, *describe_notes(left_out)]))
 
-    first, second = (np.minimum(table[side], rules.length).astype(np.int64) for side in ("first", "second"))
-    groups = [_in_rows(np.flatnonzero(part), table, first, rules) for part in (for_training, for_validation)]
+    first, second = (np.minimum(table[side], length).astype(np.int64) for side in ("first", "second"))
+    parts = (np.flatnonzero(part) for part in (for_training, for_validation))
+    groups = [_packed(one, table, first, length) if packed else (one, np.ones_like(one)) for one in parts]
     members, sizes = map(np.concatenate, zip(*groups, strict=True))
     entries = entries_of(table, shard_of, members)
     offsets = np.concatenate([[0], np.cumsum(sizes)]).astype(_OFFSET)
     content = _HEADER.pack(b"RAYAPPRW", version) + offsets.tobytes() + entries.tobytes()
-    checksum, uri = xxhash.xxh3_64_hexdigest(content), storage.join(tokens_folder, file_name(rows_id))
-    if source.rows and source.rows.id == rows_id and source.rows.checksum not in ("", checksum):
+    checksum, uri = xxhash.xxh3_64_hexdigest(content), storage.join(tokens_folder, file)
+    if begun and begun.checksum not in ("", checksum):
         raise UserError(
             f"{uri} is lost, and would now be rebuilt with other rows than this run began with. "
             "Restore it, or choose another name to start afresh."
         )
-    content = _in_blocks(content, file_name(rows_id)) if checked else content
-    if stored.get(file_name(rows_id)) != len(content):
+    content = _in_blocks(content, file) if checked else content
+    if stored.get(file) != len(content):
         storage.write_bytes(uri, content)
     rows = Rows(
         id=rows_id,
@@ -88,7 +79,7 @@ def with_rows(
         train_tokens=int((first + second)[for_training].sum()),
         validation_tokens=int((first + second)[for_validation].sum()),
         kept=int(usable.sum()),
-        cut=int((usable & (np.maximum(table["first"], table["second"]) > rules.length)).sum()),
+        cut=int((usable & (np.maximum(table["first"], table["second"]) > length)).sum()),
         dropped=dropped,
         left_out=left_out,
         checksum=checksum,
@@ -103,18 +94,24 @@ def _in_blocks(content: bytes, name: str) -> bytes:
     return file.getvalue()
 
 
-def read_notes(listed: Sequence[Shard], tokens_folder: str) -> list[dict[str, int]]:
+def read_examples_tables(
+    listed: Sequence[Shard], tokens_folder: str
+) -> tuple[np.ndarray, np.ndarray, list[dict[str, int]]]:
+    """The table of every example, the place of each one's shard in the list, and the shards' notes."""
+    uris = [storage.join(tokens_folder, shard_file.shard_name(shard.id)) for shard in listed]
     with ThreadPoolExecutor(32) as pool:
-        uris = (storage.join(tokens_folder, shard_file.shard_name(shard.id)) for shard in listed)
-        return [footer.notes for footer in pool.map(shard_file.read_footer, uris)]
+        footers = list(pool.map(shard_file.read_footer, uris))
+        tables = list(pool.map(shard_file.read_documents, uris, footers))
+    shard_of = np.repeat(np.arange(len(tables)), list(map(len, tables)))
+    return np.concatenate(tables), shard_of, [footer.notes for footer in footers]
+
+
+def read_notes(listed: Sequence[Shard], tokens_folder: str) -> list[dict[str, int]]:
+    return read_examples_tables(listed, tokens_folder)[2]
 
 
 def read_tables(listed: Sequence[Shard], tokens_folder: str) -> tuple[np.ndarray, np.ndarray]:
-    """Every example, and the place of its shard in the list."""
-    with ThreadPoolExecutor(32) as pool:
-        uris = (storage.join(tokens_folder, shard_file.shard_name(shard.id)) for shard in listed)
-        tables = list(pool.map(shard_file.read_documents, uris))
-    return np.concatenate(tables), np.repeat(np.arange(len(tables)), list(map(len, tables)))
+    return read_examples_tables(listed, tokens_folder)[:2]
 
 
 def entries_of(table: np.ndarray, shard_of: np.ndarray, chosen: np.ndarray) -> np.ndarray:
@@ -141,22 +138,18 @@ def file_name(rows_id: str) -> str:
     return f"{rows_id}.rows"
 
 
-def _split(keys: np.ndarray, usable: np.ndarray, data: Data, whole: bool) -> tuple[np.ndarray, np.ndarray]:
-    """By a hash of the content, so that repeats, and replies to one prompt, are never on both sides."""
+def _split(keys: np.ndarray, usable: np.ndarray, data: Data) -> tuple[np.ndarray, np.ndarray]:
+    """Split by a hash of the content, so that repeats, and replies to one prompt, are never on both sides."""
     distinct = np.unique(keys[usable])
     _, validation_share, test_share = data.split_shares
-    validation = 0 if whole else min(math.ceil(validation_share * len(distinct)), len(distinct) - 1)
-    test = 0 if whole else min(math.floor(test_share * len(distinct)), len(distinct) - 1 - validation)
+    validation = min(math.ceil(validation_share * len(distinct)), len(distinct) - 1)
+    test = min(math.floor(test_share * len(distinct)), len(distinct) - 1 - validation)
     rank = np.searchsorted(distinct, keys)
     return usable & (rank >= validation + test), usable & (rank < validation)
 
 
-def _in_rows(
-    chosen: np.ndarray, table: np.ndarray, lengths: np.ndarray, rules: _Rules
-) -> tuple[np.ndarray, np.ndarray]:
+def _packed(chosen: np.ndarray, table: np.ndarray, lengths: np.ndarray, room: int) -> tuple[np.ndarray, ...]:
     """The examples in the order of their rows, and how many each row has."""
-    if not rules.packed:
-        return chosen, np.ones(len(chosen), np.int64)
     chosen = chosen[np.argsort(table["key"][chosen], kind="stable")]  # Neighbours in a file are often alike.
-    row_of = pack(lengths[chosen], rules.length)
+    row_of = pack(lengths[chosen], room)
     return chosen[np.argsort(row_of, kind="stable")], np.bincount(row_of)

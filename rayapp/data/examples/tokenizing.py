@@ -1,4 +1,4 @@
-"""A piece of input as the examples of a shard."""
+"""Tokenize records into the examples of a shard."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -8,9 +8,11 @@ import numpy as np
 import xxhash
 
 from rayapp.data.chat.encoding import TRAINED, SideEncoder
-from rayapp.data.chat.shapes import Dropped, Raw, Shaped, Shaping, read_examples
-from rayapp.data.chat.spans import Marked, Remark
+from rayapp.data.chat.reply_spans import LeftOut, MarkedText
+from rayapp.data.chat.shapes import Dropped, Parsed, parse_record
+from rayapp.data.chat.turns import Raw
 from rayapp.data.examples.records import WORD, to_bytes
+from rayapp.data.read.records import Shaping
 from rayapp.data.read.squad import Question
 from rayapp.data.shards import shard_file
 from rayapp.data.tokenize.encoders import Encode
@@ -21,9 +23,9 @@ _MOST_NOTES = 200
 
 
 class MarkedExample(NamedTuple):
-    sides: list[Marked]
+    sides: list[MarkedText]
     metadata: dict[str, Any]
-    remarks: int
+    left_out: int
     notes: set[str]
     dropped: Dropped | None = None
     question: Question | None = None
@@ -34,81 +36,73 @@ def characters(marked: list[MarkedExample]) -> int:
 
 
 class Examples:
-    def __init__(self, encoder: SideEncoder, shaping: Shaping) -> None:
-        self._encoder, self._shaping = encoder, shaping
+    def __init__(self, encoder: SideEncoder, options: Shaping) -> None:
+        self._encoder, self._options = encoder, options
         self.notes: Counter[str] = Counter()
-        """Of all that has been encoded, for `describe_notes`."""
+        """Counts of the notes on all examples so far, for `describe_notes`."""
 
     def mark(self, record: Any) -> list[MarkedExample]:
-        return list(map(self._mark, read_examples(record, self._shaping)))
+        return list(map(self._mark, parse_record(record, self._options)))
 
     def encode(
         self, marked: list[tuple[int, int, MarkedExample]], encode: Encode
     ) -> tuple[bytes, np.ndarray]:
-        """From file, line and example, the words and a table whose starts count from them."""
+        """Encode (file, line, example) triples into words, and a table whose starts count from the first word."""
         texts = [side for *_, one in marked for side in one.sides]
         encoded: Iterator[np.ndarray] = iter(self._encoder.encode(texts, encode))
         contents, entries, start = [], [], 0
         for file, line, example in marked:
-            if example.notes:
-                self._count(example.notes)
-            sides, remarks = [next(encoded) for _ in example.sides], example.remarks
+            for note in sorted(example.notes):  # Records whose keys are data could name any number of fields.
+                if note in self.notes or ":" not in note or len(self.notes) < _MOST_NOTES:
+                    self.notes[note] += 1
+            sides, left_out = [next(encoded) for _ in example.sides], example.left_out
             if example.question and (shorter := self._shortened(example.question, len(sides[0]))):
-                sides, remarks = shorter, remarks | Remark.PASSAGE
+                sides, left_out = shorter, left_out | LeftOut.PASSAGE
             if dropped := example.dropped or self._unusable(sides):
                 entries.append((start, line, file, 0, 0, 0, 0, 0, int(dropped), 0))
                 continue
             contents.append(to_bytes(sides, example.metadata))
             words, (key, needs) = len(contents[-1]) // WORD.itemsize, self._key_and_need(sides)
             lengths = len(sides[0]), len(sides[1]) if len(sides) > 1 else 0
-            entries.append((start, line, file, words, key, *lengths, needs, 0, remarks))
+            entries.append((start, line, file, words, key, *lengths, needs, 0, left_out))
             start += words
         return b"".join(contents), np.array(entries, shard_file.EXAMPLE)
 
-    def _mark(self, shaped: Shaped) -> MarkedExample:
-        kind, example = "unread" if shaped.has_prompt else "unread without prompt", shaped.example
-        notes = {f"{kind}:{name[:60]}" for name in shaped.unread} | shaped.notes
+    def _mark(self, parsed: Parsed) -> MarkedExample:
+        kind, example = "unread" if parsed.has_prompt else "unread without prompt", parsed.example
+        notes = {f"{kind}:{name[:60]}" for name in parsed.unused} | parsed.notes
         if isinstance(example, Dropped):
             return MarkedExample([], {}, 0, notes, example)
-        sides, remarks = [], Remark.COLUMN if shaped.lacks_a_column else 0
+        sides, left_out = [], LeftOut.COLUMN if parsed.lacks_a_column else 0
         for side in example.sides:
             # A reward model is read at the last token of all that the template writes, as transformers reads it.
-            sides.append(marked := self._encoder.mark(side, whole=self._shaping.records == "whole_pairs"))
+            sides.append(marked := self._encoder.mark(side, whole=self._options.records == "whole_pairs"))
             notes |= self._encoder.notes_on(side, marked)
-            remarks |= marked.remarks
-        if isinstance(example.sides[0], Raw) and self._encoder.replies and not shaped.question:
+            left_out |= marked.left_out
+        if isinstance(example.sides[0], Raw) and self._encoder.replies and not parsed.question:
             notes.add("raw")
-        question = shaped.question if self._shaping.question_tokens else None
-        return MarkedExample(sides, example.metadata, remarks, notes, None, question)
-
-    def _count(self, notes: set[str]) -> None:
-        """Records whose keys are data could name any number of fields."""
-        for note in sorted(notes):
-            if note in self.notes or ":" not in note or len(self.notes) < _MOST_NOTES:
-                self.notes[note] += 1
+        question = parsed.question if self._options.question_tokens else None
+        return MarkedExample(sides, example.metadata, left_out, notes, None, question)
 
     def _shortened(self, question: Question, tokens: int) -> list[np.ndarray] | None:
-        """Cut from the right, it would lose what it asks."""
+        """Shorten a SQuAD passage to fit. Cut from the right, the example would lose its question."""
 
         def encode(one: Question) -> list[np.ndarray]:
             return self._encoder.encode([self._encoder.mark(Raw(one.prompt(), one.reply))])
 
-        most = self._shaping.question_tokens or tokens
+        most = self._options.question_tokens or tokens
         shorter = question.shortened(lambda one: len(encode(one)[0]), most) if tokens > most else None
         return encode(shorter) if shorter else None
 
     def _unusable(self, sides: list[np.ndarray]) -> Dropped | None:
         if len(sides) == 2 and np.array_equal(sides[0], sides[1]):
             return Dropped.EQUAL_SIDES
-        if self._shaping.records != "prompts" and not all(
-            len(side) and side.max() >= TRAINED for side in sides
-        ):
-            return Dropped.NO_REPLY
-        return None
+        has_replies = all(len(side) and side.max() >= TRAINED for side in sides)
+        return None if has_replies or self._options.records == "prompts" else Dropped.NO_REPLY
 
     def _key_and_need(self, sides: list[np.ndarray]) -> tuple[int, int]:
-        """What decides whether it is held out, and the fewest tokens with which it teaches anything."""
-        records, first = self._shaping.records, sides[0]
+        """The hash that decides whether it is held out, and the fewest tokens with which it teaches anything."""
+        records, first = self._options.records, sides[0]
         if records == "prompts":
             return xxhash.xxh3_64_intdigest(first.data), len(first)
         prompts = [int((side >= TRAINED).argmax()) for side in sides]

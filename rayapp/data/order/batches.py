@@ -40,10 +40,10 @@ class Batch:
     lengths_B: np.ndarray
     """Tokens before the padding."""
     position_ids_BT: np.ndarray | None = None
-    """Restart at each document. Given if the positions or the attention are reset."""
+    """Positions that restart at each document. Set if the positions or the attention are reset."""
     resets: Resets = Resets(True, True, True)
     extra_tokens: int = 0
-    """At the end of each row, which are predicted and not given to the model."""
+    """The number of tokens at the end of each row that are predicted, but not given to the model."""
 
     def __len__(self) -> int:
         return len(self.input_ids_BT)
@@ -57,33 +57,21 @@ class Batch:
         return int(self.trained_BT.sum())
 
     def part(self, start: int, end: int) -> "Batch":
-        """Some rows; past the last, one short row without loss, so that a worker can keep step with others."""
+        """A micro-batch. Past the last row it is one short row without loss, so that workers keep in step."""
         if start >= len(self):
             blank = np.zeros((1, min(8, self.input_ids_BT.shape[1])), np.int64)
             return Batch(self.first_row + start, blank, blank.astype(bool), np.zeros(1, np.int64))
         rows = slice(start, end)
-        positions = None if self.position_ids_BT is None else self.position_ids_BT[rows]
-        return Batch(
-            self.first_row + start,
-            self.input_ids_BT[rows],
-            self.trained_BT[rows],
-            self.lengths_B[rows],
-            positions,
-            self.resets,
-            self.extra_tokens,
-        )
+        ids_BT, trained_BT, lengths_B = self.input_ids_BT[rows], self.trained_BT[rows], self.lengths_B[rows]
+        positions_BT = None if self.position_ids_BT is None else self.position_ids_BT[rows]
+        first_row = self.first_row + start
+        return Batch(first_row, ids_BT, trained_BT, lengths_B, positions_BT, self.resets, self.extra_tokens)
 
     def row_hash_sum(self) -> int:
-        """Adds up over workers to the same number however a step's rows are divided."""
-        return (
-            sum(
-                xxhash.xxh3_64_intdigest(
-                    ids.astype("<u4").tobytes() + trained.tobytes(), seed=self.first_row + index
-                )
-                for index, (ids, trained) in enumerate(zip(self.input_ids_BT, self.trained_BT, strict=True))
-            )
-            % HASH_MODULUS
-        )
+        """The sum of the rows' hashes. It adds up over workers to one number however the rows are divided."""
+        rows = zip(self.input_ids_BT.astype("<u4"), self.trained_BT, strict=True)
+        contents = enumerate((ids.tobytes() + trained.tobytes() for ids, trained in rows), self.first_row)
+        return sum(xxhash.xxh3_64_intdigest(one, seed=position) for position, one in contents) % HASH_MODULUS
 
 
 def format_hash(row_hash_sum: int) -> str:
@@ -101,11 +89,9 @@ class BatchReader:
     def __init__(self, recipe: Recipe, corpus: Corpus, tokens_folder: str) -> None:
         self.order, self.tokenizer = order_of(recipe, corpus), corpus.tokenizer
         self.rows = self.order.opened(tokens_folder)
-        firsts = (
-            listed[0] for one in corpus.sources.values() for listed in (one.train, one.validation) if listed
-        )
-        self.files_in_place = [f"{shard.prefix}.bin" for shard in firsts if shard.dtype]
-        """Some of them, for finding out whether another node sees them."""
+        parts = (part for one in corpus.sources.values() for part in (one.train, one.validation))
+        self.files_in_place = [f"{part[0].prefix}.bin" for part in parts if part and part[0].dtype]
+        """Some of Megatron's token files, for checking that another node sees them."""
         self._recipe, self.tokens_folder = recipe, tokens_folder
         own = [shard for one in corpus.sources.values() for shard in one.train if not shard.prefix]
         short = sum(one.tokens for one in own) < _SHORT_DOCUMENT_TOKENS * sum(one.documents for one in own)
@@ -117,7 +103,7 @@ class BatchReader:
         return list(self._read([(share.start, self.rows.rows(step, share)) for step in steps]))
 
     def read_validation(self, rank: int = 0, workers: int = 1) -> dict[str, Any]:
-        """For each source that holds any rows out, a worker's share of those that are scored."""
+        """A worker's slice of the scored rows of each source that holds any out."""
         groups = {}
         for name, source in self.order.sources.items():
             if rows := min(source.validation_rows, self._recipe.train.eval_rows):
@@ -154,6 +140,5 @@ class BatchReader:
             tokens, lengths_B, data.sequence_length + extra, tokenizer.end_id, pad_id, resets.loss
         )
         restarted_BT = positions_BT if resets.positions or resets.attention else None
-        return Batch(
-            first_row, ids_BT.astype(tokens.dtype), trained_BT, lengths_B - extra, restarted_BT, resets, extra
-        )
+        ids_BT = ids_BT.astype(tokens.dtype)
+        return Batch(first_row, ids_BT, trained_BT, lengths_B - extra, restarted_BT, resets, extra)

@@ -19,11 +19,9 @@ def whole_number_phases(phases: Mapping[int, Mapping[str, float]]) -> dict[int, 
     previous = None
     for start, weights in sorted(phases.items()):
         exact = {name: Fraction(str(weight)) for name, weight in sorted(weights.items()) if weight > 0}
-        unit = Fraction(
-            math.gcd(*(weight.numerator for weight in exact.values())),
-            math.lcm(*(weight.denominator for weight in exact.values())),
-        )
-        current = {name: int(weight / unit) for name, weight in exact.items()}
+        scale = math.lcm(*(weight.denominator for weight in exact.values()))
+        divisor = math.gcd(*(weight.numerator for weight in exact.values()))
+        current = {name: int(weight * scale / divisor) for name, weight in exact.items()}
         if current != previous:
             canonical[start] = previous = current
     return canonical
@@ -35,9 +33,7 @@ class Blend:
     def __init__(self, phases: Mapping[int, Mapping[str, float]], seed: int) -> None:
         canonical = whole_number_phases(phases)
         self._starts = list(canonical)
-        self._trees = [
-            _Node(list(weights.items()), key_of(seed, start)) for start, weights in canonical.items()
-        ]
+        self._trees = [_Node(list(one.items()), key_of(seed, start)) for start, one in canonical.items()]
         self._taken_before: list[Counter[str]] = [Counter()]
         for tree, (start, end) in zip(self._trees, itertools.pairwise(self._starts), strict=False):
             self._taken_before.append(self._taken_before[-1] + tree.counts(end - start))

@@ -1,29 +1,17 @@
 """What of a row is trained, and where its documents begin. B: rows, T: tokens per row."""
 
-from typing import NamedTuple
-
 import numpy as np
 
 NO_PAD = -1
 
 
-class Masked(NamedTuple):
-    ids_BT: np.ndarray
-    trained_BT: np.ndarray
-    """Whether the token is predicted from those before it."""
-    positions_BT: np.ndarray
-    """Counted from just after the last end-of-document token."""
-
-
 def mask(
-    tokens: np.ndarray,
-    lengths_B: np.ndarray,
-    width: int,
-    end_id: int,
-    pad_id: int | None,
-    eod_mask_loss: bool,
-) -> Masked:
-    """`tokens` are the rows end to end. A `pad_id` is Megatron's: never trained, and replaced by 0."""
+    tokens: np.ndarray, lengths_B: np.ndarray, width: int, end_id: int, pad_id: int | None, mask_eod: bool
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Pad rows that lie end to end. Return their ids, which are trained, and their positions in documents.
+
+    A `pad_id` is Megatron's: it is never trained, and is replaced by 0.
+    """
     column_T = np.arange(width, dtype=np.int32)
     is_token_BT = column_T < lengths_B[:, None]
     ids_BT = np.full(is_token_BT.shape, end_id if pad_id is None else pad_id, np.int64)
@@ -33,7 +21,7 @@ def mask(
     if pad_id is not None:
         is_token_BT = ids_BT != pad_id
         ids_BT *= is_token_BT
-    return Masked(ids_BT, is_token_BT & ((positions_BT if eod_mask_loss else column_T) > 0), positions_BT)
+    return ids_BT, is_token_BT & ((positions_BT if mask_eod else column_T) > 0), positions_BT
 
 
 def usable_pad(pad_id: int | None, other_ids: list[int | None], allow_ambiguous: bool) -> int:

@@ -22,7 +22,7 @@ class Origins:
         self._line_breaks = functools.cache(lambda token: decode([token]).count("\n"))
 
     def of(self, row: Row | NumberedRow | Window) -> Iterator[str]:
-        """`file:line` for each document or example in a training row, in order. Token files have sequences for lines."""
+        """`file:line` for each document or example in a training row. In Megatron's files, a line is a sequence."""
         if isinstance(row, NumberedRow):
             for entry in read_entries(row.rows, [row.number], self._tokens_folder)[0]:
                 shard = self._corpus.sources[row.source].train[entry["shard"]]
@@ -45,7 +45,4 @@ class Origins:
     def _lines_in(self, part: Slice) -> int:
         tokens = read_tokens([part], self._corpus.tokenizer, self._tokens_folder)
         distinct, counts = np.unique(tokens, return_counts=True)
-        return sum(
-            self._line_breaks(token) * count
-            for token, count in zip(distinct.tolist(), counts.tolist(), strict=True)
-        )
+        return int(np.dot(list(map(self._line_breaks, distinct.tolist())), counts))

@@ -26,10 +26,8 @@ def permute(position: int, size: int, key: int) -> int:
     while True:
         left, right = position >> half_bits, position & half_mask
         for round_number in range(1, _ROUNDS + 1):
-            left, right = (
-                right,
-                left ^ (_mix(key + (right << 3 | round_number) * 0x9E3779B97F4A7C15) & half_mask),
-            )
+            mixed = _mix(key + (right << 3 | round_number) * 0x9E3779B97F4A7C15)
+            left, right = right, left ^ (mixed & half_mask)
         position = left << half_bits | right
         if position < size:
             return position
@@ -41,7 +39,7 @@ def scrambled(numbers: np.ndarray, key: int) -> np.ndarray:
 
 
 def shuffled(size: int, key: int) -> np.ndarray:
-    """For what is in memory anyway."""
+    """A whole shuffle of range(size) at once, for data that is in memory anyway."""
     return np.argsort(scrambled(np.arange(size), key))
 
 

@@ -12,7 +12,7 @@ from rayapp.data.shards.corpus import Corpus, Rows, Slice, SourceShards, TokenSt
 from rayapp.errors import UserError
 from rayapp.recipe import Data, Recipe
 
-# Not the seed: runs that differ in it are then scored on the same held-out rows.
+# Not from the seed, so that runs with different seeds are scored on the same held-out rows.
 _SPLIT_KEY = key_of("split")
 
 
@@ -36,7 +36,7 @@ class NumberedRow(NamedTuple):
     number: int
 
 
-class ExampleRows:
+class ExampleSource:
     """A source of examples, which were split and put into rows when it was prepared."""
 
     def __init__(self, name: str, rows: Rows) -> None:
@@ -57,7 +57,7 @@ def _shuffled(taken: int, rows: int, seed: int, source: str) -> int:
     return permute(position, rows, key_of(seed, source, epoch))
 
 
-class SourceRows:
+class TextSource:
     """A source cut into rows that do not overlap, each of them for training, validation or test."""
 
     def __init__(self, name: str, shards: SourceShards, data: Data) -> None:
@@ -89,9 +89,8 @@ class SourceRows:
         if self._own_validation is None:
             return self._split_row(self.train_rows + index)
         start = permute(index, self.validation_rows, _SPLIT_KEY) * self._length
-        return Row(
-            self._name, self._own_validation, start, min(start + self._length, self._own_validation.tokens)
-        )
+        end = min(start + self._length, self._own_validation.tokens)
+        return Row(self._name, self._own_validation, start, end)
 
     def _split_row(self, index: int) -> Row:
         # Held-out rows are spread over the source, whose files are often sorted by topic or language.
@@ -103,18 +102,16 @@ class Order:
     def __init__(self, recipe: Recipe, corpus: Corpus) -> None:
         data, train = recipe.data, recipe.train
         self._seed, self.batch_size = recipe.seed, train.batch_size
-        self.sources: dict[str, SourceRows | ExampleRows] = {
-            name: ExampleRows(name, rows)
+        self.sources: dict[str, TextSource | ExampleSource] = {
+            name: ExampleSource(name, rows)
             if (rows := corpus.sources[name].rows)
-            else SourceRows(name, corpus.sources[name], data)
+            else TextSource(name, corpus.sources[name], data)
             for name in data.sources
         }
         sizes = {name: source.train_rows for name, source in self.sources.items()}
-        # Weighted by size, a pass of sum(sizes) rows takes exactly one epoch from every source.
+        # Weighted by size, every sum(sizes) rows take exactly one epoch from every source.
         phases = weight_phases(data) if data.weighted else {0: sizes}
-        self._blend = Blend(
-            {steps * self.batch_size: weights for steps, weights in phases.items()}, self._seed
-        )
+        self._blend = Blend({steps * self.batch_size: one for steps, one in phases.items()}, self._seed)
         if train.steps:
             self.total_rows = train.steps * self.batch_size
         else:
@@ -122,19 +119,17 @@ class Order:
         self.steps = -(-self.total_rows // self.batch_size)
 
     def rows(self, step: int, positions: range | None = None) -> list[Row | NumberedRow]:
-        """Of a step, counted from 1: all, or those at some positions. The last step of `epochs` may lack some."""
+        """A step's rows, or those at some positions. Steps count from 1, and the last may lack rows."""
         first = (step - 1) * self.batch_size
         wanted = range(self.batch_size) if positions is None else positions
-        located = (
-            self._blend.locate(first + position) for position in wanted if first + position < self.total_rows
-        )
+        located = (self._blend.locate(first + one) for one in wanted if first + one < self.total_rows)
         return [self.sources[name].train_row(taken, self._seed) for name, taken in located]
 
     def validation(self, name: str, indices: range) -> list[Row | NumberedRow]:
         return [self.sources[name].validation_row(index) for index in indices]
 
     def opened(self, tokens_folder: str) -> "Order":
-        """It needs no index."""
+        """Unlike an indexed order, this one has no files to open."""
         return self
 
     def rows_by_source(self) -> Counter[str]:
@@ -147,7 +142,7 @@ class Order:
 
 
 def weight_phases(data: Data) -> dict[int, dict[str, float]]:
-    """Steps already taken, to every source's weight from then on."""
+    """Every source's weight, by the number of steps after which it applies."""
     return {
         start: {name: source.weight_after(start) for name, source in data.sources.items()}
         for start in data.phase_starts

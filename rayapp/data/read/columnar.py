@@ -1,20 +1,19 @@
 """Parquet and Arrow files: batches of columns, and their rows as records."""
 
 import io
-import json
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from typing import IO, Any
 
 from rayapp.data.read import formats
-from rayapp.data.read.formats import BadFile, BadRecord, Fields, Records
+from rayapp.data.read.field_paths import json_or_itself
+from rayapp.data.read.formats import BadFile, BadRecord, Records
 
 ROWS_AT_ONCE = 256
 _ARROW_FILE = b"ARROW1"
 _END_MARKER_BYTES = 4
 
 Choose = Callable[[Any], list[str]]
-"""From a schema, the columns to read."""
+"""Picks the columns to read from a schema."""
 
 
 def parquet_file(raw: IO[bytes]) -> Any:
@@ -26,7 +25,7 @@ def parquet_file(raw: IO[bytes]) -> Any:
 def batches(
     raw: IO[bytes], format: str, choose: Choose, size: int, start: int = 0, end: int | None = None
 ) -> Iterator[tuple[int, Any]]:
-    """Each with the number of its first row in the whole file. `start` and `end` are row groups of Parquet."""
+    """Yield each batch with the number of its first row. `start` and `end` are row groups of Parquet."""
     first = 1
     if format == "parquet":
         file = parquet_file(raw)
@@ -41,24 +40,20 @@ def batches(
 
 
 def rows(raw: IO[bytes], format: str, column: str | None, start: int, end: int | None) -> Records:
-    """A row's number in the whole file stands for its line."""
+    """Yield a record for each row. The row's number in the whole file stands for its line."""
 
     def choose(schema: Any) -> list[str]:
-        if column is None:
-            return list(schema.names)
-        if not (names := formats.columns_for(schema.names, column)):
+        if column and not formats.columns_for(schema.names, column):
             raise BadFile(1, formats.no_column(schema.names, column))
-        return names
+        return formats.columns_for(schema.names, column) if column else list(schema.names)
 
     for first, batch in batches(raw, format, choose, ROWS_AT_ONCE, start, end):
-        plain = column is not None and formats.find_column(batch.schema.names, column) is not None
+        plain = column if column and formats.find_column(batch.schema.names, column) is not None else None
         for row, value in enumerate(batch.column(0).to_pylist() if plain else _objects(batch), first):
             if sum(map(len, texts_in(value))) > formats.MAX_RECORD_CHARS:
                 yield BadRecord(row, formats.TOO_LONG)
-            elif column is None:
-                yield Fields(row, value)
             else:
-                yield formats.cell(row, value, column) if plain else formats.field(row, value, column)
+                yield formats.cell(row, value, plain) if plain else formats.field(row, value, column)
 
 
 def texts_in(value: Any) -> Iterator[str]:
@@ -70,7 +65,7 @@ def texts_in(value: Any) -> Iterator[str]:
 
 
 def unpadded(value: Any) -> Any:
-    """Arrow gives every object the keys of all the others, as nulls."""
+    """Remove the nulls with which Arrow gives every object the keys of all the others."""
     if isinstance(value, dict):
         return {key: unpadded(one) for key, one in value.items() if one is not None}
     return [unpadded(one) for one in value] if isinstance(value, list) else value
@@ -88,11 +83,10 @@ def _objects(batch: Any) -> list[dict[str, Any]]:
 def _with_json_decoded(value: Any, type: Any) -> Any:
     """`datasets` stores values of mixed types, such as turns with and without tool calls, as JSON text."""
     if isinstance(value, str) and getattr(type, "extension_name", None) == "arrow.json":
-        with suppress(ValueError, RecursionError):
-            return json.loads(value)
-    elif isinstance(value, dict) and hasattr(type, "fields"):
+        return json_or_itself(value)
+    if isinstance(value, dict) and hasattr(type, "fields"):
         return {one.name: _with_json_decoded(value[one.name], one.type) for one in type.fields}
-    elif isinstance(value, list) and hasattr(type, "value_type"):
+    if isinstance(value, list) and hasattr(type, "value_type"):
         return [_with_json_decoded(one, type.value_type) for one in value]
     return value
 
@@ -110,7 +104,7 @@ def _arrow_batches(raw: IO[bytes], choose: Choose, size: int) -> Iterator[Any]:
 
 
 def _stored_batches(raw: IO[bytes]) -> Iterator[Any]:
-    """Of the file form, which Feather is too, or of streams one after another."""
+    """Read Arrow's file form, which Feather is too, or streams that follow one another."""
     import pyarrow.ipc
 
     head, size = raw.read(8), raw.seek(0, io.SEEK_END)
@@ -125,4 +119,4 @@ def _stored_batches(raw: IO[bytes]) -> Iterator[Any]:
             last_end = raw.tell()
             yield batch
         if raw.tell() < last_end + _END_MARKER_BYTES:  # Arrow takes the file's end for the stream's.
-            raise ValueError("Truncated Arrow stream")
+            raise ValueError(f"Truncated Arrow stream. {formats.COPY_AGAIN}")

@@ -24,7 +24,7 @@ def compression_of(head: bytes) -> str | None:
 
 
 def decompressed(raw: IO[bytes]) -> IO[bytes]:
-    """Of a file whose name says that it is compressed. Its first bytes say how."""
+    """Decompress a file whose name says that it is compressed. Its first bytes say how."""
     head = raw.read(_SIGNATURE_BYTES)
     raw.seek(0)
     if head.startswith(b"PAR1"):  # pandas suggests x.parquet.gzip for Parquet that is compressed inside.
@@ -42,7 +42,7 @@ def decompressed(raw: IO[bytes]) -> IO[bytes]:
 
 
 class _Xz(io.RawIOBase):
-    """`lzma.open` stops in silence at padding between streams, and at a later stream whose start is damaged."""
+    """Reads xz. `lzma.open` stops silently at padding between streams, and at a later stream's damaged start."""
 
     def __init__(self, raw: IO[bytes]) -> None:
         self._raw, self._stream = raw, lzma.LZMADecompressor(lzma.FORMAT_XZ)
@@ -62,7 +62,7 @@ class _Xz(io.RawIOBase):
         return 0
 
     def _next_input(self) -> bytes | None:
-        """None after the last stream."""
+        """More compressed bytes, or None after the last stream."""
         if self._stream.eof:
             packed = self._stream.unused_data
             while not (packed := packed.lstrip(b"\0")):

@@ -1,11 +1,12 @@
-"""One sentence of a CoNLL-U file."""
+"""The sentences of a CoNLL-U file."""
 
 import re
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
-from rayapp.data.read.formats import BadRecord, Document, Fields, Record
+from rayapp.data.read.formats import BadRecord, Document, Fields, Record, Records, text_paragraphs
 
 _TEXT = re.compile(r"#\s*text\s*=(.*)")
+_BAD_LINE = "a line of CoNLL-U has a number and nine more columns, separated by tabs"
 
 
 class Word(NamedTuple):
@@ -19,8 +20,13 @@ class Sentence(NamedTuple):
     words: tuple[Word, ...] = ()
 
 
-def read_sentence(block: Document, whole: bool) -> Record:
-    """Its text, or the `whole` sentence."""
+def sentences(stream: IO[str], whole: bool) -> Records:
+    for block in text_paragraphs(stream):
+        yield _sentence(block, whole) if isinstance(block, Document) and block.text else block
+
+
+def _sentence(block: Document, whole: bool) -> Record:
+    """Parse a block of lines as a Sentence if `whole`, and otherwise as a document of its text."""
     words: list[Word] = []
     text, spelled, spelled_until = None, [], 0
     for number, line in enumerate(block.text.split("\n"), block.line):
@@ -29,9 +35,7 @@ def read_sentence(block: Document, whole: bool) -> Record:
             continue
         cells = line.strip().split("\t")
         if len(cells) != 10 or not re.fullmatch("[0-9]{1,9}([-.][0-9]{1,9})?", cells[0]):
-            return BadRecord(
-                number, "a line of CoNLL-U has a number and nine more columns, separated by tabs"
-            )
+            return BadRecord(number, _BAD_LINE)
         first, _, last = cells[0].partition("-")
         if "." in first:
             continue

@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import IO, Any
 
 from rayapp.data.read import formats
-from rayapp.data.read.formats import BadFile, BadRecord, Document, Records
+from rayapp.data.read.formats import BadFile, BadRecord, Document, Records, WrongFieldCount
 
 HEADER_ADVICE = (
     "The first line must be the header: remove any title above it or, if the file has no header, "
@@ -27,19 +27,19 @@ Dialect = dict[str, Any]
 def table_rows(
     stream: IO[str],
     column: str | None,
-    usual: str,
+    usual_delimiter: str,
     quotes: bool,
     header: Sequence[str] = (),
     keep_quoted_empty: bool = False,
 ) -> Records:
-    """`header` names the columns of a file that does not.
+    """Yield a record for each row. `header` names the columns of a file that has no header line.
 
     pandas writes a missing cell as "" if it is alone in its row, which is otherwise an empty one.
     """
     csv.field_size_limit(formats.MAX_RECORD_CHARS)
     lines = _good_lines(stream)
     filled = (line for line in lines if line.text.strip(",;\t \n"))
-    first, delimiters = next(filled, None), [usual, *_DELIMITERS]
+    first, delimiters = next(filled, None), [usual_delimiter, *_DELIMITERS]
     if first and (named := _SEPARATOR_LINE.fullmatch(first.text)):
         first, delimiters = next(filled, None), [named[1].replace("\\t", "\t")]
     if first is None:
@@ -63,11 +63,11 @@ def table_rows(
         index = formats.find_column(names, column) if column else None
         names = [name.strip() for name in names]
         reader = csv.reader(texts, strict=True, quoting=quoting, **dialect)
-        # Files that were joined with `cat` repeat it. Shards and caches of other readings keep such a row.
+        # Files joined with `cat` repeat the header. With other options, stored shards and caches keep that row.
         may_repeat = len(names) > 1 and bool(header or (column is None and not keep_quoted_empty))
         for row in reader:
             if (may_repeat or (header and number == start)) and _is_header(row, names):
-                pass  # Of a table in parts, the first may have the header that the others lack.
+                pass  # The first part of a table may have the header that the other parts lack.
             elif header and number == start and _is_header(_in_order(row), _in_order(names)):
                 cause = "this line names the columns in another order than the source's 'header'"
                 raise BadFile(number, f"{cause}. Correct that, or remove it")
@@ -79,7 +79,7 @@ def table_rows(
             elif any(cell.strip() for cell in row):
                 has = "the source's 'header' names" if header else "the header has"
                 cause = f"this row has {len(row)} fields and {has} {len(names)}"
-                yield BadRecord(number, f"{cause}. Quote text that holds {dialect['delimiter']!r}")
+                yield WrongFieldCount(number, f"{cause}. Quote text that holds {dialect['delimiter']!r}")
             number = start + reader.line_num
     except csv.Error as error:
         stray = "a quotation mark is out of place. If this file never quotes its fields, set the source's 'quotes' to false"
@@ -96,7 +96,7 @@ def _in_order(names: list[str]) -> list[str]:
 
 
 def _title_lines(lines: list[str], names: list[str], dialect: Dialect) -> int:
-    """Those above a line that has the `names`, if none of them fills more than one cell."""
+    """Count the lines above the header line, if none of them fills more than one cell."""
     for number, line in enumerate(lines[:_MOST_TITLE_LINES] if len(names) > 1 else ()):
         if _is_header(row := next(csv.reader([line], **dialect), []), names):
             return number
@@ -112,11 +112,9 @@ def _good_lines(stream: IO[str]) -> Iterator[Document]:
         yield record
 
 
-def _read_header(
-    heading: Document, column: str | None, delimiters: Sequence[str]
-) -> tuple[Dialect, list[str]]:
-    """The delimiter is the one under which the header names the column: spreadsheets differ by country."""
-    line, text = heading
+def _read_header(first: Document, column: str | None, delimiters: list[str]) -> tuple[Dialect, list[str]]:
+    """Find the delimiter under which the header names the column, since spreadsheets differ by country."""
+    line, text = first
     for delimiter in delimiters if column else [max(delimiters, key=text.count)]:
         dialect: Dialect = {"delimiter": delimiter, "skipinitialspace": f"{delimiter} " in text}
         names = next(csv.reader([text], **dialect))
@@ -133,7 +131,7 @@ def _read_header(
 
 
 def _dialect_of_rows(lines: list[str], columns: int, delimiters: Sequence[str], quoting: Any) -> Dialect:
-    """The delimiter is the one under which the most rows have a cell for each column."""
+    """Find the delimiter under which the most rows have a cell for each column."""
 
     def fitting(dialect: Dialect) -> list[list[str]]:
         rows = []

@@ -4,7 +4,7 @@ import itertools
 import json
 import platform
 import sysconfig
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 from rayapp import storage
@@ -14,17 +14,12 @@ PREFIX = "demo:"
 
 
 def write_corpus(path: str, storage_root: str) -> str:
-    """Save a built-in corpus as JSONL where every node can read it, and say where."""
+    """Save a built-in corpus as JSONL where every node can read it, and return its URI."""
     name = path.removeprefix(PREFIX)
-    corpora: dict[str, Callable[[], Iterator[dict[str, str]]]] = {
-        "docs": _documentation,
-        "code": _library_source,
-        "sums": _sums,
-    }
+    corpora = {"docs": _documentation, "code": _library_source, "sums": _sums}
     if name not in corpora:
-        raise UserError(
-            f"There is no {path}. The built-in corpora are demo:docs, demo:code, demo:sums and demo:mock."
-        )
+        known = "demo:docs, demo:code, demo:sums and demo:mock"
+        raise UserError(f"There is no {path}. The built-in corpora are {known}.")
     uri = storage.join(storage_root, "tokens", "demo", f"python-{platform.python_version()}-{name}.jsonl")
     content = "".join(json.dumps(record) + "\n" for record in corpora[name]()).encode()
     if not storage.exists(uri) or storage.read_bytes(uri) != content:

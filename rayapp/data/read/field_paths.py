@@ -1,4 +1,4 @@
-"""The value of a record that a field's name, or a dotted path such as `reward_model.ground_truth`, leads to."""
+"""Look up a record's value by a field's name, or by a dotted path such as `reward_model.ground_truth`."""
 
 import json
 import re
@@ -9,18 +9,14 @@ _INDEX = re.compile(r"-?[0-9]{1,9}")
 
 
 def value_at(record: Any, path: str) -> Any:
-    """None if the path leads nowhere. A number indexes a list, and JSON text, as in a table's cell, is entered.
+    """The value at `path`, or None. A number indexes a list, and JSON text, as in a table's cell, is parsed.
 
     >>> value_at({"a": {"b": ["x", "y"]}}, "a.b.-1"), value_at({"a.b": 1, "a": {"b": 2}}, "a.b")
     ('y', 1)
     """
-    if isinstance(record, str):
-        try:
-            record = json.loads(record)
-        except (ValueError, RecursionError):
-            return None
-    if isinstance(record, list):
-        record = _item(record, path.partition(".")[0])
+    record = json_or_itself(record)
+    if isinstance(record, list) and _INDEX.fullmatch(index := path.partition(".")[0]):
+        record = {index: record[int(index)]} if -len(record) <= int(index) < len(record) else {}
     if not isinstance(record, dict):
         return None
     for key, rest in first_steps(record, path):
@@ -30,7 +26,7 @@ def value_at(record: Any, path: str) -> Any:
 
 
 def first_steps(keys: Iterable[str], path: str) -> Iterator[tuple[str, str | None]]:
-    """Each key that the path may begin with, and the rest of the path. None is left after a key that is all of it.
+    """Each key that the path may begin with, and the rest of the path, or None if the key is all of it.
 
     Longer keys come first, so one that contains a dot is found. Case and outer spaces count only between equals.
     """
@@ -45,6 +41,8 @@ def folded(key: str) -> str:
     return key.strip().lower()
 
 
-def _item(items: list[Any], index: str) -> dict[str, Any]:
-    inside = _INDEX.fullmatch(index) and -len(items) <= int(index) < len(items)
-    return {index: items[int(index)]} if inside else {}
+def json_or_itself(value: Any) -> Any:
+    try:
+        return json.loads(value) if isinstance(value, str) else value
+    except (ValueError, RecursionError):
+        return value

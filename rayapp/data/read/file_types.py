@@ -11,6 +11,7 @@ from rayapp.data.read import compression
 from rayapp.data.read.formats import MAX_RECORD_CHARS
 
 COLUMNAR = ("parquet", "arrow")
+DELIMITED = ("csv", "tsv")
 HEAD_BYTES = 1 << 16
 
 _FORMATS = {
@@ -32,6 +33,7 @@ _OWN_SIGNATURES = {
 }
 _LFS_POINTER = b"version https://git-lfs"
 _UNPACK = "Unpack it, and name the files inside"
+_OR_EXCLUDE = "or leave it out with 'exclude'"
 _AS_TEXT = "Extract its text"
 _AS_RECORDS = "Export its records as JSON Lines, CSV or Parquet"
 _FOREIGN = [
@@ -93,7 +95,7 @@ def name_leaves_type_open(path: str) -> bool:
 
 
 def open_for_head(uri: str) -> IO[bytes]:
-    """A store's client would otherwise fetch up to 50 MB at the first read."""
+    """Open with small blocks, since a store's client would otherwise fetch up to 50 MB at the first read."""
     fs, path = storage.filesystem(uri)
     return fs.open(path, "rb", block_size=HEAD_BYTES)
 
@@ -122,7 +124,7 @@ def type_by_content(uri: str, path: str) -> FileType:
 
 
 def binary_cause(head: bytes) -> str | None:
-    """What a file that begins so is, and the remedy. None for text, in any encoding."""
+    """Say what kind of binary file begins with `head`, and the remedy. None for text, in any encoding."""
     if head.startswith(_LFS_POINTER):
         return foreign_cause(head)
     if packed := compression.compression_of(head):
@@ -132,31 +134,26 @@ def binary_cause(head: bytes) -> str | None:
         return f"this is {format.title()}, and not text. End its name in .{format}"
     if format or not _is_binary(head):
         return None
-    return (
-        foreign_cause(head)
-        or "this is a binary file, and not text. Move it away, or leave it out with 'exclude'"
-    )
+    return foreign_cause(head) or f"this is a binary file, and not text. Move it away, {_OR_EXCLUDE}"
 
 
 def foreign_cause(head: bytes) -> str | None:
-    """The same, if it has the signature of a format that is not read."""
+    """Name the format and the remedy, if `head` has the signature of a format that is not read."""
     for signature, description, remedy in _FOREIGN:
         if signature.match(head):
-            return (
-                f"this is {description}, which rayapp does not read. {remedy}, or leave it out with 'exclude'"
-            )
+            return f"this is {description}, which rayapp does not read. {remedy}, {_OR_EXCLUDE}"
     return None
 
 
 def _split_name(path: str) -> tuple[str, str, str | None]:
-    """The stem, the extension and the compression. A part's number may stand before or after the latter's."""
+    """Split into stem, extension and compression. A part's number may stand before or after the last."""
     stem, extension = _split_extension(os.path.basename(path).lower())
     packed = compression.EXTENSIONS.get(extension)
     return (*(_split_extension(stem) if packed else (stem, extension)), packed)
 
 
 def _split_extension(name: str) -> tuple[str, str]:
-    """Numbers are taken off only where they follow an extension of ours."""
+    """Like `splitext`, but drops a part's number that follows an extension of ours."""
     bare = name
     while not bare.endswith((*_FORMATS, *compression.EXTENSIONS)):
         bare, numbers = _PART.subn("", bare)
@@ -174,10 +171,8 @@ def _is_binary(head: bytes) -> bool:
         return False
     if any(signature.match(head) for signature, _, _ in _FOREIGN) and not _is_utf8(head):
         return True
-    even, odd = head[::2], head[1::2]
-    if any(
-        high.count(0) > 0.7 * len(high) and not _has_controls(low) for high, low in ((even, odd), (odd, even))
-    ):
+    halves = (head[::2], head[1::2]), (head[1::2], head[::2])
+    if any(high.count(0) > 0.7 * len(high) and not _has_controls(low) for high, low in halves):
         return False  # UTF-16 without its byte-order mark.
     return _has_controls(head) and not _is_utf8(head)
 

@@ -1,4 +1,4 @@
-"""What is probably a mistake in the files of a source, though they can be read."""
+"""Warnings about files that can be read, but were probably not meant to be."""
 
 import csv
 import itertools
@@ -63,14 +63,14 @@ def _warnings(source: Source, files: SourceFiles) -> Iterator[str]:
         )
     every = [*files.train, *files.validation]
     if source.format == "auto" and not source.transform:
-        heads = _heads_of_texts(every)
-        for kind, formats, looks_so in (
-            ("JSON", "jsonl or json", _is_json),
-            ("tables", "csv or tsv", _is_table),
-        ):
-            if raw := [name for name, head in heads.items() if looks_so(head)]:
+        texts = [file for file in every if file.format == "text" and file.size and not file.binary]
+        heads = {one.name: first_bytes(one) for one in sorted(texts, key=lambda f: -f.size)[:_SAMPLED_FILES]}
+        jsons = [name for name, head in heads.items() if _JSON.match(head)]
+        tables = [name for name, head in heads.items() if _is_table(head)]
+        for kind, formats, alike in ("JSON", "jsonl or json", jsons), ("tables", "csv or tsv", tables):
+            if alike:
                 yield (
-                    f"these files look like {kind}, but are read as plain text: {first_few(raw)}. "
+                    f"these files look like {kind}, but are read as plain text: {first_few(alike)}. "
                     f"Set the source's 'format' to {formats}, or to text if that is meant."
                 )
     if source.perturbation and not language(source.perturbation).rule:
@@ -78,32 +78,25 @@ def _warnings(source: Source, files: SourceFiles) -> Iterator[str]:
 
 
 def warning_of_strays(files: list[InputFile], use: str) -> str | None:
-    names = [one.name for one in _strays(files)]
-    return f"these files do not look like data, but are {use}: {first_few(names)}." if names else None
-
-
-def _strays(files: list[InputFile]) -> list[InputFile]:
-    """Checksums and the like, a folder's own description, and plain text among files of records."""
-    if len(files) < 2:
-        return []
+    """Name checksums and the like, a folder's own description, and plain text among files of records."""
     texts = [file for file in files if file.format == "text"]
     mostly_records = 2 * sum(file.size for file in texts) < sum(file.size for file in files)
     among_records = mostly_records or 2 * len(texts) < len(files)
-    return [
-        file
+    names = [
+        file.name
         for file in files
         if file.binary
         or _BYPRODUCT.fullmatch(os.path.basename(file.inner_path).lower())
         or _DESCRIPTION.fullmatch(file.inner_path.lower())
         or (among_records and file.format == "text")
     ]
+    warning = f"these files do not look like data, but are {use}: {first_few(names)}."
+    return warning if names and len(files) > 1 else None
 
 
 def _held_out(files: list[InputFile]) -> list[str]:
-    """Only beside files that are named for training. Source code is passed over, as it has such names too."""
-    paths = {
-        file.name: file.inner_path.lower() for file in files if file.format != "text" or ".txt" in file.name
-    }
+    """Files named as held-out data beside others named for training. Source code has such names innocently."""
+    paths = {one.name: one.inner_path.lower() for one in files if one.format != "text" or ".txt" in one.name}
     others = [name for name, path in paths.items() if not _TRAINING.search(path)]
     return [name for name in others if _HELD_OUT.search(paths[name])] if len(others) < len(paths) else []
 
@@ -112,16 +105,6 @@ def _also_unpacked(files: list[InputFile]) -> list[str]:
     names = {file.name for file in files}
     stems = ((file.name, *os.path.splitext(file.name)) for file in files if file.compression)
     return [name for name, stem, end in stems if end.lower() in compression.EXTENSIONS and stem in names]
-
-
-def _heads_of_texts(files: list[InputFile]) -> dict[str, bytes]:
-    texts = [file for file in files if file.format == "text" and file.size and not file.binary]
-    largest = sorted(texts, key=lambda file: -file.size)[:_SAMPLED_FILES]
-    return {file.name: first_bytes(file) for file in largest}
-
-
-def _is_json(head: bytes) -> bool:
-    return bool(_JSON.match(head))
 
 
 def _is_table(head: bytes) -> bool:
@@ -136,13 +119,10 @@ def _is_table(head: bytes) -> bool:
 
 
 def _untagged_verbs(source: Source, file: InputFile) -> Iterator[str]:
-    reading = Reading(source.column, perturbation=source.perturbation)
-    reader = SpanReader(
-        Span(file, file.size), reading, lambda one: sentences_in(one, source.column, True, True)
-    )
+    span, reading = Span(file, file.size), Reading(source.column, perturbation=source.perturbation)
+    reader = SpanReader(span, reading, lambda one: sentences_in(one, source.column, True, needs_tags=True))
     with suppress(UserError):  # It is reported when the file is tokenized.
-        sentences: list[Any] = list(
-            itertools.islice((one for record in reader for one in record[1]), _SAMPLED_SENTENCES)
-        )
-        if count := sum(unmarkable_verbs(one.words) for one in sentences):
-            yield warning_of_unmarkable(count, f"the first {len(sentences):,} sentences of {file.name}")
+        sentences: Iterator[Any] = (one for record in reader for one in record[1])
+        sample = list(itertools.islice(sentences, _SAMPLED_SENTENCES))
+        if count := sum(unmarkable_verbs(one.words) for one in sample):
+            yield warning_of_unmarkable(count, f"the first {len(sample):,} sentences of {file.name}")

@@ -16,6 +16,7 @@ from rayapp.errors import UserError, brief
 from rayapp.recipe import Data, Source
 
 _CLUTTER = {"__pycache__", "__MACOSX", "_SUCCESS", "Thumbs.db", "desktop.ini"}
+_WEB = ("http://", "https://")
 CONTENT_TAGS = ("ETag", "etag", "md5Hash", "blob_id")
 
 
@@ -23,14 +24,14 @@ CONTENT_TAGS = ("ETag", "etag", "md5Hash", "blob_id")
 class InputFile:
     uri: str
     name: str
-    """As the user would write it, for messages."""
+    """The path as the user would write it, for messages."""
     inner_path: str
-    """Below the folder that was searched, so the same in every copy of that folder."""
+    """The path below the folder that was searched, which is the same in every copy of that folder."""
     size: int
     format: str
     compression: str | None
     content_tag: str | None
-    """What a remote store says of the content."""
+    """A remote store's version of the content, such as an ETag."""
     stamp: str | None
     """Changes whenever a local file is written."""
     binary: bool = False
@@ -52,18 +53,15 @@ class SourceFiles:
 def find_sources(data: Data, names: list[str], storage_root: str) -> dict[str, SourceFiles]:
     """The files of the named sources. No source trains on a file that any of them validates on."""
 
-    unread: dict[str, list[InputFile]] = {name: [] for name in names}
+    left_out: dict[str, list[InputFile]] = {name: [] for name in names}
 
     def find(name: str, key: str) -> dict[str, InputFile]:
-        source = data.sources[name]
         found: dict[str, InputFile] = {}
-        for pattern in getattr(source, key):
-            splits = TRAINING_SPLITS if key == "path" else VALIDATION_SPLITS
-            matches, others = _match(pattern, source, storage_root, splits)
-            unread[name] += others
-            if not matches:
-                raise UserError(f"data.sources.{name}.{key}: {pattern} matches no file{_where(pattern)}.")
-            found |= {identity(file.uri): file for file in matches}
+        splits = TRAINING_SPLITS if key == "path" else VALIDATION_SPLITS
+        for pattern in getattr(data.sources[name], key):
+            matches, others = _match(pattern, data.sources[name], storage_root, splits)
+            found |= _by_identity(matches, pattern, f"data.sources.{name}.{key}: ")
+            left_out[name] += others
         return found
 
     validation = {name: find(name, "validation") for name in names}
@@ -77,36 +75,33 @@ def find_sources(data: Data, names: list[str], storage_root: str) -> dict[str, S
         read = train or sources[name].validation
         if not (sources[name].in_place or any(file.size for file in read)):
             raise UserError(f"data.sources.{name} is empty: {read[0].name} holds nothing.")
-    if any(unread.values()):
+    if any(left_out.values()):
         used = held_out | {identity(file.uri) for files in sources.values() for file in files.train}
-        for name, files in unread.items():
+        for name, files in left_out.items():
             sources[name].left_out.extend(file for file in files if identity(file.uri) not in used)
     return sources
 
 
 def find_files(patterns: Sequence[str]) -> list[InputFile]:
-    """Outside any recipe."""
+    """The files that paths name outside any recipe, where there are no demo corpora."""
     found: dict[str, InputFile] = {}
-    for pattern in patterns:
-        matches = (
-            [] if pattern.startswith(demo.PREFIX) else _match(pattern, Source(path=[pattern]), "", ())[0]
-        )
-        if not matches:
-            raise UserError(f"{pattern} matches no file{_where(pattern)}.")
-        found |= {identity(file.uri): file for file in matches}
+    for one in patterns:
+        matches = [] if one.startswith(demo.PREFIX) else _match(one, Source(path=[one]), "", ())[0]
+        found |= _by_identity(matches, one)
     return list(found.values())
 
 
 def identity(name: str) -> str:
-    """The same for every path that leads to a file."""
+    """A key that is the same for every path that leads to a file."""
     return os.path.realpath(name) if storage.is_local(name) else name
 
 
-def _where(pattern: str) -> str:
-    if not storage.is_local(pattern) or os.path.isabs(pattern):
-        return ""
+def _by_identity(matches: list[InputFile], pattern: str, key: str = "") -> dict[str, InputFile]:
+    if matches:
+        return {identity(file.uri): file for file in matches}
     job = ", the job's copy of its working folder, without git-ignored files" if storage.in_ray_job() else ""
-    return f" (looked in {os.getcwd()}{job})"
+    relative = storage.is_local(pattern) and not os.path.isabs(pattern)
+    raise UserError(f"{key}{pattern} matches no file{f' (looked in {os.getcwd()}{job})' * relative}.")
 
 
 def _match(
@@ -125,52 +120,32 @@ def _match(
     except Exception as error:  # Each store's client has errors of its own.
         raise UserError(f"Cannot list {pattern}: {brief(error)}.") from None
 
-    here = os.path.join(os.getcwd(), "")
-    files = []
+    here, files = os.path.join(os.getcwd(), ""), []
     for inner_path, info in entries:
-        uri = info["name"] if local else fs.unstrip_protocol(info["name"])
-        on_the_web = uri.startswith(("http://", "https://"))
+        uri, size = info["name"] if local else fs.unstrip_protocol(info["name"]), info["size"]
+        if size is None:
+            cause = "its server does not give its size"
+            raise UserError(f"Cannot read {uri} in pieces: {cause}. Download it first.")
+        name = pattern if location != pattern else uri.removeprefix(here)
         format, compression, _ = file_types.type_by_name(_own_name(uri, inner_path))
-        if info["size"] is None:
-            raise UserError(
-                f"Cannot read {uri} in pieces: its server does not give its size. Download it first."
-            )
         tag = next((str(info[key]) for key in CONTENT_TAGS if info.get(key)), None)
-        files.append(
-            InputFile(
-                uri=uri,
-                name=pattern if location != pattern else uri.removeprefix(here),
-                inner_path=inner_path,
-                size=info["size"],
-                format=format,
-                compression=compression,
-                # A web server's ETag tells versions of one URL apart, and no more.
-                content_tag=f"{uri} {tag}" if tag and on_the_web else tag,
-                stamp=f"{info['size']}/{info['mtime']}/{info['created']}/{info['ino']}" if local else None,
-            )
-        )
-    files, others = _rows_of_saved_datasets(files, splits)
+        if tag and uri.startswith(_WEB):  # A web server's ETag only tells versions of one URL apart.
+            tag = f"{uri} {tag}"
+        stamp = f"{size}/{info['mtime']}/{info['created']}/{info['ino']}" if local else None
+        files.append(InputFile(uri, name, inner_path, size, format, compression, tag, stamp))
+    by_name = {file.name: file for file in files}
+    read, left_out = files_of_rows(list(by_name), splits) if len(files) > 1 else (by_name, [])
     with ThreadPoolExecutor(16) as pool:
-        files = list((map if local else pool.map)(_by_content, files))
+        files = list((map if local else pool.map)(_by_content, [by_name[name] for name in read]))
     if source.format != "auto":
         files = [replace(file, format=source.format) for file in files]
     if any(file.format != "text" for file in files):  # A data set's card is not part of its data.
         files = [file for file in files if file.inner_path.lower() != "readme.md"]
-    return list(map(_by_prefix, files)), others
+    return list(map(_by_prefix, files)), [by_name[name] for name in left_out]
 
 
 def _own_name(uri: str, inner_path: str) -> str:
-    return inner_path.partition("?")[0] if uri.startswith(("http://", "https://")) else inner_path
-
-
-def _rows_of_saved_datasets(
-    files: list[InputFile], splits: Sequence[str]
-) -> tuple[list[InputFile], list[InputFile]]:
-    if len(files) < 2:
-        return files, []
-    by_name = {file.name: file for file in files}
-    read, others = files_of_rows(list(by_name), splits)
-    return [by_name[name] for name in read], [by_name[name] for name in others]
+    return inner_path.partition("?")[0] if uri.startswith(_WEB) else inner_path
 
 
 def _by_content(file: InputFile) -> InputFile:
@@ -184,7 +159,7 @@ def _by_content(file: InputFile) -> InputFile:
 
 
 def _by_prefix(file: InputFile) -> InputFile:
-    """Both halves of a Megatron corpus stand for the pair."""
+    """Name a Megatron `.bin` or `.idx` file by the prefix that the pair shares."""
     if file.format != "megatron":
         return file
     if file.compression:

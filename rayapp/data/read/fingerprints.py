@@ -1,4 +1,4 @@
-"""What a file holds, as a short string. Never its path or age: jobs copy files."""
+"""Fingerprints of files' content. They never depend on a path or a time, since jobs copy files."""
 
 import functools
 import hashlib
@@ -51,7 +51,7 @@ def fingerprint_file(file: InputFile) -> str:
 
 @contextmanager
 def unchanged(piece: Piece) -> Iterator[None]:
-    """Around the reading of a piece whose result is stored under the fingerprints of its files."""
+    """Raise if the piece's files change inside the block, whose result is stored under their fingerprints."""
     files = [span.file for span in piece.spans]
     before = [None if file.content_tag else _version(file) for file in files]
     try:
@@ -83,7 +83,7 @@ def _is_unchanged(file: InputFile, fingerprint: str, before: str | None) -> bool
 
 
 def _version(file: InputFile) -> str:
-    """A local file's stamp begins with it."""
+    """A file's size and times, in the form that a local file's stamp begins with."""
     info = _info(file)
     return f"{info['size']}/{info.get('mtime')}/{info.get('created')}/"
 
@@ -100,7 +100,7 @@ def _info(file: InputFile) -> dict[str, object]:
 
 @functools.lru_cache(maxsize=64)
 def _hash_of_version(file: InputFile, version: str) -> str:
-    """Once for all the pieces of a large file."""
+    """Hash a large file once for all of its pieces."""
     return _hash(file)
 
 

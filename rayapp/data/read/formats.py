@@ -2,13 +2,12 @@
 
 import json
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Sequence
 from typing import IO, Any, NamedTuple
 
 import pydantic_core
 
-from rayapp.data.read.field_paths import first_steps, value_at
+from rayapp.data.read.field_paths import first_steps, json_or_itself, value_at
 from rayapp.errors import brief
 
 MAX_RECORD_CHARS = 32 << 20
@@ -17,7 +16,9 @@ MAX_DOCUMENT_CHARS = 4 << 20
 
 TOO_LONG = f"this record is longer than the limit of {MAX_RECORD_CHARS:,} characters"
 NOT_TEXT = "this is not UTF-8 text, or holds a NUL. Save the file as UTF-8, or leave it out with 'exclude'"
+COPY_AGAIN = "Copy or download it again or, if it is a part that was cut by size, join the parts with `cat`"
 _SQUAD = re.compile(r'\{[^\[]*"data"\s*:\s*\[\s*\{.*?"paragraphs"\s*:', re.DOTALL)
+_BAD_ARTICLE = "a SQuAD article has 'paragraphs', each with 'context' and a list of 'qas'"
 _UNDECODED = re.compile("[\ud800-\udfff]")
 
 
@@ -27,14 +28,10 @@ class Document(NamedTuple):
 
 
 class Fields(NamedTuple):
-    """A whole record, which the parsers give when no column is named."""
+    """A whole record. The parsers give these when no column is named."""
 
     line: int
     value: Any
-
-
-class Unreadable(Exception):
-    """Why a record is bad, from code that does not know its line."""
 
 
 class BadRecord(NamedTuple):
@@ -42,12 +39,32 @@ class BadRecord(NamedTuple):
     cause: str
 
 
-class BadFile(Exception):
-    """A fault that leaves the rest of the file unreadable, so that it cannot be skipped."""
+# The kinds of bad record to which the reader can add advice about the whole file.
+class NotText(BadRecord): ...
 
-    def __init__(self, line: int, cause: str) -> None:
-        super().__init__(line, cause)
-        self.line, self.cause = line, cause
+
+class NotJson(BadRecord): ...
+
+
+class WrongFieldCount(BadRecord): ...
+
+
+class LacksField(BadRecord): ...
+
+
+class Unreadable(Exception):
+    """Says why a record is bad. It is raised by code that does not know the record's line."""
+
+    def at(self, line: int) -> BadRecord:
+        return (LacksField if isinstance(self, MissingField) else BadRecord)(line, str(self))
+
+
+class MissingField(Unreadable):
+    """A record lacks the fields that are needed of it."""
+
+
+class BadFile(Exception):
+    """The line and the cause of an error that leaves the rest of a file unreadable, and so cannot be skipped."""
 
 
 Record = Document | Fields | BadRecord
@@ -58,22 +75,18 @@ def text_files(stream: IO[str]) -> Records:
     line = 1
     while block := stream.read(MAX_DOCUMENT_CHARS):
         rest = "" if block.endswith("\n") else _read_line(stream)
+        block = block[: block.rfind("\n") + 1] if rest is None else block + rest
+        yield plain_document(line, block)
+        line += block.count("\n")
         if rest is None:
-            line += block.count("\n")
-            head = block[: block.rfind("\n") + 1]
-            yield passage(line - head.count("\n"), head)
             yield BadRecord(line, TOO_LONG)
             _skip_line(stream)
             line += 1
-        else:
-            block += rest
-            yield passage(line, block)
-            line += block.count("\n")
 
 
 def text_lines(stream: IO[str]) -> Records:
     for record in numbered_lines(stream):
-        yield passage(*record) if isinstance(record, Document) else record
+        yield plain_document(*record) if isinstance(record, Document) else record
 
 
 def text_paragraphs(stream: IO[str]) -> Records:
@@ -82,35 +95,33 @@ def text_paragraphs(stream: IO[str]) -> Records:
         if isinstance(record, BadRecord):
             yield record
         elif not record.text.isspace():
-            if not size:
-                first = record.line
+            first = first if size else record.line
             if size <= MAX_RECORD_CHARS:
                 lines.append(record.text)
                 if (size := size + len(record.text)) > MAX_RECORD_CHARS:
                     lines = []
                     yield BadRecord(first, TOO_LONG)
         else:
-            yield passage(first, "".join(lines))
+            yield plain_document(first, "".join(lines))
             lines, size = [], 0
-    yield passage(first, "".join(lines))
+    yield plain_document(first, "".join(lines))
 
 
 def json_lines(stream: IO[str], column: str | None) -> Records:
     for record in numbered_lines(stream):
+        number, line = record
         if isinstance(record, BadRecord):
             yield record
-            continue
-        number, line = record
-        if line.isspace():
-            continue
-        try:
-            # Files joined with `cat` carry their byte-order marks into the middle.
-            yield field(number, pydantic_core.from_json(line.lstrip("\ufeff"), cache_strings="keys"), column)
-        except (ValueError, TypeError) as error:
-            cause = "not valid JSON ({})".format(re.sub(r"line \d+ ", "", brief(error)))
-            if line.strip() in ("[", "{"):
-                cause += ". For JSON that is spread over lines, set the source's 'format' to json"
-            yield BadRecord(number, NOT_TEXT if binary_at(line) >= 0 else cause)
+        elif not line.isspace():
+            try:
+                # Files joined with `cat` carry their byte-order marks into the middle.
+                value = pydantic_core.from_json(line.lstrip("\ufeff"), cache_strings="keys")
+                yield field(number, value, column)
+            except (ValueError, TypeError) as error:
+                cause = "not valid JSON ({})".format(re.sub(r"line \d+ ", "", brief(error)))
+                if line.strip() in ("[", "{"):
+                    cause += ". For JSON that is spread over lines, set the source's 'format' to json"
+                yield NotText(number, NOT_TEXT) if binary_at(line) >= 0 else NotJson(number, cause)
 
 
 def json_values(stream: IO[str], column: str | None) -> Records:
@@ -119,12 +130,9 @@ def json_values(stream: IO[str], column: str | None) -> Records:
     while window.peek():
         if column is None and window.begins_with(_SQUAD):
             yield from _squad_questions(window)
-            continue
-        if not window.take("["):
-            yield checked(field(window.line, window.value(), column))
-            continue
-        for _ in window.members("]"):
-            yield checked(field(window.line, window.value(), column))
+        else:
+            for _ in window.members("]") if window.take("[") else [None]:
+                yield checked(field(window.line, window.value(), column))
 
 
 def _squad_questions(window: "_JsonWindow") -> Records:
@@ -146,9 +154,7 @@ def _squad_questions(window: "_JsonWindow") -> Records:
                     for question in paragraph["qas"]
                 ]
             except (AttributeError, KeyError, TypeError):
-                yield BadRecord(
-                    line, "a SQuAD article has 'paragraphs', each with 'context' and a list of 'qas'"
-                )
+                yield BadRecord(line, _BAD_ARTICLE)
             else:
                 yield from (Fields(line, question) for question in questions)
 
@@ -161,17 +167,28 @@ def find_column(names: Sequence[str], column: str) -> int | None:
 
 
 def columns_for(names: Sequence[str], column: str) -> list[str]:
-    """The one that it names, or those that it may be a dotted path into."""
+    """The column that `column` names, or those that it may be a dotted path into."""
     if (index := find_column(names, column)) is not None:
         return [names[index]]
     return [name for name, rest in first_steps(names, column) if rest]
 
 
+def found_names(names: Iterable[str]) -> str:
+    return "(found: {})".format(", ".join(repr(name[:40]) for name in list(names)[:12]) or "none")
+
+
 def no_column(names: Sequence[str], column: str) -> str:
-    found = ", ".join(repr(name[:40]) for name in names[:12]) or "none"
     chat = not {"messages", "conversations", "instruction", "chosen"}.isdisjoint(names)
     hint = ", or train.objective for conversations" if chat else ""
-    return f"there is no column {column!r} (found: {found}). Set the source's 'column' to the one with text{hint}"
+    return f"there is no column {column!r} {found_names(names)}. Set the source's 'column' to the one with text{hint}"
+
+
+def text_of(value: Any, field: str) -> str:
+    if not isinstance(value, str):
+        raise Unreadable(f"{field!r} should hold text, not {value!r:.60}")
+    if not value.isascii() and _UNDECODED.search(value):
+        raise Unreadable(f"{field!r} holds a lone surrogate, or bytes that are not UTF-8")
+    return value
 
 
 def cell(line: int, value: Any, column: str) -> Document | BadRecord:
@@ -190,51 +207,39 @@ def field(line: int, record: Any, column: str | None) -> Record:
         return BadRecord(line, f"a record should be an object with {column!r}, not {record!r:.60}")
     try:
         return cell(line, value_in(record, column), column)
-    except Unreadable as fault:
-        return BadRecord(line, str(fault))
+    except Unreadable as error:
+        return error.at(line)
 
 
 def value_in(record: dict[str, Any], column: str) -> Any:
-    """None for a null. A column or a dotted path that the record lacks is Unreadable."""
+    """The value of a column or dotted path, or None for a null. Raises MissingField if there is none."""
     if column in record:
         return record[column]
     names = list(record)
     if (index := find_column(names, column)) is not None:
         return record[names[index]]
-    value = value_at(record, column) if "." in column else None
-    if value is None and not ("." in column and _meets_null(record, column)):
-        raise Unreadable(no_column(_paths_beside(record, column), column))
-    return value
+    if "." in column and (value := value_at(record, column)) is not None:
+        return value
+    holders = list(_holders(record, column))
+    steps = (holder[key] for _, holder, rest in holders for key, _ in first_steps(holder, rest))
+    if "." in column and any(step in (None, "") for step in steps):
+        return None
+    prefix, holder, _ = holders[-1]
+    raise MissingField(no_column([prefix + key for key in holder], column))
 
 
 def _holders(record: dict[str, Any], path: str) -> Iterator[tuple[str, dict[str, Any], str]]:
     """The objects that a path passes through, each with the path to it and the rest."""
     yield "", record, path
     for dot in re.finditer(r"\.", path):
-        holder = value_at(record, path[: dot.start()])
-        if isinstance(holder, str):
-            with suppress(ValueError, RecursionError):
-                holder = json.loads(holder)
-        if isinstance(holder, dict):
+        if isinstance(holder := json_or_itself(value_at(record, path[: dot.start()])), dict):
             yield path[: dot.end()], holder, path[dot.end() :]
 
 
-def _meets_null(record: dict[str, Any], path: str) -> bool:
-    steps = (
-        (holder, key) for _, holder, rest in _holders(record, path) for key, _ in first_steps(holder, rest)
-    )
-    return any(holder[key] in (None, "") for holder, key in steps)
-
-
-def _paths_beside(record: dict[str, Any], path: str) -> list[str]:
-    *_, (prefix, holder, _) = _holders(record, path)
-    return [prefix + key for key in holder]
-
-
-def passage(line: int, text: str) -> Document | BadRecord:
+def plain_document(line: int, text: str) -> Document | BadRecord:
     """Plain text without the blank lines around it. Its first line keeps its indentation."""
     if (position := binary_at(text)) >= 0:
-        return BadRecord(line + text.count("\n", 0, position), NOT_TEXT)
+        return NotText(line + text.count("\n", 0, position), NOT_TEXT)
     start = text.rfind("\n", 0, len(text) - len(text.lstrip())) + 1
     end = text.find("\n", len(text.rstrip()))
     return Document(line + text.count("\n", 0, start), text[start : end if end >= 0 else None])
@@ -242,12 +247,12 @@ def passage(line: int, text: str) -> Document | BadRecord:
 
 def checked(record: Record) -> Record:
     if isinstance(record, Document) and not record.text.isascii() and _UNDECODED.search(record.text):
-        return BadRecord(record.line, NOT_TEXT)
+        return NotText(record.line, NOT_TEXT)
     return record
 
 
 def binary_at(text: str) -> int:
-    """Where a byte that did not decode, or a NUL as in UTF-16, first stands; else -1."""
+    """The position of the first undecoded byte, or of a NUL as in UTF-16. -1 if there is none."""
     try:
         text.encode()
     except UnicodeEncodeError as error:
@@ -281,6 +286,7 @@ class _JsonWindow:
     """A position in a JSON text, of which only the current value and a little more is in memory."""
 
     _SPACE = re.compile(r"\s*")
+    _OPEN_STRING = re.compile(r'"(?:[^"\\]++|\\.?)*+\Z', re.DOTALL)
     _READ_CHARS = 1 << 20
     _GLANCE_CHARS = 2048
 
@@ -322,7 +328,7 @@ class _JsonWindow:
             try:
                 value, end = self._decoder.raw_decode(self._text, self._position)
             except json.JSONDecodeError as error:
-                cut_off = error.pos > len(self._text) - 16 or error.msg.startswith("Unterminated")
+                cut_off = error.pos > len(self._text) - 16 or self._OPEN_STRING.match(self._text, error.pos)
                 if cut_off and len(self._text) - self._position > MAX_RECORD_CHARS:
                     raise BadFile(self._line, TOO_LONG) from None
                 if cut_off and self._read_more():

@@ -1,12 +1,12 @@
 """Cut input into units of work by the data alone, so that every cluster makes the same shards."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import xxhash
 
 from rayapp import storage
-from rayapp.data.languages import rules as languages
+from rayapp.data.read.file_types import DELIMITED
 from rayapp.data.read.files import InputFile
 from rayapp.data.read.formats import MAX_DOCUMENT_CHARS
 from rayapp.data.read.records import Reading, Span, row_group_sizes
@@ -31,37 +31,32 @@ class Piece:
         return sum(span.size for span in self.spans)
 
 
-def cut_into_pieces(files: list[InputFile], fingerprints: list[str], reading: Reading) -> list[Piece]:
+def cut_into_pieces(
+    files: list[InputFile], fingerprints: list[str], reading: Reading, rules: Sequence[object] = ()
+) -> list[Piece]:
+    """`rules` are whatever else decides the tokens. They enter each piece's fingerprint."""
     content = {file.uri: fingerprint for file, fingerprint in zip(files, fingerprints, strict=True)}
 
     def identity(span: Span) -> list[object]:
         file = span.file
         option = reading.documents if file.format == "text" else reading.column
-        if file.format in ("csv", "tsv"):
+        if file.format in DELIMITED:
             option = f"{option}/{reading.quotes}"
             option += f"/{list(reading.header)}" * bool(reading.header)
         if file.binary and (option != "file" or file.compression or file.size > MAX_DOCUMENT_CHARS):
             option = "binary"  # It is one bad record. Its parts that happen to be UTF-8 are not documents.
         return [content[file.uri], file.size, file.format, file.compression, option, span.start, span.end]
 
-    rules: list[object] = [reading.shaping.identity] if reading.shaping else []
-    rules += languages.identity(reading.perturbation) if reading.perturbation else []
-    piece_bytes = -(-PIECE_BYTES // _EXAMPLE_COST) if rules else PIECE_BYTES
-    if reading.transform:
-        rules.append([reading.transform.name, reading.transform.digest, reading.column])
-    return [
-        Piece(
-            tuple(spans),
-            reading,
-            storage.digest([identity(span) for span in spans], *rules),
-            tuple(content[span.file.uri] for span in spans),
-        )
-        for spans in _groups(files, piece_bytes)
-    ]
+    def piece(spans: list[Span]) -> Piece:
+        fingerprint = storage.digest([identity(span) for span in spans], *rules)
+        return Piece(tuple(spans), reading, fingerprint, tuple(content[span.file.uri] for span in spans))
+
+    costly = reading.shaping or reading.perturbation
+    return list(map(piece, _groups(files, -(-PIECE_BYTES // _EXAMPLE_COST) if costly else PIECE_BYTES)))
 
 
 def _groups(files: list[InputFile], piece_bytes: int) -> Iterator[list[Span]]:
-    """Runs of neighbours. A path's hash decides where a run ends, so a new file disturbs only its own."""
+    """Group neighbouring files. A path's hash decides where a group ends, so a new file changes only its own."""
     group: list[Span] = []
     group_cost = 0
     for file in files:

@@ -11,7 +11,7 @@ _BATCH_CHARS = 2 << 20
 
 
 class Batches:
-    """Each is the values, and each one's file and line. `interpreter` gives a span's `interpret`."""
+    """Yields lists of values, with each value's file and line. `interpreter` gives a span's `interpret`."""
 
     def __init__(
         self,

@@ -1,27 +1,52 @@
-"""The one reader: part of a file in, documents or whole records with their line numbers out."""
+"""The one reader of all formats. It gives the records of a part of a file, with their line numbers."""
 
 import functools
 import io
+import itertools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import IO, Any
 
 from rayapp import storage
-from rayapp.data.chat.shapes import Shaping
-from rayapp.data.read import columnar, delimited, file_types, formats, wet
+from rayapp.data.read import columnar, conllu, delimited, file_types, formats, wet
 from rayapp.data.read.columnar import texts_in
 from rayapp.data.read.compression import decompressed
-from rayapp.data.read.conllu import read_sentence
 from rayapp.data.read.files import InputFile
 from rayapp.data.read.formats import BadFile, BadRecord, Document, Fields, Record, Records, Unreadable
 from rayapp.data.read.transforms import Transform
 from rayapp.errors import UserError, brief
+from rayapp.recipe import objectives
 
-_TEXT_PARSERS = {"file": formats.text_files, "paragraph": formats.text_paragraphs}
 _TITLE_LINES = 10
 # Enough bytes to hold more than the longest record, in any script.
 _SEARCH_BYTES = 4 * (formats.MAX_RECORD_CHARS + 1)
+# What each kind of record is called in shards' names. These never change.
+_STORED_NAMES = dict(conversations="sft", pairs="dpo", whole_pairs="reward", labelled="kto", prompts="grpo")
+
+
+@dataclass(frozen=True)
+class Shaping:
+    """How records become the examples of an objective."""
+
+    records: objectives.Records
+    columns: tuple[tuple[str, str | None], ...] = ()
+    """Pairs of our name, and the record's name or dotted path."""
+    system: str | None = None
+    answers: tuple[tuple[str, bool], ...] = ()
+    """The fields that rewards compare with, and whether as numbers."""
+    carried: tuple[str, ...] = ()
+    """Fields to keep beside the tokens."""
+    question_tokens: int | None = None
+    """The most tokens for a SQuAD question and its answer. Its passage is shortened to fit."""
+    objective: str = "sft"
+    """The objective's name, for messages only."""
+
+    @property
+    def identity(self) -> tuple[Any, ...]:
+        """Part of a shard's name."""
+        rules = _STORED_NAMES[self.records], self.columns, self.system, self.answers, self.carried
+        return (*rules, self.question_tokens) if self.question_tokens else rules
 
 
 @dataclass(frozen=True)
@@ -31,9 +56,9 @@ class Reading:
     skip_bad_records: bool = False
     quotes: bool = True
     shaping: Shaping | None = None
-    """Given, records are examples, and are read whole."""
+    """If set, records are read whole, as examples."""
     perturbation: str | None = None
-    """Given, records are sentences."""
+    """If set, records are read as sentences."""
     fields: bool = False
     """Whether records are read whole in any case."""
     may_skip: bool = True
@@ -73,145 +98,114 @@ class Span:
 class SpanReader:
     """Iterates over the records that begin in a span. Lines count from the span's first."""
 
-    def __init__(
-        self,
-        span: Span,
-        reading: Reading,
-        interpret: Callable[[Any], Any] | None = None,
-    ) -> None:
-        """Each record is passed through `interpret`, which may find it Unreadable."""
-        self._span, self._reading, self._interpret = span, reading, interpret
-        self._remedy = ". To skip and count bad records, set data.on_bad_record=skip" * reading.may_skip
+    def __init__(self, span: Span, reading: Reading, interpret: Callable[[Any], Any] | None = None) -> None:
+        """Each record's value is passed through `interpret`, which may raise Unreadable."""
+        self._span, self._file, self._reading, self._interpret = span, span.file, reading, interpret
         self.lines = 0
         """After reading a byte range, its number of lines, by which the next range's are offset."""
 
     def __iter__(self) -> Records:
-        """Documents that hold text, and bad records only if they are to be skipped."""
-        file = self._span.file
-        if not file.size:
+        """Yield records that are not blank, and bad records only if they are to be skipped."""
+        if not self._file.size:
             return
-        # Until a row has been understood, a table's first line may be a title or data.
-        doubt = has_header = file.format in ("csv", "tsv") and not self._reading.header
+        remedy = ". To skip and count bad records, set data.on_bad_record=skip" * self._reading.may_skip
+        any_good = False
         try:
-            with opened(file) as raw:
+            with opened(self._file) as raw:
                 for record in self._records(raw):
                     if not isinstance(record, BadRecord):
-                        doubt = False
+                        any_good = True
                         yield record
-                        continue
-                    early = has_header and record.line <= _TITLE_LINES
-                    misfit, unknown = record.cause.startswith("this row has"), "(found: " in record.cause
-                    cause = self._explained(
-                        record.cause, (doubt and unknown) or ((doubt or early) and misfit)
-                    )
-                    if not self._reading.skip_bad_records:
-                        raise BadFile(record.line, cause + self._remedy)
-                    yield BadRecord(record.line, cause)
-        except BadFile as fault:
-            if self._binary_cause:  # It has no lines.
-                raise UserError(f"{file.name}: {self._binary_cause}.") from None
-            raise UserError(f"{self._span.place(fault.line)}: {fault.cause}.") from None
+                    elif self._reading.skip_bad_records:
+                        yield record._replace(cause=self._with_advice(record, any_good))
+                    else:
+                        raise BadFile(record.line, self._with_advice(record, any_good) + remedy)
+        except BadFile as error:
+            line, cause = error.args  # A binary file has no lines to name.
+            place = self._file.name if self._binary_cause else self._span.place(line)
+            raise UserError(f"{place}: {self._binary_cause or cause}.") from None
 
-    def _explained(self, cause: str, doubts_header: bool) -> str:
-        if cause == formats.NOT_TEXT:
+    def _with_advice(self, record: BadRecord, any_good: bool) -> str:
+        line, cause = record
+        if isinstance(record, formats.NotText):
             return self._binary_cause or cause
-        if cause.startswith("not valid JSON") and file_types.is_numbered_part(self._span.file.name):
+        if isinstance(record, formats.NotJson) and file_types.is_numbered_part(self._file.name):
             return f"{cause}. If this is a part that was cut by size, join the parts with `cat`"
-        return f"{cause}. {delimited.HEADER_ADVICE}" if doubts_header else cause
-
-    def _records(self, raw: IO[bytes]) -> Records:
-        reading = self._reading
-        column = None if reading.whole else reading.column
-        padded = reading.whole and self._span.file.format in file_types.COLUMNAR
-        for read in self._parse(raw, None if reading.transform else column):
-            if _is_blank(read):
-                continue
-            for record in self._transformed(read, column) if reading.transform else [read]:
-                if isinstance(record, BadRecord):
-                    yield record
-                elif self._interpret or reading.whole:
-                    line, value = record
-                    record = self._interpreted(line, columnar.unpadded(value) if padded else value)
-                    yield self._blamed(record) if reading.transform else record
-                else:
-                    yield record
-
-    def _transformed(self, record: Record, column: str | None) -> Records:
-        """Plain text is handed to the function as a record too."""
-        assert self._reading.transform
-        if isinstance(record, BadRecord):
-            yield record
-            return
-        line, value = record
-        try:
-            made = self._reading.transform({"text": value} if isinstance(record, Document) else value)
-        except Unreadable as fault:
-            yield BadRecord(line, str(fault))
-            return
-        for one in made:
-            record = formats.checked(formats.field(line, one, column))
-            if sum(map(len, texts_in(record[1]))) > formats.MAX_RECORD_CHARS:
-                record = BadRecord(line, formats.TOO_LONG)
-            if not _is_blank(record):
-                yield self._blamed(record)
-
-    def _blamed(self, record: Record) -> Record:
-        """Its fault may not be in the file."""
-        if not (isinstance(record, BadRecord) and self._reading.transform):
-            return record
-        return BadRecord(record.line, f"after the transform {self._reading.transform.name}, {record.cause}")
+        # Until a row has been understood, a table's first line may be a title or data.
+        early = not any_good or (isinstance(record, formats.WrongFieldCount) and line <= _TITLE_LINES)
+        doubtful = early and isinstance(record, formats.WrongFieldCount | formats.LacksField)
+        has_header = self._file.format in file_types.DELIMITED and not self._reading.header
+        return f"{cause}. {delimited.HEADER_ADVICE}" if has_header and doubtful else cause
 
     @functools.cached_property
     def _binary_cause(self) -> str | None:
-        if self._span.file.format in file_types.COLUMNAR:
-            return None
-        return file_types.binary_cause(first_bytes(self._span.file))
+        is_columnar = self._file.format in file_types.COLUMNAR
+        return None if is_columnar else file_types.binary_cause(first_bytes(self._file))
 
-    def _interpreted(self, line: int, value: Any) -> Record:
+    def _records(self, raw: IO[bytes]) -> Records:
+        whole, transform = self._reading.whole, self._reading.transform
+        column = None if whole else self._reading.column
+        for record in itertools.filterfalse(_is_blank, self._parse(raw, None if transform else column)):
+            if transform and not isinstance(record, BadRecord):
+                yield from self._transformed(record, transform, column)
+            else:
+                yield self._interpreted(record) if whole or self._interpret else record
+
+    def _transformed(self, source: Document | Fields, transform: Transform, column: str | None) -> Records:
+        try:
+            made = transform({"text": source.text} if isinstance(source, Document) else source.value)
+        except Unreadable as error:
+            yield error.at(source.line)
+            return
+        for one in made:
+            record = formats.checked(formats.field(source.line, one, column))
+            if sum(map(len, texts_in(record[1]))) > formats.MAX_RECORD_CHARS:
+                record = BadRecord(source.line, formats.TOO_LONG)
+            if self._interpret or self._reading.whole:
+                record = record if _is_blank(record) else self._interpreted(record)
+            if isinstance(record, BadRecord):  # The cause may not be in the file.
+                yield record._replace(cause=f"after the transform {transform.name}, {record.cause}")
+            elif not _is_blank(record):
+                yield record
+
+    def _interpreted(self, record: Record) -> Record:
+        if isinstance(record, BadRecord):
+            return record
+        line, value = record
+        if self._file.format in file_types.COLUMNAR and self._reading.whole:
+            value = columnar.unpadded(value)
         try:
             return Fields(line, self._interpret(value) if self._interpret else value)
-        except Unreadable as fault:
-            return BadRecord(line, str(fault))
+        except Unreadable as error:
+            return error.at(line)
         except RecursionError:
             return BadRecord(line, "this record is nested too deeply")
 
     def _parse(self, raw: IO[bytes], column: str | None) -> Records:
-        span, reading = self._span, self._reading
-        if span.file.format in file_types.COLUMNAR:
-            return columnar.rows(raw, span.file.format, column, span.start, span.end)
+        span, reading, format = self._span, self._reading, self._file.format
+        if format in file_types.COLUMNAR:
+            return columnar.rows(raw, format, column, span.start, span.end)
         if span.file.binary:
-            return iter([] if span.start else [BadRecord(1, formats.NOT_TEXT)])
-        if span.file.format == "wet":
+            return iter([] if span.start else [formats.NotText(1, formats.NOT_TEXT)])
+        if format == "wet":
             return wet.pages(raw, column)
         if span.end is not None:
             raw = io.BytesIO(self._whole_records(raw, span.start, span.end))
         # Bytes that do not decode are kept, so that the parser can name their line.
         text = io.TextIOWrapper(raw, "utf-8" if span.start else "utf-8-sig", errors="surrogateescape")
-        match span.file.format:
-            case "jsonl":
-                return formats.json_lines(text, column)
-            case "json":
-                return formats.json_values(text, column)
-            case "csv" | "tsv":
-                delimiter = "," if span.file.format == "csv" else "\t"
-                return delimited.table_rows(
-                    text, column, delimiter, reading.quotes, reading.header, reading.fields
-                )
-            case "conllu":
-                blocks = formats.text_paragraphs(text)
-                return (
-                    read_sentence(one, bool(reading.perturbation and not reading.transform))
-                    if isinstance(one, Document) and one.text
-                    else one
-                    for one in blocks
-                )
-            case _ if self._reading.by_line(span.file):
-                return formats.text_lines(text)
-            case _:
-                return _TEXT_PARSERS[self._reading.documents](text)
+        if format in ("jsonl", "json"):
+            return (formats.json_lines if format == "jsonl" else formats.json_values)(text, column)
+        if format in file_types.DELIMITED:
+            usual = "," if format == "csv" else "\t"
+            return delimited.table_rows(text, column, usual, reading.quotes, reading.header, reading.fields)
+        if format == "conllu":
+            return conllu.sentences(text, whole=bool(reading.perturbation and not reading.transform))
+        if reading.by_line(span.file):
+            return formats.text_lines(text)
+        return (formats.text_files if reading.documents == "file" else formats.text_paragraphs)(text)
 
     def _whole_records(self, raw: IO[bytes], start: int, end: int) -> bytes:
-        first = self._next_record(raw, start, give_up=end)
+        first = self._next_record(raw, start, give_up=end) if start else 0
         last = end if first >= end else self._next_record(raw, end, give_up=end + _SEARCH_BYTES)
         raw.seek(start)
         content = raw.read(last - start)
@@ -219,31 +213,19 @@ class SpanReader:
         # The end of the previous span's last record becomes blank lines, which keep the count right.
         return b"\n" * content.count(b"\n", 0, first - start) + memoryview(content)[first - start :]
 
-    def _next_record(self, raw: IO[bytes], offset: int, give_up: int) -> int:
+    def _next_record(self, raw: Any, offset: int, give_up: int) -> int:
         """The first start of a line from `offset` on; for paragraphs, of a blank line."""
-        if offset == 0:
-            return 0
         raw.seek(offset - 1)
-        lines = io.BufferedReader(_Borrowed(raw))
-        position = offset - 1 + len(lines.readline(give_up - offset + 1))
-        format = self._span.file.format
-        if format == "conllu" or (format == "text" and self._reading.documents == "paragraph"):
-            while position < give_up and (line := lines.readline(_SEARCH_BYTES)).strip():
-                position += len(line)
-        return position
-
-
-class _Borrowed(io.RawIOBase):
-    """Gives any fsspec file a bounded `readline`, and leaves it open."""
-
-    def __init__(self, file: Any) -> None:
-        self._file = file
-
-    def readinto(self, buffer: Any) -> int:
-        return self._file.readinto(buffer)
-
-    def readable(self) -> bool:
-        return True
+        lines = io.BufferedReader(raw)  # An fsspec file's own `readline` takes no limit.
+        try:
+            position = offset - 1 + len(lines.readline(give_up - offset + 1))
+            format = self._file.format
+            if format == "conllu" or (format == "text" and self._reading.documents == "paragraph"):
+                while position < give_up and (line := lines.readline(_SEARCH_BYTES)).strip():
+                    position += len(line)
+            return position
+        finally:
+            lines.detach()
 
 
 def row_group_sizes(file: InputFile) -> list[int]:
@@ -253,7 +235,7 @@ def row_group_sizes(file: InputFile) -> list[int]:
 
 
 def first_bytes(file: InputFile) -> bytes:
-    """Of its content, or none if it cannot be read."""
+    """The first bytes of a file's decompressed content, or none if it cannot be read."""
     with suppress(OSError, ValueError), file_types.open_for_head(file.uri) as raw:
         return (decompressed(raw) if file.compression else raw).read(file_types.HEAD_BYTES)
     return b""
@@ -267,9 +249,9 @@ def opened(file: InputFile) -> Iterator[IO[bytes]]:
     # Arrow raises all of these for damaged files.
     except (OSError, ValueError, NotImplementedError, MemoryError) as error:
         cause = brief(error).rstrip(".")
-        if cause.startswith("Truncated"):
-            cause += ". Copy or download it again or, if it is a part that was cut by size, join the parts with `cat`"
-        elif file.format in file_types.COLUMNAR:
+        if file.compression and type(error) is OSError and not error.errno:  # From the decompressor.
+            cause += f". {formats.COPY_AGAIN}"
+        if file.format in file_types.COLUMNAR:
             cause = file_types.foreign_cause(first_bytes(file)) or cause
         raise UserError(f"Cannot read {file.name}: {cause}.") from None
 

@@ -15,7 +15,7 @@ _SIDE_FILE = re.compile(r"(state|dataset_info|dataset_dict)\.json|README\.md|cac
 
 
 def files_of_rows(paths: list[str], splits: Collection[str]) -> tuple[list[str], list[str]]:
-    """Of the files that a search found: those to read, and those left out that a user may miss.
+    """Divide the files that a search found into those to read, and those to warn of leaving out.
 
     The first of `splits` that a DatasetDict has is read. Files outside such folders are all kept.
     """
@@ -42,9 +42,8 @@ def files_of_rows(paths: list[str], splits: Collection[str]) -> tuple[list[str],
 
 
 def _is_saved(names: set[str]) -> bool:
-    return {_STATE, _INFO} <= names or (
-        not names.isdisjoint((_STATE, _INFO)) and any(name.endswith(".arrow") for name in names)
-    )
+    descriptions = len({_STATE, _INFO} & names)
+    return descriptions == 2 or (descriptions == 1 and any(name.endswith(".arrow") for name in names))
 
 
 def _listed(folder: str) -> set[str]:

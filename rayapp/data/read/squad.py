@@ -5,8 +5,7 @@ import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from rayapp.data.chat.turns import text_of
-from rayapp.data.read.formats import Unreadable
+from rayapp.data.read.formats import MissingField, Unreadable, found_names, text_of
 
 TEMPLATE = (
     "Answer the question with a short phrase from the passage.\n\n"
@@ -25,11 +24,11 @@ class Question(NamedTuple):
     of_version_2: bool
 
     def prompt(self, template: str = TEMPLATE) -> str:
-        """In one pass, so that braces in a passage stay text."""
+        """Fill in all fields at once, so that braces in a passage stay text."""
         return _FIELD.sub(lambda field: getattr(self, field[1]), template)
 
     def shortened(self, tokens: Callable[["Question"], int], most: int) -> "Question | None":
-        """With as much of its passage as fits in `most` tokens. None if it is too long without any."""
+        """Cut the passage until the question fits in `most` tokens. None if it does not fit even without one."""
 
         def until(chars: int) -> Question:
             return self._replace(context=self.context[:chars])
@@ -49,8 +48,8 @@ def is_question(record: dict[str, Any]) -> bool:
 def read_question(record: Any) -> Question:
     """`answers` is a list of objects, as in the official files, or an object of lists, as on the hub."""
     if not (isinstance(record, dict) and is_question(record)):
-        found = ", ".join(repr(key[:40]) for key in list(record)[:12]) if isinstance(record, dict) else "none"
-        raise Unreadable(f"a SQuAD question has 'context', 'question' and 'answers' (found: {found})")
+        found = found_names(record if isinstance(record, dict) else ())
+        raise MissingField(f"a SQuAD question has 'context', 'question' and 'answers' {found}")
     given, name = record["answers"], "" if record.get("id") is None else str(record["id"])
     listed = given.get("text") if isinstance(given, dict) else given
     try:
@@ -59,8 +58,8 @@ def read_question(record: Any) -> Question:
         answers = [text_of(one.get("text") if isinstance(one, dict) else one, "answers") for one in listed]
         context, question = (text_of(record[key], key) for key in ("context", "question"))
         title = text_of(record.get("title") or "", "title")
-    except Unreadable as fault:
-        raise Unreadable(f"in the question {name!r:.60}, {fault}") from None
+    except Unreadable as error:
+        raise Unreadable(f"in the question {name!r:.60}, {error}") from None
     impossible = record.get("is_impossible")
     answers = [] if impossible is True else answers
     return Question(name, title, context, question, tuple(answers), impossible is not None or not answers)

@@ -24,14 +24,14 @@ from rayapp.data.read.formats import Unreadable
 from rayapp.errors import UserError, brief
 from rayapp.recipe.functions import load_function, search_working_folder
 
-MAX_RECORDS_FROM_ONE = 1_000_000
+MAX_OUTPUTS = 1_000_000
 
 
 @dataclass(frozen=True)
 class Transform:
     name: str
     digest: str
-    """Of its code. It is part of a shard's name."""
+    """A hash of its code, which is part of a shard's name."""
 
     @classmethod
     def named(cls, name: str) -> "Transform":
@@ -44,18 +44,15 @@ class Transform:
         try:
             made = function(record)
             if isinstance(made, Iterator):  # A generator may change one object between its yields.
-                made = list(map(copy.deepcopy, itertools.islice(made, MAX_RECORDS_FROM_ONE + 1)))
+                made = list(map(copy.deepcopy, itertools.islice(made, MAX_OUTPUTS + 1)))
         except (Exception, SystemExit) as error:  # The user's code.
             raise Unreadable(f"the transform {self.name} failed{_described(error, function)}") from None
         records = [one for one in (made if isinstance(made, list | tuple) else [made]) if one is not None]
-        if len(records) > MAX_RECORDS_FROM_ONE:
-            raise Unreadable(
-                f"the transform {self.name} made over {MAX_RECORDS_FROM_ONE:,} records of this one"
-            )
+        if len(records) > MAX_OUTPUTS:
+            raise Unreadable(f"the transform {self.name} made over {MAX_OUTPUTS:,} records of this one")
         for one in records:
-            if not (
-                isinstance(one, str) or (isinstance(one, dict) and all(isinstance(key, str) for key in one))
-            ):
+            named_fields = isinstance(one, dict) and all(isinstance(key, str) for key in one)
+            if not (named_fields or isinstance(one, str)):
                 raise Unreadable(
                     f"the transform {self.name} gave {one!r:.60}. It should return a record, which is a dict "
                     "of named fields or a text, a list of records, or None"
@@ -65,7 +62,7 @@ class Transform:
 
 @functools.cache
 def _function(transform: Transform) -> Callable[[Any], Any]:
-    """From the very code that names the shards, also in a process that has imported another version of it."""
+    """Import the version of the code that names the shards, even if this process has imported another."""
     modules = _modules(transform.name)
     if modules and _digest(modules) != transform.digest:
         raise UserError(
@@ -87,7 +84,7 @@ def _digest(modules: dict[str, Path]) -> str:
 
 
 def _modules(function: str) -> dict[str, Path]:
-    """The file of its module and, unless that is installed, of the modules beside it that it imports."""
+    """The file of the function's module and, unless that is installed, of the modules beside it that it imports."""
     search_working_folder()
     importlib.invalidate_caches()
     name = function.partition(":")[0]
@@ -113,7 +110,7 @@ def _modules(function: str) -> dict[str, Path]:
 
 
 def _imports(file: Path, package: str) -> Iterator[str]:
-    """Names that may be modules. What is wrong with the file is reported when it is imported."""
+    """The imported names that may be modules. A broken file is reported later, when it is imported."""
     with suppress(SyntaxError, ValueError):
         for node in ast.walk(ast.parse(file.read_bytes())):
             if isinstance(node, ast.Import):

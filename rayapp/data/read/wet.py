@@ -9,13 +9,10 @@ from rayapp.data.read.formats import BadFile, BadRecord, Records
 _MAX_HEADER_BYTES = 1 << 20
 # After this many records without any text, the file is taken for a WARC or WAT file.
 _MOST_OTHER_RECORDS = 100
-_NO_TEXT = (
-    "this WARC file holds a crawl's responses or metadata, and no extracted text. Use the crawl's WET files"
-)
 
 
 def pages(raw: IO[bytes], column: str | None) -> Records:
-    """A record has the page's `text`, its `url` and its WARC headers. Its line is that of `WARC/1.0`."""
+    """Yield a record for each page, with its `text`, `url` and WARC headers. Its line is that of `WARC/1.0`."""
     stream, line = io.BufferedReader(raw), 0  # type: ignore[type-var]
     has_text, others = False, 0
     while version := stream.readline(_MAX_HEADER_BYTES):
@@ -37,20 +34,21 @@ def pages(raw: IO[bytes], column: str | None) -> Records:
             break
         line += header_lines + body.count(b"\n")
     if others and not has_text:
-        raise BadFile(1, _NO_TEXT)
+        cause = "this WARC file holds a crawl's responses or metadata, and no extracted text"
+        raise BadFile(1, f"{cause}. Use the crawl's WET files")
 
 
 def _page(line: int, body: bytes, fields: dict[str, str], column: str | None) -> formats.Record:
-    passage = formats.passage(line, body.decode(errors="surrogateescape").replace("\r\n", "\n"))
-    if isinstance(passage, BadRecord):
+    page = formats.plain_document(line, body.decode(errors="surrogateescape").replace("\r\n", "\n"))
+    if isinstance(page, BadRecord):
         return BadRecord(line, "this page is not UTF-8 text, or holds a NUL")
-    if len(passage.text) > formats.MAX_RECORD_CHARS:
+    if len(page.text) > formats.MAX_RECORD_CHARS:
         return BadRecord(line, formats.TOO_LONG)
-    return formats.field(line, {"text": passage.text, **fields}, column)
+    return formats.field(line, {"text": page.text, **fields}, column)
 
 
 def _headers(stream: IO[bytes], line: int) -> tuple[dict[str, str], int]:
-    """And the number of their lines, with the blank one that ends them."""
+    """A record's headers, and the number of their lines, including the blank one that ends them."""
     headers, lines, room = {}, 1, _MAX_HEADER_BYTES
     while (header := stream.readline(room)).strip():
         name, _, value = header.decode(errors="replace").partition(":")

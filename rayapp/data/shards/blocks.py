@@ -11,14 +11,13 @@ from rayapp.errors import Damaged
 
 BLOCK_BYTES = 1024
 CONTENT_BYTES = BLOCK_BYTES - 8
-_BLOCKS_AT_ONCE = 1 << 14
 
 Range = tuple[str, int, int]
 """A file's name, a start and an end, in bytes of content."""
 
 
 class DamagedTokens(Damaged):
-    """A shard, a rows file or an order file. They can be made again."""
+    """A shard, a rows file or an order file is damaged or missing. These can be made again."""
 
 
 def damaged(uri: str, cause: str) -> DamagedTokens:
@@ -61,10 +60,8 @@ def read_checked(folder: str, ranges: Sequence[Range]) -> list[bytes]:
         seed, found = _seed(name), blocks[name]
         for number, start in zip(run, itertools.count(0, BLOCK_BYTES)):
             found[number] = block = stored[start : start + CONTENT_BYTES]
-            if (
-                xxhash.xxh3_64_digest(block, seed + number)
-                != stored[start + CONTENT_BYTES : start + BLOCK_BYTES]
-            ):
+            checksum = stored[start + CONTENT_BYTES : start + BLOCK_BYTES]
+            if xxhash.xxh3_64_digest(block, seed + number) != checksum:
                 cause = f"the block at byte {number * BLOCK_BYTES:,} fails its checksum"
                 raise damaged(storage.join(folder, name), cause)
     return [
@@ -92,20 +89,11 @@ def missing(uri: str) -> DamagedTokens:
     return DamagedTokens(uri, "", "Run the command again to have it rebuilt.")
 
 
-def in_parts(name: str, content_bytes: int) -> list[Range]:
-    """For going through a whole file."""
-    step = _BLOCKS_AT_ONCE * CONTENT_BYTES
-    return [(name, start, min(start + step, content_bytes)) for start in range(0, content_bytes, step)]
-
-
 def _seed(name: str) -> int:
-    """A block's number is added to it. So no block passes in another place, or in another file."""
+    """The seed of a file's checksums. A block adds its number, so it is valid in no other place or file."""
     return xxhash.xxh3_64_intdigest(name.encode()) >> 1
 
 
 def _consecutive(numbers: list[int]) -> list[range]:
     starts = [place for place, number in enumerate(numbers) if not place or number != numbers[place - 1] + 1]
-    return [
-        range(numbers[first], numbers[last - 1] + 1)
-        for first, last in itertools.pairwise([*starts, len(numbers)])
-    ]
+    return [range(numbers[a], numbers[b - 1] + 1) for a, b in itertools.pairwise([*starts, len(numbers)])]

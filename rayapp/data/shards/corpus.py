@@ -3,6 +3,7 @@
 import bisect
 import itertools
 from array import array
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
@@ -30,12 +31,12 @@ class Shard:
     plain_text: list[bool]
     """For each file, whether a document's line breaks are the file's."""
     lines_before: int
-    """In its file, for a shard made from a byte range."""
+    """The lines of its file before it, for a shard made from a byte range."""
     prefix: str | None = None
-    """Of Megatron's token files, which stand in for a shard. Its documents are their sequences."""
+    """The path of Megatron's token files, if they stand in for a shard. Their sequences are its documents."""
     dtype: str = ""
     checksum: str = ""
-    """Of its content, which a rebuilt shard must have too. Shards of formats 1 and 2 have none."""
+    """The hash of its content, which a rebuilt shard must have too. Formats 1 and 2 have none."""
 
     @property
     def token_files(self) -> TokenFiles:
@@ -44,7 +45,7 @@ class Shard:
 
 @dataclass(frozen=True)
 class Splits:
-    """Of a source that is split by sequences."""
+    """The token counts of a source that is split by sequences."""
 
     split: str
     train_tokens: int
@@ -53,7 +54,7 @@ class Splits:
 
 @dataclass(frozen=True)
 class Rows:
-    """Of a source of examples: the file that puts them into rows, and what became of them."""
+    """A source's rows file, and counts of what became of its examples."""
 
     id: str
     size: int
@@ -67,7 +68,6 @@ class Rows:
     left_out: dict[str, int]
     """What the chat template ignores, and in how many examples."""
     checksum: str = ""
-    """As a shard's."""
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,7 @@ class SourceShards:
     rows: Rows | None = None
     splits: Splits | None = None
     notes: tuple[str, ...] = ()
-    """On a sample of its text."""
+    """Warnings from a sample of its text."""
 
 
 @dataclass(frozen=True)
@@ -111,12 +111,12 @@ class Corpus:
 
 class Slice(NamedTuple):
     shard: int
-    """Its place in the stream."""
+    """The shard's place in the stream."""
     shard_id: str
     start: int
     end: int
     files: TokenFiles | None = None
-    """If it is read in place."""
+    """Set if the tokens are read in place from Megatron's files."""
 
 
 class TokenStream:
@@ -143,53 +143,44 @@ class TokenStream:
             start = stop
 
 
-def read_tokens(slices: Sequence[Slice], tokenizer: StoredTokenizer, tokens_folder: str) -> np.ndarray:
+def read_tokens(slices: Sequence[Slice], tokenizer: StoredTokenizer, folder: str) -> np.ndarray:
     """The slices' tokens, end to end."""
+    dtype, by_files = shard_file.token_dtype(tokenizer.vocab_size), defaultdict(list)
+    for one in slices:
+        by_files[one.files].append(one)
+    contents = {
+        files: iter(_read_in_place(files, own, tokenizer) if files else _read_shards(own, tokenizer, folder))
+        for files, own in by_files.items()
+    }
+    return np.frombuffer(b"".join(next(contents[one.files]) for one in slices), dtype)
+
+
+def _read_shards(slices: list[Slice], tokenizer: StoredTokenizer, folder: str) -> list[bytes]:
     dtype = shard_file.token_dtype(tokenizer.vocab_size)
-    places: dict[TokenFiles | None, list[int]] = {}
-    for place, one in enumerate(slices):
-        places.setdefault(one.files, []).append(place)
-    contents = [b""] * len(slices)
-    for files, own in places.items():
-        some, size = [slices[place] for place in own], dtype.itemsize
-        if files:
-            read = _read_in_place(files, [(one.start, one.end) for one in some], tokenizer, dtype)
-        else:
-            ranges = [(shard_file.shard_name(one.shard_id), one.start * size, one.end * size) for one in some]
-            read = shard_file.read_whole(tokens_folder, ranges)
-            _require_known_ids(read, ranges, tokenizer, tokens_folder)
-        for place, content in zip(own, read, strict=True):
-            contents[place] = content
-    return np.frombuffer(b"".join(contents), dtype)
+    size = dtype.itemsize
+    ranges = [(shard_file.shard_name(one.shard_id), one.start * size, one.end * size) for one in slices]
+    contents = shard_file.read_whole(folder, ranges)
 
-
-def _require_known_ids(
-    contents: list[bytes], ranges: list[blocks.Range], tokenizer: StoredTokenizer, tokens_folder: str
-) -> None:
-    """All that can be checked in a shard without checksums."""
-
-    def has_unknown(content: bytes) -> bool:
-        ids = np.frombuffer(content, shard_file.token_dtype(tokenizer.vocab_size))
-        return bool(ids.max(initial=0) >= tokenizer.vocab_size)
+    def has_unknown(content: bytes) -> bool:  # This is all that shows damage in a shard without checksums.
+        return bool(np.frombuffer(content, dtype).max(initial=0) >= tokenizer.vocab_size)
 
     if has_unknown(b"".join(contents)):
         name = next(one[0] for one, content in zip(ranges, contents, strict=True) if has_unknown(content))
-        raise blocks.damaged(storage.join(tokens_folder, name), "it holds an id that the tokenizer lacks")
+        raise blocks.damaged(storage.join(folder, name), "it holds an id that the tokenizer lacks")
+    return contents
 
 
 def readable(files: TokenFiles, tokenizer: StoredTokenizer) -> TokenFiles | MockTokens:
     return MockTokens(tokenizer.vocab_size, tokenizer.end_id) if files.prefix == mock.PATH else files
 
 
-def _read_in_place(
-    files: TokenFiles, spans: list[tuple[int, int]], tokenizer: StoredTokenizer, dtype: np.dtype
-) -> list[bytes]:
-    tokens = readable(files, tokenizer).read(spans)
+def _read_in_place(files: TokenFiles, slices: list[Slice], tokenizer: StoredTokenizer) -> list[bytes]:
+    tokens = readable(files, tokenizer).read([(one.start, one.end) for one in slices])
     if len(foreign := tokens[(tokens < 0) | (tokens >= tokenizer.vocab_size)]):
         raise UserError(
             f"{files.prefix}.bin holds the id {foreign[0]}, and the tokenizer has {tokenizer.vocab_size:,} tokens. "
             "Set 'tokenizer' to the one that made the file."
         )
-    content = tokens.astype(dtype).tobytes()
-    edges = itertools.accumulate(((end - start) * dtype.itemsize for start, end in spans), initial=0)
-    return [content[start:end] for start, end in itertools.pairwise(edges)]
+    tokens = tokens.astype(shard_file.token_dtype(tokenizer.vocab_size))
+    edges = itertools.accumulate((one.end - one.start for one in slices), initial=0)
+    return [tokens[start:end].tobytes() for start, end in itertools.pairwise(edges)]

@@ -1,4 +1,4 @@
-"""Shards' footers, kept together so that a new run on a million shards does not make a million requests."""
+"""A cache of shards' footers, so that a new run on a million shards does not make a million requests."""
 
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -19,7 +19,7 @@ class FooterCache:
         self._known: dict[str, shard_file.Footer] = {}
 
     def read(self, shard_ids: list[str]) -> list[shard_file.Footer | None]:
-        """From the shard itself unless its size is as the cache says. None for a damaged one."""
+        """Each shard's footer, or None if it is damaged. A cached one serves if the file's size fits it."""
         cached: dict[str, Any] = {}
         with suppress(FileNotFoundError, UserError, KeyError):
             cached = storage.read_checked_json(self._uri, FORMAT)["footers"] if shard_ids else {}

@@ -8,7 +8,7 @@ from rayapp.recipe import Data
 
 
 def refuse_leaks(data: Data, found: dict[str, SourceFiles], frozen: dict[str, SourceShards]) -> None:
-    """`found` are the sources that were just listed, and `frozen` those that a run has had from its start."""
+    """`found` has the sources that were just listed, and `frozen` those that a run has had from its start."""
     if not found or len(data.sources) == 1:
         return
     train = {name: [file.name for file in files.train] for name, files in found.items()}
@@ -29,9 +29,8 @@ def refuse_leaks(data: Data, found: dict[str, SourceFiles], frozen: dict[str, So
     for name, files in train.items():
         for file, same in zip(files, identities[name], strict=True):
             other = validated_by.get(same) or owners.setdefault((same, data.sources[name].column), name)
-            if same in validated_by or (
-                likeness[other] != likeness[name] and (splits[name] or splits[other])
-            ):
+            unlike = other in likeness and likeness[other] != likeness[name]
+            if same in validated_by or (unlike and (splits[name] or splits[other])):
                 raise UserError(
                     f"{file} is in the sources {other} and {name}, so one would train on what the other "
                     "holds out. Leave it out of one with 'exclude'."

@@ -2,8 +2,7 @@
 
 import json
 import struct
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import IO
 
@@ -17,18 +16,9 @@ FORMAT = 3
 UNCHECKED_TEXT_FORMAT = 1
 _UNCHECKED_EXAMPLE_FORMAT = 2
 DOCUMENT = np.dtype([("start", "<u8"), ("line", "<u8"), ("file", "<u4")])
-EXAMPLE = np.dtype(
-    [
-        *DOCUMENT.descr,
-        ("words", "<u4"),
-        ("key", "<u8"),
-        ("first", "<u4"),
-        ("second", "<u4"),
-        ("needs", "<u4"),
-        ("dropped", "u1"),
-        ("remarks", "u1"),
-    ]
-)
+_SIZES = [("first", "<u4"), ("second", "<u4"), ("needs", "<u4")]  # In tokens.
+_FLAGS = [("dropped", "u1"), ("left_out", "u1")]
+EXAMPLE = np.dtype([*DOCUMENT.descr, ("words", "<u4"), ("key", "<u8"), *_SIZES, *_FLAGS])
 _TRAILER = struct.Struct("<QI8s")  # Footer bytes, format, magic.
 _MAGIC = b"RAYAPPSH"
 _CHECKSUM_BYTES = 8
@@ -41,17 +31,17 @@ class Footer:
     tokens: int
     documents: int
     lines: int
-    """Of a byte range of a file; otherwise 0."""
+    """The number of lines, if the shard is of a byte range of a file; otherwise 0."""
     skipped: int
     first_skipped: tuple[int, int, str] | None
     """File, line and cause."""
     backend: str
     examples: bool = False
-    """If so, `tokens` counts 32-bit words, and `documents` examples."""
+    """Whether it holds examples. Then `tokens` counts 32-bit words, and `documents` examples."""
     notes: dict[str, int] = field(default_factory=dict)
     """What was noticed in the examples, and in how many."""
     checksum: str = ""
-    """Of the tokens and the table. Formats 1 and 2 have none."""
+    """The hash of the tokens and the table. Formats 1 and 2 have none."""
 
     @property
     def body_bytes(self) -> int:
@@ -63,12 +53,12 @@ def token_dtype(vocab_size: int) -> np.dtype:
 
 
 def new_id(*parts: object) -> str:
-    """It begins with the format, so that a reader knows how to read a range without asking the file."""
+    """An id begins with the format, so that a reader can read a range without first asking the file."""
     return f"{FORMAT:02x}{storage.digest(*parts)}"
 
 
 def has_checksums(name: str) -> bool:
-    """By the id or the file name of a shard or of rows. Before format 3, an id was a digest alone."""
+    """Tell from the id or file name of a shard or of rows. Before format 3, an id was a digest alone."""
     return len(name.partition(".")[0]) > _DIGEST_CHARS
 
 
@@ -100,12 +90,7 @@ class ShardWriter:
         self._tokens += len(content) // self._dtype.itemsize
 
     def finish(
-        self,
-        lines: int,
-        skipped: int,
-        first_skipped: tuple[int, int, str] | None,
-        backend: str,
-        notes: dict[str, int],
+        self, lines: int, skipped: int, first_skipped: tuple | None, backend: str, notes: dict[str, int]
     ) -> Footer:
         for table in self._tables:
             self._write(table.tobytes())
@@ -146,12 +131,6 @@ def file_bytes(footer: Footer, name: str) -> int:
     return body + len(_ending(footer, name))
 
 
-@contextmanager
-def shard_writer(uri: str, dtype: np.dtype, examples: bool = False) -> Iterator[ShardWriter]:
-    with storage.atomic_writer(uri) as file:
-        yield ShardWriter(file, uri.rpartition("/")[2], dtype, examples)
-
-
 def read_footer(uri: str) -> Footer:
     name = uri.rpartition("/")[2]
     tail = _read_tail(uri, 4096)
@@ -185,11 +164,9 @@ def _read_tail(uri: str, size: int) -> bytes:
         return b""
 
 
-def read_documents(uri: str) -> np.ndarray:
-    return read_table(uri, read_footer(uri))
-
-
-def read_table(uri: str, footer: Footer) -> np.ndarray:
+def read_documents(uri: str, footer: Footer | None = None) -> np.ndarray:
+    """A shard's table of documents or examples."""
+    footer = footer or read_footer(uri)
     folder, _, name = uri.rpartition("/")
     start = footer.tokens * np.dtype(footer.dtype).itemsize
     (table,) = read_whole(folder, [(name, start, footer.body_bytes)])
@@ -197,7 +174,7 @@ def read_table(uri: str, footer: Footer) -> np.ndarray:
 
 
 def read_whole(tokens_folder: str, ranges: Sequence[blocks.Range]) -> list[bytes]:
-    """Of shards or rows, in any format. Raises DamagedTokens."""
+    """Read ranges of shards or rows files, in any format. Raises DamagedTokens."""
     checked = {name: has_checksums(name) for name in {name for name, _, _ in ranges}}
     contents = {
         kind: iter(read(tokens_folder, [one for one in ranges if checked[one[0]] == kind]))

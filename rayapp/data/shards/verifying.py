@@ -1,18 +1,16 @@
-"""Reading the whole of a stored file of tokens, to see that it is intact. Each function raises DamagedTokens."""
+"""Read the whole of a stored file of tokens. Each check raises DamagedTokens, or says if it had checksums."""
 
 import xxhash
 
 from rayapp import storage
-from rayapp.data.examples import rows as example_rows
+from rayapp.data.examples.rows import file_name
 from rayapp.data.megatron.row_file import RowFile
 from rayapp.data.shards import blocks, shard_file
 from rayapp.data.shards.corpus import Rows, Shard
 
 
 def check_shard(shard: Shard, tokens_folder: str) -> bool:
-    """Like the others, returns whether it has checksums."""
-    name = shard_file.shard_name(shard.id)
-    uri = storage.join(tokens_folder, name)
+    uri = storage.join(tokens_folder, name := shard_file.shard_name(shard.id))
     footer = shard_file.read_footer(uri)
     if storage.file_size(uri) != shard_file.file_bytes(footer, name):
         raise blocks.damaged(uri, "it has the wrong size")
@@ -24,33 +22,23 @@ def check_shard(shard: Shard, tokens_folder: str) -> bool:
 
 
 def check_rows(rows: Rows, tokens_folder: str) -> bool:
-    name = example_rows.file_name(rows.id)
-    uri = storage.join(tokens_folder, name)
+    uri = storage.join(tokens_folder, name := file_name(rows.id))
     if not storage.exists(uri):
         raise blocks.missing(uri)
     if storage.file_size(uri) != rows.size:
         raise blocks.damaged(uri, "it has the wrong size")
-    if checked := shard_file.has_checksums(name):
-        _check_blocks(tokens_folder, name)
-    return checked
+    return shard_file.has_checksums(name) and bool(_checksum(tokens_folder, name))
 
 
 def check_order(name: str, rows: int, tokens_folder: str) -> bool:
-    if checked := RowFile.open(tokens_folder, name, rows).checked:
-        _check_blocks(tokens_folder, name)
-    return checked
+    return RowFile.open(tokens_folder, name, rows).checked and bool(_checksum(tokens_folder, name))
 
 
-def _check_blocks(folder: str, name: str) -> None:
-    _checksum(
-        folder,
-        name,
-        storage.file_size(storage.join(folder, name)) // blocks.BLOCK_BYTES * blocks.CONTENT_BYTES,
-    )
-
-
-def _checksum(folder: str, name: str, content_bytes: int) -> str:
-    digest = xxhash.xxh3_64()
-    for part in blocks.in_parts(name, content_bytes):
-        digest.update(*blocks.read_checked(folder, [part]))
+def _checksum(folder: str, name: str, size: int | None = None) -> str:
+    """Hash the first `size` bytes of content, or all of it. Reading checks every block on the way."""
+    if size is None:
+        size = storage.file_size(storage.join(folder, name)) // blocks.BLOCK_BYTES * blocks.CONTENT_BYTES
+    digest, step = xxhash.xxh3_64(), blocks.CONTENT_BYTES << 14
+    for start in range(0, size, step):
+        digest.update(*blocks.read_checked(folder, [(name, start, min(start + step, size))]))
     return digest.hexdigest()

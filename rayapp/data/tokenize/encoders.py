@@ -3,7 +3,7 @@
 import functools
 import itertools
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
@@ -28,7 +28,7 @@ _AWKWARD_TEXTS = (
 
 class Encoded(NamedTuple):
     ids: np.ndarray
-    """Of all the texts, end to end."""
+    """The ids of all the texts, end to end."""
     lengths: np.ndarray
 
 
@@ -62,9 +62,8 @@ class Reference:
             rust.no_truncation()
             rust.no_padding()
             rust.encode_special_tokens = True
-            self._encode = lambda texts: [
-                one.ids for one in rust.encode_batch_fast(texts, add_special_tokens=False)
-            ]
+            batch = functools.partial(rust.encode_batch_fast, add_special_tokens=False)
+            self._encode = lambda texts: [one.ids for one in batch(texts)]
             self.decode = lambda ids: rust.decode(ids, skip_special_tokens=False)
             self._plain = functools.cache(lambda: _plain_rust(rust.to_str()))
             added = rust.get_added_tokens_decoder()
@@ -79,11 +78,8 @@ class Reference:
             self._plain = functools.cache(lambda: python.encode)
             added = python.added_tokens_decoder
         self.added: dict[int, Any] = added
-        self.reserved: dict[int, str] = {
-            number: token.content
-            for number, token in added.items()
-            if token.special and token.content not in tokenizer.special_tokens
-        }
+        special = {number: token.content for number, token in added.items() if token.special}
+        self.reserved = {n: one for n, one in special.items() if one not in tokenizer.special_tokens}
         """The special tokens that no text gives."""
         self._special_ids = set(self.reserved)
         self._special_spelling = any_of(self.reserved.values())
@@ -97,7 +93,7 @@ class Reference:
         return bool(self._special_spelling.search(text))
 
     def as_spelled(self, text: str) -> list[int]:
-        """For other tools' files, in which the spelling of a special token is that token."""
+        """Encode as other tools do, for which the spelling of a special token is that token."""
         return self._plain()(text, add_special_tokens=False)
 
     def wrapping(self) -> tuple[list[int], list[int]]:
@@ -111,17 +107,12 @@ class Reference:
         if self._special_ids.isdisjoint(ids):
             return ids
         cuts = [0, *(match.start() + 1 for match in self._special_spelling.finditer(text)), len(text)]
-        if len(cuts) == 2:
-            return ids
-        return [
-            number
-            for part in self._encode([text[a:b] for a, b in itertools.pairwise(cuts)])
-            for number in part
-        ]
+        parts = [text[start:end] for start, end in itertools.pairwise(cuts)]
+        return list(itertools.chain(*self._encode(parts))) if len(parts) > 1 else ids
 
 
 def read_definition(tokenizer: StoredTokenizer, tokens_folder: str) -> dict[str, Any]:
-    """Its tokenizer.json, in which the tokens that a text may spell are not marked as special."""
+    """The tokenizer.json, edited so that the tokens that a text may spell are not marked as special."""
     definition = storage.read_json(storage.join(tokens_folder, tokenizer.folder, "tokenizer.json"))
     for token in definition["added_tokens"]:
         token["special"] &= token["content"] not in tokenizer.special_tokens
@@ -152,22 +143,16 @@ def reference(tokenizer: StoredTokenizer, tokens_folder: str) -> Reference:
 _reference = functools.lru_cache(maxsize=2)(Reference)
 
 
-def encoders(tokenizer: StoredTokenizer, tokens_folder: str) -> Iterator[tuple[str, Encode]]:
-    """Back ends by name, fastest first. All but the last, the reference, may raise Disagreement."""
+def with_fastest(tokenizer: StoredTokenizer, folder: str, work: Callable[[str, Encode], Output]) -> Output:
+    """Call `work` with the fastest back end's name and encoder. `folder` is the folder of shards.
+
+    It begins again with the next back end if one disagrees, so it must keep nothing when it fails.
+    """
     for name in FAST_LIBRARIES if tokenizer.standalone and not tokenizer.decimal else ():
-        if encode := _fast_encoder(name, tokenizer, tokens_folder):
-            yield name, encode
-    yield "reference", reference(tokenizer, tokens_folder)
-
-
-def with_fastest(
-    tokenizer: StoredTokenizer, tokens_folder: str, work: Callable[[str, Encode], Output]
-) -> Output:
-    """`work` begins again with the next back end if one disagrees, so it must keep nothing when it fails."""
-    for backend, encode in encoders(tokenizer, tokens_folder):
-        with suppress(Disagreement):
-            return work(backend, encode)
-    raise AssertionError("the reference cannot disagree with itself")
+        if encode := _fast_encoder(name, tokenizer, folder):
+            with suppress(Disagreement):
+                return work(name, encode)
+    return work("reference", reference(tokenizer, folder))
 
 
 def _gigatoken(definition: str) -> Encode:
@@ -206,8 +191,7 @@ def _fast_encoder(name: str, tokenizer: StoredTokenizer, tokens_folder: str) -> 
     definition["added_tokens"] = [token for token in definition["added_tokens"] if not token["special"]]
     definition |= {"truncation": None, "padding": None, "post_processor": None}
     truth = reference(tokenizer, tokens_folder)
-    unchecked = _attempt(FAST_LIBRARIES[name], json.dumps(definition))
-    if unchecked is None:
+    if (unchecked := _attempt(FAST_LIBRARIES[name], json.dumps(definition))) is None:
         return None
 
     def encode(texts: list[str], sample: Callable[[list[str]], Sequence[int]] = _sample) -> Encoded:
@@ -236,7 +220,7 @@ def _attempt(call: Callable[[Input], Output], argument: Input) -> Output | None:
 
 
 def _sample(texts: list[str]) -> Sequence[int]:
-    """Evenly spread, and one beyond ASCII, where libraries differ most."""
+    """Pick the texts to check: evenly spread, and one beyond ASCII, where libraries differ most."""
     spread = np.linspace(0, len(texts) - 1, _SAMPLE_DOCUMENTS, dtype=int).tolist()
     return sorted({*spread, next((index for index, text in enumerate(texts) if not text.isascii()), 0)})
 

@@ -4,18 +4,12 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from rayapp import storage
+from rayapp.data.read.records import SpanReader
 from rayapp.data.read.sources import Pieces
 from rayapp.data.shards import shard_file
 from rayapp.data.shards.corpus import Shard, SourceShards
 from rayapp.data.shards.footers import FooterCache
-from rayapp.data.tokenize.tasks import (
-    Map,
-    ShardTask,
-    cannot_rebuild,
-    tasks_for,
-    try_first_example,
-    with_generators,
-)
+from rayapp.data.tokenize.tasks import Map, ShardTask, cannot_rebuild, tasks_for, with_generators
 from rayapp.data.tokenize.tokenizer import StoredTokenizer
 from rayapp.errors import UserError
 
@@ -33,12 +27,9 @@ class Preparation:
     ) -> None:
         """`stored` has the size of each file in the folder, and `begun` the shards that a run is bound to."""
         self._tasks = {key: tasks_for(listed, tokenizer, tokens_folder) for key, listed in pieces.items()}
-        for name, source in (begun or {}).items():
-            for part in ("train", "validation"):
-                tasks = self._tasks[name, part]
-                self._tasks[name, part] = _rebuilding(
-                    name, getattr(source, part), tasks, tokens_folder, stored
-                )
+        for (name, part), tasks in self._tasks.items():
+            if begun and name in begun:
+                tasks[:] = _rebuilding(name, getattr(begun[name], part), tasks, tokens_folder, stored)
         unique = {task.shard_id: task for listed in self._tasks.values() for task in listed}
         self._cache = FooterCache(tokens_folder, [tokenizer.fingerprint, sorted(pieces)], stored)
         finished = [task for shard_id, task in unique.items() if shard_file.shard_name(shard_id) in stored]
@@ -52,39 +43,30 @@ class Preparation:
         self.pending = [task for shard_id, task in unique.items() if shard_id not in self._footers]
         for task in self.pending:
             _require_same_rules(task)
-        for listed in self._tasks.values():
-            if listed and listed[0].shard_id not in self._footers:
-                try_first_example(listed[0])
-        self.of_examples = {
-            name for (name, _), listed in pieces.items() if listed and listed[0].reading.shaping
-        }
+        for task in (listed[0] for listed in self._tasks.values() if listed):
+            # Find a template that cannot render a source now, before a cluster is started for it.
+            if task.piece.reading.shaping and task.shard_id not in self._footers:
+                next(iter(SpanReader(task.piece.spans[0], task.piece.reading, task.examples.mark)), None)
+        self.of_examples = {name for (name, _), some in pieces.items() if some and some[0].reading.shaping}
         self.skip_notes: list[str] = []
-        self.sample_files = list(
-            dict.fromkeys(
-                task.piece.spans[0].file.uri
-                for listed in self._tasks.values()
-                for task in listed[:1] + listed[-1:]
-            )
-        )
-        """For finding out whether another node sees the input."""
+        ends = (task for listed in self._tasks.values() for task in listed[:1] + listed[-1:])
+        self.sample_files = list(dict.fromkeys(task.piece.spans[0].file.uri for task in ends))
+        """Some input files, for checking that another node sees them."""
 
     def ready(self, map: Map) -> list[ShardTask]:
-        """The pending tasks, with what they must know of those before them."""
+        """The pending tasks, each with the generator state that it needs from the tasks before it."""
         ready = {task.shard_id: task for task in self.pending}
         for listed in self._tasks.values():
             last = max((number for number, task in enumerate(listed) if task.shard_id in ready), default=-1)
-            ready |= {
-                one.shard_id: one for one in with_generators(listed[: last + 1], map) if one.shard_id in ready
-            }
+            started = with_generators(listed[: last + 1], map)
+            ready |= {one.shard_id: one for one in started if one.shard_id in ready}
         return list(ready.values())
 
     def finish(self, written: Iterable[tuple[str, shard_file.Footer]]) -> dict[str, SourceShards]:
         self._footers.update(written)
         self._cache.keep(self._footers)
         names = dict.fromkeys(name for name, _ in self._tasks)
-        return {
-            name: SourceShards(self._list(name, "train"), self._list(name, "validation")) for name in names
-        }
+        return {one: SourceShards(self._list(one, "train"), self._list(one, "validation")) for one in names}
 
     def _list(self, name: str, part: str) -> list[Shard]:
         listed, lines_before, first_skipped = [], 0, None
@@ -94,18 +76,8 @@ class Preparation:
             names = [span.file.name for span in spans]
             as_written = not (task.reads_ids or task.piece.reading.transform)
             plain_text = [span.file.format == "text" and as_written for span in spans]
-            listed.append(
-                Shard(
-                    task.shard_id,
-                    footer.tokens,
-                    footer.documents,
-                    footer.skipped,
-                    names,
-                    plain_text,
-                    lines_before,
-                    checksum=footer.checksum,
-                )
-            )
+            counts = task.shard_id, footer.tokens, footer.documents, footer.skipped
+            listed.append(Shard(*counts, names, plain_text, lines_before, checksum=footer.checksum))
             if footer.first_skipped and not first_skipped:
                 file, line, cause = footer.first_skipped
                 first_skipped = f"{names[file]}:{lines_before + line}: {cause}."
@@ -115,9 +87,8 @@ class Preparation:
             self.skip_notes.append(f"{name}: skipped {count:,} bad records. The first: {first_skipped}")
         if listed and not any(shard.documents for shard in listed):
             key = "validation" if part == "validation" else "path"
-            raise UserError(
-                f"data.sources.{name}.{key} is empty: its files hold no text. {first_skipped or ''}".strip()
-            )
+            message = f"data.sources.{name}.{key} is empty: its files hold no text. {first_skipped or ''}"
+            raise UserError(message.strip())
         return listed
 
 
@@ -137,8 +108,7 @@ def _require_same_rules(task: ShardTask) -> None:
     if task.rebuilds and not task.rebuilds.checksum:
         lost = f"shards of {task.source}", task.tokens_folder, task.uri
         if task.piece.reading.shaping:
-            raise cannot_rebuild(
-                *lost, "an earlier release made it, by other rules for turning records into tokens"
-            )
+            cause = "an earlier release made it, by other rules for turning records into tokens"
+            raise cannot_rebuild(*lost, cause)
         if task.unchecked_id != task.shard_id:
             raise cannot_rebuild(*lost)

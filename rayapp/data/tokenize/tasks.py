@@ -13,19 +13,12 @@ from rayapp import storage
 from rayapp.data.chat.encoding import side_encoder
 from rayapp.data.examples.records import WORD
 from rayapp.data.examples.tokenizing import RULES, Examples, characters
-from rayapp.data.languages.perturbing import (
-    Perturber,
-    State,
-    running_states,
-    sentence_batches,
-    sentence_lengths,
-)
+from rayapp.data.languages import perturbing
 from rayapp.data.languages.rules import language
 from rayapp.data.read.decimal_ids import read_ids
 from rayapp.data.read.fingerprints import unchanged
 from rayapp.data.read.pieces import Piece
 from rayapp.data.read.record_chunks import Batches
-from rayapp.data.read.records import SpanReader
 from rayapp.data.shards import shard_file
 from rayapp.data.shards.corpus import Shard
 from rayapp.data.tokenize.encoders import Encode, Encoded, with_fastest
@@ -33,7 +26,7 @@ from rayapp.data.tokenize.tokenizer import StoredTokenizer
 from rayapp.errors import UserError
 
 Map = Callable[..., Iterable[Any]]
-"""A cluster's."""
+"""A cluster's `map`."""
 
 
 @dataclass(frozen=True)
@@ -43,21 +36,20 @@ class ShardTask:
     tokens_folder: str
     earlier: tuple[str, ...] = ()
     """A digest of the pieces that a running generator has been through."""
-    generator: State | None = None
-    """Its state after them."""
+    generator: perturbing.State | None = None
+    """The generator's state after those pieces."""
     rebuilds: Shard | None = None
     """A begun run's shard. It keeps its name, and is written only if it comes out the same."""
     source: str = ""
-    """Of that shard, for the message if it does not."""
+    """The name of that shard's source, for the message if it comes out otherwise."""
 
     @functools.cached_property
     def shard_id(self) -> str:
         if self.rebuilds:
             return self.rebuilds.id
-        if not self.piece.reading.shaping:
-            return shard_file.new_id(*self._identity)
         chat = self.tokenizer.chat
-        return shard_file.new_id(*self._identity, RULES, chat and astuple(chat))
+        rules = (RULES, chat and astuple(chat)) if self.piece.reading.shaping else ()
+        return shard_file.new_id(*self._identity, *rules)
 
     @property
     def unchecked_id(self) -> str:
@@ -81,9 +73,12 @@ class ShardTask:
         if self.piece.reading.shaping:
             return Batches(self.piece, lambda _: self.examples.mark, characters)
         if self.piece.reading.perturbation:
-            return sentence_batches(self.piece)
+            return perturbing.sentence_batches(self.piece)
         ids = functools.partial(read_ids, self.tokenizer.vocab_size) if self.reads_ids else None
         return Batches(self.piece, lambda _: ids)
+
+    def run(self, work: Callable[[str, Encode], Any]) -> Any:
+        return with_fastest(self.tokenizer, self.tokens_folder, work)
 
     @property
     def uri(self) -> str:
@@ -91,7 +86,7 @@ class ShardTask:
 
 
 def tasks_for(pieces: list[Piece], tokenizer: StoredTokenizer, tokens_folder: str) -> list[ShardTask]:
-    """Of one split of one source."""
+    """The tasks for one split of one source."""
     name = pieces[0].reading.perturbation if pieces else None
     running, tasks, earlier = name and language(name).running_seed is not None, [], ""
     for piece in pieces:
@@ -101,38 +96,29 @@ def tasks_for(pieces: list[Piece], tokenizer: StoredTokenizer, tokens_folder: st
 
 
 def with_generators(tasks: list[ShardTask], map: Map) -> list[ShardTask]:
-    """Of a split's first tasks. A running generator is taken through the lengths of all but the last's sentences."""
+    """Give a split's first tasks the state of their language's running generator, from the sentences' lengths."""
     if not (tasks and tasks[-1].earlier):
         return tasks
     lengths = dict(map(_lengths, list(enumerate(tasks[:-1])), [tasks[0].piece.spans[0].file.uri]))
-    states = running_states(str(tasks[0].piece.reading.perturbation), [lengths[n] for n in sorted(lengths)])
+    name = str(tasks[0].piece.reading.perturbation)
+    states = perturbing.running_states(name, [lengths[n] for n in sorted(lengths)])
     return [replace(task, generator=state) for task, state in zip(tasks, states, strict=True)]
 
 
 @storage.patient
 def _lengths(numbered: tuple[int, ShardTask]) -> tuple[int, np.ndarray]:
     number, task = numbered
-    return number, with_fastest(
-        task.tokenizer, task.tokens_folder, lambda _, encode: sentence_lengths(task.piece, encode)
-    )
+    return number, task.run(lambda _, encode: perturbing.sentence_lengths(task.piece, encode))
 
 
 @storage.patient
 def write_shard(task: ShardTask) -> tuple[str, shard_file.Footer]:
-    return task.shard_id, with_fastest(
-        task.tokenizer, task.tokens_folder, functools.partial(_write_with, task)
-    )
-
-
-def try_first_example(task: ShardTask) -> None:
-    """A template that cannot render a source is found here, before a cluster is started for it."""
-    if task.piece.reading.shaping:
-        next(iter(SpanReader(task.piece.spans[0], task.piece.reading, task.examples.mark)), None)
+    return task.shard_id, task.run(functools.partial(_write_with, task))
 
 
 @contextmanager
 def _collecting_rarely() -> Iterator[None]:
-    """A batch of examples is many small objects, which the garbage collector would walk again and again."""
+    """Collect garbage rarely. A batch of examples is many small objects, which would be walked again and again."""
     usual = gc.get_threshold()
     gc.set_threshold(200_000)
     try:
@@ -143,25 +129,23 @@ def _collecting_rarely() -> Iterator[None]:
 
 @_collecting_rarely()
 def _write_with(task: ShardTask, backend: str, encode: Encode) -> shard_file.Footer:
-    reading, batches = task.piece.reading, task.batches()
-    examples = task.examples if reading.shaping else None
-    perturb = Perturber(task.piece, task.tokenizer, encode, task.generator) if reading.perturbation else None
-    dtype = WORD if examples else shard_file.token_dtype(task.tokenizer.vocab_size)
-    with shard_file.shard_writer(task.uri, dtype, bool(examples)) as shard, unchanged(task.piece):
+    piece, tokenizer, batches = task.piece, task.tokenizer, task.batches()
+    examples = task.examples if piece.reading.shaping else None
+    perturb = piece.reading.perturbation and perturbing.Perturber(piece, tokenizer, encode, task.generator)
+    dtype = WORD if examples else shard_file.token_dtype(tokenizer.vocab_size)
+    with storage.atomic_writer(task.uri) as output, unchanged(piece):
+        shard = shard_file.ShardWriter(output, shard_file.shard_name(task.shard_id), dtype, bool(examples))
         for values, files, lines in batches:
             if examples:
-                located = zip(files, lines, values, strict=True)
-                shard.append(
-                    *examples.encode(
-                        [(file, line, one) for file, line, made in located for one in made], encode
-                    )
-                )
+                records = zip(files, lines, values, strict=True)
+                located = [(file, line, one) for file, line, made in records for one in made]
+                shard.append(*examples.encode(located, encode))
             elif not perturb:
                 encoded = joined(values) if task.reads_ids else encode(values)
-                shard.add(*_delimit(encoded, task.tokenizer), files, lines)
+                shard.add(*_delimit(encoded, tokenizer), files, lines)
             elif kept := perturb(values, files, lines):
                 files, lines, _, sentences, _ = map(list, zip(*kept, strict=True))
-                shard.add(*_delimit(joined(sentences), task.tokenizer), files, lines)
+                shard.add(*_delimit(joined(sentences), tokenizer), files, lines)
         notes = dict(examples.notes) if examples else {}
         footer = shard.finish(batches.lines, batches.skipped, batches.first_skipped, backend, notes)
         if (old := task.rebuilds) and _content(old) != _content(footer):
@@ -182,9 +166,8 @@ def cannot_rebuild(what: str, tokens_folder: str, uri: str, cause: str = "") -> 
 
 
 def joined(sequences: list[Any]) -> Encoded:
-    return Encoded(
-        np.concatenate([np.zeros(0, np.int64), *sequences]), np.array(list(map(len, sequences)), np.int64)
-    )
+    lengths = np.array(list(map(len, sequences)), np.int64)
+    return Encoded(np.concatenate([np.zeros(0, np.int64), *sequences]), lengths)
 
 
 def _delimit(encoded: Encoded, tokenizer: StoredTokenizer) -> Encoded:

@@ -18,7 +18,6 @@ from rayapp.data.read.fingerprints import unchanged
 from rayapp.data.read.formats import BadRecord
 from rayapp.data.read.pieces import Piece
 from rayapp.data.read.records import Reading, Span, SpanReader, texts_in
-from rayapp.data.tokenize.tokenizer_check import is_intact
 from rayapp.errors import Damaged, UserError, brief, causes
 from rayapp.recipe.schema import NULL_TOKENIZER
 from rayapp.recipe.section import suggestion
@@ -26,7 +25,7 @@ from rayapp.recipe.section import suggestion
 END_OF_TEXT = "<|endoftext|>"
 TEMPLATE_FILE = "chat_template.jinja"
 PROCESSOR_TEMPLATE_FILE = "chat_template.json"
-"""Where many vision models keep theirs. AutoTokenizer does not look there."""
+"""Where many vision models keep their chat template. AutoTokenizer does not look there."""
 # In tokenizer_config.json, so that an exported model is prompted as it was trained.
 _SPECIAL_TOKENS_KEY = "rayapp_special_tokens"
 _NOTE_FORMAT = 2
@@ -40,7 +39,7 @@ class Chat:
     variables: str
     """JSON: the named special tokens, and the template's arguments."""
     end_of_turn: str | None
-    """As the user stated it."""
+    """The end of turn that the user stated, if any."""
     opening: str
     """Put before a conversation that does not begin with it."""
     stop_ids: tuple[int, ...]
@@ -51,7 +50,7 @@ class StoredTokenizer:
     folder: str
     """Relative to the folder of shards."""
     fingerprint: str
-    """Of all that decides the ids."""
+    """A hash of all that decides the ids."""
     vocab_size: int
     prefix_ids: tuple[int, ...]
     """Put before each document, as the tokenizer's own template does."""
@@ -67,7 +66,7 @@ class StoredTokenizer:
     decimal: bool = False
     """Whether it is the null tokenizer."""
     special_tokens: tuple[str, ...] = ()
-    """Those that stay tokens where a record or a prompt spells them."""
+    """The special tokens that stay tokens where a record or a prompt spells them."""
 
     @property
     def stop_ids(self) -> tuple[int, ...]:
@@ -75,9 +74,8 @@ class StoredTokenizer:
 
     @classmethod
     def from_json(cls, content: dict[str, Any]) -> "StoredTokenizer":
-        chat = content.get("chat") and Chat(
-            **content["chat"] | {"stop_ids": tuple(content["chat"]["stop_ids"])}
-        )
+        if chat := content.get("chat"):
+            chat = Chat(**chat | {"stop_ids": tuple(chat["stop_ids"])})
         markers = tuple(map(tuple, content.get("markers", ())))
         tuples = {key: tuple(content.get(key, ())) for key in ("prefix_ids", "special_tokens")}
         return cls(**{**content, **tuples, "chat": chat, "markers": markers})
@@ -122,9 +120,9 @@ def store_pretrained(name: str, trust_remote_code: bool, tokens_folder: str) -> 
         for how_it_was_loaded in ("is_local", "local_files_only"):
             settings.pop(how_it_was_loaded, None)
         settings_file.write_text(json.dumps(settings, indent=2, sort_keys=True))
-        return _store(
-            folder,
-            tokens_folder,
+        described = StoredTokenizer(
+            folder="",
+            fingerprint="",
             vocab_size=max(tokenizer.get_vocab().values()) + 1,
             prefix_ids=tuple(wrapped[: wrapped.index(bare[0])]),
             end_id=end_id,
@@ -134,20 +132,20 @@ def store_pretrained(name: str, trust_remote_code: bool, tokens_folder: str) -> 
             pad_id=tokenizer.pad_token_id,
             special_tokens=tuple(settings.get(_SPECIAL_TOKENS_KEY, ())),
         )
+        return _store(described, folder, tokens_folder)
 
 
 def _store_null(end_id: int, tokens_folder: str) -> StoredTokenizer:
     from tokenizers import Tokenizer, models, pre_tokenizers
 
-    tokenizer = Tokenizer(
-        models.WordLevel({str(number): number for number in range(end_id + 1)}, str(end_id))
-    )
+    vocabulary = {str(number): number for number in range(end_id + 1)}
+    tokenizer = Tokenizer(models.WordLevel(vocabulary, str(end_id)))
     tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     return replace(_store_own(tokenizer, str(end_id), tokens_folder), decimal=True)
 
 
 def with_markers(stored: StoredTokenizer, markers: list[str], tokens_folder: str) -> StoredTokenizer:
-    """They take the next free ids, and swallow the space before them."""
+    """Add marker tokens. They take the next free ids, and swallow the space before them."""
     if not markers:
         return stored
     if stored.decimal or not stored.standalone:
@@ -159,19 +157,18 @@ def with_markers(stored: StoredTokenizer, markers: list[str], tokens_folder: str
         added = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
         for marker in markers:
             if marker not in added and tokenizer.token_to_id(marker) is not None:
-                raise UserError(
-                    f"The marker {marker!r} is an ordinary token of this tokenizer. Choose another."
-                )
+                cause = f"The marker {marker!r} is an ordinary token of this tokenizer"
+                raise UserError(f"{cause}. Choose another.")
         tokenizer.add_tokens([AddedToken(marker, lstrip=True, normalized=False) for marker in markers])
         tokenizer.save(f"{folder}/tokenizer.json")
         vocabulary = tokenizer.get_vocab()
         ids = tuple((marker, vocabulary[marker]) for marker in markers)
         size = max(stored.vocab_size, *(number + 1 for _, number in ids))
-        return _store_changed(stored, folder, tokens_folder, vocab_size=size, markers=ids)
+        return _store(replace(stored, vocab_size=size, markers=ids), folder, tokens_folder)
 
 
 def with_special_tokens(stored: StoredTokenizer, names: Sequence[str], tokens_folder: str) -> StoredTokenizer:
-    """They join those that the tokenizer's folder names. The vocabulary stays as it is."""
+    """Let text spell these special tokens, besides any that it already may. The vocabulary stays as it is."""
     if set(names) <= set(stored.special_tokens):
         return stored
     with _copy_of(stored, tokens_folder) as folder:
@@ -189,23 +186,14 @@ def with_special_tokens(stored: StoredTokenizer, names: Sequence[str], tokens_fo
         kept, file = tuple(sorted({*stored.special_tokens, *names})), Path(folder, "tokenizer_config.json")
         settings = json.loads(file.read_bytes()) | {_SPECIAL_TOKENS_KEY: kept}
         file.write_text(json.dumps(settings, indent=2, sort_keys=True))
-        return _store_changed(stored, folder, tokens_folder, special_tokens=kept)
+        return _store(replace(stored, special_tokens=kept), folder, tokens_folder)
 
 
 @contextmanager
 def _copy_of(stored: StoredTokenizer, tokens_folder: str) -> Iterator[str]:
     with tempfile.TemporaryDirectory() as folder:
-        shutil.copytree(
-            storage.local_copy(storage.join(tokens_folder, stored.folder)), folder, dirs_exist_ok=True
-        )
-        yield folder
-
-
-def _store_changed(
-    stored: StoredTokenizer, local: str, tokens_folder: str, **changes: Any
-) -> StoredTokenizer:
-    facts = {key: value for key, value in vars(stored).items() if key not in ("folder", "fingerprint")}
-    return _store(local, tokens_folder, **facts | changes)
+        original = storage.local_copy(storage.join(tokens_folder, stored.folder))
+        yield shutil.copytree(original, folder, dirs_exist_ok=True)
 
 
 def store_trained(sources: list[list[Piece]], vocab_size: int, tokens_folder: str) -> StoredTokenizer:
@@ -222,11 +210,9 @@ def store_trained(sources: list[list[Piece]], vocab_size: int, tokens_folder: st
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
     trainer = trainers.BpeTrainer(
-        vocab_size=vocab_size,
-        special_tokens=[END_OF_TEXT],
-        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
-        show_progress=False,
+        vocab_size=vocab_size, special_tokens=[END_OF_TEXT], initial_alphabet=alphabet, show_progress=False
     )
     share = _SAMPLE_CHARS // len(sources)
     tokenizer.train_from_iterator([text for pieces in sources for text in _sample(pieces, share)], trainer)
@@ -241,15 +227,8 @@ def _store_own(tokenizer: Any, end: str, tokens_folder: str) -> StoredTokenizer:
     with tempfile.TemporaryDirectory() as folder:
         tokenizer.save(f"{folder}/tokenizer.json")
         Path(folder, "tokenizer_config.json").write_text(json.dumps(settings, indent=2))
-        return _store(
-            folder,
-            tokens_folder,
-            vocab_size=tokenizer.get_vocab_size(),
-            prefix_ids=(),
-            end_id=end_id,
-            bos_id=end_id,
-            standalone=True,
-        )
+        described = StoredTokenizer("", "", tokenizer.get_vocab_size(), (), end_id, end_id, standalone=True)
+        return _store(described, folder, tokens_folder)
 
 
 def _sample(pieces: list[Piece], chars: int) -> Iterator[str]:
@@ -274,13 +253,20 @@ def _texts(span: Span, reading: Reading) -> SpanReader:
     return SpanReader(span, reading, untagged if reading.perturbation else None)
 
 
-def _store(local: str, tokens_folder: str, **facts: Any) -> StoredTokenizer:
+def _store(tokenizer: StoredTokenizer, local: str, tokens_folder: str) -> StoredTokenizer:
+    """Upload the files in `local`, and fill in the tokenizer's folder and fingerprint from their content."""
     files = {file.name: xxhash.xxh3_128_hexdigest(file.read_bytes()) for file in Path(local).glob("*.*")}
     folder = f"tokenizers/{storage.digest(files)}"
     if not is_intact(folder, tokens_folder):
         storage.upload_folder(local, storage.join(tokens_folder, folder))
-    rules = files["tokenizer.json"] if facts["standalone"] else files
-    fingerprint = storage.digest(
-        rules, facts["prefix_ids"], facts["end_id"], *facts.get("special_tokens", ())
-    )
-    return StoredTokenizer(folder, fingerprint, **facts)
+    rules = files["tokenizer.json"] if tokenizer.standalone else files
+    fingerprint = storage.digest(rules, tokenizer.prefix_ids, tokenizer.end_id, *tokenizer.special_tokens)
+    return replace(tokenizer, folder=folder, fingerprint=fingerprint)
+
+
+def is_intact(folder: str, tokens_folder: str) -> bool:
+    """Whether a stored tokenizer's files are those that its folder, below `tokens_folder`, is named for."""
+    uri = storage.join(tokens_folder, folder)
+    names = [name for name in storage.file_sizes(uri) if "." in name and not name.startswith(".")]
+    files = {name: storage.file_checksum(storage.join(uri, name)) for name in names}
+    return storage.digest(files) == folder.rpartition("/")[2]

@@ -1,5 +1,7 @@
 """The assistant-only mask, for templates and tokenizers that have broken other tools."""
 
+import copy
+import functools
 import importlib.util
 import json
 import random
@@ -12,10 +14,10 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 from transformers.utils.chat_template_utils import render_jinja_template
 
 import rayapp
+from rayapp.data.chat.reply_spans import ReplyFinder
 from rayapp.data.chat.setup import load_encoder, read_template
 from rayapp.data.chat.shapes import Dialogue
-from rayapp.data.chat.spans import Replies
-from rayapp.data.chat.template import Shield, Template
+from rayapp.data.chat.template import Escaper, Template
 from rayapp.data.examples.records import TokenSequence
 from tests.chats import (
     END,
@@ -188,28 +190,36 @@ def test_a_template_that_cannot_serve_is_refused(tmp_path, chat_model, template,
         masked(tmp_path, chat_model, template, turns)
 
 
+NAMES = {"bos_token": "<s>", "eos_token": "</s>"}
+
+
+@functools.cache
 def published_templates():
+    """TRL's templates, each with its text, its special tokens and its finder of replies."""
     folder = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
-    return [file for file in sorted(folder.glob("*.jinja")) if "_training" not in file.name]
+    spelt = r"<\|[\w.]+\|>|<｜[^｜]+｜>|<\|\w+>|<\w+\|>|</assistant>|<\w+_of_\w+>|\[/?[A-Z_]+\]"
+    found = []
+    for file in sorted(set(folder.glob("*.jinja")) - set(folder.glob("*_training*"))):
+        source = file.read_text("utf-8")
+        added = dict.fromkeys([*re.findall(spelt, source), *NAMES.values()], True)
+        replies = ReplyFinder(Template(source, NAMES), added, Escaper(added), None, "</s>")
+        found.append((file, source, added, replies))
+    return found
 
 
 def test_published_templates_keep_replies_apart():
-    files = published_templates()
-    assert len(files) > 50
-    for file in files:
-        source, names = file.read_text("utf-8"), {"bos_token": "<s>", "eos_token": "</s>"}
-        spelt = r"<\|[\w.]+\|>|<｜[^｜]+｜>|<\|\w+>|<\w+\|>|</assistant>|<\w+_of_\w+>|\[/?[A-Z_]+\]"
-        added = dict.fromkeys([*re.findall(spelt, source), *names.values()], True)
-        replies = Replies(Template(source, names), added, Shield(added), None, "</s>")
+    assert len(published_templates()) > 50
+    for file, source, added, replies in published_templates():
         turns = [user("one1"), assistant("two2"), user("three3"), assistant(" four4\n")]
         marked = replies.mark(Dialogue(turns, 0, None))
         texts = [marked.text[start:end] for start, end in marked.spans]
         assert [re.findall(r"[a-z]+\d\b", text) for text in texts] == [["two2"], ["four4"]], file.name
         assert all(text.endswith(tuple(added)) for text in texts), file.name
-        replies._outline = lambda roles: None
-        assert replies.mark(Dialogue(turns, 0, None)) == marked, file.name
+        slow = copy.copy(replies)
+        slow._outline = lambda roles: None
+        assert slow.mark(Dialogue(turns, 0, None)) == marked, file.name
         if "strftime_now" not in source and not replies._template._takes_parts:
-            (theirs,), _ = render_jinja_template([turns], chat_template=source, **names)
+            (theirs,), _ = render_jinja_template([turns], chat_template=source, **NAMES)
             assert marked.text.startswith(theirs), file.name
 
 

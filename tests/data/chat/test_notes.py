@@ -5,9 +5,8 @@ import re
 import pytest
 
 import rayapp
-from rayapp.data.chat.shapes import Dialogue, Shaping, read_examples
-from rayapp.data.chat.spans import Remark, Replies
-from rayapp.data.chat.template import Shield, Template
+from rayapp.data.chat.reply_spans import LeftOut
+from rayapp.data.chat.shapes import Dialogue, Shaping, parse_record
 from rayapp.data.chat.turns import read_turns
 from rayapp.recipe.objectives import BUILT_IN
 from tests.chats import END, SIMPLE, START, assistant, chat_recipe, make_model, refused, rows_of, shown, user
@@ -100,19 +99,15 @@ def test_a_generation_prompt_that_training_does_not_see_is_counted(tmp_path, cha
 
 
 def test_published_templates_render_reasoning_or_are_reported():
-    names, outcomes = {"bos_token": "<s>", "eos_token": "</s>"}, set()
-    for file in published_templates():
-        source = file.read_text("utf-8")
-        spelt = r"<\|[\w.]+\|>|<｜[^｜]+｜>|<\|\w+>|<\w+\|>|</assistant>|<\w+_of_\w+>|\[/?[A-Z_]+\]"
-        added = dict.fromkeys([*re.findall(spelt, source), *names.values()], True)
-        replies = Replies(Template(source, names), added, Shield(added), None, "</s>")
+    outcomes = set()
+    for file, _, _, replies in published_templates():
         for reply in (assistant("two2", reasoning="why1"), assistant("<think>\nwhy1\n</think>\n\ntwo2")):
             marked = replies.mark(Dialogue(read_turns([user("one1"), reply], "messages"), 0, None))
             ((start, end),) = marked.spans
             outcomes.add(trained := "why1" in marked.text[start:end])
-            assert marked.remarks & ~Remark.GENERATION_PROMPT == (0 if trained else Remark.LAST_REASONING), (
-                file.name
-            )
+            assert marked.left_out & ~LeftOut.GENERATION_PROMPT == (
+                0 if trained else LeftOut.LAST_REASONING
+            ), file.name
     assert outcomes == {True, False}
 
 
@@ -160,8 +155,8 @@ def test_published_templates_render_reasoning_or_are_reported():
     ],
 )
 def test_fields_of_text_that_are_not_read_are_found(objective, record, names):
-    (shaped,) = read_examples(record, Shaping(BUILT_IN[objective].records))
-    assert (shaped.unread, shaped.has_prompt) == (names, True)
+    (parsed,) = parse_record(record, Shaping(BUILT_IN[objective].records))
+    assert (parsed.unused, parsed.has_prompt) == (names, True)
 
 
 def test_an_unread_field_is_named_until_it_is_mapped_or_hidden(tmp_path, chat_model, capsys):

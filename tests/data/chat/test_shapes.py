@@ -7,7 +7,8 @@ import pyarrow.parquet
 import pytest
 
 import rayapp
-from rayapp.data.chat.shapes import Shaping, read_examples
+from rayapp.data.chat import record_shapes
+from rayapp.data.chat.shapes import Shaping, parse_record
 from tests.chats import assistant, chat_recipe, refused, rows_of, shown, user, write_records
 
 Q, A, B = user("q"), assistant("a"), assistant("b")
@@ -197,8 +198,8 @@ def test_each_instance_of_an_instruction_is_an_example(tmp_path, chat_model, obj
 def test_verls_ground_truth_is_the_answer():
     record = {"prompt": [Q], "reward_model": {"style": "rule", "ground_truth": "72"}, "extra_info": {"n": 3}}
     shaping = Shaping("prompts", answers=(("answer", True), ("extra_info.n", True)))
-    (shaped,) = read_examples(record, shaping)
-    assert shaped.example.metadata["record"] == record | {"answer": "72"}
+    (parsed,) = parse_record(record, shaping)
+    assert parsed.example.metadata["record"] == record | {"answer": "72"}
 
 
 def test_a_column_may_be_a_dotted_path(tmp_path, chat_model, capsys):
@@ -327,3 +328,14 @@ def test_parquet_does_not_pad_the_arguments_of_calls(tmp_path, chat_model):
     records = [{"messages": calling({"x": 1})}, {"messages": calling({"y": 2})}]
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(records), tmp_path / "calls.parquet")
     assert shown(rows_of(chat_recipe(tmp_path, chat_model, tmp_path / "calls.parquet"))[0]) == ASKED + CALL
+
+
+def test_a_new_shape_is_one_function(tmp_path, chat_model, monkeypatch):
+    def ticket(record):
+        if record.has("ticket", "resolution"):
+            record.alias("ticket", "instruction")
+            record.alias("resolution", "output")
+
+    monkeypatch.setattr(record_shapes, "_SHAPES", [*record_shapes._SHAPES, ticket])
+    records = [{"Ticket": "q", "resolution": "a"}, {"messages": [Q, A]}]
+    assert list(map(shown, rows_of(chat_recipe(tmp_path, chat_model, records)))) == [QA, QA]

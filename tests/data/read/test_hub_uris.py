@@ -87,13 +87,17 @@ def hub(tmp_path):
         server.shutdown()
 
 
-@pytest.mark.parametrize("inside", ["", "/data/*"])
-def test_a_hub_data_set_gives_the_rows_of_its_local_copy(recipe, tmp_path, hub, inside):
-    done = cli("peek", recipe, f"data.sources.a.path=hf://datasets/org/set{inside}", "--json", **hub)
+def test_a_hub_data_set_gives_the_rows_of_its_local_copy(recipe, tmp_path, hub):
+    paths = "data.sources.a.path=hf://datasets/org/set", "data.sources.b.path=hf://datasets/org/set/data/*"
+    done = cli("peek", recipe, *paths, "train.batch_size=32", "--json", **hub)
     assert done.returncode == 0, done.stderr
-    local = rayapp.peek(recipe, {"data.sources.a.path": tmp_path / "set/data"})
-    assert json.loads(done.stdout)["batch_hash"] == local.batch_hash
-    assert "hf://datasets/org/set/data/1.parquet:" in done.stdout
+    copies = {f"data.sources.{name}.path": tmp_path / "set/data" for name in "ab"}
+    shown = json.loads(done.stdout)
+    assert shown["batch_hash"] == rayapp.peek(recipe, copies | {"train.batch_size": 32}).batch_hash
+    from_parquet = [
+        row for row in shown["rows"] if "hf://datasets/org/set/data/1.parquet:" in row["origins"][0]
+    ]
+    assert {row["source"] for row in from_parquet} == {"a", "b"}
 
 
 def test_a_data_set_that_is_not_there(recipe, hub):

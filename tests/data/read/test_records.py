@@ -155,6 +155,12 @@ def test_a_json_array_is_streamed(save, monkeypatch):
     assert read(save("a.json", CLEAN["json"])) == [(2 + 3 * n, text) for n, text in enumerate(TEXTS)]
 
 
+def test_a_long_string_with_escapes_is_read_across_windows(save, monkeypatch):
+    monkeypatch.setattr(formats._JsonWindow, "_READ_CHARS", 5)
+    long = ['say "so" \\ é' * count for count in range(1, 30)]
+    assert texts(save("a.json", json.dumps([{"text": text} for text in long]))) == long
+
+
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [

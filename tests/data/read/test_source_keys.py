@@ -14,7 +14,7 @@ import pytest
 
 import rayapp
 from rayapp import UserError
-from rayapp.data.chat.shapes import read_examples
+from rayapp.data.chat.shapes import parse_record
 from rayapp.data.read.files import find_sources
 from rayapp.data.read.record_chunks import Batches
 from rayapp.data.read.sources import cut_sources
@@ -123,6 +123,12 @@ def test_a_list_in_pythons_notation_is_told_so_and_not_of_the_header():
     assert "header" not in str(caught.value)
 
 
+def test_a_cell_that_reads_like_one_of_our_messages_brings_no_advice_on_the_header():
+    with pytest.raises(UserError, match="'messages' should be a list") as caught:
+        piece_of("a.csv", "messages\nNothing (found: none)\n", "sft")
+    assert "header" not in str(caught.value)
+
+
 def test_another_header_gives_another_name():
     headers = ["text", "b"], ["b", "text"]
     assert len({piece_of("a.tsv", SUMS, header=one).fingerprint for one in headers}) == 2
@@ -183,7 +189,7 @@ def test_a_transform_makes_examples_for_every_objective(objective, made):
     piece = piece_of("a.jsonl", jsonl(["Well?"], "odd"), objective, transform=name)
     ((_, record),) = located(piece)
     assert record == made | {"prompt": "Well?"}
-    assert len(read_examples(record, piece.reading.shaping)) == 1
+    assert len(parse_record(record, piece.reading.shaping)) == 1
 
 
 @pytest.mark.parametrize(

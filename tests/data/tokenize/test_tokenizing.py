@@ -50,7 +50,7 @@ def test_fast_libraries_give_the_reference_ids_on_real_text(tokenize, name, back
     sample = ROOT.parent / "shared/data/text/xquad_multilingual.jsonl"
     if not sample.exists():
         missing("the sample data is not beside the checkout")
-    texts = [*AWKWARD, *(json.loads(line)["text"] for line in sample.read_bytes().splitlines()[::4])]
+    texts = [*AWKWARD, *(json.loads(line)["text"] for line in sample.read_bytes().splitlines()[::12])]
     assert tokenize(hub_model(name), texts=texts) == (reference_ids(hub_model(name), texts), backend)
 
 

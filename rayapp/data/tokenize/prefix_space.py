@@ -1,4 +1,4 @@
-"""Encoding text that goes on from other text, with tokenizers that put a space mark before every text."""
+"""Encode text that continues other text, with tokenizers that put a space mark before every text."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ from rayapp.data.tokenize.tokenizer import StoredTokenizer
 
 
 def without_prefix_space(tokenizer: StoredTokenizer, tokens_folder: str) -> Encode | None:
-    """None if the tokenizer adds no space, or cannot do without it."""
+    """An encoder that adds no prefix space. None if the tokenizer adds none anyway, or cannot do without it."""
     usual = reference(tokenizer, tokens_folder)
     if not tokenizer.standalone:
         return _after_a_line_break(usual)
@@ -23,7 +23,7 @@ def without_prefix_space(tokenizer: StoredTokenizer, tokens_folder: str) -> Enco
 
 
 def has_prefix_space_after(token: str, usual: Reference, unprefixed: Encode) -> bool:
-    """It depends on the tokenizer's scheme, and on whether the token is found before or after normalizing."""
+    """Whether text after this added token gets a prefix space. That differs by tokenizer and by token."""
     return usual.as_spelled(f"{token}the")[len(usual.as_spelled(token)) :] != unprefixed(["the"]).ids.tolist()
 
 
@@ -42,7 +42,7 @@ def _edited(step: Any) -> Any:
 
 
 def _after_a_line_break(usual: Reference) -> Encode | None:
-    """For a tokenizer that cannot be edited. A line break takes the mark, and its ids are then left out."""
+    """For a tokenizer that cannot be edited: let a line break take the mark, and leave its ids out."""
     lead = usual(["\n"]).ids
 
     def one(text: str) -> np.ndarray:
