@@ -52,7 +52,7 @@ class Parsed(NamedTuple):
     question: Question | None = None
 
 
-def parse_record(record: Any, options: Shaping) -> list[Parsed]:
+def read_examples(record: Any, options: Shaping) -> list[Parsed]:
     """One example, except that a pair makes two labelled ones, and Self-Instruct one for each instance."""
     if isinstance(record, str):
         record = {"text" if options.records == "conversations" else "prompt": record}

@@ -9,7 +9,7 @@ import xxhash
 
 from rayapp.data.chat.encoding import TRAINED, SideEncoder
 from rayapp.data.chat.reply_spans import LeftOut, MarkedText
-from rayapp.data.chat.shapes import Dropped, Parsed, parse_record
+from rayapp.data.chat.shapes import Dropped, Parsed, read_examples
 from rayapp.data.chat.turns import Raw
 from rayapp.data.examples.records import WORD, to_bytes
 from rayapp.data.read.records import Shaping
@@ -42,7 +42,7 @@ class Examples:
         """Counts of the notes on all examples so far, for `describe_notes`."""
 
     def mark(self, record: Any) -> list[MarkedExample]:
-        return list(map(self._mark, parse_record(record, self._options)))
+        return list(map(self._mark, read_examples(record, self._options)))
 
     def encode(
         self, marked: list[tuple[int, int, MarkedExample]], encode: Encode

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from rayapp import storage
-from rayapp.data.chat.shapes import is_plain_text, is_squad, parse_record
+from rayapp.data.chat.shapes import is_plain_text, is_squad, read_examples
 from rayapp.data.languages import rules as languages
 from rayapp.data.languages.rules import language
 from rayapp.data.languages.sentences import sentences_in
@@ -96,7 +96,7 @@ def _try_first_record(name: str, pieces: list[Piece]) -> None:
 
     def interpret(record: Any) -> Any:
         if reading.shaping:
-            return parse_record(record, reading.shaping)
+            return read_examples(record, reading.shaping)
         if reading.perturbation:
             return sentences_in(record, reading.column, True, not language(reading.perturbation).rule)
         return record

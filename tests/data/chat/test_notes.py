@@ -6,7 +6,7 @@ import pytest
 
 import rayapp
 from rayapp.data.chat.reply_spans import LeftOut
-from rayapp.data.chat.shapes import Dialogue, Shaping, parse_record
+from rayapp.data.chat.shapes import Dialogue, Shaping, read_examples
 from rayapp.data.chat.turns import read_turns
 from rayapp.recipe.objectives import BUILT_IN
 from tests.chats import END, SIMPLE, START, assistant, chat_recipe, make_model, refused, rows_of, shown, user
@@ -155,7 +155,7 @@ def test_published_templates_render_reasoning_or_are_reported():
     ],
 )
 def test_fields_of_text_that_are_not_read_are_found(objective, record, names):
-    (parsed,) = parse_record(record, Shaping(BUILT_IN[objective].records))
+    (parsed,) = read_examples(record, Shaping(BUILT_IN[objective].records))
     assert (parsed.unused, parsed.has_prompt) == (names, True)
 
 

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from rayapp.data.chat.shapes import Shaping, parse_record
+from rayapp.data.chat.shapes import Shaping, read_examples
 from rayapp.data.read.formats import Unreadable
 from tests.chats import EOS, assistant, chat_recipe, rows_of, shown, user
 
@@ -77,7 +77,7 @@ def test_a_completion_is_ended_once(tmp_path, chat_model):
 )
 def test_a_weight_on_some_of_the_reasoning_is_refused(keys):
     with pytest.raises(Unreadable, match="whole"):
-        parse_record(chat(assistant("a", **keys)), Shaping("conversations"))
+        read_examples(chat(assistant("a", **keys)), Shaping("conversations"))
 
 
 ASKED = {"instruction": "q", "output": "a"}
@@ -101,7 +101,7 @@ NOTED = [
 
 @pytest.mark.parametrize(("record", "columns", "expected"), NOTED, ids=range(len(NOTED)))
 def test_what_is_not_trained_as_meant_is_named(record, columns, expected):
-    (parsed,) = parse_record(record, Shaping("conversations", tuple(columns.items())))
+    (parsed,) = read_examples(record, Shaping("conversations", tuple(columns.items())))
     assert [*parsed.unused, *parsed.notes] == expected
 
 

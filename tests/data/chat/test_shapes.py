@@ -8,7 +8,7 @@ import pytest
 
 import rayapp
 from rayapp.data.chat import record_shapes
-from rayapp.data.chat.shapes import Shaping, parse_record
+from rayapp.data.chat.shapes import Shaping, read_examples
 from tests.chats import assistant, chat_recipe, refused, rows_of, shown, user, write_records
 
 Q, A, B = user("q"), assistant("a"), assistant("b")
@@ -198,7 +198,7 @@ def test_each_instance_of_an_instruction_is_an_example(tmp_path, chat_model, obj
 def test_verls_ground_truth_is_the_answer():
     record = {"prompt": [Q], "reward_model": {"style": "rule", "ground_truth": "72"}, "extra_info": {"n": 3}}
     shaping = Shaping("prompts", answers=(("answer", True), ("extra_info.n", True)))
-    (parsed,) = parse_record(record, shaping)
+    (parsed,) = read_examples(record, shaping)
     assert parsed.example.metadata["record"] == record | {"answer": "72"}
 
 

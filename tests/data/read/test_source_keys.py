@@ -14,7 +14,7 @@ import pytest
 
 import rayapp
 from rayapp import UserError
-from rayapp.data.chat.shapes import parse_record
+from rayapp.data.chat.shapes import read_examples
 from rayapp.data.read.files import find_sources
 from rayapp.data.read.record_chunks import Batches
 from rayapp.data.read.sources import cut_sources
@@ -189,7 +189,7 @@ def test_a_transform_makes_examples_for_every_objective(objective, made):
     piece = piece_of("a.jsonl", jsonl(["Well?"], "odd"), objective, transform=name)
     ((_, record),) = located(piece)
     assert record == made | {"prompt": "Well?"}
-    assert len(parse_record(record, piece.reading.shaping)) == 1
+    assert len(read_examples(record, piece.reading.shaping)) == 1
 
 
 @pytest.mark.parametrize(
