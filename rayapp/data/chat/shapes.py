@@ -52,15 +52,15 @@ class Parsed(NamedTuple):
     question: Question | None = None
 
 
-def read_examples(record: Any, options: Shaping) -> list[Parsed]:
+def read_examples(record: Any, shaping: Shaping) -> list[Parsed]:
     """One example, except that a pair makes two labelled ones, and Self-Instruct one for each instance."""
     if isinstance(record, str):
-        record = {"text" if options.records == "conversations" else "prompt": record}
+        record = {"text" if shaping.records == "conversations" else "prompt": record}
     elif _is_conversation(record):
         record = {"messages": record}
     if not isinstance(record, dict):
         raise Unreadable(f"a record should be an object, not {record!r:.60}")
-    instances = (standard_fields(one, options) for one in split_instances(record, options))
+    instances = (standard_fields(one, shaping) for one in split_instances(record, shaping))
     return [one for fields in instances for one in _parse(fields)] or [Parsed(Dropped.NO_REPLY, [])]
 
 
