@@ -1,3 +1,13 @@
-from rayapp.pipeline.verify import verify
+"""`rayapp.verify`."""
 
-__all__ = ["verify"]
+import os
+
+from rayapp.pipeline import verify as pipeline
+from rayapp.pipeline.command import storage_faults_explained
+from rayapp.tabular.verify import TableChecker
+
+
+def verify(run: str | os.PathLike[str]) -> pipeline.Verification:
+    """Check every file of a run or a sweep, with its shards and tokenizer, or of a model that rayapp wrote."""
+    with storage_faults_explained():
+        return pipeline.verify(os.fspath(run), TableChecker())

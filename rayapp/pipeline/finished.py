@@ -7,7 +7,7 @@ from rayapp.recipe import Recipe
 from rayapp.reporting.progress import Progress
 from rayapp.runs.changes import changes
 from rayapp.runs.checkpoints import MARKER
-from rayapp.runs.exports import check_export
+from rayapp.runs.exports import check_export, edited_message
 from rayapp.runs.folder import RunFolder, without_last_checkpoint
 from rayapp.runs.metrics import merge_metrics, metrics_faults
 from rayapp.runs.segments import Segments
@@ -17,7 +17,7 @@ from rayapp.runs.start import Start
 def check_exports(run: RunFolder, recipe: Recipe, progress: Progress) -> None:
     for folder in run.exports(recipe):
         for name in check_export(folder):
-            progress.note(f"Warning: {storage.join(folder, name)} has been edited since rayapp wrote it.")
+            progress.note(f"Warning: {edited_message(folder, name)}")
 
 
 def must_export_again(start: Start, recipe: Recipe, progress: Progress) -> bool:
@@ -32,7 +32,7 @@ def must_export_again(start: Start, recipe: Recipe, progress: Progress) -> bool:
 
 
 def set_changed_exports_aside(run: RunFolder, recipe: Recipe, progress: Progress) -> None:
-    """Before they are written again. Damaged ones are kept too, since they may have been changed on purpose."""
+    """Back up edited or damaged exports before they are overwritten. The change may have been on purpose."""
     for folder in filter(storage.exists, run.exports(recipe)):
         try:
             edited = check_export(folder)
@@ -48,7 +48,7 @@ def set_changed_exports_aside(run: RunFolder, recipe: Recipe, progress: Progress
 
 
 def require_harmless_restart(run: RunFolder, recipe: Recipe, corpus: Corpus) -> None:
-    """Of a run without a checkpoint. If it has lost them, it must not pass for the same run on other input."""
+    """Refuse to restart a run that has lost its checkpoints if its input has changed since."""
     lost = run.checkpoints().unfinished()
     # A run that was killed during its first save has one segment of metrics.
     if not (lost and (Segments(run).count > 1 or storage.exists(run.path("model")))):

@@ -1,7 +1,5 @@
 """What every verb that reads a recipe does first: check the recipe, get the shards."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 
 from rayapp import storage
@@ -23,9 +21,10 @@ from rayapp.data.tokenize.preparation import Preparation
 from rayapp.data.tokenize.tasks import cannot_rebuild, write_shard
 from rayapp.data.tokenize.tokenizer import StoredTokenizer, store_trained, with_markers, with_special_tokens
 from rayapp.data.tokenize.tokenizer_check import is_intact
-from rayapp.errors import Stopped, UserError, brief
+from rayapp.errors import UserError
 from rayapp.models.preflight import preflight, preflight_all
 from rayapp.pipeline.chat import with_recipes_chat
+from rayapp.pipeline.command import storage_faults_explained as storage_faults_explained
 from rayapp.pipeline.repairs import damaged_files
 from rayapp.recipe import Recipe, TrainedTokenizer
 from rayapp.recipe.functions import load_function
@@ -40,7 +39,7 @@ _PREVIEW_IN_PROCESS_BYTES = 128 << 20
 
 
 def with_located_model(recipe: Recipe) -> Recipe:
-    """Models' folders as absolute paths, for processes that do not share this one's working folder."""
+    """Make the models' paths absolute, for processes that do not share this one's working folder."""
     content = recipe.model_dump(exclude_unset=True)
     if recipe.model.pretrained:
         content["model"]["pretrained"] = locate_model(recipe.model.pretrained)
@@ -65,7 +64,7 @@ def model_refusals(recipes: list[Recipe], tokens_folder: str) -> list[str | None
 
 
 class Inputs:
-    """A recipe's data, checked as far as it can be before Ray starts. What a run has frozen stays as it is."""
+    """A recipe's data, checked as far as it can be before Ray starts. A resumed run keeps its shards."""
 
     def __init__(self, recipe: Recipe, start: Start, progress: Progress, needs_weights: bool = True) -> None:
         self._recipe, self._progress = recipe, progress
@@ -73,12 +72,7 @@ class Inputs:
         if frozen and model_change(frozen.recipe, recipe):
             frozen = None
         self._frozen = _unchanged_sources(frozen, recipe) if frozen else {}
-        stored = storage.file_sizes(run.tokens_folder)
-        unfit = set(damaged_files.get())
-        if frozen:
-            unfit.update(_cut_shards(frozen.corpus, stored), _miscounted_shards(frozen.corpus, run, stored))
-        for name in unfit:
-            stored.pop(name, None)
+        stored = _intact_files(run, frozen)
         tokenizer = inherited = _inherited_tokenizer(frozen, start) if frozen else None
         retrains = not inherited and isinstance(recipe.tokenizer, TrainedTokenizer)  # On all of the text.
         self._present = {
@@ -93,7 +87,6 @@ class Inputs:
             name: open_in_place(name, one, recipe) for name, one in files.items() if one.in_place
         }
 
-        markers = markers_of(recipe.data)
         if tokenizer is None:
             tokenizer = preflight(with_located_tokenizer(recipe), run.tokens_folder, needs_weights)
         pieces = cut_sources(
@@ -104,19 +97,7 @@ class Inputs:
             assert isinstance(recipe.tokenizer, TrainedTokenizer)
             samples = [listed for (_, part), listed in pieces.items() if part == "train" and listed]
             tokenizer = store_trained(samples, recipe.tokenizer.train.vocab_size, run.tokens_folder)
-        if not inherited:
-            tokenizer = with_markers(tokenizer, markers, run.tokens_folder)
-            tokenizer = with_special_tokens(tokenizer, recipe.data.special_tokens, run.tokens_folder)
-        elif missing := [marker for marker in markers if marker not in dict(tokenizer.markers)]:
-            raise UserError(
-                f"The run's tokenizer lacks the marker {missing[0]}. Start a new run from its model."
-            )
-        if frozen and tokenizer.fingerprint != frozen.corpus.tokenizer.fingerprint:
-            raise _lost_tokenizer(frozen, run)
-        if frozen and not inherited:
-            tokenizer = replace(tokenizer, chat=frozen.corpus.tokenizer.chat)
-        elif not frozen and recipe.train.spec.takes_examples:
-            tokenizer = with_recipes_chat(tokenizer, recipe, run.tokens_folder, progress)
+        tokenizer = _completed_tokenizer(tokenizer, bool(inherited), recipe, run, frozen, progress)
         self._run, self.tokenizer, self._stored = run, tokenizer, stored
         self._notes = notes_on_text(recipe, pieces, tokenizer, run.tokens_folder)
         begun = {name: source for name, source in self._frozen.items() if (name, "train") in pieces}
@@ -190,7 +171,7 @@ def _require_text(recipe: Recipe) -> None:
 def preview_corpus(
     recipe: Recipe, start: Start, progress: Progress, local: bool, needs_weights: bool = True
 ) -> Corpus:
-    """For commands that only look: Ray is started only if much is left to tokenize."""
+    """The corpus for `plan` and `peek`. Ray is started only if much is left to tokenize."""
     inputs = Inputs(recipe, start, progress, needs_weights)
     local = local or inputs.pending_bytes <= _PREVIEW_IN_PROCESS_BYTES
     with connect(recipe, start.run.path("logs"), local, progress.note) as cluster:
@@ -201,25 +182,40 @@ def where(run: RunFolder) -> str:
     return run.uri + " (outside the job's temporary folder)" * storage.in_ray_job()
 
 
-@contextmanager
-def storage_faults_explained() -> Iterator[None]:
-    """A folder that is read-only, full or gone is for the user to mend."""
-    try:
-        yield
-    except BrokenPipeError:
-        raise
-    except (UserError, Stopped):
-        raise
-    except Exception as error:
-        full = storage.is_full(error)
-        if not (full or isinstance(error, OSError)):
-            raise
-        remedy = " Make room and run the same command again: what was complete is intact." * full
-        raise UserError(f"Cannot use the storage: {brief(error).rstrip('.')}.{remedy}") from error
+def _intact_files(run: RunFolder, frozen: Frozen | None) -> dict[str, int]:
+    """The sizes of the files in the shards' folder, without those that must be rebuilt."""
+    stored, damaged = storage.file_sizes(run.tokens_folder), set(damaged_files.get())
+    if frozen:
+        damaged.update(_cut_shards(frozen.corpus, stored), _miscounted_shards(frozen.corpus, run, stored))
+    return {name: size for name, size in stored.items() if name not in damaged}
+
+
+def _completed_tokenizer(
+    tokenizer: StoredTokenizer,
+    inherited: bool,
+    recipe: Recipe,
+    run: RunFolder,
+    frozen: Frozen | None,
+    progress: Progress,
+) -> StoredTokenizer:
+    """Add the recipe's tokens and chat template. A resumed run must end up with the tokenizer that it had."""
+    markers = markers_of(recipe.data)
+    if not inherited:
+        tokenizer = with_markers(tokenizer, markers, run.tokens_folder)
+        tokenizer = with_special_tokens(tokenizer, recipe.data.special_tokens, run.tokens_folder)
+    elif missing := [marker for marker in markers if marker not in dict(tokenizer.markers)]:
+        raise UserError(f"The run's tokenizer lacks the marker {missing[0]}. Start a new run from its model.")
+    if frozen:
+        if tokenizer.fingerprint != frozen.corpus.tokenizer.fingerprint:
+            raise _lost_tokenizer(frozen, run)
+        return replace(tokenizer, chat=frozen.corpus.tokenizer.chat)
+    if recipe.train.spec.takes_examples:
+        return with_recipes_chat(tokenizer, recipe, run.tokens_folder, progress)
+    return tokenizer
 
 
 def _inherited_tokenizer(frozen: Frozen, start: Start) -> StoredTokenizer | None:
-    """None if it has been deleted or damaged. A branch in another storage gets a copy."""
+    """The run's stored tokenizer, or None if it is damaged. A branch in another storage gets a copy."""
     tokenizer = frozen.corpus.tokenizer
     ours, theirs = start.run.tokens_folder, (start.owner or start.run).tokens_folder
     if is_intact(tokenizer.folder, ours):
@@ -241,13 +237,13 @@ def _unchanged_sources(frozen: Frozen, recipe: Recipe) -> dict[str, SourceShards
 
 
 def _absent(source: SourceShards, stored: dict[str, int]) -> str | None:
-    """The first of its shards that is."""
+    """The name of the source's first missing shard."""
     names = (shard_name(one.id) for one in (*source.train, *source.validation) if not one.prefix)
     return next((name for name in names if name not in stored), None)
 
 
 def _cut_shards(corpus: Corpus, stored: dict[str, int]) -> list[str]:
-    """Found now, and not days into the run, when a missing token is first read."""
+    """Find truncated shards now, and not days into the run when a missing token is first read."""
     cut = []
     for source in corpus.sources.values():
         dtype = WORD if source.rows else token_dtype(corpus.tokenizer.vocab_size)
@@ -259,7 +255,7 @@ def _cut_shards(corpus: Corpus, stored: dict[str, int]) -> list[str]:
 
 
 def _miscounted_shards(corpus: Corpus, run: RunFolder, stored: dict[str, int]) -> list[str]:
-    """Of those without checksums. Their footers show a file that was replaced, or a changed count in run.json."""
+    """Find shards without a checksum whose footers disagree with run.json."""
     unchecked = {
         shard.id: shard
         for source in corpus.sources.values()

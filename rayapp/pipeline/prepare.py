@@ -1,13 +1,12 @@
 """`prepare`: tokenize, and nothing else."""
 
-import sys
 from dataclasses import dataclass
 
 from rayapp.cluster import connect
 from rayapp.data.shards.corpus import SourceShards
-from rayapp.pipeline.inputs import Inputs, storage_faults_explained
+from rayapp.pipeline.inputs import Inputs
 from rayapp.pipeline.repairs import repairing
-from rayapp.recipe import Overrides, RecipeLike, load_recipe
+from rayapp.recipe import Recipe
 from rayapp.reporting.progress import Progress
 from rayapp.runs.start import Start
 
@@ -23,16 +22,11 @@ class PreparedSource:
 
 
 @repairing
-def prepare(
-    recipe: RecipeLike, overrides: Overrides = (), *, local: bool = False
-) -> dict[str, PreparedSource]:
-    """Tokenize whatever has no shard yet, and count what each source holds."""
-    checked = load_recipe(recipe, overrides)
-    with storage_faults_explained(), Progress(sys.stdout) as progress:
-        start = Start.of(checked)
-        inputs = Inputs(checked, start, progress)
-        with connect(checked, start.run.path("logs"), local, progress.note) as cluster:
-            corpus = inputs.corpus(cluster)
+def prepare(recipe: Recipe, local: bool, progress: Progress) -> dict[str, PreparedSource]:
+    start = Start.of(recipe)
+    inputs = Inputs(recipe, start, progress)
+    with connect(recipe, start.run.path("logs"), local, progress.note) as cluster:
+        corpus = inputs.corpus(cluster)
     return {name: _counted(source) for name, source in corpus.sources.items()}
 
 

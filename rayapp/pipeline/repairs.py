@@ -14,11 +14,11 @@ Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
 damaged_files: ContextVar[frozenset[str]] = ContextVar("damaged_files", default=frozenset())
-"""Names in the folder of shards. They count as absent, and stay until a rebuilt file replaces them."""
+"""Names of the damaged files in the shards' folder. They count as absent, and stay until a rebuilt file replaces them."""
 
 
 def repairing(verb: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """For a verb that resumes. Each file is rebuilt once; if it is damaged again, that is the error."""
+    """Decorates a verb that can resume. Each file is rebuilt once, and damage to it after that is an error."""
 
     @functools.wraps(verb)
     def run(*arguments: Arguments.args, **options: Arguments.kwargs) -> Result:

@@ -1,9 +1,7 @@
 """`train`: prepare what is missing, train or resume, and export."""
 
-import sys
 import threading
 from contextlib import suppress
-from typing import Any
 
 from rayapp.cluster import connect
 from rayapp.data.order.factory import order_of
@@ -20,7 +18,6 @@ from rayapp.pipeline.fitting import assign, fit
 from rayapp.pipeline.inputs import (
     Inputs,
     require_reward_functions,
-    storage_faults_explained,
     where,
     with_located_model,
 )
@@ -28,10 +25,11 @@ from rayapp.pipeline.repairs import repairing
 from rayapp.pipeline.signals import stop_on_signals
 from rayapp.pipeline.sizing import MemoryCheck
 from rayapp.pipeline.stages import Stages, require_inputs
-from rayapp.recipe import Overrides, Recipe, RecipeLike, load_recipe
+from rayapp.recipe import Recipe
 from rayapp.reporting.progress import Progress
 from rayapp.reporting.tracking import Trackers, require_clients
 from rayapp.runs.changes import require_same_past
+from rayapp.runs.events import Event
 from rayapp.runs.folder import RunFolder, RunResult
 from rayapp.runs.lease import Lease
 from rayapp.runs.metrics import metrics_faults
@@ -39,36 +37,29 @@ from rayapp.runs.start import Start
 
 
 @repairing
-def train(recipe: RecipeLike, overrides: Overrides = (), *, local: bool = False) -> RunResult:
-    """Train a recipe to its end, resuming the run of the same name if there is one.
-
-    `recipe` is a YAML file or a mapping. `overrides` are "key.path=value" strings, or a mapping from
-    key paths to values. With `local`, one worker runs in this process and Ray is not started.
-    Raises UserError for a mistake, and Stopped after Ctrl-C or SIGTERM.
-    """
-    checked = load_recipe(recipe, overrides)
-    with storage_faults_explained(), Progress(sys.stdout) as progress:
-        run = RunFolder.of(checked)
-        with suppress(Damaged):  # Repairs need the lease.
-            if run.result() and (result := _finished(checked, Start.of(checked))):
-                check_exports(run, checked, progress)
-                stages = Stages(checked, run, result)
-                if not (stages.pending or metrics_faults(run, result.steps, finished=True)):
-                    progress.note(f"The run in {run.uri} has finished already.")
-                    return stages.complete(local, progress)
-        with Lease(run, progress.note) as lease:
-            forget_damaged_summary(run, progress)
-            start = Start.of(checked)
-            if (result := _finished(checked, start)) and not must_export_again(start, checked, progress):
+def train(recipe: Recipe, local: bool, progress: Progress) -> RunResult:
+    run = RunFolder.of(recipe)
+    # A finished and intact run needs no lease, so it may be in storage that is read-only.
+    with suppress(Damaged):
+        if run.result() and (result := _finished(recipe, Start.of(recipe))):
+            check_exports(run, recipe, progress)
+            stages = Stages(recipe, run, result)
+            if not (stages.pending or metrics_faults(run, result.steps, finished=True)):
                 progress.note(f"The run in {run.uri} has finished already.")
-            else:
-                result = _train(checked, start, lease, progress, local)
-            repair_metrics(run, result.steps, progress)
-            return Stages(checked, run, result).complete(local, progress)
+                return stages.complete(local, progress)
+    with Lease(run, progress.note) as lease:
+        forget_damaged_summary(run, progress)
+        start = Start.of(recipe)
+        if (result := _finished(recipe, start)) and not must_export_again(start, recipe, progress):
+            progress.note(f"The run in {run.uri} has finished already.")
+        else:
+            result = _train(recipe, start, lease, progress, local)
+        repair_metrics(run, result.steps, progress)
+        return Stages(recipe, run, result).complete(local, progress)
 
 
 def _finished(recipe: Recipe, start: Start) -> RunResult | None:
-    """Also refuses a recipe that may not continue the run."""
+    """The run's result, if the recipe asks for no more. Refuses a recipe that may not continue the run."""
     if not (start.frozen and start.owner == start.run):
         return None
     require_same_past(start.frozen, recipe, start.taken)
@@ -108,7 +99,7 @@ def _train(recipe: Recipe, start: Start, lease: Lease, progress: Progress, local
         with stop_on_signals(progress, threading.Event()) as stop, Trackers(progress.note) as trackers:
             tracked = trackers.open(recipe, run)
 
-            def on_event(event: Any) -> None:
+            def on_event(event: Event) -> None:
                 lease.require_held()
                 progress.show(event)
                 tracked.add(event)

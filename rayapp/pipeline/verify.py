@@ -1,7 +1,6 @@
 """`verify`: read all that a run, a sweep or a model's folder has stored, and change nothing."""
 
 import functools
-import os
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -15,14 +14,12 @@ from rayapp.data.shards import verifying
 from rayapp.data.shards.corpus import Corpus
 from rayapp.data.tokenize.tokenizer_check import require_intact
 from rayapp.errors import Damaged, UserError, first_few
-from rayapp.pipeline.inputs import storage_faults_explained
 from rayapp.pipeline.stages import check_stage, stages_done
 from rayapp.runs import checkpoints
-from rayapp.runs.exports import check_export, check_length
+from rayapp.runs.exports import check_export, edited_message
 from rayapp.runs.folder import Frozen, RunFolder
 from rayapp.runs.metrics import metrics_faults, read_starts
 from rayapp.sweeps.ledger import Ledger
-from rayapp.tabular.model_folder import ModelFolder
 
 Item = TypeVar("Item")
 _LOSSES, _STUDY_FORMAT = "sentence-losses", 2
@@ -40,17 +37,13 @@ class Verification:
         return not self.problems
 
 
-def verify(run: str | os.PathLike[str]) -> Verification:
-    """Checks every file of a run or a sweep, with its shards and tokenizer, or of a model that rayapp wrote."""
-    name, checker = os.fspath(run), _Checker()
-    with storage_faults_explained():
-        places = [place(name).rstrip("/") for place in (storage.absolute, storage.lasting)]
-        if not (uri := next(filter(storage.exists, places), None)):
-            raise UserError(f"There is no folder {name}.")
-        if not checker.check_folder(uri):
-            raise UserError(
-                f"{name} is not the folder of a run or a sweep, or of a model with {storage.MANIFEST}."
-            )
+def verify(name: str, checker: "Checker") -> Verification:
+    if not (uri := storage.find(name)):
+        raise UserError(f"There is no folder {name}.")
+    if not checker.check_folder(uri):
+        raise UserError(
+            f"{name} is not the folder of a run or a sweep, or of a model with {storage.MANIFEST}."
+        )
     if unchecked := sorted(checker.unchecked):
         checker.warnings.append(
             f"Only the form of {first_few(unchecked, 1)} could be checked, for lack of checksums."
@@ -58,37 +51,35 @@ def verify(run: str | os.PathLike[str]) -> Verification:
     return Verification(sorted(set(checker.problems)), checker.warnings)
 
 
-class _Checker:
+class Checker:
+    """Collects problems in place of raising them, so that all are reported."""
+
     def __init__(self) -> None:
         self.problems: list[str] = []
         self.warnings: list[str] = []
         self.unchecked: set[str] = set()
         self._seen: set[str] = set()
-        """Of the files that a sweep's trials share."""
+        """Token files that have been checked. A sweep's trials share them."""
 
     def check_folder(self, uri: str) -> bool:
-        """False if it is of no kind that we write."""
-        names, above = set(storage.list_names(uri)), uri.rpartition("/trials/")[0]
-        tables = [one for one in map(ModelFolder, (uri, storage.join(uri, "model"))) if one.is_described()]
+        """Returns False if the folder is of no kind that rayapp writes."""
+        names = set(storage.list_names(uri))
         if is_sweep := bool(names & {"sweep.json", "trials"}):
             self._sweep(Ledger(RunFolder(uri)))
         if names & _RUN_FILES:
-            in_sweep = above and storage.exists(storage.join(above, "sweep.json"))
-            self._run(RunFolder(uri, RunFolder(above) if in_sweep else None))
-        elif tables:
-            self._table_model(tables[0])
-        elif listed := [
-            one
-            for one in (uri, storage.join(uri, "model"))
-            if storage.exists(storage.join(one, storage.MANIFEST))
-        ]:
-            self._model(listed[0])
-        else:
-            return is_sweep
-        return True
+            self._run(RunFolder.at(uri))
+            return True
+        return self.check_model([uri, storage.join(uri, "model")]) or is_sweep
+
+    def check_model(self, folders: list[str]) -> bool:
+        """Check the first of the folders that holds a model. Returns False if none does."""
+        found = next((one for one in folders if storage.exists(storage.join(one, storage.MANIFEST))), None)
+        if found:
+            self._model(found)
+        return bool(found)
 
     @contextmanager
-    def _noting(self) -> Iterator[None]:
+    def _collecting(self) -> Iterator[None]:
         try:
             yield
         except Damaged as error:
@@ -99,45 +90,45 @@ class _Checker:
             self.problems.append(str(error))
 
     def _each(self, check: Callable[[Item], object], items: Iterable[Item]) -> None:
-        def noting(item: Item) -> None:
-            with self._noting():
+        def collecting(item: Item) -> None:
+            with self._collecting():
                 check(item)
 
         with ThreadPoolExecutor(8) as pool:
-            list(pool.map(noting, items))
+            list(pool.map(collecting, items))
 
     def _sweep(self, ledger: Ledger) -> None:
-        with self._noting():
+        with self._collecting():
             for corpus in ledger.frozen().corpora.values():
                 self._corpus(corpus, ledger.folder.tokens_folder)
-        of_study = list(filter(storage.exists, [ledger.folder.path("study.json")]))
+        study_files = list(filter(storage.exists, [ledger.folder.path("study.json")]))
         for name in ledger.trial_names():
-            with self._noting():
+            with self._collecting():
                 ledger.read(name)
             run = RunFolder(ledger.folder.path("trials", name), ledger.folder)
             losses = (one for one in storage.list_names(run.path(_LOSSES)) if one.endswith(".json"))
-            of_study += [run.path(_LOSSES, one) for one in losses]
+            study_files += [run.path(_LOSSES, one) for one in losses]
             if _RUN_FILES.intersection(storage.list_names(run.uri)):
                 self._run(run)
-        self._each(functools.partial(storage.read_checked_json, newest_format=_STUDY_FORMAT), of_study)
+        self._each(functools.partial(storage.read_checked_json, newest_format=_STUDY_FORMAT), study_files)
 
     def _run(self, run: RunFolder) -> None:
         frozen = result = None
-        with self._noting():
+        with self._collecting():
             frozen = run.frozen()
             self._corpus(frozen.corpus, run.tokens_folder)
             self._orders(frozen, run.tokens_folder)
-        with self._noting():
+        with self._collecting():
             if (result := run.result()) and frozen:
                 run.require_own_summary()
         saved = run.checkpoints()
         self._checkpoints(saved, finished=bool(result))
-        with self._noting():
+        with self._collecting():
             taken = result.steps if result else max(saved.steps(), default=0)
             self.problems += [fault.finding for fault in metrics_faults(run, taken, bool(result))]
-        with self._noting():
+        with self._collecting():
             read_starts(run)
-        with self._noting():
+        with self._collecting():
             if storage.exists(run.path("tracking-id")):
                 run.tracking_id()
         expected = run.exports(frozen.recipe) if result and frozen else []
@@ -146,15 +137,15 @@ class _Checker:
             self._model(folder)
         if storage.exists(run.path("model")) and not storage.exists(summary := run.path("summary.json")):
             self.warnings.append(f"{summary} is missing, as it is while a finished run is being extended.")
-        with self._noting():
+        with self._collecting():
             self._each(functools.partial(check_stage, run), stages_done(run))
 
     def _corpus(self, corpus: Corpus, folder: str) -> None:
-        with self._noting():
+        with self._collecting():
             require_intact(corpus.tokenizer, folder)
         checks: dict[str, Callable[[], bool]] = {}
         for source in corpus.sources.values():
-            with self._noting():
+            with self._collecting():
                 found_again(source)  # Megatron's token files.
             for shard in (one for one in (*source.train, *source.validation) if not one.prefix):
                 checks[f"{shard.id}.shard"] = functools.partial(verifying.check_shard, shard, folder)
@@ -182,7 +173,7 @@ class _Checker:
 
     def _checkpoints(self, saved: checkpoints.Checkpoints, finished: bool) -> None:
         for checkpoint in saved.complete():
-            with self._noting():
+            with self._collecting():
                 marker = checkpoints.read_marker(checkpoint.uri)
                 self._each(
                     functools.partial(checkpoints.read_file, checkpoint.uri, marker=marker),
@@ -196,22 +187,8 @@ class _Checker:
                 self.warnings.append(f"{missing}, as it is while a checkpoint is written or after a kill.")
 
     def _model(self, folder: str) -> None:
-        with self._noting():
+        with self._collecting():
             for name in check_export(folder):
-                self.warnings.append(f"{storage.join(folder, name)} has been edited since rayapp wrote it.")
+                self.warnings.append(edited_message(folder, name))
             if not storage.exists(storage.join(folder, storage.MANIFEST)):
                 self.unchecked.add(folder)
-
-    def _table_model(self, model: ModelFolder) -> None:
-        with self._noting():
-            model.metadata()
-            model.progress()
-        if not storage.exists(model.path(storage.MANIFEST)):
-            self.unchecked.add(model.uri)
-            with self._noting():
-                if not (storage.exists(model.llm_weights) or "base_model" in model.stored_config()):
-                    check_length(model.weights)
-        encoders = (model.path("encoders", name) for name in storage.list_names(model.path("encoders")))
-        self._each(storage.check_folder, [model.uri, model.llm_weights, *encoders])
-        for saved in (model.checkpoints, model.llm_run.checkpoints()):
-            self._checkpoints(saved, finished=False)

@@ -12,7 +12,7 @@ from rayapp.recipe import Recipe
 from rayapp.recipe.schedule import learning_rate
 from rayapp.runs.folder import Frozen
 
-_FREE = (
+_FREE_TO_CHANGE = (
     "name",
     "storage",
     "cluster",
@@ -59,9 +59,9 @@ Change = tuple[str, Any, Any]
 
 
 def changes(old: Recipe, new: Recipe) -> list[Change]:
-    """Key, old value and new value, of the keys that bear on what is learnt."""
+    """The key, old value and new value of each change that affects training."""
     differences = _differences("", old.model_dump(), new.continuing(old).model_dump())
-    return [change for change in differences if not _under(change, _FREE)]
+    return [change for change in differences if not _under(change, _FREE_TO_CHANGE)]
 
 
 def require_same_past(frozen: Frozen, new: Recipe, taken: int) -> None:

@@ -3,7 +3,7 @@
 import math
 import re
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -42,7 +42,7 @@ class Checkpoints:
     keep: int | Literal["all"]
 
     def new(self, step: int) -> str:
-        """Unique, so that what a killed attempt left behind is never mixed in."""
+        """A new checkpoint's folder. It is unique, so that what a killed attempt left behind is never mixed in."""
         return storage.join(self.folder, f"step-{step:08d}-{uuid.uuid4().hex[:8]}")
 
     def newest(self) -> Checkpoint | None:
@@ -56,10 +56,10 @@ class Checkpoints:
         return list(filter(_is_complete, self._newest_first()))
 
     def steps(self) -> list[int]:
-        return sorted({one.step for one in self._newest_first() if _is_complete(one)})
+        return sorted({one.step for one in self.complete()})
 
     def prune(self, saved: int) -> None:
-        """Once the checkpoint of step `saved` is complete."""
+        """Delete old checkpoints, once that of step `saved` is complete."""
         if self.keep == "all":
             return
         kept = 0
@@ -77,7 +77,7 @@ class Checkpoints:
                 _remove(checkpoint)
 
     def remove_unfinished(self) -> None:
-        """When nothing is being saved. They may be what filled the disk."""
+        """Call only when nothing is being saved. Unfinished checkpoints may be what filled the disk."""
         for checkpoint in self.unfinished():
             _remove(checkpoint)
 
@@ -97,14 +97,14 @@ class Checkpoints:
         storage.remove(storage.join(uri, MARKER))
         return complete[1]
 
-    def _newest_first(self) -> Iterator[Checkpoint]:
+    def _newest_first(self) -> list[Checkpoint]:
         matches = filter(None, (_FOLDER_NAME.fullmatch(name) for name in storage.list_names(self.folder)))
         found = (Checkpoint(int(match[1]), storage.join(self.folder, match[0])) for match in matches)
-        return iter(sorted(found, reverse=True))
+        return sorted(found, reverse=True)
 
 
 def read_marker(uri: str) -> dict[str, Any]:
-    """Of the checkpoint in that folder. Raises DamagedCheckpoint."""
+    """Read and check a checkpoint's marker. Raises DamagedCheckpoint."""
     try:
         marker = storage.read_checked_json(storage.join(uri, MARKER), FORMAT)
         with storage.parsing(uri):
@@ -144,7 +144,7 @@ def _is_covered(shape: list[int], chunks: list[dict[str, Any]]) -> bool:
 
 
 def read_file(uri: str, name: str, marker: dict[str, Any]) -> bytes:
-    """Of the checkpoint in that folder. Raises DamagedCheckpoint."""
+    """Read and check one file of a checkpoint. Raises DamagedCheckpoint."""
     try:
         content = storage.read_bytes(storage.join(uri, name))
     except FileNotFoundError:

@@ -44,7 +44,7 @@ class Saved:
 
 @dataclass(frozen=True)
 class EpochDone:
-    """An epoch of a table model, with its scores."""
+    """A finished epoch of a table model, with its metrics."""
 
     epoch: int
     step: int

@@ -15,7 +15,7 @@ _SETTINGS = re.compile(
 
 
 def check_export(folder: str) -> list[str]:
-    """Raises Damaged. Returns the files that were edited. Without a manifest, only their form is checked."""
+    """Raises Damaged, or returns the files that were edited. Without a manifest, only their form is checked."""
     if storage.exists(storage.join(folder, storage.MANIFEST)):
         return storage.check_folder(folder)
     if not (sizes := storage.file_sizes(folder)):
@@ -44,7 +44,7 @@ def check_export(folder: str) -> list[str]:
 
 
 def check_length(weights: str) -> None:
-    """Of a safetensors file. Raises Damaged."""
+    """Raises Damaged unless a safetensors file is as long as its header says."""
     if not storage.exists(weights):
         raise Damaged(weights, "")
     if not ((size := storage.file_size(weights)) and _stated_size(weights) == size):
@@ -58,3 +58,7 @@ def _stated_size(uri: str) -> int:
         return (
             8 + length + max(one["data_offsets"][1] for key, one in header.items() if key != "__metadata__")
         )
+
+
+def edited_message(folder: str, name: str) -> str:
+    return f"{storage.join(folder, name)} has been edited since rayapp wrote it."

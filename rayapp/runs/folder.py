@@ -13,13 +13,13 @@ from rayapp.data.shards.corpus import Corpus
 from rayapp.errors import Damaged, UserError
 from rayapp.recipe import Recipe, dump_recipe
 from rayapp.runs.checkpoints import Checkpoints
-from rayapp.runs.exports import check_export
+from rayapp.runs.exports import check_export, edited_message
 
 FORMAT = 2
 
 
 class Frozen(NamedTuple):
-    """What a run's steps were taken with."""
+    """The recipe and shards that a run has trained with, as stored in run.json."""
 
     recipe: Recipe
     corpus: Corpus
@@ -38,18 +38,24 @@ class RunResult:
     validation_metrics: dict[str, float] = field(default_factory=dict)
     """The objective's own, such as the accuracy, over the held-out rows of all sources."""
     scores: dict[str, list[Any]] = field(default_factory=dict)
-    """Of each evaluation that the recipe names: the model's, then the quantized model's."""
+    """For each evaluation in the recipe: the model's scores, then the quantized model's."""
 
 
 @dataclass(frozen=True)
 class RunFolder:
     uri: str
     sweep: "RunFolder | None" = None
-    """If the run is one of its trials."""
+    """The sweep that this run is a trial of."""
 
     @classmethod
     def of(cls, recipe: Recipe) -> "RunFolder":
         return cls(storage.join(storage.lasting(recipe.storage), recipe.name))
+
+    @classmethod
+    def at(cls, uri: str) -> "RunFolder":
+        """Also finds the sweep around a trial's folder."""
+        above = uri.rpartition("/trials/")[0]
+        return cls(uri, cls(above) if above and storage.exists(storage.join(above, "sweep.json")) else None)
 
     @property
     def name(self) -> str:
@@ -93,10 +99,8 @@ class RunFolder:
         storage.write_checked_json(self.path("summary.json"), {"format": FORMAT, **summary}, indent=2)
 
     def result(self) -> RunResult | None:
-        uri, remedy = (
-            self.path("summary.json"),
-            "Run `rayapp train` again to have it made from the last checkpoint.",
-        )
+        uri = self.path("summary.json")
+        remedy = "Run `rayapp train` again to have it made from the last checkpoint."
         if not storage.exists(uri):
             return None
         summary = storage.read_checked_json(uri, FORMAT, remedy)
@@ -104,7 +108,7 @@ class RunFolder:
             return RunResult(self.uri, **{key: summary[key] for key in summary.keys() - {"format", "run"}})
 
     def require_own_summary(self) -> None:
-        """Of a finished run. Another run's summary.json or run.json passes its own checksum."""
+        """Detect a summary.json or run.json copied from another run, which passes its own checksum."""
         uri = self.path("summary.json")
         if (stated := storage.read_json(uri).get("run")) and stated != self._checksum():
             raise Damaged(
@@ -134,7 +138,7 @@ class RunFolder:
         ]
 
     def has_intact_model(self) -> bool:
-        """Of a finished run. Raises Damaged unless its model or the checkpoint of its last step is there."""
+        """Raises Damaged if a finished run has lost both its model and its last checkpoint."""
         try:
             check_export(self.path("model"))
         except Damaged as error:
@@ -150,18 +154,12 @@ def without_last_checkpoint(error: Damaged) -> Damaged:
 
 
 def find_run(name: str) -> RunFolder | None:
-    for folder in dict.fromkeys([storage.absolute(name).rstrip("/"), storage.lasting(name).rstrip("/")]):
-        if storage.exists(storage.join(folder, "run.json")):
-            above = folder.rpartition("/trials/")[0]
-            in_sweep = above and storage.exists(storage.join(above, "sweep.json"))
-            return RunFolder(folder, RunFolder(above) if in_sweep else None)
-        if storage.exists(folder):
-            break
-    return None
+    folder = storage.find(name)
+    return RunFolder.at(folder) if folder and storage.exists(storage.join(folder, "run.json")) else None
 
 
 def folders_needed_by(name: str) -> list[str]:
-    """Of a run, those that no output may replace: its own, and the models that it was trained from."""
+    """The folders that no output may replace: a run's int8 model, and the models that it was trained from."""
     if not (run := find_run(name)):
         return []
     model = run.frozen().recipe.model
@@ -174,28 +172,24 @@ def folders_needed_by(name: str) -> list[str]:
 
 
 def was_pretrained(location: str) -> bool:
-    """Such a run's model may have a template from its tokenizer, and yet has seen no conversation."""
+    """Whether a model comes from a pretraining run. It may have a chat template, but has seen no conversation."""
     run = RunFolder(re.sub("/(model|quantized)$", "", location))
     return storage.exists(run.path("run.json")) and not run.frozen().recipe.train.spec.takes_examples
 
 
 def locate_model(name: str) -> str:
-    """A run's exported model, a model's folder, or else a hub name, unchanged."""
+    """Resolve a name to a run's exported model or a model's folder. A hub name is returned unchanged."""
     if run := find_run(name):
         if run.result() is None:
             raise UserError(
                 f"The run {name} has not finished, so it has no model yet. Resume it first, or export a checkpoint."
             )
         if not storage.exists(run.path("model")):
-            raise Damaged(
-                run.path("model"),
-                "",
-                "Run `rayapp train` again to have it exported from the last checkpoint.",
-            )
+            remedy = "Run `rayapp train` again to have it exported from the last checkpoint."
+            raise Damaged(run.path("model"), "", remedy)
         return noting_edits(run.path("model"))
-    for folder in dict.fromkeys([storage.absolute(name), storage.lasting(name)]):
-        if storage.exists(folder):
-            return noting_edits(folder)
+    if folder := storage.find(name):
+        return noting_edits(folder)
     looks_like_hub_name = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name) and not os.path.isdir(
         os.path.dirname(name)
     )
@@ -207,7 +201,7 @@ def locate_model(name: str) -> str:
 def noting_edits(folder: str) -> str:
     """Checks all of a model's files but its weights, and returns the folder."""
     for name in storage.check_folder(folder, weights=False):
-        _warn_once(f"Warning: {storage.join(folder, name)} has been edited since rayapp wrote it.")
+        _warn_once(f"Warning: {edited_message(folder, name)}")
     return folder
 
 

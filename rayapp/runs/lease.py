@@ -58,7 +58,7 @@ class Lease:
             if storage.create(_uri(self._run, self.claim.number), self._content()):
                 break
         self._renewing = in_background(self._renew)
-        # With any renewal that a killed job left half written.
+        # Also removes any renewal that a killed job left half written.
         theirs = tuple(f"{dot}{number}.json" for number in earlier for dot in ("", "."))
         for name in storage.list_names(self._run.path("lease")) if earlier else ():
             if name.startswith(theirs):
@@ -76,7 +76,7 @@ class Lease:
                 os.rmdir(self._run.uri)
 
     def require_held(self) -> None:
-        """As of the last renewal."""
+        """Raises if the last renewal found that another job has taken over."""
         if self._renewing.done():
             self._renewing.result()
 
@@ -120,13 +120,10 @@ def _read(run: RunFolder, number: int) -> dict[str, Any] | None:
         return None
     except UserError:  # Half written.
         return {}
-    kinds = {"pid": int, "renewed": float}
-    return (
-        content
-        if isinstance(content, dict)
-        and all(isinstance(content.get(key), kind) for key, kind in kinds.items())
-        else {}
-    )
+    match content:
+        case {"pid": int(), "renewed": float()}:
+            return content
+    return {}
 
 
 def _numbers(run: RunFolder) -> list[int]:
@@ -139,7 +136,7 @@ def _uri(run: RunFolder, number: int) -> str:
 
 
 def _machine() -> str:
-    """Differs between containers that share a host name, and so do their process ids."""
+    """Identify this machine and its namespace of process ids. Containers may share a host name."""
     namespace = "/proc/self/ns/pid"
     return storage.digest(
         socket.gethostname(), psutil.boot_time(), os.path.realpath(namespace).rpartition("/")[2]

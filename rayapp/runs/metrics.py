@@ -33,7 +33,7 @@ class MetricsLog:
                 file.write(line)
 
     def save_segment(self, step: int) -> None:
-        """Before a checkpoint is completed, so that every saved step has its line. Later ones may be added meanwhile."""
+        """Call before a checkpoint is completed, so that every saved step has its line. Safe while steps are added."""
         if count := step - self._saved_steps:
             write_segment(self._run, self._saved_steps + 1, "".join(self._unsaved[:count]).encode())
             self._saved_steps = step
@@ -56,7 +56,7 @@ def merge_metrics(run: RunFolder, taken: int, unsaved: str = "") -> None:
 
 
 def metrics_faults(run: RunFolder, taken: int, finished: bool) -> list[Damaged]:
-    """Those that `merge_metrics` repairs. It raises any other."""
+    """Return the damage that `merge_metrics` can repair, and raise any other."""
     faults, saved, size, uri = [], xxhash.xxh3_64(), 0, run.path(MERGED)
     for segment in Segments(run).until(taken):
         faults += [segment.fault] if segment.fault else []

@@ -3,7 +3,6 @@
 import functools
 import json
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -12,6 +11,7 @@ import xxhash
 from rayapp import storage
 from rayapp.errors import Damaged
 from rayapp.runs.folder import RunFolder
+from rayapp.threads import map_in_groups
 
 FORMAT = 2
 MERGED = "metrics.jsonl"
@@ -24,7 +24,7 @@ class Segment(NamedTuple):
     """Its first step."""
     lines: list[bytes]
     fault: Damaged | None = None
-    """If its files are not as they should be."""
+    """Set if its files are damaged and it was read from the other copy."""
     has_checksum: bool = True
 
     @property
@@ -37,7 +37,7 @@ class _Stored(NamedTuple):
     stated: dict[str, Any] | None
     """Its steps and checksum."""
     fault: Damaged | None = None
-    """Of the file that states them."""
+    """Set if the checksum file is damaged."""
 
 
 def write_segment(run: RunFolder, first: int, content: bytes) -> None:
@@ -57,7 +57,7 @@ def mark_lost(run: RunFolder, first: int) -> None:
 
 
 def step_of(line: bytes) -> int | None:
-    """None unless it is the JSON record of a step."""
+    """The step of a JSON line, or None if the line is not a step's record."""
     with suppress(ValueError, RecursionError):
         if isinstance(record := json.loads(line), dict) and isinstance(record.get("step"), int):
             return record["step"]
@@ -65,13 +65,13 @@ def step_of(line: bytes) -> int | None:
 
 
 class Segments:
-    """Reading writes nothing."""
+    """Reads a run's segments, and changes no file."""
 
     def __init__(self, run: RunFolder) -> None:
         self._run, files = run, _files(run)
         self._firsts = sorted({first for first, _ in files})
         self.lost = {first for first, ending in files if ending == _LOST}
-        """The first steps of those that the user has given up."""
+        """The first steps of the segments that the user has marked as lost."""
 
     @property
     def count(self) -> int:
@@ -79,15 +79,16 @@ class Segments:
 
     @property
     def never_kept(self) -> bool:
-        """As of a checkpoint that was copied elsewhere on its own."""
+        """True for a checkpoint that was copied elsewhere without its metrics."""
         return not self._firsts and not storage.exists(self._run.path(MERGED))
 
     def until(self, taken: int | None) -> Iterator[Segment]:
-        """Each step up to `taken` once, or else those of all segments. Raises Damaged if no copy is intact."""
+        """Yield the segments up to step `taken`, or all of them. Raises Damaged if no copy is intact."""
         if self.never_kept:
             return
         step = 1
-        for first, stored in self._read([one for one in self._firsts if taken is None or one <= taken]):
+        firsts = [first for first in self._firsts if taken is None or first <= taken]
+        for first, stored in map_in_groups(self._stored, firsts, _AT_ONCE):
             if first < step:  # Within a segment that was rebuilt from metrics.jsonl.
                 continue
             if first > step and step not in self.lost:
@@ -105,7 +106,7 @@ class Segments:
             yield self._rebuilt(step, taken + 1 - step)
 
     def _chosen(self, first: int, stored: _Stored) -> Segment:
-        """Without lines if neither they nor their number are known."""
+        """Read a segment from whichever copy is intact. It has no lines if not even their number is known."""
         uri, content = _uri(self._run, first, _LINES), stored.content or b""
         lines = content.splitlines(keepends=True)
         if stored.stated:
@@ -145,17 +146,11 @@ class Segments:
 
     @functools.cached_property
     def _merged(self) -> dict[int | None, bytes]:
-        """By step. It is read only for a segment that no checksum vouches for."""
+        """The lines of metrics.jsonl by step. Only a segment without a valid checksum needs them."""
         with suppress(FileNotFoundError):
             lines = storage.read_bytes(self._run.path(MERGED)).splitlines(keepends=True)
             return {step_of(line): line for line in lines if line.endswith(b"\n")}
         return {}
-
-    def _read(self, firsts: list[int]) -> Iterator[tuple[int, _Stored]]:
-        with ThreadPoolExecutor(_AT_ONCE) as pool:
-            for start in range(0, len(firsts), _AT_ONCE):
-                some = firsts[start : start + _AT_ONCE]
-                yield from zip(some, pool.map(self._stored, some), strict=True)
 
     def _stored(self, first: int) -> _Stored:
         content = None

@@ -35,7 +35,7 @@ def read_checked_json(uri: str, newest_format: int, remedy: str = "") -> dict[st
 
 @contextmanager
 def parsing(uri: str, remedy: str = "") -> Iterator[None]:
-    """Around the use of a file's keys. In version 1, damage shows only as content of the wrong shape."""
+    """Turn errors from using a file's keys into Damaged. In version 1, damage shows only as content of the wrong shape."""
     try:
         yield
     except (LookupError, TypeError, ValueError, AttributeError):
@@ -43,5 +43,5 @@ def parsing(uri: str, remedy: str = "") -> Iterator[None]:
 
 
 def _checksum(uri: str, content: dict[str, Any]) -> str:
-    """With the file's name, so that one file cannot pass for another."""
+    """The file's name is hashed too, so that one file cannot pass for another."""
     return xxhash.xxh3_64_hexdigest(json.dumps([uri.rpartition("/")[2], content]).encode())

@@ -1,4 +1,4 @@
-"""Telling a store's passing faults from lasting ones, and waiting them out."""
+"""Telling a store's transient errors from permanent ones, and retrying after them."""
 
 import errno
 import functools
@@ -18,15 +18,15 @@ Result = TypeVar("Result")
 PATIENCE_SECONDS = 120
 _LONGEST_PAUSE_SECONDS = 8
 # By name, since the clients of S3, GCS and the hub share no base class and need not be installed.
-_PASSING_TYPES = re.compile(
+_TRANSIENT_TYPES = re.compile(
     "Connect|Timeout|Disconnected|TransportError|ProtocolError"
     "|Payload|IncompleteRead|Streaming|ChecksumError|NoCredentials|CredentialRetrieval"
     "|^Unknown$"  # gRPC's fault of a server, which has no HTTP status.
 )
 # A server that lacks a feature (501, 505) or is full (507) will say the same next time.
-_PASSING_STATUSES = {408, 429, *range(500, 600)} - {501, 505, 507}
+_TRANSIENT_STATUSES = {408, 429, *range(500, 600)} - {501, 505, 507}
 _GCS_UPLOAD_LOST = 410
-_PASSING_CODES = {errno.EBUSY, errno.ESTALE, getattr(errno, "EREMOTEIO", errno.EBUSY)}
+_TRANSIENT_CODES = {errno.EBUSY, errno.ESTALE, getattr(errno, "EREMOTEIO", errno.EBUSY)}
 
 _answered = threading.Event()
 # gcsfs logs the traceback of each error that it raises, which Python would print for want of a handler.
@@ -39,7 +39,7 @@ def wait_out_faults() -> None:
 
 
 def is_passing(error: BaseException) -> bool:
-    return any(map(_passes, causes(error)))
+    return any(map(_is_transient, causes(error)))
 
 
 def is_full(error: BaseException) -> bool:
@@ -50,19 +50,19 @@ def is_full(error: BaseException) -> bool:
     )
 
 
-def _passes(error: BaseException) -> bool:
+def _is_transient(error: BaseException) -> bool:
     status = _http_status(error)
     return (
-        status in _PASSING_STATUSES
+        status in _TRANSIENT_STATUSES
         or (status == _GCS_UPLOAD_LOST and type(error).__module__.startswith("gcsfs"))
         or getattr(error, "retryable", None) is True  # Google's verdict on a token that was not renewed.
-        or getattr(error, "errno", None) in _PASSING_CODES
-        or any(_PASSING_TYPES.search(kind.__name__) for kind in type(error).__mro__)
+        or getattr(error, "errno", None) in _TRANSIENT_CODES
+        or any(_TRANSIENT_TYPES.search(kind.__name__) for kind in type(error).__mro__)
     )
 
 
 def _http_status(error: BaseException) -> int | None:
-    """Each client keeps it somewhere else."""
+    """Each client library keeps the status in another attribute."""
     response = getattr(error, "response", None)
     if isinstance(response, dict):  # botocore
         status = response.get("ResponseMetadata", {}).get("HTTPStatusCode")
@@ -74,7 +74,7 @@ def _http_status(error: BaseException) -> int | None:
 
 
 def patient(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """For work that may be done twice. It is tried again for as long as an outage usually lasts."""
+    """Retry an idempotent function after transient errors, for as long as an outage usually lasts."""
 
     @functools.wraps(function)
     def retrying(*arguments: Arguments.args, **options: Arguments.kwargs) -> Result:

@@ -17,7 +17,7 @@ from fsspec.utils import merge_offset_ranges
 
 from rayapp.errors import Damaged, UserError, brief
 from rayapp.storage.faults import patient, wait_out_faults
-from rayapp.storage.paths import absolute, filesystem, is_local, join
+from rayapp.storage.paths import absolute, filesystem, is_local, join, lasting
 
 # A request to an object store takes about as long as receiving this much more.
 _MERGED_GAP_BYTES = 256 << 10
@@ -36,6 +36,11 @@ def exists(uri: str) -> bool:
     if not is_local(uri):
         wait_out_faults()
     return found
+
+
+def find(name: str) -> str | None:
+    """Where a path that the user gave exists: as it stands, or where a Ray job stores its outputs."""
+    return next(filter(exists, (place(name).rstrip("/") for place in (absolute, lasting))), None)
 
 
 @patient
@@ -100,13 +105,13 @@ def open_file(uri: str) -> IO[bytes]:
 
 @patient
 def read_bytes(uri: str, start: int | None = None, end: int | None = None) -> bytes:
-    """A file or a slice of it; negative positions count from the end."""
+    """Read a file or a slice of it. Negative positions count from the end."""
     fs, path = filesystem(uri)
     return fs.cat_file(path, start=start, end=end)
 
 
 def read_ranges(folder: str, ranges: Sequence[tuple[str, int, int]]) -> list[bytes]:
-    """Many (file name, start, end) slices, short where a file is. Near ones share a request to a store."""
+    """Read many (file name, start, end) slices, which are short if their file is. Near ones share a request."""
     if not ranges or is_local(folder):
         return _read_locally(absolute(folder), ranges)
     names, starts, ends = map(list, zip(*sorted(set(ranges)), strict=True))
@@ -146,14 +151,11 @@ def _request(folder: str, ranges: Sequence[tuple[str, int, int]]) -> list[bytes]
     return [b"" if isinstance(answer, Exception) else answer for answer in answers]
 
 
-def read_json(uri: str, *, newest_format: int | None = None) -> Any:
+def read_json(uri: str) -> Any:
     try:
-        content = json.loads(read_bytes(uri))
+        return json.loads(read_bytes(uri))
     except (ValueError, RecursionError) as error:
         raise Damaged(uri, brief(error)) from None
-    if newest_format is not None:
-        require_format(content["format"], newest_format, uri)
-    return content
 
 
 def require_format(found: int, newest: int, uri: str) -> None:
@@ -163,7 +165,7 @@ def require_format(found: int, newest: int, uri: str) -> None:
 
 @contextmanager
 def atomic_writer(uri: str) -> Iterator[IO[bytes]]:
-    """A file that appears whole, or not at all."""
+    """Open a file that appears whole or not at all."""
     fs, path = filesystem(uri)
     if not is_local(uri):
         upload = fs.open(path, "wb", autocommit=False)

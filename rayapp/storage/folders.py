@@ -13,27 +13,26 @@ from rayapp.storage.files import atomic_writer, entries, open_file, remove_folde
 from rayapp.storage.manifests import MANIFEST, check_folder, is_read, write_manifest
 from rayapp.storage.paths import digest, filesystem, is_local, join
 
+# Loaders look for one of these, so in a store it is written last and removed first.
+MARKERS = ("config.json", "MLmodel")
 _BLOCK_BYTES = 8 << 20
 _VERSION_KEYS = ("ETag", "etag", "blob_id", "created", "mtime")
 
 
-def upload_folder(local_folder: str, uri: str) -> None:
-    """Copy the files directly inside a folder, each atomically."""
-    for file in sorted(Path(local_folder).iterdir()):
-        if file.is_file():
-            copy_file(str(file), join(uri, file.name))
+def upload_folder(local_folder: str | Path, uri: str) -> None:
+    """Copy each file atomically: a manifest first and the markers last, so that a part never passes for the whole."""
+    files = (file for file in Path(local_folder).rglob("*") if file.is_file())
+    names = [file.relative_to(local_folder).as_posix() for file in files]
+    for name in sorted(names, key=lambda name: (name != MANIFEST, name in MARKERS, name)):
+        copy_file(os.path.join(local_folder, name), join(uri, name))
 
 
 def upload_model(local_folder: str, uri: str) -> None:
-    """With the folders inside it, and a manifest. That goes first, so that a part never passes for the whole."""
     write_manifest(local_folder)
-    files = (file for file in Path(local_folder).rglob("*") if file.is_file())
-    for file in sorted(files, key=lambda file: (file.name != MANIFEST, file)):
-        copy_file(str(file), join(uri, file.relative_to(local_folder).as_posix()))
+    upload_folder(local_folder, uri)
 
 
 def download_folder(uri: str, target: Path) -> None:
-    """With the folders inside it."""
     fs, path = filesystem(uri)
     for file in patient(fs.find)(path):
         inner = file[len(path.rstrip("/")) + 1 :]
@@ -41,7 +40,7 @@ def download_folder(uri: str, target: Path) -> None:
 
 
 def local_copy(uri: str, weights: bool = True) -> str:
-    """A model's folder for libraries that read only local ones. Local paths and hub names pass through.
+    """Download a model's folder for libraries that read only local ones. Local paths and hub names pass through.
 
     It is kept in the user's cache, so that a node's workers download each file once between them.
     A folder with a manifest is checked against it.
@@ -74,7 +73,7 @@ def local_copy(uri: str, weights: bool = True) -> str:
 
 
 def cached_files(uri: str, names: Iterable[str], version: object = None) -> str:
-    """A folder of this node with those files of a store, which stay the same for a `version`."""
+    """Download files to this node's cache, once for each `version`, and return their folder."""
     from filelock import FileLock
 
     cache = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
@@ -88,7 +87,7 @@ def cached_files(uri: str, names: Iterable[str], version: object = None) -> str:
 
 
 def move_folder(source: str, target: str) -> None:
-    """Within one store. It replaces the target."""
+    """Move a folder within one store, replacing the target."""
     remove_folder(target)
     (fs, path), (_, new_path) = filesystem(source), filesystem(target)
     if is_local(source):
@@ -113,7 +112,7 @@ def concatenate(sources: Sequence[str], target: str) -> None:
 
 @contextmanager
 def scratch_folder(inside: str) -> Iterator[str]:
-    """For the parts of an output, where every node that may write the output can write them."""
+    """A temporary folder beside an output, so that every node that can write the output can reach it."""
     uri = join(inside, f".rayapp-{uuid.uuid4().hex[:8]}.partial")
     try:
         yield uri

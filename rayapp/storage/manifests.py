@@ -27,13 +27,13 @@ _SMALL_BYTES = 256 << 10
 
 
 def write_manifest(folder: str | Path) -> None:
-    """Of a finished local folder: all its files but the model card."""
+    """List all files of a finished local folder but its model card."""
     found = (file.relative_to(folder).as_posix() for file in Path(folder).rglob("*") if file.is_file())
     _write(str(folder), [name for name in found if name not in (MANIFEST, "README.md")], {})
 
 
 def add_to_manifest(folder: str, *names: str) -> None:
-    """For a folder whose files are written at different times."""
+    """Add files to the manifest of a folder that is written bit by bit."""
     others = {}
     with suppress(FileNotFoundError, Damaged, KeyError):
         others = read_checked_json(join(folder, MANIFEST), FORMAT)["files"]
@@ -104,7 +104,7 @@ def _is_reordered(uri: str, entry: dict[str, Any]) -> bool:
 
 
 def _looks_edited(uri: str, longer: bool, template: str | None) -> bool:
-    """Of a file whose size has changed. Damage keeps the size, or cuts the file off, or leaves no text."""
+    """Whether a change in a file's size is a user's edit. Damage keeps the size, or cuts the file off, or leaves no text."""
     if not uri.endswith(_EDITABLE):
         return False
     try:
@@ -117,7 +117,7 @@ def _looks_edited(uri: str, longer: bool, template: str | None) -> bool:
 
 
 def _is_edit_of(template: str, text: str) -> bool:
-    """Not if it has been cut off, repeated, or followed or replaced by something that is no template."""
+    """False if the template was cut off, repeated, or followed or replaced by something that is no template."""
     if text.startswith(template):
         added = text.removeprefix(template).strip()
         return not added or ("{" in added and added != template)

@@ -12,12 +12,9 @@ from pathlib import Path
 from rayapp.errors import UserError
 from rayapp.storage.faults import is_full
 from rayapp.storage.files import exists, list_names, remove, remove_folder
-from rayapp.storage.folders import copy_file
+from rayapp.storage.folders import MARKERS, upload_folder
 from rayapp.storage.manifests import MANIFEST, write_manifest
 from rayapp.storage.paths import filesystem, is_local, join
-
-# Loaders look for one of these, so in a store it is written last and removed first.
-_MARKERS = ("config.json", "MLmodel")
 
 
 def require_free(uri: str, overwrite: bool, inputs: Sequence[str] = ()) -> None:
@@ -87,13 +84,11 @@ def _resolved(uri: str) -> str:
 
 
 def _upload(folder: Path, uri: str) -> None:
-    for marker in _MARKERS:
+    for marker in MARKERS:
         remove(join(uri, marker))
     remove_folder(uri)
-    names = [str(file.relative_to(folder)) for file in folder.rglob("*") if file.is_file()]
     try:
-        for name in sorted(names, key=lambda name: name in _MARKERS):
-            copy_file(str(folder / name), join(uri, name))
+        upload_folder(folder, uri)
     except BaseException:
         remove_folder(uri)
         raise

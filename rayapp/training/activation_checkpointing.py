@@ -1,4 +1,4 @@
-"""Activation checkpointing: a block's intermediate values are made again in the backward pass."""
+"""Activation checkpointing: a block's intermediate values are recomputed in the backward pass."""
 
 import functools
 import logging
@@ -16,8 +16,8 @@ from torch.utils.checkpoint import (
     create_selective_checkpoint_contexts,
 )
 
-# What `selective` keeps: products with weights, and fused attention. Unfused attention's are too large.
-_PRODUCTS = {
+# What `selective` saves: matmuls with weights, and fused attention. Unfused attention's scores are too large.
+_MATMULS = {
     *("aten::mm", "aten::addmm", "aten::_grouped_mm"),
     *(f"aten::_scaled_dot_product_{kind}_attention" for kind in ("flash", "efficient", "cudnn")),
     "aten::_scaled_dot_product_flash_attention_for_cpu",
@@ -27,7 +27,7 @@ _PRODUCTS = {
 Contexts = Callable[[], Any]
 
 
-def recomputed(
+def run_checkpointed(
     forward: Callable[..., Any], contexts: Contexts | None, *arguments: Any, **options: Any
 ) -> Any:
     # torch finds the device whose random state it must restore from the tensor that it is given.
@@ -45,27 +45,29 @@ def selective_contexts(compiled: bool) -> Contexts:
 
 
 def _policy(_: Any, operator: Any, *arguments: Any, **options: Any) -> CheckpointPolicy:
-    return CheckpointPolicy.MUST_SAVE if _is_product(operator) else CheckpointPolicy.PREFER_RECOMPUTE
+    return CheckpointPolicy.MUST_SAVE if _is_matmul(operator) else CheckpointPolicy.PREFER_RECOMPUTE
 
 
-def _is_product(operator: Any) -> bool:
-    return isinstance(operator, torch._ops.OpOverload) and operator.name() in _PRODUCTS
+def _is_matmul(operator: Any) -> bool:
+    return isinstance(operator, torch._ops.OpOverload) and operator.name() in _MATMULS
 
 
 def _eager_contexts() -> tuple[TorchDispatchMode, TorchDispatchMode]:
-    """torch's own refuse a product that is then changed in place, as gpt-oss and Llama 4 do."""
+    """torch's own contexts refuse a matmul whose output is then changed in place, as in gpt-oss and Llama 4."""
     kept: dict[Any, deque[list[Any]]] = defaultdict(deque)
     return _Keep(kept), _Reuse(kept)
 
 
-class _Keep(TorchDispatchMode):
+class _Mode(TorchDispatchMode):
     def __init__(self, kept: dict[Any, deque[list[Any]]]) -> None:
         super().__init__()
         self._kept = kept
 
+
+class _Keep(_Mode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         output = func(*args, **kwargs or {})
-        if _is_product(func):
+        if _is_matmul(func):
             self._kept[func].append([tree_map_only(Tensor, Tensor.detach, output)])
         elif isinstance(func, torch._ops.OpOverload) and func._schema.is_mutable:
             changed = _storages(output)
@@ -75,13 +77,9 @@ class _Keep(TorchDispatchMode):
         return output
 
 
-class _Reuse(TorchDispatchMode):
-    def __init__(self, kept: dict[Any, deque[list[Any]]]) -> None:
-        super().__init__()
-        self._kept = kept
-
+class _Reuse(_Mode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        entry = self._kept[func].popleft() if _is_product(func) else None
+        entry = self._kept[func].popleft() if _is_matmul(func) else None
         return entry[0] if entry else func(*args, **kwargs or {})
 
 

@@ -1,4 +1,4 @@
-"""NVIDIA's GPUs by their data sheets. Needs no torch."""
+"""The memory and speed of NVIDIA's GPUs, from their data sheets. Needs no torch."""
 
 import re
 from typing import NamedTuple
@@ -9,7 +9,7 @@ GIB = 1 << 30
 class Card(NamedTuple):
     name: str
     memory_bytes: int
-    """That CUDA reports, which is a little under what the card is sold with."""
+    """As CUDA reports it, which is a little under the advertised size."""
     peak_flops: float | None
     """Dense bfloat16 with float32 sums. None if it is unknown, or the card has no bfloat16."""
     bfloat16: bool = True
@@ -46,13 +46,13 @@ CARDS = [
 
 
 def card_named(name: str) -> Card | None:
-    """By a name from CUDA, Ray or a user, such as NVIDIA A100-SXM4-40GB, A100-40G or rtx4090."""
+    """Look a GPU up by a name from CUDA, Ray or a user, such as NVIDIA A100-SXM4-40GB, A100-40G or rtx4090."""
     words = _words(name)
     return next((card for card in CARDS if _words(card.name) <= words), None)
 
 
 def card_found(name: str, memory_bytes: int, major_capability: int) -> Card:
-    """One that is at hand, and says these of itself."""
+    """Describe an installed GPU from what its driver reports."""
     known = card_named(name)
     return Card(name, memory_bytes, known.peak_flops if known else None, major_capability >= 8)
 

@@ -32,19 +32,19 @@ class Layout:
     """Which worker writes what. It is the same for every checkpoint of an attempt."""
 
     files: dict[str, dict[str, str]]
-    """This worker's: for each file, the key of each chunk in it, and the name of the tensor that it is of."""
+    """This worker's files. Each maps its chunks' keys to their tensors' names."""
     index: dict[str, Any]
-    """On the first worker: each tensor's shape, type and chunks."""
+    """On rank 0: each tensor's shape, type and chunks."""
 
     @classmethod
     def of(cls, state: dict[str, Tensor], group: WorkerGroup) -> "Layout":
         if group.size == 1:  # torch's planner takes longer to import than a small model to train.
-            shares = [[Chunk(name, [0] * tensor.ndim, list(tensor.shape)) for name, tensor in state.items()]]
+            by_rank = [[Chunk(name, [0] * tensor.ndim, list(tensor.shape)) for name, tensor in state.items()]]
         else:
-            from rayapp.training.resharding import share_out
+            from rayapp.training.resharding import plan_chunks
 
-            shares = share_out(state, group)
-        files: list[Any] = [dict(in_files(chunks, state, rank)) for rank, chunks in enumerate(shares)]
+            by_rank = plan_chunks(state, group)
+        files: list[Any] = [dict(in_files(chunks, state, rank)) for rank, chunks in enumerate(by_rank)]
         index = index_of(state, files) if group.rank == 0 else {}
         if group.size > 1:
             everyone, files = files, [None]
@@ -69,7 +69,7 @@ def write_marker(uri: str, position: Position, layout: Layout, checksums: dict[s
 
 
 def load(uri: str, state: dict[str, Tensor], optional: Container[str] = ()) -> Position:
-    """Into the given tensors. An optional one that the checkpoint lacks is left as it is."""
+    """Load into the given tensors. An optional tensor that the checkpoint lacks is left as it is."""
     marker = read_marker(uri)
     saved = marker["tensors"]
     state = {name: tensor for name, tensor in state.items() if name in saved or name not in optional}

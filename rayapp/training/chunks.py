@@ -21,7 +21,7 @@ def chunk_key(name: str, offsets: Any) -> str:
 
 
 def in_files(chunks: list[Chunk], state: dict[str, Tensor], rank: int) -> Iterator[tuple[str, list[Chunk]]]:
-    """Each file is built in memory, so it is kept small."""
+    """Group a worker's chunks into files. Each is built in memory, so it is kept small."""
     files: list[list[Chunk]] = []
     size = 0
     for chunk in chunks:

@@ -1,4 +1,4 @@
-"""What a device can do, and how to get the most from it."""
+"""Setting up a worker's device: kernels, precision, allocator and memory errors."""
 
 import ctypes
 import os
@@ -19,13 +19,13 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def claim(name: str, threads: int | None, gpu_memory_limit: float | None, sharded: bool) -> torch.device:
-    """Makes the named device this process's own."""
+    """Select the device for this process, and set its threads, allocator and memory limit."""
     device = torch.device(name)
     if threads:
         torch.set_num_threads(threads)
     if device.type == "cpu":
         _tune_allocator(sharded)
-        # oneDNN keeps a kernel for each shape, 1,024 by default. With passes of any length, memory creeps up.
+        # oneDNN keeps a kernel for each shape, 1,024 by default. With micro-batches of any length, memory creeps up.
         for capacity in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
             os.environ.setdefault(capacity, "64")
         return device
@@ -36,14 +36,14 @@ def claim(name: str, threads: int | None, gpu_memory_limit: float | None, sharde
         )
     require_kernels(device)
     torch.cuda.set_device(device)
-    torch.cuda.empty_cache()  # Of an earlier attempt in this process.
+    torch.cuda.empty_cache()  # An earlier attempt may have run in this process.
     torch.cuda.set_per_process_memory_fraction(gpu_memory_limit or 1.0, device)
     torch.cuda.reset_peak_memory_stats(device)
     return device
 
 
 def require_kernels(device: torch.device) -> None:
-    """Otherwise the first operation fails as a faulty GPU would, and is tried again."""
+    """Refuse a torch without kernels for this GPU. Its error would look like a GPU fault, and be retried."""
     if device.type != "cuda":
         return
     major, minor = capability = torch.cuda.get_device_capability(device)
@@ -114,9 +114,9 @@ def memory_faults_explained(rows: int) -> Iterator[None]:
 
 
 def _tune_allocator(sharded: bool) -> None:
-    """glibc returns each pass's activations to the kernel, and the next pass faults them in again.
+    """glibc returns each micro-batch's activations to the kernel, and the next one faults them in again.
 
-    Under FSDP that is the lesser evil: kept, the holes that gathered blocks leave outgrow the whole model.
+    So keep them, except under FSDP, where the holes left by gathered blocks would outgrow the whole model.
     """
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)

@@ -1,4 +1,4 @@
-"""What each training worker does, from its first read to the exported model."""
+"""What the driver hands to each training worker, and the worker's entry point."""
 
 import functools
 from collections.abc import Callable
@@ -25,15 +25,15 @@ class TrainingJob:
     branch_point: Checkpoint | None
     """Another run's checkpoint, to begin from while this one has none."""
     also_validate: tuple[int, ...] = ()
-    """Steps, besides those that the recipe names."""
+    """Steps to validate at, besides those that the recipe names."""
     abandoned: Callable[[], bool] | None = None
-    """Asked at a stop: whether the run will never be resumed, so that it need not be saved."""
+    """Called at a stop. True if the run will never be resumed, and so needs no checkpoint."""
     max_micro_batch: int | None = None
-    """In a pass, since more have run out of memory."""
+    """A limit on the micro-batch size, set after running out of memory."""
 
 
 def work(job: TrainingJob, worker: Worker) -> RunResult | None:
-    """From the newest complete checkpoint. None if the workers were asked to stop before the end."""
+    """Train from the newest complete checkpoint. Returns None if the workers were asked to stop before the end."""
     recipe, reader = job.recipe, job.reader
     newest = worker.broadcast(job.run.checkpoints().newest() if worker.rank == 0 else None)
     checkpoint = newest or job.branch_point

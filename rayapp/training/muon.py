@@ -71,7 +71,7 @@ class Muon:
                 weight.add_(update[: len(weight)], alpha=-learning_rate * size)
 
     def _orthogonalise_in_place(self, matrices_MRC: Tensor) -> None:
-        """Replicas share out the work. Adding to zeros takes no more memory on a thousand workers than on two."""
+        """Replicas divide the work. An all-reduce over zeros takes the same memory on any number of workers."""
         replicas = self._group.replicas
         own = slice(replicas.rank, None, replicas.size)
         done_MRC = orthogonalise(matrices_MRC[own])

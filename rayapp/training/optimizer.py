@@ -49,7 +49,7 @@ class Optimizer:
         }
 
     def scale_and_clip(self, scale: float) -> float:
-        """Multiplies the gradients by `scale` and clips them, in one pass. Returns the norm before clipping."""
+        """Multiplies the gradients by `scale` and clips them. Returns the norm before clipping."""
         gradients = [local(weight.grad) for weight in self._names if weight.grad is not None]
         own_squares = torch.nn.utils.get_total_norm(gradients).double().square()
         norm = scale * self._shards.all_reduce_sum(own_squares).sqrt().item()
@@ -68,7 +68,7 @@ class Optimizer:
 
     @torch.no_grad()
     def _adamw(self, weights: list[Any], learning_rate: float, weight_decay: float) -> None:
-        """Not through torch's class, which imports its compiler: that takes longer than a small model trains."""
+        """Calls the function, since torch's AdamW class imports the compiler, which takes seconds."""
         adamw(
             [local(weight) for weight in weights],
             [local(weight.grad) for weight in weights],

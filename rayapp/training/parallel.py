@@ -12,6 +12,8 @@ from rayapp.training.group import WorkerGroup
 
 
 class Replicated:
+    """DDP, or a plain module on a single worker."""
+
     gathers_halved = False
     """Whether the model runs on bfloat16 copies of its weights."""
 
@@ -20,7 +22,7 @@ class Replicated:
         self._root: Any = None
 
     def take_block(self, block: torch.nn.Module) -> None:
-        """Called with each block as the model is made, so that it need never be whole."""
+        """Place one block as the model is built, so that the whole model is never in one worker's memory."""
         if not any(weight.is_meta for weight in block.parameters()):
             block.to(self.group.device)
 
@@ -34,11 +36,11 @@ class Replicated:
             )
 
     def take_frozen(self, objective: torch.nn.Module) -> Any:
-        """All that is needed for running it."""
+        """Move a frozen model to this worker's device. It needs no DDP wrapper."""
         return objective.to(self.group.device)
 
     def backward(self, batch: Any, last: bool) -> Tensor:
-        """Adds a pass's gradients, and returns its loss. After the last they are the workers' average."""
+        """Accumulate a micro-batch's gradients and return its loss. The last one also all-reduces them."""
         with self._accumulating(last):
             loss = self._root(batch)
             loss.backward()
@@ -49,7 +51,7 @@ class Replicated:
 
 
 class Sharded(Replicated):
-    """Weights are gathered in the type of the products, and gradients are summed in float32."""
+    """FSDP2. Weights are all-gathered in the compute type, and gradients are reduced in float32."""
 
     def __init__(self, group: WorkerGroup, dtype: torch.dtype) -> None:
         super().__init__(group)
@@ -67,10 +69,10 @@ class Sharded(Replicated):
     def take_frozen(self, objective: torch.nn.Module) -> Any:
         from torch.distributed import fsdp
 
-        for module in objective.modules():  # Those of a pretrained block were made after it was sharded.
+        for module in objective.modules():  # A pretrained block's buffers were made after it was sharded.
             for name, buffer in module.named_buffers(recurse=False):
                 setattr(module, name, buffer.to(self.group.device))
-            # On a CPU, autocast leaves it alone, and it takes no float32 input with bfloat16 weights.
+            # On a CPU, autocast leaves LayerNorm alone, and it takes no float32 input with bfloat16 weights.
             if (
                 isinstance(module, torch.nn.LayerNorm)
                 and self.gathers_halved
@@ -105,13 +107,13 @@ class Sharded(Replicated):
         fsdp.fully_shard(module, mesh=self.group.mesh, mp_policy=policy, ignored_params=whole, **options)
 
     def _accumulating(self, last: bool) -> AbstractContextManager[Any]:
-        # Gradients are scattered after every pass, as they would not fit whole, but cross nodes only once.
+        # Gradients are reduce-scattered after every micro-batch, as they would not fit whole, but cross nodes only once.
         self._root.set_requires_all_reduce(last)
         return nullcontext()
 
 
 def _whole_parameters(module: torch.nn.Module) -> set[torch.nn.Parameter]:
-    """Routing biases move in steps that bfloat16 would round away, and have no gradient."""
+    """Not sharded: routing biases, which move in steps that bfloat16 would round away and have no gradient."""
     return {bias for bias in routing_biases(module) if isinstance(bias, torch.nn.Parameter)}
 
 
@@ -120,7 +122,7 @@ def _input_as_weight(norm: Any, inputs: tuple[Tensor]) -> Tensor:
 
 
 def whole_weights(model: torch.nn.Module, group: WorkerGroup = WorkerGroup()) -> Weights:
-    """One at a time, and of a model with adapters none that is frozen. Under FSDP every worker must ask for each."""
+    """Yield each weight unsharded, leaving out the frozen ones of a LoRA model. Every worker must iterate."""
     for aliases, weight in named_weights(model):
         if (
             hasattr(model, "peft_config")

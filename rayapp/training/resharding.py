@@ -1,8 +1,7 @@
-"""What torch.distributed.checkpoint does for a checkpoint: share out its chunks, and read them into any others."""
+"""Saving from one layout of workers and loading into another, with torch.distributed.checkpoint's planners."""
 
 import warnings
 from collections import defaultdict
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import safetensors.torch
@@ -18,23 +17,24 @@ from torch.distributed.checkpoint.metadata import (
 from torch.futures import Future
 
 from rayapp.runs.checkpoints import MARKER, DamagedCheckpoint, read_file
+from rayapp.threads import map_in_groups
 from rayapp.training.chunks import FILES_AT_ONCE, Chunk, chunk_key
 from rayapp.training.group import WorkerGroup
 
 
-def share_out(state: dict[str, Tensor], group: WorkerGroup) -> list[list[Chunk]]:
-    """On the first worker, what each is to write. What several hold is shared out among them."""
+def plan_chunks(state: dict[str, Tensor], group: WorkerGroup) -> list[list[Chunk]]:
+    """Returns on rank 0 the chunks that each worker is to write. A replicated tensor is written once."""
     planner = dcp.DefaultSavePlanner()
     planner.set_up_planner(state, is_coordinator=group.rank == 0)
     plans: list[Any] = [None] * group.size
     dist.gather_object(planner.create_local_plan(), plans if group.rank == 0 else None)
-    shares: list[Any] = planner.create_global_plan(plans)[0] if group.rank == 0 else []
+    by_rank: list[Any] = planner.create_global_plan(plans)[0] if group.rank == 0 else []
     return [
         [
             Chunk(item.index.fqn, list(item.index.offset), list(item.tensor_data.chunk.sizes))
             for item in plan.items
         ]
-        for plan in shares
+        for plan in by_rank
     ]
 
 
@@ -74,13 +74,9 @@ class _Reader(dcp.StorageReader):
         for item in plan.items:
             chunks = self._tensors[item.storage_index.fqn]["chunks"]
             by_file[chunks[item.storage_index.index]["file"]].append(item)
-        names = list(by_file)
-        with ThreadPoolExecutor(FILES_AT_ONCE) as pool:
-            for start in range(0, len(names), FILES_AT_ONCE):
-                some = names[start : start + FILES_AT_ONCE]
-                for name, tensors in zip(some, pool.map(self._read_file, some), strict=True):
-                    for item in by_file[name]:
-                        _copy(tensors, item, planner)
+        for name, tensors in map_in_groups(self._read_file, list(by_file), FILES_AT_ONCE):
+            for item in by_file[name]:
+                _copy(tensors, item, planner)
         done: Future[None] = Future()
         done.set_result(None)
         return done

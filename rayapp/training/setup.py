@@ -1,4 +1,4 @@
-"""From a recipe to a learner on this worker's device."""
+"""Building the model, objective and optimizer of a recipe on this worker's device."""
 
 import functools
 from collections.abc import Callable
@@ -37,7 +37,7 @@ def set_up(
     resume_from: str | None,
     note: Callable[[str], None],
 ) -> Setup:
-    """Of the checkpoint `resume_from` it loads the weights, and leaves the rest. Pretraining needs no reader."""
+    """Loads only the weights of the checkpoint `resume_from`. Pretraining needs no reader."""
     train, device = recipe.train, group.device
     dtype, ragged = hardware.compute_dtype(train.precision, device), train.spec.takes_examples
     hardware.choose_kernels(dtype, steady_shapes=not (ragged or recipe.data.resets.attention))
@@ -53,7 +53,9 @@ def set_up(
             micro_batch_size,
             train.activation_checkpointing,
         )
-        _forget_other_graphs(config.to_json_string(), dtype, recipe.data.resets, train.objective, *shapes)
+        _reset_compiler_if_changed(
+            config.to_json_string(), dtype, recipe.data.resets, train.objective, *shapes
+        )
         runner.compile(objective.head, dynamic=ragged)
     runner.take(model)
 
@@ -100,6 +102,6 @@ _BALANCING = {
 
 
 @functools.lru_cache(maxsize=1)
-def _forget_other_graphs(*_: object) -> None:
+def _reset_compiler_if_changed(*_: object) -> None:
     """A process may train many trials, and torch stops compiling a function after so many variants."""
     torch.compiler.reset()

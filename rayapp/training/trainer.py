@@ -19,7 +19,7 @@ from rayapp.training.parallel import Replicated
 
 @dataclass(frozen=True)
 class StepTotals:
-    """Over all workers."""
+    """A step's results, over all workers."""
 
     loss: float
     grad_norm: float
@@ -61,12 +61,19 @@ class Trainer:
     def step(
         self, step: int, batch: WorkerBatch, learning_rate: float, flags: Callable[[], list[bool]]
     ) -> StepTotals:
-        """`flags` is asked as late as possible, and its answer rides on the step's all-reduce."""
-        work, metrics = self.objective.plan(batch, step, self._micro_batching), self.objective.metrics
-        self.objective.before_forward(work, self.group)
-        own_loss, tallied = self._accumulate_gradients(step, work), metrics.drain()
+        """Take one optimizer step. `flags` is called as late as possible, and goes into the step's all-reduce."""
+        plan, metrics = self.objective.plan(batch, step, self._micro_batching), self.objective.metrics
+        self.objective.before_forward(plan, self.group)
+        own_loss, metric_sums = self._accumulate_gradients(step, plan), metrics.drain()
         # The hash travels in halves, which float64 adds exactly.
-        own = [own_loss, work.terms, work.tokens, *divmod(batch.row_hash_sum(), 1 << 32), *tallied, *flags()]
+        own = [
+            own_loss,
+            plan.terms,
+            plan.tokens,
+            *divmod(batch.row_hash_sum(), 1 << 32),
+            *metric_sums,
+            *flags(),
+        ]
         loss_sum, terms, tokens, hash_high, hash_low, *rest = self.group.sum(own)
         terms = max(terms, 1)
         # The wrapper averaged the workers' sums; the mean over the step's terms is what is wanted.
@@ -79,31 +86,31 @@ class Trainer:
             grad_norm=grad_norm,
             tokens=int(tokens),
             batch_hash=format_hash((int(hash_high) << 32) + int(hash_low)),
-            flags=[count > 0 for count in rest[len(tallied) :]],
-            metrics=metrics.means(rest[: len(tallied)]) | self.objective.after_update(self.group),
+            flags=[count > 0 for count in rest[len(metric_sums) :]],
+            metrics=metrics.means(rest[: len(metric_sums)]) | self.objective.after_update(self.group),
             samples=self.objective.samples,
         )
 
     @torch.no_grad()
     def evaluate(self, batches: Mapping[str, WorkerBatch]) -> Validation:
-        """The mean loss of each named batch, over the shares of all workers."""
+        """The mean loss of each named batch, over all workers."""
         self.objective.eval()
         losses, metrics = {}, self.objective.metrics
         for name, batch in batches.items():
-            work = self.objective.plan(batch, None, self._micro_batching)
+            plan = self.objective.plan(batch, None, self._micro_batching)
             with _uncompiled():
-                own = sum(self.objective(part).double() for part in work.parts)
-            loss_sum, terms = self.group.sum([work.loss + float(own), work.terms])
+                own = sum(self.objective(micro_batch).double() for micro_batch in plan.parts)
+            loss_sum, terms = self.group.sum([plan.loss + float(own), plan.terms])
             losses[name] = require_finite(loss_sum / max(terms, 1), f"The validation loss of {name}")
         self.objective.train()
-        tallied = metrics.drain()
-        return Validation(losses, metrics.means(tallied and self.group.sum(tallied)))
+        metric_sums = metrics.drain()
+        return Validation(losses, metrics.means(metric_sums and self.group.sum(metric_sums)))
 
-    def _accumulate_gradients(self, step: int, work: StepPlan) -> float:
+    def _accumulate_gradients(self, step: int, plan: StepPlan) -> float:
         total = torch.zeros((), dtype=torch.float64, device=self.group.device)
-        for part in work.parts:
-            _seed(self.group.device, key_of(self._seed, step, part.first_row))
-            total += self._parallel.backward(part, last=part is work.parts[-1])
+        for micro_batch in plan.parts:
+            _seed(self.group.device, key_of(self._seed, step, micro_batch.first_row))
+            total += self._parallel.backward(micro_batch, last=micro_batch is plan.parts[-1])
         return total.item()
 
 
@@ -115,7 +122,7 @@ def _seed(device: torch.device, key: int) -> None:
 
 
 def _uncompiled() -> AbstractContextManager[Any]:
-    """Validation is too little work to repay compiling its shapes. Saying so would import the compiler."""
+    """Validation is too little work to repay compiling its shapes. `set_stance` would import the compiler."""
     return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
 
 
