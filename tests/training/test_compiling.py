@@ -24,7 +24,7 @@ def graphs(monkeypatch):
         return aot_eager(module, inputs)
 
     monkeypatch.setattr(compiling, "BACKEND", backend)
-    setup._forget_other_graphs.cache_clear()
+    setup._reset_compiler_if_changed.cache_clear()
     return found
 
 
@@ -102,7 +102,7 @@ def test_a_block_that_is_not_one_graph(tmp_path, graphs, capsys, checkpointing):
 
 def test_without_a_compiler_it_says_so_and_runs_eagerly(recipe, monkeypatch, tmp_path, capsys):
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "cache"))
-    setup._forget_other_graphs.cache_clear()
+    setup._reset_compiler_if_changed.cache_clear()
     with torch._inductor.config.patch({"cpp.cxx": (str(tmp_path / "g++"),)}):
         assert_same_losses(recipe, {"train.activation_checkpointing": True}, tolerance=0)
     (warning,) = (line for line in capsys.readouterr().out.splitlines() if "Warning" in line)

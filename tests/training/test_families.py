@@ -43,7 +43,7 @@ CASES = {
 @pytest.mark.parametrize("case", CASES)
 def test_a_setting_leaves_the_losses_as_they_are(tmp_path, monkeypatch, case):
     monkeypatch.setattr(compiling, "BACKEND", "aot_eager")
-    setup._forget_other_graphs.cache_clear()
+    setup._reset_compiler_if_changed.cache_clear()
     architecture, both, second = CASES[case]
     recipe = chat_recipe(tmp_path, make_model(tmp_path / "model", architecture), pairs(40))
     runs = (
