@@ -103,7 +103,7 @@ def test_after_a_longer_outage_the_workers_are_started_again(gcs, monkeypatch):
     gcs.status = 503
     with pytest.raises(ConnectionError, match="As told") as raised:
         storage.read_bytes(URI)
-    assert failure_of(raised.value, "a").passing
+    assert failure_of(raised.value, "a").retryable
 
 
 @pytest.mark.parametrize(
