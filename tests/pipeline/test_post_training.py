@@ -147,7 +147,7 @@ def test_grpo_raises_the_reward_and_logs_samples(tmp_path, chat_model, judge):
 
 def test_built_in_rewards():
     from rayapp.objectives.reward_functions import Completion, reward_function_of
-    from rayapp.recipe.objectives import Reward
+    from rayapp.recipe.objective_settings import Reward
 
     facts = {"record": {"answer": "So 3 + 4.\n#### 1,200", "word": 7}}
     completions = [Completion(text, facts) for text in ("It is $1200.00.", " 7\n", "none")]
