@@ -136,13 +136,13 @@ def train_two_steps(
         for steps in (1, 2):
             gc.collect()
             peak = HeapPeak()
-            learner = set_up(
+            trainer = set_up(
                 recipe, config, reader, group, int(recipe.train.micro_batch_size), None, print
-            ).learner
+            ).trainer
             with peak:
                 for step in range(steps):
-                    learner.step(step + 1, batches[step], 1e-4, list)
-            del learner
+                    trainer.step(step + 1, batches[step], 1e-4, list)
+            del trainer
     peaks.put(peak.bytes)
 
 
@@ -167,22 +167,25 @@ def main() -> None:
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--layouts", nargs="+", choices=LAYOUTS, default=["one", "fsdp"])
     parser.add_argument(
-        "--recomputing", nargs="+", choices=["false", "selective", "true"], default=["false", "true"]
+        "--activation-checkpointing",
+        nargs="+",
+        choices=["false", "selective", "true"],
+        default=["false", "true"],
     )
     parser.add_argument("--precision", choices=["float32", "bfloat16"], default="float32")
     options, worst = parser.parse_args(), 0.0
     silence_transformers()
     with tempfile.TemporaryDirectory() as folder:
         content = write_project(Path(folder))
-        for model, layout, recomputing in itertools.product(
-            options.models, options.layouts, options.recomputing
+        for model, layout, checkpointing in itertools.product(
+            options.models, options.layouts, options.activation_checkpointing
         ):
             overrides = MODELS[model] | dict(
                 zip(["cluster.workers", "cluster.parallelism"], LAYOUTS[layout], strict=True)
             )
             overrides |= {
                 "data.sources": {"text": f"{folder}/{overrides.get('train.objective', 'pretrain')}.jsonl"},
-                "train.activation_checkpointing": recomputing,
+                "train.activation_checkpointing": checkpointing,
                 "train.precision": options.precision,
             }
             with redirect_stdout(io.StringIO()):
@@ -190,7 +193,7 @@ def main() -> None:
             real = measure(content, overrides)
             worst = max(worst, abs(traced / real - 1))
             print(
-                f"{model:<8}{layout:<5}recomputing {recomputing:<10}traced {traced / 1e6:6,.0f} MB, "
+                f"{model:<8}{layout:<5}checkpointing {checkpointing:<10}traced {traced / 1e6:6,.0f} MB, "
                 f"real {real / 1e6:6,.0f} MB, {traced / real - 1:+.1%}",
                 flush=True,
             )

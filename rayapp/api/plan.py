@@ -1,3 +1,23 @@
-from rayapp.pipeline.plan import plan
+from rayapp.pipeline.inputs import storage_faults_explained
+from rayapp.pipeline.plan import Plan, make_plan
+from rayapp.pipeline.repairs import repairing
+from rayapp.recipe import Draft, Overrides, RecipeLike
 
-__all__ = ["plan"]
+
+@repairing
+def plan(
+    recipe: RecipeLike,
+    overrides: Overrides = (),
+    *,
+    local: bool = False,
+    gpus: str | None = None,
+    data: bool = True,
+    share_of_peak: float = 0.4,
+) -> Plan:
+    """Estimate a run's tokens, memory and time on this machine, or on `gpus` such as "64xH100".
+
+    It needs no weights and trains nothing. With `data` it tokenizes what is missing, to count the tokens.
+    `share_of_peak` is the share of the card's peak FLOPs that the GPU-hours assume.
+    """
+    with storage_faults_explained():
+        return make_plan(Draft.read(recipe), overrides, local, gpus, data, share_of_peak)

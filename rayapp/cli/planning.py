@@ -1,4 +1,4 @@
-"""The commands that come before paying for a cluster."""
+"""The commands `plan` and `check`."""
 
 import json
 import os
@@ -21,17 +21,16 @@ if TYPE_CHECKING:
 app = typer.Typer()
 
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+Gpus = Annotated[str | None, typer.Option(help="Plan for these, such as 64xH100, and not for this machine.")]
 
 
 @app.command()
 def plan(
     recipe: Recipe,
     overrides: Overrides = None,
-    gpus: Annotated[
-        str | None, typer.Option(help="Plan for these, such as 64xH100, and not for this machine.")
-    ] = None,
+    gpus: Gpus = None,
     data: Annotated[bool, typer.Option(help="Without data, no input is read.")] = True,
-    share_of_peak: Annotated[float, typer.Option(help="Of the card's peak FLOPs, for the GPU-hours.")] = 0.4,
+    share_of_peak: Annotated[float, typer.Option(help="The share of peak FLOPs to assume.")] = 0.4,
     as_json: Json = False,
     local: Local = False,
 ) -> None:
@@ -48,26 +47,22 @@ def plan(
     _show_needs(run)
     if run.warnings:
         say("\n" + "\n".join(f"Warning: {warning}" for warning in run.warnings))
-    if not run.fits:
-        say(
-            "\nIt fits with any of these:"
-            if run.suggestions
-            else "\nNone of the settings that were tried fits."
-        )
+    if run.suggestions:
+        say("\nIt fits with any of these:")
+    elif not run.fits:
+        say("\nNone of the settings that were tried fits.")
     for overrides in run.suggestions:
         say(f"  {' '.join(overrides)}")
 
 
 @app.command()
 def check(
-    recipe: Annotated[
-        str | None, typer.Argument(metavar="[RECIPE]", help="For its storage and its cluster.")
-    ] = None,
+    recipe: Annotated[str | None, typer.Argument(metavar="[RECIPE]", help="Its storage and cluster.")] = None,
     overrides: Overrides = None,
     as_json: Json = False,
     local: Local = False,
 ) -> None:
-    """Try every node's software, device, storage and network, and name any that is slow or wrong."""
+    """Test every node's software, device, storage and network, and name any that is slow or wrong."""
     if recipe and re.match(r"[\w.]+=", recipe) and not os.path.exists(recipe):
         overrides = [recipe, *(overrides or ())]
         recipe = None
@@ -82,19 +77,19 @@ def check(
 
 
 def _show_workers(result: "Check") -> None:
-    def figure(value: float | None, unit: float) -> str:
+    def number(value: float | None, unit: float) -> str:
         return "-" if value is None else f"{value / unit:,.3g}"
 
     rows = [
         [
             one.name,
             one.hardware,
-            figure(one.flops, 1e12)
+            number(one.flops, 1e12)
             + (f" ({one.flops / one.peak_flops:.0%})" if one.flops and one.peak_flops else ""),
             {True: "yes", False: "no", None: "-"}[one.compiles],
-            figure(one.loss_gap, 1),
-            f"{figure(one.storage_write_rate, 1e9)} / {figure(one.storage_read_rate, 1e9)}",
-            f"{figure(one.node_all_reduce_rate, 1e9)} / {figure(one.link_all_reduce_rate, 1e9)}",
+            number(one.loss_gap, 1),
+            f"{number(one.storage_write_rate, 1e9)} / {number(one.storage_read_rate, 1e9)}",
+            f"{number(one.node_all_reduce_rate, 1e9)} / {number(one.link_all_reduce_rate, 1e9)}",
         ]
         for one in result.workers
     ]
@@ -103,7 +98,7 @@ def _show_workers(result: "Check") -> None:
     for first in result.workers[:1]:
         say("Versions: " + ", ".join(f"{name} {version}" for name, version in first.versions.items()))
         if first.all_reduce_rate:
-            say(f"All-reduce over {len(result.workers):,} workers: {figure(first.all_reduce_rate, 1e9)} GB/s")
+            say(f"All-reduce over {len(result.workers):,} workers: {number(first.all_reduce_rate, 1e9)} GB/s")
     for warning in result.warnings:
         say(f"Warning: {warning}")
     if result.ok:
@@ -139,10 +134,8 @@ def _show_needs(run: "Plan") -> None:
         say(f"Training    {run.steps:,} steps, {run.tokens:,} tokens")
     say(f"Model       {run.parameters:,} parameters{adapted}, {run.precision}")
     say(f"Workers     {run.workers:,} on {run.gpu or 'CPU'}, with a micro-batch of {run.micro_batch_size}")
-    verdict = "fits" if run.fits else "does not fit"
-    say(
-        f"Memory      {_size(run.memory_per_worker)} for each worker, of {_size(run.memory_available)}: it {verdict}"
-    )
+    peak, fits = _size(run.memory_per_worker), "fits" if run.fits else "does not fit"
+    say(f"Memory      {peak} for each worker, of {_size(run.memory_available)}: it {fits}")
     for part, size in run.memory_by_part.items():
         say(f"  {part:<16}{_size(size):>12}")
     say(f"Checkpoint  {_size(run.checkpoint_size)} each")

@@ -1,1 +1,1 @@
-"""What `rayapp check` tries on each worker, and what it makes of the results."""
+"""The tests that `rayapp check` runs on each worker, and the comparison of their results."""

@@ -1,4 +1,4 @@
-"""All-reduce among all workers, within each node, and between neighbouring nodes."""
+"""Measures all-reduce bandwidth over all workers, within each node, and between neighbouring nodes."""
 
 import time
 
@@ -13,22 +13,23 @@ _REPEATS = 5
 
 
 def measure(group: WorkerGroup, workers_on_node: int) -> tuple[float, float | None, float | None]:
-    """Bytes a second: over all workers, within this one's node, and with the better of that node's neighbours."""
+    """Returns bytes a second: over all workers, within this node, and with this node's faster neighbour."""
     counts, nodes = group.all_gather_int(workers_on_node), list[list[int]]()
     while (first := sum(map(len, nodes))) < group.size:  # A node's ranks are consecutive.
         nodes.append(list(range(first, first + counts[first])))
     overall = _rate(group, None)
     if len(nodes) == 1:
         return overall, overall, None
-    # In a ring, so that a slow node has only slow links and each other node a quick one.
+    # Links form a ring, so that a slow node has only slow links and every other node has a fast one.
     starts = sorted(range(len(nodes)), key=lambda number: number % 2) if len(nodes) > 2 else []
     links = [sorted(nodes[number] + nodes[(number + 1) % len(nodes)]) for number in starts]
-    within = _own_rates(group, [ranks for ranks in nodes if len(ranks) > 1])
-    return overall, max(within, default=None), max(_own_rates(group, links), default=overall)
+    within = _subgroup_rates(group, [ranks for ranks in nodes if len(ranks) > 1])
+    return overall, max(within, default=None), max(_subgroup_rates(group, links), default=overall)
 
 
-def _own_rates(group: WorkerGroup, teams: list[list[int]]) -> list[float]:
-    made = [(ranks, dist.new_group(ranks)) for ranks in teams]  # Every worker must make each.
+def _subgroup_rates(group: WorkerGroup, subgroups: list[list[int]]) -> list[float]:
+    """Measures each subgroup that this worker is in."""
+    made = [(ranks, dist.new_group(ranks)) for ranks in subgroups]  # Every worker must create every group.
     rates = [_rate(group, processes) for ranks, processes in made if group.rank in ranks]
     group.sum([0])
     return rates

@@ -1,4 +1,4 @@
-"""One worker's device on its own: its software, a matrix product, and a few training steps."""
+"""Tests one worker's device: its software, a matrix product, and a few training steps."""
 
 import time
 from collections.abc import Callable
@@ -16,7 +16,7 @@ from rayapp.training import hardware
 from rayapp.training.group import WorkerGroup
 from rayapp.training.setup import set_up
 
-_PRODUCT_SECONDS, _PRODUCT_ROUNDING = 2, 0.01
+_MATMUL_SECONDS, _MATMUL_TOLERANCE = 2, 0.01
 _STEPS, _ROWS, _LENGTH, _DOCUMENT, _VOCABULARY = 6, 4, 128, 50, 256
 _LLAMA = {
     "model_type": "llama",
@@ -28,7 +28,7 @@ _LLAMA = {
     "vocab_size": _VOCABULARY,
 }
 # bfloat16 keeps 8 bits. The loss falls by about 1 in these steps.
-_MOST_LOSS_GAP = 0.03
+_MAX_LOSS_GAP = 0.03
 
 
 def describe(device: torch.device, report: WorkerReport) -> None:
@@ -36,26 +36,24 @@ def describe(device: torch.device, report: WorkerReport) -> None:
         report.hardware = f"{torch.get_num_threads()} core{'s' * (torch.get_num_threads() > 1)}"
         return
     report.hardware, report.peak_flops = card.name, card.peak_flops
-    report.versions |= {
-        "cuda": str(torch.version.cuda),
-        "nccl": ".".join(map(str, torch.cuda.nccl.version())),
-    }
+    report.versions["cuda"] = str(torch.version.cuda)
+    report.versions["nccl"] = ".".join(map(str, torch.cuda.nccl.version()))
     pynvml.nvmlInit()
     report.versions["driver"] = pynvml.nvmlSystemGetDriverVersion()
     pynvml.nvmlShutdown()
 
 
-def time_product(device: torch.device, report: WorkerReport) -> None:
-    """On random numbers, with which a card draws more power and runs slower than on zeros."""
+def time_matmul(device: torch.device, report: WorkerReport) -> None:
+    """Uses random numbers, on which a card draws more power and runs slower than on zeros."""
     on_cpu = device.type == "cpu"
     size, dtype = (1024, torch.float32) if on_cpu else (8192, hardware.compute_dtype("auto", device))
     hardware.choose_kernels(dtype, steady_shapes=True)
     left, right = torch.randn(2, size, size, device=device).to(dtype)
     expected = left[:: size // 64].cpu().double() @ right.cpu().double()
     error = float(((left @ right)[:: size // 64].cpu() - expected).norm() / expected.norm())
-    if not error <= _PRODUCT_ROUNDING:
+    if not error <= _MATMUL_TOLERANCE:
         report.problems.append(f"A matrix product is wrong, by {error:.1%}.")
-    rates, repeats, deadline = list[float](), 1 if on_cpu else 20, time.perf_counter() + _PRODUCT_SECONDS
+    rates, repeats, deadline = list[float](), 1 if on_cpu else 20, time.perf_counter() + _MATMUL_SECONDS
     while len(rates) < 3 or time.perf_counter() < deadline:
         began = time.perf_counter()
         for _ in range(repeats):
@@ -67,28 +65,22 @@ def time_product(device: torch.device, report: WorkerReport) -> None:
 
 
 def compare_steps(device: torch.device, report: WorkerReport) -> None:
-    card = hardware.card_of(device)
+    """Compares compiled training steps on the device with eager float32 steps on the CPU."""
+    card, notes = hardware.card_of(device), list[str]()
     precision = "float32" if card and not card.bfloat16 else "bfloat16"
-    expected = _losses(
-        torch.device("cpu"), {"precision": "float32", "compile": False}, report.warnings.append
-    )
-    notes: list[str] = []
+    expected = _losses(torch.device("cpu"), report.warnings.append, precision="float32", compile=False)
     found = _losses(
-        device,
-        {"precision": precision, "compile": True, "activation_checkpointing": "selective"},
-        notes.append,
+        device, notes.append, precision=precision, compile=True, activation_checkpointing="selective"
     )
     report.warnings += [note.removeprefix("Warning: ") for note in notes]
     report.compiles = not any("eagerly" in note for note in notes)
-    report.loss_gap = float(np.abs(np.subtract(found, expected)).max())
-    if not report.loss_gap <= _MOST_LOSS_GAP:
-        report.problems.append(
-            f"Its losses in {precision} are wrong: {report.loss_gap:.3g} from those in float32."
-        )
+    report.loss_gap = gap = float(np.abs(np.subtract(found, expected)).max())
+    if not gap <= _MAX_LOSS_GAP:
+        report.problems.append(f"Its losses in {precision} are wrong: {gap:.3g} from those in float32.")
 
 
-def _losses(device: torch.device, train: dict[str, object], note: Callable[[str], None]) -> list[float]:
-    """Of a small Llama that learns to count, in documents that are kept apart."""
+def _losses(device: torch.device, note: Callable[[str], None], **train: object) -> list[float]:
+    """Trains a small Llama to count, with isolated documents, and returns each step's loss."""
     data = {"sources": {"none": "none"}, "sequence_length": _LENGTH, "isolate_documents": True}
     train = {"optimizer": "adamw", "batch_size": _ROWS, **train}
     recipe = load_recipe({"model": {"architecture": _LLAMA}, "data": data, "train": train})

@@ -1,6 +1,7 @@
-"""What a worker reports of itself. Plain values, so that a driver without torch can read them."""
+"""One worker's test results, as plain values that a driver without torch can read."""
 
 import platform
+from contextlib import suppress
 from dataclasses import dataclass, field
 from importlib import metadata
 
@@ -9,31 +10,30 @@ _PACKAGES = ("rayapp", "ray", "torch", "transformers", "tokenizers", "peft")
 
 @dataclass
 class WorkerReport:
-    """A figure is None if it could not be measured."""
+    """A metric is None if it could not be measured. Rates are in bytes a second."""
 
     node: str = ""
     host: str = ""
     device: str = ""
-    """As torch names it."""
+    """torch's name for it, such as cuda:0."""
     hardware: str = ""
     versions: dict[str, str] = field(default_factory=dict)
-    """With those of the driver, CUDA and NCCL on a GPU."""
+    """Python's and the packages' versions and, on a GPU, those of the driver, CUDA and NCCL."""
     compiles: bool | None = None
     storage_write_rate: float | None = None
-    """Bytes a second, as are the other rates."""
     storage_read_rate: float | None = None
     flops: float | None = None
-    """Of a large matrix product: in bfloat16 on a GPU that has it, and otherwise in float32."""
+    """The speed of a large matrix product: in bfloat16 on a GPU that has it, and otherwise in float32."""
     peak_flops: float | None = None
-    """By the data sheet."""
+    """The speed on the card's data sheet."""
     loss_gap: float | None = None
-    """The largest, between steps in bfloat16 on the device and in float32 on the CPU."""
+    """The largest difference between the losses in bfloat16 on the device and in float32 on the CPU."""
     all_reduce_rate: float | None = None
     """Bus bandwidth over all workers, as nccl-tests defines it."""
     node_all_reduce_rate: float | None = None
-    """Within its node."""
+    """The same within its node."""
     link_all_reduce_rate: float | None = None
-    """Of its node together with the better of two neighbours."""
+    """The same between its node and the faster of two neighbours."""
     problems: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
@@ -44,10 +44,9 @@ class WorkerReport:
 
 
 def package_versions() -> dict[str, str]:
-    """Of those that are installed. A job's working folder holds rayapp without installing it."""
-    found = {
-        name: next((one.version for one in metadata.distributions(name=name)), None) for name in _PACKAGES
-    }
-    return {"python": platform.python_version()} | {
-        name: version for name, version in found.items() if version
-    }
+    """Leaves out packages that are not installed, such as rayapp when it comes in a job's working folder."""
+    versions = {"python": platform.python_version()}
+    for name in _PACKAGES:
+        with suppress(metadata.PackageNotFoundError):
+            versions[name] = metadata.version(name)
+    return versions

@@ -1,6 +1,5 @@
-"""`peek`: the rows of one step, with no cluster."""
+"""`peek`: reads and decodes the rows of one step, with no cluster."""
 
-import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -10,21 +9,20 @@ from rayapp.data.order.batches import Batch, format_hash
 from rayapp.data.order.origins import Origins
 from rayapp.data.tokenize.encoders import reference
 from rayapp.errors import UserError
-from rayapp.pipeline.inputs import preview_corpus, storage_faults_explained
-from rayapp.pipeline.repairs import repairing
-from rayapp.recipe import Overrides, RecipeLike, load_recipe
+from rayapp.pipeline.inputs import preview_corpus
+from rayapp.recipe import Recipe
 from rayapp.reporting.progress import Progress
 from rayapp.runs.start import Start
 
 
 @dataclass(frozen=True)
-class PeekedPassage:
+class PeekedSequence:
     """Tokens that attend to each other and to nothing else in the row."""
 
     kind: str
     tokens: int
     parts: list[tuple[str, bool]]
-    """Its text, in stretches that are trained or not."""
+    """Its text in spans, each with whether it is trained."""
 
 
 @dataclass(frozen=True)
@@ -36,56 +34,53 @@ class PeekedRow:
     trained: list[bool]
     """For each token, whether predicting it counts towards the loss."""
     text: str
-    passages: list[PeekedPassage]
+    passages: list[PeekedSequence]
     """Empty in pretraining."""
 
 
 @dataclass(frozen=True)
 class Peek:
     batch_hash: str
-    """As in metrics.jsonl."""
+    """The same as in metrics.jsonl."""
     rows: list[PeekedRow]
 
 
-@repairing
-def peek(recipe: RecipeLike, overrides: Overrides = (), *, step: int = 1, local: bool = False) -> Peek:
-    """The batch of a step, counted from 1, as training sees it on any number of workers."""
-    checked = load_recipe(recipe, overrides)
+def read_step(recipe: Recipe, step: int, progress: Progress, local: bool) -> Peek:
     if step < 1:
         raise UserError(f"Steps count from 1, so there is no step {step}.")
-    with storage_faults_explained(), Progress(sys.stderr) as progress:
-        start = Start.of(checked)
-        corpus, folder = preview_corpus(checked, start, progress, local), start.run.tokens_folder
-        reader = reader_of(checked, corpus, folder)
-        if step > reader.order.steps:
-            raise UserError(f"This run has {reader.order.steps:,} steps, so there is no step {step:,}.")
-        (batch,) = reader.read_steps(range(step, step + 1))
-        origins, decode = Origins(corpus, folder), reference(corpus.tokenizer, folder).decode
-        contents = _contents(batch, checked.train.spec.records, decode)
-        return Peek(
-            format_hash(batch.row_hash_sum()),
-            [
-                PeekedRow(row.source, list(origins.of(row)), ids, trained, decode(ids), passages)
-                for row, (ids, trained, passages) in zip(reader.rows.rows(step), contents, strict=True)
-            ],
-        )
+    start = Start.of(recipe)
+    corpus, folder = preview_corpus(recipe, start, progress, local), start.run.tokens_folder
+    reader = reader_of(recipe, corpus, folder)
+    if step > reader.order.steps:
+        raise UserError(f"This run has {reader.order.steps:,} steps, so there is no step {step:,}.")
+    (batch,) = reader.read_steps(range(step, step + 1))
+    origins, decode = Origins(corpus, folder), reference(corpus.tokenizer, folder).decode
+    contents = _contents(batch, recipe.train.spec.records, decode)
+    rows = [
+        PeekedRow(row.source, list(origins.of(row)), ids, trained, decode(ids), sequences)
+        for row, (ids, trained, sequences) in zip(reader.rows.rows(step), contents, strict=True)
+    ]
+    return Peek(format_hash(batch.row_hash_sum()), rows)
 
 
 def _contents(
     batch: Batch | ExampleBatch, records: str, decode: Callable[[list[int]], str]
-) -> Iterator[tuple[list[int], list[bool], list[PeekedPassage]]]:
+) -> Iterator[tuple[list[int], list[bool], list[PeekedSequence]]]:
     if isinstance(batch, Batch):
         for ids, trained in zip(batch.input_ids_BT.tolist(), batch.trained_BT.tolist(), strict=True):
             yield ids, trained, []
         return
 
-    def shown(kind: str, passage: TokenSequence) -> PeekedPassage:
+    def shown(kind: str, sequence: TokenSequence) -> PeekedSequence:
         parts: list[tuple[str, bool]] = []
         before: list[int] = []
-        for ids, trained in passage.runs():  # Decoded alone, SentencePiece's text would lose its first space.
+        for (
+            ids,
+            trained,
+        ) in sequence.runs():  # Decoded alone, SentencePiece's text would lose its first space.
             parts.append((decode(before + ids)[len(decode(before)) :], trained))
             before = ids
-        return PeekedPassage(kind, len(passage), parts)
+        return PeekedSequence(kind, len(sequence), parts)
 
     for row in batch.rows:
         kinds = {
@@ -94,7 +89,7 @@ def _contents(
             "prompts": ["prompt"],
         }.get(records, ["chosen", "rejected"])
         yield (
-            [token for passage in row.sequences for token in passage.ids.tolist()],
-            [flag for passage in row.sequences for flag in passage.trained.tolist()],
+            [token for sequence in row.sequences for token in sequence.ids.tolist()],
+            [flag for sequence in row.sequences for flag in sequence.trained.tolist()],
             list(map(shown, kinds, row.sequences)),
         )

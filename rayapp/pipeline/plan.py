@@ -1,9 +1,9 @@
-"""`plan`: what a run would consume and need."""
+"""`plan`: works out the data that a run would consume, and the memory and time that it would need."""
 
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from rayapp.data.order.factory import AnyOrder, order_of
 from rayapp.data.read.file_warnings import file_warnings
@@ -11,29 +11,26 @@ from rayapp.data.read.files import SourceFiles, find_sources
 from rayapp.data.shards.corpus import Corpus, Rows
 from rayapp.errors import UserError
 from rayapp.models.access import require_weights
-from rayapp.pipeline.inputs import preview_corpus, storage_faults_explained, with_located_tokenizer
-from rayapp.pipeline.repairs import repairing
-from rayapp.pipeline.sizing import surely_small, target_on_this_machine
-from rayapp.recipe import Overrides, Recipe, RecipeLike
-from rayapp.recipe.loading import Draft
+from rayapp.pipeline.inputs import preview_corpus, with_located_tokenizer
+from rayapp.pipeline.sizing import fits_without_trace, target_on_this_machine
+from rayapp.recipe import Draft, Overrides, Recipe
 from rayapp.reporting.progress import Progress
 from rayapp.runs.start import Start
-from rayapp.training.planning.estimate import Estimate, Request, estimate
+from rayapp.training.planning.estimate import Estimate
+from rayapp.training.planning.planner import Request, estimate
 from rayapp.training.planning.target import Target, parse_gpus
-from rayapp.training.planning.verdicts import shortfall
 
-USUAL_SHARE_OF_PEAK = 0.4
 # Past about 4 epochs repeated text is worth less, and past 16 little (Muennighoff et al., 2023).
-_MOST_REPEATS = 16
+_MAX_REPEATS = 16
 
 
 @dataclass(frozen=True)
 class Examples:
     kept: int
-    """Held-out ones and cut ones among them."""
+    """Includes held-out and cut examples."""
     cut: int
     dropped: dict[str, int]
-    """By reason."""
+    """Counts by reason."""
     packing_efficiency: float | None
     """The share of its training rows that examples fill, if they are packed."""
 
@@ -48,15 +45,15 @@ class Files:
 @dataclass(frozen=True)
 class SourcePlan:
     tokens: int
-    """That it has for training."""
+    """The tokens that the source has for training."""
     share: float
-    """Of the run's rows."""
+    """Its share of the run's rows."""
     repeats: float
     """How many times the run goes through it."""
     validation_tokens: int
     examples: Examples | None
     """None for plain text."""
-    files: dict[str, Files] = field(default_factory=dict)
+    files: dict[str, Files]
     """By format, such as `jsonl` or `jsonl+gzip`. Empty if a begun run's input is gone."""
 
 
@@ -67,62 +64,45 @@ class Plan:
     steps: int | None
     """None for epochs without data."""
     tokens: int | None
-    """Without data, as if every row were full."""
+    """Without data, this assumes that every row is full."""
     parameters: int
     trained_parameters: int
     workers: int
-    """With `cluster.workers: auto`, as on this machine; with a range, the fewest."""
+    """For `cluster.workers: auto`, the count on this machine. For a range, the fewest."""
     accelerator: str
     precision: str
     micro_batch_size: int
     memory_per_worker: int
-    """Bytes of tensors, at their peak."""
+    """The peak size of its tensors. All sizes are in bytes."""
     checkpoint_size: int
-    """Bytes."""
     gpu: str | None
     memory_by_part: dict[str, int]
     memory_available: int
-    """Bytes that a worker has for tensors."""
+    """The memory that a worker has for tensors."""
     fits: bool
     suggestions: list[list[str]]
-    """If it does not fit: overrides with which it does."""
+    """If the run does not fit, lists of overrides with which it does."""
     gpu_hours: float | None
     share_of_peak: float
-    """Of the card's data sheet, that `gpu_hours` assumes."""
+    """The share of the card's peak FLOPs that `gpu_hours` assumes."""
     warnings: list[str]
 
 
-@repairing
-def plan(
-    recipe: RecipeLike,
-    overrides: Overrides = (),
-    *,
-    local: bool = False,
-    gpus: str | None = None,
-    data: bool = True,
-    share_of_peak: float = USUAL_SHARE_OF_PEAK,
+def make_plan(
+    draft: Draft, overrides: Overrides, local: bool, gpus: str | None, data: bool, share_of_peak: float
 ) -> Plan:
-    """For this machine, or for `gpus` such as "64xH100". It needs no weights, and trains nothing.
-
-    With `data` it tokenizes what is missing, since shares and repeats are counted in tokens.
-    """
     if not 0 < share_of_peak <= 1:
         raise UserError(f"The share of peak is above 0 and up to 1, not {share_of_peak}.")
-    checked, target = _for_cluster(Draft.read(recipe), overrides, gpus)
-    corpus = None
-    files: dict[str, SourceFiles] = {}
-    about_files: list[str] = []
-    with storage_faults_explained():
-        if data:
-            own = Draft.read(recipe).overridden(overrides).check()  # Tokenizing is for the machines at hand.
-            corpus, files, about_files = _read(own, local)
-        located = with_located_tokenizer(checked)
-        request = Request(located, corpus.tokenizer if corpus else None, target, suggest=True)
-        found = estimate(request, in_process=surely_small(request))
-    order = corpus and order_of(checked, corpus)
-    steps = order.steps if order else checked.train.steps
-    tokens = _tokens(order) if order else steps and steps * checked.train.batch_size * checked.tokens_per_row
-    sources = _sources(checked, corpus, order, files) if corpus and order else {}
+    recipe, target = _with_target(draft, overrides, gpus)
+    # Tokenizing uses the machines at hand, not those that `gpus` names.
+    corpus, files, warnings = _read(draft.overridden(overrides).check(), local) if data else (None, {}, [])
+    located = with_located_tokenizer(recipe)
+    request = Request(located, corpus.tokenizer if corpus else None, target, suggest=True)
+    found = estimate(request, prefer_in_process=fits_without_trace(request))
+    order = corpus and order_of(recipe, corpus)
+    steps = order.steps if order else recipe.train.steps
+    tokens = _tokens(order) if order else steps and steps * recipe.train.batch_size * recipe.tokens_per_row
+    sources = _sources(recipe, corpus, order, files) if corpus and order else {}
     return Plan(
         sources=sources,
         steps=steps,
@@ -140,9 +120,9 @@ def plan(
         memory_available=found.available_bytes,
         fits=found.fits,
         suggestions=found.suggestions,
-        gpu_hours=_gpu_hours(checked, target, found, tokens, share_of_peak),
+        gpu_hours=_gpu_hours(recipe, target, found, tokens, share_of_peak),
         share_of_peak=share_of_peak,
-        warnings=[*about_files, *_warnings(located, target, found, sources, data)],
+        warnings=[*warnings, *_warnings(located, target, found, sources, data)],
     )
 
 
@@ -172,16 +152,15 @@ def _read(recipe: Recipe, local: bool) -> tuple[Corpus, dict[str, SourceFiles], 
         return preview_corpus(recipe, start, progress, local, needs_weights=False), files, warnings
 
 
-def _for_cluster(draft: Draft, overrides: Overrides, gpus: str | None) -> tuple[Recipe, Target]:
+def _with_target(draft: Draft, overrides: Overrides, gpus: str | None) -> tuple[Recipe, Target]:
     """`gpus` overrules the recipe's workers, and an override of `cluster.workers` overrules both."""
     if gpus is None:
         recipe = draft.overridden(overrides).check()
         return recipe, target_on_this_machine(recipe)
     count, card = parse_gpus(gpus)
-    rented = {"cluster.accelerator": "gpu", "cluster.devices": None} | (
-        {"cluster.workers": count} if count else {}
-    )
-    recipe = draft.overridden(rented).overridden(overrides).check()
+    rented = {"cluster.accelerator": "gpu", "cluster.devices": None}
+    workers = {"cluster.workers": count} if count else {}
+    recipe = draft.overridden(rented | workers).overridden(overrides).check()
     return recipe, Target.of_gpus(recipe.cluster.fewest_workers, card)
 
 
@@ -226,24 +205,24 @@ def _examples(rows: Rows | None, recipe: Recipe) -> Examples | None:
 def _gpu_hours(
     recipe: Recipe, target: Target, found: Estimate, tokens: int | None, share: float
 ) -> float | None:
-    """None for GRPO, whose time goes into sampling, and where the data sheet's rate does not apply."""
+    """Returns None if the objective spends its time sampling, or the data sheet's rate does not apply."""
     peak, spec = target.card and target.card.peak_flops, recipe.train.spec
     if not (peak and tokens) or spec.samples or found.precision != "bfloat16":
         return None
-    # In forward passes. A backward pass is two, or one without the weights' gradients.
-    passes = (2 if recipe.model.lora else 3) + recipe.train.has_reference + 2 * spec.compares_rows
+    # The cost in forward passes. A backward pass costs two, or one without the weights' gradients.
+    forwards = (2 if recipe.model.lora else 3) + recipe.train.has_reference + 2 * spec.compares_rows
     # A step lasts as long as its busiest worker.
     occupied = target.rows(recipe) * target.workers / recipe.train.batch_size
-    return occupied * tokens * found.flops_per_token * passes / 3 / (share * peak) / 3600
+    return occupied * tokens * found.flops_per_token * forwards / 3 / (share * peak) / 3600
 
 
 def _warnings(
     recipe: Recipe, target: Target, found: Estimate, sources: dict[str, SourcePlan], data: bool
 ) -> Iterator[str]:
     if not found.fits:
-        yield f"It does not fit. {shortfall(found)}"
-    if found.untraceable:
-        yield f"This model's step cannot be traced, so its activations are a generous guess. {found.untraceable}"
+        yield f"It does not fit. {found.shortfall}"
+    if found.trace_error:
+        yield f"This model's step cannot be traced, so its activations are an upper bound. {found.trace_error}"
     rows, workers = recipe.train.batch_size, max(target.workers, recipe.cluster.most_workers or 0)
     if workers > rows:
         yield (
@@ -251,7 +230,7 @@ def _warnings(
             f"step. Raise train.batch_size from {rows:,}."
         )
     for name, source in sources.items():
-        if source.repeats > _MOST_REPEATS:
+        if source.repeats > _MAX_REPEATS:
             yield (
                 f"The run repeats {name} {source.repeats:,.0f} times, so the model may learn it by heart. "
                 "Add text, or lower its weight or train.steps."

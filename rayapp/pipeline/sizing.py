@@ -1,4 +1,4 @@
-"""On the driver: the workers that a recipe would get, and whether its run has any hope on them."""
+"""The driver's memory check: which workers a recipe would get, and whether the run can fit on them."""
 
 from collections.abc import Callable
 
@@ -8,37 +8,14 @@ from rayapp.data.tokenize.tokenizer import StoredTokenizer
 from rayapp.models.access import stored_config
 from rayapp.recipe import Recipe
 from rayapp.training.cards import CARDS, card_named
-from rayapp.training.planning.estimate import Request, estimate
-from rayapp.training.planning.rough import RoughSize, micro_batch_sizes, surely_fits
+from rayapp.training.planning.planner import Request, estimate
 from rayapp.training.planning.target import Target
-from rayapp.training.planning.verdicts import refuse_if_hopeless, row_fill
-
-
-def target_on_this_machine(recipe: Recipe) -> Target:
-    """H100s, if the recipe asks for GPUs and there are none here."""
-    settings, capacity = recipe.cluster, this_machine(recipe.cluster)
-    workers = (
-        min(capacity.workers, recipe.train.batch_size)
-        if settings.workers == "auto"
-        else settings.fewest_workers
-    )
-    if capacity.kind == "CPU" and settings.accelerator == "gpu":
-        return Target.of_gpus(workers, card_named("H100") or CARDS[0])
-    if capacity.kind == "CPU":  # Several workers may be meant for as many machines like this one.
-        return Target(workers, workers, capacity.memory_bytes or 0, None)
-    return _target(capacity._replace(workers=workers))
-
-
-def surely_small(request: Request) -> bool:
-    """By the numbers in its config, which take neither torch nor transformers to read."""
-    recipe, target = request.recipe, request.target
-    config = recipe.model.architecture or stored_config(str(recipe.model.pretrained))
-    size = RoughSize.of(config, request.tokenizer.vocab_size if request.tokenizer else 0)
-    return surely_fits(recipe, target, size, micro_batch_sizes(recipe, target, size, None)[0])
+from rayapp.training.planning.upper_bound import ModelShape, bound_fits, micro_batch_sizes
+from rayapp.training.planning.verdicts import refuse_if_too_large
 
 
 class MemoryCheck:
-    """Refuses a run that cannot fit even the most workers that it may get."""
+    """Refuses a run that cannot fit even on the most workers that it may get."""
 
     def __init__(
         self, recipe: Recipe, tokenizer: StoredTokenizer, capacity: Capacity, note: Callable[[str], None]
@@ -48,21 +25,40 @@ class MemoryCheck:
             return
         self._target = _target(capacity)
         request = Request(recipe, tokenizer, self._target, max_micro_batch=1, suggest=True)
-        if not surely_small(request):
+        if not fits_without_trace(request):
             note("Tracing a step, to see whether it fits.")
             self._found = estimate(request)
 
     def require_hope(self, order: AnyOrder | None = None) -> None:
-        """With the order, it also knows how long the examples are."""
+        """The check is stricter with an order, which tells how long the examples are."""
         if self._found:
-            refuse_if_hopeless(self._recipe, self._target, self._found, row_fill(self._recipe, order))
+            refuse_if_too_large(self._recipe, self._target, self._found, order)
+
+
+def fits_without_trace(request: Request) -> bool:
+    """Goes by the numbers in the model's config, which take neither torch nor transformers to read."""
+    recipe, target = request.recipe, request.target
+    config = recipe.model.architecture or stored_config(str(recipe.model.pretrained))
+    shape = ModelShape.of(config, request.tokenizer.vocab_size if request.tokenizer else 0)
+    return bound_fits(recipe, target, shape, micro_batch_sizes(recipe, target, shape, None)[0])
+
+
+def target_on_this_machine(recipe: Recipe) -> Target:
+    """Assumes H100s if the recipe asks for GPUs and there are none here."""
+    settings, capacity = recipe.cluster, this_machine(recipe.cluster)
+    automatic = settings.workers == "auto"
+    workers = min(capacity.workers, recipe.train.batch_size) if automatic else settings.fewest_workers
+    if capacity.kind == "CPU" and settings.accelerator == "gpu":
+        return Target.of_gpus(workers, card_named("H100") or CARDS[0])
+    if capacity.kind == "CPU":  # Several workers may be meant for as many machines like this one.
+        return Target(workers, workers, capacity.memory_bytes or 0, None)
+    return _target(capacity._replace(workers=workers))
 
 
 def _target(capacity: Capacity) -> Target:
+    workers, on_node = capacity.workers, capacity.on_node
     if capacity.kind == "CPU":
-        return Target(
-            capacity.workers, capacity.on_node, (capacity.memory_bytes or 0) // capacity.on_node, None
-        )
+        return Target(workers, on_node, (capacity.memory_bytes or 0) // on_node, None)
     largest = max(CARDS, key=lambda card: card.memory_bytes)
     card = capacity.card or largest._replace(name="the largest GPU that rayapp knows")
-    return Target.of_gpus(capacity.workers, card, capacity.on_node)
+    return Target.of_gpus(workers, card, on_node)

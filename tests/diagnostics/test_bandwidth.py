@@ -14,12 +14,12 @@ addresses, answers = fork.Queue(), fork.Queue()
 bandwidth._CPU_BYTES = 1 << 16
 
 def work(rank):
-    def from_first(value):
+    def broadcast(value):
         for _ in ON_NODE if rank == 0 else ():
             addresses.put(value)
         return addresses.get()
 
-    with join(rank, len(ON_NODE), torch.device("cpu"), "127.0.0.1", from_first, False) as group:
+    with join(rank, len(ON_NODE), torch.device("cpu"), "127.0.0.1", broadcast, False) as group:
         answers.put((rank, bandwidth.measure(group, ON_NODE[rank])))
 
 for rank in range(len(ON_NODE)):

@@ -8,13 +8,13 @@ import pytest
 import torch
 
 import rayapp
-from rayapp.diagnostics import device, findings
+from rayapp.diagnostics import device, outliers
 from rayapp.diagnostics.reports import WorkerReport
 from rayapp.objectives import segments
 from rayapp.training import compiling
 from tests.helpers import cli
 
-SOUND = WorkerReport(
+HEALTHY = WorkerReport(
     device="cuda:0",
     hardware="H100",
     flops=650e12,
@@ -28,9 +28,9 @@ VERSIONS = {"torch": "2.13.0", "driver": "580.1"}
 
 def compared(*changes):
     reports = [
-        replace(SOUND, **{"versions": VERSIONS, "problems": [], "warnings": []} | one) for one in changes
+        replace(HEALTHY, **{"versions": VERSIONS, "problems": [], "warnings": []} | one) for one in changes
     ]
-    findings.compare(reports)
+    outliers.flag(reports)
     return [" ".join(one.problems + [f"Warning: {text}" for text in one.warnings]) for one in reports]
 
 
@@ -69,7 +69,7 @@ def test_wrong_arithmetic_fails_the_check(monkeypatch, tmp_path):
     attend = segments._looped
     monkeypatch.setattr(segments, "_looped", attends_badly)  # Only compiled steps use it.
     monkeypatch.setattr(compiling, "BACKEND", "aot_eager")
-    monkeypatch.setattr(device, "_PRODUCT_SECONDS", 0)
+    monkeypatch.setattr(device, "_MATMUL_SECONDS", 0)
     torch.compiler.reset()
     result = rayapp.check(overrides={"storage": str(tmp_path)}, local=True)
     torch.compiler.reset()

@@ -55,16 +55,6 @@ def test_the_plan_is_what_happens(recipe, unbroken):
     assert plan.checkpoint_size == pytest.approx(saved, rel=0.05)
 
 
-def test_a_large_model_is_planned_without_being_made(recipe):
-    overrides = {
-        "model.architecture": {"model_type": "llama", "vocab_size": 32000},
-        "cluster.accelerator": "gpu",
-    }
-    plan = rayapp.plan(recipe, overrides)
-    assert plan.parameters == 6_738_415_616
-    assert plan.memory_per_worker > 12 * plan.parameters
-
-
 def test_greedy_generation_is_that_of_transformers(unbroken):
     model = AutoModelForCausalLM.from_pretrained(f"{unbroken.folder}/model")
     tokenizer = AutoTokenizer.from_pretrained(f"{unbroken.folder}/model")

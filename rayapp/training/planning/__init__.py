@@ -1,1 +1,1 @@
-"""What a run needs of its workers, found without weights, data or a GPU."""
+"""Estimates a run's memory on each worker, without weights, data or a GPU. `planner` is the entry point."""

@@ -1,4 +1,4 @@
-"""The workers that a run is sized for."""
+"""The hardware that a memory estimate is for."""
 
 import re
 from dataclasses import dataclass
@@ -7,37 +7,41 @@ from rayapp.errors import UserError
 from rayapp.recipe import Recipe
 from rayapp.training.cards import CARDS, GIB, Card, card_named
 
-GPUS_ON_A_NODE = 8
-# The allocator cannot fill its memory to the brim.
+_GPUS_PER_NODE = 8
+# Fragmentation keeps the allocator from using all memory.
 _USABLE_SHARE = 0.9
-# Python and torch; or CUDA's context and NCCL's buffers.
+# Memory outside tensors: Python and torch on a CPU, and CUDA's context and NCCL's buffers on a GPU.
 _RUNTIME_BYTES = {"cpu": GIB, "cuda": 3 * GIB // 2}
 
 
 @dataclass(frozen=True)
 class Target:
     workers: int
-    team: int
-    """The workers among whom `hybrid` shards a copy of the model."""
+    hybrid_shards: int
+    """The number of workers over which `hybrid` shards one copy of the model."""
     memory_bytes: int
-    """Of each worker."""
+    """One worker's memory."""
     card: Card | None
     """None for CPUs."""
 
     @classmethod
-    def of_gpus(cls, workers: int, card: Card, on_node: int = GPUS_ON_A_NODE) -> "Target":
-        team = next(size for size in range(min(workers, on_node), 0, -1) if workers % size == 0)
-        return cls(workers, team, card.memory_bytes, card)
+    def of_gpus(cls, workers: int, card: Card, on_node: int = _GPUS_PER_NODE) -> "Target":
+        shards = next(size for size in range(min(workers, on_node), 0, -1) if workers % size == 0)
+        return cls(workers, shards, card.memory_bytes, card)
+
+    def __str__(self) -> str:
+        kind = f"x {self.card.name}" if self.card else "CPU worker" + "s" * (self.workers > 1)
+        return f"{self.workers:,} {kind}"
 
     @property
     def device_type(self) -> str:
         return "cuda" if self.card else "cpu"
 
     def shards(self, recipe: Recipe) -> int:
-        return {"ddp": 1, "fsdp": self.workers, "hybrid": self.team}[recipe.cluster.parallelism]
+        return {"ddp": 1, "fsdp": self.workers, "hybrid": self.hybrid_shards}[recipe.cluster.parallelism]
 
     def rows(self, recipe: Recipe) -> int:
-        """That the busiest worker trains on in a step."""
+        """The rows that the busiest worker trains on in a step."""
         completions = recipe.train.grpo.group_size if recipe.train.spec.samples else 1
         return -(-recipe.train.batch_size // self.workers) * completions
 
@@ -45,15 +49,16 @@ class Target:
         return int(self.memory_bytes * ((self.card and recipe.cluster.gpu_memory_limit) or 1))
 
     def available_bytes(self, recipe: Recipe, checkpoint_bytes: int) -> int:
-        """For the tensors of a step. From total memory, not free memory, so that a rerun chooses the same."""
+        """The memory for a step's tensors. It ignores what is in use, so that a rerun chooses the same."""
         being_saved = 0 if self.card else checkpoint_bytes // self.workers
         room = min(self.limit_bytes(recipe), self.memory_bytes - _RUNTIME_BYTES[self.device_type])
         usable = max(0, int(_USABLE_SHARE * room))
-        return usable - min(being_saved, usable // 2)  # With a larger copy, its original does not fit anyway.
+        # A copy that is larger still belongs to a model that does not fit anyway.
+        return usable - min(being_saved, usable // 2)
 
 
 def parse_gpus(text: str) -> tuple[int | None, Card]:
-    """64xH100, H100, or a size for a card that is not listed: 8x96GB."""
+    """Parses `64xH100`, `H100`, or `8x96GB` for a card that is not listed."""
     parts = re.fullmatch(r"(?:(\d{1,6}) ?[x×*] ?)?(.+)", text.strip(), re.IGNORECASE)
     count, name = parts.groups() if parts else (None, "")
     card = card_named(name)

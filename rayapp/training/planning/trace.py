@@ -1,5 +1,6 @@
-"""The real training step on fake tensors, as the first worker of a group that is not there."""
+"""Runs the real training step on fake tensors, as rank 0 of a fake process group, and measures its memory."""
 
+import functools
 import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -10,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import _disable_current_modes
 from transformers import masking_utils
@@ -29,21 +31,19 @@ from rayapp.training.group import WorkerGroup
 from rayapp.training.objective import add_balancer, assemble, wants_varlen
 from rayapp.training.optimizer import Optimizer
 from rayapp.training.parallel import Replicated, Sharded
-from rayapp.training.planning.shortening import Shortening
+from rayapp.training.planning.estimate import BytesByPart
+from rayapp.training.planning.stub_blocks import BlockStubs
 from rayapp.training.planning.target import Target
 from rayapp.training.planning.tracker import MemoryTracker
 
-Parts = dict[str, int]
-"""Bytes."""
-
-# In one pass. They take about ten seconds.
-_MOST_OPERATIONS = 40_000
+# The limit for one micro-batch. So many take about ten seconds to trace.
+_MAX_OPERATIONS = 40_000
 _SHORT_ROW = 64
 
 
 @contextmanager
 def traced(recipe: Recipe, config: Any, target: Target, dtype: torch.dtype) -> Iterator["TracedStep"]:
-    """It replaces functions of torch and may make a process group, so nothing else may run meanwhile."""
+    """This patches torch and may make a process group, so nothing else may use torch meanwhile."""
     with ExitStack() as stack:
         group, sharded = WorkerGroup(0, target.workers), recipe.cluster.parallelism != "ddp"
         if sharded or target.workers > 1:
@@ -51,9 +51,10 @@ def traced(recipe: Recipe, config: Any, target: Target, dtype: torch.dtype) -> I
         if sharded:
             group = group.sharded(target.shards(recipe))
         if target.card:
-            stack.enter_context(_replaced(torch.nn.functional, "scaled_dot_product_attention", _as_on_a_gpu))
+            attention = functools.partial(_attend_as_on_a_gpu, functional.scaled_dot_product_attention)
+            stack.enter_context(_replaced(functional, "scaled_dot_product_attention", attention))
         # `Module.to` swaps fake weights, which torch then refuses to do.
-        stack.enter_context(_replaced(torch.utils, "swap_tensors", lambda _: _take_data))
+        stack.enter_context(_replaced(torch.utils, "swap_tensors", _take_data))
         fake_mode = stack.enter_context(FakeTensorMode(allow_non_fake_inputs=True))
         tracker = stack.enter_context(MemoryTracker(fake_mode))
         yield TracedStep(recipe, config, target, dtype, group, tracker)
@@ -71,11 +72,11 @@ class TracedStep:
     ) -> None:
         self._recipe, self._config, self._target, self._tracker = recipe, config, target, tracker
         self._parallel = _Replicas(group, self) if group.mesh is None else _Shards(group, dtype, self)
-        self.shortenings: list[Shortening] = []
+        self.stubs: list[BlockStubs] = []
         self._objective, self._reference = assemble(recipe, self._make_model, dtype, self._parallel)
-        for shortening in self.shortenings:
-            shortening.add_weights(adapters=False)
-        self.shortenings[0].watch()
+        for stubs in self.stubs:
+            stubs.add_weights(adapters=False)
+        self.stubs[0].add_hooks()
         self._assume_probes(self._objective, dtype)
         add_balancer(self._objective, recipe)
         BlockRunner(recipe.train.activation_checkpointing, print).take(self._objective.model)
@@ -86,78 +87,73 @@ class TracedStep:
         # DDP keeps a bucket for every gradient.
         tracker.part, replicated = "gradients", group.mesh is None and group.size > 1
         self._buckets = [torch.empty_like(weight) if replicated else None for weight in self._trained]
-        self._update: Parts | None = None
+        self._update: BytesByPart | None = None
 
-    def peak(self, rows: int, short_rows: bool = False) -> Parts:
-        """Of a step in passes of so many full rows. `short_rows` hold the same tokens, and are quicker to loop over."""
-        # All passes but the first find the gradients there. DDP moves them into its buckets only in the last.
+    def peak(self, rows: int, short_rows: bool = False) -> BytesByPart:
+        """The peak of a step with micro-batches of `rows` full rows.
+
+        `short_rows` cuts the same tokens into shorter rows, which a recurrent model loops over faster.
+        """
+        # Gradients exist from the second micro-batch on. DDP moves them into its buckets only in the last.
         accumulates, self._tracker.part = rows < self._target.rows(self._recipe), "gradients"
         for weight, bucket in zip(self._trained, self._buckets, strict=True):
             weight.grad = torch.empty_like(weight) if accumulates else bucket
         start = self._tracker.now()
         length = self._recipe.data.sequence_length
         pieces = -(-length // _SHORT_ROW) if short_rows else 1
-        if short_rows and isinstance(
-            self._objective, SequenceObjective
-        ):  # A recurrent model cannot pack them.
-            self._objective.packs = False
-        self._pass(self._batch(rows * pieces, -(-length // pieces)))
-        micro_batching = self._tracker.peak_since(start)
-        if (
-            sum(micro_batching.values()) > 2 * self._target.memory_bytes
-        ):  # Muon would take long, and change nothing.
-            return micro_batching
-        self._update = self._update or self._updating()
-        return max(micro_batching, self._update, key=lambda parts: sum(parts.values()))
+        if short_rows and isinstance(self._objective, SequenceObjective):
+            self._objective.packs = False  # A recurrent model cannot pack them.
+        self._forward_backward(self._largest_batch(rows * pieces, -(-length // pieces)))
+        backward = self._tracker.peak_since(start)
+        if sum(backward.values()) > 2 * self._target.memory_bytes:
+            return backward  # Tracing Muon's update would take long, and the run would still not fit.
+        self._update = self._update or self._trace_update()
+        return max(backward, self._update, key=lambda parts: sum(parts.values()))
 
-    def _pass(self, batch: Batch | ExampleBatch) -> None:
-        self._tracker.operations_left = _MOST_OPERATIONS
+    def _forward_backward(self, batch: Batch | ExampleBatch) -> None:
+        self._tracker.operations_left = _MAX_OPERATIONS
         self._tracker.part, objective = "activations", self._objective
         masked = self._recipe.data.resets.attention and not objective.segmented
         # Unable to read fake positions, transformers would always make a mask in case they restart.
-        with _replaced(
-            masking_utils, "find_packed_sequence_indices", lambda stock: stock if masked else lambda _: None
-        ):
+        finder = masking_utils.find_packed_sequence_indices if masked else lambda _: None
+        with _replaced(masking_utils, "find_packed_sequence_indices", finder):
             self._parallel.backward(batch, last=True)
         self._tracker.operations_left = math.inf
         self._tracker.count_as("gradients", (weight.grad for weight in self._trained))
         objective.metrics.clear()
 
-    def _updating(self) -> Parts:
+    def _trace_update(self) -> BytesByPart:
         for weight, bucket in zip(self._trained, self._buckets, strict=True):
             weight.grad = weight.grad if bucket is None else bucket
         start, self._tracker.part = self._tracker.now(), "temporary"
         self._optimizer.step(0.0)
         return self._tracker.peak_since(start)
 
-    def _batch(self, rows: int, length: int) -> Batch | ExampleBatch:
-        """At its largest: every row is full, of one document, and all of it is trained."""
+    def _largest_batch(self, rows: int, length: int) -> Batch | ExampleBatch:
+        """Every row is full, holds one document, and is trained throughout."""
         data, trained_T = self._recipe.data, np.arange(length) > 0
         if not self._recipe.train.spec.takes_examples:
             ids_BT, resets = np.zeros((rows, length), np.int64), data.resets
             positions_BT = ids_BT + np.arange(length) if resets.positions or resets.attention else None
-            return Batch(
-                0, ids_BT, np.tile(trained_T, (rows, 1)), np.full(rows, length), positions_BT, resets
-            )
+            trained_BT = np.tile(trained_T, (rows, 1))
+            return Batch(0, ids_BT, trained_BT, np.full(rows, length), positions_BT, resets)
         spec, sides = self._recipe.train.spec, self._recipe.train.spec.sequences_per_row
         reference = torch.empty(length - 1) if spec.samples or spec.takes_conversations else [0.0] * sides
         metadata = {"reference": reference, "baseline": 0.0, "label": 1, "advantage": 1.0}
-        return ExampleBatch(
-            0, [ExampleRow([TokenSequence(np.zeros(length, np.int64), trained_T)] * sides, metadata)] * rows
-        )
+        sequence = TokenSequence(np.zeros(length, np.int64), trained_T)
+        return ExampleBatch(0, [ExampleRow([sequence] * sides, metadata)] * rows)
 
     def _make_model(self, is_reference: bool, dtype: torch.dtype) -> Any:
         with _disable_current_modes():
             model = build.create(self._config, self._recipe.model, "meta")
         freeze_towers(model)
-        self.shortenings.append(Shortening(model, self._tracker))
+        self.stubs.append(BlockStubs(model, self._tracker))
         fakes: dict[Tensor, Tensor] = {}
         for module in model.modules():
             for name, weight in module.named_parameters(recurse=False):
                 if weight not in fakes:
-                    fakes[weight] = torch.nn.Parameter(
-                        torch.empty(weight.shape, dtype=dtype), weight.requires_grad
-                    )
+                    empty = torch.empty(weight.shape, dtype=dtype)
+                    fakes[weight] = torch.nn.Parameter(empty, weight.requires_grad)
                 setattr(module, name, fakes[weight])
             for name, buffer in module.named_buffers(recurse=False):
                 setattr(module, name, torch.empty(buffer.shape, dtype=buffer.dtype))
@@ -166,7 +162,7 @@ class TracedStep:
         return model
 
     def _assume_probes(self, objective: LanguageObjective, dtype: torch.dtype) -> None:
-        """What `examine` finds of nearly every model, which fake tensors cannot show."""
+        """Probing needs real values, so this assumes what it finds for nearly every model."""
         recipe, device_type, model = self._recipe, self._target.device_type, objective.model
         if type(layer := model.get_output_embeddings()) is torch.nn.Linear:
             cap = getattr(model.config.get_text_config(), "final_logit_softcapping", None)
@@ -184,6 +180,8 @@ class TracedStep:
 
 
 class _Replicas(Replicated):
+    """DDP's layout without its wrapper. TracedStep counts its buckets."""
+
     def __init__(self, group: WorkerGroup, step: TracedStep) -> None:
         super().__init__(group)
         self._step = step
@@ -191,7 +189,7 @@ class _Replicas(Replicated):
     def take_block(self, block: torch.nn.Module) -> None: ...
 
     def take(self, objective: torch.nn.Module) -> None:
-        self._step.shortenings[0].add_weights(adapters=True)
+        self._step.stubs[0].add_weights(adapters=True)
         self._root = objective
 
     def take_frozen(self, objective: torch.nn.Module) -> Any: ...
@@ -203,7 +201,7 @@ class _Shards(Sharded):
         self._step = step
 
     def take(self, objective: torch.nn.Module) -> None:
-        self._step.shortenings[0].add_weights(adapters=True)
+        self._step.stubs[0].add_weights(adapters=True)
         super().take(objective)
 
 
@@ -219,9 +217,9 @@ def _fake_group(workers: int) -> Iterator[None]:
 
 
 @contextmanager
-def _replaced(owner: Any, name: str, wrap: Any) -> Iterator[None]:
+def _replaced(owner: Any, name: str, replacement: Any) -> Iterator[None]:
     stock = getattr(owner, name)
-    setattr(owner, name, wrap(stock))
+    setattr(owner, name, replacement)
     try:
         yield
     finally:
@@ -232,16 +230,13 @@ def _take_data(weight: Tensor, other: Tensor) -> None:
     weight.data = other.data
 
 
-def _as_on_a_gpu(attend: Any) -> Any:
-    """CUDA's fused kernels take dropout and narrower values, unlike a CPU's, but no grouped queries in float32."""
-
-    def on_a_gpu(query: Tensor, key: Tensor, value: Tensor, *arguments: Any, **options: Any) -> Tensor:
-        in_float32 = value.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-        if in_float32 and options.get("enable_gqa"):
-            with sdpa_kernel(SDPBackend.MATH):
-                return attend(query, key, value, *arguments, **options)
-        missing = query.shape[-1] - value.shape[-1]
-        widened = torch.nn.functional.pad(value, (0, missing)) if missing > 0 else value
-        return attend(query, key, widened, *arguments, **options | {"dropout_p": 0.0})[..., : value.shape[-1]]
-
-    return on_a_gpu
+def _attend_as_on_a_gpu(
+    attend: Any, query: Tensor, key: Tensor, value: Tensor, *args: Any, **options: Any
+) -> Any:
+    """Unlike a CPU's, CUDA's kernels take dropout and narrow values, but no float32 grouped queries."""
+    if value.dtype == torch.float32 and not torch.is_autocast_enabled("cpu") and options.get("enable_gqa"):
+        with sdpa_kernel(SDPBackend.MATH):
+            return attend(query, key, value, *args, **options)
+    missing = query.shape[-1] - value.shape[-1]
+    widened = functional.pad(value, (0, missing)) if missing > 0 else value
+    return attend(query, key, widened, *args, **options | {"dropout_p": 0.0})[..., : value.shape[-1]]

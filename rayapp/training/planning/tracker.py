@@ -1,4 +1,4 @@
-"""Records when each fake tensor's memory is taken and given back."""
+"""Records when each fake tensor's memory is allocated and freed."""
 
 import itertools
 import math
@@ -21,31 +21,31 @@ _NEVER = 1 << 62
 
 
 class TooManyOperations(Exception):
-    """As in a model that loops over its tokens in Python."""
+    """The trace is taking too long, as it does in a model that loops over its tokens in Python."""
 
 
 @dataclass
 class _Allocation:
     size: int
     part: str
-    taken: int
+    allocated: int
     freed: int = _NEVER
 
 
 class MemoryTracker(TorchDispatchMode):
-    """To be entered within a FakeTensorMode. It also answers the few operations that fake tensors cannot."""
+    """Enter it inside a FakeTensorMode. It also handles the few operations that fake tensors lack."""
 
     def __init__(self, fake_mode: Any) -> None:
         super().__init__()
         self.part = "weights"
-        """What new memory counts as."""
+        """The label for new allocations."""
         self.operations_left = math.inf
         self._fake_mode, self._clock = fake_mode, itertools.count()
         self._allocations: list[_Allocation] = []
         self._live: dict[int, _Allocation] = {}
 
     def __enter__(self) -> "MemoryTracker":
-        # FSDP frees gathered weights by resizing their storage, which is no operation that a mode sees.
+        # FSDP frees gathered weights by resizing their storage, which a dispatch mode does not see.
         resize = self._resize = torch.UntypedStorage.resize_
 
         def tracked_resize(storage: Any, size: int) -> Any:
@@ -53,7 +53,7 @@ class MemoryTracker(TorchDispatchMode):
             if id(storage) in self._live:
                 self._live[id(storage)].part = COMMUNICATION
                 self._free(id(storage))
-                self._take(storage, COMMUNICATION)
+                self._allocate(storage, COMMUNICATION)
 
         torch.UntypedStorage.resize_ = tracked_resize  # type: ignore[method-assign, assignment]
         return super().__enter__()
@@ -63,7 +63,7 @@ class MemoryTracker(TorchDispatchMode):
         super().__exit__(*exception)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if DTensor in types:  # It comes back with the local tensors.
+        if DTensor in types:  # The operation is dispatched again, on the local tensors.
             return NotImplemented
         self.operations_left -= func.namespace == "aten"
         if self.operations_left < 0:
@@ -80,7 +80,7 @@ class MemoryTracker(TorchDispatchMode):
         for tensor in tree_leaves(output):
             ours = getattr(tensor, "fake_mode", None) is self._fake_mode and tensor.device.type == "cpu"
             if ours and id(storage := tensor.untyped_storage()) not in self._live:
-                self._take(storage, self.part)
+                self._allocate(storage, self.part)
                 weakref.finalize(storage, self._free, id(storage))
         return output
 
@@ -88,27 +88,27 @@ class MemoryTracker(TorchDispatchMode):
         return next(self._clock)
 
     def count_as(self, part: str, tensors: Iterable[Any]) -> None:
-        """From when they were made."""
+        """Relabels the tensors' memory, for their whole lifetime."""
         for tensor in tensors:
             if isinstance(tensor, Tensor) and (found := self._live.get(id(local(tensor).untyped_storage()))):
                 found.part = part
 
     def still_held(self, start: int, end: int) -> int:
-        """Bytes, of those that were taken between two times."""
-        return sum(one.size for one in self._live.values() if start < one.taken < end)
+        """The bytes that were allocated between two times and are not yet freed."""
+        return sum(one.size for one in self._live.values() if start < one.allocated < end)
 
     def peak_since(self, start: int) -> dict[str, int]:
-        """Bytes by part, at the moment when their sum was largest."""
+        """The bytes of each part at the moment when their sum was largest."""
         held = [one for one in self._allocations if one.freed > start]
-        changes = sorted(itertools.chain(*(((one.taken, one.size), (one.freed, -one.size)) for one in held)))
+        changes = sorted([(a.allocated, a.size) for a in held] + [(a.freed, -a.size) for a in held])
         totals = zip(itertools.accumulate(size for _, size in changes), changes, strict=True)
         _, (moment, _) = max(totals, key=lambda total: total[0])
         parts: Counter[str] = Counter()
         for one in held:
-            parts[one.part] += one.size * (one.taken <= moment < one.freed)
+            parts[one.part] += one.size * (one.allocated <= moment < one.freed)
         return dict(+parts)
 
-    def _take(self, storage: Any, part: str) -> None:
+    def _allocate(self, storage: Any, part: str) -> None:
         self._live[id(storage)] = _Allocation(storage.nbytes(), part, self.now())
         self._allocations.append(self._live[id(storage)])
 
@@ -117,6 +117,6 @@ class MemoryTracker(TorchDispatchMode):
 
 
 def _grouped_product(left: Tensor, right: Tensor, offs: Tensor, *_: Any, **__: Any) -> Tensor:
-    """torch's own rule for its shape knows only bfloat16."""
+    """An empty output for a grouped matmul. torch's own shape function accepts only bfloat16."""
     groups = [len(offs)] if left.ndim == right.ndim == 2 else []
     return left.new_empty(*groups, left.shape[-2], right.shape[-1])

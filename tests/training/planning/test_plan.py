@@ -1,4 +1,4 @@
-"""What `plan` says of GPUs that are not here, and what `train` makes of the same figure."""
+"""What `plan` says of GPUs that are not here, and what `train` does with the same estimate."""
 
 import json
 
@@ -8,11 +8,8 @@ import rayapp
 from rayapp.cluster.capacity import capacity_of
 from rayapp.cluster.local import LocalCluster
 from rayapp.cluster.placement import Autoscaler, WorkerRequest
-from rayapp.pipeline import plan as verb
-from rayapp.pipeline import sizing
-from rayapp.training.planning import trace, verdicts
-from rayapp.training.planning.answering import answer
-from rayapp.training.planning.target import parse_gpus
+from rayapp.training.planning import planner, trace
+from rayapp.training.planning.target import Target, parse_gpus
 from tests.chats import chat_recipe, pairs, refused
 from tests.helpers import LLAMA, ROOT, cli
 
@@ -22,9 +19,8 @@ LLAMA_8B = ROOT / "configs/llama-8b.yaml"
 
 @pytest.fixture(autouse=True)
 def traced_here(monkeypatch):
-    """Which spares each plan a process, and an import of torch."""
-    for module in (verb, sizing, verdicts):
-        monkeypatch.setattr(module, "estimate", lambda request, **_: answer(request))
+    """Saves each estimate a child process, and an import of torch."""
+    monkeypatch.setattr(planner, "_estimate_in_child", planner._estimate_in_process)
 
 
 def test_the_8b_model_fits_8_h100_and_needs_no_input(tmp_path):
@@ -59,7 +55,7 @@ def test_what_is_suggested_fits():
 
 
 def test_a_recurrent_model_is_traced_in_short_rows(tmp_path, monkeypatch):
-    monkeypatch.setattr(trace, "_MOST_OPERATIONS", 4000)
+    monkeypatch.setattr(trace, "_MAX_OPERATIONS", 4000)
     layers = {"model_type": "qwen3_5_text", "layer_types": ["linear_attention", "full_attention"]}
     recipe = {
         "model": {"architecture": LLAMA | layers | {"num_key_value_heads": 1, "vocab_size": 300}},
@@ -68,6 +64,16 @@ def test_a_recurrent_model_is_traced_in_short_rows(tmp_path, monkeypatch):
         "train": {"objective": "sft", "batch_size": 1},
     }
     assert rayapp.plan(recipe, gpus="1xH100", data=False).warnings == []
+
+
+def test_a_large_model_is_planned_without_being_made(recipe):
+    overrides = {
+        "model.architecture": {"model_type": "llama", "vocab_size": 32000},
+        "cluster.accelerator": "gpu",
+    }
+    plan = rayapp.plan(recipe, overrides)
+    assert plan.parameters == 6_738_415_616
+    assert plan.memory_per_worker > 12 * plan.parameters
 
 
 def test_flash_attention_is_planned_where_it_is_not_installed(recipe):
@@ -107,7 +113,7 @@ def test_unknown_gpus_are_refused_with_the_known_ones(text):
         parse_gpus(text)
 
 
-def test_a_hopeless_run_is_refused_before_a_worker_is_asked_for(recipe, monkeypatch, tmp_path):
+def test_a_run_that_cannot_fit_is_refused_before_a_worker_is_asked_for(recipe, monkeypatch, tmp_path):
     class Asked(Exception): ...
 
     def ask(_):
@@ -123,8 +129,8 @@ def test_a_hopeless_run_is_refused_before_a_worker_is_asked_for(recipe, monkeypa
 
 
 def test_a_small_run_is_not_traced(recipe, monkeypatch):
-    for module in (sizing, verdicts):
-        monkeypatch.delattr(module, "estimate")
+    for name in ("_estimate_in_child", "_estimate_in_process"):
+        monkeypatch.delattr(planner, name)
     assert rayapp.train(recipe, ["train.steps=1"], local=True).steps == 1
 
 
@@ -133,7 +139,7 @@ def test_train_takes_the_micro_batch_of_the_plan(tmp_path, chat_model, monkeypat
     recipe, overrides = chat_recipe(tmp_path, chat_model, pairs(8), objective), {"train.batch_size": 8}
     room = rayapp.plan(recipe, overrides | {"train.micro_batch_size": 4}, local=True).memory_per_worker
     for available, rows in ((room, 4), (room - 1, 3)):
-        monkeypatch.setattr(verb.Target, "available_bytes", lambda *_, available=available: available)
+        monkeypatch.setattr(Target, "available_bytes", lambda *_, available=available: available)
         assert rayapp.plan(recipe, overrides, local=True).micro_batch_size == rows
         rayapp.train(recipe, overrides | {"name": f"rows{rows}"}, local=True)
         assert f"{rows * 96 * (1 + (objective == 'reward'))} tokens a pass" in capsys.readouterr().out

@@ -31,14 +31,14 @@ class LiveBytes(TorchDispatchMode):
 
 
 @pytest.mark.parametrize(
-    ("architecture", "recomputing"),
+    ("architecture", "checkpointing"),
     [(LLAMA, False), (LLAMA, "selective"), (MIXTRAL, True), (GPT_OSS, False)],
     ids=["llama", "selective", "experts", "gpt-oss"],
 )
-def test_the_trace_is_within_a_tenth_of_a_real_step(recipe, monkeypatch, architecture, recomputing):
-    def measured(learner, *arguments):
-        with LiveBytes(learner.state()) as live:
-            totals = step(learner, *arguments)
+def test_the_trace_is_within_a_tenth_of_a_real_step(recipe, monkeypatch, architecture, checkpointing):
+    def measured(trainer, *arguments):
+        with LiveBytes(trainer.state()) as live:
+            totals = step(trainer, *arguments)
         peaks.append(live.peak)
         return totals
 
@@ -46,7 +46,7 @@ def test_the_trace_is_within_a_tenth_of_a_real_step(recipe, monkeypatch, archite
         "model.architecture": architecture | DEEP,
         "data.sequence_length": 128,
         "train": {"steps": 2, "batch_size": 4, "micro_batch_size": 2, "precision": "float32"},
-        "train.activation_checkpointing": recomputing,
+        "train.activation_checkpointing": checkpointing,
     }
     step, peaks, traced = Trainer.step, [], rayapp.plan(recipe, overrides, local=True).memory_per_worker
     monkeypatch.setattr(Trainer, "step", measured)

@@ -1,4 +1,4 @@
-"""A generous bound on a model's memory, from the numbers in its config. It spares small runs the trace."""
+"""An upper bound on a model's memory, from the numbers in its config. A run under it needs no trace."""
 
 import re
 from collections.abc import Mapping
@@ -17,20 +17,20 @@ _BYTES_PER_PARAMETER = 32
 
 
 @dataclass(frozen=True)
-class RoughSize:
+class ModelShape:
     layers: int
     width: int
     inner_width: int
     heads: int
     experts: int
-    chosen_experts: int
-    state: int
-    """Of a state-space layer."""
+    experts_per_token: int
+    state_size: int
+    """The state of a state-space layer, or 0."""
     vocab_size: int
 
     @classmethod
-    def of(cls, config: Mapping[str, Any], vocab_size: int) -> "RoughSize | None":
-        """None if the config leaves its width or depth to the family's defaults."""
+    def of(cls, config: Mapping[str, Any], vocab_size: int) -> "ModelShape | None":
+        """Returns None if the config leaves its width or depth to the family's defaults."""
         numbers = {**config, **(config.get("text_config") or {}), **(config.get("ffn_config") or {})}
 
         def largest(pattern: str, otherwise: int = 0) -> int:
@@ -54,42 +54,42 @@ class RoughSize:
         )
 
     @property
-    def _values_per_token(self) -> int:
-        """That a block keeps for the backward pass: about two copies of each product's input and output."""
-        return 22 * self.width + 6 * self.inner_width * self.chosen_experts
+    def _activations_per_token(self) -> int:
+        """The values that a block keeps for the backward pass: about twice each matmul's input and output."""
+        return 22 * self.width + 6 * self.inner_width * self.experts_per_token
 
-    def bytes_at_most(self, recipe: Recipe, rows: int) -> int:
-        """Unsharded, with nothing fused and nothing recomputed."""
+    def max_bytes(self, recipe: Recipe, rows: int) -> int:
+        """Assumes no sharding, no fused kernels and no activation checkpointing."""
         block = self.width * (4 * self.width + 3 * self.inner_width * self.experts)
         parameters = self.layers * block + 2 * self.vocab_size * self.width
-        scores, states = 3 * self.heads * recipe.data.sequence_length, 12 * self.width * self.state
-        values = self.layers * (self._values_per_token + scores + states) + 4 * self.vocab_size
+        scores, states = 3 * self.heads * recipe.data.sequence_length, 12 * self.width * self.state_size
+        values = self.layers * (self._activations_per_token + scores + states) + 4 * self.vocab_size
         return _BYTES_PER_PARAMETER * parameters + 4 * values * rows * recipe.tokens_per_row
 
-    def recomputed(self) -> "RoughSize":
-        """A shallow model with as many activations: one block's, their gradients, and every block's input."""
-        return replace(self, layers=2 + -(-self.layers * self.width // self._values_per_token))
+    def with_activation_checkpointing(self) -> "ModelShape":
+        """A shallower model that keeps as much: one block's activations and gradients, and all inputs."""
+        return replace(self, layers=2 + -(-self.layers * self.width // self._activations_per_token))
 
     def enough_cpu_tokens(self, recipe: Recipe) -> int:
-        kept = self.layers * self._values_per_token
+        kept = self.layers * self._activations_per_token
         if recipe.train.activation_checkpointing:
-            kept = self._values_per_token + 2 * self.layers * self.width
+            kept = self._activations_per_token + 2 * self.layers * self.width
         return _ENOUGH_CPU_BYTES // (4 * kept)
 
 
 def micro_batch_sizes(
-    recipe: Recipe, target: Target, size: RoughSize | None, max_micro_batch: int | None
+    recipe: Recipe, target: Target, shape: ModelShape | None, max_micro_batch: int | None
 ) -> list[int]:
-    """Those worth trying, smallest first. Each divides a worker's rows as evenly as its number of passes can."""
+    """The sizes worth trying, smallest first: the most even one for each number of micro-batches."""
     rows = target.rows(recipe)
     if recipe.train.micro_batch_size != "auto":
         return [min(rows, recipe.train.micro_batch_size)]
     tokens = _ENOUGH_TOKENS[target.device_type]
-    if size and not target.card:
-        tokens = min(tokens, size.enough_cpu_tokens(recipe))
+    if shape and not target.card:
+        tokens = min(tokens, shape.enough_cpu_tokens(recipe))
     most = max(1, min(rows, tokens // recipe.tokens_per_row, max_micro_batch or rows))
     return sorted({-(-rows // -(-rows // limit)) for limit in range(1, most + 1)})
 
 
-def surely_fits(recipe: Recipe, target: Target, size: RoughSize | None, rows: int) -> bool:
-    return size is not None and size.bytes_at_most(recipe, rows) <= target.available_bytes(recipe, 0)
+def bound_fits(recipe: Recipe, target: Target, shape: ModelShape | None, rows: int) -> bool:
+    return shape is not None and shape.max_bytes(recipe, rows) <= target.available_bytes(recipe, 0)

@@ -1,40 +1,41 @@
-"""Stand-ins for most of a deep model's blocks, which take the memory of a traced one and none of its time."""
+"""Speeds up tracing a deep model: most blocks become stubs that only allocate what a traced block did."""
 
 from collections import Counter
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
 from rayapp.models import build
 from rayapp.training.planning.tracker import MemoryTracker
 
 
-class Shortening:
-    """Of each kind of block, the first two or three and the last are traced."""
+class BlockStubs:
+    """Replaces a model's blocks with stubs, except the first two or three and the last of each kind."""
 
     def __init__(self, model: Any, tracker: MemoryTracker) -> None:
         self.tracker, self.output = tracker, None
         self._model, self._times = model, dict[torch.nn.Module, list[int]]()
-        self.stand_ins: list[StandIn] = []
+        self.stubs: list[StubBlock] = []
         blocks = build.blocks(model)
         kinds = list(map(_kind, blocks))
         left, names = Counter(kinds), {module: name for name, module in model.named_modules()}
         # The first block differs in what it keeps, and FSDP frees a block's buffer only in the next.
-        examples: dict[Any, torch.nn.Module] = {}
+        templates: dict[Any, torch.nn.Module] = {}
         latest = None
         for number, (block, kind) in enumerate(zip(blocks, kinds, strict=True)):
             left[kind] -= 1
-            if kind in examples and left[kind]:
-                self.stand_ins.append(StandIn(block, examples[kind], self))
-                model.set_submodule(names[block], self.stand_ins[-1])
+            if kind in templates and left[kind]:
+                self.stubs.append(StubBlock(block, templates[kind], self))
+                model.set_submodule(names[block], self.stubs[-1])
                 continue
             if latest:
-                examples.setdefault(*latest)
+                templates.setdefault(*latest)
             latest = (kind, block) if number else None
 
-    def watch(self) -> None:
-        """Once FSDP has its hooks, which these are to surround."""
+    def add_hooks(self) -> None:
+        """Measures each block. Call it after FSDP has added its hooks, so that these enclose them."""
 
         def before(block: torch.nn.Module, *_: Any) -> None:
             self.tracker.part, self._times[block] = "activations", [self.tracker.now()]
@@ -51,24 +52,22 @@ class Shortening:
             block.register_forward_pre_hook(before, prepend=True)
             block.register_forward_hook(after)
 
-    def kept_by(self, block: torch.nn.Module) -> int:
+    def activation_bytes(self, block: torch.nn.Module) -> int:
         return self.tracker.still_held(*self._times[block])
 
     def add_weights(self, adapters: bool) -> None:
-        """FSDP's root takes the adapters, so they come before it does, and the others after."""
-        for stand_in in self.stand_ins:
-            for name, weight in stand_in.example.named_parameters():
+        """Gives the stubs their weights: adapters before FSDP's root shards them, and the rest afterwards."""
+        for stub in self.stubs:
+            for name, weight in stub.template.named_parameters():
                 if ("lora_" in name) == adapters:
-                    stand_in.weights.append(
-                        torch.nn.Parameter(torch.empty_like(weight), weight.requires_grad)
-                    )
+                    stub.weights.append(Parameter(torch.empty_like(weight), weight.requires_grad))
 
 
-class StandIn(torch.nn.Module):
-    def __init__(self, block: torch.nn.Module, example: torch.nn.Module, shortening: Shortening) -> None:
+class StubBlock(torch.nn.Module):
+    def __init__(self, block: torch.nn.Module, template: torch.nn.Module, owner: BlockStubs) -> None:
         super().__init__()
-        # Not as submodules.
-        vars(self).update(_block=block, example=example, _shortening=shortening)
+        # Set this way, they do not become submodules.
+        vars(self).update(_block=block, template=template, _owner=owner)
         self._kept: Tensor | None = None
         self.weights = torch.nn.ParameterList()
 
@@ -77,10 +76,10 @@ class StandIn(torch.nn.Module):
         return self._modules[name] if name in self._modules else getattr(self._block, name)
 
     def forward(self, *arguments: Any, **options: Any) -> Any:
-        output = self._shortening.output
+        output = self._owner.output
         hidden = _hidden(output)
         if hidden.requires_grad:
-            self._kept = torch.empty(self._shortening.kept_by(self.example), dtype=torch.uint8)
+            self._kept = torch.empty(self._owner.activation_bytes(self.template), dtype=torch.uint8)
             hidden.register_hook(self._backward)
         return output
 
@@ -96,15 +95,12 @@ def _hidden(output: Any) -> Tensor:
 
 
 def _kind(block: torch.nn.Module) -> Any:
-    """Blocks of a kind differ only in their number."""
+    """A key that is equal for blocks that differ only in their index."""
     settings = [
         (name, key, value)
         for name, module in block.named_modules()
         for key, value in vars(module).items()
         if isinstance(value, bool | str | None) or key == "sliding_window"
     ]
-    return (
-        type(block),
-        tuple((name, weight.shape) for name, weight in block.named_parameters()),
-        tuple(settings),
-    )
+    shapes = tuple((name, weight.shape) for name, weight in block.named_parameters())
+    return type(block), shapes, tuple(settings)
