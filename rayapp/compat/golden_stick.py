@@ -16,7 +16,7 @@ from rayapp.recipe.schema import Cluster
 from rayapp.reporting.progress import Progress
 
 _LLAMAS = ("LlamaForCausalLM", "ParallelLlamaForCausalLM")
-_OURS = {"batch_size": "batch_size", "seq_length": "sequence_length", "do_sample": "do_sample"}
+_RENAMED_KEYS = {"batch_size": "batch_size", "seq_length": "sequence_length", "do_sample": "do_sample"}
 _STANDARD_FILE = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 _SAMPLING = ("top_k", "top_p", "temperature")
 
@@ -29,39 +29,40 @@ def evaluate_config(
     trust_remote_code: bool,
     output: str | None,
 ) -> list[Scores]:
-    """`options`, from the command line, overrule the file."""
+    """Evaluates the model that the YAML names. `options`, from the command line, override the file."""
     content = read_yaml(config, "config", "'load_checkpoint' and 'model'")
     _require_causal(config, _at(content, "model.arch.type"))
-    keys = _OURS | {key: key for key in _SAMPLING if options.get("do_sample", _setting(content, "do_sample"))}
+    sampling = _SAMPLING if options.get("do_sample", _setting(content, "do_sample")) else ()
+    keys = _RENAMED_KEYS | {key: key for key in sampling}
     given = {ours: value for theirs, ours in keys.items() if (value := _setting(content, theirs)) is not None}
     settings = load_section(Squad, {"max_new_tokens": None} | given | options, config)
     with storage_faults_explained():
         task = SquadTask(settings)
         subject = examine(_checkpoint(config, content), trust_remote_code, _tokenizer(content))
-        with _Counter(settings.batch_size, len(task.questions)) as progress:
+        with _BatchCounter(settings.batch_size, len(task.questions)) as progress:
             return evaluate([subject], task, load_section(Cluster, where), local, progress, output)
 
 
 def closing_lines(scores: dict[str, Any]) -> str:
-    figures = {"F1": scores["f1"], "Em": scores.get("exact_match", scores.get("exact"))}
-    return f"EMF1: {figures}\nEvaluate Over!"
+    metrics = {"F1": scores["f1"], "Em": scores.get("exact_match", scores.get("exact"))}
+    return f"EMF1: {metrics}\nEvaluate Over!"
 
 
-class _Counter(Progress):
-    """A line for each batch."""
+class _BatchCounter(Progress):
+    """Prints a line for each batch, as Golden Stick does."""
 
     def __init__(self, batch_size: int, questions: int) -> None:
         super().__init__(sys.stdout)
-        self._batch_size, self._questions, self._told = batch_size, questions, 0
+        self._batch_size, self._questions, self._printed_batches = batch_size, questions, 0
 
     def advance(self, done: int, detail: str = "", always_print: bool = False) -> None:
         batches = -(-self._questions // self._batch_size)
-        while self._told < (batches if done == self._questions else done // self._batch_size):
-            self._told += 1
-            self.note(f"Dataset count: {self._told}/{batches}")
+        while self._printed_batches < (batches if done == self._questions else done // self._batch_size):
+            self._printed_batches += 1
+            self.note(f"Dataset count: {self._printed_batches}/{batches}")
 
     def begin(self, title: str, total: int, done: int = 0) -> None:
-        """No bar."""
+        """Shows no bar."""
 
 
 def _at(content: Any, path: str) -> Any:
@@ -91,9 +92,7 @@ def _checkpoint(config: str, content: Any) -> str:
     if not (name and isinstance(name, str)):
         raise UserError(f"{config}: load_checkpoint must name a run, a model's folder or a hub model.")
     if name.endswith(".ckpt"):
-        raise UserError(
-            f"{config}: {name} is MindSpore's format. Name the model's Hugging Face folder instead."
-        )
+        raise UserError(f"{config}: {name} is MindSpore's format. Name the model's Hugging Face folder.")
     if _folder_of(name) != name and not _STANDARD_FILE.fullmatch(os.path.basename(name)):
         raise UserError(
             f"{config}: a model is loaded from its folder, where {name} would be passed over. "
@@ -109,5 +108,5 @@ def _tokenizer(content: Any) -> str | None:
 
 
 def _folder_of(name: str) -> str:
-    """It names single files where transformers takes their folder."""
+    """Golden Stick names single files where transformers takes their folder."""
     return os.path.dirname(storage.absolute(name)) if os.path.isfile(storage.absolute(name)) else name

@@ -1,6 +1,7 @@
-"""`rayapp colossal`, with ColossalChat's flags and without its faults."""
+"""`rayapp colossal`, with ColossalChat's flags and without its bugs."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -195,17 +196,17 @@ class TestTraps:
     """Each has the outcome that the README beside it gives."""
 
     @pytest.fixture
-    def trap(self, prepare):
+    def trap(self, prepare, tmp_path_factory):
+        # With one path for the cache, this process loads the tokenizer's encoders only once.
+        cache = tmp_path_factory.getbasetemp() / "colossal-cache"
+        tokenizer = hub_model("HuggingFaceTB/SmolLM2-135M-Instruct")
+
         def run(name, *flags, kind="sft", config=None):
-            options = (
-                [f"--conversation_template_config={shared_data(f'traps/{config}.config.json')}"]
-                if config
-                else []
-            )
-            tokenizer = hub_model("HuggingFaceTB/SmolLM2-135M-Instruct")
-            return flat(
-                prepare(kind, shared_data(f"traps/{name}.jsonl"), *flags, *options, tokenizer=tokenizer)
-            )
+            shutil.rmtree(cache, ignore_errors=True)
+            flags += (f"--data_cache_dir={cache}",)
+            if config:
+                flags += (f"--conversation_template_config={shared_data(f'traps/{config}.config.json')}",)
+            return flat(prepare(kind, shared_data(f"traps/{name}.jsonl"), *flags, tokenizer=tokenizer))
 
         return run
 

@@ -8,9 +8,9 @@ import pytest
 
 from rayapp.compat.megatron import NullTokenizer, build_datasets
 from rayapp.data.megatron import files, mock
-from rayapp.data.megatron.blends import Mix, greedy
+from rayapp.data.megatron.blends import BlendPlan, greedy
 from rayapp.data.megatron.files import write_index
-from rayapp.data.megatron.samples import Cutting, normalised, sizes_of, split_ranges
+from rayapp.data.megatron.samples import SampleFormat, count_samples, normalised, split_ranges
 from tests.chats import refused, shared_data
 from tests.helpers import python
 from tests.megatrons import CODES, EOD, random_documents, read_corpus, write_corpus
@@ -100,7 +100,7 @@ def test_golden_blends(golden):
             [word for pair in zip(weights, prefixes, strict=True) for word in pair] if weights else prefixes
         )
         blend = train_set(words, case["size"], sequence_length=case["sequence_length"])
-        assert Mix(len(prefixes), weights, case["size"], 0.005).requests() == case["source_requests"]
+        assert BlendPlan(len(prefixes), weights, case["size"], 0.005).requests() == case["source_requests"]
         assert list(map(len, blend.datasets)) == case["source_lengths"]
         assert [item["dataset_id"] for item in blend] == case["sources"]
         for item, source, sample in zip(blend, case["sources"], case["source_samples"], strict=True):
@@ -176,15 +176,15 @@ def test_weights_are_normalised_twice(corpus):
 
 
 def test_the_surplus_and_an_overdraw():
-    assert Mix(2, [3, 7], 1000, 0.005).requests() == [302, 704]
-    mix = Mix(4, [3, 3, 3, 20], 10, 0.005)
-    assert mix.requests() == [3, 3, 3, 8]
+    assert BlendPlan(2, [3, 7], 1000, 0.005).requests() == [302, 704]
+    plan = BlendPlan(4, [3, 3, 3, 20], 10, 0.005)
+    assert plan.requests() == [3, 3, 3, 8]
     with refused("takes 9 samples from d, which was built with 8"):
-        mix.picks([3, 3, 3, 8], "abcd", 13)
+        plan.indices([3, 3, 3, 8], "abcd", 13)
 
 
 def test_a_tail_is_counted_in_whole_numbers():
-    assert sizes_of(2**24 + 1, None, Cutting(1024, 0, keep_tail=True), "").samples == 16385
+    assert count_samples(2**24 + 1, None, SampleFormat(1024, 0, keep_tail=True), "").samples == 16385
 
 
 def test_items_do_not_depend_on_those_read_before(corpus):
@@ -232,7 +232,7 @@ def test_other_ways_of_naming_a_blend(corpus):
 
 
 def test_finding_a_tokens_sequence(tmp_path, monkeypatch):
-    monkeypatch.setattr(files, "_SEARCHED_AT_ONCE", 4)
+    monkeypatch.setattr(files, "_SEARCH_BLOCK", 4)
     lengths = [*[1] * 60, 0, 0, 300, *[2] * 60, 0]
     opened = files.TokenFiles.open(write_corpus(tmp_path / "uneven", [[[1] * one] for one in lengths]))
     assert (

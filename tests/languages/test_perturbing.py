@@ -4,6 +4,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from tokenizers import Tokenizer
 
 import rayapp
 from rayapp import languages
@@ -14,7 +15,7 @@ from rayapp.data.read.file_warnings import file_warnings
 from rayapp.data.read.files import find_sources
 from rayapp.recipe import Data
 from rayapp.recipe.languages import LANGUAGES
-from tests.chats import refused, shared_data
+from tests.chats import SIMPLE, make_tokenizer, refused, shared_data
 from tests.helpers import GPT2, WORDS, hub_model
 from tests.languages.corpora import conllu, tagged_json
 
@@ -71,12 +72,24 @@ def gpt2():
     return hub_model("openai-community/gpt2")
 
 
-@pytest.fixture
-def encode(gpt2):
-    from tokenizers import Tokenizer
+@pytest.fixture(scope="module")
+def small(tmp_path_factory):
+    """A tokenizer for tests that need no real ids. It loads far faster than GPT-2's."""
+    folder = tmp_path_factory.mktemp("tokenizer")
+    make_tokenizer(folder, SIMPLE)
+    return str(folder)
 
-    tokenizer = Tokenizer.from_file(f"{gpt2}/tokenizer.json")
+
+@pytest.fixture
+def encode(small):
+    tokenizer = Tokenizer.from_file(f"{small}/tokenizer.json")
     return lambda text: tokenizer.encode(text).ids
+
+
+@pytest.fixture
+def marker(small):
+    """The id of the first marker."""
+    return Tokenizer.from_file(f"{small}/tokenizer.json").get_vocab_size()
 
 
 def written(path):
@@ -93,7 +106,7 @@ def test_the_worked_examples(name):
 
 
 @pytest.mark.parametrize(("file", "spell"), [("g.conllu", conllu), ("g_parsed.json", tagged_json)])
-def test_the_worked_hops(tmp_path, gpt2, encode, file, spell):
+def test_the_worked_hops(tmp_path, gpt2, file, spell):
     (tmp_path / file).write_text(spell(TAGGED))
     for split in ("test", "10M"):
         assert languages.perturb(
@@ -103,7 +116,7 @@ def test_the_worked_hops(tmp_path, gpt2, encode, file, spell):
         folder, affected, unaffected = (
             tmp_path / f"babylm_{name}",
             list(map(ids_in, lines)),
-            [encode("Nobody came.")],
+            [Tokenizer.from_file(f"{gpt2}/tokenizer.json").encode("Nobody came.").ids],
         )
         assert written(folder / "babylm_test_affected/g_affected.test") == affected
         assert written(folder / "babylm_test_unaffected/g_unaffected.test") == unaffected
@@ -127,11 +140,11 @@ def corpus(tmp_path, monkeypatch):
     return lines
 
 
-def as_published(name, sentences):
+def as_published(name, sentences, marker):
     generator = np.random.default_rng(21 if name == "reverse_full" else 0)
     for ids in sentences:
         if name == "reverse_full":
-            ids.insert(generator.choice(len(ids) + 1), R)
+            ids.insert(generator.choice(len(ids) + 1), marker)
             yield from [ids[::-1]] * (len(ids) > 2)
         else:
             generator.shuffle(ids)
@@ -167,19 +180,19 @@ def stored_sentences(recipe):
 
 
 @pytest.mark.parametrize("name", ["shuffle_nondeterministic", "reverse_full"])
-def test_a_generator_runs_on_through_all_pieces(tmp_path, corpus, gpt2, encode, name):
-    expected = list(as_published(name, map(encode, corpus)))
+def test_a_generator_runs_on_through_all_pieces(tmp_path, corpus, small, encode, marker, name):
+    expected = list(as_published(name, map(encode, corpus), marker))
     assert 20 < len(expected) < len(corpus)
     languages.perturb(
-        name, "dev", [tmp_path / "in/b.txt", tmp_path / "in/a.txt"], tmp_path, tokenizer=gpt2, local=True
+        name, "dev", [tmp_path / "in/b.txt", tmp_path / "in/a.txt"], tmp_path, tokenizer=small, local=True
     )
     folder = tmp_path / f"babylm_{name}/babylm_dev"
     assert written(folder / "a.dev") + written(folder / "b.dev") == expected
 
-    recipe = recipe_of(tmp_path, gpt2, perturbation=name)
+    recipe = recipe_of(tmp_path, small, perturbation=name)
     assert stored_sentences(recipe) == expected
     listed = [str(tmp_path / "in" / file) for file in ("b.txt", "a.txt")]
-    assert stored_sentences(recipe_of(tmp_path, gpt2, path=listed, perturbation=name)) == expected
+    assert stored_sentences(recipe_of(tmp_path, small, path=listed, perturbation=name)) == expected
     shards = sorted(tmp_path.glob("runs/tokens/*.shard"))
     assert len(shards) > 10
     for shard in shards[::3]:
@@ -187,7 +200,7 @@ def test_a_generator_runs_on_through_all_pieces(tmp_path, corpus, gpt2, encode, 
     assert stored_sentences(recipe) == expected
     (tmp_path / "in/0.txt").write_text("A new first sentence")
     assert stored_sentences(recipe) == list(
-        as_published(name, map(encode, ["A new first sentence", *corpus]))
+        as_published(name, map(encode, ["A new first sentence", *corpus]), marker)
     )
 
 
@@ -208,7 +221,7 @@ def test_a_treebank(tmp_path, gpt2, monkeypatch):
     assert [ids for ids in stored_sentences(recipe) if max(ids) >= S] == words
 
 
-def test_conllu_without_its_text_is_spelled_from_the_forms(tmp_path, gpt2, encode):
+def test_conllu_without_its_text_is_spelled_from_the_forms(tmp_path, small, encode):
     rows = [("1-2", "It's", "_"), ("1", "It", "_"), ("2", "'s", "_"), ("2.1", "x", "_")]
     rows += [("3", "late", "SpaceAfter=No"), ("4", ".", "_")]
     block = "".join("\t".join([number, form, *"_______", misc]) + "\r\n" for number, form, misc in rows)
@@ -217,8 +230,8 @@ def test_conllu_without_its_text_is_spelled_from_the_forms(tmp_path, gpt2, encod
         f"\ufeff# id\r\n{block}\r\n# text = Own = text\r\n{block}".encode()
     )
     expected = [encode("It's late."), encode("Own = text")]
-    assert stored_sentences(recipe_of(tmp_path, gpt2, perturbation="shuffle_control")) == expected
-    assert stored_sentences(recipe_of(tmp_path, gpt2)) == expected
+    assert stored_sentences(recipe_of(tmp_path, small, perturbation="shuffle_control")) == expected
+    assert stored_sentences(recipe_of(tmp_path, small)) == expected
 
 
 def test_prose_is_cut_into_sentences():
@@ -228,16 +241,17 @@ def test_prose_is_cut_into_sentences():
     ]
 
 
-def test_a_function_of_ones_own(tmp_path, corpus, gpt2, encode, monkeypatch):
+def test_a_function_of_ones_own(tmp_path, corpus, small, encode, marker, monkeypatch):
     monkeypatch.chdir(tmp_path)
     source = (
         "def turn(ids, generator, markers):\n    return None if len(ids) > 9 else [*markers, *ids[::-1]]\n"
     )
     source += "turn.markers = ['§§']\ndef wild(ids, *_):\n    return [10**6]\n"
     Path("own_language.py").write_text(source, "utf-8")
-    expected = [[R, *ids[::-1]] for ids in map(encode, corpus) if 1 < len(ids) <= 9]
-    assert stored_sentences(recipe_of(tmp_path, gpt2, perturbation="own_language:turn")) == expected
-    languages.perturb("own_language:turn", "10M", "in", "out", tokenizer=gpt2, local=True)
+    expected = [[marker, *ids[::-1]] for ids in map(encode, corpus) if 1 < len(ids) <= 9]
+    assert 5 < len(expected) < len(corpus)
+    assert stored_sentences(recipe_of(tmp_path, small, perturbation="own_language:turn")) == expected
+    languages.perturb("own_language:turn", "10M", "in", "out", tokenizer=small, local=True)
     assert [
         ids
         for file in sorted(Path("out/babylm_own_language.turn/babylm_10M").iterdir())
@@ -245,9 +259,9 @@ def test_a_function_of_ones_own(tmp_path, corpus, gpt2, encode, monkeypatch):
     ] == expected
     monkeypatch.setattr(language("own_language:turn").rule, "markers", ["§"])
     with refused("'§' is an ordinary token"):
-        languages.perturb("own_language:turn", "10M", "in", "out", tokenizer=gpt2, local=True)
+        languages.perturb("own_language:turn", "10M", "in", "out", tokenizer=small, local=True)
     with refused("a.txt:1: the perturbation own_language:wild failed: it gave an id outside"):
-        languages.perturb("own_language:wild", "10M", "in", "out", tokenizer=gpt2, local=True)
+        languages.perturb("own_language:wild", "10M", "in", "out", tokenizer=small, local=True)
 
 
 @pytest.mark.parametrize(
@@ -269,25 +283,23 @@ def test_a_function_of_ones_own(tmp_path, corpus, gpt2, encode, monkeypatch):
         ("shufle_control", "g.txt", "a b", "Did you mean 'shuffle_control'"),
     ],
 )
-def test_mistakes(tmp_path, chat_model, name, file, content, message):
+def test_mistakes(tmp_path, small, name, file, content, message):
     (tmp_path / file).write_text(content)
     with refused(message):
-        languages.perturb(name, "dev", tmp_path / file, tmp_path / "out", tokenizer=chat_model, local=True)
+        languages.perturb(name, "dev", tmp_path / file, tmp_path / "out", tokenizer=small, local=True)
     assert not list(tmp_path.glob("out/*"))
     with refused(message):
-        rayapp.prepare(
-            recipe_of(tmp_path, chat_model, path=str(tmp_path / file), perturbation=name), local=True
-        )
+        rayapp.prepare(recipe_of(tmp_path, small, path=str(tmp_path / file), perturbation=name), local=True)
 
 
-def test_present_verbs_that_lack_number_and_person_are_counted(tmp_path, gpt2, capsys):
+def test_present_verbs_that_lack_number_and_person_are_counted(tmp_path, small, capsys):
     sentences = [
         "She stacks/stack/Sing the hay in the old barn",
         "They stack/stack/Plur the hay in the old barn",
     ]
     path = tmp_path / "g.conllu"
     path.write_text(conllu(sentences).replace("Number=Plur|Person=3|", ""))
-    languages.perturb("hop_control", "test", path, tmp_path / "out", tokenizer=gpt2, local=True)
+    languages.perturb("hop_control", "test", path, tmp_path / "out", tokenizer=small, local=True)
     assert "in the input, 1 present verb has no Number or no Person" in capsys.readouterr().out
     data = Data(sources={"s": {"path": str(path), "perturbation": "hop_words4"}})
     (warning,) = file_warnings(data, find_sources(data, ["s"], "/unused"))

@@ -9,9 +9,10 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from rayapp import languages
-from rayapp.languages.results import t_quantile
-from rayapp.languages.scoring import geometric_mean_perplexity
+from rayapp.languages.results import geometric_mean_perplexity, margin_of_error
+from rayapp.languages.studies import as_sweep
 from rayapp.recipe import Draft
+from rayapp.recipe.languages import Study
 from tests.chats import refused
 from tests.helpers import ROOT, WORDS
 from tests.languages.corpora import study_recipe
@@ -24,7 +25,10 @@ def table(path):
 
 def test_the_means():
     assert geometric_mean_perplexity(np.array([1.0, 3.0])) == pytest.approx(7.389, abs=1e-3)
-    assert list(map(t_quantile, [1, 2, 4, 30])) == pytest.approx([12.706, 4.303, 2.776, 2.042], abs=1e-3)
+    for degrees, quantile in (1, 12.706), (2, 4.303), (4, 2.776), (30, 2.042):
+        values = np.arange(degrees + 1.0)
+        standard_error = values.std(ddof=1) / math.sqrt(len(values))
+        assert margin_of_error(values) / standard_error == pytest.approx(quantile, abs=1e-3)
 
 
 def test_a_study_scores_as_plain_transformers_does_and_resumes(tmp_path):
@@ -136,9 +140,6 @@ def test_mistakes_are_found_before_training(tmp_path, overrides, message):
 
 @pytest.mark.parametrize(("name", "trials"), [("paper", 150), ("mini", 27)])
 def test_the_shipped_studies(name, trials):
-    from rayapp.languages.studying import _grid
-    from rayapp.recipe.languages import Study
-
     draft = Draft.read(ROOT / f"configs/languages-{name}.yaml")
-    space, _ = _grid(draft, Study(**draft.content["study"]))
+    space, _ = as_sweep(draft, Study(**draft.content["study"]))
     assert math.prod(len(one.grid) for one in space.parameters.values()) == trials

@@ -1,16 +1,17 @@
-"""Tokenize into shards in the cache folder, then deal the records out to parts."""
+"""`colossal prepare`: tokenizes into shards in the cache folder, then divides the records among the parts."""
 
 import argparse
-import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from rayapp import storage
-from rayapp.cluster import Cluster, connect
-from rayapp.compat.colossal.parts import Part, answer_types, write_part
+from rayapp.cluster import connect
+from rayapp.compat.colossal.formats import FORMATS
+from rayapp.compat.colossal.writing import Part, answer_types, write_part
 from rayapp.data.chat.setup import read_settings, with_chat
 from rayapp.data.chat.shapes import Shaping
 from rayapp.data.examples.remarks import describe_losses, drop_counts, left_out_counts
@@ -22,19 +23,17 @@ from rayapp.data.shards.corpus import Shard
 from rayapp.data.shards.shard_file import shard_name
 from rayapp.data.tokenize.preparation import Preparation
 from rayapp.data.tokenize.tasks import write_shard
-from rayapp.data.tokenize.tokenizer import StoredTokenizer
 from rayapp.errors import UserError
 from rayapp.models.preflight import preflight_tokenizer
-from rayapp.recipe import Recipe, load_recipe
+from rayapp.recipe import load_recipe
 from rayapp.recipe.objectives import BUILT_IN
 from rayapp.reporting.progress import Progress
 from rayapp.runs.folder import locate_model
 
-OBJECTIVES = {"sft": "sft", "prompt": "grpo", "preference": "dpo", "kto": "kto"}
 _MAX_PARTS = 99_999
 _SOURCE = "input"
 _SETTINGS = "chat_template", "system_message", "end_of_assistant"
-# The advice that ends the reader's messages is for recipes.
+# The reader's messages give advice for recipes, which is replaced by advice for this command.
 _ADVICE = {
     ". To skip and count bad records, set data.on_bad_record=skip": "",
     ". If they go by other names, map them with the source's 'columns'": "",
@@ -47,13 +46,9 @@ _ADVICE = {
 
 def prepare(options: argparse.Namespace, progress: Progress) -> None:
     if options.max_length < 1 or not 0 < options.num_spliced_dataset_bins <= _MAX_PARTS:
-        raise UserError(
-            f"--max_length is 1 or more, and --num_spliced_dataset_bins from 1 to {_MAX_PARTS:,}."
-        )
-    settings, paths = (
-        _read_config(options.conversation_template_config),
-        _input_files(options.data_input_dirs),
-    )
+        raise UserError(f"--max_length is 1 or more, and --num_spliced_dataset_bins is 1 to {_MAX_PARTS:,}.")
+    settings, objective = _read_config(options.conversation_template_config), FORMATS[options.type].objective
+    data = {"sources": {_SOURCE: _input_files(options.data_input_dirs)}}
     outputs = options.data_cache_dir, options.data_jsonl_output_dir, options.data_arrow_output_dir
     cache, jsonl, arrow = folders = list(map(storage.lasting, outputs))
     with _all_or_nothing(folders):
@@ -66,22 +61,16 @@ def prepare(options: argparse.Namespace, progress: Progress) -> None:
             unedited=True,
             opening=bool(options.conversation_template_config),
         )
-        recipe = load_recipe(
-            {"model": {"pretrained": options.tokenizer_dir}, "data": {"sources": {_SOURCE: paths}}}
-        )
-        objective = OBJECTIVES[options.type]
-        shaping = Shaping(
-            BUILT_IN[objective].records,
-            system=settings.get("system_message"),
-            carried=("category",),
-            objective=objective,
-        )
+        recipe = load_recipe({"model": {"pretrained": options.tokenizer_dir}, "data": data})
+        records, system = BUILT_IN[objective].records, settings.get("system_message")
+        shaping = Shaping(records, system=system, carried=("category",), objective=objective)
+        pieces = cut_sources(recipe, find_sources(recipe.data, [_SOURCE], cache), cache, shaping)
+        preparation = Preparation(pieces, tokenizer, cache, {})
         with connect(recipe, storage.join(cache, "logs"), options.local, progress.note) as cluster:
-            shards = _tokenize(recipe, shaping, tokenizer, cache, cluster)
+            written = cluster.map(write_shard, preparation.pending, preparation.sample_files)
+            shards = preparation.finish(written)[_SOURCE].train
             names = [shard_name(shard.id) for shard in shards]
-            chosen, dropped, left_out = _choose(
-                *read_tables(shards, cache), read_notes(shards, cache), options
-            )
+            chosen, dropped, left_out = _choose(shards, cache, options)
             parts = [
                 Part(number, options.type, options.max_length, entries, names, tokenizer, cache, jsonl, arrow)
                 for number, entries in enumerate(chosen)
@@ -90,8 +79,7 @@ def prepare(options: argparse.Namespace, progress: Progress) -> None:
                 types = set().union(*cluster.map(answer_types, parts))
                 parts = [part._replace(answer_types=frozenset(types)) for part in parts]
             cut = sum(cluster.map(write_part, parts))
-    kept = sum(map(len, chosen))
-    cuts = [f"{cut:,} cut to --max_length"] * bool(cut)
+    kept, cuts = sum(map(len, chosen)), [f"{cut:,} cut to --max_length"] * bool(cut)
     for line in describe_losses(kept, cuts, dropped, left_out, remedies=False):
         progress.note(line)
     progress.note(
@@ -110,12 +98,10 @@ def _read_config(path: str | None) -> dict[str, Any]:
 def _input_files(folders: str) -> list[str]:
     paths = []
     for folder in filter(None, map(str.strip, folders.split(","))):
-        names = [
-            name for name in sorted(storage.file_sizes(folder)) if name.endswith(".jsonl") and name[0] != "."
-        ]
+        names = [name for name in storage.file_sizes(folder) if name.endswith(".jsonl") and name[0] != "."]
         if not names:
             raise UserError(f"--data_input_dirs: there is no *.jsonl file directly inside {folder}.")
-        paths += [storage.join(folder, name) for name in names]
+        paths += [storage.join(folder, name) for name in sorted(names)]
     if not paths:
         raise UserError("--data_input_dirs names no folder.")
     return paths
@@ -123,20 +109,19 @@ def _input_files(folders: str) -> list[str]:
 
 @contextmanager
 def _all_or_nothing(folders: list[str]) -> Iterator[None]:
+    """On an error, removes the folders and the parents that were made for them, and rewords the advice."""
     if existing := next(filter(storage.exists, folders), None):
         raise UserError(f"{existing} exists already. Remove it, or name another folder.")
-    made = [_outermost_missing(folder) for folder in folders]
+    parents = (one for folder in filter(storage.is_local, folders) for one in Path(folder).parents)
+    new_parents = {one for one in parents if not one.exists()}
     try:
         yield
     except BaseException as error:
-        for folder, outermost in zip(folders, made, strict=True):
+        for folder in folders:
             storage.remove_folder(folder)
-            while (
-                folder != outermost
-                and storage.exists(folder := os.path.dirname(folder))
-                and not os.listdir(folder)
-            ):
-                os.rmdir(folder)
+        for parent in sorted(new_parents, reverse=True):
+            with suppress(OSError):  # It was not made, or holds something else by now.
+                parent.rmdir()
         if type(error) is not UserError:
             raise
         message = str(error)
@@ -145,33 +130,12 @@ def _all_or_nothing(folders: list[str]) -> Iterator[None]:
         raise UserError(message) from None
 
 
-def _outermost_missing(folder: str) -> str:
-    while storage.is_local(folder) and not os.path.exists(os.path.dirname(folder)):
-        folder = os.path.dirname(folder)
-    return folder
-
-
-def _tokenize(
-    recipe: Recipe, shaping: Shaping, tokenizer: StoredTokenizer, cache: str, cluster: Cluster
-) -> list[Shard]:
-    pieces = cut_sources(recipe, find_sources(recipe.data, [_SOURCE], cache), cache, shaping)
-    preparation = Preparation(pieces, tokenizer, cache, {})
-    return preparation.finish(cluster.map(write_shard, preparation.pending, preparation.sample_files))[
-        _SOURCE
-    ].train
-
-
 def _choose(
-    table: np.ndarray, shard_of: np.ndarray, notes: list[dict[str, int]], options: argparse.Namespace
+    shards: list[Shard], cache: str, options: argparse.Namespace
 ) -> tuple[list[np.ndarray], dict[str, int], dict[str, int]]:
-    """The records of each part that has any, how many were dropped, and what was left out."""
-    needs = {
-        "sft": table["needs"],
-        "prompt": table["first"],
-        "preference": np.maximum(table["first"], table["second"]),
-        "kto": table["first"] + 1,
-    }[options.type]
-    usable = (table["dropped"] == 0) & (needs <= options.max_length)
+    """Returns the entries of each part that has any, and counts of dropped records and of left-out fields."""
+    table, shard_of = read_tables(shards, cache)
+    usable = (table["dropped"] == 0) & (FORMATS[options.type].tokens_needed(table) <= options.max_length)
     count, sample = options.num_spliced_dataset_bins, options.num_samples_per_datafile
     drawn = np.arange(len(table))
     if sample > 0:
@@ -183,11 +147,8 @@ def _choose(
     if not len(kept):
         raise UserError(f"No row is left: {', '.join(f'{n:,} {why}' for why, n in dropped.items())}.")
     groups = [one[usable[one]] for one in slices] if sample > 0 else np.array_split(kept, count)
-    return (
-        [entries_of(table, shard_of, one) for one in groups if len(one)],
-        dropped,
-        left_out_counts(table[kept], notes),
-    )
+    entries = [entries_of(table, shard_of, one) for one in groups if len(one)]
+    return entries, dropped, left_out_counts(table[kept], read_notes(shards, cache))
 
 
 def _sample(records: np.ndarray, size: int, part: int) -> np.ndarray:

@@ -1,8 +1,8 @@
-"""The flags of `preprocess_data.py`. argparse, because scripts rely on its taking any unique prefix of one."""
+"""The flags of `preprocess_data.py`, in argparse because scripts rely on abbreviating them."""
 
 import argparse
+import functools
 import sys
-from typing import Any
 
 from rayapp.compat.megatron.preprocess import TOKENIZER_TYPES, preprocess
 from rayapp.pipeline.inputs import storage_faults_explained
@@ -31,21 +31,15 @@ def _parser() -> argparse.ArgumentParser:
     flag("--vocab-file", help="For GPT2BPETokenizer.")
     flag("--merge-file", help="For GPT2BPETokenizer.")
     flag("--vocab-size", type=int, help="For NullTokenizer, its end-of-document id.")
-    special: dict[str, Any] = {"dest": "include_special_tokens", "default": False}
-    flag(
-        "--tokenizer-hf-include-special-tokens", action="store_true", help="Add BOS and the like.", **special
-    )
-    flag("--tokenizer-hf-no-include-special-tokens", action="store_false", help="The default.", **special)
-    flag(
-        "--legacy-tokenizer",
-        action="store_true",
-        help="Treat special tokens as Megatron's older tokenizers do.",
-    )
+    special = functools.partial(flag, dest="include_special_tokens", default=False)
+    special("--tokenizer-hf-include-special-tokens", action="store_true", help="Add BOS and the like.")
+    special("--tokenizer-hf-no-include-special-tokens", action="store_false", help="The default.")
+    flag("--legacy-tokenizer", action="store_true", help="Treat special tokens as older Megatron does.")
     flag("--trust-remote-code", action="store_true", help="Run the tokenizer's own code.")
     flag("--split-sentences", action="store_true", help="One sequence for each sentence, by NLTK's Punkt.")
     flag("--keep-newlines", action="store_true", help="A sentence keeps the white space after it.")
     flag("--lang", default="english", help="Punkt's language.")
-    flag("--partitions", type=int, default=1, help="Deal the documents out to parts, and join those.")
+    flag("--partitions", type=int, default=1, help="Distribute the documents over parts, and join those.")
     flag("--keep-sequential-samples", action="store_true", help="Keep the order with several partitions.")
     flag("--local", action="store_true", help="Work in this process, without Ray.")
     for name in _IGNORED_NUMBERS:

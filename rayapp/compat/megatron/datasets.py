@@ -12,9 +12,9 @@ import numpy as np
 
 from rayapp import storage
 from rayapp.data.megatron import mock
-from rayapp.data.megatron.blends import Mix
+from rayapp.data.megatron.blends import BlendPlan
 from rayapp.data.megatron.files import TokenFiles
-from rayapp.data.megatron.samples import Cutting, Samples, sizes_of, split_ranges
+from rayapp.data.megatron.samples import SampleFormat, Samples, count_samples, split_ranges
 from rayapp.data.order.masking import mask, usable_pad
 from rayapp.data.read.decimal_ids import read_ids
 from rayapp.data.read.formats import Unreadable
@@ -30,7 +30,7 @@ BlendLike = str | os.PathLike[str] | Sequence[Any]
 
 @dataclass(frozen=True)
 class NullTokenizer:
-    """Text is decimal ids, and `eod` the highest."""
+    """Reads text as decimal ids, of which `eod` is the highest."""
 
     eod: int
 
@@ -41,16 +41,16 @@ class NullTokenizer:
     def tokenize(self, text: str) -> list[int]:
         try:
             return read_ids(self.vocab_size, text).tolist()
-        except Unreadable as fault:
-            raise UserError(f"For the null tokenizer, {fault}.") from None
+        except Unreadable as error:
+            raise UserError(f"For the null tokenizer, {error}.") from None
 
     def detokenize(self, ids: Sequence[int]) -> str:
         return " ".join(str(int(one)) for one in ids)
 
 
 @dataclass(frozen=True)
-class _Rules:
-    cutting: Cutting
+class _ItemOptions:
+    format: SampleFormat
     end_id: int
     pad_id: int
     resets: Resets
@@ -58,8 +58,8 @@ class _Rules:
 
 
 class GPTDataset:
-    def __init__(self, files: TokenFiles | mock.MockTokens, samples: Samples, rules: _Rules) -> None:
-        self._files, self._samples, self._rules = files, samples, rules
+    def __init__(self, files: TokenFiles | mock.MockTokens, samples: Samples, options: _ItemOptions) -> None:
+        self._files, self._samples, self._options = files, samples, options
         self.document_index, self.shuffle_index = samples.document_index, samples.shuffle_index
 
     @property
@@ -70,31 +70,31 @@ class GPTDataset:
         return len(self._samples)
 
     def __getitem__(self, index: int | None) -> Item:
-        """None gives a filler, which has no loss."""
-        rules, length = self._rules, self._rules.cutting.length
+        """The index None gives a filler item, which has no loss."""
+        options, length = self._options, self._options.format.length
         starts, lengths, _ = self._samples.pieces(np.array([range(len(self))[index or 0]]))
         tokens = self._files.read(list(zip(starts.tolist(), (starts + lengths).tolist(), strict=True)))
-        # One wider than the tokens, also if the last label is then padding.
+        # The row is one longer than the tokens, even if the last label is then padding.
         (ids,), (trained,), (positions,) = mask(
-            tokens, np.array([len(tokens)]), length + 1, rules.end_id, rules.pad_id, rules.resets.loss
+            tokens, np.array([len(tokens)]), length + 1, options.end_id, options.pad_id, options.resets.loss
         )
         columns, positions = np.arange(length), positions[:-1].astype(np.int64)
         item = {
             "tokens": ids[:-1],
             "labels": ids[1:].copy(),
             "loss_mask": (trained[1:] & (index is not None)).astype(np.float32),
-            "position_ids": positions if rules.resets.positions else columns,
+            "position_ids": positions if options.resets.positions else columns,
         }
-        if rules.attention_mask:
-            first = columns - positions if rules.resets.attention else np.zeros_like(columns)
+        if options.attention_mask:
+            first = columns - positions if options.resets.attention else np.zeros_like(columns)
             item["attention_mask"] = ((columns > columns[:, None]) | (columns < first[:, None]))[None]
         return item
 
 
 class BlendedDataset:
-    def __init__(self, datasets: list[GPTDataset], prefixes: list[str], mix: Mix) -> None:
+    def __init__(self, datasets: list[GPTDataset], prefixes: list[str], plan: BlendPlan) -> None:
         self.datasets, counts = datasets, list(map(len, datasets))
-        self.dataset_index, self.dataset_sample_index = mix.picks(counts, prefixes, mix.length(counts))
+        self.dataset_index, self.dataset_sample_index = plan.indices(counts, prefixes, plan.length(counts))
 
     def __len__(self) -> int:
         return len(self.dataset_index)
@@ -124,7 +124,7 @@ def build_datasets(
     allow_ambiguous_pad_tokens: bool = False,
     mid_level_dataset_surplus: float = 0.005,
 ) -> list[Any]:
-    """The training, validation and test datasets, each with at least its size, or None if it is absent.
+    """Builds the training, validation and test datasets, each with at least its size. An absent one is None.
 
     A size of None is one epoch. With no blend at all, the data is Megatron's mock corpus.
     """
@@ -149,34 +149,33 @@ def build_datasets(
         ids = range(len(lengths)) if blend_per_split else split_ranges(shares, len(lengths))[number]
         assert ids is not None
         keep_tail = number == 1 and not drop_last_partial_validation_sequence
-        cutting = Cutting(sequence_length, int(add_extra_token_to_sequence), keep_tail)
+        format = SampleFormat(sequence_length, int(add_extra_token_to_sequence), keep_tail)
         tokens, what = int(lengths[ids.start : ids.stop].sum()), f"The {_SPLITS[number]} split of {prefix}"
-        samples = Samples(lengths, ids, sizes_of(tokens, size, cutting, what), cutting, random_seed)
-        return GPTDataset(files, samples, _Rules(cutting, end_id, pad_id, resets, create_attention_mask))
+        samples = Samples(lengths, ids, count_samples(tokens, size, format, what), format, random_seed)
+        return GPTDataset(files, samples, _ItemOptions(format, end_id, pad_id, resets, create_attention_mask))
 
     def build(number: int, given: BlendLike) -> Any:
         (prefixes, weights), size = _read(given), sizes[number]
         if blend_per_split and number == 1 and multiple_validation_sets and len(prefixes) > 1:
             return [single(prefix, number, size) for prefix in prefixes]
         alone = blend_per_split and len(prefixes) == 1
-        mix = Mix(len(prefixes), None if alone else weights, size, mid_level_dataset_surplus)
-        made = [single(prefix, number, asked) for prefix, asked in zip(prefixes, mix.requests(), strict=True)]
-        return made[0] if mix.is_single else BlendedDataset(made, prefixes, mix)
+        plan = BlendPlan(len(prefixes), None if alone else weights, size, mid_level_dataset_surplus)
+        made = [
+            single(prefix, number, asked) for prefix, asked in zip(prefixes, plan.requests(), strict=True)
+        ]
+        return made[0] if plan.is_single else BlendedDataset(made, prefixes, plan)
 
     whole, shares = (mock.PATH, mock.SPLIT) if blend is None else (blend, split or DEFAULT_SPLIT)
     blends = blend_per_split or [None if one is None else whole for one in split_ranges(shares, 0)]
-    return [
-        None if one is None else build(number, one) for number, one in enumerate([*blends, None, None][:3])
-    ]
+    built = [None if one is None else build(number, one) for number, one in enumerate(blends)]
+    return [*built, None, None][:3]
 
 
 def _read(blend: BlendLike) -> Blend:
     words: Any = [blend] if isinstance(blend, os.PathLike) else blend
     try:
-        if len(words) == 2 and isinstance(
-            words[0], list | tuple
-        ):  # Megatron's own pair of prefixes and weights.
-            prefixes, weights = words
+        if len(words) == 2 and isinstance(words[0], list | tuple):
+            prefixes, weights = words  # Megatron's own form.
             words = list(itertools.chain(*zip(weights, prefixes, strict=True))) if weights else prefixes
         return read_blend(words)
     except ValueError as error:
@@ -184,10 +183,8 @@ def _read(blend: BlendLike) -> Blend:
 
 
 def _pad_id(tokenizer: Any, end_id: int, allow_ambiguous: bool) -> int:
-    pad_id, others = (
-        getattr(tokenizer, "pad_token_id", None),
-        [end_id, getattr(tokenizer, "bos_token_id", None)],
-    )
+    pad_id = getattr(tokenizer, "pad_token_id", None)
+    others = [end_id, getattr(tokenizer, "bos_token_id", None)]
     if pad_id is not None and pad_id in others:
         outcome = "Wherever it stands, it has no loss and becomes 0" if allow_ambiguous else "It is not used"
         warnings.warn(f"The pad id {pad_id} is also another special token's. {outcome}.", stacklevel=3)

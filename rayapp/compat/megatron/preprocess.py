@@ -1,6 +1,7 @@
-"""JSON Lines to token files: tokenize the parts anywhere, then join them."""
+"""`megatron preprocess`: tokenizes JSON Lines in parts, then joins the parts into .bin and .idx files."""
 
 import argparse
+import functools
 import glob
 import json
 import tempfile
@@ -11,16 +12,18 @@ import numpy as np
 
 from rayapp import storage
 from rayapp.cluster import connect_to_map
-from rayapp.compat.megatron.parts import Part, Punkt, Settings, Written, write_part
+from rayapp.compat.megatron.encoding import Counts, Punkt, Settings, write_piece
 from rayapp.data.megatron.files import dtype_for, write_index
-from rayapp.data.megatron.samples import runs_from
+from rayapp.data.megatron.samples import concatenated_ranges
 from rayapp.data.read.file_types import COLUMNAR
 from rayapp.data.read.files import InputFile, find_files
 from rayapp.data.read.pieces import cut_into_pieces
 from rayapp.data.read.records import Reading
+from rayapp.data.tokenize.tasks import tasks_for
 from rayapp.data.tokenize.tokenizer import StoredTokenizer
 from rayapp.errors import UserError
 from rayapp.models.preflight import preflight_tokenizer
+from rayapp.pipeline.parts import write_parts
 from rayapp.recipe.schema import NULL_TOKENIZER
 from rayapp.reporting.progress import Progress
 from rayapp.runs.folder import locate_model
@@ -36,39 +39,31 @@ def preprocess(options: argparse.Namespace, progress: Progress) -> None:
     punkt = Punkt(options.lang, options.keep_newlines) if options.split_sentences else None
     if punkt:
         punkt.split("")  # Its data may be missing.
-    keys, legacy = tuple(dict.fromkeys(options.json_keys)), options.legacy_tokenizer
+    kind, legacy = options.tokenizer_type, options.legacy_tokenizer
+    settings = Settings(
+        tuple(dict.fromkeys(options.json_keys)),
+        options.append_eod,
+        add_special_tokens=kind == _HUGGING_FACE and (options.include_special_tokens or legacy),
+        parse_special_tokens=not (legacy and kind == _GPT2),
+        punkt=punkt,
+    )
+    partitions = 1 if options.keep_sequential_samples else options.partitions
     with storage.scratch_folder(prefix.rpartition("/")[0]) as scratch:
-        settings = Settings(
-            _tokenizer(options, scratch),
-            scratch,
-            keys,
-            options.append_eod,
-            wrapped=options.tokenizer_type == _HUGGING_FACE and (options.include_special_tokens or legacy),
-            spelled=not (legacy and options.tokenizer_type == _GPT2),
-            punkt=punkt,
-        )
-        parts = [Part(number, piece, settings) for number, piece in enumerate(pieces)]
-        written: dict[int, list[Written]] = {}
-        with connect_to_map(scratch, options.local or len(parts) == 1, progress.note) as cluster:
-            progress.begin("part", len(parts))
-            for number, of_keys in cluster.map(write_part, parts, [files[0].uri, files[-1].uri]):
-                written[number] = of_keys
-                progress.advance(len(written))
-            progress.end()
-        partitions = 1 if options.keep_sequential_samples else options.partitions
-        for place, key in enumerate(keys):
+        tokenizer = _tokenizer(options, scratch)
+        write, tasks = functools.partial(write_piece, settings), tasks_for(pieces, tokenizer, scratch)
+        with connect_to_map(scratch, options.local or len(tasks) == 1, progress.note) as cluster:
+            parts = write_parts(write, len(settings.keys), tasks, cluster, progress)
+        for number, key in enumerate(settings.keys):
             output = f"{prefix}_{key}_{'sentence' if punkt else 'document'}"
-            own = [written[number][place] for number in range(len(parts))]
-            _join(own, output, dtype_for(settings.tokenizer.vocab_size), partitions)
-            tokens, documents = (
-                sum(int(one.lengths.sum()) for one in own),
-                sum(len(one.sequences) for one in own),
+            of_key = {part.uris[number]: part.result[number] for part in parts}
+            lengths, sequences = _join(of_key, output, dtype_for(tokenizer.vocab_size), partitions)
+            progress.note(
+                f"Wrote {lengths.sum():,} tokens in {len(sequences):,} documents to {output}.bin and .idx"
             )
-            progress.note(f"Wrote {tokens:,} tokens in {documents:,} documents to {output}.bin and .idx")
 
 
 def _input_files(pattern: str) -> list[InputFile]:
-    """Megatron takes a glob's files as the folder lists them."""
+    """A glob's files come unsorted, as they do in Megatron."""
     listed = glob.glob(pattern) if storage.is_local(pattern) else []
     files = find_files(listed or [pattern])
     if any(file.format == "megatron" for file in files):
@@ -85,9 +80,8 @@ def _tokenizer(options: argparse.Namespace, scratch: str) -> StoredTokenizer:
         return str(value)
 
     if options.tokenizer_type == _HUGGING_FACE:
-        return preflight_tokenizer(
-            locate_model(needed("tokenizer-model")), options.trust_remote_code, scratch
-        )
+        location = locate_model(needed("tokenizer-model"))
+        return preflight_tokenizer(location, options.trust_remote_code, scratch)
     if options.tokenizer_type == _NULL:
         return preflight_tokenizer(NULL_TOKENIZER + needed("vocab-size"), False, scratch)
     if options.tokenizer_type != _GPT2:
@@ -104,31 +98,32 @@ def _tokenizer(options: argparse.Namespace, scratch: str) -> StoredTokenizer:
         return preflight_tokenizer(folder, False, scratch)
 
 
-def _join(parts: list[Written], output: str, dtype: np.dtype, partitions: int) -> None:
-    lengths = np.concatenate([part.lengths for part in parts])
-    sequences = np.concatenate([part.sequences for part in parts])
+def _join(parts: dict[str, Counts], output: str, dtype: np.dtype, partitions: int) -> Counts:
+    """Writes the .bin and .idx files from the parts, which are listed by URI."""
+    lengths, sequences = Counts.joined(list(parts.values()))
     if partitions == 1:
-        storage.concatenate([part.uri for part in parts], f"{output}.bin")
+        storage.concatenate(list(parts), f"{output}.bin")
     else:
-        _deal(parts, f"{output}.bin", dtype.itemsize, partitions)
+        _write_partitioned(parts, f"{output}.bin", dtype.itemsize, min(partitions, len(sequences)))
         order = np.argsort(np.arange(len(sequences)) % partitions, kind="stable")
-        lengths = lengths[runs_from((np.cumsum(sequences) - sequences)[order], sequences[order])]
+        lengths = lengths[concatenated_ranges((np.cumsum(sequences) - sequences)[order], sequences[order])]
         sequences = sequences[order]
     with storage.atomic_writer(f"{output}.idx") as file:
         write_index(file, dtype, lengths, sequences)
+    return Counts(lengths, sequences)
 
 
-def _deal(parts: list[Written], output: str, itemsize: int, partitions: int) -> None:
+def _write_partitioned(parts: dict[str, Counts], output: str, itemsize: int, partitions: int) -> None:
     """Document i goes to partition i mod P, and the partitions follow one another."""
-    ends = (np.cumsum(np.append(0, part.lengths)) * itemsize for part in parts)
-    edges = [own[np.cumsum(np.append(0, part.sequences))] for own, part in zip(ends, parts, strict=True)]
+    document_edges = {
+        uri: (np.cumsum(np.append(0, lengths)) * itemsize)[np.cumsum(np.append(0, sequences))]
+        for uri, (lengths, sequences) in parts.items()
+    }
     with storage.atomic_writer(output) as file:
-        for partition in range(min(partitions, sum(len(part.sequences) for part in parts))):
+        for partition in range(partitions):
             first = partition
-            for part, own in zip(parts, edges, strict=True):
-                folder, _, name = part.uri.rpartition("/")
-                spans = zip(
-                    own[first:-1:partitions].tolist(), own[first + 1 :: partitions].tolist(), strict=True
-                )
-                file.writelines(storage.read_ranges(folder, [(name, *span) for span in spans]))
-                first = (first - len(part.sequences)) % partitions
+            for uri, edges in document_edges.items():
+                folder, _, name = uri.rpartition("/")
+                spans = np.stack([edges[:-1], edges[1:]], 1)[first::partitions].tolist()
+                file.writelines(storage.read_ranges(folder, [(name, start, end) for start, end in spans]))
+                first = (first - len(parts[uri].sequences)) % partitions

@@ -1,4 +1,4 @@
-"""The hop languages: a verb's number becomes a marker, some way after it."""
+"""The hop languages, in which a verb's number becomes a marker some way after the verb."""
 
 import itertools
 import string
@@ -10,26 +10,26 @@ from rayapp.data.read.formats import Unreadable
 
 MARKERS = "🅂", "🄿"
 _NUMBERS = "Number=Sing", "Number=Plur"
-_MARKED = {"Person=3", "Tense=Pres", "VerbForm=Fin"}
+_MARKED_FEATURES = {"Person=3", "Tense=Pres", "VerbForm=Fin"}
 _CLITICS = {"n't", "'ll", "'s", "'re", "'ve", "'m"}
 _WORDS_HOPPED = 4
 
 
 class Hopped(NamedTuple):
-    """Texts to encode one by one. The marker of each but the last is put among the tokens that follow it."""
+    """Texts to encode separately. Each but the last ends in a verb, whose marker comes later."""
 
     texts: list[str]
     markers: list[int]
-    """As places in MARKERS."""
+    """For each of those verbs, an index into MARKERS."""
 
 
 def hop(words: Sequence[Word], by_words: bool) -> Hopped | None:
-    """None if a hop of four words would run out of the sentence."""
+    """Lemmatizes the verbs and places their markers. Returns None if a hop of four words does not fit."""
     verbs = {place: number for place, word in enumerate(words) if (number := _number_of(word)) is not None}
     forms = [word.lemma if place in verbs and word.lemma else word.form for place, word in enumerate(words)]
     marked = list(forms)
     for place, number in reversed(verbs.items()):
-        if (landing := _landing(marked, place)) is None:
+        if (landing := _marker_position(marked, place)) is None:
             return None
         marked.insert(landing + 1, MARKERS[number])
     if by_words:
@@ -40,7 +40,7 @@ def hop(words: Sequence[Word], by_words: bool) -> Hopped | None:
 
 
 def with_markers(pieces: list[list[int]], markers: list[int], tokens_hopped: int) -> list[int]:
-    """From last to first, so that a later marker counts as a token for an earlier one."""
+    """Inserts the markers from last to first, so that a later marker counts as a token for an earlier one."""
     ids = pieces[-1]
     for piece, marker in zip(reversed(pieces[:-1]), reversed(markers), strict=True):
         ids = [*piece, *ids[:tokens_hopped], marker, *ids[tokens_hopped:]]
@@ -48,10 +48,8 @@ def with_markers(pieces: list[list[int]], markers: list[int], tokens_hopped: int
 
 
 def unmarkable_verbs(words: Sequence[Word]) -> int:
-    """Finite verbs in the present whose tags do not say whether they take a marker, or which."""
-    tags = (
-        word.features for word in words if "Tense=Pres" in word.features and "VerbForm=Fin" in word.features
-    )
+    """Counts the finite present verbs whose tags do not say whether they take a marker, or which."""
+    tags = (one.features for one in words if "Tense=Pres" in one.features and "VerbForm=Fin" in one.features)
     return sum("Person=" not in one or ("Person=3" in one and "Number=" not in one) for one in tags)
 
 
@@ -68,32 +66,30 @@ def _number_of(word: Word) -> int | None:
         return None
     features = word.features.split("|")
     number = next((one for one in features if one.startswith("Number=")), None)
-    if number is None or not _MARKED.issubset(features):
+    if number is None or not _MARKED_FEATURES.issubset(features):
         return None
     if number not in _NUMBERS:
-        raise Unreadable(
-            f"the verb {word.form!r:.40} has {number!s:.40}, and only Sing and Plur have markers"
-        )
+        raise Unreadable(f"the verb {word.form!r:.40} has {number:.40}, and only Sing and Plur have markers")
     return _NUMBERS.index(number)
 
 
-def _landing(forms: list[str], cursor: int) -> int | None:
-    """The word that the marker follows."""
+def _marker_position(forms: list[str], cursor: int) -> int | None:
+    """The index of the word that the marker follows, for the verb at `cursor`."""
     backwards = reversed(range(len(forms)))
-    last_spoken = next((place for place in backwards if any(map(str.isalnum, forms[place]))), -1)
+    last_word = next((place for place in backwards if any(map(str.isalnum, forms[place]))), -1)
     count = 0
-    while count < _WORDS_HOPPED and cursor < last_spoken:
-        count += not _is_slight(forms[cursor])
+    while count < _WORDS_HOPPED and cursor < last_word:
+        count += not _is_punctuation_or_clitic(forms[cursor])
         cursor += 1
     if count < _WORDS_HOPPED:
         return None
-    if cursor < last_spoken:
-        while _is_slight(forms[cursor]) and cursor < len(forms) - 1:
+    if cursor < last_word:
+        while _is_punctuation_or_clitic(forms[cursor]) and cursor < len(forms) - 1:
             cursor += 1
     return cursor + _is_clitic(forms, cursor + 1)
 
 
-def _is_slight(form: str) -> bool:
+def _is_punctuation_or_clitic(form: str) -> bool:
     return form in _CLITICS or not form.strip(string.punctuation)
 
 

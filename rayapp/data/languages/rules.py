@@ -1,4 +1,4 @@
-"""Each language, by name."""
+"""The rule of each language, by name."""
 
 import functools
 import inspect
@@ -21,7 +21,7 @@ REVERSE_MARKER = "🅁"
 _LONGEST_SHUFFLED = 350
 
 Rule = Callable[[list[int], Generator, list[int]], list[int] | None]
-"""A sentence's ids, a generator and the markers' ids give new ids, or None to drop the sentence."""
+"""Takes a sentence's ids, a generator and the markers' ids. Returns new ids, or None to drop the sentence."""
 
 
 class Language(NamedTuple):
@@ -29,7 +29,7 @@ class Language(NamedTuple):
     """None for a hop language, which works on words."""
     markers: tuple[str, ...] = ()
     running_seed: int | None = None
-    """Of a generator that runs on from sentence to sentence."""
+    """The seed of a generator whose state carries over from sentence to sentence."""
     longest: float = float("inf")
     tokens_hopped: int | None = None
     """None if it hops words."""
@@ -40,15 +40,13 @@ def language(name: str) -> Language:
         return _BUILT_IN[name]
     function = load_function(name, "perturbation")
     markers = getattr(function, "markers", ())
-    if not (
-        isinstance(markers, list | tuple) and all(isinstance(one, str) and one.strip() for one in markers)
-    ):
+    if not isinstance(markers, list | tuple) or not all(isinstance(m, str) and m.strip() for m in markers):
         raise UserError(f"The markers of {name} should be a list of texts, not {markers!r:.60}.")
     return Language(function, tuple(markers))
 
 
 def identity(name: str) -> list[object]:
-    """A function's shards are made again when its file changes."""
+    """Part of a shard's name. It covers a user's file, so that a change there makes new shards."""
     module = inspect.getmodule(language(name).rule) if ":" in name else None
     file = getattr(module, "__file__", None)
     return [name, RULES, file and xxhash.xxh3_128_hexdigest(Path(file).read_bytes())]

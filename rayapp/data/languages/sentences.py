@@ -1,4 +1,4 @@
-"""A record as its sentences: a line, prose, CoNLL-U, or the paper's tagged JSON."""
+"""Reads the sentences of a record: a line, prose, CoNLL-U, or the paper's tagged JSON."""
 
 import re
 from typing import Any
@@ -13,7 +13,7 @@ _LONGEST_ABBREVIATION = 6
 
 
 def sentences_in(record: Any, column: str, whole_lines: bool, needs_tags: bool) -> list[Sentence]:
-    """With `whole_lines`, text is one sentence. Otherwise it is prose, and is cut."""
+    """With `whole_lines`, a text is one sentence. Otherwise it is prose, and is split."""
     if isinstance(record, Sentence):
         return [record]
     if isinstance(record, dict) and "sent_annotations" in record:

@@ -1,4 +1,4 @@
-"""The rows of step N where sequences are shuffled before they are cut, which takes indices."""
+"""The orders `megatron` and `documents`. They shuffle sequences before cutting rows, and so need indices."""
 
 import functools
 from collections import Counter
@@ -7,9 +7,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rayapp.data.megatron.blends import Mix, Picks
+from rayapp.data.megatron.blends import BlendIndices, BlendPlan
 from rayapp.data.megatron.row_file import PIECE, Chunks, RowFile, file_name
-from rayapp.data.megatron.samples import Cutting, Samples, Sizes, runs_from, sizes_of, split_ranges
+from rayapp.data.megatron.samples import (
+    SampleCounts,
+    SampleFormat,
+    Samples,
+    concatenated_ranges,
+    count_samples,
+    split_ranges,
+)
 from rayapp.data.megatron.sources import sequence_lengths
 from rayapp.data.shards.corpus import Corpus, Shard, Slice, SourceShards, TokenStream
 from rayapp.errors import UserError
@@ -32,74 +39,66 @@ class Window(NamedTuple):
             yield from self.stream.slices(start, start + length)
 
 
-class _Part(NamedTuple):
+class _Split(NamedTuple):
     """One split of one source."""
 
     source: str
     shards: list[Shard]
     split: str
     share: int
-    """Its place in the split."""
-    sizes: Sizes
-    cutting: Cutting
+    """Which of the split's shares it is: 0 for training, 1 for validation."""
+    sizes: SampleCounts
+    format: SampleFormat
 
     @property
     def identity(self) -> object:
-        """Decides its first samples, however many follow."""
-        sizes = None if self.cutting.once else self.sizes
-        return [shard.id for shard in self.shards], self.split, self.share, sizes, self.cutting
+        """Everything that decides its first samples, however many follow."""
+        sizes = None if self.format.cut_once else self.sizes
+        return [shard.id for shard in self.shards], self.split, self.share, sizes, self.format
 
     def samples(self, seed: int, tokens_folder: str) -> Samples:
         lengths = sequence_lengths(self.shards, tokens_folder)
         ids = split_ranges(self.split, len(lengths))[self.share]
         assert ids
-        return Samples(lengths, ids, self.sizes, self.cutting, seed)
+        return Samples(lengths, ids, self.sizes, self.format, seed)
 
 
 class IndexedSource:
-    def __init__(self, name: str, source: SourceShards, cutting: Cutting, keep_tail: bool) -> None:
+    def __init__(self, name: str, source: SourceShards, format: SampleFormat, keep_tail: bool) -> None:
         assert source.splits
-        self._name, self._source, self._splits, self._cutting = name, source, source.splits, cutting
-        tail = cutting._replace(keep_tail=keep_tail)
-        sizes = sizes_of(self._splits.validation_tokens, None, tail, name)
-        self.validation = _Part(
-            name,
-            source.validation or source.train,
-            self._splits.split,
-            int(not source.validation),
-            sizes,
-            tail,
-        )
+        self._name, self._source, self._splits, self._format = name, source, source.splits, format
+        tail = format._replace(keep_tail=keep_tail)
+        sizes = count_samples(self._splits.validation_tokens, None, tail, name)
+        shards, share = (source.validation, 0) if source.validation else (source.train, 1)
+        self.validation = _Split(name, shards, self._splits.split, share, sizes, tail)
         self.train_rows, self.validation_rows = self.train(None).sizes.samples, sizes.samples
-        self.train_tokens = self.train_rows * cutting.length
-        self.validation_tokens = self.validation_rows * cutting.length
+        self.train_tokens = self.train_rows * format.length
+        self.validation_tokens = self.validation_rows * format.length
 
-    def train(self, requested: int | None) -> _Part:
+    def train(self, requested: int | None) -> _Split:
         what = f"The training split of data.sources.{self._name}"
-        sizes = sizes_of(self._splits.train_tokens, requested, self._cutting, what)
-        return _Part(self._name, self._source.train, self._splits.split, 0, sizes, self._cutting)
+        sizes = count_samples(self._splits.train_tokens, requested, self._format, what)
+        return _Split(self._name, self._source.train, self._splits.split, 0, sizes, self._format)
 
 
 class IndexedOrder:
-    """It counts without reading anything. `opened` gives the rows."""
+    """Counts steps and rows without reading any file. `opened` gives the rows themselves."""
 
     def __init__(self, recipe: Recipe, corpus: Corpus) -> None:
         data, train = recipe.data, recipe.train
         self._seed, self.batch_size, self._eval_rows = recipe.seed, train.batch_size, train.eval_rows
-        cutting = Cutting(data.sequence_length, data.extra_tokens, once=data.order == "documents")
+        format = SampleFormat(data.sequence_length, data.extra_tokens, cut_once=data.order == "documents")
         keep_tail = not data.drop_last_partial_validation_sequence
         self.sources = {
-            name: IndexedSource(name, corpus.sources[name], cutting, keep_tail) for name in data.sources
+            name: IndexedSource(name, corpus.sources[name], format, keep_tail) for name in data.sources
         }
         trained = {name: source for name, source in data.sources.items() if source.path}
         weights = [source.weight_after(0) for source in trained.values()] if data.weighted else None
         size = train.steps * self.batch_size if train.steps else None
-        self._mix = Mix(len(trained), weights, size, data.mid_level_dataset_surplus)
-        self._parts = [
-            self.sources[name].train(request)
-            for name, request in zip(trained, self._mix.requests(), strict=True)
-        ]
-        available = self._mix.length([part.sizes.samples for part in self._parts])
+        self._blend = BlendPlan(len(trained), weights, size, data.mid_level_dataset_surplus)
+        requests = zip(trained, self._blend.requests(), strict=True)
+        self._parts = [self.sources[name].train(request) for name, request in requests]
+        available = self._blend.length([part.sizes.samples for part in self._parts])
         self.total_rows = size or available
         if available < max(1, self.total_rows):
             raise UserError(
@@ -110,11 +109,11 @@ class IndexedOrder:
 
     @property
     def identity(self) -> object:
-        """Runs that agree in this begin with the same rows."""
-        return [part.identity for part in self._parts], self._mix.weights, self._seed
+        """Runs with the same identity begin with the same rows."""
+        return [part.identity for part in self._parts], self._blend.weights, self._seed
 
     def rows_by_source(self) -> Counter[str]:
-        taken = np.bincount(self._picks().sources).tolist()
+        taken = np.bincount(self._indices().sources).tolist()
         return Counter({part.source: count for part, count in zip(self._parts, taken, strict=False)})
 
     def repeats(self) -> dict[str, float]:
@@ -124,41 +123,40 @@ class IndexedOrder:
     def opened(self, tokens_folder: str) -> "IndexedRows":
         """Builds the indices if their rows are not stored yet."""
 
-        def stored(parts: list[_Part], identity: object, rows: int, picks: Picks | None = None) -> _Stored:
+        def stored(
+            parts: list[_Split], identity: object, rows: int, indices: BlendIndices | None = None
+        ) -> _StoredRows:
             def make() -> Chunks:
-                return _chunks(parts, picks or self._picks(), self._seed, tokens_folder)
+                return _chunks(parts, indices or self._indices(), self._seed, tokens_folder)
 
             streams = [(part.source, TokenStream(part.shards)) for part in parts]
-            return _Stored(RowFile.of(tokens_folder, identity, rows, make), streams)
+            return _StoredRows(RowFile.of(tokens_folder, identity, rows, make), streams)
 
         validation = {
-            part.source: stored([part], identity, rows, _first(rows))
+            part.source: stored([part], identity, rows, _in_order(rows))
             for part, identity, rows in self._held_out()
         }
         train = stored(self._parts, self.identity, self.total_rows)
         return IndexedRows(train, validation, self.batch_size, self.total_rows)
 
     def files(self) -> dict[str, int]:
-        """The names of those that `opened` stores, and their rows."""
-        every = [
-            (self.identity, self.total_rows),
-            *((identity, rows) for _, identity, rows in self._held_out()),
-        ]
-        return {file_name(identity, rows): rows for identity, rows in every}
+        """The name of each file that `opened` stores, with its number of rows."""
+        held_out = {file_name(identity, rows): rows for _, identity, rows in self._held_out()}
+        return {file_name(self.identity, self.total_rows): self.total_rows} | held_out
 
-    def _held_out(self) -> Iterator[tuple[_Part, object, int]]:
+    def _held_out(self) -> Iterator[tuple[_Split, object, int]]:
         for source in self.sources.values():
             if rows := min(source.validation_rows, self._eval_rows):
                 yield source.validation, [source.validation.identity, self._seed], rows
 
-    def _picks(self) -> Picks:
-        if self._mix.is_single:
-            return _first(self.total_rows)
+    def _indices(self) -> BlendIndices:
+        if self._blend.is_single:
+            return _in_order(self.total_rows)
         counts, names = zip(*((part.sizes.samples, part.source) for part in self._parts), strict=True)
-        return self._mix.picks(counts, names, self.total_rows)
+        return self._blend.indices(counts, names, self.total_rows)
 
 
-class _Stored(NamedTuple):
+class _StoredRows(NamedTuple):
     file: RowFile
     streams: list[tuple[str, TokenStream]]
 
@@ -167,8 +165,8 @@ class _Stored(NamedTuple):
 
 
 class IndexedRows(NamedTuple):
-    train: _Stored
-    held_out: dict[str, _Stored]
+    train: _StoredRows
+    held_out: dict[str, _StoredRows]
     batch_size: int
     total_rows: int
 
@@ -180,15 +178,16 @@ class IndexedRows(NamedTuple):
         return self.held_out[name].read(indices)
 
 
-def _first(rows: int) -> Picks:
-    return Picks(np.zeros(rows, np.int16), np.arange(rows))
+def _in_order(rows: int) -> BlendIndices:
+    return BlendIndices(np.zeros(rows, np.int16), np.arange(rows))
 
 
-def _chunks(parts: list[_Part], picks: Picks, seed: int, tokens_folder: str) -> Chunks:
+def _chunks(parts: list[_Split], indices: BlendIndices, seed: int, tokens_folder: str) -> Chunks:
+    """Yields the pieces of the blend's rows, a chunk of rows at a time."""
     samples_of = functools.cache(lambda number: parts[number].samples(seed, tokens_folder))
-    rows = max(1, _TOKENS_IN_A_CHUNK // parts[0].cutting.length)
-    for start in range(0, len(picks.sources), rows):
-        sources, items = (one[start : start + rows] for one in picks)
+    rows = max(1, _TOKENS_IN_A_CHUNK // parts[0].format.length)
+    for start in range(0, len(indices.sources), rows):
+        sources, items = (one[start : start + rows] for one in indices)
         found = {}
         counts = np.empty(len(sources), np.int64)
         for number in np.unique(sources).tolist():
@@ -197,7 +196,7 @@ def _chunks(parts: list[_Part], picks: Picks, seed: int, tokens_folder: str) -> 
             counts[own] = found[number][1].counts
         pieces, firsts = np.empty(counts.sum(), PIECE), np.cumsum(counts) - counts
         for number, (own, some) in found.items():
-            places = runs_from(firsts[own], some.counts)
+            places = concatenated_ranges(firsts[own], some.counts)
             pieces["start"][places], pieces["length"][places] = some.starts, some.lengths
             pieces["source"][places] = number
         yield pieces, counts

@@ -1,4 +1,4 @@
-"""Rows as the pieces that make them, stored so that no worker holds an index. See docs/storage.md."""
+"""Stores each row as its spans of tokens, so that no worker holds an index. See docs/storage.md."""
 
 import itertools
 import struct
@@ -19,7 +19,7 @@ _HEADER, _UNCHECKED_HEADER = (struct.pack("<8sQ", b"RAYAPPOR", version) for vers
 _OFFSET = np.dtype("<u8")
 
 Chunks = Iterator[tuple[np.ndarray, np.ndarray]]
-"""Pieces, and how many of them each row has."""
+"""Each chunk is an array of PIECE, and the number of pieces in each of its rows."""
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class RowFile:
 
     @classmethod
     def of(cls, folder: str, identity: object, rows: int, make: Callable[[], Chunks]) -> "RowFile":
-        """Made unless it is there and whole."""
+        """Opens the file, and writes it first if it is missing or damaged."""
         name = file_name(identity, rows)
         with suppress(blocks.DamagedTokens):
             return cls.open(folder, name, rows)

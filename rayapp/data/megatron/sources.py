@@ -1,4 +1,4 @@
-"""A recipe's sources as sequences: token files that stay where they are, or our shards' documents."""
+"""Treats a source as sequences: those of Megatron's token files, read in place, or our shards' documents."""
 
 from dataclasses import replace
 
@@ -33,7 +33,7 @@ def open_in_place(name: str, found: SourceFiles, recipe: Recipe) -> SourceShards
 
 
 def found_again(source: SourceShards) -> SourceShards:
-    """Of a run that has begun. Each job has another copy of its working folder."""
+    """Reopens and checks a begun run's token files. They may have moved, as each job has its own folder."""
 
     def reopened(shard: Shard) -> Shard:
         if shard.prefix in (None, mock.PATH):
@@ -55,33 +55,25 @@ def found_again(source: SourceShards) -> SourceShards:
 def with_splits(source: SourceShards, split: str, tokens_folder: str) -> SourceShards:
     """Counts the tokens of both splits, so that a run's length is known without the files."""
     if source.validation:
-        return replace(
-            source, splits=Splits("1", *(sum(one.tokens for one in part) for part in _parts(source)))
-        )
+        totals = (sum(one.tokens for one in shards) for shards in (source.train, source.validation))
+        return replace(source, splits=Splits("1", *totals))
     split = mock.SPLIT if source.train[0].prefix == mock.PATH else split
     if source.splits and source.splits.split == split:
         return source
     lengths = sequence_lengths(source.train, tokens_folder)
     ranges = (one or range(0) for one in split_ranges(split, len(lengths))[:2])
-    return replace(
-        source, splits=Splits(split, *(int(lengths[one.start : one.stop].sum()) for one in ranges))
-    )
+    totals = (int(lengths[one.start : one.stop].sum()) for one in ranges)
+    return replace(source, splits=Splits(split, *totals))
 
 
 def sequence_lengths(listed: list[Shard], tokens_folder: str) -> np.ndarray:
     def of(shard: Shard) -> np.ndarray:
         if shard.prefix:
             return mock.lengths() if shard.prefix == mock.PATH else shard.token_files.lengths()
-        starts = shard_file.read_documents(storage.join(tokens_folder, shard_file.shard_name(shard.id)))[
-            "start"
-        ]
-        return np.diff(starts.astype(np.int64), append=shard.tokens).astype(np.int32)
+        table = shard_file.read_documents(storage.join(tokens_folder, shard_file.shard_name(shard.id)))
+        return np.diff(table["start"].astype(np.int64), append=shard.tokens).astype(np.int32)
 
     return np.concatenate(list(map(of, listed)))
-
-
-def _parts(source: SourceShards) -> tuple[list[Shard], list[Shard]]:
-    return source.train, source.validation
 
 
 def _opened(file: InputFile) -> Shard:

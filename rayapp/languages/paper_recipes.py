@@ -1,4 +1,4 @@
-"""`languages generate`: the recipe of one of the paper's runs, in its three files."""
+"""`languages generate`: writes the recipe of one of the paper's runs, in the paper's three files."""
 
 import os
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 from rayapp import storage
 from rayapp.data.languages.rules import language as language_named
 from rayapp.errors import UserError
-from rayapp.languages.folders import label
+from rayapp.languages.paper_corpus import label
 from rayapp.pipeline.evaluating import PathLike
 from rayapp.pipeline.inputs import storage_faults_explained
 from rayapp.recipe.languages import PAPER_TOKENIZER, TRAIN_SETS, require_language
@@ -47,18 +47,14 @@ def generate(
     if train_set not in TRAIN_SETS:
         raise UserError(f"The training set is {' or '.join(TRAIN_SETS)}, not {train_set!r:.40}.")
     if weights not in (_RANDOM, *PARENTHESIS_MODELS):
-        raise UserError(
-            f"The weights are {_RANDOM}, {', '.join(PARENTHESIS_MODELS)}, and not {weights!r:.40}."
-        )
+        raise UserError(f"The weights are {_RANDOM}, {', '.join(PARENTHESIS_MODELS)}, not {weights!r:.40}.")
     if seed < 0:
         raise UserError(f"A seed is 0 or more, not {seed}.")
     variant = "" if position_embeddings else "_no_positional_encodings"
     group = f"babylm_{name}_{train_set}_{weights}{variant}"
     run_id, folder = f"{group}_seed{seed}", storage.join(os.fspath(conf), group)
-    corpus, runs = (
-        storage.join(os.fspath(data), f"babylm_{name}"),
-        storage.join(os.fspath(checkpoint_root), group),
-    )
+    corpus = storage.join(os.fspath(data), f"babylm_{name}")
+    runs = storage.join(os.fspath(checkpoint_root), group)
 
     start = PARENTHESIS_MODELS.get(weights)
     model = {

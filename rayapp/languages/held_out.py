@@ -1,6 +1,7 @@
 """The sentences that a study's models are scored on."""
 
 from collections import defaultdict
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -14,21 +15,21 @@ Sentences = list[np.ndarray]
 
 
 class TestSet:
-    """One language's affected sentences, by file in the order of their names."""
+    """The sentences that a language's rule affects, grouped by file, in the order of the files' names."""
 
     def __init__(
         self, name: str, listed: list[Shard], documents: range, tokenizer: StoredTokenizer, tokens_folder: str
     ) -> None:
-        """`documents` are counted through all the shards."""
-        spoken, ids = language(name), dict(tokenizer.markers)
-        self.hop_markers = [] if spoken.rule else [ids[marker] for marker in spoken.markers]
+        """`documents` selects sentences by their index across all the shards."""
+        chosen_language, ids = language(name), dict(tokenizer.markers)
+        self.hop_markers = [] if chosen_language.rule else [ids[marker] for marker in chosen_language.markers]
         by_file: dict[str, Sentences] = defaultdict(list)
         first = 0
         for shard in listed:
             own = range(shard.documents)[max(0, documents.start - first) : max(0, documents.stop - first)]
             first += shard.documents
             for file, sentence in _read(shard, own, tokenizer, tokens_folder) if own else ():
-                if spoken.rule or not set(self.hop_markers).isdisjoint(sentence.tolist()):
+                if chosen_language.rule or not set(self.hop_markers).isdisjoint(sentence.tolist()):
                     by_file[file].append(sentence)
         self._files = [by_file[file] for file in sorted(by_file, key=lambda file: file.rpartition("/")[2])]
 
@@ -36,6 +37,7 @@ class TestSet:
         return bool(self._files)
 
     def sample(self, seed: int, each: int, longest: float = np.inf) -> Sentences:
+        """Draws `each` sentences from every file, or takes all of a file that has fewer."""
         generator = np.random.default_rng(seed)
         sample: Sentences = []
         for sentences in self._files:
@@ -46,14 +48,12 @@ class TestSet:
 
 
 def _read(
-    shard: Shard, own: range, tokenizer: StoredTokenizer, tokens_folder: str
-) -> list[tuple[str, np.ndarray]]:
-    table = shard_file.read_documents(storage.join(tokens_folder, shard_file.shard_name(shard.id)))
+    shard: Shard, own: range, tokenizer: StoredTokenizer, folder: str
+) -> Iterator[tuple[str, np.ndarray]]:
+    """Yields the file and the tokens of these documents, without the tokenizer's prefix and end."""
+    table = shard_file.read_documents(storage.join(folder, shard_file.shard_name(shard.id)))
     edges = np.append(table["start"].astype(np.int64), shard.tokens)[own.start : own.stop + 1]
     slices = list(TokenStream([shard]).slices(int(edges[0]), int(edges[-1])))
-    sentences = np.split(read_tokens(slices, tokenizer, tokens_folder), edges[1:-1] - edges[0])
-    files = table["file"][own.start : own.stop].tolist()
-    return [
-        (shard.files[file], one[len(tokenizer.prefix_ids) : -1])
-        for file, one in zip(files, sentences, strict=True)
-    ]
+    sentences = np.split(read_tokens(slices, tokenizer, folder), edges[1:-1] - edges[0])
+    for file, tokens in zip(table["file"][own.start : own.stop].tolist(), sentences, strict=True):
+        yield shard.files[file], tokens[len(tokenizer.prefix_ids) : -1]

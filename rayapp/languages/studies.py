@@ -1,4 +1,4 @@
-"""`languages study`: train a model for each language, seed and kind of positions, and score every checkpoint."""
+"""`languages study`: trains a model for each language and seed, and scores every checkpoint."""
 
 import functools
 import itertools
@@ -13,11 +13,11 @@ from rayapp.data.languages import rules
 from rayapp.data.megatron.samples import split_ranges
 from rayapp.data.read import files
 from rayapp.errors import SweepStopped, UserError
-from rayapp.languages.models import Model
+from rayapp.languages.held_out import TestSet
+from rayapp.languages.models import TrainedModel
 from rayapp.languages.results import Curve, write_results
-from rayapp.languages.samples import TestSet
-from rayapp.languages.scoring import Scoring, start_scoring
-from rayapp.pipeline.inputs import Inputs, storage_faults_explained, with_located_model
+from rayapp.languages.scoring import ScoringTask, start_scoring
+from rayapp.pipeline.inputs import Inputs, storage_faults_explained
 from rayapp.pipeline.repairs import repairing
 from rayapp.pipeline.sweep import run_trials
 from rayapp.recipe import Draft, Overrides, Recipe, RecipeLike
@@ -51,7 +51,7 @@ def study(recipe: RecipeLike, overrides: Overrides = (), *, local: bool = False)
     """
     draft = Draft.read(recipe).overridden(overrides)
     settings = load_section(Study, draft.content.get("study") or {}, f"{draft.origin}: study")
-    space, source = _grid(draft, settings)
+    space, source = as_sweep(draft, settings)
     base, ledger = space.base, Ledger(RunFolder.of(space.base))
     require_clients(base.tracking)
     with (
@@ -69,67 +69,56 @@ def study(recipe: RecipeLike, overrides: Overrides = (), *, local: bool = False)
         warnings = [f"{one.name} is left out: {one.status}. {one.reason}" for one in broken]
         if not models:
             raise UserError(f"No model of the study was trained. {' '.join(warnings[:1])}")
-        _score([one for model in models for one in model.scorings], base, progress, local)
+        _score([one for model in models for one in model.tasks], base, progress, local)
         curves = write_results(models, settings, ledger.folder.uri)
         for warning in warnings:
             progress.note(f"Warning: {warning}")
     return StudyResult(ledger.folder.uri, curves, warnings)
 
 
-def _grid(draft: Draft, settings: Study) -> tuple[Space, str]:
-    """The study as a sweep that stops nothing early and keeps every checkpoint, and the name of its source."""
+def as_sweep(draft: Draft, settings: Study) -> tuple[Space, str]:
+    """Returns the study as a grid sweep that keeps all trials and checkpoints, and its source's name."""
     draft = replace(draft, content={key: value for key, value in draft.content.items() if key != "study"})
     given = draft.check()
     if given.sweep or len(given.data.sources) != 1 or not given.train.checkpoint_every:
         raise UserError(f"{draft.origin}: a study has one source, train.checkpoint_every, and no 'sweep'.")
     (source,) = given.data.sources
-    if not (settings.test or (given.data.order != "rayapp" and _has_test_share(given, source))):
+    has_test_share = given.data.split_shares[2] and not given.data.sources[source].validation
+    if not (settings.test or (given.data.order != "rayapp" and has_test_share)):
         raise UserError(
             f"{draft.origin}: study.test names the files to score on. Without it, the sentences are those of "
             "data.split's third share, which takes data.order=documents and a source without 'validation'."
         )
     families = {rules.language(name).markers for name in settings.languages}
-    if foreign := next(
-        (name for name in settings.also_test if rules.language(name).markers not in families), None
-    ):
-        raise UserError(f"{draft.origin}: study.also_test: {foreign} has other markers than any model knows.")
-    axes: dict[str, list[Any]] = {_key(source): settings.languages, "seed": settings.seeds}
+    if foreign := [name for name in settings.also_test if rules.language(name).markers not in families]:
+        raise UserError(f"{draft.origin}: study.also_test: {foreign[0]} has other markers than any model.")
+    axes: dict[str, list[Any]] = {_language_key(source): settings.languages, "seed": settings.seeds}
     axes[_POSITIONS] = settings.position_embeddings
     grid = {key: {"grid": list(dict.fromkeys(values))} for key, values in axes.items()}
-    fixed = {
-        "train.keep_checkpoints": "all",
-        "sweep": {"parameters": grid, "search": "grid", "scheduler": "none"},
-    }
-    return Space(draft.overridden(fixed)), source
+    sweep = {"parameters": grid, "search": "grid", "scheduler": "none"}
+    return Space(draft.overridden({"train.keep_checkpoints": "all", "sweep": sweep})), source
 
 
-def _key(source: str) -> str:
+def _language_key(source: str) -> str:
     return f"data.sources.{source}.perturbation"
-
-
-def _has_test_share(recipe: Recipe, source: str) -> bool:
-    return bool(recipe.data.split_shares[2]) and not recipe.data.sources[source].validation
 
 
 def _require_same_rules(names: list[str], ledger: Ledger) -> None:
     """Models that were trained on one version of a function must not be scored on another."""
-    uri, now = (
-        ledger.folder.path("study.json"),
-        {name: storage.digest(rules.identity(name)) for name in names},
-    )
+    uri = ledger.folder.path("study.json")
+    now = {name: storage.digest(rules.identity(name)) for name in names}
     begun = storage.exists(uri) and ledger.trials()
     before = storage.read_checked_json(uri, FORMAT)["rules"] if begun else {}
     if changed := next((name for name in now if before.get(name, now[name]) != now[name]), None):
-        raise UserError(
-            f"The file of {changed} has changed since this study began. Restore it, or choose another name."
-        )
+        remedy = "Restore it, or choose another name."
+        raise UserError(f"The file of {changed} has changed since this study began. {remedy}")
     storage.write_checked_json(uri, {"format": FORMAT, "rules": before | now}, indent=2)
 
 
 def _test_sets(
     space: Space, source: str, settings: Study, ledger: Ledger, progress: Progress, local: bool
 ) -> dict[str, TestSet]:
-    """Before the training, so that a wrong file costs no time."""
+    """Tokenizes each language's test sentences before training, so that a wrong file costs no time."""
     folder, sets = ledger.folder, {}
     names = list(dict.fromkeys([*settings.languages, *settings.also_test]))
     _require_same_rules(names, ledger)
@@ -137,21 +126,18 @@ def _test_sets(
     frozen = ledger.frozen().corpora if ledger.exists() and ledger.trials() else {}
     with connect(space.base, folder.path("logs"), local, progress.note) as cluster:
         for name in names:
-            recipe = space.recipe(values := {_key(source): name})
+            recipe = space.recipe(values := {_language_key(source): name})
             known = frozen.get(identity(values))
             start = Start(folder, frozen=Frozen(recipe, known)) if known else Start(folder)
             corpus = Inputs(recipe, start, progress).corpus(cluster)
             trained = (file for shard in corpus.sources[source].train for file in shard.files)
             if leak := next((file for file in trained if files.identity(file) in test_files), None):
-                raise UserError(
-                    f"{leak} is in study.test and in the source. Leave it out of that with 'exclude'."
-                )
+                raise UserError(f"{leak} is in study.test and in the source. Leave it out with 'exclude'.")
             if settings.test:
                 own = {"path": settings.test, "validation": [], "exclude": []}
                 tested = space.recipe(values | {f"data.sources.{source}.{key}": own[key] for key in own})
-                corpus = Inputs(tested, Start(folder, frozen=Frozen(recipe, corpus)), progress).corpus(
-                    cluster
-                )
+                same_tokenizer = Start(folder, frozen=Frozen(recipe, corpus))
+                corpus = Inputs(tested, same_tokenizer, progress).corpus(cluster)
             listed = corpus.sources[source].train
             count = sum(shard.documents for shard in listed)
             documents = range(count) if settings.test else split_ranges(recipe.data.split, count)[2]
@@ -163,35 +149,21 @@ def _test_sets(
 
 def _models(
     director: Director, ledger: Ledger, source: str, settings: Study, tests: dict[str, TestSet]
-) -> Iterator[Model]:
-    """In the order of the study's lists. Trials of values that have left them are passed over."""
-    done = {
-        (one.values[_key(source)], one.values[_POSITIONS], one.values["seed"]): one
-        for one in director.trials
-        if one.status == "completed"
-    }
-    for cell in dict.fromkeys(
-        itertools.product(settings.languages, settings.position_embeddings, settings.seeds)
-    ):
-        if trial := done.get(cell):
-            run, markers = ledger.run_of(trial), rules.language(cell[0]).markers
-            recipe, corpus = run.frozen()
-            names = [
-                cell[0],
-                *(name for name in settings.also_test if rules.language(name).markers == markers),
-            ]
-            yield Model.of(
-                *cell,
-                run,
-                with_located_model(recipe),
-                corpus,
-                {name: tests[name] for name in names},
-                settings,
-            )
+) -> Iterator[TrainedModel]:
+    """Yields the models in the order of the study's lists. Trials that are no longer listed are skipped."""
+    keys = _language_key(source), _POSITIONS, "seed"
+    done = {tuple(map(one.values.get, keys)): one for one in director.trials if one.status == "completed"}
+    cells = itertools.product(settings.languages, settings.position_embeddings, settings.seeds)
+    for name, positions, seed in dict.fromkeys(cells):
+        if trial := done.get((name, positions, seed)):
+            markers = rules.language(name).markers
+            others = [one for one in settings.also_test if rules.language(one).markers == markers]
+            own_tests = {one: tests[one] for one in (name, *others)}
+            yield TrainedModel(name, ledger.run_of(trial), own_tests, settings.test_sentences)
 
 
-def _score(scorings: list[Scoring], base: Recipe, progress: Progress, local: bool) -> None:
-    if not (pending := [one for one in scorings if not storage.exists(one.uri)]):
+def _score(tasks: list[ScoringTask], base: Recipe, progress: Progress, local: bool) -> None:
+    if not (pending := [one for one in tasks if not storage.exists(one.uri)]):
         return
     progress.note(f"Scoring {len(pending):,} checkpoints")
     start = functools.partial(start_scoring, base.cluster.gpu_memory_limit)
