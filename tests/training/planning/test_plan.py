@@ -142,7 +142,8 @@ def test_train_takes_the_micro_batch_of_the_plan(tmp_path, chat_model, monkeypat
         monkeypatch.setattr(Target, "available_bytes", lambda *_, available=available: available)
         assert rayapp.plan(recipe, overrides, local=True).micro_batch_size == rows
         rayapp.train(recipe, overrides | {"name": f"rows{rows}"}, local=True)
-        assert f"{rows * 96 * (1 + (objective == 'reward'))} tokens a pass" in capsys.readouterr().out
+        (started,) = (one for one in capsys.readouterr().out.splitlines() if one.startswith("Training "))
+        assert f" {rows * 96 * (1 + (objective == 'reward'))} tokens" in started
 
 
 L4, H100 = {"GPU": 1, "accelerator_type:L4": 1}, {"GPU": 8, "accelerator_type:H100": 1}
