@@ -19,7 +19,7 @@ from rayapp.objectives.next_token import NextToken
 from rayapp.pipeline import inputs
 from rayapp.training.saver import Saver
 from rayapp.training.trainer import Trainer
-from tests.helpers import cli, curve, jsonl, make_project, metrics, rates, sentences, trial_rows, wait_for
+from tests.helpers import curve, jsonl, make_project, metrics, rates, sentences, trial_rows, wait_for
 from tests.processes import started
 
 RATE = "train.learning_rate"
@@ -86,13 +86,14 @@ def test_the_best_recipe_is_plain_and_repeats_the_winner_at_trial_length(swept):
     assert curve(rayapp.train(swept.best_recipe, overrides, local=True).folder) == curve(swept.best.folder)
 
 
-def test_a_finished_sweep_returns_without_ray_and_the_command_says_what_is_next(swept):
+def test_a_finished_sweep_returns_without_ray_and_the_command_says_what_is_next(swept, monkeypatch, capsys):
     before = {file: file.stat().st_mtime_ns for file in Path(swept.folder).glob("trials/*/*")}
-    done = cli(
-        "sweep", Path(swept.folder).parent.parent / "tiny.yaml", *FIVE, RAY_ADDRESS="no-such-scheme://"
-    )
-    assert done.returncode == 0, done.stderr
-    assert f"rayapp train {swept.best_recipe}" in done.stdout
+    monkeypatch.setenv("RAY_ADDRESS", "no-such-scheme://")
+    recipe = Path(swept.folder).parent.parent / "tiny.yaml"
+    monkeypatch.setattr(sys, "argv", ["rayapp", "sweep", str(recipe), *FIVE])
+    with pytest.raises(SystemExit, match=r"^0$"):
+        main()
+    assert f"rayapp train {swept.best_recipe}" in capsys.readouterr().out
     assert before == {file: file.stat().st_mtime_ns for file in before}
 
 
