@@ -152,7 +152,7 @@ class ModelFolder:
         if not (isinstance(content, dict) and isinstance(content.get("rayapp"), dict)):
             raise UserError(
                 f"{self.uri} was not trained by rayapp, and Ludwig's own weights are not supported. "
-                f"Train it again, with its {_CONFIG} as the config and combiner.type set to concat."
+                f"Train it again, with its {_CONFIG} as the config."
             )
         storage.require_format(content["rayapp"]["format"], FORMAT, self.path(_CONFIG))
         return content

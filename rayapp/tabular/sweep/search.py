@@ -134,7 +134,7 @@ def _train_and_evaluate(
     finished, history = fit(job, fitter, on_event, stop), EpochHistory(job)
     if not history.epochs:
         return Outcome(False)
-    rows = job.data.splits[split if len(job.data.splits[split]) else "training"]
+    rows = job.data.rows(split if len(job.data.splits[split]) else "training")
     # In this process, which has a GPU only if it was the trial's one worker.
     accelerator = "cpu" if machines.accelerator == "cpu" else "auto"
     here = LocalCluster(machines.model_copy(update={"accelerator": accelerator, "devices": None}))
