@@ -1,9 +1,8 @@
-import sys
+"""`rayapp.check`."""
 
 from rayapp.pipeline.check import DEFAULT_RECIPE, Check, check_nodes
-from rayapp.pipeline.inputs import storage_faults_explained
+from rayapp.pipeline.command import command
 from rayapp.recipe import Overrides, RecipeLike, load_recipe
-from rayapp.reporting.progress import Progress
 
 
 def check(recipe: RecipeLike | None = None, overrides: Overrides = (), *, local: bool = False) -> Check:
@@ -12,5 +11,5 @@ def check(recipe: RecipeLike | None = None, overrides: Overrides = (), *, local:
     A recipe names the storage, and the fewest workers to wait for.
     """
     checked = load_recipe(DEFAULT_RECIPE if recipe is None else recipe, overrides)
-    with storage_faults_explained(), Progress(sys.stdout) as progress:
+    with command() as progress:
         return check_nodes(checked, progress, local)

@@ -1,13 +1,13 @@
+"""`rayapp.peek`."""
+
 import sys
 
-from rayapp.pipeline.inputs import storage_faults_explained
+from rayapp.pipeline.command import storage_faults_explained
 from rayapp.pipeline.peek import Peek, read_step
-from rayapp.pipeline.repairs import repairing
 from rayapp.recipe import Overrides, RecipeLike, load_recipe
 from rayapp.reporting.progress import Progress
 
 
-@repairing
 def peek(recipe: RecipeLike, overrides: Overrides = (), *, step: int = 1, local: bool = False) -> Peek:
     """Return the batch of a step, counted from 1, as training sees it on any number of workers."""
     checked = load_recipe(recipe, overrides)

@@ -1,10 +1,10 @@
-from rayapp.pipeline.inputs import storage_faults_explained
+"""`rayapp.plan`."""
+
+from rayapp.pipeline.command import storage_faults_explained
 from rayapp.pipeline.plan import Plan, make_plan
-from rayapp.pipeline.repairs import repairing
 from rayapp.recipe import Draft, Overrides, RecipeLike
 
 
-@repairing
 def plan(
     recipe: RecipeLike,
     overrides: Overrides = (),

@@ -8,8 +8,8 @@ from typing import Any
 from rayapp import storage
 from rayapp.errors import UserError
 from rayapp.evaluation.squad import SquadTask
+from rayapp.pipeline.command import storage_faults_explained
 from rayapp.pipeline.evaluating import Scores, evaluate, examine
-from rayapp.pipeline.inputs import storage_faults_explained
 from rayapp.recipe.evaluation import Squad
 from rayapp.recipe.loading import load_section, read_yaml
 from rayapp.recipe.schema import Cluster

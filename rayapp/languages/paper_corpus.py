@@ -2,7 +2,6 @@
 
 import os
 import re
-import sys
 from collections.abc import Sequence
 from typing import IO
 
@@ -19,11 +18,10 @@ from rayapp.data.tokenize.tasks import ShardTask, tasks_for, with_generators
 from rayapp.data.tokenize.tokenizer import with_markers
 from rayapp.errors import UserError
 from rayapp.models.preflight import preflight_tokenizer
+from rayapp.pipeline.command import command
 from rayapp.pipeline.evaluating import PathLike, Paths, listed
-from rayapp.pipeline.inputs import storage_faults_explained
 from rayapp.pipeline.parts import write_parts
 from rayapp.recipe.languages import LANGUAGES, PAPER_TOKENIZER, TRAIN_SETS, require_language
-from rayapp.reporting.progress import Progress
 from rayapp.runs.folder import locate_model
 
 _SPLITS = (*TRAIN_SETS, "dev", "test")
@@ -47,11 +45,7 @@ def perturb(
         raise UserError(f"The split is one of {', '.join(_SPLITS)}, not {split!r:.40}.")
     markers = {name: list(language(require_language(name)).markers) for name in languages}
     root, kept = storage.lasting(os.fspath(output)), {}
-    with (
-        storage_faults_explained(),
-        Progress(sys.stdout) as progress,
-        storage.scratch_folder(root) as scratch,
-    ):
+    with command() as progress, storage.scratch_folder(root) as scratch:
         genres = _by_genre(find_files(listed(paths)))
         plain = preflight_tokenizer(locate_model(tokenizer), False, scratch)
         with connect_to_map(scratch, local, progress.note) as cluster:

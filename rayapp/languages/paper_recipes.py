@@ -7,8 +7,8 @@ from rayapp import storage
 from rayapp.data.languages.rules import language as language_named
 from rayapp.errors import UserError
 from rayapp.languages.paper_corpus import label
+from rayapp.pipeline.command import storage_faults_explained
 from rayapp.pipeline.evaluating import PathLike
-from rayapp.pipeline.inputs import storage_faults_explained
 from rayapp.recipe.languages import PAPER_TOKENIZER, TRAIN_SETS, require_language
 from rayapp.recipe.loading import dump_yaml
 

@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -17,7 +16,8 @@ from rayapp.languages.held_out import TestSet
 from rayapp.languages.models import TrainedModel
 from rayapp.languages.results import Curve, write_results
 from rayapp.languages.scoring import ScoringTask, start_scoring
-from rayapp.pipeline.inputs import Inputs, storage_faults_explained
+from rayapp.pipeline.command import command
+from rayapp.pipeline.inputs import Inputs
 from rayapp.pipeline.repairs import repairing
 from rayapp.pipeline.sweep import run_trials
 from rayapp.recipe import Draft, Overrides, Recipe, RecipeLike
@@ -54,11 +54,7 @@ def study(recipe: RecipeLike, overrides: Overrides = (), *, local: bool = False)
     space, source = as_sweep(draft, settings)
     base, ledger = space.base, Ledger(RunFolder.of(space.base))
     require_clients(base.tracking)
-    with (
-        storage_faults_explained(),
-        Progress(sys.stdout) as progress,
-        Lease(ledger.folder, progress.note) as lease,
-    ):
+    with command() as progress, Lease(ledger.folder, progress.note) as lease:
         tests = _test_sets(space, source, settings, ledger, progress, local)
         _, director = run_trials(space, ledger, lease, progress, local)
         progress.end()

@@ -10,6 +10,7 @@ from rayapp.data.order.origins import Origins
 from rayapp.data.tokenize.encoders import reference
 from rayapp.errors import UserError
 from rayapp.pipeline.inputs import preview_corpus
+from rayapp.pipeline.repairs import repairing
 from rayapp.recipe import Recipe
 from rayapp.reporting.progress import Progress
 from rayapp.runs.start import Start
@@ -45,6 +46,7 @@ class Peek:
     rows: list[PeekedRow]
 
 
+@repairing
 def read_step(recipe: Recipe, step: int, progress: Progress, local: bool) -> Peek:
     if step < 1:
         raise UserError(f"Steps count from 1, so there is no step {step}.")

@@ -12,6 +12,7 @@ from rayapp.data.shards.corpus import Corpus, Rows
 from rayapp.errors import UserError
 from rayapp.models.access import require_weights
 from rayapp.pipeline.inputs import preview_corpus, with_located_tokenizer
+from rayapp.pipeline.repairs import repairing
 from rayapp.pipeline.sizing import fits_without_trace, target_on_this_machine
 from rayapp.recipe import Draft, Overrides, Recipe
 from rayapp.reporting.progress import Progress
@@ -88,6 +89,7 @@ class Plan:
     warnings: list[str]
 
 
+@repairing
 def make_plan(
     draft: Draft, overrides: Overrides, local: bool, gpus: str | None, data: bool, share_of_peak: float
 ) -> Plan:

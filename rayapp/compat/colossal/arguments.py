@@ -2,18 +2,16 @@
 
 import argparse
 import json
-import sys
 
 from rayapp import storage
 from rayapp.compat.colossal.formats import FORMATS
 from rayapp.compat.colossal.prepare import prepare
-from rayapp.pipeline.inputs import storage_faults_explained
-from rayapp.reporting.progress import Progress
+from rayapp.pipeline.command import command
 
 
 def main(arguments: list[str]) -> None:
     options = _parser().parse_args(arguments)
-    with storage_faults_explained(), Progress(sys.stdout) as progress:
+    with command() as progress:
         if options.verb == "dummy":
             uris = [storage.join(options.data_dir, f"dummy-{number}.jsonl") for number in range(3)]
             line = json.dumps(FORMATS[options.data_type].dummy_record) + "\n"

@@ -2,11 +2,9 @@
 
 import argparse
 import functools
-import sys
 
 from rayapp.compat.megatron.preprocess import TOKENIZER_TYPES, preprocess
-from rayapp.pipeline.inputs import storage_faults_explained
-from rayapp.reporting.progress import Progress
+from rayapp.pipeline.command import command
 
 _IGNORED_NUMBERS = "--workers", "--log-interval"
 _IGNORED_SWITCHES = "--tokenizer-hf-use-fast", "--tokenizer-hf-no-use-fast"
@@ -14,7 +12,7 @@ _IGNORED_SWITCHES = "--tokenizer-hf-use-fast", "--tokenizer-hf-no-use-fast"
 
 def main(arguments: list[str]) -> None:
     options = _parser().parse_args(arguments)
-    with storage_faults_explained(), Progress(sys.stdout) as progress:
+    with command() as progress:
         preprocess(options, progress)
 
 
