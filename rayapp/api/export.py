@@ -1,3 +1,41 @@
-from rayapp.pipeline.export import export
+"""`export`: write a checkpoint or a model as a folder to take elsewhere."""
 
-__all__ = ["export"]
+import importlib.util
+import os
+import sys
+from typing import get_args
+
+from rayapp import storage
+from rayapp.errors import UserError
+from rayapp.pipeline.evaluating import PathLike
+from rayapp.pipeline.export import export_model
+from rayapp.pipeline.inputs import storage_faults_explained
+from rayapp.recipe.schema import ExportType
+from rayapp.reporting.progress import Progress
+
+
+def export(
+    run: PathLike,
+    output: PathLike,
+    *,
+    step: int | None = None,
+    format: str = "huggingface",
+    dtype: str | None = None,
+    overwrite: bool = False,
+    trust_remote_code: bool = False,
+) -> str:
+    """Exports a run, a model's folder or a hub model, and returns the output's path.
+
+    Without a `step`, it takes a finished run's model, or else its newest checkpoint. Without a `dtype`,
+    a model stays as it is stored, and a checkpoint follows its recipe.
+    """
+    target = storage.lasting(os.fspath(output))
+    if format not in ("huggingface", "mlflow"):
+        raise UserError(f"The format is huggingface or mlflow, not {format!r}.")
+    if dtype not in (None, *get_args(ExportType)):
+        raise UserError(f"The dtype is one of {', '.join(get_args(ExportType))}, not {dtype!r}.")
+    if format == "mlflow" and not importlib.util.find_spec("mlflow"):
+        raise UserError("That format needs MLflow: install rayapp with its [mlflow] extra.")
+    with storage_faults_explained(), Progress(sys.stdout) as progress:
+        export_model(os.fspath(run), target, step, format, dtype, overwrite, trust_remote_code, progress)
+    return target

@@ -1,4 +1,4 @@
-"""`objective`: make a loss function of your own into a `train.objective`."""
+"""`objective`: turn a loss function of your own into a `train.objective`."""
 
 from collections.abc import Callable
 from typing import Any, Literal

@@ -1,3 +1,33 @@
-from rayapp.pipeline.quantize import quantize
+"""`quantize`: write a copy of a model with int8 weights."""
 
-__all__ = ["quantize"]
+import os
+import sys
+from collections.abc import Sequence
+
+from rayapp.pipeline.evaluating import PathLike, Paths, listed
+from rayapp.pipeline.inputs import storage_faults_explained
+from rayapp.pipeline.quantize import Quantized, quantize_model
+from rayapp.recipe.evaluation import Quantize
+from rayapp.recipe.loading import load_section
+from rayapp.reporting.progress import Progress
+
+
+def quantize(
+    model: PathLike,
+    output: PathLike,
+    *,
+    skip: Sequence[str] = (),
+    text: Paths = (),
+    overwrite: bool = False,
+    local: bool = False,
+    trust_remote_code: bool = False,
+) -> Quantized:
+    """Stores the attention and MLP projections as int8, except those that `skip` names.
+
+    It works in this process. Only the perplexity of `text` is measured on Ray, unless `local`.
+    """
+    name, folder, settings = os.fspath(model), os.fspath(output), load_section(Quantize, {"skip": skip})
+    with storage_faults_explained(), Progress(sys.stdout) as progress:
+        return quantize_model(
+            name, folder, settings, listed(text), overwrite, local, trust_remote_code, progress
+        )

@@ -1,4 +1,4 @@
-"""A peft adapter's folder or hub name stands for a model: its base with the adapter merged in."""
+"""Finds the files of a model or a peft adapter, and an adapter's base, in a folder, a bucket or the hub."""
 
 import functools
 from pathlib import Path
@@ -8,30 +8,35 @@ from rayapp import storage
 from rayapp.errors import UserError
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
-_DEEPEST_CHAIN = 8
+WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
+_MAX_CHAIN = 8
+
+
+def is_hub_name(location: str) -> bool:
+    return storage.is_local(location) and not storage.exists(location)
 
 
 def file_of(location: str, name: str) -> str | None:
-    """The path or URI of a file in a folder. One on the hub is downloaded."""
-    if storage.is_local(location) and not storage.exists(location):
-        return _from_hub(location, name)
+    """The path or URI of one of a model's files, or None if it is missing. A file on the hub is downloaded."""
+    if is_hub_name(location):
+        return _download(location, name)
     return uri if storage.exists(uri := storage.join(location, name)) else None
 
 
 def adapter_config(location: str) -> dict[str, Any] | None:
-    """None for a model that is no adapter."""
+    """The content of adapter_config.json, or None if the location holds no adapter."""
     uri = file_of(location, ADAPTER_CONFIG)
     return storage.read_json(uri) if uri else None
 
 
 def bases_of(location: str) -> list[str]:
-    """What an adapter applies to, and so on if that is another. A folder that holds both is its own base."""
+    """An adapter's base, that base's base, and so on. A folder with a model and an adapter is its own base."""
     bases: list[str] = []
-    while base := _stated_base(location):
+    while base := _declared_base(location):
         bases.append(base)
         if base == location:
             break
-        if len(bases) > _DEEPEST_CHAIN:
+        if len(bases) > _MAX_CHAIN:
             raise UserError(f"The adapter {location} leads to no model: its bases are adapters without end.")
         location = base
     return bases
@@ -42,34 +47,31 @@ def base_of(location: str) -> str | None:
 
 
 def whole_model(location: str) -> str:
-    """The place that has the config and all the weights."""
+    """The end of the chain of bases: the location with config.json and all the weights."""
     return [location, *bases_of(location)][-1]
 
 
 def tokenizer_location(location: str) -> str:
-    """Many adapters are saved without one."""
+    """The location itself, or its base if it is an adapter that was saved without a tokenizer."""
     base = base_of(location)
     if base in (None, location) or file_of(location, "tokenizer_config.json"):
         return location
     return tokenizer_location(str(base))
 
 
-def _stated_base(location: str) -> str | None:
+def _declared_base(location: str) -> str | None:
     if (config := adapter_config(location)) is None:
         return None
-    in_folder = not storage.is_local(location) or storage.exists(location)
-    if in_folder and any(
-        file_of(location, one) for one in ("model.safetensors", "model.safetensors.index.json")
-    ):
+    in_folder = not is_hub_name(location)
+    if in_folder and (file_of(location, WEIGHTS) or file_of(location, INDEX)):
         return location
     remedy = f"Set base_model_name_or_path in its {ADAPTER_CONFIG} to the folder of its base"
     if not isinstance(name := config.get("base_model_name_or_path"), str) or not name:
         raise UserError(f"{location} is an adapter that names no base model. {remedy}.")
     # A relative path is from wherever it was trained, which is usually a folder above it.
     above = Path(location).absolute().parents if in_folder and storage.is_local(location) else ()
-    inside = (
-        [storage.join(location, "base")] if name.endswith("/adapter/base") else []
-    )  # As rayapp writes it.
+    # A run that started from an adapter keeps the merged base inside its own adapter folder.
+    inside = [storage.join(location, "base")] if name.endswith("/adapter/base") else []
     for folder in (*inside, storage.absolute(name), *(str(parent / name) for parent in above)):
         if any(storage.exists(storage.join(folder, one)) for one in ("config.json", ADAPTER_CONFIG)):
             return folder
@@ -83,7 +85,7 @@ def _stated_base(location: str) -> str | None:
 
 
 @functools.cache
-def _from_hub(repository: str, name: str) -> str | None:
+def _download(repository: str, name: str) -> str | None:
     import huggingface_hub as hub
 
     try:

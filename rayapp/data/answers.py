@@ -1,7 +1,4 @@
-"""The answer that a text gives, and the one that a record expects.
-
-This file only finds the formula. `objectives/grading.py` compares two of them.
-"""
+"""Extracts the final answer from a completion or from a record's field, as a formula to compare."""
 
 import re
 import unicodedata
@@ -17,7 +14,7 @@ _MAX_NESTING = 8
 
 
 def _nested(opening: str, closing: str, never: str = "") -> str:
-    """A pattern for balanced brackets."""
+    """A regular expression for balanced brackets."""
     pattern = "(?!)"
     for _ in range(_MAX_NESTING):
         pattern = f"[{opening}](?:[^{opening}{closing}{never}]++|{pattern})*+[{closing}]"
@@ -35,7 +32,7 @@ _POWERS_OF_TEN = {"thousand": 3, "million": 6, "billion": 9, "trillion": 12}
 _SCALE = "|".join(_POWERS_OF_TEN)
 
 
-def _ungrouped(found: re.Match[str]) -> str:
+def _digits_only(found: re.Match[str]) -> str:
     return re.sub(r"\D", "", found[0])
 
 
@@ -57,7 +54,7 @@ _REWRITES: list[tuple[str, Any]] = [
     ("[\N{MINUS SIGN}\N{FULLWIDTH HYPHEN-MINUS}]|\N{EN DASH}(?=[\\d\\\\$])", "-"),
     (r"(?:\b[Nn]egative |(?<=\bis )minus |负|(?:(?<=\bis )|(?<== ))- )(?=\$?\d)", "-"),
     (r"(?<=\d)(?:,\\! ?|\{,\}|\\[, ]|[\u00a0\u2009\u202f])(?=\d{3}(?!\d))", ","),
-    (r"(?<![\d.,_^/])(?<!\d )(?<!frac )[1-9]\d{0,2}([ '\u2019_])\d{3}(?:\1\d{3})*+(?!\d)", _ungrouped),
+    (r"(?<![\d.,_^/])(?<!\d )(?<!frac )[1-9]\d{0,2}([ '\u2019_])\d{3}(?:\1\d{3})*+(?!\d)", _digits_only),
     (r"(?<=[\d)a-z])\*\*(?=[\d(])", "^"),
     (r"\*\*|\\\$|[€£¥₹°]|\^ ?(?:\\circ\b|\{\\circ\})", ""),
     (r"(?<=\d) (\d+)/(\d+)", r"\\frac{\1}{\2}"),
@@ -98,7 +95,7 @@ _TRAILING_UNIT = re.compile(r"(?<=[\d}])(?:\\?[ ,~])*+\\(?:text|mbox|mathrm)\{[^
 
 
 def final_answer(text: str) -> str | None:
-    """That of its `<answer>` tags, or of what follows its reasoning, or else of all of it."""
+    """Looks inside `<answer>` tags first, then after `</think>`, then in the whole text."""
     for pattern, replacement in _SPELLINGS:
         text = pattern.sub(replacement, text)
     reply = text.rpartition("</think>")[2]
@@ -113,11 +110,11 @@ def _answer_in(text: str) -> str | None:
     line, _, below = after.strip().partition("\n")
     marks_answer = mark and not _BOXED.search(after) and not (below and _HEADING.match(line))
     if marks_answer and (formulas := _formulas(line) or _formulas(after)):
-        return _trimmed(formulas[0])
+        return _trim(formulas[0])
     if boxes := [found[0] for found in _BOXES.finditer(text)]:
-        return _trimmed(", ".join(dict.fromkeys(box[1:-1] for box in _BOXED.findall(boxes[-1]))))
+        return _trim(", ".join(dict.fromkeys(box[1:-1] for box in _BOXED.findall(boxes[-1]))))
     formulas = _formulas(text)
-    return _trimmed(formulas[-1]) if formulas else None
+    return _trim(formulas[-1]) if formulas else None
 
 
 def plain_number(formula: str) -> Fraction | None:
@@ -143,7 +140,7 @@ def expected_answer(record: dict[str, Any], field: str, numeric: bool) -> str:
 
 
 def _formulas(text: str) -> list[str]:
-    """In their order. A text without words is one formula, commas and all."""
+    """The formulas in a text, in order. A text without words is one formula, even if it has commas."""
     whole = _CONJUNCTION.sub(", ", text.strip().rstrip(".!"))
     if re.search(r"[^\W_]|∞", whole) and not _NOT_ONE_FORMULA.search(_without_words(whole)):
         return [whole]
@@ -168,8 +165,8 @@ def _without_words(text: str) -> str:
     return _WORD.sub(lambda found: found["formula"] or "\n", text)
 
 
-def _trimmed(formula: str) -> str:
-    """Without a unit in `\\text`, and without the arithmetic that leads to a result."""
+def _trim(formula: str) -> str:
+    """Removes a unit in `\\text`, and the arithmetic that leads up to a result."""
     formula = _TRAILING_UNIT.sub("", formula.strip().rstrip(".,")).strip()
     working, _, result = formula.rpartition("=")
     return (

@@ -1,1 +1,1 @@
-"""Hugging Face models, unmodified: configure, build, size, export and sample."""
+"""Hugging Face models, unmodified: configure, build, load, adapt, quantize and export."""

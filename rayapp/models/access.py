@@ -1,4 +1,4 @@
-"""What can be known of a pretrained model without torch and without downloading its weights."""
+"""Reads a stored model's metadata, without torch and without downloading its weights."""
 
 import json
 from collections.abc import Iterable
@@ -6,30 +6,29 @@ from pathlib import Path
 from typing import Any
 
 from rayapp import storage
-from rayapp.data.adapter_folders import ADAPTER_CONFIG, ADAPTER_WEIGHTS, adapter_config, file_of, whole_model
+from rayapp.data import adapter_folders as folders
+from rayapp.data.adapter_folders import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from rayapp.data.tokenize.tokenizer import explain_load_failure
 from rayapp.errors import UserError
 
-WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
-_LARGEST_HEADER = 100 << 20  # As in safetensors itself.
+_MAX_HEADER_BYTES = 100 << 20  # The limit of safetensors itself.
 
 
 def require_weights(name: str) -> None:
-    name = whole_model(name)
-    in_folder = not storage.is_local(name) or storage.exists(name)
+    name = folders.whole_model(name)
     if not any(
-        storage.exists(storage.join(name, file)) if in_folder else _on_hub(name, file)
-        for file in (WEIGHTS, INDEX)
+        _exists_on_hub(name, file) if folders.is_hub_name(name) else folders.file_of(name, file)
+        for file in (folders.WEIGHTS, folders.INDEX)
     ):
         raise UserError(f"{name} has no .safetensors weights. Other formats are pickles, which can run code.")
 
 
 def adapter_shapes(name: str) -> dict[str, list[int]]:
-    settings = adapter_config(name) or {}
+    settings = folders.adapter_config(name) or {}
     kind = "layer_replication" if settings.get("layer_replication") else str(settings.get("peft_type"))
     if kind == "layer_replication" or ("TUNING" in kind and kind != "LN_TUNING"):
         raise UserError(f"{name} is a {kind} adapter, which cannot be merged into a model's weights.")
-    if not (uri := file_of(name, ADAPTER_WEIGHTS)):
+    if not (uri := folders.file_of(name, ADAPTER_WEIGHTS)):
         raise UserError(
             f"{name} has an {ADAPTER_CONFIG} and no {ADAPTER_WEIGHTS}. Other formats are pickles, which can run code."
         )
@@ -40,7 +39,7 @@ def stored_header(uri: str) -> dict[str, dict[str, Any]]:
     """The shape and dtype of each tensor of a safetensors file."""
     size = int.from_bytes(storage.read_bytes(uri, 0, 8), "little")
     try:
-        header = json.loads(storage.read_bytes(uri, 8, 8 + size) if size <= _LARGEST_HEADER else b"")
+        header = json.loads(storage.read_bytes(uri, 8, 8 + size) if size <= _MAX_HEADER_BYTES else b"")
         return {
             key: {part: entry[part] for part in ("shape", "dtype")}
             for key, entry in header.items()
@@ -55,17 +54,17 @@ def stored_headers(files: Iterable[str | Path]) -> dict[str, dict[str, Any]]:
 
 
 def stored_config(name: str) -> dict[str, Any]:
-    """Of a hub model, only if it is in this machine's cache. Otherwise empty."""
-    name = whole_model(name)
+    """The content of config.json. Empty for a hub model that is not in this machine's cache."""
+    name = folders.whole_model(name)
     path: Any = storage.join(name, "config.json")
-    if storage.is_local(name) and not storage.exists(name):
+    if folders.is_hub_name(name):
         from huggingface_hub import try_to_load_from_cache
 
         path = try_to_load_from_cache(name, "config.json")
     return storage.read_json(path) if isinstance(path, str) and storage.exists(path) else {}
 
 
-def _on_hub(name: str, file: str) -> bool:
+def _exists_on_hub(name: str, file: str) -> bool:
     """Asks the hub itself: this machine's cache says nothing of what another node may download."""
     import huggingface_hub as hub
 
@@ -78,3 +77,9 @@ def _on_hub(name: str, file: str) -> bool:
     except Exception:  # Offline, every node's cache may still hold it.
         return True
     return True
+
+
+def layer_configs(config: Any) -> list[Any]:
+    """One config, or one for each layer if they differ. Gemma 4's own config then raises on those keys."""
+    text = config.get_text_config()
+    return list(text.per_layer_config) if text.is_heterogeneous else [text]

@@ -1,4 +1,4 @@
-"""The structure of a causal language model."""
+"""Creates a transformers model from its config, and finds its blocks, towers and weight matrices."""
 
 import copy
 import re
@@ -43,29 +43,29 @@ def create(config: Any, model: Model, device: str) -> Any:
         ) from None
 
 
-def stop_ids(model: Any, ours: Sequence[int]) -> tuple[int, ...]:
-    """With those that the model came with."""
+def stop_ids(model: Any, given: Sequence[int]) -> tuple[int, ...]:
+    """The given stop tokens, followed by those of the model's generation config."""
     own = model.generation_config.eos_token_id
-    return tuple(dict.fromkeys([*ours, *(() if own is None else np.ravel(own).tolist())]))
+    return tuple(dict.fromkeys([*given, *(() if own is None else np.ravel(own).tolist())]))
 
 
-def refuse_tokens_beyond(model: Any, spelling: Callable[[list[int]], str]) -> None:
-    """For a tokenizer with special tokens that have no embedding. A GPU would only report a failed assertion."""
+def refuse_tokens_beyond(model: Any, decode: Callable[[list[int]], str]) -> None:
+    """Raises a UserError on any input token without an embedding. A GPU would only fail an assertion."""
     model.get_input_embeddings().register_forward_pre_hook(
-        lambda _, inputs: require_embedded(model, int(inputs[0].max()), spelling)
+        lambda _, inputs: require_embedded(model, int(inputs[0].max()), decode)
     )
 
 
-def require_embedded(model: Any, token: int, spelling: Callable[[list[int]], str]) -> None:
+def require_embedded(model: Any, token: int, decode: Callable[[list[int]], str]) -> None:
     if token >= (rows := model.get_input_embeddings().num_embeddings):
         raise UserError(
-            f"The input holds the token {spelling([token])} (id {token:,}), and the model has embeddings "
+            f"The input holds the token {decode([token])} (id {token:,}), and the model has embeddings "
             f"for only {rows:,} tokens. Use the model's own tokenizer and chat template."
         )
 
 
 def remove_dropout(model: Any) -> None:
-    """For objectives that compare two passes. Some models keep their rates as plain numbers, or in the config."""
+    """Sets every dropout rate to 0, including those kept as plain attributes or in the config."""
     for module in model.modules():
         if isinstance(module, torch.nn.Dropout):
             module.p = 0.0
@@ -82,7 +82,7 @@ def blocks(model: Any) -> list[torch.nn.Module]:
 
 
 def all_blocks(model: Any) -> list[torch.nn.Module]:
-    """With those of any towers."""
+    """The repeated layers of the language model and of any towers."""
     names = model._no_split_modules or ()
 
     def find(module: torch.nn.Module) -> Iterator[torch.nn.Module]:
@@ -94,25 +94,26 @@ def all_blocks(model: Any) -> list[torch.nn.Module]:
 
 
 def linear_layers(model: Any) -> dict[str, torch.nn.Module]:
-    """Those inside the blocks, by name. A weight that several share, as in Zamba, cannot change for one alone."""
-    shared = {*model.all_tied_weights_keys, *model.all_tied_weights_keys.values()}
-    inside = {module for block in blocks(model) for module in block.modules()}
+    """The blocks' linear layers by name, except those that share a weight, as in Zamba."""
+    tied, inside = tied_weight_names(model), {one for block in blocks(model) for one in block.modules()}
     return {
         name: module
         for name, module in model.named_modules()
-        if module in inside
-        and isinstance(module, torch.nn.Linear | Conv1D)
-        and f"{name}.weight" not in shared
+        if module in inside and isinstance(module, torch.nn.Linear | Conv1D) and f"{name}.weight" not in tied
     }
 
 
+def tied_weight_names(model: Any) -> set[str]:
+    return {*model.all_tied_weights_keys, *model.all_tied_weights_keys.values()}
+
+
 def is_plain_linear(layer: torch.nn.Module) -> bool:
-    """Subclasses may do more or something else, as Llama 4's router goes on to choose the experts."""
+    """False for subclasses that do more than multiply, such as Llama 4's router."""
     return type(layer) in (torch.nn.Linear, Conv1D) or type(layer).__name__ == "FalconLinear"
 
 
 def expert_stacks(model: Any) -> list[str]:
-    """The names of the weights that each hold one matrix of every expert."""
+    """The names of the 3-D weights that stack one matrix of every expert."""
     matrices = set(hidden_matrices(model))
     return [
         name
@@ -139,3 +140,29 @@ def hidden_matrices(model: Any) -> list[torch.nn.Parameter]:
         and min(weight.shape[-2:]) > 1
         and not any(word in name.rpartition(".")[2] for word in ("bias", "A_log", "embed"))
     ]
+
+
+@torch.no_grad()
+def grow_vocabulary(model: Any, size: int) -> None:
+    """New tokens start as the mean of the others, which leaves the model's predictions nearly as they were."""
+    known = model.config.get_text_config().vocab_size
+    if size > known:
+        resize_vocabulary(model, size)
+        for weight in vocabulary_weights(model):
+            weight[known - size :] = weight[:known].mean(0)
+
+
+def resize_vocabulary(model: Any, size: int) -> None:
+    """Keeps any surplus of input embeddings over outputs, which Mllama has."""
+    text = model.config.get_text_config()
+    spare = model.get_input_embeddings().num_embeddings - text.vocab_size
+    model.resize_token_embeddings(size + spare, mean_resizing=False)
+    if spare:
+        head = model.get_output_embeddings()
+        head.weight, head.out_features = torch.nn.Parameter(head.weight.data[:size].clone()), size
+        text.vocab_size = size
+
+
+def vocabulary_weights(model: Any) -> set[torch.nn.Parameter]:
+    layers = model.get_input_embeddings(), model.get_output_embeddings()
+    return {weight for layer in layers if layer is not None for weight in layer.parameters()}

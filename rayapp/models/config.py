@@ -1,4 +1,4 @@
-"""A recipe's model as a Hugging Face config, checked against the tokenizer and the rows. Needs no torch."""
+"""Loads a recipe's model config and checks it against the tokenizer and the data. Needs no torch."""
 
 import difflib
 import inspect
@@ -7,27 +7,25 @@ from pathlib import Path
 from typing import Any
 
 from transformers import AutoConfig
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as CAUSAL_MODELS
-from transformers.models.auto.modeling_auto import (
-    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES as IMAGE_MODELS,
-)
-from transformers.models.auto.modeling_auto import (
-    MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES as SCORING_MODELS,
-)
+from transformers.models.auto import modeling_auto
 
 from rayapp import storage
-from rayapp.data.adapter_folders import adapter_config, base_of
+from rayapp.data.adapter_folders import INDEX, WEIGHTS, adapter_config, base_of
 from rayapp.data.tokenize.tokenizer import StoredTokenizer, explain_load_failure
 from rayapp.errors import UserError, brief
-from rayapp.models.access import INDEX, WEIGHTS, adapter_shapes
+from rayapp.models.access import adapter_shapes, layer_configs
 from rayapp.models.kernels import without_hub_kernels
-from rayapp.models.layers import layer_configs
 from rayapp.recipe import Model, Recipe
 from rayapp.recipe.schema import OWN_ATTENTIONS
 from rayapp.recipe.section import unknown_key
 
+CAUSAL_MODELS = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+IMAGE_MODELS = modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+SCORING_MODELS = modeling_auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES
 _CONTEXT_KEYS = ("n_positions", "max_position_embeddings", "max_seq_len", "max_target_positions")
-_NO_WRITER = re.compile("For(MaskedLM|PreTraining|QuestionAnswering|TokenClassification|MultipleChoice)$")
+_NOT_GENERATIVE = re.compile(
+    "For(MaskedLM|PreTraining|QuestionAnswering|TokenClassification|MultipleChoice)$"
+)
 _VOCABULARY_WEIGHT = re.compile(
     r"\.(embed_tokens|embed_in|wte|word_embeddings|lm_head)(\.token_adapter)?(\.base_layer)?\.weight$"
 )
@@ -37,24 +35,17 @@ _DERIVED_KEYS = {"rope_theta", "rope_scaling", "torch_dtype", "attn_implementati
 
 def load_config(recipe: Recipe) -> Any:
     model, length = recipe.model, recipe.data.sequence_length
-    config = (
-        _with_attention(_from_architecture(model.architecture), model)
-        if model.architecture
-        else from_pretrained(model)
-    )
+    config = _from_architecture(model) if model.architecture else from_pretrained(model)
     if is_quantized(config):
         raise UserError(
             f"{model.pretrained} is quantized and cannot be trained. Start from its float original."
         )
     key, context = context_length(config)
     if context and length > context:
-        remedy = (
-            f", or raise model.architecture.{key}"
-            if model.architecture
-            else f", or raise {key} in a copy of its config.json"
-        )
+        limit = f"model.architecture.{key}" if model.architecture else f"{key} in a copy of its config.json"
         raise UserError(
-            f"data.sequence_length is {length:,}, but the model's context is {context:,} tokens. Lower it{remedy}."
+            f"data.sequence_length is {length:,}, but the model's context is {context:,} tokens. "
+            f"Lower it, or raise {limit}."
         )
     window = min(getattr(layer, "sliding_window", None) or length for layer in layer_configs(config))
     if recipe.data.resets.attention and not recipe.data.resets.positions and window < length:
@@ -79,7 +70,7 @@ def is_reward_model(config: Any) -> bool:
 
 
 def is_multimodal(config: Any) -> bool:
-    """Whether it takes the class that has its vision tower."""
+    """Whether the model is loaded with its vision tower."""
     kind = config.model_type
     if kind not in IMAGE_MODELS or "text_config" not in config.sub_configs:
         return False
@@ -93,10 +84,10 @@ def is_quantized(config: Any) -> bool:
 
 
 def require_writer(config: Any, name: str) -> None:
-    """Of a model that is used as it is. transformers would give an encoder a causal head without a word."""
+    """Refuses a model that cannot generate. transformers would silently give an encoder a causal head."""
     require_language_model(config, name)
     kinds = config.architectures or [config.model_type]
-    if config.is_encoder_decoder or all(map(_NO_WRITER.search, kinds)):
+    if config.is_encoder_decoder or all(map(_NOT_GENERATIVE.search, kinds)):
         raise UserError(f"{name} is a {kinds[0]}, and not a causal language model that can generate text.")
 
 
@@ -129,20 +120,20 @@ def _scaled_context(stated: int, rope: dict[str, Any]) -> int:
 
 
 def require_room(config: Any, model: Model, tokenizer_size: int) -> None:
-    room = config.get_text_config().vocab_size
-    if has_own_vocab_size(model) and tokenizer_size > room:
+    vocab_size = config.get_text_config().vocab_size
+    if has_own_vocab_size(model) and tokenizer_size > vocab_size:
         remedy = (
             "Use a tokenizer that fits the model, or resize its embeddings"
             if model.pretrained
             else "Remove vocab_size to have it follow"
         )
         raise UserError(
-            f"The tokenizer has {tokenizer_size:,} tokens, but the model's vocab_size is {room:,}. {remedy}."
+            f"The tokenizer has {tokenizer_size:,} tokens, but the model's vocab_size is {vocab_size:,}. {remedy}."
         )
 
 
 def needed_embeddings(tokenizer: Any) -> int:
-    """Text gives no special token, so those at the end of a vocabulary can do without."""
+    """The vocabulary size less any special tokens at its end, which text never produces."""
     special = {number for number, token in tokenizer.added_tokens_decoder.items() if token.special}
     around = [*tokenizer.encode("a"), tokenizer.eos_token_id or 0]
     return max(*around, *(set(tokenizer.get_vocab().values()) - special)) + 1
@@ -176,7 +167,9 @@ def from_pretrained(model: Model) -> Any:
     assert model.pretrained
     base = base_of(model.pretrained)
     if base and base != model.pretrained:
-        return _adapted(from_pretrained(model.model_copy(update={"pretrained": base})), model.pretrained)
+        return _apply_adapter(
+            from_pretrained(model.model_copy(update={"pretrained": base})), model.pretrained
+        )
     try:
         folder = storage.local_copy(model.pretrained, weights=False)
         config = AutoConfig.from_pretrained(folder, trust_remote_code=model.trust_remote_code)
@@ -194,7 +187,7 @@ def from_pretrained(model: Model) -> Any:
         raise UserError(f"{model.pretrained} is a {kind}, not a causal language model.")
     if model.loader == "causal_lm":
         use_causal_class(config)
-    return _adapted(config, model.pretrained) if base else config
+    return _apply_adapter(config, model.pretrained) if base else config
 
 
 def use_causal_class(config: Any) -> None:
@@ -202,12 +195,11 @@ def use_causal_class(config: Any) -> None:
         config.architectures = [CAUSAL_MODELS[config.model_type]]
 
 
-def _adapted(config: Any, adapter: str) -> Any:
-    """An adapter may bring a reward head or more tokens."""
+def _apply_adapter(config: Any, adapter: str) -> Any:
+    """Updates the base's config with the adapter's reward head or added tokens."""
     shapes, text, settings = adapter_shapes(adapter), config.get_text_config(), adapter_config(adapter) or {}
-    if getattr(config, "tie_word_embeddings", False) and isinstance(
-        added := settings.get("trainable_token_indices"), list
-    ):
+    added = settings.get("trainable_token_indices")
+    if getattr(config, "tie_word_embeddings", False) and isinstance(added, list):
         text.vocab_size = max(text.vocab_size, *(number + 1 for number in added))
     # The head comes last and decides: some families have more embeddings than outputs.
     for name, shape in sorted(shapes.items(), key=lambda one: "lm_head" in one[0]):
@@ -215,10 +207,8 @@ def _adapted(config: Any, adapter: str) -> Any:
             text.vocab_size = shape[0]
         if name.endswith(".score.weight") and config.model_type in SCORING_MODELS:
             config.architectures, config.num_labels = [SCORING_MODELS[config.model_type]], shape[0]
-    scores = settings.get("task_type") == "SEQ_CLS" or "ForSequenceClassification" in str(
-        settings.get("auto_mapping")
-    )
-    if scores and not is_reward_model(config):
+    names_classifier = "ForSequenceClassification" in str(settings.get("auto_mapping"))
+    if (names_classifier or settings.get("task_type") == "SEQ_CLS") and not is_reward_model(config):
         raise UserError(
             f"{adapter} is the adapter of a reward model, and was saved without its head, score.weight."
         )
@@ -231,8 +221,8 @@ def _with_attention(config: Any, model: Model) -> Any:
     return config
 
 
-def _from_architecture(architecture: dict[str, Any]) -> Any:
-    settings = dict(architecture)
+def _from_architecture(model: Model) -> Any:
+    settings = dict(model.architecture or {})
     model_type = settings.pop("model_type")
     if model_type not in CAUSAL_MODELS:
         nearest = difflib.get_close_matches(model_type.lower(), CAUSAL_MODELS, n=1)
@@ -249,11 +239,11 @@ def _from_architecture(architecture: dict[str, Any]) -> Any:
     except Exception as error:
         raise UserError(f"model.architecture: {brief(error)}") from None
     _refuse_uneven_heads(config)
-    return config
+    return _with_attention(config, model)
 
 
 def _refuse_uneven_heads(config: Any) -> None:
-    """Many architectures notice only when they are built, which is after Ray has started."""
+    """Many architectures check this only when they are built, which is after Ray has started."""
     width, heads, groups = (
         getattr(config, key, None) for key in ("hidden_size", "num_attention_heads", "num_key_value_heads")
     )

@@ -1,17 +1,17 @@
-"""A model's parameters and arithmetic, counted from its shapes."""
+"""Counts a model's parameters and FLOPs from its shapes."""
 
 from statistics import fmean
 from typing import Any
 
+from rayapp.models.access import layer_configs
 from rayapp.models.build import blocks, create, hidden_matrices
 from rayapp.models.experts import experts_per_token
-from rayapp.models.layers import layer_configs
 from rayapp.models.towers import freeze_towers
 from rayapp.recipe import Model
 
 
 def outline_of(config: Any, settings: Model) -> Any:
-    """The model as it will be trained, with shapes and no values."""
+    """The model as it will be trained, on the meta device."""
     model = create(config, settings, "meta")
     freeze_towers(model)
     if settings.lora:
@@ -22,7 +22,7 @@ def outline_of(config: Any, settings: Model) -> Any:
 
 
 def flops_per_token(model: Any, length: int) -> float:
-    """Of a forward and a backward pass, counted as in PaLM (Chowdhery et al., 2022, appendix B)."""
+    """The FLOPs of forward and backward, counted as in PaLM (Chowdhery et al., 2022, appendix B)."""
     chosen = experts_per_token(model.config)
     multiplied = model.get_input_embeddings().weight.numel() + sum(
         weight.shape[1:].numel() * chosen if chosen and weight.ndim == 3 else weight.numel()
@@ -32,7 +32,7 @@ def flops_per_token(model: Any, length: int) -> float:
 
 
 def attention_widths(config: Any) -> tuple[float, float]:
-    """Of a token's queries, and of its keys, in the mean layer."""
+    """The width of a token's queries and of its keys, averaged over the layers."""
     queries, keys = [], []
     for layer in layer_configs(config):
         heads = getattr(layer, "num_attention_heads", 0)
@@ -43,6 +43,6 @@ def attention_widths(config: Any) -> tuple[float, float]:
 
 
 def count_parameters(model: Any) -> tuple[int, int]:
-    """All, and those that are trained."""
+    """Returns the number of all parameters and of the trainable ones."""
     sizes = [(weight.numel(), weight.requires_grad) for weight in model.parameters()]
     return sum(size for size, _ in sizes), sum(size for size, trained in sizes if trained)

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from rayapp.models.layers import layer_configs
+from rayapp.models.access import layer_configs
 
 _BIAS_NAMES = ("e_score_correction_bias", "expert_bias")
 _LOSS_WEIGHT_KEYS = ("router_aux_loss_coef", "aux_loss_coef", "aux_loss_alpha")
-_USUAL_LOSS_WEIGHT = 1e-3
+_DEFAULT_LOSS_WEIGHT = 1e-3
 _AUTOCAST_EXPERTS = "rayapp_grouped_mm"
 _STACKS = ("gate_up_proj", "up_proj", "down_proj")
 
@@ -18,14 +18,14 @@ _STACKS = ("gate_up_proj", "up_proj", "down_proj")
 class Router(NamedTuple):
     module: torch.nn.Module
     output: int
-    """Which of its outputs has a score for every expert."""
+    """The index of the output that has a score for every expert."""
     bias: Tensor | None
-    """That is added to the scores only for choosing, as in DeepSeek-V3."""
+    """Added to the scores only for choosing the experts, as in DeepSeek-V3."""
     top_k: int
 
 
 def routers(model: Any) -> list[Router]:
-    """Those that the family declares to transformers, or else those that are called so."""
+    """The routers that the architecture declares to transformers, or else those found by class name."""
     declared = {}
     for part in model.modules():
         recorders = (getattr(part, "_can_record_outputs", None) or {}).get("router_logits") or []
@@ -45,12 +45,12 @@ def routers(model: Any) -> list[Router]:
 
 
 def experts_per_token(config: Any) -> int:
-    """0 if it does not say."""
+    """Returns 0 if the config does not say."""
     return max(getattr(layer, "num_experts_per_tok", None) or 0 for layer in layer_configs(config))
 
 
 def without_own_balancing(config: Any) -> dict[str, bool]:
-    """Arguments with which the model leaves out transformers' balancing loss."""
+    """The forward arguments that switch off transformers' own balancing loss."""
     asks = getattr(config.get_text_config(), "output_router_logits", False)
     return {"output_router_logits": False} if asks else {}
 
@@ -66,11 +66,11 @@ def is_routing_bias(name: str) -> bool:
 
 def balancing_loss_weight(config: Any) -> float:
     given = (getattr(config.get_text_config(), key, None) for key in _LOSS_WEIGHT_KEYS)
-    return next((weight for weight in given if weight is not None), _USUAL_LOSS_WEIGHT)
+    return next((weight for weight in given if weight is not None), _DEFAULT_LOSS_WEIGHT)
 
 
 def autocast_experts(model: Any) -> None:
-    """torch's grouped matrix product ignores autocast, and would run in the type of the weights."""
+    """Makes the experts follow autocast, which torch's grouped matrix product ignores."""
     stacked = [module for module in model.modules() if hasattr(module, "is_transposed") and _stacks(module)]
     for experts in stacked:
         aligned = all(size % 8 == 0 for stack in _stacks(experts).values() for size in stack.shape[1:])
@@ -85,8 +85,8 @@ def _stacks(experts: Any) -> dict[str, Tensor]:
     return {name: getattr(experts, name) for name in _STACKS if hasattr(experts, name)}
 
 
-class _Rounded:
-    """The experts, with their matrices in another type."""
+class _CastExperts:
+    """A view of the experts module with its matrices cast to `dtype`."""
 
     def __init__(self, experts: Any, dtype: torch.dtype) -> None:
         self._experts = experts
@@ -103,6 +103,6 @@ def _multiply_autocast(experts: Any, hidden_states: Tensor, *arguments: Any, **o
     device = hidden_states.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else experts.down_proj.dtype
     output = grouped_mm_experts_forward(
-        _Rounded(experts, dtype), hidden_states.to(dtype), *arguments, **options
+        _CastExperts(experts, dtype), hidden_states.to(dtype), *arguments, **options
     )
     return output.to(hidden_states.dtype)

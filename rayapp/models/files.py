@@ -1,4 +1,4 @@
-"""A model's weights and sampling settings as files, in a folder, a store or the hub."""
+"""Reads and writes a model's safetensors files and generation config."""
 
 import json
 import os
@@ -14,18 +14,18 @@ from torch import Tensor
 from transformers.utils import cached_file
 
 from rayapp import storage
-from rayapp.data.adapter_folders import base_of, file_of
+from rayapp.data.adapter_folders import INDEX, WEIGHTS, base_of, file_of
 from rayapp.data.tokenize.tokenizer import explain_load_failure
 from rayapp.errors import UserError, brief
-from rayapp.models.access import INDEX, WEIGHTS, require_weights, stored_header, stored_headers
-from rayapp.models.stored_names import destinations
+from rayapp.models.access import require_weights, stored_header, stored_headers
+from rayapp.models.stored_names import map_keys
 
 GENERATION_CONFIG = "generation_config.json"
 _FLOATS = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
 
 
 def weight_files(location: str) -> list[Path]:
-    """As local paths."""
+    """The local paths of the safetensors files, which are downloaded if necessary."""
     require_weights(location)
     folder = storage.local_copy(location)
     try:
@@ -38,7 +38,7 @@ def weight_files(location: str) -> list[Path]:
 
 
 def stored_keys(location: str) -> list[str]:
-    """Without reading a large model's weights. Empty if they are gone or damaged: a resumed run needs none."""
+    """The stored weights' names. Empty if the files are missing or damaged, since a resumed run needs none."""
     with suppress(UserError):
         if whole := file_of(location, WEIGHTS):
             return list(stored_header(whole))
@@ -48,18 +48,18 @@ def stored_keys(location: str) -> list[str]:
 
 
 def stored_types(model: Any, location: str) -> dict[str, torch.dtype]:
-    """Of the weights in floats, by their names in the model."""
+    """The stored dtype of each floating-point weight, by its name in the model."""
     header = stored_headers(weight_files(location))
     return {
         name: _FLOATS[header[key]["dtype"]]
-        for key, destination in destinations(model, header).items()
+        for key, destination in map_keys(model, header).items()
         for name in destination.names
         if header[key]["dtype"] in _FLOATS
     }
 
 
 def generation_settings(location: str) -> dict[str, Any]:
-    """Empty if there are none. An adapter without them has its base's."""
+    """The content of generation_config.json, or else of the base's. Empty if there is none."""
     if uri := file_of(location, GENERATION_CONFIG):
         return storage.read_json(uri)
     base = base_of(location)
@@ -77,7 +77,7 @@ def read_tensors(files: Iterable[Path], keys: set[str] | None = None) -> Iterato
 
 
 def write_tensors(tensors: Iterable[tuple[str, Tensor]], folder: Path, file_bytes: int) -> None:
-    """No more than one file's worth is held in memory."""
+    """Writes files of about `file_bytes`, holding only one file's tensors in memory."""
     held: dict[str, Tensor] = {}
     written: list[list[str]] = []
     total = held_bytes = 0

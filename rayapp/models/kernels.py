@@ -1,11 +1,11 @@
-"""transformers fetches compiled kernels from the hub and runs them. That is remote code like any other."""
+"""Keeps transformers from fetching compiled kernels from the hub, unless remote code is trusted."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, NoReturn
-from unittest.mock import patch
 
 from rayapp.errors import UserError
+from rayapp.models.patching import patched
 from rayapp.recipe.schema import TORCH_ATTENTIONS
 
 _LOCAL_ATTENTIONS = (None, *TORCH_ATTENTIONS)
@@ -16,7 +16,7 @@ _FETCHERS = ("transformers.integrations.hub_kernels.get_kernel_hub", "kernels.ge
 
 
 def without_hub_kernels(config: Any) -> Any:
-    """Drops a stored config's wishes for them. The same function is then computed by torch."""
+    """Removes a stored config's requests for hub kernels. torch then computes the same function."""
     if config._attn_implementation not in _LOCAL_ATTENTIONS:
         config._attn_implementation = None
     if config._experts_implementation not in _LOCAL_EXPERTS:
@@ -32,10 +32,10 @@ def without_hub_kernels(config: Any) -> Any:
 
 @contextmanager
 def hub_kernels_allowed(trust_remote_code: bool) -> Iterator[None]:
-    """Around making a model: some ask for a kernel whatever `use_kernels` says, as RWKV does."""
+    """Wraps the creation of a model. Some, such as RWKV, fetch a kernel whatever `use_kernels` says."""
     with ExitStack() as patches:
         for fetcher in () if trust_remote_code else _FETCHERS:
-            patches.enter_context(patch(fetcher, _refuse))
+            patches.enter_context(patched(fetcher, _refuse))
         yield
 
 

@@ -1,11 +1,10 @@
-"""Low-rank adapters, through peft: adding them, and switching them off."""
+"""LoRA through peft: adding adapters to a model, switching them off, and merging them."""
 
 import functools
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
-from unittest.mock import patch
 
 import peft
 import torch
@@ -16,16 +15,18 @@ from transformers.pytorch_utils import Conv1D
 from rayapp.errors import UserError
 from rayapp.models.build import expert_stacks, is_plain_linear, linear_layers
 from rayapp.models.config import is_reward_model
+from rayapp.models.patching import patched
 from rayapp.recipe.schema import Lora
 from rayapp.recipe.section import suggestion
 
 ADAPTER = "default"
-# Their fused kernels read the weight of `out_proj` past any adapter, so peft refuses it.
+_CONVERT_OLD_CONFIG = "peft.utils.transformers_weight_conversion.convert_peft_config_for_transformers"
+# Their fused kernels read `out_proj.weight` directly and would bypass an adapter, so peft refuses one.
 _MAMBAS = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
 
 
 def adapt(model: Any, settings: Lora, seed: int) -> None:
-    """Freezes all but the adapters, a reward model's head and, if asked, the embeddings."""
+    """Adds adapters, and freezes everything else but a reward model's head and, if asked, the embeddings."""
     layers, stacks = _adaptable_layers(model), expert_stacks(model) if settings.experts else []
     if not (known := sorted({name.rpartition(".")[2] for name in (*layers, *stacks)})):
         raise UserError(f"model.lora: {type(model).__name__} has no blocks with linear layers to adapt.")
@@ -34,30 +35,30 @@ def adapt(model: Any, settings: Lora, seed: int) -> None:
         targets = [*targets, "gate_up_proj"]
     for target in settings.targets:
         fused = target in ("gate_proj", "up_proj") and "gate_up_proj" in {*targets} & {*known}
-        if not (fused or _named([*layers, *stacks], [target])):
+        if not (fused or _matching([*layers, *stacks], [target])):
             raise UserError(
                 f"model.lora.targets: the blocks have no linear layer {target!r}, "
                 f"only {', '.join(known)}.{suggestion(target, known)}"
             )
-    stacks = _named(stacks, targets)
+    stacks = _matching(stacks, targets)
     config = peft.LoraConfig(
         r=settings.rank,
         lora_alpha=settings.alpha,
         lora_dropout=0.0 if stacks else settings.dropout,
-        target_modules=_named(layers, targets),
+        target_modules=_matching(layers, targets),
         target_parameters=stacks or None,
         fan_in_fan_out=any(isinstance(layer, Conv1D) for layer in layers.values()),
     )
     torch.manual_seed(seed)
     # peft would take these full names for those of transformers 4, and add the stacks to them.
-    with patch("peft.utils.transformers_weight_conversion.convert_peft_config_for_transformers"):
+    with patched(_CONVERT_OLD_CONFIG, lambda *_, **__: None):
         peft.inject_adapter_in_model(config, model, ADAPTER)
     if stacks:
         _finish_expert_adapters(model, settings.dropout)
-    whole = [model.score] if is_reward_model(model.config) else []
+    trained = [model.score] if is_reward_model(model.config) else []
     if settings.embeddings:
-        whole += filter(None, [model.get_input_embeddings(), model.get_output_embeddings()])
-    for module in whole:
+        trained += filter(None, [model.get_input_embeddings(), model.get_output_embeddings()])
+    for module in trained:
         module.requires_grad_(True)
     for weight in model.parameters():
         if weight.requires_grad:
@@ -65,13 +66,13 @@ def adapt(model: Any, settings: Lora, seed: int) -> None:
 
 
 def stacks_without_adapter(model: Any) -> list[str]:
-    """The last parts of their names."""
+    """The short names of the expert stacks that have no adapter."""
     left = set(map(plain_name, expert_stacks(model))) - adapted_weights(model).keys()
     return sorted({name.rpartition(".")[2] for name in left})
 
 
 def adapted_weights(model: Any) -> dict[str, str]:
-    """Their names in the plain model, with those of the layers that adapt them."""
+    """Maps each adapted weight's name in the plain model to the name of its LoRA layer."""
     return {
         plain_name(f"{name}.{getattr(layer, 'parameter_name', 'weight')}"): name
         for name, layer in model.named_modules()
@@ -79,7 +80,7 @@ def adapted_weights(model: Any) -> dict[str, str]:
     }
 
 
-def _named(names: Iterable[str], targets: list[str]) -> list[str]:
+def _matching(names: Iterable[str], targets: list[str]) -> list[str]:
     return [name for name in names if f".{name}".endswith(tuple(f".{target}" for target in targets))]
 
 
@@ -103,7 +104,7 @@ def _adaptable_layers(model: Any) -> dict[str, torch.nn.Module]:
 
 @contextmanager
 def adapter_off(model: Any) -> Iterator[None]:
-    """By its scale. peft's own switch flips `requires_grad`, which DDP and FSDP have taken note of."""
+    """Sets the adapters' scale to 0. peft's own switch flips `requires_grad`, which DDP and FSDP rely on."""
     layers = [module for module in model.modules() if isinstance(module, LoraLayer)]
     for layer in layers:
         layer.set_scale(ADAPTER, 0)

@@ -1,4 +1,4 @@
-"""A trained adapter as the weights of a plain model, and as peft's folder."""
+"""Merges trained LoRA adapters into the base's weights, and writes them as a peft folder."""
 
 import copy
 from pathlib import Path
@@ -17,30 +17,30 @@ from rayapp.models.state import Weights, named_weights
 
 
 class Merger:
-    """Turns the weights of an adapted model into those of a plain one, keeping the adapter's as they pass."""
+    """Merges LoRA weights one at a time, and keeps the adapter's own for `write_adapter`."""
 
     def __init__(self, model: Any, stored: dict[str, Tensor]) -> None:
-        """`stored` weights stand in for the frozen ones, whose rounding would undo much of an earlier stage."""
+        """`stored` replaces the frozen weights, which may be rounded enough to undo an earlier stage."""
         self._model, self._config, self._stored = model, model.peft_config[ADAPTER], stored
         self._adapter: dict[str, Tensor] = {}
 
     def merged(self, weights: Weights) -> Weights:
-        """From the weights that are not frozen."""
-        live = {names[0]: weight.cpu() for names, weight in weights}
-        changes = adapted_weights(self._model)
+        """Given the trained weights, yields all those of the merged model."""
+        trained = {names[0]: weight.cpu() for names, weight in weights}
+        layers = adapted_weights(self._model)
         for names, weight in named_weights(self._model):
             if weight.requires_grad:  # peft wants a tied head under its own name too.
-                self._adapter |= {one.replace(f".{ADAPTER}.", "."): live[names[0]].clone() for one in names}
+                self._adapter |= {
+                    one.replace(f".{ADAPTER}.", "."): trained[names[0]].clone() for one in names
+                }
             plain = list(map(plain_name, names))
-            if (
-                ".lora_" not in names[0]
-                and (value := live.get(names[0], self._stored.get(plain[0]))) is not None
-            ):
-                yield plain, value + self._change(changes[plain[0]], live) if plain[0] in changes else value
+            value = trained.get(names[0], self._stored.get(plain[0]))
+            if value is not None and ".lora_" not in names[0]:
+                yield plain, value + self._delta(layers[plain[0]], trained) if plain[0] in layers else value
 
-    def _change(self, name: str, live: dict[str, Tensor]) -> Tensor:
+    def _delta(self, name: str, trained: dict[str, Tensor]) -> Tensor:
         layer, rank = self._model.get_submodule(name), self._config.r
-        down, up = (live[f"{name}.lora_{part}.{ADAPTER}.weight"] for part in "AB")
+        down, up = (trained[f"{name}.lora_{part}.{ADAPTER}.weight"] for part in "AB")
         scale, base = self._config.lora_alpha / rank, layer.get_base_layer()
         if not isinstance(layer, ParamWrapper):
             return scale * ((up @ down).T if isinstance(base, Conv1D) else up @ down)
@@ -51,11 +51,11 @@ class Merger:
         )
 
     def write_adapter(self, base: str, folder: Path) -> None:
-        """After `merged` has run to its end."""
+        """Call this after consuming all of `merged`."""
         config = copy.deepcopy(self._config)
         config.task_type = "SEQ_CLS" if is_reward_model(self._model.config) else "CAUSAL_LM"
         config.base_model_name_or_path, config.inference_mode = base, True
-        # Of short names, such as up_proj, peft would think that they also mean the experts, at twice the rank.
+        # Full names: peft would take a short one, such as up_proj, to mean the experts too, at twice the rank.
         config.target_modules = {
             name
             for name in adapted_weights(self._model).values()
@@ -64,11 +64,8 @@ class Merger:
         whole = {name.rpartition(".")[0] for name in self._adapter if ".lora_" not in name}
         config.modules_to_save = sorted(whole) or None
         if is_multimodal(self._model.config):  # For this, peft's loader looks up the class.
-            kind = type(self._model)
-            config.task_type, config.auto_mapping = (
-                None,
-                {"base_model_class": kind.__name__, "parent_library": kind.__module__},
-            )
+            kind, config.task_type = type(self._model), None
+            config.auto_mapping = {"base_model_class": kind.__name__, "parent_library": kind.__module__}
         config.save_pretrained(str(folder), auto_mapping_dict=config.auto_mapping)
         tensors = {f"base_model.model.{name}": weight.contiguous() for name, weight in self._adapter.items()}
         save_tensors(tensors, folder / ADAPTER_WEIGHTS)

@@ -1,4 +1,4 @@
-"""Position encodings under which a sequence would depend on those that share its pass.
+"""Handles position encodings under which a sequence would depend on the others in its micro-batch.
 
 B: rows, T: tokens in a row.
 """
@@ -15,23 +15,22 @@ from torch import Tensor
 
 
 def sparse_attention_top_k(config: Any) -> int:
-    """In a longer sequence, sparse attention chooses keys by top-k, whose ties depend on the row's width."""
+    """The length above which sparse attention picks keys by top-k, whose ties depend on the row's width."""
     text, keys = config.get_text_config(), ("index_topk", "indexer_budget", "keep_window_size")
     return min(getattr(text, key, None) or sys.maxsize for key in keys)
 
 
 def shiftable_columns(config: Any, masked: bool = False) -> int:
-    """In a row of so many tokens, a sequence may begin at any column. `masked` rows are packed under one mask.
+    """The widest row in which a sequence may start at any column. `masked` rows are packed under one mask.
 
-    Beyond, some families scale or cut attention by a token's column, whatever its position id.
+    In wider rows, some architectures scale or cut attention by a token's column, whatever its position id.
     """
     text, limits = config.get_text_config(), [sparse_attention_top_k(config)]
     if getattr(text, "attn_temperature_tuning", False):  # Llama 4
         limits.append(text.floor_scale - 1)
     limits.append(getattr(text, "log_scaling_n_floor", None) or sys.maxsize)  # Inkling
-    if "indexed_attention" in (getattr(text, "layer_types", None) or ()) and hasattr(
-        text, "index_topk_blocks"
-    ):
+    layer_types = getattr(text, "layer_types", None) or ()
+    if "indexed_attention" in layer_types and hasattr(text, "index_topk_blocks"):
         limits.append(text.index_block_size * text.index_topk_blocks)  # MiniMax M3
     if masked:
         limits.append(getattr(text, "attention_chunk_size", None) or sys.maxsize)
@@ -39,8 +38,10 @@ def shiftable_columns(config: Any, masked: bool = False) -> int:
 
 
 class ScaledRotary:
-    """LongRoPE and dynamic NTK choose their frequencies by the longest sequence of a pass, and the latter
-    keeps them for later passes. This gives each sequence those of its own length."""
+    """Gives each sequence the RoPE frequencies of its own length.
+
+    LongRoPE and dynamic NTK choose them by the micro-batch's longest sequence, and NTK keeps them afterwards.
+    """
 
     def __init__(self, model: Any) -> None:
         self._modules: set[Any] = set()
@@ -72,7 +73,7 @@ class ScaledRotary:
 
     @contextmanager
     def of(self, lengths_BT: np.ndarray) -> Iterator[None]:
-        """For a forward pass. Each token has the length of its sequence."""
+        """Wraps one forward pass. `lengths_BT` holds the length of each token's sequence."""
         with ExitStack() as stack:
             for module in self._modules:
                 hook = functools.partial(self._by_length, lengths_BT)
@@ -97,7 +98,7 @@ class ScaledRotary:
         for length, some in zip(distinct.tolist(), sorted_positions.split(counts.tolist(), -1), strict=True):
             # One more position tells the module the length. Padding may lie beyond it.
             some = torch.nn.functional.pad(some.clamp(max=length - 1), (0, 1), value=length - 1)
-            if self._dynamic:  # A short pass makes it forget the longest so far.
+            if self._dynamic:  # A short input resets its cached frequencies.
                 module.forward(hidden, torch.zeros_like(some[..., :1]), *rest, **options)
             pieces.append(module.forward(hidden, some, *rest, **options))
         places = torch.from_numpy(np.argsort(order)).to(positions.device)

@@ -1,4 +1,4 @@
-"""Check a recipe's model and store its tokenizer, within seconds.
+"""Checks a recipe's model and stores its tokenizer, within seconds.
 
 transformers imports torch whenever it can, which takes longer than all the rest. So unless it is
 imported already, the work is done in a child process that hides torch.
@@ -18,31 +18,31 @@ from rayapp.recipe import Recipe, TrainedTokenizer, load_recipe
 
 
 def preflight(recipe: Recipe, tokens_folder: str, needs_weights: bool = True) -> StoredTokenizer | None:
-    """The tokenizer, or None if it is still to be trained."""
-    return _only(preflight_all([recipe], tokens_folder, "all" if needs_weights else "config"))
+    """Returns the stored tokenizer, or None if it is still to be trained."""
+    return _unwrap(preflight_all([recipe], tokens_folder, "all" if needs_weights else "config"))
 
 
 def preflight_tokenizer(name: str, trust_remote_code: bool, tokens_folder: str) -> StoredTokenizer:
-    """Of a folder or hub name that need hold no model."""
+    """Stores the tokenizer of a folder or hub name, which need not hold a model."""
     model = {"pretrained": name, "trust_remote_code": trust_remote_code}
     recipe = load_recipe({"model": model, "data": {"sources": {"none": "none"}}})
-    tokenizer = _only(preflight_all([recipe], tokens_folder, "tokenizer"))
+    tokenizer = _unwrap(preflight_all([recipe], tokens_folder, "tokenizer"))
     assert tokenizer
     return tokenizer
 
 
-def _only(answers: list[StoredTokenizer | str | None]) -> StoredTokenizer | None:
-    if isinstance(answers[0], str):
-        raise UserError(answers[0])
-    return answers[0]
+def _unwrap(results: list[StoredTokenizer | str | None]) -> StoredTokenizer | None:
+    if isinstance(results[0], str):
+        raise UserError(results[0])
+    return results[0]
 
 
 def preflight_all(
     recipes: list[Recipe], tokens_folder: str, scope: str = "all"
 ) -> list[StoredTokenizer | str | None]:
-    """With a message in place of each error."""
+    """Returns each recipe's tokenizer, or its error message. `scope` is `all`, `config` or `tokenizer`."""
     if "transformers" in sys.modules or any(recipe.model.trust_remote_code for recipe in recipes):
-        return [_answer(recipe, tokens_folder, scope) for recipe in recipes]
+        return [_tokenizer_or_error(recipe, tokens_folder, scope) for recipe in recipes]
     child = subprocess.run(
         [sys.executable, "-P", "-m", __name__, tokens_folder, scope],
         input="\n".join(recipe.model_dump_json() for recipe in recipes).encode(),
@@ -51,11 +51,11 @@ def preflight_all(
     )
     if child.returncode:
         raise RuntimeError(f"Checking the model failed:\n{child.stderr.decode(errors='replace')}")
-    answers = json.loads(child.stdout.splitlines()[-1])
-    return [StoredTokenizer.from_json(one) if isinstance(one, dict) else one for one in answers]
+    results = json.loads(child.stdout.splitlines()[-1])
+    return [StoredTokenizer.from_json(one) if isinstance(one, dict) else one for one in results]
 
 
-def _answer(recipe: Recipe, tokens_folder: str, scope: str) -> StoredTokenizer | str | None:
+def _tokenizer_or_error(recipe: Recipe, tokens_folder: str, scope: str) -> StoredTokenizer | str | None:
     try:
         if scope == "tokenizer":
             return store_pretrained(str(recipe.tokenizer), recipe.model.trust_remote_code, tokens_folder)
@@ -88,13 +88,15 @@ def _check(recipe: Recipe, tokens_folder: str, needs_weights: bool) -> StoredTok
     return tokenizer
 
 
-def _answer_parent() -> None:
+def _child_main() -> None:
     gc.disable()
     sys.modules["torch"] = None  # type: ignore[assignment]
-    answers = [_answer(Recipe.model_validate_json(line), *sys.argv[1:]) for line in sys.stdin.buffer]
-    print(f"\n{json.dumps(answers, default=asdict)}", flush=True)
+    results = [
+        _tokenizer_or_error(Recipe.model_validate_json(line), *sys.argv[1:]) for line in sys.stdin.buffer
+    ]
+    print(f"\n{json.dumps(results, default=asdict)}", flush=True)
     os._exit(0)  # Unloading transformers takes a good part of a second.
 
 
 if __name__ == "__main__":
-    _answer_parent()
+    _child_main()

@@ -1,4 +1,4 @@
-"""Converting a model's files to int8, one tensor at a time."""
+"""Converts a model's files to int8, one tensor at a time."""
 
 import itertools
 import json
@@ -12,15 +12,15 @@ import torch
 from torch import Tensor
 
 from rayapp.errors import UserError
-from rayapp.models import int8, int8_experts
+from rayapp.models import int8
 from rayapp.models.access import stored_headers
 from rayapp.models.build import expert_stacks, is_plain_linear, linear_layers
 from rayapp.models.files import read_tensors, weight_files, write_json, write_tensors
 from rayapp.models.pretrained import stored_weights
 from rayapp.models.state import named_weights
 from rayapp.models.stored_names import (
-    Destination,
-    destinations,
+    KeyTarget,
+    map_keys,
     missing_message,
     require_floats,
     shape_message,
@@ -31,7 +31,7 @@ from rayapp.recipe.section import suggestion
 
 FILE_BYTES = 1 << 30
 # The routers of experts, and layers whose weight is read without calling them.
-_NO_PROJECTIONS = ("gate", "router", "shared_expert_gate", "dt_proj", "weights_proj")
+_NEVER_QUANTIZED = ("gate", "router", "shared_expert_gate", "dt_proj", "weights_proj")
 # Weights that the model rescales in place, or whose type it gives to its activations.
 _USED_DIRECTLY = {"rwkv": ("attention.output", "feed_forward.value"), "ergo": ("o_proj",)}
 
@@ -40,13 +40,13 @@ class Sizes(NamedTuple):
     layers: int
     layer_weights: int
     layer_bytes: int
-    """As int8, with their scales."""
+    """The size of those layers in int8, with their scales."""
 
 
-def layers_to_quantize(outline: Any, skip: Sequence[str]) -> dict[str, int]:
-    """Their weights, with the axis of the inputs. `skip` holds whole parts of names, such as mlp or layers.0."""
-    stacks = expert_stacks(outline)
-    linear = [name for name, one in outline.named_modules() if isinstance(one, int8.LINEAR)] + stacks
+def layers_to_quantize(meta_model: Any, skip: Sequence[str]) -> dict[str, int]:
+    """Maps each weight to quantize to its input axis. `skip` holds parts of names, such as mlp or layers.0."""
+    stacks = expert_stacks(meta_model)
+    linear = [name for name, one in meta_model.named_modules() if isinstance(one, int8.LINEAR)] + stacks
     fused = {
         part for part in ("gate_proj", "up_proj") if any(name.endswith(".gate_up_proj") for name in stacks)
     }
@@ -58,14 +58,14 @@ def layers_to_quantize(outline: Any, skip: Sequence[str]) -> dict[str, int]:
             )
     axes = dict.fromkeys(stacks, 1) | {
         f"{name}.weight": int8.inputs_axis(one)
-        for name, one in linear_layers(outline).items()
+        for name, one in linear_layers(meta_model).items()
         if is_plain_linear(one)
     }
-    left = [*skip, *_NO_PROJECTIONS, *_USED_DIRECTLY.get(outline.config.model_type, ())]
-    left += ["experts.gate_up_proj"] * bool(fused & set(skip))
-    left += [*(outline._keep_in_fp32_modules or ()), *(outline._keep_in_fp32_modules_strict or ())]
-    if not (chosen := {name: axis for name, axis in axes.items() if not _has(name, left)}):
-        raise UserError(f"This {type(outline).__name__} has no linear layer left to quantize.")
+    in_float = [*skip, *_NEVER_QUANTIZED, *_USED_DIRECTLY.get(meta_model.config.model_type, ())]
+    in_float += ["experts.gate_up_proj"] * bool(fused & set(skip))
+    in_float += [*(meta_model._keep_in_fp32_modules or ()), *(meta_model._keep_in_fp32_modules_strict or ())]
+    if not (chosen := {name: axis for name, axis in axes.items() if not _has(name, in_float)}):
+        raise UserError(f"This {type(meta_model).__name__} has no linear layer left to quantize.")
     return chosen
 
 
@@ -74,47 +74,49 @@ def _has(name: str, parts: Sequence[str]) -> bool:
 
 
 class Conversion:
-    """Each stored weight keeps its name, by which other loaders know it."""
+    """Quantizes a stored model. Each weight keeps its stored name, by which other loaders know it."""
 
-    def __init__(self, source: Model, outline: Any, skip: Sequence[str], note: Callable[[str], None]) -> None:
-        self._source, self._outline, self._axes = source, outline, layers_to_quantize(outline, skip)
+    def __init__(
+        self, source: Model, meta_model: Any, skip: Sequence[str], note: Callable[[str], None]
+    ) -> None:
+        self._source, self._meta_model, self._axes = source, meta_model, layers_to_quantize(meta_model, skip)
         self.files = weight_files(location := str(source.pretrained))
         header = stored_headers(self.files)
-        self._places, self._stacks = destinations(outline, header), set(expert_stacks(outline))
-        self._llama4 = {name for name in self._stacks if int8_experts.is_llama4_stack(outline, name)}
-        _require_whole(location, outline, self._places, note)
-        require_floats(outline, header)
-        state = outline.state_dict()
-        for key, (names, converted, _) in self._places.items():
+        self._targets, self._stacks = map_keys(meta_model, header), set(expert_stacks(meta_model))
+        self._llama4 = {name for name in self._stacks if int8.is_llama4_stack(meta_model, name)}
+        _require_complete(location, meta_model, self._targets, note)
+        require_floats(meta_model, header)
+        state = meta_model.state_dict()
+        for key, (names, converted, _) in self._targets.items():
             if names and not converted and header[key]["shape"] != list(state[names[0]].shape):
                 raise UserError(shape_message(location, key, header[key]["shape"], state[names[0]].shape))
         self.chosen = {key for key, one in header.items() if self._can_quantize(key, one["shape"])}
-        self._done = {self._places[key].names[0] for key in self.chosen}
+        self._done = {self._targets[key].names[0] for key in self.chosen}
         if not self.chosen:
-            raise UserError(f"This {type(outline).__name__} has no linear layer left to quantize.")
+            raise UserError(f"This {type(meta_model).__name__} has no linear layer left to quantize.")
         if any(axis == 0 for axis in self._axes.values()):
             note("Only rayapp can run this int8 model: compressed-tensors has no Conv1D layers.")
-        if left := sum(outline.get_parameter(name).numel() for name in self._axes.keys() - self._done):
+        if in_float := sum(meta_model.get_parameter(name).numel() for name in self._axes.keys() - self._done):
             note(
-                f"{left:,} weights stay in float, as the files hold several layers or experts in one tensor."
+                f"{in_float:,} weights stay in float, as the files hold several layers or experts in one tensor."
             )
 
     def write(self, folder: Path, advance: Callable[[int], None]) -> Sizes:
-        """Into a folder that has the model's config. `advance` hears how many layers are done."""
+        """Writes into a folder that has the model's config. `advance` gets the number of layers done."""
         sizes: list[tuple[int, int]] = []
         # Beside quantized weights, transformers drops float ones that it would have to rearrange.
         rearranged = {
             key: one.names
-            for key, one in self._places.items()
+            for key, one in self._targets.items()
             if one.converted and one.names and key.endswith(".weight") and key not in self.chosen
         }
 
         float_experts: list[str] = []
 
         def converted() -> Iterator[tuple[str, Tensor]]:
-            for key, tensor in read_tensors(self.files, self._places.keys() - rearranged.keys()):
-                split = not self._llama4.isdisjoint(self._places[key].names)
-                for part, weight in int8_experts.llama4_layers(key, tensor) if split else [(key, tensor)]:
+            for key, tensor in read_tensors(self.files, self._targets.keys() - rearranged.keys()):
+                split = not self._llama4.isdisjoint(self._targets[key].names)
+                for part, weight in int8.llama4_layers(key, tensor) if split else [(key, tensor)]:
                     stored = self._quantized(key, part, weight) if key in self.chosen else {part: weight}
                     if key in self.chosen:
                         sizes.append((weight.numel(), sum(one.nbytes for one in stored.values())))
@@ -129,12 +131,14 @@ class Conversion:
         write_tensors(converted(), folder, FILE_BYTES)
         layers = {name.removesuffix(".weight") for name in self._done - self._stacks}
         packed = bool(self._done & self._stacks - self._llama4)
-        entries = int8.config_entries(self._outline, layers, packed, float_experts if self._llama4 else None)
+        entries = int8.config_entries(
+            self._meta_model, layers, packed, float_experts if self._llama4 else None
+        )
         write_json(folder / "config.json", json.loads((folder / "config.json").read_bytes()) | entries)
         return Sizes(len(sizes), *map(sum, zip(*sizes, strict=True)))
 
     def _can_quantize(self, key: str, shape: list[int]) -> bool:
-        names, converted, one_expert = self._places[key]
+        names, converted, one_expert = self._targets[key]
         if len(names) != 1 or names[0] not in self._axes:
             return False
         if len(shape) != 2:
@@ -142,34 +146,34 @@ class Conversion:
         return one_expert and bool(re.search(r"experts\.\d+\..*weight$", key)) if converted else True
 
     def _quantized(self, key: str, part: str, tensor: Tensor) -> dict[str, Tensor]:
-        (name,) = self._places[key].names
+        (name,) = self._targets[key].names
         if not tensor.isfinite().all():
             raise UserError(f"{key} is damaged: it has values that are no numbers.")
         weight, scale = int8.quantize_weight(tensor, self._axes[name])
         if name in self._stacks and name not in self._llama4:
-            return int8_experts.packed(part, weight, scale)
+            return int8.pack_int32(part, weight, scale)
         return {f"{part}_scale": scale, part: weight}
 
     def _as_loaded(self, names: set[str]) -> Iterator[tuple[str, Tensor]]:
         location, trust = str(self._source.pretrained), self._source.trust_remote_code
-        loaded = stored_weights(location, trust, self._outline.config, new_head=False) if names else {}
+        loaded = stored_weights(location, trust, self._meta_model.config, new_head=False) if names else {}
         return ((name, loaded[name].clone(memory_format=torch.contiguous_format)) for name in sorted(names))
 
 
-def _require_whole(
-    location: str, outline: Any, places: dict[str, Destination], note: Callable[[str], None]
+def _require_complete(
+    location: str, meta_model: Any, targets: dict[str, KeyTarget], note: Callable[[str], None]
 ) -> None:
-    found = {name for one in places.values() for name in one.names}
-    missing = [names[0] for names, _ in named_weights(outline) if found.isdisjoint(names)]
-    missing = _without(missing, outline._keys_to_ignore_on_load_missing)
-    unused = [key for key, one in places.items() if not one.names]
-    unused = _without(unused, ["inv_freq$", *(outline._keys_to_ignore_on_load_unexpected or ())])
-    parts = Counter(name for one in places.values() if one.one_expert for name in one.names)
-    missing += [f"a part of {name}" for name in parts if parts[name] % len(outline.get_parameter(name))]
+    found = {name for one in targets.values() for name in one.names}
+    missing = [names[0] for names, _ in named_weights(meta_model) if found.isdisjoint(names)]
+    missing = _without(missing, meta_model._keys_to_ignore_on_load_missing)
+    unused = [key for key, one in targets.items() if not one.names]
+    unused = _without(unused, ["inv_freq$", *(meta_model._keys_to_ignore_on_load_unexpected or ())])
+    parts = Counter(name for one in targets.values() if one.one_expert for name in one.names)
+    missing += [f"a part of {name}" for name in parts if parts[name] % len(meta_model.get_parameter(name))]
     if missing:
-        raise UserError(missing_message(location, outline, missing, unused))
+        raise UserError(missing_message(location, meta_model, missing, unused))
     if unused:
-        note(unused_message(location, outline, unused))
+        note(unused_message(location, meta_model, unused))
 
 
 def _without(names: list[str], patterns: Iterable[str] | None) -> list[str]:

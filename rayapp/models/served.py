@@ -1,6 +1,7 @@
-"""What MLflow runs to serve a model. It is copied into each export, and so imports nothing of rayapp."""
+"""The module that MLflow loads to serve a model. It is copied into exports, so it cannot import rayapp."""
 
 import json
+import math
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +12,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, Genera
 
 class Served:
     def __init__(self, folder: str, turn_ends: list[int], context: int | None) -> None:
-        self._tokenizer, self._turn_ends, self._context = (
-            AutoTokenizer.from_pretrained(folder),
-            turn_ends,
-            context,
-        )
+        self._tokenizer = AutoTokenizer.from_pretrained(folder)
+        self._turn_ends, self._context = turn_ends, context
         config = AutoConfig.from_pretrained(folder)
         # A model with a vision tower has a class that AutoModelForCausalLM may not know.
         own = next((name for name in config.architectures or () if "ConditionalGeneration" in name), None)
@@ -24,7 +22,7 @@ class Served:
             dtype=torch.float32,
             use_safetensors=True,
             use_kernels=False,
-            generation_config=GenerationConfig(),  # Of the folder's, only the stop tokens count.
+            generation_config=GenerationConfig(),  # Only the folder's stop tokens are used.
         )
         self._model.to("cuda" if torch.cuda.is_available() else "cpu")
         file, text = Path(folder, "generation_config.json"), config.get_text_config()
@@ -35,9 +33,9 @@ class Served:
 
     def predict(self, prompts: Any, params: dict[str, Any]) -> list[str]:
         """MLflow hands over a table of one column, and fills in the parameters' defaults."""
-        return [self._write(prompt, **params) for prompt in prompts.iloc[:, 0]]
+        return [self._generate(prompt, **params) for prompt in prompts.iloc[:, 0]]
 
-    def _write(self, prompt: str, max_new_tokens: int, temperature: float, chat: bool) -> str:
+    def _generate(self, prompt: str, max_new_tokens: int, temperature: float, chat: bool) -> str:
         tokenizer = self._tokenizer
         end_id = tokenizer.sep_token_id if tokenizer.eos_token_id is None else tokenizer.eos_token_id
         if chat := chat and bool(tokenizer.chat_template):
@@ -57,9 +55,7 @@ class Served:
         new = self._model.generate(
             inputs,
             attention_mask=torch.ones_like(inputs),
-            max_new_tokens=int(
-                min(max_new_tokens, self._context - len(ids)) if self._context else max_new_tokens
-            ),
+            max_new_tokens=int(min(max_new_tokens, (self._context or math.inf) - len(ids))),
             eos_token_id=stops,
             pad_token_id=end_id,
             suppress_tokens=self._unknown or None,

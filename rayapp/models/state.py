@@ -1,4 +1,4 @@
-"""A module's weights, one at a time. Needs no transformers."""
+"""Helpers for a module's state dict and for sharded tensors. Needs no transformers."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -6,11 +6,11 @@ from typing import Any
 import torch
 
 Weights = Iterator[tuple[list[str], torch.Tensor]]
-"""Each with all its names."""
+"""Each weight once, with its names. A tied weight has several."""
 
 
 def named_weights(model: Any) -> Weights:
-    """All that a folder stores: parameters, and some buffers."""
+    """The parameters and persistent buffers."""
     state = model.state_dict(keep_vars=True)
     names: dict[int, list[str]] = {}
     for name, tensor in state.items():

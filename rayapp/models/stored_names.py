@@ -1,4 +1,4 @@
-"""transformers renames many weights as it loads them, and stacks or splits some. This follows it by name alone."""
+"""Maps the keys in a model's files to its parameter names, as transformers does, without reading weights."""
 
 import re
 from collections.abc import Collection, Iterable
@@ -16,28 +16,28 @@ from transformers.core_model_loading import (
 from rayapp.errors import UserError, first_few
 
 
-class Destination(NamedTuple):
+class KeyTarget(NamedTuple):
     names: list[str]
-    """In the model. Empty for a stored weight that it has no use for."""
+    """The names in the model. Empty if it does not use the stored weight."""
     converted: bool
-    """Whether the values are rearranged on their way."""
+    """Whether loading splits, joins or transposes the values."""
     one_expert: bool
-    """Whether they are only stacked with those of the other experts."""
+    """Whether loading only stacks them with those of the other experts."""
 
 
-def destinations(model: Any, keys: Iterable[str]) -> dict[str, Destination]:
-    """Of the weights in a model's files, by their names there."""
-    return _follow(model, keys, get_model_conversion_mapping(model))
+def map_keys(model: Any, keys: Iterable[str]) -> dict[str, KeyTarget]:
+    """Where each stored key is loaded to."""
+    return _map_keys(model, keys, get_model_conversion_mapping(model))
 
 
-def follow_names(model: Any, keys: Iterable[str]) -> None:
-    """Has the model saved in the layout of these keys, as if it had been loaded from them."""
+def save_in_layout_of(model: Any, keys: Iterable[str]) -> None:
+    """Makes the model save in the layout of these keys, as if it had been loaded from them."""
     transforms = get_model_conversion_mapping(model)
-    _follow(model, keys, transforms)
+    _map_keys(model, keys, transforms)
     model._weight_conversions = [one for one in transforms if one.was_used()]
 
 
-def _follow(model: Any, keys: Iterable[str], transforms: list[Any]) -> dict[str, Destination]:
+def _map_keys(model: Any, keys: Iterable[str], transforms: list[Any]) -> dict[str, KeyTarget]:
     state, prefix = model.state_dict(), model.base_model_prefix
     renamings = [one for one in transforms if isinstance(one, WeightRenaming)]
     converters = [one for one in transforms if isinstance(one, WeightConverter)]
@@ -52,7 +52,7 @@ def _follow(model: Any, keys: Iterable[str], transforms: list[Any]) -> dict[str,
             targets, steps = by_source[pattern].target_patterns, by_source[pattern].operations
             names = [name.replace(targets[0], one) for one in targets]
         stacking = [type(one) for one in steps] in ([MergeModulelist], [MergeModulelist, Concatenate])
-        found[key] = Destination([one for one in names if one in state], bool(pattern), stacking)
+        found[key] = KeyTarget([one for one in names if one in state], bool(pattern), stacking)
     return found
 
 
@@ -60,7 +60,7 @@ def require_floats(model: Any, header: dict[str, dict[str, Any]]) -> None:
     """transformers would turn quantized values into floats without their scales."""
     narrow = [key for key, one in header.items() if re.match("[IU]8|F[48]", one["dtype"])]
     weights = {name for name, one in model.named_parameters() if one.is_floating_point()}
-    for key, place in destinations(model, narrow).items() if narrow else ():
+    for key, place in map_keys(model, narrow).items() if narrow else ():
         if weights.intersection(place.names):
             raise UserError(
                 f"{key} is stored as {header[key]['dtype']}, and config.json names no quantization."

@@ -1,4 +1,4 @@
-"""The parts of a multimodal model that text never reaches: vision and audio towers, and their projectors."""
+"""The vision and audio towers of a multimodal model, and their projectors. Text never reaches them."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ _TOWER_CONFIGS = ("vision_config", "audio_config")
 
 
 def tower_modules(model: Any) -> set[torch.nn.Module]:
-    """With all the modules inside them."""
+    """The vision and audio towers and their projectors, with all their submodules."""
     config = model.config
     if "text_config" not in config.sub_configs:
         own = [getattr(config, key) for key in _TOWER_CONFIGS if key in config.sub_configs]

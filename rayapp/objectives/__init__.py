@@ -1,1 +1,1 @@
-"""Losses. An objective is a module that holds the model and returns a batch's summed loss."""
+"""Losses. An objective is a module that holds the model and returns a micro-batch's summed loss."""

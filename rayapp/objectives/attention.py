@@ -1,6 +1,6 @@
-"""An attention implementation for transformers that keeps the segments of packed rows apart.
+"""Registers an attention implementation with transformers that keeps the segments of packed rows apart.
 
-It is registered under names of its own, and is the stock function wherever no segments are given.
+It has names of its own, and calls the stock function wherever no segments are given.
 """
 
 import functools
@@ -33,7 +33,7 @@ _packing: ContextVar[Packing | None] = ContextVar("packing", default=None)
 
 @contextmanager
 def packed(lengths: Sequence[int] | None, varlen: bool = False) -> Iterator[Packing | None]:
-    """Forward passes within it are of segments of these lengths, counted through all rows."""
+    """Forward passes within this context attend by segments of these lengths, counted through all rows."""
     token = _packing.set(None if lengths is None else Packing(lengths, varlen))
     try:
         yield _packing.get()
@@ -42,7 +42,7 @@ def packed(lengths: Sequence[int] | None, varlen: bool = False) -> Iterator[Pack
 
 
 def accept_segments(model: Any) -> bool:
-    """Switches the model over, if it attends in a way that can be done a segment at a time."""
+    """Switches the model to attention by segments. Returns False if its attention does not allow that."""
     stock = attention_of(model)
     function = {"sdpa": sdpa_attention_forward, "eager": _eager_function(model)}.get(stock)
     if function is None:
@@ -64,16 +64,15 @@ def use_attention(model: Any, name: str) -> None:
 
 
 def _eager_function(model: Any) -> Callable[..., Any] | None:
-    """Each family has its own, with its caps and sinks."""
+    """The architecture's own eager attention, which implements its soft caps and sinks."""
     files = (sys.modules[kind.__module__] for block in blocks(model)[:1] for kind in type(block).__mro__)
     return next(filter(None, (getattr(file, "eager_attention_forward", None) for file in files)), None)
 
 
 def _mask(stock: Callable[..., Any], **given: Any) -> Any:
-    """What it returns reaches `_attend` as the mask."""
-    if not (packing := _packing.get()) or given.get(
-        "use_vmap"
-    ):  # The latter for a pattern of the model's own.
+    """Replaces transformers' mask function. What it returns reaches `_attend` as the mask."""
+    # `use_vmap` means that the model adds a mask pattern of its own.
+    if not (packing := _packing.get()) or given.get("use_vmap"):
         return stock(**given)
     packing.used, lengths, window = True, packing.lengths, given.get("local_size")
     if window and window == getattr(given.get("config"), "attention_chunk_size", None):
@@ -103,15 +102,11 @@ def _attend(
 
 @torch.compiler.disable
 def _attend_eagerly(
-    stock: Callable[..., Any],
-    module: Any,
-    tensors: tuple[Tensor, Tensor, Tensor],
-    segments: Segments,
-    arguments: tuple[Any, ...],
-    options: dict[str, Any],
+    stock: Callable[..., Any], module: Any, qkv: Any, segments: Segments, arguments: Any, options: Any
 ) -> Tensor:
-    def attend(*own: Tensor | None) -> Any:
-        return stock(module, *own, *arguments, **options)
+    def attend(*tensors: Tensor | None) -> Any:
+        return stock(module, *tensors, *arguments, **options)
 
+    query, key, value = qkv
     sdpa = stock is sdpa_attention_forward
-    return attend_one_by_one(attend, *tensors, segments.lengths, segments.window, causal_by_itself=sdpa)
+    return attend_one_by_one(attend, query, key, value, segments.lengths, segments.window, is_causal=sdpa)

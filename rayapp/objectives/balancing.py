@@ -1,4 +1,4 @@
-"""Keeps the experts of a mixture evenly loaded. N: tokens in a pass, E: experts, K: experts for a token.
+"""Keeps the experts of a mixture evenly loaded. N: tokens in a micro-batch, E: experts, K: experts per token.
 
 Both methods use the loads of the whole previous step, so neither depends on how a step's rows are divided.
 """
@@ -19,7 +19,7 @@ EXPERT_LOAD = "expert_load"
 
 
 class _AddLoss(torch.autograd.Function):
-    """Passes a tensor on. In the backward pass, it is as if `loss` had been added to the objective's."""
+    """The identity on a tensor. Its backward pass acts as if `loss` had been added to the objective's loss."""
 
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, loss: Tensor) -> Tensor:
@@ -30,8 +30,8 @@ class _AddLoss(torch.autograd.Function):
         return gradient, gradient.new_ones((), dtype=torch.float32)
 
 
-class _Layer:
-    """A forward hook on one router."""
+class _RouterHook:
+    """A forward hook on one router, which adds its balancing loss and counts each expert's tokens."""
 
     def __init__(self, router: experts.Router, scores_NE: Tensor) -> None:
         self.output, self.bias, self.top_k = router.output, router.bias, router.top_k
@@ -40,8 +40,8 @@ class _Layer:
         self.real_N = torch.zeros(0, device=scores_NE.device)
         self.cost_E = torch.zeros(self.experts, device=scores_NE.device)
         """The balancing loss of a token that gives all its probability to an expert."""
-        # Its gradient is the count of each expert's tokens. Gradients are added once, also if the block is
-        # recomputed, and need no side effect in compiled code.
+        # Its gradient is the count of each expert's tokens. Gradients are added once, even under activation
+        # checkpointing, and need no side effect in compiled code.
         self.counter_E = torch.zeros(self.experts, device=scores_NE.device, requires_grad=True)
 
     def observe(self, module: torch.nn.Module, inputs: Any, output: Any) -> Any:
@@ -67,7 +67,7 @@ class _Layer:
 
 
 class Balancer:
-    def __init__(self, model: Any, layers: list[_Layer], recipe: Recipe) -> None:
+    def __init__(self, model: Any, layers: list[_RouterHook], recipe: Recipe) -> None:
         train, self._layers = recipe.train, layers
         self.method = _method(recipe, any(layer.bias is not None for layer in layers))
         weight = train.expert_loss_weight or experts.balancing_loss_weight(model.config)
@@ -78,17 +78,17 @@ class Balancer:
         self._tokens = 1.0
 
     def begin_step(self, terms: float, tokens: float) -> None:
-        """The loss of Switch Transformers (Fedus et al., 2021) in each layer, averaged over layers.
+        """Sets the weights of the Switch Transformers loss (Fedus et al., 2021), averaged over layers.
 
-        It is to be a mean over the step's `tokens`, while the summed loss is divided by its `terms`.
+        That loss is a mean over the step's `tokens`, but the summed loss will be divided by its `terms`.
         """
         self._tokens = max(tokens, 1)
         scale = self._loss_weight * terms / self._tokens / len(self._layers)
         for layer, load_E in zip(self._layers, self._by_layer(self.load), strict=True):
             layer.cost_E.copy_(scale * layer.experts * load_E)
 
-    def begin_pass(self, real_N: Tensor) -> dict[str, Any]:
-        """Returns arguments for the model."""
+    def begin_micro_batch(self, real_N: Tensor) -> dict[str, Any]:
+        """Takes a mask of the tokens that are no padding, and returns extra arguments for the model."""
         real_N = real_N.float()
         for layer in self._layers:
             layer.real_N = real_N
@@ -113,25 +113,25 @@ class Balancer:
         return list(values.split([layer.experts for layer in self._layers]))
 
 
-def balancer_of(model: Any, run: Callable[[], int], recipe: Recipe) -> Balancer | None:
+def make_balancer(model: Any, run: Callable[[], int], recipe: Recipe) -> Balancer | None:
     """None for a model without routers. `run` makes a forward pass, and returns its number of tokens."""
     routers, outputs = experts.routers(model), {}
     if not routers:
         return None
+
+    def record(module: Any, _: Any, output: Any) -> None:
+        outputs[module] = output
+
     with ExitStack() as hooks:
         for router in routers:
-            hooks.enter_context(
-                router.module.register_forward_hook(
-                    lambda module, _, output: outputs.update({module: output})
-                )
-            )
+            hooks.enter_context(router.module.register_forward_hook(record))
         tokens = run()
     layers = []
     for router in routers:
         output = outputs.get(router.module)
         scores = output[router.output] if isinstance(output, tuple) else output
         if isinstance(scores, Tensor) and scores.shape[:-1].numel() == tokens:
-            layers.append(_Layer(router, scores.flatten(0, -2)))
+            layers.append(_RouterHook(router, scores.flatten(0, -2)))
             router.module.register_forward_hook(layers[-1].observe)
     return Balancer(model, layers, recipe) if layers else None
 

@@ -1,4 +1,4 @@
-"""What the loop asks of an objective."""
+"""The interface between the training loop and an objective."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol, TypeVar
@@ -6,20 +6,19 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 import torch
 from torch import Tensor
 
-from rayapp.objectives.metrics import MetricAccumulator
-
 Value = TypeVar("Value")
+PAIR_METRICS = ("accuracy", "chosen_reward", "rejected_reward")
 
 
 class Collectives(Protocol):
-    """All the workers. Every one of them must make each call."""
+    """Communication among all workers. Every worker must make each call."""
 
     @property
     def size(self) -> int: ...
 
     @property
     def shards_weights(self) -> bool:
-        """Whether they hold the model between them, and so must make every forward pass together."""
+        """Whether the model is sharded, so that the workers must make every forward pass together."""
 
     def sum(self, values: Sequence[float]) -> list[float]: ...
 
@@ -32,23 +31,23 @@ class MicroBatching(NamedTuple):
     workers: Collectives
     batch_size: int
     rows: int
-    """That one forward and backward pass may hold."""
+    """The micro-batch size."""
     tokens: int
-    """Of that many full rows."""
+    """The tokens in a micro-batch of full rows."""
 
 
 class StepPlan(NamedTuple):
     parts: list[Any]
-    """One for each pass, as many on every worker."""
+    """The micro-batches. Every worker has the same number."""
     terms: float
     """This worker's share of the count that the summed loss is divided by."""
     tokens: int
     loss: float = 0.0
-    """That is known without a pass."""
+    """Summed loss that needs no forward pass."""
 
 
 class Objective(torch.nn.Module):
-    """The root that DDP or FSDP wraps. Calling it on a part gives that part's summed loss."""
+    """The root module that DDP or FSDP wraps. Calling it on a micro-batch returns the summed loss."""
 
     def __init__(self, model: Any) -> None:
         super().__init__()
@@ -56,23 +55,23 @@ class Objective(torch.nn.Module):
         self.adapted = hasattr(model, "peft_config")
         self.metrics = MetricAccumulator(())
         self.kept: dict[str, Tensor] = {}
-        """Saved with a checkpoint, and loaded if it has them."""
+        """Extra state that checkpoints save, and restore if they have it."""
         self.samples: list[dict[str, Any]] = []
-        """Of the last step, for the log."""
+        """The last step's generated samples, for the log."""
 
     def plan(self, batch: Any, step: int | None, micro_batching: MicroBatching) -> StepPlan:
-        """Does all that precedes the passes with gradients. Validation has no step."""
+        """Splits a batch into micro-batches, after any sampling or reference scoring. `step` is None in validation."""
         raise NotImplementedError
 
     def before_forward(self, work: StepPlan, workers: Collectives) -> None:
-        """In a step, not in validation."""
+        """Called before a training step's first micro-batch."""
 
     def after_update(self, workers: Collectives) -> dict[str, float]:
-        """Returns figures of the whole step."""
+        """Called after the optimizer step. Returns metrics of the whole step."""
         return {}
 
     def saved_weights(self) -> dict[str, Tensor]:
-        """By their names in a checkpoint. Tied weights appear once, frozen ones never."""
+        """The tensors that a checkpoint holds, by name. Tied weights appear once, frozen ones never."""
         unique: dict[int, tuple[str, Tensor]] = {}
         for name, tensor in self.state_dict(keep_vars=True).items():
             if tensor.requires_grad or not (self.adapted and isinstance(tensor, torch.nn.Parameter)):
@@ -80,7 +79,7 @@ class Objective(torch.nn.Module):
         return dict(unique.values())
 
     def infer(self, work: Callable[[], Value]) -> Value:
-        """Runs the model without gradients or dropout."""
+        """Calls `work` without gradients or dropout."""
         was_training = self.training
         self.eval()
         try:
@@ -92,3 +91,33 @@ class Objective(torch.nn.Module):
     def with_weights(self, work: Callable[[], Value]) -> Value:
         """FSDP gathers the outermost weights around this, as it does around `forward`."""
         return work()
+
+
+class MetricAccumulator:
+    """Collects values, such as the accuracy, whose means over a step are logged beside the loss."""
+
+    def __init__(self, names: Sequence[str]) -> None:
+        self._added: dict[str, list[Tensor]] = {name: [] for name in names}
+
+    def add(self, **values: Any) -> None:
+        for name, some in values.items():
+            self._added[name].append(torch.as_tensor(some).detach().double().flatten())
+
+    def drain(self) -> list[float]:
+        """Returns a sum and a count for each name, ready for an all-reduce, and starts anew."""
+        totals = []
+        for added in self._added.values():
+            totals += [float(sum(some.sum() for some in added)), float(sum(map(len, added)))]
+        self.clear()
+        return totals
+
+    def clear(self) -> None:
+        for added in self._added.values():
+            added.clear()
+
+    def means(self, totals: Sequence[float]) -> dict[str, float]:
+        sums = zip(self._added, totals[::2], totals[1::2], strict=True)
+        means = {name: total / count for name, total, count in sums if count}
+        if "chosen_reward" in means and "rejected_reward" in means:
+            means["margin"] = means["chosen_reward"] - means["rejected_reward"]
+        return means

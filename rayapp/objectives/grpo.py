@@ -1,4 +1,4 @@
-"""Group relative policy optimization (Shao et al., 2024), with one pass over each step's samples.
+"""Group relative policy optimization (Shao et al., 2024), with one update on each step's samples.
 
 P: prompts, G: completions of each, N: their tokens.
 """
@@ -16,13 +16,10 @@ from rayapp.data.examples.batches import ExampleBatch, ExampleRow
 from rayapp.data.examples.records import TokenSequence
 from rayapp.data.order.batches import BatchReader
 from rayapp.data.order.permutation import key_of
-from rayapp.data.shards.corpus import Rows
 from rayapp.generation.decoding import padded_columns
 from rayapp.generation.sampling import Filters, sample_groups
 from rayapp.models.build import stop_ids
-from rayapp.objectives.base import MicroBatching, StepPlan
-from rayapp.objectives.metrics import MetricAccumulator
-from rayapp.objectives.reference import Scorer
+from rayapp.objectives.base import MetricAccumulator, MicroBatching, StepPlan
 from rayapp.objectives.reward_functions import Completion, RewardFunction, reward_function_of
 from rayapp.objectives.sequences import SequenceObjective
 from rayapp.recipe import Recipe, objective_settings
@@ -37,14 +34,13 @@ class Vocabulary(NamedTuple):
     stop_ids: tuple[int, ...]
     size: int
     decode_reply: Callable[[list[int], bool], str]
-    """Given whether the prompt was a chat."""
+    """Takes the ids, and whether the prompt was a chat."""
 
 
 class Grpo(SequenceObjective):
     def __init__(self, model: Any, dtype: torch.dtype, settings: objective_settings.Grpo, seed: int) -> None:
         super().__init__(model, dtype)
         self._settings, self._seed = settings, seed
-        self._reference: Scorer | None = None
         self._padded_columns = 0
         own = ["reward", "reward_std", "completion_tokens", "finished", "kl"]
         self.metrics = MetricAccumulator([*own, *(f"reward/{name}" for name in settings.rewards)])
@@ -55,23 +51,18 @@ class Grpo(SequenceObjective):
 
     def prepare(self, recipe: Recipe, reader: BatchReader) -> None:
         tokenizer, trust = reader.tokenizer, recipe.model.trust_remote_code
-        encoder, stops = (
-            side_encoder(tokenizer, reader.tokens_folder),
-            stop_ids(self.model, tokenizer.stop_ids),
-        )
+        encoder = side_encoder(tokenizer, reader.tokens_folder)
+        stops = stop_ids(self.model, tokenizer.stop_ids)
         functions = {
             name: reward_function_of(one, self.model.device, self._dtype, trust)
             for name, one in self._settings.rewards.items()
         }
-        self.reward_with(
+        self.set_rewards(
             functions, Vocabulary(encoder.reference.decode, stops, tokenizer.vocab_size, encoder.decode_reply)
         )
 
-    def reward_with(self, reward_functions: dict[str, RewardFunction], vocabulary: Vocabulary) -> None:
+    def set_rewards(self, reward_functions: dict[str, RewardFunction], vocabulary: Vocabulary) -> None:
         self._reward_functions, self._vocabulary = reward_functions, vocabulary
-
-    def use_reference(self, reference: Scorer, sources: dict[str, Rows]) -> None:
-        self._reference = reference
 
     def plan(self, batch: ExampleBatch, step: int | None, micro_batching: MicroBatching) -> StepPlan:
         """Validation draws one completion for each prompt, and its loss is minus the reward."""
@@ -88,21 +79,28 @@ class Grpo(SequenceObjective):
         self.metrics.add(reward=rewards_PG, completion_tokens=lengths, finished=finished)
         if not step:
             return StepPlan([], len(batch), 0, loss=-float(rewards_PG.sum()))
-        self._log(step, prompts[:1], completions[:size], rewards_PG[:1].ravel(), micro_batching)
+        self.samples, every = [], self._settings.log_every
+        if every and (step == 1 or step % every == 0):  # The step's first group, whichever worker has it.
+            decode = self._vocabulary.decode
+            own = [
+                {"prompt": decode(prompts[0].ids.tolist()), "completion": one.text, "reward": reward}
+                for one, reward in zip(completions[:size], rewards_PG[:1].ravel().tolist(), strict=True)
+            ]
+            self.samples = next(filter(None, micro_batching.workers.gather(own)), [])
 
-        spread_P = rewards_PG.std(1, ddof=1)
-        self.metrics.add(reward_std=spread_P)
-        # Measured from one of them, equal rewards give an advantage of exactly zero.
+        std_P = rewards_PG.std(1, ddof=1)
+        self.metrics.add(reward_std=std_P)
+        # Subtracting the first reward makes the advantages of equal rewards exactly zero.
         relative_PG = rewards_PG - rewards_PG[:, :1]
-        advantages_PG = (relative_PG - relative_PG.mean(1, keepdims=True)) / (spread_P[:, None] + 1e-4)
+        advantages_PG = (relative_PG - relative_PG.mean(1, keepdims=True)) / (std_P[:, None] + 1e-4)
         rows = [
             ExampleRow([TokenSequence.continuing(prompt.ids, ids)], {"advantage": advantage})
             for prompt, group, advantages in zip(prompts, groups, advantages_PG, strict=True)
             for ids, advantage in zip(group, advantages, strict=True)
-            if advantage or self._reference  # Any other has no gradient.
+            if advantage or self.reference  # Any other has no gradient.
         ]
-        if self._reference:
-            rows = self._reference.attach_token_log_probs(rows, micro_batching, self._settings.temperature)
+        if self.reference:
+            rows = self.reference.attach_token_log_probs(rows, micro_batching, self._settings.temperature)
         terms = {
             "dapo": sum(lengths),
             "grpo": len(lengths),
@@ -113,46 +111,37 @@ class Grpo(SequenceObjective):
     def forward(self, part: ExampleBatch) -> Tensor:
         settings, sequences = self._settings, part.sequences
         log_probs_N = self.token_log_probs(sequences, settings.temperature)
-        # It is 1, as the samples are this very policy's, so clipping never applies. It carries the gradient.
+        # The ratio carries the gradient. Its value is 1, since this policy drew the samples, so no clipping.
         ratio_N = (log_probs_N - log_probs_N.detach()).exp()
         loss_N = -ratio_N * self.for_each_token(sequences, [row.metadata["advantage"] for row in part.rows])
-        if self._reference and part.rows:
+        if self.reference and part.rows:
             gap_N = torch.cat([row.metadata["reference"] for row in part.rows]) - log_probs_N
             kl_N = gap_N.expm1() - gap_N
             self.metrics.add(kl=kl_N)
             loss_N = loss_N + settings.beta * ratio_N * kl_N
         if settings.loss == "grpo":
-            loss_N = loss_N / self.for_each_token(
-                sequences, [sequence.trained.sum() for sequence in sequences]
-            )
+            loss_N = loss_N / self.for_each_token(sequences, [one.trained.sum() for one in sequences])
         return loss_N.sum()
 
     def sample(
         self, batch: ExampleBatch, step: int | None, size: int, micro_batching: MicroBatching
     ) -> list[list[np.ndarray]]:
-        """A row's random numbers depend on the seed, the step and its place in the whole batch alone."""
-        settings, workers, prompts = (
-            self._settings,
-            micro_batching.workers,
-            [one.ids for one in batch.sequences],
-        )
+        """Samples `size` completions of each prompt. The random numbers depend only on seed, step and row."""
+        settings, workers, new_tokens = self._settings, micro_batching.workers, self._settings.max_new_tokens
+        prompts = [one.ids for one in batch.sequences]
         draws = [
-            np.random.default_rng(key_of(self._seed, step, "samples", row)).random(
-                (size, settings.max_new_tokens)
-            )
+            np.random.default_rng(key_of(self._seed, step, "samples", row)).random((size, new_tokens))
             for row in range(batch.first_row, batch.first_row + len(batch))
         ]
         longest = max(map(len, prompts), default=1)
-        cached = (
-            CACHED_PER_TRAINED_TOKEN * micro_batching.tokens // (size * (longest + settings.max_new_tokens))
-        )
+        cached = CACHED_PER_TRAINED_TOKEN * micro_batching.tokens // (size * (longest + new_tokens))
         at_once = max(1, min(cached, 4 * micro_batching.tokens // longest))
-        at_once = at_once if longest + settings.max_new_tokens <= self._padded_columns else 1
-        rounds = -(-len(prompts) // at_once)
+        at_once = at_once if longest + new_tokens <= self._padded_columns else 1
+        chunks = -(-len(prompts) // at_once)
         order = sorted(range(len(prompts)), key=lambda index: len(prompts[index]))
         anyone = (lambda going: workers.sum([going])[0] > 0) if workers.shards_weights else bool
         groups: dict[int, list[np.ndarray]] = {}
-        for number in range(max(workers.all_gather_int(rounds)) if workers.shards_weights else rounds):
+        for number in range(max(workers.all_gather_int(chunks)) if workers.shards_weights else chunks):
             some = order[number * at_once : (number + 1) * at_once]
             work = functools.partial(
                 sample_groups,
@@ -168,8 +157,8 @@ class Grpo(SequenceObjective):
                 groups |= zip(some, self.infer(work), strict=True)
         return [groups[index] for index in range(len(prompts))]
 
-    def _examine(self, resets: Resets, segments: bool) -> None:
-        super()._examine(resets, segments)
+    def _check_model(self, resets: Resets, segments: bool) -> None:
+        super()._check_model(resets, segments)
         self._padded_columns = padded_columns(self.model)
 
     def _rewards(self, completions: list[Completion]) -> np.ndarray:
@@ -183,24 +172,3 @@ class Grpo(SequenceObjective):
     def _text(self, ids: np.ndarray, row: ExampleRow) -> str:
         said = ids[: len(ids) - (ids[-1] in self._vocabulary.stop_ids)].tolist()
         return self._vocabulary.decode_reply(said, not isinstance(row.metadata["prompt"], str))
-
-    def _log(
-        self,
-        step: int,
-        prompts: list[TokenSequence],
-        group: list[Completion],
-        rewards: np.ndarray,
-        micro_batching: MicroBatching,
-    ) -> None:
-        """The step's first group, whichever worker has it."""
-        self.samples, every = [], self._settings.log_every
-        if every and (step == 1 or step % every == 0):
-            own = [
-                {
-                    "prompt": self._vocabulary.decode(prompts[0].ids.tolist()),
-                    "completion": one.text,
-                    "reward": reward,
-                }
-                for one, reward in zip(group, rewards.tolist(), strict=True)
-            ]
-            self.samples = next(filter(None, micro_batching.workers.gather(own)), [])

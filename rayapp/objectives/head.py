@@ -1,4 +1,4 @@
-"""The output layer and its cross-entropy in one, a chunk of positions at a time.
+"""The output layer fused with its cross-entropy, computed a chunk of positions at a time.
 
 N: trained positions, C: positions in a chunk, H: hidden width, V: vocabulary.
 """
@@ -16,7 +16,7 @@ _GPU_CHUNK_LOGITS = 1 << 30
 
 
 def chunk_positions(device_type: str, vocab_size: int) -> int:
-    """Few enough for a CPU's caches, and on a GPU enough to make light of adding up the weight's gradient."""
+    """Small enough for a CPU's caches. On a GPU, large enough that accumulating the gradient is cheap."""
     if device_type == "cpu":
         return _CPU_CHUNK_POSITIONS
     return min(16384, 1 << (_GPU_CHUNK_LOGITS // vocab_size).bit_length() - 1)
@@ -81,7 +81,7 @@ class FusedHead:
         self.chunk_positions = chunk_positions(layer.weight.device.type, layer.out_features)
 
     def loss(self, hidden_NH: Tensor, targets_N: Tensor, dtype: torch.dtype) -> Tensor:
-        """Summed over positions. The matrix products run in `dtype`, the softmax and the sums in float32."""
+        """The loss summed over positions. Matrix products run in `dtype`, the softmax and sums in float32."""
         chunks = _Chunks(self.chunk_loss, self.chunk_positions, self.transform, dtype, targets_N)
         return _Loss.apply(hidden_NH, self.layer.weight, self.layer.bias, chunks, torch.is_grad_enabled())
 
@@ -107,9 +107,9 @@ class _Chunks:
         gradients: Sequence[Tensor | None] = (None,) * 3,
         weights_N: Tensor | None = None,
     ) -> Iterator[Tensor]:
-        """Of each chunk's positions. Adds the gradients of their weighted sum to those that are given.
+        """Yields each chunk's losses, and adds the gradients of their weighted sum to `gradients`.
 
-        Both sequences are of the hidden states, the layer's weight and its bias.
+        `inputs` and `gradients` each hold the hidden states, the layer's weight and its bias.
         """
         hidden_NH, weight_VH, bias_V = inputs[0].to(self.dtype), inputs[1].to(self.dtype), inputs[2]
         d_hidden_NH, d_weight_VH, d_bias_V = gradients
@@ -165,7 +165,7 @@ class _Loss(torch.autograd.Function):
 
 
 class _LogProbs(torch.autograd.Function):
-    """What a position counts for is known only in the backward pass, which therefore makes the logits again."""
+    """Each position's weight is known only in the backward pass, which therefore computes the logits again."""
 
     @staticmethod
     def forward(ctx: Any, hidden_NH: Tensor, weight_VH: Tensor, bias_V: Any, chunks: _Chunks) -> Tensor:

@@ -1,8 +1,8 @@
-"""How the objectives of language models examine and run their model. N: trained positions."""
+"""The base of every language-model objective: checks the model and runs it. N: trained positions."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -16,20 +16,9 @@ from rayapp.objectives import attention, probes
 from rayapp.objectives.balancing import Balancer
 from rayapp.objectives.base import Collectives, Objective, StepPlan
 from rayapp.objectives.head import FusedHead
+from rayapp.objectives.packing import Inputs
 from rayapp.recipe import Recipe
 from rayapp.recipe.schema import Resets
-
-
-class Inputs(NamedTuple):
-    ids_BT: np.ndarray
-    real_BT: np.ndarray
-    """False for padding."""
-    lengths_BT: np.ndarray
-    """Of the sequence that each token is in."""
-    options: dict[str, Any]
-    """Further arguments of the model."""
-    segments: Sequence[int] | None = None
-    """The lengths of the stretches that attend only within themselves, through all rows."""
 
 
 class LanguageObjective(Objective):
@@ -38,10 +27,11 @@ class LanguageObjective(Objective):
         self._dtype, self._rotary = dtype, ScaledRotary(model)
         self.head: FusedHead | None = None
         self.balancer: Balancer | None = None
+        self.reference: Any = None
         self.segmented = False
         """Whether packed rows are attended to by segments, and not under a mask."""
         self.varlen = False
-        """Whether by torch's variable-length kernel."""
+        """Whether segments use torch's variable-length kernel."""
         self.unbatched = False
         """Whether each sequence gets a forward pass of its own, without padding."""
 
@@ -50,36 +40,38 @@ class LanguageObjective(Objective):
         return cls(model, dtype)
 
     def prepare(self, recipe: Recipe, reader: BatchReader) -> None:
-        """Loads what it needs besides the model. A trace of memory leaves this out."""
+        """Loads what the objective needs besides the model. Memory estimation skips this."""
 
     def use_reference(self, reference: Any, sources: dict[str, Rows]) -> None:
-        """Given a `Scorer`, if the objective's spec asks for a reference."""
-        raise NotImplementedError
+        """Takes the reference model's `Scorer`, if the objective's spec asks for one."""
+        self.reference = reference
 
     @property
     def network(self) -> Any:
-        """The part of the model that takes tokens and gives something for each."""
+        """The part of the model that has an output for each token."""
         return self.model
 
     @property
-    def shared_columns(self) -> int:
-        """The width of a row that several sequences may share. A longer one must begin a row."""
+    def max_packed_length(self) -> int:
+        """The widest row that several sequences may share. A longer sequence must begin a row."""
         return shiftable_columns(self.model.config, masked=not self.segmented)
 
-    def examine(self, resets: Resets = Resets(), segments: bool = True, only_halved: bool = False) -> None:
-        """Refuses a model that cannot be trained so, and fuses its head if it can. Once it is on its devices.
+    def check_model(
+        self, resets: Resets = Resets(), segments: bool = True, needs_autocast: bool = False
+    ) -> None:
+        """Refuses a model that cannot be trained this way, and fuses its head if possible.
 
-        With `segments`, packed rows are attended to by segments if the model allows it. It is examined in
-        float32 unless it runs `only_halved`.
+        Call it once the model is on its devices. With `segments`, packed rows are attended to by segments if
+        the model allows it. The checks run in float32 unless the model `needs_autocast`.
         """
-        halved = only_halved or any(weight.dtype != torch.float32 for weight in self.parameters())
-        with self.autocast() if halved else nullcontext():
-            self.infer(lambda: self._examine(resets, segments))
+        half_precision = needs_autocast or any(weight.dtype != torch.float32 for weight in self.parameters())
+        with self.autocast() if half_precision else nullcontext():
+            self.infer(lambda: self._check_model(resets, segments))
 
-    def use_segments(self, serves: Callable[[], bool] = lambda: True) -> bool:
-        """Switches the model to attention by segments, and back unless it runs so and that `serves`."""
+    def use_segments(self, isolates: Callable[[], bool] = lambda: True) -> bool:
+        """Switches the model to attention by segments, and back if it fails to run or `isolates` is false."""
         stock = attention.attention_of(self.model)
-        if attention.accept_segments(self.model) and probes.runs_on_segments(self.network) and serves():
+        if attention.accept_segments(self.model) and probes.runs_on_segments(self.network) and isolates():
             return True
         attention.use_attention(self.model, stock)
         return False
@@ -92,11 +84,13 @@ class LanguageObjective(Objective):
         return self.balancer.end_step(workers) if self.balancer else {}
 
     def autocast(self, cache: bool = False) -> AbstractContextManager[Any]:
-        """With `cache`, every rounded weight is kept to its end. That pays only if each is used many times."""
-        halved = self._dtype != torch.float32
-        return torch.autocast(self.model.device.type, self._dtype, enabled=halved, cache_enabled=cache)
+        """`cache` keeps each cast weight until the context ends, which pays only if it is used many times."""
+        half_precision = self._dtype != torch.float32
+        return torch.autocast(
+            self.model.device.type, self._dtype, enabled=half_precision, cache_enabled=cache
+        )
 
-    def _examine(self, resets: Resets, segments: bool) -> None:
+    def _check_model(self, resets: Resets, segments: bool) -> None:
         name = type(self.model).__name__
         try:
             causal = probes.is_causal(self.network)
@@ -108,11 +102,11 @@ class LanguageObjective(Objective):
         if not causal:
             raise UserError(f"model: {name} sees later tokens, so it cannot learn to predict them.")
         self.head = probes.find_fused_head(self.model)
-        self._examine_packing(resets, segments)
+        self._check_packing(resets, segments)
 
-    def _examine_packing(self, resets: Resets, segments: bool) -> None:
+    def _check_packing(self, resets: Resets, segments: bool) -> None:
         self.segmented = segments and resets.attention and self._try_segments(resets)
-        if not (self.segmented or probes.honours(self.network, resets)):
+        if not (self.segmented or probes.supports_resets(self.network, resets)):
             name = type(self.model).__name__
             if not resets.attention:
                 raise UserError(f"data.reset_position_ids: {name} makes no use of position ids.")
@@ -125,8 +119,8 @@ class LanguageObjective(Objective):
     def _next_token_loss(
         self, inputs: Inputs, trained: np.ndarray, targets: np.ndarray | None = None
     ) -> Tensor:
-        """Summed. `trained` counts positions through all rows. `targets` default to the inputs there."""
-        output, values_N_, targets_N = self._predicting(inputs, trained, targets)
+        """The summed cross-entropy. `trained` counts through all rows. `targets` default to the inputs there."""
+        output, values_N_, targets_N = self._before_targets(inputs, trained, targets)
         if self.head is None:
             loss = torch.nn.functional.cross_entropy(values_N_, targets_N, reduction="sum")
         else:
@@ -137,15 +131,15 @@ class LanguageObjective(Objective):
         return loss
 
     def _log_probs(self, inputs: Inputs, trained: np.ndarray, temperature: float) -> Tensor:
-        _, values_N_, targets_N = self._predicting(inputs, trained)
+        _, values_N_, targets_N = self._before_targets(inputs, trained)
         if self.head is None:
             return -torch.nn.functional.cross_entropy(values_N_ / temperature, targets_N, reduction="none")
         return self.head.log_probs(values_N_, targets_N, self._dtype, temperature)
 
-    def _predicting(
+    def _before_targets(
         self, inputs: Inputs, trained: np.ndarray, targets: np.ndarray | None = None
     ) -> tuple[Any, Tensor, Tensor]:
-        """The model's output; what precedes each trained token, as the head's input or else as logits; the tokens."""
+        """Returns the model's output, the hidden states or logits that predict the trained tokens, and those."""
         before_N = self._on_device(trained - 1)
         targets_N = self._on_device(inputs.ids_BT.ravel()[trained] if targets is None else targets)
         if self.head is None:
@@ -153,12 +147,12 @@ class LanguageObjective(Objective):
             return output, output.logits.flatten(0, 1).index_select(0, before_N).float(), targets_N
         captured = []
 
-        def divert(_: Any, arguments: tuple[Tensor]) -> Tensor:
+        def capture(_: Any, arguments: tuple[Tensor]) -> Tensor:
             captured.append(arguments[0])
             return arguments[0][:1, :1].detach()
 
-        # The model's own forward pass, whatever it does before the head, which gets a single position.
-        with self.head.layer.register_forward_pre_hook(divert):
+        # Runs the model's own forward pass, but gives its head only a single position.
+        with self.head.layer.register_forward_pre_hook(capture):
             output = self._run(inputs)
         return output, captured[0].flatten(0, 1).index_select(0, before_N), targets_N
 
@@ -168,9 +162,9 @@ class LanguageObjective(Objective):
             for key, one in inputs.options.items()
         }
         if self.balancer and self.training:
-            real_N = inputs.real_BT.ravel()
-            # One flag for a whole row also serves when an earlier pass of another length is recomputed.
-            options |= self.balancer.begin_pass(self._on_device(real_N[:1] if self.unbatched else real_N))
+            real_N = inputs.real_BT.ravel()[: 1 if self.unbatched else None]
+            # A single flag broadcasts, so it also fits when activation checkpointing reruns another length.
+            options |= self.balancer.begin_micro_batch(self._on_device(real_N))
         with (
             self.autocast(),
             attention.packed(inputs.segments, self.varlen),

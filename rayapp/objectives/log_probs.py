@@ -1,4 +1,4 @@
-"""What a loss function is given. Importing this does not import torch."""
+"""The arguments of a loss function. Importing this does not import torch."""
 
 from __future__ import annotations
 
@@ -27,4 +27,4 @@ class Tokens(NamedTuple):
 
     log_probs: Tensor
     reference_log_probs: Tensor
-    """Under the reference model, or 0 without one."""
+    """The same under the reference model, or 0 without one."""

@@ -9,10 +9,9 @@ from torch import Tensor
 from rayapp.data.examples.batches import ExampleBatch, ExampleRow
 from rayapp.data.shards.corpus import Rows
 from rayapp.errors import UserError, brief
-from rayapp.objectives.base import MicroBatching, StepPlan
+from rayapp.objectives.base import PAIR_METRICS, MetricAccumulator, MicroBatching, StepPlan
 from rayapp.objectives.language import LanguageObjective
 from rayapp.objectives.log_probs import Pairs, Tokens
-from rayapp.objectives.metrics import MetricAccumulator
 from rayapp.objectives.reference import ScoreCache, Scorer
 from rayapp.objectives.sequences import SequenceObjective
 from rayapp.recipe import Recipe
@@ -22,7 +21,7 @@ from rayapp.recipe.objectives import load_objective
 Loss = Callable[[Pairs | Tokens], Sequence[Tensor]]
 
 
-def objective_for(model: Any, dtype: torch.dtype, recipe: Recipe) -> LanguageObjective:
+def create_objective(model: Any, dtype: torch.dtype, recipe: Recipe) -> LanguageObjective:
     spec = load_objective(name := recipe.train.objective)
     loss: Any = load_function(spec.loss, "objective") if isinstance(spec.loss, str) else spec.loss
     if isinstance(loss, type):
@@ -36,7 +35,7 @@ class PairObjective(SequenceObjective):
 
     def __init__(self, model: Any, dtype: torch.dtype, loss: Loss) -> None:
         super().__init__(model, dtype)
-        self._loss, self.metrics = loss, MetricAccumulator(["accuracy", "chosen_reward", "rejected_reward"])
+        self._loss, self.metrics = loss, MetricAccumulator(PAIR_METRICS)
         self._cache: ScoreCache | None = None
 
     def use_reference(self, reference: Scorer, sources: dict[str, Rows]) -> None:
@@ -54,10 +53,8 @@ class PairObjective(SequenceObjective):
             one[side::2] for one in (self.log_probs(part.sequences), lengths, reference) for side in (0, 1)
         )
         loss, *rewards = self._loss(pairs := Pairs(*sides))
-        chosen, rejected = rewards or (
-            pairs.chosen - pairs.reference_chosen,
-            pairs.rejected - pairs.reference_rejected,
-        )
+        log_ratios = pairs.chosen - pairs.reference_chosen, pairs.rejected - pairs.reference_rejected
+        chosen, rejected = rewards or log_ratios
         self.metrics.add(accuracy=chosen > rejected, chosen_reward=chosen, rejected_reward=rejected)
         return loss.sum()
 
@@ -68,25 +65,20 @@ class TokenObjective(SequenceObjective):
     def __init__(self, model: Any, dtype: torch.dtype, loss: Loss) -> None:
         super().__init__(model, dtype)
         self._loss, self.metrics = loss, MetricAccumulator(["cross_entropy"])
-        self._reference: Scorer | None = None
-
-    def use_reference(self, reference: Scorer, sources: dict[str, Rows]) -> None:
-        self._reference = reference
 
     def plan(self, batch: ExampleBatch, step: int | None, micro_batching: MicroBatching) -> StepPlan:
         rows = [ExampleRow([sequence]) for sequence in batch.sequences]
-        if self._reference:
-            rows = self._reference.attach_token_log_probs(rows, micro_batching)
+        if self.reference:
+            rows = self.reference.attach_token_log_probs(rows, micro_batching)
         trained = sum(int(sequence.trained.sum()) for sequence in batch.sequences)
         return StepPlan(self.parts(batch.first_row, rows, micro_batching), trained, batch.tokens)
 
     def forward(self, part: ExampleBatch) -> Tensor:
         log_probs = self.token_log_probs(part.sequences)
         self.metrics.add(cross_entropy=-log_probs)
-        scored = [row.metadata["reference"] for row in part.rows] if self._reference else []
-        return self._loss(Tokens(log_probs, torch.cat(scored) if scored else torch.zeros_like(log_probs)))[
-            0
-        ].sum()
+        scored = [row.metadata["reference"] for row in part.rows] if self.reference else []
+        (loss,) = self._loss(Tokens(log_probs, torch.cat(scored) if scored else torch.zeros_like(log_probs)))
+        return loss.sum()
 
 
 def _checked(name: str, function: Callable[..., Any], settings: Any) -> Loss:
@@ -94,11 +86,8 @@ def _checked(name: str, function: Callable[..., Any], settings: Any) -> Loss:
         try:
             result = function(given, settings)
         except Exception as error:
-            # Faults of the device, and of a trace without values, are not the user's.
-            if (
-                isinstance(error, torch.OutOfMemoryError | torch.AcceleratorError)
-                or type(given[0]) is not Tensor
-            ):
+            fake = type(given[0]) is not Tensor  # Errors of fake tensors or of the device are not the user's.
+            if fake or isinstance(error, torch.OutOfMemoryError | torch.AcceleratorError):
                 raise
             raise UserError(f"The objective {name} raised {raised_where(error)}: {brief(error)}") from None
         unit, counts = ("pair", (1, 3)) if isinstance(given, Pairs) else ("token", (1,))

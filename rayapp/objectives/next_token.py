@@ -5,22 +5,19 @@ from torch import Tensor
 
 from rayapp.data.order.batches import Batch
 from rayapp.objectives.base import MicroBatching, StepPlan
-from rayapp.objectives.language import Inputs, LanguageObjective
-from rayapp.objectives.layout import rows_for, side_by_side
-from rayapp.objectives.resets import resetting_inputs
+from rayapp.objectives.language import LanguageObjective
+from rayapp.objectives.packing import Inputs, assign_rows, pack_inputs, reset_arguments
 from rayapp.recipe.schema import Resets
 
 
 class NextToken(LanguageObjective):
     def plan(self, batch: Batch, step: int | None, micro_batching: MicroBatching) -> StepPlan:
-        workers = micro_batching.workers
-        max_micro_batch = (
+        workers, size = micro_batching.workers, micro_batching.rows
+        # The most rows that any worker has, so that all get the same number of micro-batches.
+        rows = (
             -(-micro_batching.batch_size // workers.size) if step else max(workers.all_gather_int(len(batch)))
         )
-        parts = [
-            batch.part(start, start + micro_batching.rows)
-            for start in range(0, max_micro_batch, micro_batching.rows)
-        ]
+        parts = [batch.part(start, start + size) for start in range(0, rows, size)]
         return StepPlan(parts, batch.loss_terms, batch.tokens)
 
     def forward(self, batch: Batch) -> Tensor:
@@ -32,8 +29,8 @@ class NextToken(LanguageObjective):
         trained_N = rows_N * given + columns_N
         if batch.position_ids_BT is not None:
             positions_BT, resets = batch.position_ids_BT[:, :given], batch.resets
-            if resets.positions and resets.attention and given > self.shared_columns:
-                inputs, places = self._in_narrower_rows(inputs, positions_BT)
+            if resets.positions and resets.attention and given > self.max_packed_length:
+                inputs, places = self._repack(inputs, positions_BT)
                 trained_N = places[trained_N - 1] + 1
             else:
                 inputs = self._with_resets(inputs, positions_BT, resets)
@@ -49,20 +46,20 @@ class NextToken(LanguageObjective):
                 lengths_BT[:] = lengths_BT.max(1, keepdims=True)
             inputs = inputs._replace(lengths_BT=lengths_BT)
         if not self.segmented:
-            return inputs._replace(
-                options=resetting_inputs(self.model, self._on_device(positions_BT), resets)
-            )
+            return inputs._replace(options=reset_arguments(self.model, self._on_device(positions_BT), resets))
         return inputs._replace(
             options={"position_ids": positions_BT} if resets.positions else {}, segments=sizes_S.tolist()
         )
 
-    def _in_narrower_rows(self, inputs: Inputs, positions_BT: np.ndarray) -> tuple[Inputs, np.ndarray]:
-        """The documents laid out anew, and each token's new place."""
-        real = inputs.real_BT.ravel() | (np.arange(positions_BT.size) == 0)  # A pass needs a token.
+    def _repack(self, inputs: Inputs, positions_BT: np.ndarray) -> tuple[Inputs, np.ndarray]:
+        """Packs the documents into narrower rows. Also returns each token's new index."""
+        real = inputs.real_BT.ravel() | (np.arange(positions_BT.size) == 0)  # At least one token.
         starts_S = np.flatnonzero(positions_BT.ravel()[real] == 0)
         documents = np.split(inputs.ids_BT.ravel()[real], starts_S[1:])
         lengths_S = np.array(list(map(len, documents)))
-        moved, places_S = side_by_side(documents, rows_for(lengths_S, self.shared_columns), self.segmented)
+        moved, places_S = pack_inputs(
+            documents, assign_rows(lengths_S, self.max_packed_length), self.segmented
+        )
         places = np.zeros(positions_BT.size, np.int64)
         places[real] = np.repeat(places_S - starts_S, lengths_S) + np.arange(lengths_S.sum())
         return moved._replace(real_BT=moved.real_BT & inputs.real_BT.any()), places

@@ -1,4 +1,4 @@
-"""A Bradley-Terry reward model: one score at a passage's last token. P: pairs, S: passages."""
+"""A Bradley-Terry reward model: one score at a sequence's last token. P: pairs, S: sequences."""
 
 from collections.abc import Sequence
 from typing import Any, Self
@@ -9,8 +9,7 @@ from torch import Tensor
 from rayapp.data.examples.batches import ExampleBatch
 from rayapp.data.examples.records import TokenSequence
 from rayapp.errors import UserError
-from rayapp.objectives.base import MicroBatching, StepPlan
-from rayapp.objectives.metrics import MetricAccumulator
+from rayapp.objectives.base import PAIR_METRICS, MetricAccumulator, MicroBatching, StepPlan
 from rayapp.objectives.sequences import Layout, SequenceObjective
 from rayapp.recipe import Recipe
 
@@ -20,10 +19,7 @@ class RewardModel(SequenceObjective):
         if not isinstance(getattr(model, "score", None), torch.nn.Linear):
             raise UserError(f"{type(model).__name__} does not score a text with one linear layer at its end.")
         super().__init__(model, dtype)
-        self._centering, self.metrics = (
-            centering,
-            MetricAccumulator(["accuracy", "chosen_reward", "rejected_reward"]),
-        )
+        self._centering, self.metrics = centering, MetricAccumulator(PAIR_METRICS)
 
     @classmethod
     def from_recipe(cls, model: Any, dtype: torch.dtype, recipe: Recipe) -> Self:
@@ -34,8 +30,8 @@ class RewardModel(SequenceObjective):
         return self.model.base_model
 
     def scores(self, sequences: Sequence[TokenSequence]) -> Tensor:
-        """The place comes from lengths. transformers finds it by the pad id, which may also end a turn."""
-        return self._over(sequences, self._scores)
+        """Finds the last token by length. transformers finds it by the pad id, which may also end a turn."""
+        return self._map_layouts(sequences, self._scores)
 
     def _scores(self, layout: Layout) -> Tensor:
         last_S = self._on_device(layout.starts_S + layout.lengths_S - 1)

@@ -18,18 +18,18 @@ from rayapp.data.read.formats import Unreadable
 from rayapp.errors import UserError, brief
 from rayapp.models.config import context_length, load_reward_config
 from rayapp.models.inference import load_on_cpu
-from rayapp.objectives.grading import gives_answer
+from rayapp.objectives.math_answers import gives_answer
 from rayapp.objectives.reward import RewardModel
 from rayapp.recipe.functions import load_function, raised_where
 from rayapp.recipe.objective_settings import Reward
 
-_SEQUENCES_AT_ONCE = 16
+_BATCH_SIZE = 16
 
 
 class Completion(NamedTuple):
     text: str
     metadata: dict[str, Any]
-    """Of its prompt: the `record`, the `prompt` as turns or text, and the `tools`."""
+    """The prompt's `record`, the `prompt` itself as turns or text, and its `tools`."""
 
 
 RewardFunction = Callable[[list[Completion]], list[float]]
@@ -79,7 +79,7 @@ def _checked(name: str) -> Callable[[str, dict[str, Any]], Any]:
 
 
 class _ModelReward:
-    """Whole on every worker. It reads the text through its own tokenizer and template."""
+    """A reward model, unsharded on every worker. It uses its own tokenizer and chat template."""
 
     def __init__(
         self, location: str, device: torch.device, dtype: torch.dtype, trust_remote_code: bool
@@ -88,25 +88,20 @@ class _ModelReward:
         model = load_on_cpu(location, trust_remote_code).requires_grad_(False)
         self._location, self._context = location, context_length(config)[1] or 0
         self._model = RewardModel(model.to(device), dtype)
-        self._model.examine()
+        self._model.check_model()
         self._encoder = load_encoder(location, trust_remote_code)
 
     def __call__(self, completions: list[Completion]) -> list[float]:
         try:
-            marked = [self._encoder.mark(_answered(one), whole=True) for one in completions]
+            marked = [self._encoder.mark(_with_prompt(one), whole=True) for one in completions]
         except Unreadable as error:
             raise UserError(f"The reward model {self._location} cannot read a completion: {error}.") from None
         sequences = [TokenSequence.of(words[-self._context :]) for words in self._encoder.encode(marked)]
-        groups = [
-            sequences[start : start + _SEQUENCES_AT_ONCE]
-            for start in range(0, len(sequences), _SEQUENCES_AT_ONCE)
-        ]
-        return self._model.infer(
-            lambda: [score for some in groups for score in self._model.scores(some).tolist()]
-        )
+        batches = [sequences[start : start + _BATCH_SIZE] for start in range(0, len(sequences), _BATCH_SIZE)]
+        return self._model.infer(lambda: torch.cat(list(map(self._model.scores, batches))).tolist())
 
 
-def _answered(completion: Completion) -> Side:
+def _with_prompt(completion: Completion) -> Side:
     prompt = completion.metadata["prompt"]
     if isinstance(prompt, str):
         return Raw(prompt, completion.text)

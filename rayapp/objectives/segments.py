@@ -21,33 +21,33 @@ Attend = Callable[[Tensor, Tensor, Tensor, Tensor | None], tuple[Tensor, Any]]
 
 # Before torch 2.12 the kernel takes grouped queries without being told.
 _GROUPED_QUERIES = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
-_WIDEST_HEAD = 256
-_BFLOAT16_ROUNDING = 0.05
+_MAX_HEAD_DIM = 256
+_BFLOAT16_TOLERANCE = 0.05
 
 
 @dataclass(frozen=True)
 class Segments:
-    """Compiled code reads only the tensors, so that other lengths need no other graph."""
+    """The segments of a micro-batch. Compiled code reads only the tensors, so new lengths need no new graph."""
 
     lengths: Sequence[int]
-    """Through all rows. None spans two."""
+    """Counted through all rows. No segment spans two rows."""
     window: int | None
-    """The most tokens that one attends to, itself included."""
+    """The sliding window: the most tokens that a token attends to, itself included."""
     varlen: bool
     """Whether torch's variable-length kernel may be used."""
-    edges: Tensor
-    """Where each begins and the last ends: on the device for that kernel, and otherwise on the host."""
+    cu_seqlens: Tensor
+    """The cumulative lengths, from 0: on the device for that kernel, and otherwise on the host."""
     longest: Tensor
-    """Has no values. Its length is the longest segment's."""
+    """An empty tensor whose first dimension is the longest segment's length."""
 
     @classmethod
     def of(cls, lengths: Sequence[int], window: int | None, varlen: bool, device: torch.device) -> "Segments":
-        edges = torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32)
-        edges = edges.to(device, non_blocking=True) if varlen else edges
+        cu_seqlens = torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32)
+        cu_seqlens = cu_seqlens.to(device, non_blocking=True) if varlen else cu_seqlens
         longest = torch.empty(max(2, *lengths), 0, device=device)
-        for changing in (edges, longest):
+        for changing in (cu_seqlens, longest):
             torch._dynamo.maybe_mark_dynamic(changing, 0)
-        return cls(lengths, window, varlen, edges, longest)
+        return cls(lengths, window, varlen, cu_seqlens, longest)
 
 
 def attend_one_by_one(
@@ -57,16 +57,16 @@ def attend_one_by_one(
     value_BHTD: Tensor,
     lengths: Sequence[int],
     window: int | None,
-    causal_by_itself: bool,
+    is_causal: bool,
 ) -> Tensor:
-    """Returns BTHD, as transformers' attention functions do."""
+    """Returns BTHD, as transformers' attention functions do. `is_causal`: whether `attend` is so unmasked."""
     pieces = (
         one.transpose(1, 2).flatten(0, 1).split(list(lengths)) for one in (query_BHTD, key_BHTD, value_BHTD)
     )
     outputs = []
     for length, *tensors_THD in zip(lengths, *pieces, strict=True):
         query, key, value = (one.transpose(0, 1)[None] for one in tensors_THD)
-        unmasked = causal_by_itself and length <= (window or length)
+        unmasked = is_causal and length <= (window or length)
         outputs.append(attend(query, key, value, None if unmasked else _causal_mask(query, window))[0][0])
     return torch.cat(outputs).unflatten(0, (len(query_BHTD), -1))
 
@@ -86,9 +86,9 @@ def attend_in_one_operator(
     device, width = query_BHTD.device.type, query_BHTD.shape[-1]
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else query_BHTD.dtype
     query, key, value = query_BHTD.to(dtype), key_BHTD.to(dtype), value_BHTD.to(dtype)
-    fits_kernel = dtype == torch.bfloat16 and value.shape[-1] <= width <= _WIDEST_HEAD and width % 8 == 0
+    fits_kernel = dtype == torch.bfloat16 and value.shape[-1] <= width <= _MAX_HEAD_DIM and width % 8 == 0
     if not (segments.varlen and fits_kernel):
-        return _looped(query, key, value, segments.edges, segments.window, scale)
+        return _looped(query, key, value, segments.cu_seqlens, segments.window, scale)
     if value.shape[-1] < width:  # As in DeepSeek. The kernel takes one width.
         value = torch.nn.functional.pad(value, (0, width - value.shape[-1]))
     longest = segments.longest.shape[0]
@@ -96,8 +96,8 @@ def attend_in_one_operator(
         query.transpose(1, 2).flatten(0, 1),
         key.transpose(1, 2).flatten(0, 1),
         value.transpose(1, 2).flatten(0, 1),
-        segments.edges,
-        segments.edges,
+        segments.cu_seqlens,
+        segments.cu_seqlens,
         longest,
         longest,
         scale=scale,
@@ -112,7 +112,7 @@ def has_varlen_kernel(device: torch.device) -> bool:
 
 
 def varlen_kernel_agrees(device: torch.device) -> bool:
-    """With the loop in float32, on outputs and gradients, with grouped queries, with and without a window."""
+    """Compares the kernel's outputs and gradients with the float32 loop, with and without a window."""
     generator, lengths = torch.Generator().manual_seed(0), [1, 150, 41, 192]
     tensors = [torch.randn(2, heads, 192, 64, generator=generator).to(device) for heads in (4, 2, 2)]
 
@@ -121,14 +121,13 @@ def varlen_kernel_agrees(device: torch.device) -> bool:
         if dtype == torch.float32:
             output = _loop(query, key, value, lengths, window, 0.2)
         else:
-            output = attend_in_one_operator(
-                query, key, value, Segments.of(lengths, window, True, device), 0.2
-            )
+            segments = Segments.of(lengths, window, True, device)
+            output = attend_in_one_operator(query, key, value, segments, 0.2)
         return [output, *torch.autograd.grad(output.square().sum(), inputs)]
 
     try:
         return all(
-            (found - expected).norm() <= _BFLOAT16_ROUNDING * expected.norm()
+            (found - expected).norm() <= _BFLOAT16_TOLERANCE * expected.norm()
             for window in (None, 5)
             for found, expected in zip(
                 results(torch.bfloat16, window), results(torch.float32, window), strict=True
@@ -143,14 +142,14 @@ def _loop(
 ) -> Tensor:
     layer = SimpleNamespace(num_key_value_groups=query.shape[1] // key.shape[1])
     attend = functools.partial(sdpa_attention_forward, layer, scaling=scale)
-    return attend_one_by_one(attend, query, key, value, lengths, window, causal_by_itself=True)
+    return attend_one_by_one(attend, query, key, value, lengths, window, is_causal=True)
 
 
 @torch.library.custom_op("rayapp::segment_attention", mutates_args=())
 def _looped(
-    query: Tensor, key: Tensor, value: Tensor, edges: Tensor, window: int | None, scale: float | None
+    query: Tensor, key: Tensor, value: Tensor, cu_seqlens: Tensor, window: int | None, scale: float | None
 ) -> Tensor:
-    return _loop(query, key, value, edges.diff().tolist(), window, scale)
+    return _loop(query, key, value, cu_seqlens.diff().tolist(), window, scale)
 
 
 @torch.library.custom_op("rayapp::segment_attention_backward", mutates_args=())
@@ -159,11 +158,11 @@ def _looped_backward(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    edges: Tensor,
+    cu_seqlens: Tensor,
     window: int | None,
     scale: float | None,
 ) -> list[Tensor]:
-    loop = functools.partial(_loop, lengths=edges.diff().tolist(), window=window, scale=scale)
+    loop = functools.partial(_loop, lengths=cu_seqlens.diff().tolist(), window=window, scale=scale)
     return [gradient.contiguous() for gradient in torch.func.vjp(loop, query, key, value)[1](d_output)]
 
 

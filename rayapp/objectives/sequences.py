@@ -1,4 +1,4 @@
-"""Running a model on passages of any lengths, each as if it were alone. S: passages, N: trained tokens."""
+"""The base of objectives on examples: scores each sequence as if it were alone. S: sequences, N: trained tokens."""
 
 import sys
 from collections.abc import Callable, Sequence
@@ -13,45 +13,47 @@ from rayapp.data.examples.records import TokenSequence
 from rayapp.models.positions import sparse_attention_top_k
 from rayapp.objectives import probes
 from rayapp.objectives.base import MicroBatching
-from rayapp.objectives.language import Inputs, LanguageObjective
-from rayapp.objectives.layout import rows_for, side_by_side
+from rayapp.objectives.language import LanguageObjective
+from rayapp.objectives.packing import Inputs, assign_rows, pack_inputs
 from rayapp.recipe.schema import Resets
 
 _SEGMENTED_WIDTH = 4096
-_OVERRUN = 1.125
-_BLANK = TokenSequence(np.zeros(2, np.int64), np.zeros(2, bool))
+_MAX_OVERRUN = 1.125
+_PLACEHOLDER = TokenSequence(np.zeros(2, np.int64), np.zeros(2, bool))
 
 
 class Layout(NamedTuple):
     inputs: Inputs
     starts_S: np.ndarray
-    """Counted through all rows, as is `trained_N`."""
+    """Where each sequence starts. This and `trained_N` count through all rows."""
     trained_N: np.ndarray
     lengths_S: np.ndarray
 
 
 class SequenceObjective(LanguageObjective):
-    """How a step's rows were packed decides the batch. How they are laid out here changes only the speed."""
+    """Repacks a step's sequences into micro-batches. That changes the speed, and never the loss."""
 
     def __init__(self, model: Any, dtype: torch.dtype = torch.float32) -> None:
         super().__init__(model, dtype)
         self.packs = False
-        """Whether the model keeps the passages of one row apart. If not, each gets a row."""
+        """Whether the model keeps the sequences of one row apart. If not, each gets a row."""
         self.unbatched = sparse_attention_top_k(model.config) < sys.maxsize
-        self._passes_per_row = 1
+        self._forwards_per_row = 1
 
     def token_log_probs(self, sequences: Sequence[TokenSequence], temperature: float = 1.0) -> Tensor:
-        """Of the trained tokens, passage after passage."""
-        return self._over(sequences, lambda one: self._log_probs(one.inputs, one.trained_N, temperature))
+        """The log-probabilities of the trained tokens, sequence after sequence."""
+        return self._map_layouts(
+            sequences, lambda one: self._log_probs(one.inputs, one.trained_N, temperature)
+        )
 
     def log_probs(self, sequences: Sequence[TokenSequence]) -> Tensor:
-        """Summed for each passage, in float64: differences of these sums are what is learnt from."""
+        """Each sequence's summed log-probability. It is float64, since losses take differences of these sums."""
         each_N = self.token_log_probs(sequences).double()
         owners_N = self.for_each_token(sequences, range(len(sequences))).long()
         return each_N.new_zeros(len(sequences)).index_add(0, owners_N, each_N)
 
     def for_each_token(self, sequences: Sequence[TokenSequence], values: Sequence[float]) -> Tensor:
-        """Each passage's value, once for each of its trained tokens."""
+        """Repeats each sequence's value for each of its trained tokens."""
         counts = np.array([sequence.trained.sum() for sequence in sequences], np.int64)
         return self.tensor(np.repeat(np.asarray(values, np.float64), counts))
 
@@ -59,11 +61,11 @@ class SequenceObjective(LanguageObjective):
         return torch.tensor(np.asarray(values, np.float64), device=self.model.device)
 
     def parts(
-        self, first_row: int, rows: Sequence[ExampleRow], micro_batching: MicroBatching, least: int = 1
+        self, first_row: int, rows: Sequence[ExampleRow], micro_batching: MicroBatching, at_least: int = 1
     ) -> list[ExampleBatch]:
-        """Rows in passes of about `micro_batching.tokens`. A worker with fewer passes than another adds empty ones."""
+        """Groups rows into micro-batches of about `micro_batching.tokens`, with empty ones to match other workers."""
         groups: list[list[ExampleRow]] = []
-        tokens = width = 0
+        workers, tokens, width = micro_batching.workers, 0, 0
         for row in rows if self.packs else sorted(rows, key=lambda row: -max(map(len, row.sequences))):
             more = sum(map(len, row.sequences)) if self.packs else width * len(row.sequences)
             if not groups or tokens + more > micro_batching.tokens:
@@ -72,44 +74,44 @@ class SequenceObjective(LanguageObjective):
                 more = more if self.packs else width * len(row.sequences)
             groups[-1].append(row)
             tokens += more
-        groups = [some for group in groups for some in self._within(group, micro_batching.tokens)]
-        if self.unbatched:  # Under FSDP, an empty part must make as many forward passes as another worker's.
+        groups = [some for group in groups for some in self._split_to_fit(group, micro_batching.tokens)]
+        if (
+            self.unbatched
+        ):  # Under FSDP, an empty micro-batch must make as many forward passes as another worker's.
             groups = [[row] for row in rows]
-            self._passes_per_row = max(
-                1, *micro_batching.workers.all_gather_int(len(rows[0].sequences) if rows else 0)
-            )
-        groups += [[]] * (max(least, *micro_batching.workers.all_gather_int(len(groups))) - len(groups))
-        # The number seeds dropout, so no two passes of a step share one.
+            self._forwards_per_row = max(1, *workers.all_gather_int(len(rows[0].sequences) if rows else 0))
+        groups += [[]] * (max(at_least, *workers.all_gather_int(len(groups))) - len(groups))
+        # The number seeds dropout, so no two micro-batches of a step share one.
         return [ExampleBatch((first_row << 20) + number, group) for number, group in enumerate(groups)]
 
     def lay_out(self, sequences: Sequence[TokenSequence]) -> Layout:
-        placed = sequences or [_BLANK]
+        placed = sequences or [_PLACEHOLDER]
         lengths_S = np.array(list(map(len, placed)))
-        inputs, starts = side_by_side([one.ids for one in placed], self._rows_of(lengths_S), self.segmented)
+        inputs, starts = pack_inputs([one.ids for one in placed], self._rows_of(lengths_S), self.segmented)
         inputs = inputs._replace(real_BT=inputs.real_BT & bool(sequences))
         trained = [start + np.flatnonzero(one.trained) for start, one in zip(starts, placed, strict=True)]
         return Layout(inputs, starts[: len(sequences)], np.concatenate(trained), lengths_S[: len(sequences)])
 
-    def _over(self, sequences: Sequence[TokenSequence], run: Callable[[Layout], Tensor]) -> Tensor:
+    def _map_layouts(self, sequences: Sequence[TokenSequence], run: Callable[[Layout], Tensor]) -> Tensor:
         if not self.unbatched:
             return run(self.lay_out(sequences))
-        each = [[one] for one in sequences] or [[]] * self._passes_per_row
+        each = [[one] for one in sequences] or [[]] * self._forwards_per_row
         return torch.cat([run(self.lay_out(some)) for some in each])
 
     def _rows_of(self, lengths_S: np.ndarray) -> np.ndarray:
-        capacity = min(max(lengths_S.max(), _SEGMENTED_WIDTH * self.segmented), self.shared_columns)
-        return rows_for(lengths_S, capacity) if self.packs else np.arange(len(lengths_S))
+        capacity = min(max(lengths_S.max(), _SEGMENTED_WIDTH * self.segmented), self.max_packed_length)
+        return assign_rows(lengths_S, capacity) if self.packs else np.arange(len(lengths_S))
 
-    def _within(self, rows: list[ExampleRow], tokens: int) -> list[list[ExampleRow]]:
-        """Halved by length for as long as padding takes a pass well over its size."""
+    def _split_to_fit(self, rows: list[ExampleRow], tokens: int) -> list[list[ExampleRow]]:
+        """Halves a micro-batch, by length, for as long as padding takes it well over its size."""
         lengths_S = np.array([len(sequence) for row in rows for sequence in row.sequences])
         filled = np.bincount(self._rows_of(lengths_S), lengths_S)
-        if len(rows) == 1 or len(filled) * filled.max() <= _OVERRUN * tokens:
+        if len(rows) == 1 or len(filled) * filled.max() <= _MAX_OVERRUN * tokens:
             return [rows]
         rows, half = sorted(rows, key=lambda row: max(map(len, row.sequences))), len(rows) // 2
-        return self._within(rows[:half], tokens) + self._within(rows[half:], tokens)
+        return self._split_to_fit(rows[:half], tokens) + self._split_to_fit(rows[half:], tokens)
 
-    def _examine_packing(self, resets: Resets, segments: bool) -> None:
+    def _check_packing(self, resets: Resets, segments: bool) -> None:
         if self.unbatched:
             return
         self.segmented = segments and self._try_segments(Resets(positions=True, attention=True))

@@ -4,7 +4,7 @@ from torch import Tensor
 
 from rayapp.data.examples.batches import ExampleBatch, ExampleRow
 from rayapp.objectives.base import MicroBatching, StepPlan
-from rayapp.objectives.sequences import SequenceObjective
+from rayapp.objectives.sequences import Layout, SequenceObjective
 
 
 class Sft(SequenceObjective):
@@ -14,6 +14,7 @@ class Sft(SequenceObjective):
         return StepPlan(self.parts(batch.first_row, rows, micro_batching), trained, batch.tokens)
 
     def forward(self, part: ExampleBatch) -> Tensor:
-        return self._over(
-            part.sequences, lambda one: self._next_token_loss(one.inputs, one.trained_N)[None]
-        ).sum()
+        return self._map_layouts(part.sequences, self._loss).sum()
+
+    def _loss(self, layout: Layout) -> Tensor:
+        return self._next_token_loss(layout.inputs, layout.trained_N)[None]

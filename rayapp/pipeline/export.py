@@ -1,76 +1,80 @@
-"""`export`: a checkpoint or a model as a folder to take elsewhere."""
+"""The steps of `export`: choose the weights, write them, load them again to compare, and add a model card."""
 
-import importlib.util
-import os
-import sys
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
 from rayapp import storage
 from rayapp.data.adapter_folders import base_of
 from rayapp.errors import UserError
 from rayapp.imports import quick_imports
 from rayapp.models.access import stored_config
-from rayapp.pipeline.evaluating import PathLike
-from rayapp.pipeline.inputs import storage_faults_explained, with_located_model
+from rayapp.pipeline.inputs import with_located_model
 from rayapp.pipeline.quantize import inputs_of
 from rayapp.pipeline.stages import scores_of
 from rayapp.recipe import Model
-from rayapp.recipe.schema import ExportType
 from rayapp.reporting.card import model_card
 from rayapp.reporting.progress import Progress
 from rayapp.runs.checkpoints import Checkpoint
 from rayapp.runs.folder import RunFolder, find_run, locate_model, was_pretrained
 
-_FORMATS = ("huggingface", "mlflow")
+
+def export_model(
+    name: str,
+    target: str,
+    step: int | None,
+    format: str,
+    dtype: str | None,
+    overwrite: bool,
+    trust_remote_code: bool,
+    progress: Progress,
+) -> None:
+    run = find_run(name)
+    if step is not None and not run:
+        raise UserError(f"{name} is no run, so it has no checkpoints to choose a step from.")
+    checkpoint = _choose_checkpoint(run, step, dtype) if run else None
+    location = run.path("model") if run else locate_model(name)
+    storage.require_free(target, overwrite, inputs_of(name, location))
+    with quick_imports():
+        from rayapp.models.inference import load_on_cpu
+        from rayapp.models.logits import logits_agree, sample_logits
+    with storage.model_folder(target, overwrite) as staged, _packaged(staged, format, location) as folder:
+        if run and checkpoint:
+            progress.note(f"Exporting the checkpoint of step {checkpoint.step:,}")
+            dtype = dtype or run.frozen().recipe.export.dtype
+            expected = _write_checkpoint(run, checkpoint, dtype, trust_remote_code, folder)
+        else:
+            source = Model(pretrained=location, trust_remote_code=trust_remote_code)
+            expected = _write_model(source, _resolve_dtype(run, dtype), folder, progress)
+        found = sample_logits(load_on_cpu(str(folder), trust_remote_code, note=lambda _: None))
+        gap = float((expected - found).abs().max())
+        if not logits_agree(expected, found, half_precision=dtype not in (None, "float32")):
+            raise UserError(
+                f"Loaded again, the export gives logits that are off by {gap:.3g}, so it was not kept."
+            )
+        progress.note(f"Loaded again, it gives the same logits, to within {gap:.1g}.")
+        if run:
+            (folder / "README.md").write_text(_card(run, checkpoint), "utf-8")
 
 
-def export(
-    run: PathLike,
-    output: PathLike,
-    *,
-    step: int | None = None,
-    format: str = "huggingface",
-    dtype: str | None = None,
-    overwrite: bool = False,
-    trust_remote_code: bool = False,
-) -> str:
-    """Returns the output's path. `run` may also be a model's folder or a hub name.
+@contextmanager
+def _packaged(staged: Path, format: str, location: str) -> Iterator[Path]:
+    """Yields the folder for the Hugging Face files. MLflow's format then wraps them into `staged`."""
+    if format == "huggingface":
+        yield staged
+        return
+    from rayapp.models.mlflow_export import save_for_mlflow
 
-    Without a `step`, it is a finished run's model, or else its newest checkpoint. Without a `dtype`,
-    a model stays as it is stored, and a checkpoint follows its recipe.
-    """
-    name, target = os.fspath(run), storage.lasting(os.fspath(output))
-    if format not in _FORMATS:
-        raise UserError(f"The format is huggingface or mlflow, not {format!r}.")
-    if dtype not in (None, *get_args(ExportType)):
-        raise UserError(f"The dtype is one of {', '.join(get_args(ExportType))}, not {dtype!r}.")
-    if format == "mlflow" and not importlib.util.find_spec("mlflow"):
-        raise UserError("That format needs MLflow: install rayapp with its [mlflow] extra.")
-    with storage_faults_explained(), Progress(sys.stdout) as progress:
-        found = find_run(name)
-        if step is not None and not found:
-            raise UserError(f"{name} is no run, so it has no checkpoints to choose a step from.")
-        checkpoint = _checkpoint(found, step, dtype) if found else None
-        location = found.path("model") if found else locate_model(name)
-        storage.require_free(target, overwrite, inputs_of(name, location))
-        with storage.model_folder(target, overwrite) as staged:
-            if format == "huggingface":
-                _write_checked(found, checkpoint, location, dtype, trust_remote_code, staged, progress)
-            else:
-                with tempfile.TemporaryDirectory(prefix=".rayapp-", dir=staged.parent) as folder:
-                    plain = Path(folder, "model")
-                    plain.mkdir()
-                    _write_checked(found, checkpoint, location, dtype, trust_remote_code, plain, progress)
-                    from rayapp.models.packaging import save_for_mlflow
-
-                    save_for_mlflow(plain, staged, chats=not was_pretrained(location))
-    return target
+    with tempfile.TemporaryDirectory(prefix=".rayapp-", dir=staged.parent) as scratch:
+        (folder := Path(scratch, "model")).mkdir()
+        yield folder
+        save_for_mlflow(folder, staged, chats=not was_pretrained(location))
 
 
-def _checkpoint(run: RunFolder, step: int | None, dtype: str | None) -> Checkpoint | None:
-    """None stands for the model that the run has exported."""
+def _choose_checkpoint(run: RunFolder, step: int | None, dtype: str | None) -> Checkpoint | None:
+    """Returns None if the run's finished `model/` is to be exported."""
     result, saved = run.result(), run.checkpoints()
     if result and step in (None, result.steps) and run.has_intact_model():
         rounded = run.frozen().recipe.export.dtype != "float32"
@@ -84,38 +88,16 @@ def _checkpoint(run: RunFolder, step: int | None, dtype: str | None) -> Checkpoi
     )
 
 
-def _write_checked(
-    run: RunFolder | None,
-    checkpoint: Checkpoint | None,
-    location: str,
-    dtype: str | None,
-    trust_remote_code: bool,
-    folder: Path,
-    progress: Progress,
-) -> None:
-    with quick_imports():
-        from rayapp.models.checking import require_same_logits, sample_logits
-        from rayapp.models.inference import load_on_cpu
-    if run and checkpoint:
-        progress.note(f"Exporting the checkpoint of step {checkpoint.step:,}")
-        dtype = dtype or run.frozen().recipe.export.dtype
-        expected = _write_checkpoint(run, checkpoint, dtype, trust_remote_code, folder)
-    else:
-        source = Model(pretrained=location, trust_remote_code=trust_remote_code)
-        expected = _write_model(source, _type_of_base(run, dtype), folder, progress)
-    found = sample_logits(load_on_cpu(str(folder), trust_remote_code, note=lambda _: None))
-    gap = require_same_logits(expected, found, halved=dtype not in (None, "float32"))
-    progress.note(f"Loaded again, it gives the same logits, to within {gap:.1g}.")
-    if run:
-        result = run.result()
-        result = None if checkpoint and not (result and result.steps == checkpoint.step) else result
-        step = checkpoint.step if checkpoint else result.steps if result else 0
-        card = model_card(run, step, result, scores_of(run) if result else {})
-        (folder / "README.md").write_text(card, "utf-8")
+def _card(run: RunFolder, checkpoint: Checkpoint | None) -> str:
+    """The run's results and scores describe only its last step."""
+    result = run.result()
+    if result and (not checkpoint or checkpoint.step == result.steps):
+        return model_card(run, result.steps, result, scores_of(run))
+    return model_card(run, checkpoint.step if checkpoint else 0, None, {})
 
 
-def _type_of_base(run: RunFolder | None, dtype: str | None) -> str | None:
-    """For a run's model, `auto` means the type that the run started from."""
+def _resolve_dtype(run: RunFolder | None, dtype: str | None) -> str | None:
+    """For a run's model, `auto` means the dtype of the model that the run started from."""
     if not (run and dtype == "auto" and (base := run.frozen().recipe.model.pretrained)):
         return dtype
     config = stored_config(locate_model(base))
@@ -123,12 +105,12 @@ def _type_of_base(run: RunFolder | None, dtype: str | None) -> str | None:
 
 
 def _write_model(source: Model, dtype: str | None, folder: Path, progress: Progress) -> Any:
-    """Returns its logits."""
-    from rayapp.models.checking import sample_logits
-    from rayapp.models.companions import copy_model
+    """Writes a stored model, and returns its sample logits."""
     from rayapp.models.config import from_pretrained, is_quantized
     from rayapp.models.export import write_loaded
     from rayapp.models.inference import load_on_cpu
+    from rayapp.models.logits import sample_logits
+    from rayapp.models.side_files import copy_model
 
     location = str(source.pretrained)
     if dtype and is_quantized(from_pretrained(source)):
@@ -144,25 +126,18 @@ def _write_model(source: Model, dtype: str | None, folder: Path, progress: Progr
 def _write_checkpoint(
     run: RunFolder, checkpoint: Checkpoint, dtype: str, trust_remote_code: bool, folder: Path
 ) -> Any:
-    """Returns its logits, with any adapter not yet merged."""
-    from rayapp.models.checking import sample_logits
+    """Writes a checkpoint's model, and returns its sample logits from before any adapter is merged."""
     from rayapp.models.export import export_trained
+    from rayapp.models.logits import sample_logits
     from rayapp.training.parallel import whole_weights
     from rayapp.training.restoring import model_at
 
     recipe, corpus = run.frozen()
-    # What a run's folder says of trust is not the word of whoever opens it.
+    # Only the caller can trust remote code. The stored recipe's setting is ignored.
     settings = recipe.model.model_copy(update={"trust_remote_code": trust_remote_code})
     recipe = with_located_model(recipe.model_copy(update={"model": settings}))
     model = model_at(checkpoint, recipe, corpus.tokenizer)
     expected = sample_logits(model)
-    export_trained(
-        model,
-        whole_weights(model),
-        recipe.model,
-        corpus.tokenizer,
-        run.tokens_folder,
-        str(folder),
-        dtype=dtype,
-    )
+    weights, tokenizer = whole_weights(model), corpus.tokenizer
+    export_trained(model, weights, recipe.model, tokenizer, run.tokens_folder, str(folder), dtype=dtype)
     return expected

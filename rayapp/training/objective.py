@@ -1,4 +1,4 @@
-"""From a recipe to its objective, with the model and any reference on this worker's device."""
+"""Builds a recipe's objective, with its model and any reference model on this worker's device."""
 
 import functools
 from collections.abc import Callable
@@ -13,11 +13,12 @@ from rayapp.models import build, experts, weights
 from rayapp.models.access import stored_config
 from rayapp.models.export import rehearse_export
 from rayapp.models.positions import sparse_attention_top_k
+from rayapp.models.pretrained import Note
 from rayapp.models.state import is_sharded, local
 from rayapp.objectives import probes, segments
-from rayapp.objectives.balancing import EXPERT_LOAD, balancer_of
+from rayapp.objectives.balancing import EXPERT_LOAD, make_balancer
 from rayapp.objectives.language import LanguageObjective
-from rayapp.objectives.loss_functions import objective_for
+from rayapp.objectives.loss_functions import create_objective
 from rayapp.objectives.reference import Scorer
 from rayapp.objectives.sequences import SequenceObjective
 from rayapp.recipe import Recipe
@@ -30,7 +31,7 @@ from rayapp.training.restoring import FROZEN_SUM, frozen_sum
 _FLOAT32_ATTENTIONS = (*OWN_ATTENTIONS, *TORCH_ATTENTIONS)
 
 MakeModel = Callable[[bool, torch.dtype], Any]
-"""Given whether it is the reference, and the type of its weights."""
+"""Makes a model, given whether it is the reference and the dtype of its weights."""
 
 
 def make_objective(
@@ -40,9 +41,9 @@ def make_objective(
     dtype: torch.dtype,
     parallel: Replicated,
     resume_from: str | None,
-    note: Callable[[str], None],
+    note: Note,
 ) -> LanguageObjective:
-    """With the trained weights of the checkpoint `resume_from`, if there is one."""
+    """Also loads the trained weights of the checkpoint `resume_from`, if there is one."""
     lora, attention, group = recipe.model.lora, recipe.model.attention, parallel.group
     if attention == "flex_attention" and group.device.type == "cpu":
         raise UserError("model.attention: torch cannot train with flex_attention on a CPU.")
@@ -54,13 +55,13 @@ def make_objective(
 
     objective, copy = assemble(recipe, make_model, dtype, parallel)
     if reader:
-        _prepare_for(reader, objective.model, copy, recipe, note)
-    if resume_from:  # Before it is examined, since blank weights would pass every probe.
+        _check_before_training(reader, [one.model for one in (objective, copy) if one], recipe, note)
+    if resume_from:  # Before the checks, all of which blank weights would pass.
         checkpoints.load(resume_from, objective.saved_weights())
         group.barrier("restored")
-    only_halved = parallel.gathers_halved or attention not in _FLOAT32_ATTENTIONS
+    needs_autocast = parallel.gathers_halved or attention not in _FLOAT32_ATTENTIONS
     for one in filter(None, (objective, copy)):
-        one.examine(recipe.data.resets, attention in OWN_ATTENTIONS, only_halved)
+        one.check_model(recipe.data.resets, attention in OWN_ATTENTIONS, needs_autocast)
     if objective.segmented and wants_varlen(recipe, dtype) and segments.has_varlen_kernel(group.device):
         objective.varlen = (copy or objective).varlen = segments.varlen_kernel_agrees(group.device)
         if not objective.varlen:
@@ -69,7 +70,7 @@ def make_objective(
     if reader:
         objective.prepare(recipe, reader)
     if reader and recipe.train.has_reference:
-        objective.use_reference(Scorer(copy) if copy else _without_adapter(objective), reader.example_rows)
+        objective.use_reference(Scorer(copy) if copy else _base_scorer(objective), reader.example_rows)
     if lora or copy:
         objective.kept[FROZEN_SUM] = _frozen_sum(copy or objective, parallel)
     return objective
@@ -78,7 +79,7 @@ def make_objective(
 def assemble(
     recipe: Recipe, make_model: MakeModel, dtype: torch.dtype, parallel: Replicated
 ) -> tuple[LanguageObjective, SequenceObjective | None]:
-    """The objective and any frozen copy, on their devices. It looks at no value, so fake tensors serve."""
+    """Returns the objective and any frozen reference copy. It reads no tensor's value, so fake tensors work."""
     lora = recipe.model.lora
     model = make_model(False, dtype if lora else torch.float32)
     for bias in experts.routing_biases(model):  # Loading makes every parameter trainable.
@@ -89,7 +90,7 @@ def assemble(
         adapt(model, lora, recipe.seed)
     if not recipe.train.spec.predicts_tokens:
         build.remove_dropout(model)
-    objective, copy = objective_for(model, dtype, recipe), None
+    objective, copy = create_objective(model, dtype, recipe), None
     if recipe.train.has_reference and not lora:
         copy = SequenceObjective(make_model(True, torch.float32).requires_grad_(False), dtype)
     for one in filter(None, (objective, copy)):
@@ -104,14 +105,9 @@ def assemble(
     return objective.train(), copy
 
 
-def _prepare_for(
-    reader: BatchReader,
-    model: Any,
-    copy: SequenceObjective | None,
-    recipe: Recipe,
-    note: Callable[[str], None],
-) -> None:
-    tokenizer, tokens_folder = reader.tokenizer, reader.tokens_folder
+def _check_before_training(reader: BatchReader, models: list[Any], recipe: Recipe, note: Note) -> None:
+    """`models` holds the trained model, and then any reference copy."""
+    model, tokenizer, tokens_folder = models[0], reader.tokenizer, reader.tokens_folder
     rehearse_export(model, recipe.model, tokenizer, tokens_folder, recipe.export.dtype)
     stored = stored_config(recipe.model.pretrained) if recipe.model.pretrained else {}
     if recipe.export.dtype == "float32" and "16" in str(stored.get("dtype") or stored.get("torch_dtype")):
@@ -119,7 +115,7 @@ def _prepare_for(
             "The model will be saved in float32, at twice its base's size. export.dtype=auto keeps the base's type."
         )
     if tokenizer.vocab_size > model.config.get_text_config().vocab_size:
-        for one in (model, copy.model) if copy else (model,):
+        for one in models:
             build.refuse_tokens_beyond(one, reference(tokenizer, tokens_folder).decode)
     if recipe.model.lora:
         from rayapp.models.lora import stacks_without_adapter
@@ -139,11 +135,11 @@ def add_balancer(objective: LanguageObjective, recipe: Recipe) -> None:
         with objective.autocast():
             return objective.infer(lambda: probes.run_on_a_few_tokens(objective.network))
 
-    if balancer := balancer_of(objective.model, run, recipe):
+    if balancer := make_balancer(objective.model, run, recipe):
         objective.balancer, objective.kept[EXPERT_LOAD] = balancer, balancer.load
 
 
-def _without_adapter(policy: Any) -> Scorer:
+def _base_scorer(policy: Any) -> Scorer:
     from rayapp.models.lora import adapter_off
 
     return Scorer(policy, functools.partial(adapter_off, policy.model))

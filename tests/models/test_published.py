@@ -19,7 +19,7 @@ from transformers import (
 )
 
 import rayapp
-from rayapp.models import companions
+from rayapp.models import side_files
 from rayapp.tabular.model.pretrained import load_bare_model
 from tests.chats import chat_recipe, make_model, make_tokenizer, pairs, refused
 from tests.families import make_family
@@ -223,7 +223,7 @@ def test_a_scaled_context(tmp_path, kind, family):
 
 
 def test_what_would_fail_at_the_export_fails_before_the_first_step(tmp_path, chat_model, monkeypatch):
-    monkeypatch.setattr(companions, "_replace_template", lambda *_: int("x"))
+    monkeypatch.setattr(side_files, "_replace_template", lambda *_: int("x"))
     with refused("could not be exported"):
         train(
             tmp_path, chat_model, **{"data.chat_template": "{{ messages | map(attribute='content') | join }}"}

@@ -135,8 +135,10 @@ def test_an_attention_that_has_no_float32_trains_in_bfloat16(recipe, monkeypatch
 
     monkeypatch.setitem(AttentionInterface._global_mapping, "halved", attend)
     monkeypatch.setattr(schema, "ATTENTIONS", ("auto", "halved"))
-    halved = {"train.precision": "bfloat16"}
-    assert losses(recipe, "own", halved | {"model.attention": "halved"}) == losses(recipe, "usual", halved)
+    half_precision = {"train.precision": "bfloat16"}
+    assert losses(recipe, "own", half_precision | {"model.attention": "halved"}) == losses(
+        recipe, "usual", half_precision
+    )
     with refused("does not run with these settings: only bfloat16"):
         losses(recipe, "exact", {"model.attention": "halved"})
 

@@ -25,7 +25,7 @@ MODELS = {
 
 def examined(model, dtype=torch.float32, isolate_documents=False):
     objective = NextToken(model, dtype)
-    objective.examine(Resets(isolate_documents, isolate_documents))
+    objective.check_model(Resets(isolate_documents, isolate_documents))
     return objective
 
 

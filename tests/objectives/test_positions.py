@@ -116,13 +116,13 @@ def assert_close(found, expected):
 @torch.no_grad()
 def test_examples_and_isolated_documents(name, segments):
     sft, expected = Sft(make(name)).eval(), log_probs_alone(name)
-    sft.examine(segments=segments)
+    sft.check_model(segments=segments)
     assert_close(sft.token_log_probs(SEQUENCES), torch.cat(expected))
     assert_close(sft.token_log_probs(SEQUENCES[1:]), torch.cat(expected[1:]))
     if not sft.packs:
         return
     pretraining = NextToken(make(name)).eval()
-    pretraining.examine(Resets(True, True), segments)
+    pretraining.check_model(Resets(True, True), segments)
     ids, positions = np.zeros((2, 2, 44), np.int64)
     for row, some in enumerate([SEQUENCES[2::-1], SEQUENCES[3:]]):
         joined = np.concatenate([one.ids for one in some])
@@ -138,7 +138,7 @@ def test_examples_and_isolated_documents(name, segments):
 @pytest.mark.parametrize("name", ["longrope", "dynamic"])
 def test_gradients(name):
     sft, plain = Sft(make(name)), make(name)
-    sft.examine()
+    sft.check_model()
     sft(ExampleBatch(0, [ExampleRow(SEQUENCES)])).backward()
     for one in sorted(SEQUENCES, key=len):
         ids = torch.tensor(one.ids)[None]
@@ -153,7 +153,7 @@ def test_reward_models(name):
     model = make(name, AutoModelForSequenceClassification, num_labels=1)
     expected = torch.cat([logits_alone(model, one.ids) for one in SEQUENCES])
     objective = RewardModel(model, torch.float32)
-    objective.examine()
+    objective.check_model()
     assert_close(objective.scores(SEQUENCES), expected)
 
 
@@ -172,7 +172,7 @@ def test_a_mask_between_documents_keeps_the_windows(name):
     losses = []
     for segments in (True, False):
         objective = NextToken(make(name))
-        objective.examine(batch.resets, segments)
+        objective.check_model(batch.resets, segments)
         losses.append(objective(batch))
     assert_close(*losses)
 
@@ -184,8 +184,8 @@ def test_grpo_samples_each_prompt_as_if_it_were_alone(name):
     grpo = Grpo(
         make(name), torch.float32, objective_settings.Grpo(max_new_tokens=6, temperature=1e-6), seed=0
     )
-    grpo.examine()
-    grpo.reward_with({}, Vocabulary(str, (), 40, str))
+    grpo.check_model()
+    grpo.set_rewards({}, Vocabulary(str, (), 40, str))
     prompts, plain = [SEQUENCES[5].ids, SEQUENCES[1].ids, SEQUENCES[0].ids[:9]], make(name)
     batch = ExampleBatch(0, [ExampleRow([TokenSequence(ids, ids < 0)]) for ids in prompts])
     for prompt, group in zip(

@@ -86,7 +86,7 @@ def test_packed_equals_unpacked(name, width, monkeypatch):
     monkeypatch.setattr(layout, "_SEGMENTED_WIDTH", width)
     model, sequences = make(name), some_passages()
     objective = Sft(model)
-    objective.examine(segments=name != "masked")
+    objective.check_model(segments=name != "masked")
     assert (objective.packs, objective.segmented) == ARCHITECTURES[name][1:]
     work = objective.plan(
         ExampleBatch(0, [ExampleRow(sequences[:4]), ExampleRow(sequences[4:])]),
@@ -109,13 +109,13 @@ def test_bfloat16_does_not_hide_a_small_leak():
     config = AutoConfig.for_model(**ARCHITECTURES["convolving"][0], vocab_size=50)
     torch.manual_seed(0)
     objective = Sft(AutoModelForCausalLM.from_config(config).bfloat16(), torch.bfloat16)
-    objective.examine()
+    objective.check_model()
     assert not objective.packs
 
 
 def test_padding_counts_towards_the_size_of_a_pass():
     objective = Sft(make("masked"))
-    objective.examine(segments=False)
+    objective.check_model(segments=False)
     rows = [ExampleRow([TokenSequence(np.zeros(n, int), np.zeros(n, bool))]) for n in [100] + [51] * 40]
     parts = objective.parts(0, rows, MicroBatching(WorkerGroup(), 41, 8, 800))
     assert sum(map(len, parts)) == len(rows)

@@ -9,7 +9,7 @@ import torch
 import yaml
 
 import rayapp
-from rayapp.models import companions
+from rayapp.models import side_files
 from rayapp.reporting.card import _without_secrets
 from rayapp.storage import MANIFEST
 from tests.chats import chat_recipe, make_model, pairs, refused
@@ -96,11 +96,11 @@ def test_an_unfinished_run_gives_its_newest_checkpoint(interrupted, tmp_path):
 
 
 def test_an_export_that_differs_is_not_kept(chat_model, tmp_path, monkeypatch):
-    other, copy = make_model(tmp_path / "other", seed=1), companions.copy_model
+    other, copy = make_model(tmp_path / "other", seed=1), side_files.copy_model
     kept = weights(rayapp.export(chat_model, tmp_path / "out"))
     with refused("exists"):
         rayapp.export(other, tmp_path / "out")
-    monkeypatch.setattr(companions, "copy_model", lambda _, *rest: copy(other, *rest))
+    monkeypatch.setattr(side_files, "copy_model", lambda _, *rest: copy(other, *rest))
     with refused("logits that are off"):
         rayapp.export(chat_model, tmp_path / "out", overwrite=True)
     torch.testing.assert_close(weights(tmp_path / "out"), kept)

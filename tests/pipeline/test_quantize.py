@@ -37,8 +37,8 @@ def test_the_rounding():
     assert integers.tolist() == [[50, -127, 0, 91], [127, -70, 0, 32], [0] * 4, [127, 0, 2, -2]]
     assert scales[:, 0].tolist() == pytest.approx([0.01, 0.00015748, 1, 1], rel=1e-5)
     assert quantize_weight(weight.T, inputs_axis=0)[0].T.equal(integers)
-    halved = torch.randn(9, 99, generator=torch.Generator().manual_seed(0)).bfloat16()
-    assert quantize_weight(halved, 1)[0].equal(quantize_weight(halved.float(), 1)[0])
+    half_precision = torch.randn(9, 99, generator=torch.Generator().manual_seed(0)).bfloat16()
+    assert quantize_weight(half_precision, 1)[0].equal(quantize_weight(half_precision.float(), 1)[0])
 
 
 @pytest.mark.parametrize("name", ARCHITECTURES)

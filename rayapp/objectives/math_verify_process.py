@@ -1,4 +1,4 @@
-"""The program that compares formulas: reads pairs as lines of JSON, and writes whether each is equal."""
+"""The child process that compares formulas: reads pairs as lines of JSON, and writes whether each is equal."""
 
 import json
 import logging
@@ -15,7 +15,7 @@ from latex2sympy2_extended import NormalizationConfig, latex2sympy, normalize_la
 from math_verify import verify
 from math_verify.grader import should_treat_as_complex
 
-# Of CPU time, so that a busy machine gives the same rewards.
+# CPU time, so that a busy machine gives the same rewards.
 _SECONDS = 3
 _BYTES = 2 << 30
 # With math-verify's 15, all numbers below 1e-15 are equal.
@@ -43,7 +43,7 @@ _BASE = re.compile(r"[\dA-F]+_\{?(\d+)\}?")
 
 
 def _parsed(formula: str) -> list[Any]:
-    """As an expression, if it is one, and as text."""
+    """Returns the formula as a SymPy expression, if it parses, and as text."""
     for pattern, replacement in _AS_LATEX:
         formula = re.sub(pattern, replacement, formula)
     latex = formula

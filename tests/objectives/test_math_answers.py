@@ -5,7 +5,7 @@ import pytest
 import rayapp
 from rayapp.data.answers import expected_answer
 from rayapp.data.read.formats import Unreadable
-from rayapp.objectives.grading import gives_answer
+from rayapp.objectives.math_answers import gives_answer
 from tests.chats import chat_recipe
 from tests.helpers import metrics
 

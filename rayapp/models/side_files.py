@@ -1,7 +1,7 @@
-"""What a model's folder holds besides its weights.
+"""Writes a model folder's other files: configs, tokenizer, chat templates, code and licences.
 
-A base's own files are copied, and changed only where they must be. Written anew by this transformers,
-they would have keys that older versions and other loaders pass over, such as those of RoPE.
+A base's files are copied, and changed only where they must be. If this transformers wrote them anew,
+they would have keys that older versions and other loaders ignore, such as those of RoPE.
 """
 
 import fnmatch
@@ -16,7 +16,15 @@ from typing import Any
 from transformers import GenerationConfig
 
 from rayapp import storage
-from rayapp.data.adapter_folders import ADAPTER_CONFIG, base_of, file_of, whole_model
+from rayapp.data.adapter_folders import (
+    ADAPTER_CONFIG,
+    INDEX,
+    WEIGHTS,
+    base_of,
+    file_of,
+    is_hub_name,
+    whole_model,
+)
 from rayapp.data.tokenize.tokenizer import (
     TEMPLATE_FILE,
     StoredTokenizer,
@@ -25,37 +33,36 @@ from rayapp.data.tokenize.tokenizer import (
 )
 from rayapp.data.tokenize.tokenizer_check import require_intact
 from rayapp.errors import UserError
-from rayapp.models.access import INDEX, WEIGHTS
 from rayapp.models.build import stop_ids
 from rayapp.models.config import is_reward_model
 from rayapp.models.files import GENERATION_CONFIG, generation_settings, weight_files, write_json
 from rayapp.storage.files import entries
 
 _NAMED_TEMPLATES = "additional_chat_templates"
-# By name, since users keep scores and data in a model's folder too.
+# Files are chosen by name, since users also keep scores and data in a model's folder.
 _TEMPLATES = ("chat_template.*", f"{_NAMED_TEMPLATES}/*.jinja")
 _TOKENIZER = (
     *("tokenizer*.json", "tokenizer.model*", "tekken.json", "special_tokens_map.json", "added_tokens.json"),
     *("vocab*.json", "vocab.txt", "merges.txt", "dict.txt", "bpe.codes", "emoji.json"),
     *("*.model", "*.spm", "*.tiktoken"),
 )
-_COMPANIONS = (
+_COPIED = (
     *("config.json", "*_config.json", "*.py", "SYSTEM_PROMPT*", *_TEMPLATES, *_TOKENIZER),
     *("*LICEN[SC]E*", "Licen[sc]e*", "licen[sc]e*", "NOTICE*", "Notice*", "COPYING*", "*USE_POLICY*"),
 )
-_OF_OTHER_WEIGHTS = (ADAPTER_CONFIG, "train*_config.json")
-_OF_ONE_LOADING = re.compile("transformers_weights|_?(attn|experts)_implementation")
-_SETTINGS = "tokenizer_config.json"
-_WITH_TEMPLATE_INSIDE = (_SETTINGS, "processor_config.json")
+_NOT_COPIED = (ADAPTER_CONFIG, "train*_config.json")
+_LOADING_OPTIONS = re.compile("transformers_weights|_?(attn|experts)_implementation")
+_TOKENIZER_CONFIG = "tokenizer_config.json"
+_MAY_HOLD_TEMPLATE = (_TOKENIZER_CONFIG, "processor_config.json")
 
 
-def copy_companions(location: str, target: Path) -> None:
-    """The configs, the tokenizer, any processor and code, and the licence. An adapter's replace its base's."""
+def copy_side_files(location: str, target: Path) -> None:
+    """Copies all of a model's own files but the weights. An adapter's files replace its base's."""
     base = base_of(location)
-    own = _companions(location)
+    own = _list_files(location)
     if base and base != location:
-        copy_companions(base, target)
-        if _SETTINGS in own:
+        copy_side_files(base, target)
+        if _TOKENIZER_CONFIG in own:
             _remove(target, _TOKENIZER + _TEMPLATES)
         else:
             own = {name: uri for name, uri in own.items() if not _matches(name, _TOKENIZER + _TEMPLATES)}
@@ -65,8 +72,8 @@ def copy_companions(location: str, target: Path) -> None:
 
 
 def copy_model(location: str, target: Path) -> None:
-    """As it is, with its card if it has one."""
-    copy_companions(location, target)
+    """Copies a model unchanged, with its card if it has one."""
+    copy_side_files(location, target)
     files = weight_files(location)
     beside = [files[0].with_name(name) for name in ["README.md"] + [INDEX] * (files[0].name != WEIGHTS)]
     for file in [*files, *filter(Path.is_file, beside)]:
@@ -80,7 +87,7 @@ def write_config(model: Any, base: str | None, dtype: str, tied: bool, folder: P
     if ("text_config" in content) != ("text_config" in own) and config.model_type != content["model_type"]:
         content = own  # The language model of a multimodal one.
     content["architectures"] = [type(model).__name__.removeprefix("FSDP")]
-    content = {key: value for key, value in content.items() if not _OF_ONE_LOADING.fullmatch(key)}
+    content = {key: value for key, value in content.items() if not _LOADING_OPTIONS.fullmatch(key)}
     text, text_config = content.get("text_config") or content, config.get_text_config()
     text |= {key: size for key, size in vars(text_config).items() if key.startswith("vocab_size")}
     for part in filter(None, (content, *(content.get(key) for key in config.sub_configs))):
@@ -94,7 +101,7 @@ def write_config(model: Any, base: str | None, dtype: str, tied: bool, folder: P
 
 
 def write_stop_tokens(model: Any, base: str | None, tokenizer: StoredTokenizer | None, folder: Path) -> None:
-    """Once the folder has its config.json, if it is to have one."""
+    """Writes generation_config.json. Call it after `write_config`."""
     if is_reward_model(model.config):
         (folder / GENERATION_CONFIG).unlink(missing_ok=True)
         # transformers scores the last token that is not the pad id, and would pass over a final stop token.
@@ -111,28 +118,22 @@ def write_stop_tokens(model: Any, base: str | None, tokenizer: StoredTokenizer |
 
 
 def write_tokenizer(tokenizer: StoredTokenizer, tokens_folder: str, base: str | None, folder: Path) -> None:
-    """Into a folder that has the base's companions, which stay as far as the run's are the same."""
+    """Writes the run's tokenizer over the base's files, keeping those that the run has not changed."""
     require_intact(tokenizer, tokens_folder)
     uri = storage.join(tokens_folder, tokenizer.folder)
-    names = [
-        name
-        for name in storage.list_names(uri)
-        if "." in name[1:] and not name.startswith(".") and name != storage.MANIFEST
-    ]
+    names = {name for name in storage.list_names(uri) if _matches(name, ("[!.]*.*",))} - {storage.MANIFEST}
     stored = {name: storage.read_bytes(storage.join(uri, name)) for name in names}
-    original = _as_stored(base, tokenizer.trust_remote_code) if base else {}
+    original = _stored_tokenizer_files(base, tokenizer.trust_remote_code) if base else {}
     template = tokenizer.chat.template if tokenizer.chat else stored.get(TEMPLATE_FILE, b"").decode()
-    if any(original.get(name) != stored[name] for name in names if name not in (_SETTINGS, TEMPLATE_FILE)):
+    if any(original.get(name) != stored[name] for name in names - {_TOKENIZER_CONFIG, TEMPLATE_FILE}):
         _remove(folder, _TOKENIZER + _TEMPLATES)
-    for name in stored.keys() - {TEMPLATE_FILE} - {file.name for file in folder.iterdir()}:
+    for name in names - {TEMPLATE_FILE} - {file.name for file in folder.iterdir()}:
         (folder / name).write_bytes(stored[name])
-    settings, before = (
-        json.loads((folder / _SETTINGS).read_bytes()),
-        json.loads(original.get(_SETTINGS, "{}")),
-    )
-    changed = {key: one for key, one in json.loads(stored[_SETTINGS]).items() if one != before.get(key)}
+    settings = json.loads((folder / _TOKENIZER_CONFIG).read_bytes())
+    before, after = json.loads(original.get(_TOKENIZER_CONFIG, "{}")), json.loads(stored[_TOKENIZER_CONFIG])
+    changed = {key: value for key, value in after.items() if value != before.get(key)}
     if settings | changed != settings:
-        write_json(folder / _SETTINGS, settings | changed)
+        write_json(folder / _TOKENIZER_CONFIG, settings | changed)
     if template and template.encode() != original.get(TEMPLATE_FILE):
         _replace_template(template, folder)
     elif template and not settings.get("chat_template"):  # With this file, transformers would ignore those.
@@ -140,20 +141,17 @@ def write_tokenizer(tokenizer: StoredTokenizer, tokens_folder: str, base: str | 
 
 
 def _sampling_settings(base: str) -> dict[str, Any]:
-    """Older folders keep them in config.json."""
+    """The base's generation settings. Older folders keep them in config.json."""
     if settings := generation_settings(base):
         return settings
     config = storage.read_json(str(file_of(whole_model(base), "config.json")))
     known = (config.get("text_config") or {}) | config
-    return {
-        key: known[key]
-        for key in GenerationConfig().to_dict()
-        if known.get(key) is not None and key[0] != "_"
-    }
+    public = (key for key in GenerationConfig().to_dict() if not key.startswith("_"))
+    return {key: known[key] for key in public if known.get(key) is not None}
 
 
 def _loadable(settings: dict[str, Any]) -> dict[str, Any]:
-    """Without those for which transformers would refuse the whole model."""
+    """Drops the settings for which transformers would refuse to load the model."""
     kept: dict[str, Any] = {}
     for key in [*settings, *settings]:  # One may be valid only with a later one.
         with suppress(ValueError, TypeError):
@@ -163,17 +161,17 @@ def _loadable(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def _replace_template(template: str, folder: Path) -> None:
-    """In every place where some loader looks for it."""
+    """Writes the chat template to every place where some loader looks for it."""
     _remove(folder, _TEMPLATES)
     shutil.rmtree(folder / _NAMED_TEMPLATES, ignore_errors=True)
     (folder / TEMPLATE_FILE).write_bytes(template.encode())
-    for path in filter(Path.exists, (folder / name for name in _WITH_TEMPLATE_INSIDE)):
+    for path in filter(Path.exists, (folder / name for name in _MAY_HOLD_TEMPLATE)):
         if "chat_template" in (content := json.loads(path.read_bytes())):
             write_json(path, content | {"chat_template": template})
 
 
-def _as_stored(base: str, trust_remote_code: bool) -> dict[str, bytes]:
-    """The files that a run would store of its tokenizer. Empty if it has none."""
+def _stored_tokenizer_files(base: str, trust_remote_code: bool) -> dict[str, bytes]:
+    """The base's tokenizer files as a run would store them. Empty if it has no tokenizer."""
     with tempfile.TemporaryDirectory(prefix="rayapp-") as scratch, suppress(UserError):
         folder = Path(scratch, store_pretrained(base, trust_remote_code, scratch).folder)
         return {file.name: file.read_bytes() for file in folder.glob("*.*")}
@@ -181,7 +179,7 @@ def _as_stored(base: str, trust_remote_code: bool) -> dict[str, bytes]:
 
 
 def _with_older_rope_keys(content: dict[str, Any]) -> dict[str, Any]:
-    """Without them, transformers 4 and what is built on it would take the default base and no scaling."""
+    """Adds the RoPE keys of transformers 4, which would otherwise use the default base and no scaling."""
     rope = dict(content.get("rope_parameters") or {})
     if "rope_theta" not in rope:
         return content
@@ -189,13 +187,13 @@ def _with_older_rope_keys(content: dict[str, Any]) -> dict[str, Any]:
     return content | {"rope_theta": rope["rope_theta"]} | scaling
 
 
-def _companions(location: str) -> dict[str, str]:
-    """Their paths or URIs, by their names in the folder."""
-    if storage.is_local(location) and not storage.exists(location):
-        return _from_hub(location)
-    storage.local_copy(location, weights=False)  # Checks them.
+def _list_files(location: str) -> dict[str, str]:
+    """Maps the name of each file to copy to its path or URI."""
+    if is_hub_name(location):
+        return _download(location)
+    storage.local_copy(location, weights=False)  # Verifies their checksums.
     inner = (f"{_NAMED_TEMPLATES}/{name}" for name in _files_in(location, _NAMED_TEMPLATES))
-    return {name: storage.join(location, name) for name in filter(_applies, (*_files_in(location), *inner))}
+    return {name: storage.join(location, name) for name in filter(_is_copied, (*_files_in(location), *inner))}
 
 
 def _files_in(*parts: str) -> list[str]:
@@ -203,21 +201,21 @@ def _files_in(*parts: str) -> list[str]:
     return [one["name"].rpartition("/")[2] for one in listed if one["type"] != "directory"]
 
 
-def _from_hub(repository: str) -> dict[str, str]:
+def _download(repository: str) -> dict[str, str]:
     import huggingface_hub as hub
 
     try:
-        names = filter(_applies, hub.list_repo_files(repository))
+        names = filter(_is_copied, hub.list_repo_files(repository))
         return {name: hub.hf_hub_download(repository, name) for name in names}
     except Exception as error:  # Offline, the cache has at least what loading the model has brought.
         if not (known := file_of(repository, "config.json") or file_of(repository, ADAPTER_CONFIG)):
             raise UserError(f"Cannot load the model {repository}: {explain_load_failure(error)}") from None
-        return _companions(str(Path(known).parent))
+        return _list_files(str(Path(known).parent))
 
 
-def _applies(name: str) -> bool:
+def _is_copied(name: str) -> bool:
     in_place = "/" not in name.removeprefix(f"{_NAMED_TEMPLATES}/")
-    return in_place and _matches(name, _COMPANIONS) and not _matches(name, _OF_OTHER_WEIGHTS)
+    return in_place and _matches(name, _COPIED) and not _matches(name, _NOT_COPIED)
 
 
 def _matches(name: str, patterns: tuple[str, ...]) -> bool:

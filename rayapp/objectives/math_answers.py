@@ -1,4 +1,4 @@
-"""Whether a text gives the expected answer, as mathematics."""
+"""Checks whether a completion gives the expected answer, as mathematics."""
 
 import atexit
 import functools
@@ -13,7 +13,7 @@ from typing import Any
 
 from rayapp.data.answers import final_answer, plain_number
 
-_PROGRAM = Path(__file__).with_name("grading_process.py")
+_PROGRAM = Path(__file__).with_name("math_verify_process.py")
 _PERCENT = re.compile(r" ?\\?%$")
 
 
@@ -28,16 +28,16 @@ def gives_answer(text: str, expected: str) -> bool:
     return _equal(expected, answer)
 
 
-class _Grader:
-    """math-verify in a process of its own, which a formula such as 9^{9^{9^9}} can only end, not hang.
+class _MathVerify:
+    """Runs math-verify in a child process, which a formula such as 9^{9^{9^9}} can kill but not hang.
 
-    The library's time-outs need the main thread, and interrupt no long multiplication.
+    The library's own time-outs need the main thread, and cannot interrupt a long multiplication.
     """
 
     def __init__(self) -> None:
         self._process: Any = None
         self._lock = threading.Lock()
-        atexit.register(self._end)
+        atexit.register(self._stop)
 
     def __call__(self, expected: str, answer: str) -> bool:
         with self._lock:
@@ -49,17 +49,17 @@ class _Grader:
                 start_new_session=True,  # Ctrl-C lets the step finish.
             )
             print(json.dumps([expected, answer]), file=self._process.stdin, flush=True)
-            if verdict := self._process.stdout.readline():
-                return bool(json.loads(verdict))
-            if (code := self._end()) != -signal.SIGPROF:
+            if reply := self._process.stdout.readline():
+                return bool(json.loads(reply))
+            if (code := self._stop()) != -signal.SIGPROF:
                 raise RuntimeError(f"The process that compares answers ended with code {code}.")
             return False
 
-    def _end(self) -> int:
+    def _stop(self) -> int:
         process, self._process = self._process, None
         if process:
             process.communicate()
         return process.returncode if process else 0
 
 
-_equal = functools.lru_cache(1 << 14)(_Grader())
+_equal = functools.lru_cache(1 << 14)(_MathVerify())

@@ -1,0 +1,32 @@
+"""Temporary changes to other libraries, where they offer no hook or argument."""
+
+import os
+import pkgutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+@contextmanager
+def patched(target: str, value: object) -> Iterator[None]:
+    """Replaces the attribute of a module or class that has the dotted name `target`."""
+    owner_name, _, name = target.rpartition(".")
+    owner = pkgutil.resolve_name(owner_name)
+    original = vars(owner)[name]  # `getattr` would unwrap a staticmethod.
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, original)
+
+
+@contextmanager
+def environment_flag(name: str) -> Iterator[None]:
+    """Sets an environment variable to `true`."""
+    original, os.environ[name] = os.environ.get(name), "true"
+    try:
+        yield
+    finally:
+        if original is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = original
