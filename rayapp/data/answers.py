@@ -105,7 +105,7 @@ def final_answer(text: str) -> str | None:
 
 
 def _answer_in(text: str) -> str | None:
-    """The last `\\boxed{}` or the first formula after the last `####`, whichever is later; or else the last formula."""
+    """The later of the last `\\boxed{}` and the first formula after the last `####`, or else the last formula."""
     _, mark, after = text.rpartition("####")
     line, _, below = after.strip().partition("\n")
     marks_answer = mark and not _BOXED.search(after) and not (below and _HEADING.match(line))

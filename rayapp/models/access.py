@@ -6,8 +6,16 @@ from pathlib import Path
 from typing import Any
 
 from rayapp import storage
-from rayapp.data import adapter_folders as folders
-from rayapp.data.adapter_folders import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from rayapp.data.adapter_folders import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    INDEX,
+    WEIGHTS,
+    adapter_config,
+    file_of,
+    is_hub_name,
+    whole_model,
+)
 from rayapp.data.tokenize.tokenizer import explain_load_failure
 from rayapp.errors import UserError
 
@@ -15,20 +23,19 @@ _MAX_HEADER_BYTES = 100 << 20  # The limit of safetensors itself.
 
 
 def require_weights(name: str) -> None:
-    name = folders.whole_model(name)
+    name = whole_model(name)
     if not any(
-        _exists_on_hub(name, file) if folders.is_hub_name(name) else folders.file_of(name, file)
-        for file in (folders.WEIGHTS, folders.INDEX)
+        _exists_on_hub(name, file) if is_hub_name(name) else file_of(name, file) for file in (WEIGHTS, INDEX)
     ):
         raise UserError(f"{name} has no .safetensors weights. Other formats are pickles, which can run code.")
 
 
 def adapter_shapes(name: str) -> dict[str, list[int]]:
-    settings = folders.adapter_config(name) or {}
+    settings = adapter_config(name) or {}
     kind = "layer_replication" if settings.get("layer_replication") else str(settings.get("peft_type"))
     if kind == "layer_replication" or ("TUNING" in kind and kind != "LN_TUNING"):
         raise UserError(f"{name} is a {kind} adapter, which cannot be merged into a model's weights.")
-    if not (uri := folders.file_of(name, ADAPTER_WEIGHTS)):
+    if not (uri := file_of(name, ADAPTER_WEIGHTS)):
         raise UserError(
             f"{name} has an {ADAPTER_CONFIG} and no {ADAPTER_WEIGHTS}. Other formats are pickles, which can run code."
         )
@@ -55,9 +62,9 @@ def stored_headers(files: Iterable[str | Path]) -> dict[str, dict[str, Any]]:
 
 def stored_config(name: str) -> dict[str, Any]:
     """The content of config.json. Empty for a hub model that is not in this machine's cache."""
-    name = folders.whole_model(name)
+    name = whole_model(name)
     path: Any = storage.join(name, "config.json")
-    if folders.is_hub_name(name):
+    if is_hub_name(name):
         from huggingface_hub import try_to_load_from_cache
 
         path = try_to_load_from_cache(name, "config.json")

@@ -23,9 +23,7 @@ CAUSAL_MODELS = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 IMAGE_MODELS = modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 SCORING_MODELS = modeling_auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES
 _CONTEXT_KEYS = ("n_positions", "max_position_embeddings", "max_seq_len", "max_target_positions")
-_NOT_GENERATIVE = re.compile(
-    "For(MaskedLM|PreTraining|QuestionAnswering|TokenClassification|MultipleChoice)$"
-)
+_ENCODER_HEAD = re.compile("For(MaskedLM|PreTraining|QuestionAnswering|TokenClassification|MultipleChoice)$")
 _VOCABULARY_WEIGHT = re.compile(
     r"\.(embed_tokens|embed_in|wte|word_embeddings|lm_head)(\.token_adapter)?(\.base_layer)?\.weight$"
 )
@@ -87,7 +85,7 @@ def require_writer(config: Any, name: str) -> None:
     """Refuses a model that cannot generate. transformers would silently give an encoder a causal head."""
     require_language_model(config, name)
     kinds = config.architectures or [config.model_type]
-    if config.is_encoder_decoder or all(map(_NOT_GENERATIVE.search, kinds)):
+    if config.is_encoder_decoder or all(map(_ENCODER_HEAD.search, kinds)):
         raise UserError(f"{name} is a {kinds[0]}, and not a causal language model that can generate text.")
 
 
@@ -167,9 +165,8 @@ def from_pretrained(model: Model) -> Any:
     assert model.pretrained
     base = base_of(model.pretrained)
     if base and base != model.pretrained:
-        return _apply_adapter(
-            from_pretrained(model.model_copy(update={"pretrained": base})), model.pretrained
-        )
+        config = from_pretrained(model.model_copy(update={"pretrained": base}))
+        return _apply_adapter(config, model.pretrained)
     try:
         folder = storage.local_copy(model.pretrained, weights=False)
         config = AutoConfig.from_pretrained(folder, trust_remote_code=model.trust_remote_code)

@@ -88,7 +88,7 @@ def write_loaded(model: Any, settings: Model, dtype: str, folder: Path) -> None:
 
 
 def merged_folder(location: str, trust_remote_code: bool, note: Note = lambda _: None) -> str:
-    """Merges an adapter into a cached folder, from which workers can read their shards. A model is returned as is."""
+    """Merges an adapter into a cached folder, from which workers read their shards. Returns a model as is."""
     if len(chain := [location, *bases_of(location)]) == 1:
         return location
     from filelock import FileLock

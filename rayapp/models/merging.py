@@ -26,21 +26,19 @@ class Merger:
 
     def merged(self, weights: Weights) -> Weights:
         """Given the trained weights, yields all those of the merged model."""
-        trained = {names[0]: weight.cpu() for names, weight in weights}
+        given = {names[0]: weight.cpu() for names, weight in weights}
         layers = adapted_weights(self._model)
         for names, weight in named_weights(self._model):
             if weight.requires_grad:  # peft wants a tied head under its own name too.
-                self._adapter |= {
-                    one.replace(f".{ADAPTER}.", "."): trained[names[0]].clone() for one in names
-                }
+                self._adapter |= {one.replace(f".{ADAPTER}.", "."): given[names[0]].clone() for one in names}
             plain = list(map(plain_name, names))
-            value = trained.get(names[0], self._stored.get(plain[0]))
+            value = given.get(names[0], self._stored.get(plain[0]))
             if value is not None and ".lora_" not in names[0]:
-                yield plain, value + self._delta(layers[plain[0]], trained) if plain[0] in layers else value
+                yield plain, value + self._delta(layers[plain[0]], given) if plain[0] in layers else value
 
-    def _delta(self, name: str, trained: dict[str, Tensor]) -> Tensor:
+    def _delta(self, name: str, given: dict[str, Tensor]) -> Tensor:
         layer, rank = self._model.get_submodule(name), self._config.r
-        down, up = (trained[f"{name}.lora_{part}.{ADAPTER}.weight"] for part in "AB")
+        down, up = (given[f"{name}.lora_{part}.{ADAPTER}.weight"] for part in "AB")
         scale, base = self._config.lora_alpha / rank, layer.get_base_layer()
         if not isinstance(layer, ParamWrapper):
             return scale * ((up @ down).T if isinstance(base, Conv1D) else up @ down)

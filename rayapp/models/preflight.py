@@ -42,7 +42,7 @@ def preflight_all(
 ) -> list[StoredTokenizer | str | None]:
     """Returns each recipe's tokenizer, or its error message. `scope` is `all`, `config` or `tokenizer`."""
     if "transformers" in sys.modules or any(recipe.model.trust_remote_code for recipe in recipes):
-        return [_tokenizer_or_error(recipe, tokens_folder, scope) for recipe in recipes]
+        return [_try_check(recipe, tokens_folder, scope) for recipe in recipes]
     child = subprocess.run(
         [sys.executable, "-P", "-m", __name__, tokens_folder, scope],
         input="\n".join(recipe.model_dump_json() for recipe in recipes).encode(),
@@ -55,7 +55,7 @@ def preflight_all(
     return [StoredTokenizer.from_json(one) if isinstance(one, dict) else one for one in results]
 
 
-def _tokenizer_or_error(recipe: Recipe, tokens_folder: str, scope: str) -> StoredTokenizer | str | None:
+def _try_check(recipe: Recipe, tokens_folder: str, scope: str) -> StoredTokenizer | str | None:
     try:
         if scope == "tokenizer":
             return store_pretrained(str(recipe.tokenizer), recipe.model.trust_remote_code, tokens_folder)
@@ -91,9 +91,7 @@ def _check(recipe: Recipe, tokens_folder: str, needs_weights: bool) -> StoredTok
 def _child_main() -> None:
     gc.disable()
     sys.modules["torch"] = None  # type: ignore[assignment]
-    results = [
-        _tokenizer_or_error(Recipe.model_validate_json(line), *sys.argv[1:]) for line in sys.stdin.buffer
-    ]
+    results = [_try_check(Recipe.model_validate_json(line), *sys.argv[1:]) for line in sys.stdin.buffer]
     print(f"\n{json.dumps(results, default=asdict)}", flush=True)
     os._exit(0)  # Unloading transformers takes a good part of a second.
 

@@ -16,7 +16,7 @@ from rayapp.models import int8
 from rayapp.models.access import stored_headers
 from rayapp.models.build import expert_stacks, is_plain_linear, linear_layers
 from rayapp.models.files import read_tensors, weight_files, write_json, write_tensors
-from rayapp.models.pretrained import stored_weights
+from rayapp.models.pretrained import Note, stored_weights
 from rayapp.models.state import named_weights
 from rayapp.models.stored_names import (
     KeyTarget,
@@ -76,10 +76,8 @@ def _has(name: str, parts: Sequence[str]) -> bool:
 class Conversion:
     """Quantizes a stored model. Each weight keeps its stored name, by which other loaders know it."""
 
-    def __init__(
-        self, source: Model, meta_model: Any, skip: Sequence[str], note: Callable[[str], None]
-    ) -> None:
-        self._source, self._meta_model, self._axes = source, meta_model, layers_to_quantize(meta_model, skip)
+    def __init__(self, source: Model, meta_model: Any, skip: Sequence[str], note: Note) -> None:
+        self._source, self._model, self._axes = source, meta_model, layers_to_quantize(meta_model, skip)
         self.files = weight_files(location := str(source.pretrained))
         header = stored_headers(self.files)
         self._targets, self._stacks = map_keys(meta_model, header), set(expert_stacks(meta_model))
@@ -96,9 +94,9 @@ class Conversion:
             raise UserError(f"This {type(meta_model).__name__} has no linear layer left to quantize.")
         if any(axis == 0 for axis in self._axes.values()):
             note("Only rayapp can run this int8 model: compressed-tensors has no Conv1D layers.")
-        if in_float := sum(meta_model.get_parameter(name).numel() for name in self._axes.keys() - self._done):
+        if left := sum(meta_model.get_parameter(name).numel() for name in self._axes.keys() - self._done):
             note(
-                f"{in_float:,} weights stay in float, as the files hold several layers or experts in one tensor."
+                f"{left:,} weights stay in float, as the files hold several layers or experts in one tensor."
             )
 
     def write(self, folder: Path, advance: Callable[[int], None]) -> Sizes:
@@ -110,7 +108,6 @@ class Conversion:
             for key, one in self._targets.items()
             if one.converted and one.names and key.endswith(".weight") and key not in self.chosen
         }
-
         float_experts: list[str] = []
 
         def converted() -> Iterator[tuple[str, Tensor]]:
@@ -131,9 +128,7 @@ class Conversion:
         write_tensors(converted(), folder, FILE_BYTES)
         layers = {name.removesuffix(".weight") for name in self._done - self._stacks}
         packed = bool(self._done & self._stacks - self._llama4)
-        entries = int8.config_entries(
-            self._meta_model, layers, packed, float_experts if self._llama4 else None
-        )
+        entries = int8.config_entries(self._model, layers, packed, float_experts if self._llama4 else None)
         write_json(folder / "config.json", json.loads((folder / "config.json").read_bytes()) | entries)
         return Sizes(len(sizes), *map(sum, zip(*sizes, strict=True)))
 
@@ -156,13 +151,11 @@ class Conversion:
 
     def _as_loaded(self, names: set[str]) -> Iterator[tuple[str, Tensor]]:
         location, trust = str(self._source.pretrained), self._source.trust_remote_code
-        loaded = stored_weights(location, trust, self._meta_model.config, new_head=False) if names else {}
+        loaded = stored_weights(location, trust, self._model.config, new_head=False) if names else {}
         return ((name, loaded[name].clone(memory_format=torch.contiguous_format)) for name in sorted(names))
 
 
-def _require_complete(
-    location: str, meta_model: Any, targets: dict[str, KeyTarget], note: Callable[[str], None]
-) -> None:
+def _require_complete(location: str, meta_model: Any, targets: dict[str, KeyTarget], note: Note) -> None:
     found = {name for one in targets.values() for name in one.names}
     missing = [names[0] for names, _ in named_weights(meta_model) if found.isdisjoint(names)]
     missing = _without(missing, meta_model._keys_to_ignore_on_load_missing)

@@ -49,18 +49,20 @@ class StepPlan(NamedTuple):
 class Objective(torch.nn.Module):
     """The root module that DDP or FSDP wraps. Calling it on a micro-batch returns the summed loss."""
 
+    METRICS: Sequence[str] = ()
+
     def __init__(self, model: Any) -> None:
         super().__init__()
         self.model = model
         self.adapted = hasattr(model, "peft_config")
-        self.metrics = MetricAccumulator(())
+        self.metrics = MetricAccumulator(self.METRICS)
         self.kept: dict[str, Tensor] = {}
         """Extra state that checkpoints save, and restore if they have it."""
         self.samples: list[dict[str, Any]] = []
         """The last step's generated samples, for the log."""
 
     def plan(self, batch: Any, step: int | None, micro_batching: MicroBatching) -> StepPlan:
-        """Splits a batch into micro-batches, after any sampling or reference scoring. `step` is None in validation."""
+        """Splits a batch into micro-batches, after any sampling or scoring. Validation has no `step`."""
         raise NotImplementedError
 
     def before_forward(self, work: StepPlan, workers: Collectives) -> None:

@@ -5,7 +5,7 @@ P: prompts, G: completions of each, N: their tokens.
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -20,7 +20,7 @@ from rayapp.generation.decoding import padded_columns
 from rayapp.generation.sampling import Filters, sample_groups
 from rayapp.models.build import stop_ids
 from rayapp.objectives.base import MetricAccumulator, MicroBatching, StepPlan
-from rayapp.objectives.reward_functions import Completion, RewardFunction, reward_function_of
+from rayapp.objectives.reward_functions import Completion, reward_function_of
 from rayapp.objectives.sequences import SequenceObjective
 from rayapp.recipe import Recipe, objective_settings
 from rayapp.recipe.schema import Resets
@@ -38,31 +38,24 @@ class Vocabulary(NamedTuple):
 
 
 class Grpo(SequenceObjective):
-    def __init__(self, model: Any, dtype: torch.dtype, settings: objective_settings.Grpo, seed: int) -> None:
-        super().__init__(model, dtype)
-        self._settings, self._seed = settings, seed
-        self._padded_columns = 0
+    _settings: objective_settings.Grpo
+
+    def __init__(self, model: Any, dtype: torch.dtype, settings: objective_settings.Grpo) -> None:
+        super().__init__(model, dtype, settings)
         own = ["reward", "reward_std", "completion_tokens", "finished", "kl"]
         self.metrics = MetricAccumulator([*own, *(f"reward/{name}" for name in settings.rewards)])
 
-    @classmethod
-    def from_recipe(cls, model: Any, dtype: torch.dtype, recipe: Recipe) -> Self:
-        return cls(model, dtype, recipe.train.grpo, recipe.seed)
-
     def prepare(self, recipe: Recipe, reader: BatchReader) -> None:
-        tokenizer, trust = reader.tokenizer, recipe.model.trust_remote_code
+        self._seed, tokenizer = recipe.seed, reader.tokenizer
         encoder = side_encoder(tokenizer, reader.tokens_folder)
         stops = stop_ids(self.model, tokenizer.stop_ids)
-        functions = {
-            name: reward_function_of(one, self.model.device, self._dtype, trust)
+        self._vocabulary = Vocabulary(
+            encoder.reference.decode, stops, tokenizer.vocab_size, encoder.decode_reply
+        )
+        self._reward_functions = {
+            name: reward_function_of(one, self.model.device, self._dtype, recipe.model.trust_remote_code)
             for name, one in self._settings.rewards.items()
         }
-        self.set_rewards(
-            functions, Vocabulary(encoder.reference.decode, stops, tokenizer.vocab_size, encoder.decode_reply)
-        )
-
-    def set_rewards(self, reward_functions: dict[str, RewardFunction], vocabulary: Vocabulary) -> None:
-        self._reward_functions, self._vocabulary = reward_functions, vocabulary
 
     def plan(self, batch: ExampleBatch, step: int | None, micro_batching: MicroBatching) -> StepPlan:
         """Validation draws one completion for each prompt, and its loss is minus the reward."""

@@ -1,29 +1,25 @@
 """Kahneman-Tversky optimization (Ethayarajh et al., 2024): each reply is desirable or not. R: rows."""
 
-from typing import Any, Self
-
 import numpy as np
 import torch
 from torch import Tensor
 
 from rayapp.data.examples.batches import ExampleBatch, ExampleRow
 from rayapp.data.examples.records import TokenSequence
+from rayapp.data.order.batches import BatchReader
 from rayapp.data.shards.corpus import Rows
-from rayapp.objectives.base import PAIR_METRICS, MetricAccumulator, MicroBatching, StepPlan
+from rayapp.objectives.base import PAIR_METRICS, MicroBatching, StepPlan
 from rayapp.objectives.reference import ScoreCache, Scorer
 from rayapp.objectives.sequences import SequenceObjective
 from rayapp.recipe import Recipe, objective_settings
 
 
 class Kto(SequenceObjective):
-    def __init__(self, model: Any, dtype: torch.dtype, settings: objective_settings.Kto, length: int) -> None:
-        super().__init__(model, dtype)
-        self._settings, self._length = settings, length
-        self.metrics = MetricAccumulator([*PAIR_METRICS, "kl"])
+    METRICS = (*PAIR_METRICS, "kl")
+    _settings: objective_settings.Kto
 
-    @classmethod
-    def from_recipe(cls, model: Any, dtype: torch.dtype, recipe: Recipe) -> Self:
-        return cls(model, dtype, recipe.train.kto, recipe.data.sequence_length)
+    def prepare(self, recipe: Recipe, reader: BatchReader) -> None:
+        self._length = recipe.data.sequence_length
 
     def use_reference(self, reference: Scorer, sources: dict[str, Rows]) -> None:
         self.reference, self._cache = reference, ScoreCache(reference, sources, sides=1)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import torch
@@ -22,9 +22,9 @@ from rayapp.recipe.schema import Resets
 
 
 class LanguageObjective(Objective):
-    def __init__(self, model: Any, dtype: torch.dtype = torch.float32) -> None:
+    def __init__(self, model: Any, dtype: torch.dtype = torch.float32, settings: Any = None) -> None:
         super().__init__(model)
-        self._dtype, self._rotary = dtype, ScaledRotary(model)
+        self._dtype, self._settings, self._rotary = dtype, settings, ScaledRotary(model)
         self.head: FusedHead | None = None
         self.balancer: Balancer | None = None
         self.reference: Any = None
@@ -34,10 +34,6 @@ class LanguageObjective(Objective):
         """Whether segments use torch's variable-length kernel."""
         self.unbatched = False
         """Whether each sequence gets a forward pass of its own, without padding."""
-
-    @classmethod
-    def from_recipe(cls, model: Any, dtype: torch.dtype, recipe: Recipe) -> Self:
-        return cls(model, dtype)
 
     def prepare(self, recipe: Recipe, reader: BatchReader) -> None:
         """Loads what the objective needs besides the model. Memory estimation skips this."""
@@ -85,10 +81,8 @@ class LanguageObjective(Objective):
 
     def autocast(self, cache: bool = False) -> AbstractContextManager[Any]:
         """`cache` keeps each cast weight until the context ends, which pays only if it is used many times."""
-        half_precision = self._dtype != torch.float32
-        return torch.autocast(
-            self.model.device.type, self._dtype, enabled=half_precision, cache_enabled=cache
-        )
+        enabled = self._dtype != torch.float32
+        return torch.autocast(self.model.device.type, self._dtype, enabled=enabled, cache_enabled=cache)
 
     def _check_model(self, resets: Resets, segments: bool) -> None:
         name = type(self.model).__name__
@@ -139,7 +133,7 @@ class LanguageObjective(Objective):
     def _before_targets(
         self, inputs: Inputs, trained: np.ndarray, targets: np.ndarray | None = None
     ) -> tuple[Any, Tensor, Tensor]:
-        """Returns the model's output, the hidden states or logits that predict the trained tokens, and those."""
+        """Returns the model's output, the hidden states or logits before each trained token, and the tokens."""
         before_N = self._on_device(trained - 1)
         targets_N = self._on_device(inputs.ids_BT.ravel()[trained] if targets is None else targets)
         if self.head is None:

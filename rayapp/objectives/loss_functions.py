@@ -1,4 +1,4 @@
-"""Objectives whose loss is a plain function of log-probabilities: the built-in preference losses and users' own."""
+"""Objectives whose loss is a function of log-probabilities: DPO, SimPO, ORPO and users' own."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -24,10 +24,11 @@ Loss = Callable[[Pairs | Tokens], Sequence[Tensor]]
 def create_objective(model: Any, dtype: torch.dtype, recipe: Recipe) -> LanguageObjective:
     spec = load_objective(name := recipe.train.objective)
     loss: Any = load_function(spec.loss, "objective") if isinstance(spec.loss, str) else spec.loss
+    settings = spec.settings.model_validate(recipe.train.loss_settings)
     if isinstance(loss, type):
-        return loss.from_recipe(model, dtype, recipe)  # type: ignore[attr-defined]
+        return loss(model, dtype, settings)
     kind = TokenObjective if spec.takes_conversations else PairObjective
-    return kind(model, dtype, _checked(name, loss, spec.settings.model_validate(recipe.train.loss_settings)))
+    return kind(model, dtype, _checked(name, loss, settings))
 
 
 class PairObjective(SequenceObjective):

@@ -14,9 +14,8 @@ class NextToken(LanguageObjective):
     def plan(self, batch: Batch, step: int | None, micro_batching: MicroBatching) -> StepPlan:
         workers, size = micro_batching.workers, micro_batching.rows
         # The most rows that any worker has, so that all get the same number of micro-batches.
-        rows = (
-            -(-micro_batching.batch_size // workers.size) if step else max(workers.all_gather_int(len(batch)))
-        )
+        share = -(-micro_batching.batch_size // workers.size)
+        rows = share if step else max(workers.all_gather_int(len(batch)))
         parts = [batch.part(start, start + size) for start in range(0, rows, size)]
         return StepPlan(parts, batch.loss_terms, batch.tokens)
 
@@ -57,9 +56,8 @@ class NextToken(LanguageObjective):
         starts_S = np.flatnonzero(positions_BT.ravel()[real] == 0)
         documents = np.split(inputs.ids_BT.ravel()[real], starts_S[1:])
         lengths_S = np.array(list(map(len, documents)))
-        moved, places_S = pack_inputs(
-            documents, assign_rows(lengths_S, self.max_packed_length), self.segmented
-        )
+        row_S = assign_rows(lengths_S, self.max_packed_length)
+        moved, places_S = pack_inputs(documents, row_S, self.segmented)
         places = np.zeros(positions_BT.size, np.int64)
         places[real] = np.repeat(places_S - starts_S, lengths_S) + np.arange(lengths_S.sum())
         return moved._replace(real_BT=moved.real_BT & inputs.real_BT.any()), places

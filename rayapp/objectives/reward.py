@@ -1,7 +1,7 @@
 """A Bradley-Terry reward model: one score at a sequence's last token. P: pairs, S: sequences."""
 
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,21 +9,17 @@ from torch import Tensor
 from rayapp.data.examples.batches import ExampleBatch
 from rayapp.data.examples.records import TokenSequence
 from rayapp.errors import UserError
-from rayapp.objectives.base import PAIR_METRICS, MetricAccumulator, MicroBatching, StepPlan
+from rayapp.objectives.base import PAIR_METRICS, MicroBatching, StepPlan
 from rayapp.objectives.sequences import Layout, SequenceObjective
-from rayapp.recipe import Recipe
 
 
 class RewardModel(SequenceObjective):
-    def __init__(self, model: Any, dtype: torch.dtype, centering: float = 0.0) -> None:
+    METRICS = PAIR_METRICS
+
+    def __init__(self, model: Any, dtype: torch.dtype, settings: Any = None) -> None:
         if not isinstance(getattr(model, "score", None), torch.nn.Linear):
             raise UserError(f"{type(model).__name__} does not score a text with one linear layer at its end.")
-        super().__init__(model, dtype)
-        self._centering, self.metrics = centering, MetricAccumulator(PAIR_METRICS)
-
-    @classmethod
-    def from_recipe(cls, model: Any, dtype: torch.dtype, recipe: Recipe) -> Self:
-        return cls(model, dtype, recipe.train.reward.centering)
+        super().__init__(model, dtype, settings)
 
     @property
     def network(self) -> Any:
@@ -31,7 +27,7 @@ class RewardModel(SequenceObjective):
 
     def scores(self, sequences: Sequence[TokenSequence]) -> Tensor:
         """Finds the last token by length. transformers finds it by the pad id, which may also end a turn."""
-        return self._map_layouts(sequences, self._scores)
+        return self._run_packed(sequences, self._scores)
 
     def _scores(self, layout: Layout) -> Tensor:
         last_S = self._on_device(layout.starts_S + layout.lengths_S - 1)
@@ -48,4 +44,4 @@ class RewardModel(SequenceObjective):
         margin_P = self.tensor([row.metadata.get("margin", 0) for row in part.rows])
         self.metrics.add(accuracy=chosen_P > rejected_P, chosen_reward=chosen_P, rejected_reward=rejected_P)
         ranking_P = -torch.nn.functional.logsigmoid(chosen_P - rejected_P - margin_P)
-        return (ranking_P + self._centering * (chosen_P + rejected_P).square()).sum()
+        return (ranking_P + self._settings.centering * (chosen_P + rejected_P).square()).sum()

@@ -1,4 +1,4 @@
-"""The base of objectives on examples: scores each sequence as if it were alone. S: sequences, N: trained tokens."""
+"""Runs a model on sequences of any lengths, each as if it were alone. S: sequences, N: trained tokens."""
 
 import sys
 from collections.abc import Callable, Sequence
@@ -33,8 +33,8 @@ class Layout(NamedTuple):
 class SequenceObjective(LanguageObjective):
     """Repacks a step's sequences into micro-batches. That changes the speed, and never the loss."""
 
-    def __init__(self, model: Any, dtype: torch.dtype = torch.float32) -> None:
-        super().__init__(model, dtype)
+    def __init__(self, model: Any, dtype: torch.dtype = torch.float32, settings: Any = None) -> None:
+        super().__init__(model, dtype, settings)
         self.packs = False
         """Whether the model keeps the sequences of one row apart. If not, each gets a row."""
         self.unbatched = sparse_attention_top_k(model.config) < sys.maxsize
@@ -42,7 +42,7 @@ class SequenceObjective(LanguageObjective):
 
     def token_log_probs(self, sequences: Sequence[TokenSequence], temperature: float = 1.0) -> Tensor:
         """The log-probabilities of the trained tokens, sequence after sequence."""
-        return self._map_layouts(
+        return self._run_packed(
             sequences, lambda one: self._log_probs(one.inputs, one.trained_N, temperature)
         )
 
@@ -63,7 +63,7 @@ class SequenceObjective(LanguageObjective):
     def parts(
         self, first_row: int, rows: Sequence[ExampleRow], micro_batching: MicroBatching, at_least: int = 1
     ) -> list[ExampleBatch]:
-        """Groups rows into micro-batches of about `micro_batching.tokens`, with empty ones to match other workers."""
+        """Groups rows into micro-batches, and adds empty ones until every worker has the same number."""
         groups: list[list[ExampleRow]] = []
         workers, tokens, width = micro_batching.workers, 0, 0
         for row in rows if self.packs else sorted(rows, key=lambda row: -max(map(len, row.sequences))):
@@ -75,9 +75,7 @@ class SequenceObjective(LanguageObjective):
             groups[-1].append(row)
             tokens += more
         groups = [some for group in groups for some in self._split_to_fit(group, micro_batching.tokens)]
-        if (
-            self.unbatched
-        ):  # Under FSDP, an empty micro-batch must make as many forward passes as another worker's.
+        if self.unbatched:  # Under FSDP, an empty micro-batch needs as many forward passes as a full one.
             groups = [[row] for row in rows]
             self._forwards_per_row = max(1, *workers.all_gather_int(len(rows[0].sequences) if rows else 0))
         groups += [[]] * (max(at_least, *workers.all_gather_int(len(groups))) - len(groups))
@@ -92,7 +90,7 @@ class SequenceObjective(LanguageObjective):
         trained = [start + np.flatnonzero(one.trained) for start, one in zip(starts, placed, strict=True)]
         return Layout(inputs, starts[: len(sequences)], np.concatenate(trained), lengths_S[: len(sequences)])
 
-    def _map_layouts(self, sequences: Sequence[TokenSequence], run: Callable[[Layout], Tensor]) -> Tensor:
+    def _run_packed(self, sequences: Sequence[TokenSequence], run: Callable[[Layout], Tensor]) -> Tensor:
         if not self.unbatched:
             return run(self.lay_out(sequences))
         each = [[one] for one in sequences] or [[]] * self._forwards_per_row

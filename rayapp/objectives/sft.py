@@ -14,7 +14,7 @@ class Sft(SequenceObjective):
         return StepPlan(self.parts(batch.first_row, rows, micro_batching), trained, batch.tokens)
 
     def forward(self, part: ExampleBatch) -> Tensor:
-        return self._map_layouts(part.sequences, self._loss).sum()
+        return self._run_packed(part.sequences, self._loss).sum()
 
     def _loss(self, layout: Layout) -> Tensor:
         return self._next_token_loss(layout.inputs, layout.trained_N)[None]

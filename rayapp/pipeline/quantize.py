@@ -39,11 +39,9 @@ def quantize_model(
     trust_remote_code: bool,
     progress: Progress,
 ) -> Quantized:
-    folder, source = (
-        storage.lasting(output),
-        Model(pretrained=locate_model(name), trust_remote_code=trust_remote_code),
-    )
-    storage.require_free(folder, overwrite, [*inputs_of(name, str(source.pretrained)), *text])
+    folder, location = storage.lasting(output), locate_model(name)
+    source = Model(pretrained=location, trust_remote_code=trust_remote_code)
+    storage.require_free(folder, overwrite, [*inputs_of(name, location), *text])
     if not text:
         return write_int8(source, settings, folder, overwrite, progress)
     before = examine(name, trust_remote_code)
@@ -72,9 +70,8 @@ def write_int8(
         config.require_writer(model_config, location)
     meta_model = build.create(model_config, source, "meta")
     plain = export.merged_folder(location, source.trust_remote_code, progress.note)
-    conversion = quantizing.Conversion(
-        source.model_copy(update={"pretrained": plain}), meta_model, settings.skip, progress.note
-    )
+    merged = source.model_copy(update={"pretrained": plain})
+    conversion = quantizing.Conversion(merged, meta_model, settings.skip, progress.note)
     with storage.model_folder(folder, overwrite) as staged:
         side_files.copy_side_files(plain, staged)
         progress.begin("layer", len(conversion.chosen))
