@@ -64,7 +64,7 @@ def export_trained(
             merger.write_adapter(base if plain == base else storage.join(adapter_uri, "base"), folder)
 
 
-def rehearse_export(
+def dry_run_export(
     model: Any, settings: Model, tokenizer: StoredTokenizer, tokens_folder: str, dtype: str
 ) -> None:
     """Runs all of an export but the writing of weights, so that no run trains to its end and then fails."""

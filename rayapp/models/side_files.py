@@ -104,7 +104,7 @@ def write_stop_tokens(model: Any, base: str | None, tokenizer: StoredTokenizer |
     """Writes generation_config.json. Call it after `write_config`."""
     if is_reward_model(model.config):
         (folder / GENERATION_CONFIG).unlink(missing_ok=True)
-        # transformers scores the last token that is not the pad id, and would pass over a final stop token.
+        # transformers scores the last token that is not the pad id, and would skip a final stop token.
         if tokenizer and model.config.get_text_config().pad_token_id in tokenizer.stop_ids:
             content = json.loads((folder / "config.json").read_bytes())
             content["pad_token_id"] = (content.get("text_config") or content)["pad_token_id"] = None

@@ -11,7 +11,7 @@ from rayapp.data.tokenize.encoders import reference
 from rayapp.errors import UserError
 from rayapp.models import build, experts, weights
 from rayapp.models.access import stored_config
-from rayapp.models.export import rehearse_export
+from rayapp.models.export import dry_run_export
 from rayapp.models.positions import sparse_attention_top_k
 from rayapp.models.pretrained import Note
 from rayapp.models.state import is_sharded, local
@@ -108,7 +108,7 @@ def assemble(
 def _check_before_training(reader: BatchReader, models: list[Any], recipe: Recipe, note: Note) -> None:
     """`models` holds the trained model, and then any reference copy."""
     model, tokenizer, tokens_folder = models[0], reader.tokenizer, reader.tokens_folder
-    rehearse_export(model, recipe.model, tokenizer, tokens_folder, recipe.export.dtype)
+    dry_run_export(model, recipe.model, tokenizer, tokens_folder, recipe.export.dtype)
     stored = stored_config(recipe.model.pretrained) if recipe.model.pretrained else {}
     if recipe.export.dtype == "float32" and "16" in str(stored.get("dtype") or stored.get("torch_dtype")):
         note(
