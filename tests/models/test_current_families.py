@@ -71,43 +71,43 @@ def is_tower(key):
 
 @pytest.mark.parametrize("name", FAMILIES)
 def test_a_family_gives_what_transformers_gives(tmp_path, monkeypatch, name):
-    fixed = types.SimpleNamespace(
-        now=lambda: datetime.datetime(2026, 1, 1)
-    )  # The day that rayapp gives a template.
+    # The day that rayapp gives a template.
+    fixed = types.SimpleNamespace(now=lambda: datetime.datetime(2026, 1, 1))
     monkeypatch.setattr("transformers.utils.chat_template_utils.datetime", fixed)
     base = make_family(tmp_path / "base", name)
     chats = [[SYSTEM] * (name == "mistral3") + chat for chat in CHATS]
     recipe = chat_recipe(tmp_path, base, [{"messages": chat} for chat in chats])
     recipe["train"] |= {"steps": 2, "learning_rate": 1e-2, "warmup_steps": 0, "checkpoint_every": 1}
-    recipe["train"]["expert_balancing"] = "none"
+    recipe["train"] |= {"expert_balancing": "none", "micro_batch_size": 4}
+    recipe["cluster"] = {"memory_check": False}  # For Nemotron-H it would trace a step in four new processes.
 
     text = write_records(tmp_path / "text.jsonl", [{"text": " ".join(WORDS * 30)}])
     on_text = {"name": "text", "train.objective": "pretrain", "data.sources.chats.path": text}
-    on_text |= {"data.sequence_length": 48, "train.batch_size": 2}
+    on_text |= {"data.sequence_length": 48, "train.batch_size": 2, "train.micro_batch_size": 2}
     run = rayapp.train(recipe, on_text, local=True).folder
     early = rayapp.export(run, tmp_path / "early", step=1)
-    for step, ((loss,), folder) in enumerate(zip(metrics(run, "loss"), (base, early), strict=True), 1):
+    original = load(name, base)
+    models = original, load(name, early)
+    for step, ((loss,), model) in enumerate(zip(metrics(run, "loss"), models, strict=True), 1):
         rows = rayapp.peek(recipe, on_text, step=step, local=True).rows
-        assert loss == pytest.approx(loss_alone(load(name, folder), rows), abs=2e-5)
+        assert loss == pytest.approx(loss_alone(model, rows), abs=2e-5)
     assert require_complete(base, f"{run}/model")
 
     tuning = {"model.lora": True, "cluster.parallelism": "fsdp", "data.sequence_length": 512}
     run = rayapp.train(recipe, tuning, local=True).folder
-    rows, tokenizer = (
-        rayapp.peek(recipe, tuning, local=True).rows,
-        AutoTokenizer.from_pretrained(f"{run}/model"),
-    )
+    rows = rayapp.peek(recipe, tuning, local=True).rows
+    tokenizer = AutoTokenizer.from_pretrained(f"{run}/model")
     rendered = [tokenizer.apply_chat_template(chat)["input_ids"] for chat in chats]
     for ids, _ in passages(rows):  # Some get an end of turn, or lose what follows it.
         assert any(whole[: len(ids) - 1] == ids[:-1].tolist() for whole in rendered)
-    assert metrics(run, "loss")[0][0] == pytest.approx(loss_alone(load(name, base), rows), abs=2e-5)
+    assert metrics(run, "loss")[0][0] == pytest.approx(loss_alone(original, rows), abs=2e-5)
     changed, merged = require_complete(base, f"{run}/model"), load(name, f"{run}/model")
     if any("expert" in key for key in FAMILIES[name].text):
         assert any(".experts." in key for key in changed)
     expected = logits(merged)
-    assert not torch.allclose(expected, logits(load(name, base)), atol=1e-2)
+    assert not torch.allclose(expected, logits(original), atol=1e-2)
     for adapted in (
-        peft.PeftModel.from_pretrained(load(name, base), f"{run}/adapter"),
+        peft.PeftModel.from_pretrained(original, f"{run}/adapter"),
         class_of(name).from_pretrained(f"{run}/adapter", dtype=torch.float32),
         inference.load_on_cpu(f"{run}/adapter", False),
     ):
@@ -128,9 +128,9 @@ def test_a_family_gives_what_transformers_gives(tmp_path, monkeypatch, name):
         ).all()
         assert torch.equal(stack, rounded) == (name in STORED_AS_STACKS)
         stack.copy_(rounded)
-    torch.testing.assert_close(logits(quantized), logits(merged), atol=1e-4, rtol=1e-4)
-    stock = class_of(name).from_pretrained(small, dtype=torch.float32)
-    torch.testing.assert_close(logits(stock), logits(merged), atol=1e-4, rtol=1e-4)
+    expected = logits(merged)
+    for model in (quantized, class_of(name).from_pretrained(small, dtype=torch.float32)):
+        torch.testing.assert_close(logits(model), expected, atol=1e-4, rtol=1e-4)
 
 
 def test_the_manual_has_a_row_for_each_family():

@@ -66,7 +66,7 @@ def without(part):
     return lambda weights: {key: one for key, one in weights.items() if part not in key}
 
 
-FAULTS = {
+DEFECTS = {
     "other names": (
         LLAMA,
         lambda weights: {f"_orig_mod.{key}": one for key, one in weights.items()},
@@ -88,9 +88,9 @@ FAULTS = {
 }
 
 
-@pytest.mark.parametrize("fault", FAULTS)
-def test_no_verb_makes_up_a_weight(tmp_path, fault):
-    architecture, change, message = FAULTS[fault]
+@pytest.mark.parametrize("defect", DEFECTS)
+def test_no_verb_makes_up_a_weight(tmp_path, defect):
+    architecture, change, message = DEFECTS[defect]
     model = edit_weights(make_model(tmp_path / "base", architecture), change)
     for verb in verbs(tmp_path, model):
         with refused(message):

@@ -30,14 +30,14 @@ FAMILIES = {
 }
 
 
-def learner_of(architecture, micro_batch_size=ROWS, **train):
+def trainer_of(architecture, micro_batch_size=ROWS, **train):
     content = {
         "model": {"architecture": architecture | SMALL},
         "data": {"sources": {"none": "none"}, "sequence_length": LENGTH},
         "train": {"batch_size": ROWS, "precision": "float32", "optimizer": "adamw", **train},
     }
     recipe = load_recipe(content)
-    return set_up(recipe, load_config(recipe), None, WorkerGroup(), micro_batch_size, None, print).learner
+    return set_up(recipe, load_config(recipe), None, WorkerGroup(), micro_batch_size, None, print).trainer
 
 
 def batch_of(lengths=(LENGTH,) * ROWS):
@@ -46,30 +46,32 @@ def batch_of(lengths=(LENGTH,) * ROWS):
     return Batch(0, ids, (columns > 0) & (columns < lengths[:, None]), lengths)
 
 
-def second_gradients(learner, batch):
+def second_gradients(trainer, batch):
     """The first step learns the loads, and leaves the weights as they are."""
-    learner.step(1, batch, 0.0, list)
+    trainer.step(1, batch, 0.0, list)
     gradients = {}
-    learner._optimizer.step = lambda _: gradients.update(
-        {name: weight.grad.clone() for name, weight in learner.objective.model.named_parameters()}
+    trainer._optimizer.step = lambda _: gradients.update(
+        {name: weight.grad.clone() for name, weight in trainer.objective.model.named_parameters()}
     )
-    totals = learner.step(2, batch, 0.0, list)
-    learner.objective.zero_grad()
+    totals = trainer.step(2, batch, 0.0, list)
+    trainer.objective.zero_grad()
     return totals, gradients
 
 
 @pytest.mark.parametrize(
-    ("family", "micro_batch_size", "recomputing"),
+    ("family", "micro_batch_size", "checkpointing"),
     [*((name, ROWS, False) for name in FAMILIES), ("mixtral", 1, True), ("gpt_oss", 3, "selective")],
 )
-def test_the_gradient_is_that_of_transformers_loss_on_the_whole_batch(family, micro_batch_size, recomputing):
+def test_the_gradient_is_that_of_transformers_loss_on_the_whole_batch(
+    family, micro_batch_size, checkpointing
+):
     architecture, batch = FAMILIES[family] | {"router_aux_loss_coef": 0.5}, batch_of([12, 5, 9, 12])
-    learner = learner_of(
-        architecture, micro_batch_size, activation_checkpointing=recomputing, max_grad_norm=1e9
+    trainer = trainer_of(
+        architecture, micro_batch_size, activation_checkpointing=checkpointing, max_grad_norm=1e9
     )
-    totals, found = second_gradients(learner, batch)
+    totals, found = second_gradients(trainer, batch)
 
-    model, ids = learner_of(architecture).objective.model.eval(), torch.from_numpy(batch.input_ids_BT)
+    model, ids = trainer_of(architecture).objective.model.eval(), torch.from_numpy(batch.input_ids_BT)
     real, logits = torch.arange(LENGTH) < torch.from_numpy(batch.lengths_B)[:, None], []
     for router in routers(model):
         router.module.register_forward_hook(lambda _, __, out, at=router.output: logits.append(out[at]))
@@ -84,14 +86,14 @@ def test_the_gradient_is_that_of_transformers_loss_on_the_whole_batch(family, mi
 
 
 def test_a_routing_bias_moves_once_a_step_against_the_load():
-    learner = learner_of(GLM_MOE, micro_batch_size=1, expert_bias_rate=0.25, activation_checkpointing=True)
-    model, batch, chosen = learner.objective.model, batch_of(), []
+    trainer = trainer_of(GLM_MOE, micro_batch_size=1, expert_bias_rate=0.25, activation_checkpointing=True)
+    model, batch, chosen = trainer.objective.model, batch_of(), []
     (router,), (bias,) = routers(model), routing_biases(model)
     with router.module.register_forward_hook(lambda _, __, output: chosen.append(output[2])):
-        learner.evaluate({"text": batch})
+        trainer.evaluate({"text": batch})
     assert not bias.any()
     counts = torch.cat(chosen).flatten().bincount(minlength=4)
-    learner.step(1, batch, 0.0, list)
+    trainer.step(1, batch, 0.0, list)
     assert bias.tolist() == [0.25 * np.sign(2 * ROWS * LENGTH / 4 - count) for count in counts.tolist()]
     assert bias.any()
 
@@ -130,14 +132,14 @@ def test_a_token_counts_for_as_many_experts_as_its_layer_says():
     experts = {"ffn_hidden_size": 32, "hidden_size": 32, "moe_num_experts": 4, "moe_top_k": 3}
     attention = {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0}
     shape = {"d_model": 32, "n_heads": 2, "n_layers": 1, "ffn_config": experts, "attn_config": attention}
-    learner = learner_of(shape | {"model_type": "dbrx"})
-    learner.step(1, batch_of(), 0.0, list)
-    assert learner.objective.balancer.load.sum() == pytest.approx(3)
+    trainer = trainer_of(shape | {"model_type": "dbrx"})
+    trainer.step(1, batch_of(), 0.0, list)
+    assert trainer.objective.balancer.load.sum() == pytest.approx(3)
 
 
 def test_a_bias_that_the_model_lacks_is_refused():
     with refused("routers have no bias"):
-        learner_of(MIXTRAL, expert_balancing="bias")
+        trainer_of(MIXTRAL, expert_balancing="bias")
 
 
 @pytest.mark.parametrize("precision", ["float32", "bfloat16"])
@@ -148,7 +150,7 @@ def test_experts_multiply_in_the_runs_precision(precision):
                 seen.update(one.dtype for one in args[:2])
             return func(*args, **kwargs or {})
 
-    learner, seen = learner_of(MIXTRAL, precision=precision), set()
+    trainer, seen = trainer_of(MIXTRAL, precision=precision), set()
     with Products():
-        learner.step(1, batch_of(), 0.0, list)
+        trainer.step(1, batch_of(), 0.0, list)
     assert seen == {getattr(torch, precision)}
