@@ -7,7 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from transformers import AutoConfig
-from transformers.models.auto import modeling_auto
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as CAUSAL_MODELS
+from transformers.models.auto.modeling_auto import (
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES as IMAGE_MODELS,
+)
+from transformers.models.auto.modeling_auto import (
+    MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES as SCORING_MODELS,
+)
 
 from rayapp import storage
 from rayapp.data.adapter_folders import INDEX, WEIGHTS, adapter_config, base_of
@@ -19,9 +25,6 @@ from rayapp.recipe import Model, Recipe
 from rayapp.recipe.schema import OWN_ATTENTIONS
 from rayapp.recipe.section import unknown_key
 
-CAUSAL_MODELS = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-IMAGE_MODELS = modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
-SCORING_MODELS = modeling_auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES
 _CONTEXT_KEYS = ("n_positions", "max_position_embeddings", "max_seq_len", "max_target_positions")
 _ENCODER_HEAD = re.compile("For(MaskedLM|PreTraining|QuestionAnswering|TokenClassification|MultipleChoice)$")
 _VOCABULARY_WEIGHT = re.compile(
