@@ -14,9 +14,7 @@ import yaml
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import rayapp
-from rayapp.api.evaluator import evaluator
 from rayapp.evaluation.custom import CustomTask
-from rayapp.evaluation.language_model import LanguageModel
 from rayapp.pipeline.evaluating import examine
 from rayapp.recipe.evaluation import CustomEvaluation
 from tests.chats import assistant, chat_recipe, pairs, refused, user, write_records
@@ -46,7 +44,6 @@ QUIZ = [{"question": f"{word} " * (1 + n), "answer": WORDS[n + 1]} for n, word i
 
 @pytest.fixture(autouse=True)
 def working_folder(tmp_path, monkeypatch):
-    monkeypatch.setattr(rayapp, "evaluator", evaluator, raising=False)
     (tmp_path / "my_evals.py").write_text(MODULE + OTHERS)
     write_records(tmp_path / "capitals.jsonl", QUIZ)
     monkeypatch.chdir(tmp_path)
@@ -61,7 +58,7 @@ def recipe(tmp_path, chat_model):
 
 def load(folder):
     model, tokenizer = AutoModelForCausalLM.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
-    return LanguageModel(model, tokenizer, examine(str(folder), False), batch_size=2)
+    return rayapp.LanguageModel(model, tokenizer, examine(str(folder), False), batch_size=2)
 
 
 @pytest.fixture(scope="module")
