@@ -28,7 +28,8 @@ class RecordFields(dict[str, Any]):
         """What is inside a field of which only a part is read, by the record's own names."""
         self.question: Question | None = None
         self.lacks_a_column = False
-        self._apply_columns()
+        if options.columns:
+            self._apply_columns()
 
     def has(self, *keys: str) -> bool:
         return all(map(self.__contains__, keys))
@@ -37,7 +38,7 @@ class RecordFields(dict[str, Any]):
         return self.keys().isdisjoint(keys)
 
     def are_text(self, *keys: str) -> bool:
-        return all(isinstance(self.get(key), str) for key in keys)
+        return keys[0] in self and all(isinstance(self.get(key), str) for key in keys)
 
     def name(self, key: str) -> str:
         return self.names.get(key, key)

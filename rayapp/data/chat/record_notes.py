@@ -1,5 +1,6 @@
 """Find what is probably not trained as a record means it, such as fields of text that no shape reads."""
 
+import functools
 import itertools
 import re
 from collections.abc import Container, Iterator, Sequence
@@ -17,6 +18,7 @@ _METADATA = re.compile(
     r"timestamp|at|version|model|generator|author|name|score|rating|ability|style|status|format|role|from|signature|"
     r"finish_reason|tool_choice)"
 )
+_is_metadata = functools.lru_cache(maxsize=1024)(_METADATA.fullmatch)
 _FOR_REWARDS_OR_BOOKKEEPING = {"meta", "metadata", "extra_info", "reward_model"}
 _LETTER = re.compile(r"[^\W\d_]")
 # Under other names, a cell without letters is likely a score or a date.
@@ -47,7 +49,7 @@ def likely_mistakes(record: RecordFields, sides: list[Side]) -> Iterator[str]:
             texts = [text for side in sides for text in side.texts()]
             if lost_text({ours: record[ours]}, texts, (), has_prompt=True):
                 yield f"overruled:{record.name(ours)[:60]}"
-    if isinstance(sides[0], Dialogue):
+    if not record.lacks(*_TEMPLATE_SETTINGS) and isinstance(sides[0], Dialogue):
         yield from (f"setting:{key}" for key in _TEMPLATE_SETTINGS if record.get(key) not in (None, "", {}))
     if record.options.records == "conversations" and _has_empty_reply(sides[0]):
         yield "empty"
@@ -58,8 +60,8 @@ def likely_mistakes(record: RecordFields, sides: list[Side]) -> Iterator[str]:
 def _has_empty_reply(side: Side) -> bool:
     if isinstance(side, Raw):
         return bool(side.prompt) and not (side.completion or "").strip()
-    blank = ((index, one) for index, one in enumerate(side.turns) if not one["content"].strip())
-    return any(side.is_trained(n) and one.keys().isdisjoint(("tool_calls", "reasoning")) for n, one in blank)
+    said = [one["content"].strip() or "tool_calls" in one or "reasoning" in one for one in side.turns]
+    return not all(said) and any(side.is_trained(index) for index, some in enumerate(said) if not some)
 
 
 def _repeats_prompt(side: Side) -> bool:
@@ -78,7 +80,7 @@ def lost_text(fields: Fields, texts: list[str], hidden: Container[str], has_prom
         if last in WEIGHTS and str(value).lower() not in ("1", "1.0", "true"):
             names.append(name)  # Only a turn's weight is obeyed.
             continue
-        fewest_words = (_WORDS_OF_PROSE if has_prompt else 2) if _METADATA.fullmatch(last) else 1
+        fewest_words = (_WORDS_OF_PROSE if has_prompt else 2) if _is_metadata(last) else 1
         is_content = bool(_CONTENT.fullmatch(last))
         for text in _texts_in(value, numbers=is_content):
             words = len(list(itertools.islice(_WORD.finditer(text), fewest_words)))
@@ -118,5 +120,5 @@ def _texts_in(value: Any, numbers: bool = False) -> Iterator[str]:
             yield from _texts_in(one, numbers)
     elif isinstance(value, dict):
         for key, one in value.items():
-            if not (isinstance(one, str) and _METADATA.fullmatch(folded(str(key)))):
+            if not (isinstance(one, str) and _is_metadata(folded(str(key)))):
                 yield from _texts_in(one)

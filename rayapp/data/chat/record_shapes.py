@@ -62,7 +62,7 @@ def squad(record: RecordFields) -> None:
 
 @shape
 def aliases(record: RecordFields) -> None:
-    for theirs in filter(record.__contains__, ALIASES):
+    for theirs in [name for name in ALIASES if name in record]:
         ours, value = ALIASES[theirs], record[theirs]
         if ours == "reasoning" and not isinstance(value, list | dict) and _SETTING.fullmatch(str(value)):
             del record[theirs]
@@ -71,21 +71,22 @@ def aliases(record: RecordFields) -> None:
 
 @shape
 def openai_functions(record: RecordFields) -> None:
-    if isinstance(value_at(record.get("functions"), "0.name"), str):
+    if "functions" in record and isinstance(value_at(record["functions"], "0.name"), str):
         record.alias("functions", "tools")
 
 
 @shape
 def messages_in_a_table_cell(record: RecordFields) -> None:
     for key in "prompt", "context", "completion", "chosen", "rejected":
-        if isinstance(record.get(key), str) and _MESSAGES_AS_TEXT.match(record[key]):
+        if key in record and isinstance(record[key], str) and _MESSAGES_AS_TEXT.match(record[key]):
             record[key] = list_of(record[key], record.name(key))
 
 
 @shape
 def context(record: RecordFields) -> None:
     """Dolly's context is an input, and ColossalChat's is the turns before a pair."""
-    record.alias("context", "input" if isinstance(record.get("context"), str) else "prompt")
+    if "context" in record:
+        record.alias("context", "input" if isinstance(record["context"], str) else "prompt")
 
 
 @shape
@@ -107,14 +108,14 @@ def input_as_question(record: RecordFields) -> None:
 
 @shape
 def gsm8k(record: RecordFields) -> None:
-    if "instruction" in record:
+    if "instruction" in record and "answer" in record:
         record.alias("answer", "output")
 
 
 @shape
 def anthropic_hh(record: RecordFields) -> None:
     sides = "chosen", "rejected"
-    if record.lacks(*QUESTION_KEYS) and record.are_text(*sides):
+    if "chosen" in record and record.are_text(*sides) and record.lacks(*QUESTION_KEYS):
         texts = [record[key] for key in sides]
         if all(text.startswith("\n\nHuman: ") for text in texts):
             record.update(zip(sides, map(_hh_turns, texts), strict=True))
@@ -128,7 +129,8 @@ def _hh_turns(text: str) -> list[Turn]:
 
 @shape
 def verl(record: RecordFields) -> None:
-    if "answer" not in record and (truth := value_at(record.get("reward_model"), "ground_truth")) is not None:
+    truth = value_at(record["reward_model"], "ground_truth") if "reward_model" in record else None
+    if truth is not None and "answer" not in record:
         record["answer"] = truth
         record.read.add("answer")
 

@@ -3,7 +3,6 @@
 Positions come from rendering again with a marker, never from searching for a message's text.
 """
 
-import bisect
 import functools
 import itertools
 import re
@@ -234,5 +233,8 @@ def _replies(turns: list[Turn]) -> list[int]:
 
 def _shared_length(one: str, other: str) -> int:
     """The length of the common prefix. Bisection lets C compare the characters."""
-    lengths = range(1, min(len(one), len(other)) + 1)
-    return bisect.bisect_left(lengths, True, key=lambda length: not one.startswith(other[:length]))
+    low, high = 0, min(len(one), len(other))
+    while low < high:
+        middle = (low + high + 1) // 2
+        low, high = (middle, high) if one[low:middle] == other[low:middle] else (low, middle - 1)
+    return low

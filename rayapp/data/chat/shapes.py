@@ -60,8 +60,8 @@ def read_examples(record: Any, shaping: Shaping) -> list[Parsed]:
         record = {"messages": record}
     if not isinstance(record, dict):
         raise Unreadable(f"a record should be an object, not {record!r:.60}")
-    instances = (standard_fields(one, shaping) for one in split_instances(record, shaping))
-    return [one for fields in instances for one in _parse(fields)] or [Parsed(Dropped.NO_REPLY, [])]
+    parsed = [one for it in split_instances(record, shaping) for one in _parse(standard_fields(it, shaping))]
+    return parsed or [Parsed(Dropped.NO_REPLY, [])]
 
 
 def is_plain_text(record: Any, options: Shaping) -> bool:
@@ -93,7 +93,7 @@ def _parse(record: RecordFields) -> list[Parsed]:
     first, sides = examples[0], [side for one in examples if isinstance(one, Example) for side in one.sides]
     has_prompt = _has_prompt(record, sides[0]) if sides else first is not Dropped.NO_QUESTION
     record.read.update(kind.ignored, record.options.carried)
-    silent = first in (Dropped.UNDESIRABLE, Dropped.EQUAL_SIDES)
+    silent = not sides and first in (Dropped.UNDESIRABLE, Dropped.EQUAL_SIDES)
     unused = [] if silent else unused_fields(record, sides, has_prompt)
     notes = frozenset(likely_mistakes(record, first.sides) if isinstance(first, Example) else ())
     about = unused, notes, has_prompt, record.lacks_a_column, record.question
@@ -288,12 +288,14 @@ def _example(sides: list[Side], metadata: dict[str, Any], needs_question: bool =
         return Dropped.EQUAL_SIDES
     for number, side in enumerate(sides):
         if isinstance(side, Dialogue):
-            end = next((n + 1 for n in reversed(range(len(side.turns))) if side.is_trained(n)), None)
-            if end is None:
+            end = len(side.turns)
+            while end and not side.is_trained(end - 1):
+                end -= 1
+            if not end:
                 return Dropped.NO_REPLY
             if (needs_question or len(sides) == 2) and not _asks(side.turns[: side.given]):
                 return Dropped.NO_QUESTION
-            sides[number] = Dialogue(side.turns[:end], side.given, side.tools)
+            sides[number] = side if end == len(side.turns) else side._replace(turns=side.turns[:end])
     return Example(sides, metadata)
 
 

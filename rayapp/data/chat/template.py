@@ -88,6 +88,8 @@ class Escaper:
         return {self._spellings[int(number)] for number in numbers}
 
     def unescape(self, text: str) -> str:
+        if NONCE not in text:
+            return text
         return self._placeholder.sub(lambda match: self._spellings[int(match[1])], text)
 
 

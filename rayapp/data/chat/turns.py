@@ -194,7 +194,7 @@ def _turn(message: Any, messages: str, number: int, unused: dict[str, Any]) -> T
         raise Unreadable(f"{field!r} has no 'content'")
     if given:
         made |= _pop_weight(given, field)
-        for key in filter(given.__contains__, ("name", "tool_call_id")):
+        for key in [key for key in ("name", "tool_call_id") if key in given]:
             made[key] = text_of(given.pop(key), f"{field}.{key}")
     if isinstance(content, list):
         weight = made.get("weight", made["role"] == "assistant")
@@ -229,7 +229,10 @@ def _is_data(result: Any) -> bool:
 
 
 def _pop(given: dict[str, Any], *keys: str) -> Any:
-    return next((given.pop(key) for key in keys if key in given), None)
+    for key in keys:
+        if key in given:
+            return given.pop(key)
+    return None
 
 
 def _pop_reasoning(given: dict[str, Any], field: str) -> list[str]:
