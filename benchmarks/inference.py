@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import rayapp
 from benchmarks.measure import report
 from rayapp.evaluation.squad import SquadTask
-from rayapp.models.inference import load_on_cpu, place
+from rayapp.models.inference import load_on_cpu, to_devices
 from rayapp.pipeline.evaluating import examine
 from rayapp.recipe.evaluation import Squad
 from rayapp.training.hardware import claim
@@ -83,7 +83,8 @@ def int8(options: argparse.Namespace) -> None:
         locations = {"float32": examine(options.model, False).location}
         locations["int8"] = rayapp.quantize(options.model, f"{folder}/int8").folder
         models = {
-            name: place(load_on_cpu(location, False), ["cpu"], None) for name, location in locations.items()
+            name: to_devices(load_on_cpu(location, False), ["cpu"], None)
+            for name, location in locations.items()
         }
         for rows in (1, 8, 32):
             ids = torch.arange(100, 100 + rows)[:, None]

@@ -23,7 +23,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 import rayapp
 from rayapp.data.examples.batches import reader_of
 from rayapp.models.build import silence_transformers
-from rayapp.models.config import fitted_config
+from rayapp.models.config import config_for_tokenizer
 from rayapp.pipeline.inputs import preview_corpus
 from rayapp.recipe import load_recipe
 from rayapp.reporting.progress import Progress
@@ -123,7 +123,7 @@ def train_two_steps(
     corpus = preview_corpus(recipe, start, Progress(io.StringIO()), local=True)
     reader, config = (
         reader_of(recipe, corpus, start.run.tokens_folder),
-        fitted_config(recipe, corpus.tokenizer),
+        config_for_tokenizer(recipe, corpus.tokenizer),
     )
     batches = reader.read_steps(range(1, 3), rank, workers)
 

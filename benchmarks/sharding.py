@@ -17,7 +17,7 @@ import torch
 from benchmarks.measure import llama, report, run
 from rayapp.data.order.batches import Batch
 from rayapp.models.config import load_config
-from rayapp.models.state import local
+from rayapp.models.state_dict import local
 from rayapp.recipe import load_recipe
 from rayapp.runs.checkpoints import Checkpoints
 from rayapp.training import hardware

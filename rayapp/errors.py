@@ -56,7 +56,14 @@ class OutOfMemory(UserError):
 
 
 class Diverged(UserError):
-    """The loss or its gradient is NaN or infinite."""
+    """The loss or its gradient is NaN or infinite. `finding` says which, and at what step."""
+
+    def __init__(self, finding: str, remedy: str) -> None:
+        super().__init__(finding, remedy)
+        self.finding, self.remedy = finding, remedy
+
+    def __str__(self) -> str:
+        return f"{self.finding}: training diverged. {self.remedy}"
 
 
 class ModelTooLarge(UserError):

@@ -1,6 +1,6 @@
 """`rayapp.plan`."""
 
-from rayapp.pipeline.command import storage_faults_explained
+from rayapp.pipeline.command import command
 from rayapp.pipeline.plan import Plan, make_plan
 from rayapp.recipe import Draft, Overrides, RecipeLike
 
@@ -19,5 +19,5 @@ def plan(
     It needs no weights and trains nothing. With `data` it tokenizes what is missing, to count the tokens.
     `share_of_peak` is the share of the card's peak FLOPs that the GPU-hours assume.
     """
-    with storage_faults_explained():
-        return make_plan(Draft.read(recipe), overrides, local, gpus, data, share_of_peak)
+    with command() as progress:
+        return make_plan(Draft.read(recipe), overrides, local, gpus, data, share_of_peak, progress)

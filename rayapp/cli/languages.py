@@ -19,7 +19,9 @@ def perturb(
     files: Annotated[list[str], typer.Argument(metavar="FILE...", help="Sentences, CoNLL-U or tagged JSON.")],
     output: Annotated[str, typer.Option("--output", "-o")] = "babylm_data_perturbed",
     tokenizer: str = PAPER_TOKENIZER,
-    column: Annotated[str, typer.Option(help="The column that holds the text, in files of records.")] = "text",
+    column: Annotated[
+        str, typer.Option(help="The column that holds the text, in files of records.")
+    ] = "text",
     local: Local = False,
 ) -> None:
     """Write a corpus in perturbed languages, as token ids."""

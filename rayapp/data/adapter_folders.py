@@ -16,7 +16,7 @@ def is_hub_name(location: str) -> bool:
     return storage.is_local(location) and not storage.exists(location)
 
 
-def file_of(location: str, name: str) -> str | None:
+def find_file(location: str, name: str) -> str | None:
     """The path or URI of one of a model's files, or None if it is missing. A file on the hub is downloaded."""
     if is_hub_name(location):
         return _download(location, name)
@@ -25,7 +25,7 @@ def file_of(location: str, name: str) -> str | None:
 
 def adapter_config(location: str) -> dict[str, Any] | None:
     """The content of adapter_config.json, or None if the location holds no adapter."""
-    uri = file_of(location, ADAPTER_CONFIG)
+    uri = find_file(location, ADAPTER_CONFIG)
     return storage.read_json(uri) if uri else None
 
 
@@ -46,7 +46,7 @@ def base_of(location: str) -> str | None:
     return next(iter(bases_of(location)), None)
 
 
-def whole_model(location: str) -> str:
+def full_model_location(location: str) -> str:
     """The end of the chain of bases: the location with config.json and all the weights."""
     return [location, *bases_of(location)][-1]
 
@@ -54,7 +54,7 @@ def whole_model(location: str) -> str:
 def tokenizer_location(location: str) -> str:
     """The location itself, or its base if it is an adapter that was saved without a tokenizer."""
     base = base_of(location)
-    if base in (None, location) or file_of(location, "tokenizer_config.json"):
+    if base in (None, location) or find_file(location, "tokenizer_config.json"):
         return location
     return tokenizer_location(str(base))
 
@@ -63,7 +63,7 @@ def _declared_base(location: str) -> str | None:
     if (config := adapter_config(location)) is None:
         return None
     in_folder = not is_hub_name(location)
-    if in_folder and (file_of(location, WEIGHTS) or file_of(location, INDEX)):
+    if in_folder and (find_file(location, WEIGHTS) or find_file(location, INDEX)):
         return location
     remedy = f"Set base_model_name_or_path in its {ADAPTER_CONFIG} to the folder of its base"
     if not isinstance(name := config.get("base_model_name_or_path"), str) or not name:

@@ -12,7 +12,7 @@ from torch import Tensor
 from transformers import DynamicCache
 
 from rayapp.models.experts import without_own_balancing
-from rayapp.models.positions import ScaledRotary, shiftable_columns
+from rayapp.models.positions import ScaledRotary, max_shared_row_length
 
 _OPTIONAL = ("position_ids", "logits_to_keep")
 _PROBES = [np.arange(1, 10), np.array([1, 2, 3, 4, 5, 6, 11]), np.arange(12, 17)]
@@ -139,7 +139,7 @@ def padded_columns(model: Any) -> int:
         return 0
     # Batches of one shape are rounded alike, so this finds a leak that bfloat16's tolerance would hide.
     no_leak = (logits_RV - repadded_RV).abs().max() <= _FLOAT32_ROUNDING * logits_RV.abs().max()
-    return shiftable_columns(model.config) if no_leak and _matches_unbatched(model, logits_RV) else 0
+    return max_shared_row_length(model.config) if no_leak and _matches_unbatched(model, logits_RV) else 0
 
 
 @torch.inference_mode()

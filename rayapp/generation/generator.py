@@ -13,7 +13,7 @@ from rayapp.generation import decoding
 from rayapp.generation.decoding import Decoder, PrefixCache
 from rayapp.generation.request import Request, Sampling
 from rayapp.generation.sampling import decode
-from rayapp.models.positions import ScaledRotary, shiftable_columns
+from rayapp.models.positions import ScaledRotary, max_shared_row_length
 
 
 class Generator:
@@ -66,7 +66,7 @@ class Generator:
         width = longest + max(one.max_new_tokens for one in requests)
         if requests[0].prefix_group is None:
             return len(requests) == 1 or width <= self.padded_columns, None
-        fits = longest <= ScaledRotary(model).short_length and width <= shiftable_columns(model.config)
+        fits = longest <= ScaledRotary(model).short_length and width <= max_shared_row_length(model.config)
         if not (fits and self.shares_prefixes):
             return False, None
         groups = itertools.groupby(requests, lambda one: one.prefix_group)

@@ -1,7 +1,6 @@
 """The decoding loop, and how it picks each token. R: rows, T: positions, V: vocabulary."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -62,30 +61,3 @@ def _penalize_repetition(logits_RV: Tensor, decoder: Decoder, penalty: float) ->
     ids_RT = torch.from_numpy(np.where(decoder.mask_RT, decoder.ids_RT, decoder.ids_RT[:, -1:]))
     seen_RT = logits_RV.gather(1, ids_RT := ids_RT.to(logits_RV.device))
     return logits_RV.scatter(1, ids_RT, torch.where(seen_RT < 0, seen_RT * penalty, seen_RT / penalty))
-
-
-class Filters(NamedTuple):
-    vocab_size: int | None = None
-
-
-def sample_groups(
-    model: Any,
-    prompts: Sequence[np.ndarray],
-    draws: Sequence[np.ndarray],
-    stop_ids: tuple[int, ...],
-    temperature: float,
-    any_worker: Callable[[bool], bool] = bool,
-    filters: Filters | None = None,
-) -> list[list[np.ndarray]]:
-    """GRPO's groups of completions, one for each prompt."""
-    groups = []
-    if prompts:
-        any_worker(True)
-        decoder, size = Decoder(model, prompts), len(draws[0])
-        decoder.keep(np.arange(len(prompts)).repeat(size))
-        sampling = Sampling(stop_ids, filters.vocab_size if filters else None, temperature)
-        rows = decode(decoder, list(np.concatenate(draws)), sampling, None, lambda: any_worker(True))
-        groups = [rows[start : start + size] for start in range(0, len(rows), size)]
-    while any_worker(False):
-        Decoder(model, [np.zeros(1, np.int64)])
-    return groups

@@ -28,8 +28,8 @@ from rayapp.reporting.tracking import require_clients
 from rayapp.runs.folder import Frozen, RunFolder
 from rayapp.runs.lease import Lease
 from rayapp.runs.start import Start
-from rayapp.sweeps.director import Director
-from rayapp.sweeps.ledger import Ledger, identity
+from rayapp.sweeps.folder import SweepFolder, identity
+from rayapp.sweeps.recipe_scheduler import RecipeScheduler
 from rayapp.sweeps.space import Space
 
 FORMAT = 2
@@ -52,24 +52,24 @@ def study(recipe: RecipeLike, overrides: Overrides = (), *, local: bool = False)
     draft = Draft.read(recipe).overridden(overrides)
     settings = load_section(Study, draft.content.get("study") or {}, f"{draft.origin}: study")
     space, source = as_sweep(draft, settings)
-    base, ledger = space.base, Ledger(RunFolder.of(space.base))
+    base, sweep_folder = space.base, SweepFolder(RunFolder.of(space.base))
     require_clients(base.tracking)
-    with command() as progress, Lease(ledger.folder, progress.note) as lease:
-        tests = _test_sets(space, source, settings, ledger, progress, local)
-        _, director = run_trials(space, ledger, lease, progress, local)
+    with command() as progress, Lease(sweep_folder.folder, progress.note) as lease:
+        tests = _test_sets(space, source, settings, sweep_folder, progress, local)
+        _, scheduler = run_trials(space, sweep_folder, lease, progress, local)
         progress.end()
-        if director.interrupted.is_set():
-            raise SweepStopped(sum(trial.steps for trial in director.trials))
-        models = list(_models(director, ledger, source, settings, tests))
-        broken = [one for one in director.trials if one.status != "completed"]
+        if scheduler.interrupted.is_set():
+            raise SweepStopped(sum(trial.steps for trial in scheduler.trials))
+        models = list(_models(scheduler, sweep_folder, source, settings, tests))
+        broken = [one for one in scheduler.trials if one.status != "completed"]
         warnings = [f"{one.name} is left out: {one.status}. {one.reason}" for one in broken]
         if not models:
             raise UserError(f"No model of the study was trained. {' '.join(warnings[:1])}")
         _score([one for model in models for one in model.tasks], base, progress, local)
-        curves = write_results(models, settings, ledger.folder.uri)
+        curves = write_results(models, settings, sweep_folder.folder.uri)
         for warning in warnings:
             progress.note(f"Warning: {warning}")
-    return StudyResult(ledger.folder.uri, curves, warnings)
+    return StudyResult(sweep_folder.folder.uri, curves, warnings)
 
 
 def as_sweep(draft: Draft, settings: Study) -> tuple[Space, str]:
@@ -99,11 +99,11 @@ def _language_key(source: str) -> str:
     return f"data.sources.{source}.perturbation"
 
 
-def _require_same_rules(names: list[str], ledger: Ledger) -> None:
+def _require_same_rules(names: list[str], sweep_folder: SweepFolder) -> None:
     """Models that were trained on one version of a function must not be scored on another."""
-    uri = ledger.folder.path("study.json")
+    uri = sweep_folder.folder.path("study.json")
     now = {name: storage.digest(rules.identity(name)) for name in names}
-    begun = storage.exists(uri) and ledger.trials()
+    begun = storage.exists(uri) and sweep_folder.trials()
     before = storage.read_checked_json(uri, FORMAT)["rules"] if begun else {}
     if changed := next((name for name in now if before.get(name, now[name]) != now[name]), None):
         remedy = "Restore it, or choose another name."
@@ -112,14 +112,14 @@ def _require_same_rules(names: list[str], ledger: Ledger) -> None:
 
 
 def _test_sets(
-    space: Space, source: str, settings: Study, ledger: Ledger, progress: Progress, local: bool
+    space: Space, source: str, settings: Study, sweep_folder: SweepFolder, progress: Progress, local: bool
 ) -> dict[str, TestSet]:
     """Tokenizes each language's test sentences before training, so that a wrong file costs no time."""
-    folder, sets = ledger.folder, {}
+    folder, sets = sweep_folder.folder, {}
     names = list(dict.fromkeys([*settings.languages, *settings.also_test]))
-    _require_same_rules(names, ledger)
+    _require_same_rules(names, sweep_folder)
     test_files = {files.identity(file.uri) for file in files.find_files(settings.test)}
-    frozen = ledger.frozen().corpora if ledger.exists() and ledger.trials() else {}
+    frozen = sweep_folder.frozen().corpora if sweep_folder.exists() and sweep_folder.trials() else {}
     with connect(space.base, folder.path("logs"), local, progress.note) as cluster:
         for name in names:
             recipe = space.recipe(values := {_language_key(source): name})
@@ -144,18 +144,22 @@ def _test_sets(
 
 
 def _models(
-    director: Director, ledger: Ledger, source: str, settings: Study, tests: dict[str, TestSet]
+    scheduler: RecipeScheduler,
+    sweep_folder: SweepFolder,
+    source: str,
+    settings: Study,
+    tests: dict[str, TestSet],
 ) -> Iterator[TrainedModel]:
     """Yields the models in the order of the study's lists. Trials that are no longer listed are skipped."""
     keys = _language_key(source), _POSITIONS, "seed"
-    done = {tuple(map(one.values.get, keys)): one for one in director.trials if one.status == "completed"}
+    done = {tuple(map(one.values.get, keys)): one for one in scheduler.trials if one.status == "completed"}
     cells = itertools.product(settings.languages, settings.position_embeddings, settings.seeds)
     for name, positions, seed in dict.fromkeys(cells):
         if trial := done.get((name, positions, seed)):
             markers = rules.language(name).markers
             others = [one for one in settings.also_test if rules.language(one).markers == markers]
             own_tests = {one: tests[one] for one in (name, *others)}
-            yield TrainedModel(name, ledger.run_of(trial), own_tests, settings.test_sentences)
+            yield TrainedModel(name, sweep_folder.run_of(trial), own_tests, settings.test_sentences)
 
 
 def _score(tasks: list[ScoringTask], base: Recipe, progress: Progress, local: bool) -> None:

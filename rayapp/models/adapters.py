@@ -11,12 +11,12 @@ from peft.tuners.lora import ParamWrapper
 from peft.tuners.tuners_utils import BaseTunerLayer
 
 from rayapp import storage
-from rayapp.data.adapter_folders import ADAPTER_CONFIG, ADAPTER_WEIGHTS, file_of
+from rayapp.data.adapter_folders import ADAPTER_CONFIG, ADAPTER_WEIGHTS, find_file
 from rayapp.errors import UserError, brief
-from rayapp.models.access import adapter_shapes
 from rayapp.models.build import create
 from rayapp.models.config import use_causal_class
 from rayapp.models.logits import logits_agree, sample_logits
+from rayapp.models.metadata import adapter_shapes
 from rayapp.recipe import Model
 
 # With resized embeddings, peft stores some of what it trains under several names.
@@ -38,7 +38,7 @@ def merge_adapter(model: Any, location: str) -> Any:
 
 def _merge(model: Any, location: str) -> Any:
     """Refuses an adapter that lacks weights, has unused ones, or changes the logits when merged."""
-    folder = storage.local_copy(str(file_of(location, ADAPTER_WEIGHTS)).rpartition("/")[0])
+    folder = storage.local_copy(str(find_file(location, ADAPTER_WEIGHTS)).rpartition("/")[0])
     try:
         with warnings.catch_warnings(action="ignore"), torch.random.fork_rng(devices=[]):
             adapted, targets_stacks = _add_blank_adapter(model, folder)

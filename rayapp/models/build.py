@@ -15,8 +15,9 @@ from transformers.pytorch_utils import Conv1D
 from rayapp.errors import UserError, brief
 from rayapp.models.config import is_multimodal, is_reward_model
 from rayapp.models.kernels import hub_kernels_allowed
-from rayapp.models.towers import tower_modules
 from rayapp.recipe import Model
+
+_TOWER_CONFIGS = ("vision_config", "audio_config")
 
 
 def silence_transformers() -> None:
@@ -166,3 +167,24 @@ def resize_vocabulary(model: Any, size: int) -> None:
 def vocabulary_weights(model: Any) -> set[torch.nn.Parameter]:
     layers = model.get_input_embeddings(), model.get_output_embeddings()
     return {weight for layer in layers if layer is not None for weight in layer.parameters()}
+
+
+def tower_modules(model: Any) -> set[torch.nn.Module]:
+    """The vision and audio towers and their projectors, with all their submodules."""
+    config = model.config
+    if "text_config" not in config.sub_configs:
+        own = [getattr(config, key) for key in _TOWER_CONFIGS if key in config.sub_configs]
+        towers = (
+            one for one in model.modules() if any(vars(one).get("config") is part for part in own if part)
+        )
+        return {module for tower in towers for module in tower.modules()}
+    parts = model.get_decoder(), model.get_output_embeddings(), getattr(model, "score", None)
+    language = {module for part in parts if part is not None for module in part.modules()}
+    return {module for module in model.modules() if language.isdisjoint(module.modules())}
+
+
+def freeze_towers(model: Any) -> None:
+    shared = set(model.get_input_embeddings().parameters())
+    for module in tower_modules(model):
+        for weight in set(module.parameters(recurse=False)) - shared:
+            weight.requires_grad_(False)

@@ -19,8 +19,8 @@ from rayapp import storage
 from rayapp.data.adapter_folders import INDEX, WEIGHTS, adapter_config, base_of
 from rayapp.data.tokenize.tokenizer import StoredTokenizer, explain_load_failure
 from rayapp.errors import UserError, brief
-from rayapp.models.access import adapter_shapes, layer_configs
 from rayapp.models.kernels import without_hub_kernels
+from rayapp.models.metadata import adapter_shapes, layer_configs
 from rayapp.recipe import Model, Recipe
 from rayapp.recipe.schema import OWN_ATTENTIONS
 from rayapp.recipe.section import unknown_key
@@ -84,7 +84,7 @@ def is_quantized(config: Any) -> bool:
     return bool(getattr(config, "quantization_config", None))
 
 
-def require_writer(config: Any, name: str) -> None:
+def require_generative(config: Any, name: str) -> None:
     """Refuses a model that cannot generate. transformers would silently give an encoder a causal head."""
     require_language_model(config, name)
     kinds = config.architectures or [config.model_type]
@@ -120,7 +120,7 @@ def _scaled_context(stated: int, rope: dict[str, Any]) -> int:
     return max(stated, int(original * (rope.get("factor") or 1))) if scaled else stated
 
 
-def require_room(config: Any, model: Model, tokenizer_size: int) -> None:
+def require_vocab_fits(config: Any, model: Model, tokenizer_size: int) -> None:
     vocab_size = config.get_text_config().vocab_size
     if has_own_vocab_size(model) and tokenizer_size > vocab_size:
         remedy = (
@@ -140,12 +140,12 @@ def needed_embeddings(tokenizer: Any) -> int:
     return max(*around, *(set(tokenizer.get_vocab().values()) - special)) + 1
 
 
-def fitted_config(recipe: Recipe, tokenizer: StoredTokenizer) -> Any:
+def config_for_tokenizer(recipe: Recipe, tokenizer: StoredTokenizer) -> Any:
     """A model that starts from scratch takes its vocabulary and special ids from the tokenizer."""
     config = load_config(recipe)
     text = config.get_text_config()
     if recipe.model.architecture:
-        require_room(config, recipe.model, tokenizer.vocab_size - len(tokenizer.markers))
+        require_vocab_fits(config, recipe.model, tokenizer.vocab_size - len(tokenizer.markers))
     if tokenizer.markers and text.vocab_size < tokenizer.vocab_size:
         if recipe.model.lora:
             raise UserError("model.lora leaves the embeddings as they are, so they cannot grow by markers.")

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from rayapp.models.access import layer_configs
+from rayapp.models.metadata import layer_configs
 
 _BIAS_NAMES = ("e_score_correction_bias", "expert_bias")
 _LOSS_WEIGHT_KEYS = ("router_aux_loss_coef", "aux_loss_coef", "aux_loss_alpha")

@@ -16,16 +16,16 @@ from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 
 from rayapp import storage
-from rayapp.data.adapter_folders import ADAPTER_CONFIG, bases_of, file_of, whole_model
+from rayapp.data.adapter_folders import ADAPTER_CONFIG, bases_of, find_file, full_model_location
 from rayapp.data.tokenize.tokenizer import StoredTokenizer
 from rayapp.errors import UserError, brief
 from rayapp.models import files, side_files
 from rayapp.models.build import create
 from rayapp.models.config import from_pretrained, is_reward_model
 from rayapp.models.experts import is_routing_bias
+from rayapp.models.key_mapping import map_keys, save_in_layout_of
 from rayapp.models.pretrained import Note, load_pretrained, stored_weights
-from rayapp.models.state import Weights, local, named_weights
-from rayapp.models.stored_names import map_keys, save_in_layout_of
+from rayapp.models.state_dict import Weights, local, named_weights
 from rayapp.recipe import Model
 
 FILE_BYTES = 5 * 10**9
@@ -46,10 +46,10 @@ def export_trained(
     """Writes the model to `uri` with any adapter merged in, and the adapter alone to `adapter_uri`."""
     base, trust = settings.pretrained, settings.trust_remote_code
     if settings.lora and base:
-        from rayapp.models.merging import Merger
+        from rayapp.models.lora import LoraMerger
 
         plain = merged_folder(base, trust)
-        merger = Merger(model, stored_weights(plain, trust, model.original_config, new_head=True))
+        merger = LoraMerger(model, stored_weights(plain, trust, model.original_config, new_head=True))
         weights = merger.merged(weights)
     with staged(uri) as folder:
         writer = ModelWriter(model, settings, dtype)
@@ -100,7 +100,7 @@ def merged_folder(location: str, trust_remote_code: bool, note: Note = lambda _:
         for file in sorted(Path(folder).glob("*.*"))
     ]
     # The paths of a hub model's files name its revision.
-    snapshots = [file_of(one, name) for one in chain for name in (ADAPTER_CONFIG, "config.json")]
+    snapshots = [find_file(one, name) for one in chain for name in (ADAPTER_CONFIG, "config.json")]
     merged = Path(storage.cached_files(location, (), [chain, stamps, snapshots]), "merged")
     with FileLock(f"{merged}.lock"):
         if not merged.exists():
@@ -131,7 +131,7 @@ class ModelWriter:
 
     def __init__(self, model: Any, settings: Model, dtype: str) -> None:
         self._model, self._base = model, settings.pretrained
-        self._full_base = self._base and whole_model(self._base)
+        self._full_base = self._base and full_model_location(self._base)
         self._meta_model = create(getattr(model, "original_config", model.config), settings, "meta")
         keys = files.stored_keys(self._full_base) if self._full_base else []
         self._unused_keys = self._keys_for_other_loaders(keys)

@@ -14,11 +14,11 @@ from torch import Tensor
 from transformers.utils import cached_file
 
 from rayapp import storage
-from rayapp.data.adapter_folders import INDEX, WEIGHTS, base_of, file_of
+from rayapp.data.adapter_folders import INDEX, WEIGHTS, base_of, find_file
 from rayapp.data.tokenize.tokenizer import explain_load_failure
 from rayapp.errors import UserError, brief
-from rayapp.models.access import require_weights, stored_header, stored_headers
-from rayapp.models.stored_names import map_keys
+from rayapp.models.key_mapping import map_keys
+from rayapp.models.metadata import require_weights, stored_header, stored_headers
 
 GENERATION_CONFIG = "generation_config.json"
 _FLOATS = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
@@ -40,9 +40,9 @@ def weight_files(location: str) -> list[Path]:
 def stored_keys(location: str) -> list[str]:
     """The stored weights' names. Empty if the files are missing or damaged, since a resumed run needs none."""
     with suppress(UserError):
-        if whole := file_of(location, WEIGHTS):
+        if whole := find_file(location, WEIGHTS):
             return list(stored_header(whole))
-        if index := file_of(location, INDEX):
+        if index := find_file(location, INDEX):
             return list(storage.read_json(index)["weight_map"])
     return []
 
@@ -60,7 +60,7 @@ def stored_types(model: Any, location: str) -> dict[str, torch.dtype]:
 
 def generation_settings(location: str) -> dict[str, Any]:
     """The content of generation_config.json, or else of the base's. Empty if there is none."""
-    if uri := file_of(location, GENERATION_CONFIG):
+    if uri := find_file(location, GENERATION_CONFIG):
         return storage.read_json(uri)
     base = base_of(location)
     return generation_settings(base) if base and base != location else {}

@@ -36,7 +36,7 @@ def load_on_cpu(
     )
 
 
-def place(model: Any, devices: Sequence[str], memory_limit: float | None) -> Any:
+def to_devices(model: Any, devices: Sequence[str], memory_limit: float | None) -> Any:
     """Moves the model to its devices. Several GPUs each get some of its layers."""
     if devices[0] == "cpu":
         if model.dtype == torch.float32:

@@ -10,7 +10,7 @@ from typing import Any
 
 from rayapp.data.chat.setup import load_encoder
 from rayapp.errors import UserError
-from rayapp.models import served
+from rayapp.models import mlflow_model
 from rayapp.models.config import context_length, from_pretrained
 from rayapp.models.patching import environment_flag
 from rayapp.recipe import Model
@@ -46,7 +46,7 @@ def save_for_mlflow(model: Path, target: Path, chats: bool) -> None:
             str(target),
             loader_module=_MODULE,
             data_path=str(model),
-            code_paths=[str(shutil.copyfile(served.__file__, model.with_name(f"{_MODULE}.py")))],
+            code_paths=[str(shutil.copyfile(mlflow_model.__file__, model.with_name(f"{_MODULE}.py")))],
             model_config=_stopping_rules(model),
             signature=ModelSignature(texts, texts, ParamSchema(options)),
             pip_requirements=needed + ["compressed-tensors"] * bool(quantized),

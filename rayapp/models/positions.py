@@ -20,7 +20,7 @@ def sparse_attention_top_k(config: Any) -> int:
     return min(getattr(text, key, None) or sys.maxsize for key in keys)
 
 
-def shiftable_columns(config: Any, masked: bool = False) -> int:
+def max_shared_row_length(config: Any, masked: bool = False) -> int:
     """The widest row in which a sequence may start at any column. `masked` rows are packed under one mask.
 
     In wider rows, some architectures scale or cut attention by a token's column, whatever its position id.

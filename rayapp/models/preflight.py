@@ -13,7 +13,7 @@ from dataclasses import asdict
 
 from rayapp.data.tokenize.tokenizer import StoredTokenizer, load_pretrained, store_pretrained
 from rayapp.errors import UserError, brief
-from rayapp.models.access import require_weights
+from rayapp.models.metadata import require_weights
 from rayapp.recipe import Recipe, TrainedTokenizer, load_recipe
 
 
@@ -67,7 +67,7 @@ def _try_check(recipe: Recipe, tokens_folder: str, scope: str) -> StoredTokenize
 
 
 def _check(recipe: Recipe, tokens_folder: str, needs_weights: bool) -> StoredTokenizer | None:
-    from rayapp.models.config import load_config, load_reward_config, needed_embeddings, require_room
+    from rayapp.models.config import load_config, load_reward_config, needed_embeddings, require_vocab_fits
 
     config = load_config(recipe)
     if needs_weights and (origin := recipe.model.pretrained or recipe.model.initial_weights):
@@ -77,14 +77,14 @@ def _check(recipe: Recipe, tokens_folder: str, needs_weights: bool) -> StoredTok
         if needs_weights:
             require_weights(name)
     if isinstance(recipe.tokenizer, TrainedTokenizer):
-        require_room(config, recipe.model, recipe.tokenizer.train.vocab_size)
+        require_vocab_fits(config, recipe.model, recipe.tokenizer.train.vocab_size)
         return None
     assert recipe.tokenizer
     tokenizer = store_pretrained(recipe.tokenizer, recipe.model.trust_remote_code, tokens_folder)
     size = tokenizer.vocab_size
     if recipe.model.pretrained and size > config.get_text_config().vocab_size and not tokenizer.decimal:
         size = needed_embeddings(load_pretrained(recipe.tokenizer, recipe.model.trust_remote_code))
-    require_room(config, recipe.model, size)
+    require_vocab_fits(config, recipe.model, size)
     return tokenizer
 
 

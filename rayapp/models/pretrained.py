@@ -16,20 +16,20 @@ from rayapp import storage
 from rayapp.data.adapter_folders import ADAPTER_CONFIG, base_of
 from rayapp.data.tokenize.tokenizer import explain_load_failure
 from rayapp.errors import Damaged, UserError
-from rayapp.models.access import adapter_shapes, stored_headers
 from rayapp.models.build import all_blocks, grow_vocabulary, model_class, resize_vocabulary
 from rayapp.models.config import from_pretrained, is_quantized, is_reward_model
 from rayapp.models.files import generation_settings, stored_types
 from rayapp.models.kernels import hub_kernels_allowed
-from rayapp.models.patching import environment_flag, patched
-from rayapp.models.state import is_sharded
-from rayapp.models.stored_names import (
+from rayapp.models.key_mapping import (
     map_keys,
     missing_message,
     require_floats,
     shape_message,
     unused_message,
 )
+from rayapp.models.metadata import adapter_shapes, stored_headers
+from rayapp.models.patching import environment_flag, patched
+from rayapp.models.state_dict import is_sharded
 from rayapp.recipe import Model
 
 Note = Callable[[str], None]

@@ -13,12 +13,9 @@ from torch import Tensor
 
 from rayapp.errors import UserError
 from rayapp.models import int8
-from rayapp.models.access import stored_headers
 from rayapp.models.build import expert_stacks, is_plain_linear, linear_layers
 from rayapp.models.files import read_tensors, weight_files, write_json, write_tensors
-from rayapp.models.pretrained import Note, stored_weights
-from rayapp.models.state import named_weights
-from rayapp.models.stored_names import (
+from rayapp.models.key_mapping import (
     KeyTarget,
     map_keys,
     missing_message,
@@ -26,6 +23,9 @@ from rayapp.models.stored_names import (
     shape_message,
     unused_message,
 )
+from rayapp.models.metadata import stored_headers
+from rayapp.models.pretrained import Note, stored_weights
+from rayapp.models.state_dict import named_weights
 from rayapp.recipe import Model
 from rayapp.recipe.section import suggestion
 
@@ -73,7 +73,7 @@ def _has(name: str, parts: Sequence[str]) -> bool:
     return any(f".{part}." in f".{name}." for part in parts)
 
 
-class Conversion:
+class Int8Converter:
     """Quantizes a stored model. Each weight keeps its stored name, by which other loaders know it."""
 
     def __init__(self, source: Model, meta_model: Any, skip: Sequence[str], note: Note) -> None:

@@ -21,9 +21,9 @@ from rayapp.data.adapter_folders import (
     INDEX,
     WEIGHTS,
     base_of,
-    file_of,
+    find_file,
+    full_model_location,
     is_hub_name,
-    whole_model,
 )
 from rayapp.data.tokenize.tokenizer import (
     TEMPLATE_FILE,
@@ -82,7 +82,10 @@ def copy_model(location: str, target: Path) -> None:
 
 def write_config(model: Any, base: str | None, dtype: str, tied: bool, folder: Path) -> None:
     config = getattr(model, "original_config", model.config)
-    own, stored = json.loads(config.to_json_string()), base and file_of(whole_model(base), "config.json")
+    own, stored = (
+        json.loads(config.to_json_string()),
+        base and find_file(full_model_location(base), "config.json"),
+    )
     content = storage.read_json(stored) if stored else _with_older_rope_keys(own)
     if ("text_config" in content) != ("text_config" in own) and config.model_type != content["model_type"]:
         content = own  # The language model of a multimodal one.
@@ -144,7 +147,7 @@ def _sampling_settings(base: str) -> dict[str, Any]:
     """The base's generation settings. Older folders keep them in config.json."""
     if settings := generation_settings(base):
         return settings
-    config = storage.read_json(str(file_of(whole_model(base), "config.json")))
+    config = storage.read_json(str(find_file(full_model_location(base), "config.json")))
     known = (config.get("text_config") or {}) | config
     public = (key for key in GenerationConfig().to_dict() if not key.startswith("_"))
     return {key: known[key] for key in public if known.get(key) is not None}
@@ -208,7 +211,7 @@ def _download(repository: str) -> dict[str, str]:
         names = filter(_is_copied, hub.list_repo_files(repository))
         return {name: hub.hf_hub_download(repository, name) for name in names}
     except Exception as error:  # Offline, the cache has at least what loading the model has brought.
-        if not (known := file_of(repository, "config.json") or file_of(repository, ADAPTER_CONFIG)):
+        if not (known := find_file(repository, "config.json") or find_file(repository, ADAPTER_CONFIG)):
             raise UserError(f"Cannot load the model {repository}: {explain_load_failure(error)}") from None
         return _list_files(str(Path(known).parent))
 

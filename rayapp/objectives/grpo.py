@@ -16,8 +16,8 @@ from rayapp.data.examples.batches import ExampleBatch, ExampleRow
 from rayapp.data.examples.records import TokenSequence
 from rayapp.data.order.batches import BatchReader
 from rayapp.data.order.permutation import key_of
-from rayapp.generation.decoding import padded_columns
-from rayapp.generation.sampling import Filters, sample_groups
+from rayapp.generation.generator import Generator
+from rayapp.generation.request import Request, Sampling
 from rayapp.models.build import stop_ids
 from rayapp.objectives.base import MetricAccumulator, MicroBatching, StepPlan
 from rayapp.objectives.reward_functions import Completion, reward_function_of
@@ -122,37 +122,31 @@ class Grpo(SequenceObjective):
         """Samples `size` completions of each prompt. The random numbers depend only on seed, step and row."""
         settings, workers, new_tokens = self._settings, micro_batching.workers, self._settings.max_new_tokens
         prompts = [one.ids for one in batch.sequences]
-        draws = [
-            np.random.default_rng(key_of(self._seed, step, "samples", row)).random((size, new_tokens))
-            for row in range(batch.first_row, batch.first_row + len(batch))
+        requests = [
+            Request(prompt, new_tokens, key_of(self._seed, step, "samples", row), size)
+            for row, prompt in enumerate(prompts, batch.first_row)
         ]
+        sampling = Sampling(self._vocabulary.stop_ids, self._vocabulary.size, settings.temperature)
         longest = max(map(len, prompts), default=1)
         cached = CACHED_PER_TRAINED_TOKEN * micro_batching.tokens // (size * (longest + new_tokens))
         at_once = max(1, min(cached, 4 * micro_batching.tokens // longest))
         at_once = at_once if longest + new_tokens <= self._padded_columns else 1
         chunks = -(-len(prompts) // at_once)
         order = sorted(range(len(prompts)), key=lambda index: len(prompts[index]))
-        anyone = (lambda going: workers.sum([going])[0] > 0) if workers.shards_weights else bool
+        any_worker = (lambda going: workers.sum([going])[0] > 0) if workers.shards_weights else bool
+        generate = functools.partial(self._generator.generate, sampling=sampling, any_worker=any_worker)
         groups: dict[int, list[np.ndarray]] = {}
         for number in range(max(workers.all_gather_int(chunks)) if workers.shards_weights else chunks):
             some = order[number * at_once : (number + 1) * at_once]
-            work = functools.partial(
-                sample_groups,
-                self.model,
-                [prompts[index] for index in some],
-                [draws[index] for index in some],
-                self._vocabulary.stop_ids,
-                settings.temperature,
-                anyone,
-                Filters(self._vocabulary.size),
-            )
             with self.autocast(cache=True):
-                groups |= zip(some, self.infer(work), strict=True)
+                completions = self.infer(functools.partial(generate, [requests[index] for index in some]))
+            groups |= {index: completions[n * size : (n + 1) * size] for n, index in enumerate(some)}
         return [groups[index] for index in range(len(prompts))]
 
     def _check_model(self, resets: Resets, segments: bool) -> None:
         super()._check_model(resets, segments)
-        self._padded_columns = padded_columns(self.model)
+        self._generator = Generator(self.model)
+        self._padded_columns = self._generator.padded_columns  # Probed now, by all workers together.
 
     def _rewards(self, completions: list[Completion]) -> np.ndarray:
         total = np.zeros(len(completions))

@@ -11,8 +11,8 @@ from torch import Tensor
 from rayapp.data.order.batches import BatchReader
 from rayapp.data.shards.corpus import Rows
 from rayapp.errors import UserError, brief
-from rayapp.models.positions import ScaledRotary, shiftable_columns
-from rayapp.objectives import attention, probes
+from rayapp.models.positions import ScaledRotary, max_shared_row_length
+from rayapp.objectives import attention, model_checks
 from rayapp.objectives.balancing import Balancer
 from rayapp.objectives.base import Collectives, Objective, StepPlan
 from rayapp.objectives.head import FusedHead
@@ -50,7 +50,7 @@ class LanguageObjective(Objective):
     @property
     def max_packed_length(self) -> int:
         """The widest row that several sequences may share. A longer sequence must begin a row."""
-        return shiftable_columns(self.model.config, masked=not self.segmented)
+        return max_shared_row_length(self.model.config, masked=not self.segmented)
 
     def check_model(
         self, resets: Resets = Resets(), segments: bool = True, needs_autocast: bool = False
@@ -67,7 +67,11 @@ class LanguageObjective(Objective):
     def use_segments(self, isolates: Callable[[], bool] = lambda: True) -> bool:
         """Switches the model to attention by segments, and back if it fails to run or `isolates` is false."""
         stock = attention.attention_of(self.model)
-        if attention.accept_segments(self.model) and probes.runs_on_segments(self.network) and isolates():
+        if (
+            attention.accept_segments(self.model)
+            and model_checks.runs_on_segments(self.network)
+            and isolates()
+        ):
             return True
         attention.use_attention(self.model, stock)
         return False
@@ -87,20 +91,20 @@ class LanguageObjective(Objective):
     def _check_model(self, resets: Resets, segments: bool) -> None:
         name = type(self.model).__name__
         try:
-            causal = probes.is_causal(self.network)
+            causal = model_checks.is_causal(self.network)
             if self._dtype != torch.float32:
                 with self.autocast():
-                    probes.run_on_a_few_tokens(self.network)
+                    model_checks.run_on_a_few_tokens(self.network)
         except (RuntimeError, ValueError, IndexError, TypeError) as error:
             raise UserError(f"model: {name} does not run with these settings: {brief(error)}") from None
         if not causal:
             raise UserError(f"model: {name} sees later tokens, so it cannot learn to predict them.")
-        self.head = probes.find_fused_head(self.model)
+        self.head = model_checks.find_fused_head(self.model)
         self._check_packing(resets, segments)
 
     def _check_packing(self, resets: Resets, segments: bool) -> None:
         self.segmented = segments and resets.attention and self._try_segments(resets)
-        if not (self.segmented or probes.supports_resets(self.network, resets)):
+        if not (self.segmented or model_checks.supports_resets(self.network, resets)):
             name = type(self.model).__name__
             if not resets.attention:
                 raise UserError(f"data.reset_position_ids: {name} makes no use of position ids.")
@@ -108,7 +112,7 @@ class LanguageObjective(Objective):
             raise UserError(f"data.{key}: in {name}, documents in a row cannot be kept apart.")
 
     def _try_segments(self, resets: Resets) -> bool:
-        return self.use_segments(lambda: probes.segments_isolate(self.network, resets.positions))
+        return self.use_segments(lambda: model_checks.segments_isolate(self.network, resets.positions))
 
     def _next_token_loss(
         self, inputs: Inputs, trained: np.ndarray, targets: np.ndarray | None = None

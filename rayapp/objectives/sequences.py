@@ -11,7 +11,7 @@ from torch import Tensor
 from rayapp.data.examples.batches import ExampleBatch, ExampleRow
 from rayapp.data.examples.records import TokenSequence
 from rayapp.models.positions import sparse_attention_top_k
-from rayapp.objectives import probes
+from rayapp.objectives import model_checks
 from rayapp.objectives.base import MicroBatching
 from rayapp.objectives.language import LanguageObjective
 from rayapp.objectives.packing import Inputs, assign_rows, pack_inputs
@@ -113,4 +113,4 @@ class SequenceObjective(LanguageObjective):
         if self.unbatched:
             return
         self.segmented = segments and self._try_segments(Resets(positions=True, attention=True))
-        self.packs = self.segmented or probes.isolates_documents(self.network)
+        self.packs = self.segmented or model_checks.isolates_documents(self.network)

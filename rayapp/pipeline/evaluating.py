@@ -15,7 +15,7 @@ from rayapp.errors import TooFewGpus, UserError, causes
 from rayapp.evaluation.bootstrap import paired_difference
 from rayapp.evaluation.task import ModelInfo, Task, TaskResult
 from rayapp.imports import quick_imports
-from rayapp.models.access import require_weights
+from rayapp.models.metadata import require_weights
 from rayapp.recipe import Model
 from rayapp.recipe.evaluation import Evaluation
 from rayapp.recipe.schema import Cluster
@@ -48,13 +48,13 @@ def examine(name: str, trust_remote_code: bool, tokenizer: str | None = None) ->
         from rayapp.models import build, config
     build.silence_transformers()
     settings = config.from_pretrained(Model(pretrained=location, trust_remote_code=trust_remote_code))
-    config.require_writer(settings, name)
+    config.require_generative(settings, name)
     require_weights(location)
     tokenizer = locate_model(tokenizer) if tokenizer else location
     loaded = load_pretrained(tokenizer, trust_remote_code)
     if not loaded.encode("a", add_special_tokens=False):
         raise UserError(f"{tokenizer} holds no tokenizer.")
-    config.require_room(settings, Model(pretrained=location), config.needed_embeddings(loaded))
+    config.require_vocab_fits(settings, Model(pretrained=location), config.needed_embeddings(loaded))
     return ModelInfo(name, location, tokenizer, trust_remote_code, config.context_length(settings)[1])
 
 
@@ -131,7 +131,7 @@ def _start_worker(
         import torch
 
         from rayapp.models import inference
-        from rayapp.objectives.probes import require_causal
+        from rayapp.objectives.model_checks import require_causal
         from rayapp.training import hardware
     began = time.monotonic()
     device, *_ = [hardware.claim(one, devices.threads, memory_limit, sharded=False) for one in devices.names]
@@ -140,7 +140,7 @@ def _start_worker(
     dtype = hardware.compute_dtype(precision, device)
     hardware.choose_kernels(dtype, steady_shapes=False)
     model = inference.load_on_cpu(info.location, info.trust_remote_code, dtype)
-    model = inference.place(model, devices.names, memory_limit)
+    model = inference.to_devices(model, devices.names, memory_limit)
     require_causal(model, info.name)
     predict = task.predictor(settings, info, model, load_pretrained(info.tokenizer, info.trust_remote_code))
     seconds = time.monotonic() - began

@@ -10,7 +10,7 @@ from rayapp import storage
 from rayapp.data.adapter_folders import base_of
 from rayapp.errors import UserError
 from rayapp.imports import quick_imports
-from rayapp.models.access import stored_config
+from rayapp.models.metadata import stored_config
 from rayapp.pipeline.inputs import with_located_model
 from rayapp.pipeline.quantize import inputs_of
 from rayapp.pipeline.stages import scores_of

@@ -37,10 +37,10 @@ class Writer:
         with quick_imports():
             from rayapp.generation.text import TextGenerator
             from rayapp.models import build, config
-            from rayapp.objectives.probes import require_causal
+            from rayapp.objectives.model_checks import require_causal
         build.silence_transformers()
         settings = config.from_pretrained(Model(pretrained=location, trust_remote_code=trust_remote_code))
-        config.require_writer(settings, name)
+        config.require_generative(settings, name)
         if system and chat is False:
             raise UserError("A system message is for a chat, and not for a text to continue.")
         must_chat = bool(chat or system)
@@ -75,7 +75,7 @@ def _load(location: str, trust_remote_code: bool) -> Any:
         for name in names[:count]:
             hardware.require_kernels(torch.device(name))
         try:
-            return inference.place(model, names[:count], None)
+            return inference.to_devices(model, names[:count], None)
         except TooFewGpus as error:
             count = error.needed
-    return inference.place(model, ["cpu"], None)
+    return inference.to_devices(model, ["cpu"], None)

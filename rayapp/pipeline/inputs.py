@@ -66,7 +66,15 @@ def model_refusals(recipes: list[Recipe], tokens_folder: str) -> list[str | None
 class Inputs:
     """A recipe's data, checked as far as it can be before Ray starts. A resumed run keeps its shards."""
 
-    def __init__(self, recipe: Recipe, start: Start, progress: Progress, needs_weights: bool = True) -> None:
+    def __init__(
+        self,
+        recipe: Recipe,
+        start: Start,
+        progress: Progress,
+        needs_weights: bool = True,
+        listed: dict[str, SourceFiles] | None = None,
+    ) -> None:
+        """`listed` are the sources' files, if the caller has listed them and warned about them already."""
         self._recipe, self._progress = recipe, progress
         run, frozen = start.run, start.frozen
         if frozen and model_change(frozen.recipe, recipe):
@@ -78,9 +86,12 @@ class Inputs:
         self._present = {
             name: source for name, source in self._frozen.items() if not (retrains or _absent(source, stored))
         }
-        files = self._find_files(stored, run, frozen)
-        for warning in file_warnings(recipe.data, files):
-            progress.note(f"Warning: {warning}")
+        if listed:
+            files = {name: one for name, one in listed.items() if name not in self._present}
+        else:
+            files = self._find_files(stored, run, frozen)
+            for warning in file_warnings(recipe.data, files):
+                progress.note(f"Warning: {warning}")
 
         refuse_leaks(recipe.data, files, self._present)
         self._present |= {
@@ -95,7 +106,7 @@ class Inputs:
         if tokenizer is None:
             _require_text(recipe)
             assert isinstance(recipe.tokenizer, TrainedTokenizer)
-            samples = [listed for (_, part), listed in pieces.items() if part == "train" and listed]
+            samples = [some for (_, part), some in pieces.items() if part == "train" and some]
             tokenizer = store_trained(samples, recipe.tokenizer.train.vocab_size, run.tokens_folder)
         tokenizer = _completed_tokenizer(tokenizer, bool(inherited), recipe, run, frozen, progress)
         self._run, self.tokenizer, self._stored = run, tokenizer, stored
@@ -169,10 +180,15 @@ def _require_text(recipe: Recipe) -> None:
 
 
 def preview_corpus(
-    recipe: Recipe, start: Start, progress: Progress, local: bool, needs_weights: bool = True
+    recipe: Recipe,
+    start: Start,
+    progress: Progress,
+    local: bool,
+    needs_weights: bool = True,
+    listed: dict[str, SourceFiles] | None = None,
 ) -> Corpus:
     """The corpus for `plan` and `peek`. Ray is started only if much is left to tokenize."""
-    inputs = Inputs(recipe, start, progress, needs_weights)
+    inputs = Inputs(recipe, start, progress, needs_weights, listed)
     local = local or inputs.pending_bytes <= _PREVIEW_IN_PROCESS_BYTES
     with connect(recipe, start.run.path("logs"), local, progress.note) as cluster:
         return inputs.corpus(cluster)

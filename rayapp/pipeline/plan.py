@@ -1,6 +1,5 @@
 """`plan`: works out the data that a run would consume, and the memory and time that it would need."""
 
-import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -10,10 +9,10 @@ from rayapp.data.read.file_warnings import file_warnings
 from rayapp.data.read.files import SourceFiles, find_sources
 from rayapp.data.shards.corpus import Corpus, Rows
 from rayapp.errors import UserError
-from rayapp.models.access import require_weights
+from rayapp.models.metadata import require_weights
 from rayapp.pipeline.inputs import preview_corpus, with_located_tokenizer
+from rayapp.pipeline.memory_check import fits_without_trace, target_on_this_machine
 from rayapp.pipeline.repairs import repairing
-from rayapp.pipeline.sizing import fits_without_trace, target_on_this_machine
 from rayapp.recipe import Draft, Overrides, Recipe
 from rayapp.reporting.progress import Progress
 from rayapp.runs.start import Start
@@ -91,13 +90,20 @@ class Plan:
 
 @repairing
 def make_plan(
-    draft: Draft, overrides: Overrides, local: bool, gpus: str | None, data: bool, share_of_peak: float
+    draft: Draft,
+    overrides: Overrides,
+    local: bool,
+    gpus: str | None,
+    data: bool,
+    share_of_peak: float,
+    progress: Progress,
 ) -> Plan:
     if not 0 < share_of_peak <= 1:
         raise UserError(f"The share of peak is above 0 and up to 1, not {share_of_peak}.")
     recipe, target = _with_target(draft, overrides, gpus)
     # Tokenizing uses the machines at hand, not those that `gpus` names.
-    corpus, files, warnings = _read(draft.overridden(overrides).check(), local) if data else (None, {}, [])
+    here = draft.overridden(overrides)
+    corpus, files, warnings = _read(here.check(), local, progress) if data else (None, {}, [])
     located = with_located_tokenizer(recipe)
     request = Request(located, corpus.tokenizer if corpus else None, target, suggest=True)
     found = estimate(request, prefer_in_process=fits_without_trace(request))
@@ -128,30 +134,21 @@ def make_plan(
     )
 
 
-class _Notes(Progress):
-    """Holds back the warnings that the plan ends with, unless an error keeps it from ending."""
-
-    def __init__(self, warnings: list[str]) -> None:
-        super().__init__(sys.stdout)
-        self._held = [f"Warning: {warning}" for warning in warnings]
-
-    def note(self, text: str) -> None:
-        if text not in self._held:
-            super().note(text)
-
-    def __exit__(self, *exception: object) -> None:
-        super().__exit__(*exception)
-        for text in self._held if exception[0] else ():
-            super().note(text)
-
-
-def _read(recipe: Recipe, local: bool) -> tuple[Corpus, dict[str, SourceFiles], list[str]]:
+def _read(
+    recipe: Recipe, local: bool, progress: Progress
+) -> tuple[Corpus, dict[str, SourceFiles], list[str]]:
+    """Tokenizes what is missing. Returns the corpus, its files, and the warnings about those."""
     start, files = Start.of(recipe), {}
     with suppress(UserError):  # A begun run needs no input. For any other, this is raised again below.
         files = find_sources(recipe.data, list(recipe.data.sources), start.run.storage_root)
     warnings = file_warnings(recipe.data, files)
-    with _Notes(warnings) as progress:
-        return preview_corpus(recipe, start, progress, local, needs_weights=False), files, warnings
+    try:
+        corpus = preview_corpus(recipe, start, progress, local, needs_weights=False, listed=files)
+    except BaseException:  # No plan will carry the warnings, and they may explain the error.
+        for warning in warnings:
+            progress.note(f"Warning: {warning}")
+        raise
+    return corpus, files, warnings
 
 
 def _with_target(draft: Draft, overrides: Overrides, gpus: str | None) -> tuple[Recipe, Target]:

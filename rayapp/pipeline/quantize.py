@@ -67,11 +67,11 @@ def write_int8(
     if config.is_quantized(model_config):
         raise UserError(f"{location} is quantized already.")
     if not config.is_reward_model(model_config):
-        config.require_writer(model_config, location)
+        config.require_generative(model_config, location)
     meta_model = build.create(model_config, source, "meta")
     plain = export.merged_folder(location, source.trust_remote_code, progress.note)
     merged = source.model_copy(update={"pretrained": plain})
-    conversion = quantizing.Conversion(merged, meta_model, settings.skip, progress.note)
+    conversion = quantizing.Int8Converter(merged, meta_model, settings.skip, progress.note)
     with storage.model_folder(folder, overwrite) as staged:
         side_files.copy_side_files(plain, staged)
         progress.begin("layer", len(conversion.chosen))

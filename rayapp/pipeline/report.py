@@ -2,8 +2,9 @@
 
 from rayapp import storage
 from rayapp.errors import UserError
+from rayapp.pipeline.stages import scores_of
 from rayapp.runs.folder import RunFolder
-from rayapp.sweeps.ledger import Ledger
+from rayapp.sweeps.folder import SweepFolder
 
 MAX_FOLDERS = 200
 
@@ -21,9 +22,9 @@ def write_report(folders: list[RunFolder], output: str | None = None) -> str:
         raise UserError(f"The output is a page, so its name ends in .html, unlike {output}.")
     from rayapp.reporting.page import render_page  # Importing matplotlib takes a second.
 
-    sweeps = [sweep for sweep in map(Ledger, folders) if sweep.exists()]
+    sweeps = [sweep for sweep in map(SweepFolder, folders) if sweep.exists()]
     runs = [folder for folder in folders if storage.exists(folder.path("run.json"))]
-    storage.write_bytes(uri, render_page(runs, sweeps).encode())
+    storage.write_bytes(uri, render_page(runs, sweeps, list(map(scores_of, runs))).encode())
     return uri
 
 

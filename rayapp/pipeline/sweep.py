@@ -27,9 +27,9 @@ from rayapp.runs.folder import Frozen, RunFolder
 from rayapp.runs.lease import Lease
 from rayapp.runs.start import Start
 from rayapp.sweeps import results
-from rayapp.sweeps.director import Director
-from rayapp.sweeps.ledger import UNFINISHED, FrozenSweep, Ledger, identity
+from rayapp.sweeps.folder import UNFINISHED, FrozenSweep, SweepFolder, identity
 from rayapp.sweeps.plans import TrialPlanner
+from rayapp.sweeps.recipe_scheduler import RecipeScheduler
 from rayapp.sweeps.samplers import DEFAULT_TRIALS
 from rayapp.sweeps.space import Space
 
@@ -57,7 +57,7 @@ class SweepResult:
 def run_sweep(space: Space, progress: Progress, local: bool) -> SweepResult:
     require_clients(space.base.tracking)
     require_reward_functions(space.base)
-    sweep = Ledger(RunFolder.of(space.base))
+    sweep = SweepFolder(RunFolder.of(space.base))
     with Lease(sweep.folder, progress.note) as lease:
         if keys := space.keys_that_change_validation():
             progress.note(f"Held-out rows differ with {', '.join(keys)}, which adds noise to the scores.")
@@ -67,8 +67,8 @@ def run_sweep(space: Space, progress: Progress, local: bool) -> SweepResult:
 
 
 def run_trials(
-    space: Space, sweep: Ledger, lease: Lease, progress: Progress, local: bool
-) -> tuple[TrialPlanner, Director]:
+    space: Space, sweep: SweepFolder, lease: Lease, progress: Progress, local: bool
+) -> tuple[TrialPlanner, RecipeScheduler]:
     """Tokenize what is missing, and run the trials that have not ended."""
     base, folder, most_at_once = space.base, sweep.folder, _most_at_once(space.settings)
     frozen = sweep.frozen() if sweep.trials() else FrozenSweep(base, {})
@@ -128,7 +128,7 @@ def _inputs(
 
 
 def _write_results(
-    sweep: Ledger, planner: TrialPlanner, scheduler: Director, progress: Progress
+    sweep: SweepFolder, planner: TrialPlanner, scheduler: RecipeScheduler, progress: Progress
 ) -> SweepResult:
     trials, parameters = scheduler.trials, planner.space.parameters
     for trial in trials:
@@ -161,7 +161,7 @@ def _write_results(
     return SweepResult(sweep.folder.uri, best_recipe, public[best.name], list(public.values()), warnings)
 
 
-def _why_no_best(scheduler: Director) -> str:
+def _why_no_best(scheduler: RecipeScheduler) -> str:
     if scheduler.out_of_time:
         return "The time was up before any trial had a score. Raise sweep.minutes and run the sweep again."
     first = next((trial for trial in scheduler.trials if trial.status != "skipped"), scheduler.trials[0])

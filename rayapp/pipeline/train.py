@@ -21,9 +21,9 @@ from rayapp.pipeline.inputs import (
     where,
     with_located_model,
 )
+from rayapp.pipeline.memory_check import MemoryCheck
 from rayapp.pipeline.repairs import repairing
 from rayapp.pipeline.signals import stop_on_signals
-from rayapp.pipeline.sizing import MemoryCheck
 from rayapp.pipeline.stages import Stages, require_inputs
 from rayapp.recipe import Recipe
 from rayapp.reporting.progress import Progress
@@ -87,10 +87,10 @@ def _train(recipe: Recipe, start: Start, lease: Lease, progress: Progress, local
 
     with connect(recipe, run.path("logs"), local, progress.note, runs=1) as cluster:
         memory = MemoryCheck(with_located_model(recipe), inputs.tokenizer, cluster.capacity(), progress.note)
-        memory.require_hope()
+        memory.require_fit()
         cluster.check_capacity()
         corpus = inputs.corpus(cluster)
-        memory.require_hope(order_of(recipe, corpus))
+        memory.require_fit(order_of(recipe, corpus))
         lease.require_held()
         if not start.owner:
             require_harmless_restart(run, recipe, corpus)

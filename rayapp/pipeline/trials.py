@@ -14,18 +14,18 @@ from rayapp.runs.events import Event
 from rayapp.runs.folder import RunResult
 from rayapp.runs.lease import Lease
 from rayapp.runs.start import Start
-from rayapp.sweeps.director import Director
-from rayapp.sweeps.ledger import Ledger
+from rayapp.sweeps.folder import SweepFolder
 from rayapp.sweeps.plans import TrialPlanner
+from rayapp.sweeps.recipe_scheduler import RecipeScheduler
 from rayapp.sweeps.results import write_table
 
 
-class RecipeSearch(Director):
+class RecipeSearch(RecipeScheduler):
     """Adds each trial's training job, and the lease, progress and trackers, to the scheduler."""
 
     def __init__(
         self,
-        folder: Ledger,
+        folder: SweepFolder,
         planner: TrialPlanner,
         first_recipe: Recipe,
         lease: Lease,

@@ -19,7 +19,7 @@ from rayapp.runs import checkpoints
 from rayapp.runs.exports import check_export, edited_message
 from rayapp.runs.folder import Frozen, RunFolder
 from rayapp.runs.metrics import metrics_faults, read_starts
-from rayapp.sweeps.ledger import Ledger
+from rayapp.sweeps.folder import SweepFolder
 
 Item = TypeVar("Item")
 _LOSSES, _STUDY_FORMAT = "sentence-losses", 2
@@ -65,7 +65,7 @@ class Checker:
         """Returns False if the folder is of no kind that rayapp writes."""
         names = set(storage.list_names(uri))
         if is_sweep := bool(names & {"sweep.json", "trials"}):
-            self._sweep(Ledger(RunFolder(uri)))
+            self._sweep(SweepFolder(RunFolder(uri)))
         if names & _RUN_FILES:
             self._run(RunFolder.at(uri))
             return True
@@ -97,15 +97,15 @@ class Checker:
         with ThreadPoolExecutor(8) as pool:
             list(pool.map(collecting, items))
 
-    def _sweep(self, ledger: Ledger) -> None:
+    def _sweep(self, sweep_folder: SweepFolder) -> None:
         with self._collecting():
-            for corpus in ledger.frozen().corpora.values():
-                self._corpus(corpus, ledger.folder.tokens_folder)
-        study_files = list(filter(storage.exists, [ledger.folder.path("study.json")]))
-        for name in ledger.trial_names():
+            for corpus in sweep_folder.frozen().corpora.values():
+                self._corpus(corpus, sweep_folder.folder.tokens_folder)
+        study_files = list(filter(storage.exists, [sweep_folder.folder.path("study.json")]))
+        for name in sweep_folder.trial_names():
             with self._collecting():
-                ledger.read(name)
-            run = RunFolder(ledger.folder.path("trials", name), ledger.folder)
+                sweep_folder.read(name)
+            run = RunFolder(sweep_folder.folder.path("trials", name), sweep_folder.folder)
             losses = (one for one in storage.list_names(run.path(_LOSSES)) if one.endswith(".json"))
             study_files += [run.path(_LOSSES, one) for one in losses]
             if _RUN_FILES.intersection(storage.list_names(run.uri)):

@@ -1,14 +1,17 @@
 """The `tokenizer` and `model` sections."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, PositiveFloat
+from pydantic import Field, PositiveFloat, field_validator, model_validator
 
-from rayapp.recipe.section import Beta, Paths, Section
+from rayapp.recipe.section import Beta, Paths, Section, Text, names_or_pattern, switchable
 
 DEFAULT_VOCAB_SIZE = 4096
 MIN_VOCAB_SIZE = 257  # Every byte, and the end of a text.
 NULL_TOKENIZER = "null:"
+OWN_ATTENTIONS = ("auto", "segments")
+TORCH_ATTENTIONS = ("sdpa", "eager", "flex_attention")
+ATTENTIONS = (*OWN_ATTENTIONS, *TORCH_ATTENTIONS, *(f"flash_attention_{n}" for n in (2, 3, 4)))
 
 
 class TokenizerTraining(Section):
@@ -34,3 +37,49 @@ class Lora(Section):
     """Also train the embeddings and the output layer, whole. Not for objectives with a reference model."""
     experts: Literal["auto", True, False] = "auto"
     """Whether stacked experts get adapters. `auto` is `true`, unless the run began without."""
+
+
+class Model(Section):
+    pretrained: Text | None = None
+    """The model to start from: a hub name, a folder, a finished run or an adapter."""
+    architecture: dict[str, Any] | None = None
+    """In place of `pretrained`, a Hugging Face config with a `model_type`, to train from scratch."""
+    trust_remote_code: bool = False
+    """Run Python code that comes with the model or tokenizer, and kernels from the hub."""
+    lora: Annotated[Lora | None, switchable(Lora)] = None
+    """Train LoRA adapters on a pretrained model. `true` takes the defaults."""
+    initial_weights: Text | None = None
+    """A stored model that an `architecture` starts from, even with another vocabulary."""
+    position_embeddings: bool = True
+    """`false` trains a `gpt2` architecture without position embeddings."""
+    attention: Annotated[Text, names_or_pattern(ATTENTIONS, "/")] = "auto"
+    """The attention kernel: rayapp's `segments`, one of transformers', or one on the hub."""
+    loader: Literal["auto", "causal_lm"] = "auto"
+    """`causal_lm` loads a model with a vision tower through `AutoModelForCausalLM`."""
+
+    @field_validator("attention")
+    @classmethod
+    def _known_attention(cls, name: str) -> str:
+        if name not in ATTENTIONS and "/" not in name:
+            raise ValueError(f"must be one of {', '.join(ATTENTIONS)}, or a kernel on the hub, not {name!r}.")
+        return name
+
+    @model_validator(mode="after")
+    def _one_origin(self) -> Self:
+        if (self.pretrained is None) == (self.architecture is None):
+            raise ValueError("give either 'pretrained' (a hub name or folder) or 'architecture' (a config).")
+        if self.architecture is not None and not isinstance(self.architecture.get("model_type"), str):
+            raise ValueError("'architecture' needs a 'model_type', such as llama or gpt2.")
+        if "/" in self.attention and not self.trust_remote_code:
+            raise ValueError(
+                f"the kernel {self.attention} is code from the hub, which needs 'trust_remote_code'."
+            )
+        if self.lora and self.architecture:
+            raise ValueError("'lora' adapts a 'pretrained' model, and would leave random weights frozen.")
+        if self.initial_weights and self.pretrained:
+            raise ValueError("'initial_weights' are for an 'architecture'. A 'pretrained' model has its own.")
+        if not self.position_embeddings and (self.architecture or {}).get("model_type") != "gpt2":
+            raise ValueError(
+                "'position_embeddings' can be false only for an 'architecture' of the type gpt2."
+            )
+        return self

@@ -47,7 +47,7 @@ def model_card(run: RunFolder, step: int, result: RunResult | None, scores: dict
         _held_out(run, step, result),
     ]
     for name, results in scores.items():
-        parts += [f"### {_TITLES[name]}", _table(*score_rows(results))]
+        parts += [f"### {_TITLES.get(name) or _escaped(name)}", _table(*score_rows(results))]
     return "\n\n".join([*parts, "## Recipe", _recipe(recipe)]) + "\n"
 
 

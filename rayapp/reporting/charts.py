@@ -13,7 +13,7 @@ from matplotlib.ticker import EngFormatter, LogLocator, MaxNLocator
 
 from rayapp.reporting.history import Attempt, Curve
 from rayapp.reporting.text import printable
-from rayapp.sweeps.ledger import Trial
+from rayapp.sweeps.folder import Trial
 from rayapp.sweeps.ranges import is_number
 from rayapp.sweeps.results import as_text
 

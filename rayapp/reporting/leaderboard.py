@@ -5,14 +5,14 @@ from collections.abc import Sequence
 from rayapp.reporting.progress import Progress
 from rayapp.reporting.text import table
 from rayapp.runs.events import Event, Started
-from rayapp.sweeps.director import Director
-from rayapp.sweeps.ledger import UNFINISHED, Trial
+from rayapp.sweeps.folder import UNFINISHED, Trial
+from rayapp.sweeps.recipe_scheduler import RecipeScheduler
 from rayapp.sweeps.results import as_text, describe, ranked
 
 _FINAL_LINES = 40
 
 
-def show_event(progress: Progress, scheduler: Director, name: str, event: Event) -> None:
+def show_event(progress: Progress, scheduler: RecipeScheduler, name: str, event: Event) -> None:
     if isinstance(event, str):
         progress.note(f"{name}: {event}")
     elif isinstance(event, Started):
@@ -55,11 +55,11 @@ def leaderboard(trials: Sequence[Trial], keys: Sequence[str], lines: int = _FINA
     return table(["trial", "status", "steps", "score", *keys], rows) + more
 
 
-def _positions(scheduler: Director) -> list[str]:
+def _positions(scheduler: RecipeScheduler) -> list[str]:
     running = [trial for trial in scheduler.in_flight.values() if trial.status == "running"]
     return [f"{one.name} at step {one.steps:,}/{scheduler.plans[one.name].steps:,}" for one in running[:8]]
 
 
-def _counts(scheduler: Director) -> str:
+def _counts(scheduler: RecipeScheduler) -> str:
     ended = sum(trial.status not in UNFINISHED for trial in scheduler.trials)
     return f"{ended:,} ended, {len(scheduler.in_flight):,} under way, {scheduler.left:,} to come"

@@ -13,18 +13,23 @@ from rayapp.recipe.loading import flat_keys
 from rayapp.recipe.sweep import Range
 from rayapp.reporting import charts
 from rayapp.reporting.history import OBJECTIVE_METRICS, Curve, History, read_history, read_samples
+from rayapp.reporting.scores import score_rows
 from rayapp.reporting.text import printable
 from rayapp.runs.folder import RunFolder
 from rayapp.sweeps import results
-from rayapp.sweeps.ledger import UNFINISHED, Ledger, Trial
+from rayapp.sweeps.folder import UNFINISHED, SweepFolder, Trial
 from rayapp.sweeps.ranges import is_number
 
 _TRIALS_DRAWN = 40
 _SOURCES_DRAWN = 24
 
+RunScores = dict[str, list[Any]]
+"""By evaluation, the `Scores` of the model and of its int8 copy."""
 
-def render_page(runs: Sequence[RunFolder], sweeps: Sequence[Ledger]) -> str:
-    sections = [*map(_sweep_section, sweeps), *([_runs_section(runs)] if runs else [])]
+
+def render_page(runs: Sequence[RunFolder], sweeps: Sequence[SweepFolder], scores: Sequence[RunScores]) -> str:
+    """`scores` has an entry for each run."""
+    sections = [*map(_sweep_section, sweeps), *([_runs_section(runs, scores)] if runs else [])]
     template = resources.files(__package__).joinpath("page.html").read_text("utf-8")
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True, finalize=_shown)
     environment.filters["text"] = results.as_text
@@ -36,7 +41,7 @@ def _shown(value: Any) -> Any:
     return printable(value) if type(value) is str else value
 
 
-def _sweep_section(sweep: Ledger) -> dict[str, Any]:
+def _sweep_section(sweep: SweepFolder) -> dict[str, Any]:
     recipe, trials = sweep.frozen().recipe, results.ranked(sweep.trials())
     assert recipe.sweep
     parameters, best = recipe.sweep.parameters, results.best_of(trials)
@@ -68,13 +73,18 @@ def _is_logarithmic(span: Range, key: str, trials: Sequence[Trial]) -> bool:
     return bool(span.loguniform or spread)
 
 
-def _runs_section(runs: Sequence[RunFolder]) -> dict[str, Any]:
+def _runs_section(runs: Sequence[RunFolder], scores: Sequence[RunScores]) -> dict[str, Any]:
     names = [run.name for run in runs]
     histories = [read_history(run, run.name if names.count(run.name) == 1 else run.uri) for run in runs]
     recipes = [_keys(history.recipe) for history in histories]
     columns = {key: [recipe.get(key) for recipe in recipes] for key in itertools.chain(*recipes)}
     differing = {key: values for key, values in columns.items() if any(one != values[0] for one in values)}
     return _curves_and_samples(histories, runs, one_clock=False) | {
+        "evaluations": [
+            (history.label, name, *score_rows(models))
+            for history, own in zip(histories, scores, strict=True)
+            for name, models in own.items()
+        ],
         "differing": differing,
         "shared": {key: values[0] for key, values in columns.items() if key not in differing},
     }

@@ -11,7 +11,7 @@ from rayapp.recipe.loading import flat_keys
 from rayapp.runs.events import StepDone
 from rayapp.runs.folder import RunFolder
 from rayapp.runs.scalars import scalars
-from rayapp.sweeps.ledger import UNSCORED
+from rayapp.sweeps.folder import UNSCORED
 from rayapp.sweeps.results import as_text
 
 TimedStep = tuple[float, StepDone]

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Sequence
 
 from rayapp.recipe.sweep import Sweep
-from rayapp.sweeps.ledger import UNSCORED, Trial
+from rayapp.sweeps.folder import UNSCORED, Trial
 
 
 def rung_steps(settings: Sweep, first: int, warmup: int, last: int) -> dict[int, int]:

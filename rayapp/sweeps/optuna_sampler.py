@@ -11,7 +11,7 @@ from optuna.trial import FrozenTrial, TrialState, create_trial
 
 from rayapp.data.order.permutation import key_of
 from rayapp.recipe.sweep import Range, Sweep
-from rayapp.sweeps.ledger import UNFINISHED, UNSCORED, Trial, Values, identity
+from rayapp.sweeps.folder import UNFINISHED, UNSCORED, Trial, Values, identity
 from rayapp.sweeps.ranges import contains, ends, integer_range, rounded
 from rayapp.sweeps.samplers import DEFAULT_TRIALS, Sampler, SkipReason
 

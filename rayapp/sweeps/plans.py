@@ -11,7 +11,7 @@ from rayapp.errors import UserError
 from rayapp.recipe import Recipe
 from rayapp.recipe.schedule import steps_before_decay, warmup_steps
 from rayapp.sweeps.asha import rung_steps
-from rayapp.sweeps.ledger import Trial, Values, identity
+from rayapp.sweeps.folder import Trial, Values, identity
 from rayapp.sweeps.space import Space
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from rayapp.recipe.sweep import Range
-from rayapp.sweeps.ledger import identity
+from rayapp.sweeps.folder import identity
 
 
 def value_at(span: Range, share: float) -> Any:

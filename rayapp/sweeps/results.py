@@ -11,7 +11,7 @@ from typing import Any
 from rayapp import storage
 from rayapp.recipe import dump_recipe
 from rayapp.recipe.sweep import Range
-from rayapp.sweeps.ledger import RETRYABLE, Ledger, Trial, Values
+from rayapp.sweeps.folder import RETRYABLE, SweepFolder, Trial, Values
 from rayapp.sweeps.plans import TrialPlanner
 from rayapp.sweeps.ranges import contains, is_number, share_at
 
@@ -44,7 +44,7 @@ def describe(values: Values) -> str:
     return ", ".join(f"{key}={as_text(value)}" for key, value in values.items())
 
 
-def write_table(sweep: Ledger, keys: Sequence[str], trials: Sequence[Trial]) -> None:
+def write_table(sweep: SweepFolder, keys: Sequence[str], trials: Sequence[Trial]) -> None:
     text = io.StringIO()
     writer = csv.writer(text)
     writer.writerow(["trial", "status", "steps", "score", *keys, "reason"])
@@ -60,7 +60,7 @@ def spreadsheet_cell(value: Any) -> str:
     return "'" * looks_like_formula + as_text(value)
 
 
-def write_best(sweep: Ledger, planner: TrialPlanner, best: Trial) -> str:
+def write_best(sweep: SweepFolder, planner: TrialPlanner, best: Trial) -> str:
     name, uri = planner.space.base.name, sweep.folder.path("best.yaml")
     recipe = planner.space.recipe(best.values | {"name": f"{name:.195}-best"})
     header = f"# The values of {best.name}, which scored {best.score:.4f} at step {best.scored_at:,}.\n"

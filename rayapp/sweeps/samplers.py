@@ -9,7 +9,7 @@ from typing import Any
 from rayapp.data.order.permutation import key_of
 from rayapp.errors import UserError
 from rayapp.recipe.sweep import MAX_TRIALS, Sweep
-from rayapp.sweeps.ledger import Trial, Values, identity
+from rayapp.sweeps.folder import Trial, Values, identity
 from rayapp.sweeps.ranges import points, value_at
 
 DEFAULT_TRIALS = 12

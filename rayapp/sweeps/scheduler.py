@@ -8,7 +8,7 @@ from collections import Counter
 from rayapp.cluster import Failure
 from rayapp.errors import Diverged, ModelTooLarge, OutOfMemory, brief
 from rayapp.sweeps import asha
-from rayapp.sweeps.ledger import UNSCORED, Status, Trial
+from rayapp.sweeps.folder import UNSCORED, Status, Trial
 
 
 class Scheduler:

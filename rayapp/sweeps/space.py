@@ -12,7 +12,7 @@ from rayapp.recipe.loading import flat_keys, source_named_in
 from rayapp.recipe.section import suggestion
 from rayapp.recipe.sweep import Range, Sweep
 from rayapp.runs.changes import changes
-from rayapp.sweeps.ledger import Values
+from rayapp.sweeps.folder import Values
 from rayapp.sweeps.ranges import distinct, points
 
 MAX_TOKENIZATIONS = 32

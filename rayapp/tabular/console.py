@@ -8,7 +8,7 @@ from rayapp.errors import first_few
 from rayapp.reporting.progress import Progress
 from rayapp.reporting.text import printable, table
 from rayapp.runs.events import EpochDone, Event, StepDone
-from rayapp.tabular.config.parts import Part, ignored_keys
+from rayapp.tabular.config.section import ConfigSection, ignored_keys
 from rayapp.tabular.config.trainer import Trainer
 
 
@@ -21,7 +21,7 @@ class Console(Progress):
     def warn(self, text: str) -> None:
         print(f"warning: {printable(text)}", file=self._warnings, flush=True)
 
-    def warn_of_ignored_keys(self, config: Part, subject: str = "These keys") -> None:
+    def warn_of_ignored_keys(self, config: ConfigSection, subject: str = "These keys") -> None:
         if keys := list(dict.fromkeys(ignored_keys(config))):
             self.warn(f"{subject} are not supported, and have no effect: {first_few(keys, 12)}.")
 

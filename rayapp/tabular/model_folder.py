@@ -9,10 +9,10 @@ from rayapp.errors import UserError
 from rayapp.runs.checkpoints import Checkpoints
 from rayapp.runs.events import EpochDone
 from rayapp.runs.folder import RunFolder, noting_edits
-from rayapp.tabular.config.parts import differences
 from rayapp.tabular.config.schema import Config, read_config
+from rayapp.tabular.config.section import differences
 from rayapp.tabular.data.columns import Metadata
-from rayapp.tabular.data.metadata import require_fitting
+from rayapp.tabular.data.metadata import require_compatible_metadata
 
 FORMAT = 1
 _PROGRESS_FORMAT = 2
@@ -120,7 +120,7 @@ class ModelFolder:
 
     def metadata(self) -> Metadata:
         config, metadata = self.stored_config(), storage.read_json(self.path(_METADATA))
-        require_fitting(read_config(config), metadata, self.path(_METADATA))
+        require_compatible_metadata(read_config(config), metadata, self.path(_METADATA))
         return metadata
 
     def write_epochs(self, batches_digest: str, epochs: Sequence[EpochDone]) -> None:

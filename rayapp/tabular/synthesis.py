@@ -19,7 +19,7 @@ from rayapp import storage
 from rayapp.errors import UserError
 from rayapp.recipe.loading import checked, parse_yaml
 from rayapp.recipe.section import Text
-from rayapp.tabular.config.parts import Part, mapping, unsupported
+from rayapp.tabular.config.section import ConfigSection, mapping, unsupported
 from rayapp.tabular.data.sheet import MISSING
 
 _SAMPLES_PER_SECOND = 16_000
@@ -28,7 +28,7 @@ Count = Annotated[int, Field(ge=1, le=1_000_000)]
 Side = Annotated[int, Field(ge=1, le=8192)]
 
 
-class Column(Part):
+class Column(ConfigSection):
     name: Text
     type: str
     vocab_size: Count = 10

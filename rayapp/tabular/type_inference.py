@@ -10,10 +10,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from rayapp.errors import UserError
-from rayapp.tabular.config.features import COMBINED, KINDS, UNTRAINED_KINDS
+from rayapp.tabular.config.features import COMBINED, FEATURE_TYPES, UNTRAINABLE_TYPES
 from rayapp.tabular.config.schema import read_config
-from rayapp.tabular.data.cells import BINARY_WORDS, AmbiguousNumber, numbers_of, without_placeholders
-from rayapp.tabular.data.dates import formats_of, is_plain_number
+from rayapp.tabular.data.cells import BINARY_WORDS, AmbiguousNumber, parse_numbers, without_placeholders
+from rayapp.tabular.data.dates import date_formats, is_plain_number
 from rayapp.tabular.data.sheet import HEADER_ADVICE, Sheet
 
 _MEDIA = {
@@ -99,7 +99,7 @@ def _require_header(sheet: Sheet, columns: list[str]) -> None:
 
 def _as_input(sheet: Sheet, feature: Feature, warn: Warn) -> Feature:
     name, kind = feature["name"], feature["type"]
-    if kind in UNTRAINED_KINDS:
+    if kind in UNTRAINABLE_TYPES:
         warn(f"{name!r} is left out, with `active: false`: training on the type {kind} is not supported.")
         return feature | {"active": False}
     if kind == "date" and len(forms := _date_formats(sheet.column(name))) > 1:
@@ -121,7 +121,7 @@ def _as_output(sheet: Sheet, feature: Feature, warn: Warn) -> Feature:
     if distinct < 2:
         warn(f"{name!r} has two labels only if cells such as NA are not missing, so they are labels.")
         return feature | {"type": "category", "preprocessing": {"missing_values": []}}
-    if not (kind in KINDS and KINDS[kind].target):
+    if not (kind in FEATURE_TYPES and FEATURE_TYPES[kind].target):
         feature = feature | {"type": "category" if distinct < len(cells) / 2 else "text"}
         warn(f"The target {name!r} is predicted as {feature['type']}: the type {kind} is no output.")
     numbers = _as_numbers(sheet, name) if kind == "number" else None
@@ -132,12 +132,12 @@ def _as_output(sheet: Sheet, feature: Feature, warn: Warn) -> Feature:
 
 def _date_formats(cells: pa.Array) -> list[str]:
     spellings = without_placeholders(cells).drop_null().unique().to_pylist()
-    return formats_of(spellings) if spellings and not is_plain_number(spellings[0]) else []
+    return date_formats(spellings) if spellings and not is_plain_number(spellings[0]) else []
 
 
 def _as_numbers(sheet: Sheet, name: str) -> pa.Array | None:
     try:
-        return numbers_of(sheet.column(name), lambda row, cause: sheet.fault(row, name, cause))
+        return parse_numbers(sheet.column(name), sheet.cell_error(name))
     except AmbiguousNumber:
         raise
     except UserError:

@@ -11,7 +11,7 @@ import psutil
 
 from rayapp.data.order.batches import WorkerBatch
 from rayapp.models import build
-from rayapp.models.config import fitted_config
+from rayapp.models.config import config_for_tokenizer
 from rayapp.models.export import export_trained
 from rayapp.runs.checkpoints import Checkpoint
 from rayapp.runs.events import Started, mean_loss
@@ -21,8 +21,8 @@ from rayapp.training.checkpoints import Position
 from rayapp.training.group import WorkerGroup, joined
 from rayapp.training.job import TrainingJob
 from rayapp.training.parallel import whole_weights
+from rayapp.training.planning.memory_limits import choose_micro_batch
 from rayapp.training.planning.target import Target
-from rayapp.training.planning.verdicts import choose_micro_batch
 from rayapp.training.reporter import Reporter, RunReporter
 from rayapp.training.restoring import load_over_base
 from rayapp.training.saver import Saver
@@ -92,7 +92,7 @@ def _restore(
     recipe, reader = job.recipe, job.reader
     note = worker.post if group.rank == 0 else lambda _: None
     build.silence_transformers()
-    config = fitted_config(recipe, reader.tokenizer)
+    config = config_for_tokenizer(recipe, reader.tokenizer)
     card = hardware.card_of(group.device)
     memory = card.memory_bytes if card else psutil.virtual_memory().total // worker.workers_on_node
     target = Target(worker.workers, per_node, memory, card)

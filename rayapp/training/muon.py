@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from rayapp.models.state import local
+from rayapp.models.state_dict import local
 from rayapp.training.group import ProcessGroup, WorkerGroup
 
 _MOMENTUM = 0.95

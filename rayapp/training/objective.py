@@ -9,13 +9,13 @@ import torch
 from rayapp.data.order.batches import BatchReader
 from rayapp.data.tokenize.encoders import reference
 from rayapp.errors import UserError
-from rayapp.models import build, experts, weights
-from rayapp.models.access import stored_config
+from rayapp.models import build, experts, initialization
 from rayapp.models.export import dry_run_export
+from rayapp.models.metadata import stored_config
 from rayapp.models.positions import sparse_attention_top_k
 from rayapp.models.pretrained import Note
-from rayapp.models.state import is_sharded, local
-from rayapp.objectives import probes, segments
+from rayapp.models.state_dict import is_sharded, local
+from rayapp.objectives import model_checks, segments
 from rayapp.objectives.balancing import EXPERT_LOAD, make_balancer
 from rayapp.objectives.language import LanguageObjective
 from rayapp.objectives.loss_functions import create_objective
@@ -51,7 +51,7 @@ def make_objective(
     def make_model(is_reference: bool, stored: torch.dtype) -> Any:
         seed = None if resume_from and not (lora or is_reference) else recipe.seed
         tell = (lambda _: None) if is_reference else note
-        return weights.first_weights(config, recipe.model, seed, parallel.take_block, stored, tell)
+        return initialization.initialize_model(config, recipe.model, seed, parallel.take_block, stored, tell)
 
     objective, copy = assemble(recipe, make_model, dtype, parallel)
     if reader:
@@ -85,9 +85,9 @@ def assemble(
     for bias in experts.routing_biases(model):  # Loading makes every parameter trainable.
         bias.requires_grad_(False)
     if lora:
-        from rayapp.models.lora import adapt
+        from rayapp.models.lora import add_lora
 
-        adapt(model, lora, recipe.seed)
+        add_lora(model, lora, recipe.seed)
     if not recipe.train.spec.predicts_tokens:
         build.remove_dropout(model)
     objective, copy = create_objective(model, dtype, recipe), None
@@ -133,7 +133,7 @@ def wants_varlen(recipe: Recipe, dtype: torch.dtype) -> bool:
 def add_balancer(objective: LanguageObjective, recipe: Recipe) -> None:
     def run() -> int:
         with objective.autocast():
-            return objective.infer(lambda: probes.run_on_a_few_tokens(objective.network))
+            return objective.infer(lambda: model_checks.run_on_a_few_tokens(objective.network))
 
     if balancer := make_balancer(objective.model, run, recipe):
         objective.balancer, objective.kept[EXPERT_LOAD] = balancer, balancer.load

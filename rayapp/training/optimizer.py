@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.optim.adamw import adamw
 
-from rayapp.models.state import local
+from rayapp.models.state_dict import local
 from rayapp.recipe import Train
 from rayapp.training.group import WorkerGroup
 from rayapp.training.muon import Muon

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from rayapp.models.experts import routing_biases
-from rayapp.models.state import Weights, is_sharded, named_weights
+from rayapp.models.state_dict import Weights, is_sharded, named_weights
 from rayapp.training.group import WorkerGroup
 
 

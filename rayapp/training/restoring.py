@@ -9,8 +9,8 @@ from torch import Tensor
 
 from rayapp.data.tokenize.tokenizer import StoredTokenizer
 from rayapp.errors import UserError
-from rayapp.models import build, weights
-from rayapp.models.config import fitted_config
+from rayapp.models import build, initialization
+from rayapp.models.config import config_for_tokenizer
 from rayapp.objectives.base import Objective
 from rayapp.recipe import Recipe
 from rayapp.runs.checkpoints import Checkpoint
@@ -41,13 +41,15 @@ def load_over_base(
 def model_at(checkpoint: Checkpoint, recipe: Recipe, tokenizer: StoredTokenizer) -> Any:
     """Load a checkpoint's whole model on the CPU, in float32."""
     build.silence_transformers()
-    lora, config = recipe.model.lora, fitted_config(recipe, tokenizer)
-    model = weights.first_weights(config, recipe.model, recipe.seed if lora else None, lambda block: None)
+    lora, config = recipe.model.lora, config_for_tokenizer(recipe, tokenizer)
+    model = initialization.initialize_model(
+        config, recipe.model, recipe.seed if lora else None, lambda block: None
+    )
     kept = {}
     if lora:
-        from rayapp.models.lora import adapt
+        from rayapp.models.lora import add_lora
 
-        adapt(model, lora, recipe.seed)
+        add_lora(model, lora, recipe.seed)
         kept[FROZEN_SUM] = frozen_sum(weight for weight in model.parameters() if not weight.requires_grad)
     load_over_base(checkpoint, Objective(model).saved_weights() | kept)
     return model

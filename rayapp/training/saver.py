@@ -10,7 +10,7 @@ from torch import Tensor
 
 from rayapp import storage
 from rayapp.errors import UserError
-from rayapp.models.state import local
+from rayapp.models.state_dict import local
 from rayapp.runs.checkpoints import Checkpoints
 from rayapp.threads import in_background
 from rayapp.training.checkpoints import Layout, Position, write_file, write_marker

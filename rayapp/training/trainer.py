@@ -129,7 +129,8 @@ def _uncompiled() -> AbstractContextManager[Any]:
 def require_finite(value: float, what: str) -> float:
     if not math.isfinite(value):
         raise Diverged(
-            f"{what} is {'NaN' if math.isnan(value) else 'infinite'}: training diverged. Earlier checkpoints are "
-            "kept. Lower train.learning_rate; `rayapp peek RECIPE --step N` shows the text of a step."
+            f"{what} is {'NaN' if math.isnan(value) else 'infinite'}",
+            "Earlier checkpoints are kept. Lower train.learning_rate; "
+            "`rayapp peek RECIPE --step N` shows the text of a step.",
         )
     return value

@@ -103,6 +103,11 @@ def test_the_manuals_example_as_a_last_stage(recipe, tmp_path, capsys):
     stored = json.loads((folder / "scores/capitals/1-model/predictions.json").read_text())
     assert [stored["1"], stored["5"]] == [reply.partition("\n")[0] for reply in replies]
 
+    for file in (rayapp.report(folder), Path(rayapp.export(folder, tmp_path / "out"), "README.md")):
+        assert re.search(
+            rf"capitals.*log_prob.*{trained.scores['log_prob']:.2f}", Path(file).read_text(), re.S
+        )
+
     assert train() == (first, 0)
     assert train(**{"evaluate.custom.capitals.settings.max_new_tokens": 2})[1] == 2
     (tmp_path / "my_evals.py").write_text(MODULE.replace("==", "!="))

@@ -16,7 +16,7 @@ from rayapp.generation.generator import Generator
 from rayapp.generation.request import Request, Sampling
 from rayapp.generation.sampling import decode
 from rayapp.models.inference import load_on_cpu
-from rayapp.models.served import Served
+from rayapp.models.mlflow_model import MlflowModel
 from tests.chats import chat_recipe, pairs
 from tests.squads import write_squad
 
@@ -36,7 +36,7 @@ REQUESTS = [Request(prompt, 8, seed) for seed, prompt in enumerate(PROMPTS, 1)]
 
 
 def samples(folder, work):
-    served, table = Served(folder, [], None), pd.DataFrame({"text": ["the old"]})
+    served, table = MlflowModel(folder, [], None), pd.DataFrame({"text": ["the old"]})
     torch.manual_seed(0)
     found = {
         "served": [
@@ -74,7 +74,7 @@ def test_stored_stop_tokens_count(chat_model, tmp_path):
     (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": list(range(300))}))
     assert rayapp.generate(folder, "the", temperature=0, chat=False) == ""
     options = {"max_new_tokens": 8, "temperature": 0, "chat": False}
-    assert Served(str(folder), [], None).predict(pd.DataFrame({"text": ["the"]}), options) == [""]
+    assert MlflowModel(str(folder), [], None).predict(pd.DataFrame({"text": ["the"]}), options) == [""]
 
 
 @torch.no_grad()

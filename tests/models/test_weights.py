@@ -2,7 +2,7 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from rayapp.models import build, weights
+from rayapp.models import build, initialization
 from rayapp.models.counting import flops_per_token
 from rayapp.models.pretrained import load_pretrained
 from rayapp.recipe import Model
@@ -19,14 +19,14 @@ ARCHITECTURES = [
 ]
 
 
-def first_weights(architecture, take_block=lambda block: None):
+def initialize_model(architecture, take_block=lambda block: None):
     config = AutoConfig.for_model(**{"vocab_size": 200} | architecture)
-    return weights.first_weights(config, Model(architecture=architecture), 0, take_block)
+    return initialization.initialize_model(config, Model(architecture=architecture), 0, take_block)
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES, ids=lambda one: one["model_type"])
 def test_first_weights_are_drawn_as_transformers_draws_them(architecture):
-    ours = first_weights(architecture)
+    ours = initialize_model(architecture)
     theirs = AutoModelForCausalLM.from_config(ours.config)
     torch.testing.assert_close(dict(ours.named_buffers()), dict(theirs.named_buffers()))
     for (name, mine), other in zip(ours.named_parameters(), theirs.parameters(), strict=True):
@@ -38,8 +38,10 @@ def test_first_weights_are_drawn_as_transformers_draws_them(architecture):
 
 def test_each_block_is_handed_on_before_the_next_takes_memory(monkeypatch):
     found, made = [], []
-    monkeypatch.setattr(weights, "all_blocks", lambda model: found.extend(build.blocks(model)) or found)
-    first_weights(
+    monkeypatch.setattr(
+        initialization, "all_blocks", lambda model: found.extend(build.blocks(model)) or found
+    )
+    initialize_model(
         LLAMA | {"num_hidden_layers": 3},
         lambda _: made.append([not one.mlp.up_proj.weight.is_meta for one in found]),
     )

@@ -7,7 +7,9 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from rayapp.data.examples.batches import ExampleBatch, ExampleRow
 from rayapp.data.examples.records import TokenSequence
-from rayapp.generation.sampling import sample_groups
+from rayapp.generation.decoding import Decoder
+from rayapp.generation.request import Sampling
+from rayapp.generation.sampling import decode
 from rayapp.models import build
 from rayapp.objectives import sequences as layout
 from rayapp.objectives.base import MicroBatching
@@ -131,7 +133,10 @@ def test_sampling_with_a_cache_draws_what_whole_passes_would(name):
     with model.get_input_embeddings().register_forward_pre_hook(
         lambda _, ids: sizes.append(tuple(ids[0].shape))
     ):
-        groups = sample_groups(model, prompts, draws, stops, 0.7)
+        decoder = Decoder(model, prompts)
+        decoder.keep(np.arange(3).repeat(4))
+        completions = decode(decoder, list(np.concatenate(draws)), Sampling(stops, temperature=0.7))
+    groups = [completions[start : start + 4] for start in (0, 4, 8)]
     assert sizes[0] == (3, 9)
     assert sum(rows * width for rows, width in sizes[1:]) == sum(
         len(ids) - 1 for group in groups for ids in group

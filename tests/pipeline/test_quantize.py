@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 import rayapp
 from rayapp.cli.commands import app
 from rayapp.models import quantizing
-from rayapp.models.inference import load_on_cpu, place
+from rayapp.models.inference import load_on_cpu, to_devices
 from rayapp.models.int8 import Int8Layer, inputs_axis, quantize_weight
 from tests.chats import chat_recipe, make_model, pairs, refused
 from tests.families import class_of, make_family
@@ -65,7 +65,7 @@ def test_it_computes_what_the_rounded_weights_would(tmp_path, name):
     with torch.no_grad():
         torch.testing.assert_close(model(IDS).logits, expected(IDS).logits, atol=1e-4, rtol=1e-4)
         before = model.get_memory_footprint()
-        place(model, ["cpu"], None)
+        to_devices(model, ["cpu"], None)
         for ids in (IDS, IDS[:, :1], IDS[:, :3], IDS.repeat(9, 1)):  # Few rows take another kernel than many.
             torch.testing.assert_close(model(ids).logits, expected(ids).logits, atol=1e-4, rtol=1e-4)
     assert not any(isinstance(one, Int8Layer) for one in model.modules())

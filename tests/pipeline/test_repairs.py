@@ -261,7 +261,7 @@ def test_quantizing_onto_a_full_disk(unbroken, tmp_path, monkeypatch):
     def write(*arguments):
         raise SafetensorError("Error while serializing: I/O error: No space left on device (os error 28)")
 
-    monkeypatch.setattr(quantizing.Conversion, "write", write)
+    monkeypatch.setattr(quantizing.Int8Converter, "write", write)
     with pytest.raises(UserError, match=rf"No space left on device: '{tmp_path}/int8'\. Make room"):
         rayapp.quantize(unbroken.folder, tmp_path / "int8")
     assert not list(tmp_path.iterdir())

@@ -6,7 +6,7 @@ import pytest
 from rayapp.reporting.leaderboard import leaderboard
 from rayapp.reporting.progress import Progress
 from rayapp.runs.events import Started, StepDone
-from rayapp.sweeps.ledger import Trial
+from rayapp.sweeps.folder import Trial
 
 clock = SimpleNamespace(now=0.0, monotonic=lambda: clock.now)
 

@@ -17,9 +17,9 @@ from rayapp.runs.folder import RunFolder, RunResult
 from rayapp.sweeps import results
 from rayapp.sweeps import scheduler as module
 from rayapp.sweeps.asha import rung_steps
-from rayapp.sweeps.director import Director
-from rayapp.sweeps.ledger import Ledger, Trial
+from rayapp.sweeps.folder import SweepFolder, Trial
 from rayapp.sweeps.plans import TrialPlanner
+from rayapp.sweeps.recipe_scheduler import RecipeScheduler
 from rayapp.sweeps.space import Space
 
 SHARDS = SourceShards([Shard("0" * 32, 1_000_000, 1, 0, ["file"], [True], 0)], [])
@@ -31,8 +31,10 @@ def make_scheduler(recipe, tmp_path):
     def make(*overrides, trials=6):
         grid = f"sweep.parameters.seed={{grid: {list(range(trials))}}}"
         space = Space(Draft.read(recipe).overridden([grid, "train.steps=100", *overrides]))
-        return Director(
-            Ledger(RunFolder(str(tmp_path / "sweep"))), TrialPlanner(space, {"{}": CORPUS}), lambda _: None
+        return RecipeScheduler(
+            SweepFolder(RunFolder(str(tmp_path / "sweep"))),
+            TrialPlanner(space, {"{}": CORPUS}),
+            lambda _: None,
         )
 
     return make
@@ -117,7 +119,7 @@ def test_a_trial_that_lost_only_to_one_that_diverged_is_taken_up_again(make_sche
     validate(scheduler, leader, 15, 2)
     loser = play(scheduler, 3)
     assert (loser.status, scheduler.left) == ("stopped", 0)
-    scheduler.end(leader.name, None, Failure(Diverged("The loss at step 30 is NaN: advice"), False))
+    scheduler.end(leader.name, None, Failure(Diverged("The loss at step 30 is NaN", "Advice."), False))
     assert (leader.status, leader.score, leader.reason) == ("diverged", None, "The loss at step 30 is NaN.")
     assert play(scheduler, 3) is loser
     assert results.best_of(scheduler.trials).status == "completed"
@@ -230,7 +232,7 @@ def test_an_early_score_never_beats_a_final_one():
 def test_the_table_keeps_text_from_being_a_formula(tmp_path):
     values = ["=1+1", " @x", "-dir/file", 'a,"b"\n', -0.5, [1, 2]]
     trials = [Trial(number, {"key": value}) for number, value in enumerate(values)]
-    results.write_table(Ledger(RunFolder(str(tmp_path))), ["key"], trials)
+    results.write_table(SweepFolder(RunFolder(str(tmp_path))), ["key"], trials)
     with (tmp_path / "trials.csv").open(newline="") as file:
         cells = [row["key"] for row in csv.DictReader(file)]
     assert cells == ["'=1+1", "' @x", "'-dir/file", 'a,"b"\n', "-0.5", "[1, 2]"]

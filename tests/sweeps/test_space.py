@@ -10,7 +10,7 @@ import rayapp
 from rayapp import UserError
 from rayapp.recipe import Draft, load_recipe
 from rayapp.recipe.sweep import Range, Sweep
-from rayapp.sweeps.ledger import Trial
+from rayapp.sweeps.folder import Trial
 from rayapp.sweeps.optuna_sampler import OptunaSampler
 from rayapp.sweeps.ranges import contains, points, value_at
 from rayapp.sweeps.samplers import plan

@@ -6,7 +6,7 @@ from sklearn import metrics
 
 from rayapp.tabular.config.schema import read_config
 from rayapp.tabular.evaluation.confusion import class_statistics
-from rayapp.tabular.evaluation.metrics import figures_of
+from rayapp.tabular.evaluation.metrics import compute_metrics
 from tests.tables import config_of
 
 (BINARY,) = read_config(config_of(["x:number"], ["y:binary"])).output_features
@@ -31,7 +31,7 @@ def test_binary_metrics_equal_scikit_learns_also_with_tied_scores():
         "recall": metrics.recall_score(*labels),
         "specificity": metrics.recall_score(*labels, pos_label=0),
     }
-    assert figures_of([BINARY], {"y": inputs})["y"] == pytest.approx(expected)
+    assert compute_metrics([BINARY], {"y": inputs})["y"] == pytest.approx(expected)
     positive = class_statistics(BINARY, {}, inputs)["per_class_stats"]["True"]
     assert positive["matthews_correlation_coefficient"] == pytest.approx(metrics.matthews_corrcoef(*labels))
 

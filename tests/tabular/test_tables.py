@@ -11,7 +11,7 @@ from rayapp.tabular.config.schema import read_config
 from rayapp.tabular.data import preparation, sheet
 from rayapp.tabular.data.batches import training_batches
 from rayapp.tabular.data.encoding import encode, original_units
-from rayapp.tabular.data.preparation import Sources, prepare, to_predict
+from rayapp.tabular.data.preparation import Sources, prepare, table_to_predict
 from rayapp.tabular.data.rows import to_arrow
 from rayapp.tabular.data.splitting import split_sizes
 from tests.tables import EVERY_TYPE, config_of, rows_of, write_csv
@@ -225,7 +225,7 @@ def test_a_label_is_found_again_after_pandas_or_a_spreadsheet_has_respelt_it(tmp
     content = config_of(["c:category"], ["y:number"])
     metadata = prepared(saved(tmp_path, "c,y\n1,0\n2,0\nTrue,0\n"), content).metadata
     config, cells = read_config(content), sheet.sheet_of("new", {"c": [2.0, "TRUE", "other"]}, 3)
-    assert encode(config, metadata, 0, to_predict(cells, config, metadata, False, "full", 0)).columns[
+    assert encode(config, metadata, 0, table_to_predict(cells, config, metadata, False, "full", 0)).columns[
         "c"
     ].tolist() == [1, 2, 0]
 

@@ -8,12 +8,12 @@ from rayapp.cluster import Pool, connect_pool
 from rayapp.compat.ludwig import settings
 from rayapp.compat.ludwig.outputs import write_predictions, write_statistics
 from rayapp.recipe.loading import checked, parse_yaml
-from rayapp.tabular.config.parts import mapping
 from rayapp.tabular.config.schema import Config, Generation, LlmConfig
+from rayapp.tabular.config.section import mapping
 from rayapp.tabular.console import Console
 from rayapp.tabular.data.columns import columns_needed
-from rayapp.tabular.data.labels import warnings_of_table
-from rayapp.tabular.data.preparation import to_predict
+from rayapp.tabular.data.labels import table_label_warnings
+from rayapp.tabular.data.preparation import table_to_predict
 from rayapp.tabular.data.sheet import read_sheet
 from rayapp.tabular.evaluation import predicting
 from rayapp.tabular.evaluation.predicting import Predictions, Request
@@ -51,8 +51,8 @@ def _predict_dataset(options: Namespace, folder: ModelFolder, console: Console, 
     config = folder.config().model_copy(update={"backend": None})  # That section was for training.
     generation = None if targets else _generation(options, config, console)
     sheet = read_sheet(options.dataset, options.data_format, columns_needed(config), options.header)
-    rows = to_predict(sheet, config, folder.metadata(), targets, options.split, folder.seed())
-    for warning in warnings_of_table(config, folder.metadata(), rows) if targets else ():
+    rows = table_to_predict(sheet, config, folder.metadata(), targets, options.split, folder.seed())
+    for warning in table_label_warnings(config, folder.metadata(), rows) if targets else ():
         console.warn(warning)
     request = Request(folder, options.batch_size, generation, options.threads, options.gpu_memory_limit)
     machines = settings.cluster_settings(options, config, console)

@@ -5,7 +5,7 @@ from typing import Any
 import pandas as pd
 
 from rayapp.cluster import Devices
-from rayapp.tabular.data.preparation import to_predict
+from rayapp.tabular.data.preparation import table_to_predict
 from rayapp.tabular.data.sheet import sheet_of
 from rayapp.tabular.evaluation.predicting import Request, start
 from rayapp.tabular.model_folder import ModelFolder
@@ -24,7 +24,9 @@ class TableModel:
         cells = frame.astype(object).where(frame.notna(), None)
         columns = {str(name): column.tolist() for name, column in cells.items()}
         sheet = sheet_of("The DataFrame", columns, len(frame))
-        _, answered = self._answer((0, to_predict(sheet, self._config, self._metadata, False, "full", 0)))
+        _, answered = self._answer(
+            (0, table_to_predict(sheet, self._config, self._metadata, False, "full", 0))
+        )
         return answered.columns.to_pandas().set_index(frame.index)
 
 

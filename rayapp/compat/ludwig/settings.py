@@ -12,7 +12,7 @@ from rayapp.recipe.schema import Cluster as Settings
 from rayapp.tabular.config.schema import Config
 from rayapp.tabular.console import Console
 from rayapp.tabular.data.columns import Metadata
-from rayapp.tabular.data.metadata import require_fitting
+from rayapp.tabular.data.metadata import require_compatible_metadata
 from rayapp.tabular.data.preparation import Sources
 from rayapp.tabular.model_folder import ModelFolder
 from rayapp.tabular.training.inputs import load_data
@@ -59,7 +59,7 @@ def metadata(
         found = storage.read_json(origin)
     else:
         return None
-    require_fitting(config, found, origin)
+    require_compatible_metadata(config, found, origin)
     return found
 
 

@@ -39,12 +39,12 @@ def collect_summary(options: Namespace, console: Console) -> None:
         raise UserError("Give either --model_path FOLDER or --pretrained_model NAME.")
     folder = options.model_path and ModelFolder.find(options.model_path)
     with quick_imports():
-        from rayapp.tabular.model.summary import names_of_published, summarise_saved
+        from rayapp.tabular.model.summary import pretrained_parameter_names, summarise_saved
     if folder:
         structure, names = summarise_saved(folder)
         print(printable(structure), end="\n\n")
     else:
-        names = names_of_published(options.pretrained_model)
+        names = pretrained_parameter_names(options.pretrained_model)
     print(printable("\n".join(names)))
 
 

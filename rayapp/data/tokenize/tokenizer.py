@@ -12,7 +12,7 @@ from typing import Any
 import xxhash
 
 from rayapp import storage
-from rayapp.data.adapter_folders import file_of, tokenizer_location
+from rayapp.data.adapter_folders import find_file, tokenizer_location
 from rayapp.data.languages.sentences import sentences_in
 from rayapp.data.read.fingerprints import unchanged
 from rayapp.data.read.formats import BadRecord
@@ -88,7 +88,7 @@ def load_pretrained(name: str, trust_remote_code: bool) -> Any:
     try:
         folder = storage.local_copy(location, weights=False)
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
-        if not tokenizer.chat_template and (uri := file_of(location, PROCESSOR_TEMPLATE_FILE)):
+        if not tokenizer.chat_template and (uri := find_file(location, PROCESSOR_TEMPLATE_FILE)):
             tokenizer.chat_template = storage.read_json(uri).get("chat_template")
         return tokenizer
     except Exception as error:  # Each tokenizer class fails in its own way.

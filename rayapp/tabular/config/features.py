@@ -8,7 +8,7 @@ from rayapp.errors import UserError
 from rayapp.recipe.loading import checked
 from rayapp.recipe.section import Text
 from rayapp.tabular.config import layers
-from rayapp.tabular.config.parts import Choices, Part, mapping, of_type, unsupported
+from rayapp.tabular.config.section import Choices, ConfigSection, mapping, of_type, unsupported
 
 UNKNOWN = "<UNK>"
 COMBINED = "combined"
@@ -25,7 +25,7 @@ _DEFAULT_MODELS = {
 }
 
 
-class FeaturePreprocessing(Part):
+class FeaturePreprocessing(ConfigSection):
     missing_value_strategy: Literal[
         "fill_with_const", "fill_with_mode", "fill_with_mean", "fill_with_false", "bfill", "ffill", "drop_row"
     ] = "fill_with_const"
@@ -62,7 +62,7 @@ class SequencePreprocessing(SetPreprocessing):
     padding: Literal["right"] = "right"
 
 
-class Feature(Part):
+class Feature(ConfigSection):
     name: Text
     type: str
     column: Text
@@ -154,7 +154,7 @@ _SEQUENCE_ENCODERS: Choices = {
 _PRETRAINED_ENCODERS = dict.fromkeys(["auto_transformer", *_DEFAULT_MODELS], layers.Pretrained)
 _TEXT_ENCODERS: Choices = {"parallel_cnn": layers.ParallelCnn, **_SEQUENCE_ENCODERS, **_PRETRAINED_ENCODERS}
 
-KINDS = {
+FEATURE_TYPES = {
     "number": FeatureType(NumberPreprocessing, _SCALAR_ENCODERS, _NUMBER_OUTPUT),
     "binary": FeatureType(
         BinaryPreprocessing, _SCALAR_ENCODERS, _BINARY_OUTPUT, {"missing_value_strategy": "fill_with_false"}
@@ -170,7 +170,7 @@ KINDS = {
     "vector": FeatureType(FeaturePreprocessing, {"dense": layers.Dense, **_PASSTHROUGH}, _VECTOR_OUTPUT),
 }
 # A config with these types can be inferred and rendered, but not trained.
-UNTRAINED_KINDS = {
+UNTRAINABLE_TYPES = {
     "timeseries": FeatureType(FeaturePreprocessing, {"parallel_cnn": layers.Typed}),
     "h3": FeatureType(FeaturePreprocessing, {"embed": layers.Typed}),
     "audio": FeatureType(FeaturePreprocessing, {"parallel_cnn": layers.Typed}),

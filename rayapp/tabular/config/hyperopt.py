@@ -5,16 +5,16 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
 from rayapp.recipe.sweep import MAX_SWEPT_KEYS, MAX_TRIALS
-from rayapp.tabular.config.parts import Part
+from rayapp.tabular.config.section import ConfigSection
 from rayapp.tabular.config.trainer import CountOrAuto
 
 
-class SearchAlgorithm(Part):
+class SearchAlgorithm(ConfigSection):
     type: str = "variant_generator"
     random_state_seed: int | None = None
 
 
-class Scheduler(Part):
+class Scheduler(ConfigSection):
     type: str = "fifo"
     time_attr: str = "training_iteration"
     max_t: PositiveFloat | None = None
@@ -22,7 +22,7 @@ class Scheduler(Part):
     reduction_factor: Annotated[int, Field(ge=2)] = 4
 
 
-class Executor(Part):
+class Executor(ConfigSection):
     type: str = "ray"
     num_samples: Annotated[int, Field(ge=1, le=MAX_TRIALS)] | None = None
     time_budget_s: PositiveFloat | None = 3600
@@ -32,7 +32,7 @@ class Executor(Part):
     scheduler: Scheduler = Field(default_factory=Scheduler)
 
 
-class Hyperopt(Part):
+class Hyperopt(ConfigSection):
     parameters: Annotated[dict[str, dict[str, Any]], Field(max_length=MAX_SWEPT_KEYS)] = {}
     goal: Literal["minimize", "maximize"] = "minimize"
     output_feature: str = "combined"

@@ -6,7 +6,7 @@ from typing import Annotated, ClassVar, Literal, NamedTuple
 from pydantic import Field, NonNegativeFloat
 
 from rayapp.recipe.section import Text
-from rayapp.tabular.config.parts import Part
+from rayapp.tabular.config.section import ConfigSection
 
 Size = Annotated[int, Field(ge=1, le=1 << 16)]
 Count = Annotated[int, Field(ge=1, le=256)]
@@ -25,14 +25,14 @@ class FcLayers(NamedTuple):
     dropout: float = 0.0
 
 
-class Typed(Part):
+class Typed(ConfigSection):
     type: str
 
     def fc(self) -> FcLayers:
         return FcLayers()
 
 
-class FcLayer(Part):
+class FcLayer(ConfigSection):
     output_size: Size | None = None
 
 
@@ -82,7 +82,7 @@ class TokenEmbedding(Typed):
     dropout: Dropout = 0.0
 
 
-class ConvLayer(Part):
+class ConvLayer(ConfigSection):
     filter_size: Count | None = None
     num_filters: Size | None = None
 

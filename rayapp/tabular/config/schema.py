@@ -10,10 +10,16 @@ from rayapp.errors import UserError, first_few
 from rayapp.recipe.loading import checked
 from rayapp.recipe.section import Paths, Text, suggestion
 from rayapp.tabular.config.combiners import COMBINERS
-from rayapp.tabular.config.features import COMBINED, KINDS, LLM_FEATURE_TYPES, UNTRAINED_KINDS, read_feature
+from rayapp.tabular.config.features import (
+    COMBINED,
+    FEATURE_TYPES,
+    LLM_FEATURE_TYPES,
+    UNTRAINABLE_TYPES,
+    read_feature,
+)
 from rayapp.tabular.config.hyperopt import Hyperopt
 from rayapp.tabular.config.layers import Count, Dropout, Typed
-from rayapp.tabular.config.parts import Choices, Part, mapping, of_type, unsupported
+from rayapp.tabular.config.section import Choices, ConfigSection, mapping, of_type, unsupported
 from rayapp.tabular.config.trainer import LlmTrainer, Trainer
 
 MAX_FEATURES = 20_000
@@ -42,24 +48,24 @@ _COLUMN_SPLITS = dict.fromkeys(["stratify", "hash", "datetime"], ColumnSplit)
 _SPLITS: Choices = {"random": RandomSplit, "fixed": FixedSplit, **_COLUMN_SPLITS}
 
 
-class Preprocessing(Part):
+class Preprocessing(ConfigSection):
     split: Any = None
     global_max_sequence_length: Annotated[int, Field(ge=2)] | None = None
     oversample_minority: Annotated[float, Field(ge=0, le=10)] | None = None
     """The ratio of minority to majority rows that the training split is filled up to."""
 
 
-class Workers(Part):
+class Workers(ConfigSection):
     num_workers: PositiveInt | None = None
     use_gpu: bool | None = None
 
 
-class Backend(Part):
+class Backend(ConfigSection):
     type: Literal["local", "ray"] = "local"
     trainer: Workers = Field(default_factory=Workers)
 
 
-class Config(Part):
+class Config(ConfigSection):
     model_type: str = "ecd"
     input_features: list[Any]
     output_features: list[Any]
@@ -83,13 +89,13 @@ class Config(Part):
         types = {feature.name: feature.type for feature in self.output_features}
         if output not in types:
             raise UserError(f"There is no output feature {output!r}.{suggestion(output, types)}")
-        target = (LLM_FEATURE_TYPES if isinstance(self, LlmConfig) else KINDS)[types[output]].target
+        target = (LLM_FEATURE_TYPES if isinstance(self, LlmConfig) else FEATURE_TYPES)[types[output]].target
         assert target
         return target.metrics
 
     def require_trainable(self) -> None:
         for feature in self.features:
-            if feature.type in UNTRAINED_KINDS:
+            if feature.type in UNTRAINABLE_TYPES:
                 raise UserError(f"{feature.name}: training on the type {feature.type} is not supported yet.")
         if self.preprocessing.oversample_minority and [one.type for one in self.output_features] != [
             "binary"
@@ -108,7 +114,7 @@ class EcdConfig(Config):
     combiner: Any = None
 
 
-class Prompt(Part):
+class Prompt(ConfigSection):
     template: str | None = None
     task: str | None = None
 
@@ -120,7 +126,7 @@ class Adapter(Typed):
     target_modules: Paths | None = None
 
 
-class Generation(Part):
+class Generation(ConfigSection):
     max_new_tokens: PositiveInt = 32
     do_sample: bool = True
     temperature: NonNegativeFloat = 0.1
@@ -162,7 +168,7 @@ def read_config(content: dict[str, Any]) -> Config:
 
 def _read_features(content: dict[str, Any], llm: bool) -> dict[str, Any]:
     defaults, found = mapping(content.get("defaults"), "defaults"), {}
-    types = LLM_FEATURE_TYPES if llm else KINDS | UNTRAINED_KINDS
+    types = LLM_FEATURE_TYPES if llm else FEATURE_TYPES | UNTRAINABLE_TYPES
     for key in ("input_features", "output_features"):
         listed = content.get(key)
         if not isinstance(listed, list) or len(listed) > MAX_FEATURES:

@@ -7,7 +7,7 @@ from pydantic import Field, NonNegativeFloat, PositiveInt, field_validator, mode
 
 from rayapp.recipe.schema import Beta
 from rayapp.recipe.section import count_or
-from rayapp.tabular.config.parts import Part
+from rayapp.tabular.config.section import ConfigSection
 
 CountOrAuto = Annotated[int | Literal["auto"], count_or("auto")]
 
@@ -15,7 +15,7 @@ _MAX_AUTO_BATCH_SIZE = 128
 _MIN_AUTO_STEPS = 5
 
 
-class Optimizer(Part):
+class Optimizer(ConfigSection):
     type: Literal["adam", "adamw"] = "adam"
     betas: Annotated[list[Beta], Field(min_length=2, max_length=2)] = [0.9, 0.999]
     eps: float = 1e-8
@@ -30,11 +30,11 @@ class Optimizer(Part):
         return self
 
 
-class GradientClipping(Part):
+class GradientClipping(ConfigSection):
     clipglobalnorm: NonNegativeFloat | None = 0.5
 
 
-class Trainer(Part):
+class Trainer(ConfigSection):
     epochs: PositiveInt = 100
     train_steps: PositiveInt | None = None
     batch_size: CountOrAuto = "auto"

@@ -34,7 +34,7 @@ class Cache:
         self._uris = {split: f"{stem}.{split}.parquet" for split in SPLITS}
         self._fingerprints = {one: fingerprint_file(one) for listed in files.values() for one in listed}
         contents = {role: [(one.format, self._fingerprints[one]) for one in files[role]] for role in files}
-        settings = what_encoding_reads(config)
+        settings = encoding_settings(config)
         self._key = storage.digest(FORMAT, contents, sources.header, seed, metadata, settings)
 
     def read(self) -> Prepared | None:
@@ -109,7 +109,7 @@ def _checksum(column: Any) -> str:
     return xxhash.xxh3_64_hexdigest(column.tobytes())
 
 
-def what_encoding_reads(config: Config) -> Any:
+def encoding_settings(config: Config) -> Any:
     """The parts of a config that the encoded splits depend on."""
     features = [
         [one.name, one.type, one.column, hasattr(one, "decoder"), one.preprocessing.model_dump(mode="json")]

@@ -33,7 +33,7 @@ def without_placeholders(cells: pa.Array) -> pa.Array:
     return pc.if_else(pc.is_in(cells, _PLACEHOLDERS), None, cells)
 
 
-def numbers_of(cells: pa.Array, cell_error: CellError) -> pa.Array:
+def parse_numbers(cells: pa.Array, cell_error: CellError) -> pa.Array:
     """The whole column decides whether a comma is a decimal mark or groups thousands."""
     cells = without_placeholders(cells)
     try:
@@ -76,7 +76,7 @@ def parse_vectors(cells: pa.Array, cell_error: CellError, size: int | None) -> p
             row, f"a vector should hold {size} numbers between spaces, not {lengths[row].as_py()}"
         )
     rows = pc.list_parent_indices(words)
-    numbers = numbers_of(words.flatten(), lambda index, cause: cell_error(rows[index].as_py(), cause))
+    numbers = parse_numbers(words.flatten(), lambda index, cause: cell_error(rows[index].as_py(), cause))
     if (index := first_false(numbers.is_valid())) is not None:
         raise cell_error(rows[index].as_py(), "a vector lacks one of its numbers")
     offsets = np.concatenate([[0], np.cumsum(lengths.fill_null(0))])

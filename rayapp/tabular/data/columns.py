@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 from rayapp.errors import UserError
 from rayapp.tabular.config.schema import Config, LlmConfig
-from rayapp.tabular.data.cells import FALSE_WORDS, TRUE_WORDS, first_false, numbers_of, parse_vectors
+from rayapp.tabular.data.cells import FALSE_WORDS, TRUE_WORDS, first_false, parse_numbers, parse_vectors
 from rayapp.tabular.data.dates import parse_dates
 from rayapp.tabular.data.sheet import Sheet, sheet_of, text_of
 
@@ -108,7 +108,7 @@ def _parse_column(sheet: Sheet, feature: Any, metadata: Metadata) -> pa.Array:
         return parse_dates(cells, cell_error, preprocessing_setting(feature, metadata, "datetime_format"))
     if feature.type != "number":
         return cells
-    numbers = numbers_of(cells, cell_error)
+    numbers = parse_numbers(cells, cell_error)
     is_log = feature.preprocessing.normalization == "log1p"
     if is_log and (row := first_false(pc.greater(numbers, -1))) is not None:
         raise cell_error(row, f"{cells[row].as_py()} is not above -1, as the normalization log1p needs")

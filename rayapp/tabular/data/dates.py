@@ -28,18 +28,18 @@ def is_plain_number(cell: str) -> bool:
     return bool(_NUMBER.fullmatch(cell)) and cell.count(".") != 2
 
 
-def formats_of(cells: Sequence[str]) -> list[str]:
+def date_formats(cells: Sequence[str]) -> list[str]:
     """One format for each way to read all cells as dates. 01/02/2024 has two; month-first comes first."""
     readings: dict[bytes, str] = {}
     for form in _candidate_formats(cells):
-        fits_sample = not np.isnan(seconds_of(cells[:100], form)).any()
-        if fits_sample and not np.isnan(seconds := seconds_of(cells, form)).any():
+        fits_sample = not np.isnan(to_seconds(cells[:100], form)).any()
+        if fits_sample and not np.isnan(seconds := to_seconds(cells, form)).any():
             readings.setdefault(seconds.tobytes(), form)
     forms = list(readings.values())
     return [form for form in forms if not re.match(r"%Y\W?%d", form)] or forms
 
 
-def seconds_of(cells: Sequence[str], form: str) -> np.ndarray:
+def to_seconds(cells: Sequence[str], form: str) -> np.ndarray:
     """Seconds since 1970 in UTC, or NaN for a cell that does not fit. ISO dates fit any format."""
     import pandas as pd
 
@@ -59,15 +59,15 @@ def infer_format(columns: Sequence[tuple[pa.Array, CellError]]) -> str | None:
     cells = pa.concat_arrays([cells for cells, _ in columns])
     if not (distinct := without_placeholders(cells).drop_null().unique().to_pylist()):
         return None
-    if len(forms := formats_of(distinct)) > 1:
-        differs = seconds_of(distinct, forms[0]) != seconds_of(distinct, forms[1])
+    if len(forms := date_formats(distinct)) > 1:
+        differs = to_seconds(distinct, forms[0]) != to_seconds(distinct, forms[1])
         cell = distinct[int(differs.argmax())]
         cells, cell_error = next(column for column in columns if cell in column[0].to_pylist())
         remedy = f"Set its preprocessing.datetime_format to {forms[0]!r} or {forms[1]!r}"
         cause = f"the day or the month may come first in {cell!r:.60}. {remedy}"
         raise cell_error(cells.to_pylist().index(cell), cause)
     return min(
-        forms or _candidate_formats(distinct), key=lambda form: np.isnan(seconds_of(distinct, form)).sum()
+        forms or _candidate_formats(distinct), key=lambda form: np.isnan(to_seconds(distinct, form)).sum()
     )
 
 
@@ -77,7 +77,7 @@ def parse_dates(cells: pa.Array, cell_error: CellError, form: str | None) -> pa.
     coded = without_placeholders(cells).dictionary_encode()
     distinct = coded.dictionary.to_pylist()
     try:
-        seconds = seconds_of(distinct, form)
+        seconds = to_seconds(distinct, form)
     except (ValueError, re.error) as error:
         raise UserError(f"preprocessing.datetime_format: {brief(error)}") from None
     if (invalid := np.isnan(seconds)).any():

@@ -29,7 +29,7 @@ def with_untrained_labels(config: Config, metadata: Metadata, training: Rows) ->
     return metadata | found
 
 
-def warnings_of_splits(config: Config, metadata: Metadata, splits: dict[str, Rows]) -> Iterator[str]:
+def split_label_warnings(config: Config, metadata: Metadata, splits: dict[str, Rows]) -> Iterator[str]:
     for feature in _class_outputs(config):
         names = _label_names(metadata[feature.name])
         trained, _ = _ids(splits["training"].columns[feature.name])
@@ -43,7 +43,7 @@ def warnings_of_splits(config: Config, metadata: Metadata, splits: dict[str, Row
             yield from _warnings_of_texts(feature, metadata[feature.name], splits)
 
 
-def warnings_of_table(config: Config, metadata: Metadata, table: pa.Table) -> Iterator[str]:
+def table_label_warnings(config: Config, metadata: Metadata, table: pa.Table) -> Iterator[str]:
     """The warnings for a table on which a saved model is about to be scored."""
     for feature in _class_outputs(config):
         own, cells = metadata[feature.name], table[feature.name].combine_chunks().drop_null()

@@ -58,7 +58,7 @@ def build_metadata(config: Config, table: pa.Table, parts: Iterable[dict[str, To
     return {one.name: _metadata_of(one, table, totals.get(one.name), config) for one in config.features}
 
 
-def require_fitting(config: Config, metadata: Any, origin: str) -> None:
+def require_compatible_metadata(config: Config, metadata: Any, origin: str) -> None:
     """Check that metadata from another run has all that this config's features need."""
     for feature in config.features:
         normalization = feature.preprocessing.normalization if feature.type == "number" else None

@@ -95,7 +95,7 @@ def prepare(
     return Prepared(metadata, splits)
 
 
-def to_predict(
+def table_to_predict(
     sheet: Sheet, config: Config, metadata: Metadata, targets: bool, split: str, seed: int
 ) -> pa.Table:
     """A split's feature columns, with missing cells filled. Training's seed gives training's split."""

@@ -10,13 +10,13 @@ from rayapp.tabular.data.rows import Rows
 from rayapp.tabular.data.tokens import pretrained_tokenizer
 
 
-def side_of(prompt: str, target: str | None) -> Raw:
+def sft_example(prompt: str, target: str | None) -> Raw:
     """A template's last space goes to the target, since most tokenizers join it to the word after it."""
     bare = prompt.rstrip(" ")
     return Raw(bare, target if target is None or bare == prompt else f" {target}")
 
 
-def pairs_of(config: Config, rows: Rows) -> tuple[list[str], list[str]]:
+def prompts_and_targets(config: Config, rows: Rows) -> tuple[list[str], list[str]]:
     prompts, targets = (rows.columns[feature.name] for feature in config.features)
     return list(prompts), list(targets)
 
@@ -24,7 +24,7 @@ def pairs_of(config: Config, rows: Rows) -> tuple[list[str], list[str]]:
 def write_examples(uri: str, config: LlmConfig, rows: Rows, length: int) -> None:
     tokenizer = pretrained_tokenizer(config.base_model)
     with storage.atomic_writer(uri) as file:
-        for example in map(side_of, *pairs_of(config, rows)):
+        for example in map(sft_example, *prompts_and_targets(config, rows)):
             file.write(json.dumps(_truncate(length, example, tokenizer)._asdict()).encode() + b"\n")
 
 

@@ -22,7 +22,7 @@ from rayapp.data.read.files import InputFile, find_files
 from rayapp.data.read.records import Reading, Span, SpanReader, opened
 from rayapp.errors import UserError
 from rayapp.recipe.section import suggestion
-from rayapp.tabular.config.parts import unsupported
+from rayapp.tabular.config.section import unsupported
 from rayapp.tabular.data.cells import CellError
 
 FORMATS = ("csv", "tsv", "json", "jsonl", *COLUMNAR)
@@ -79,9 +79,6 @@ class Sheet:
     def cell_error(self, column: str) -> CellError:
         where = f"in the column {column!r}"
         return lambda row, cause: UserError(f"{self.name}:{self.lines[row]}: {where}, {cause}.")
-
-    def fault(self, row: int, column: str, cause: str) -> UserError:
-        return self.cell_error(column)(row, cause)
 
 
 def locate(path: str, format: str = "auto") -> list[InputFile]:

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from rayapp.data.order.permutation import key_of, shuffled
 from rayapp.errors import UserError
-from rayapp.tabular.data.dates import formats_of, is_plain_number, seconds_of
+from rayapp.tabular.data.dates import date_formats, is_plain_number, to_seconds
 from rayapp.tabular.data.sheet import Sheet
 
 SPLITS = ("training", "validation", "test")
@@ -61,8 +61,8 @@ def _by_date(sheet: Sheet, column: str, rows: np.ndarray, cells: pa.Array) -> np
     texts, cell_error = cells.to_pylist(), sheet.cell_error(column)
     if None in texts:
         raise cell_error(rows[texts.index(None)], "a date is missing, so the row belongs to no split")
-    forms = [] if is_plain_number(texts[0]) else formats_of(texts)
-    orders = [np.argsort(seconds_of(texts, form), kind="stable") for form in forms]
+    forms = [] if is_plain_number(texts[0]) else date_formats(texts)
+    orders = [np.argsort(to_seconds(texts, form), kind="stable") for form in forms]
     if not orders or any((order != orders[0]).any() for order in orders):
         cause = "the day or the month may come first" if orders else "not all cells are dates of one form"
         raise cell_error(rows[0], f"{cause} (the first is {texts[0]!r:.60}). Write them as 2024-12-31")

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from sklearn import metrics
 
-from rayapp.tabular.evaluation.answers import Evidence
 from rayapp.tabular.evaluation.metrics import ratio, roc_auc
+from rayapp.tabular.evaluation.outputs import MetricInputs
 
 _AVERAGED = {
     "precision": metrics.precision_score,
@@ -16,9 +16,9 @@ _AVERAGED = {
 }
 
 
-def class_statistics(feature: Any, metadata: dict[str, Any], evidence: Evidence) -> dict[str, Any]:
+def class_statistics(feature: Any, metadata: dict[str, Any], arrays: MetricInputs) -> dict[str, Any]:
     labels = ["False", "True"] if feature.type == "binary" else metadata["idx2str"]
-    targets, predictions = evidence["targets"], evidence["predictions"]
+    targets, predictions = arrays["targets"], arrays["predictions"]
     with warnings.catch_warnings(action="ignore"):  # About statistics that are undefined, which become 0.
         matrix = metrics.confusion_matrix(targets, predictions, labels=np.arange(len(labels)))
         per_class = _per_class(matrix)
@@ -29,7 +29,7 @@ def class_statistics(feature: Any, metadata: dict[str, Any], evidence: Evidence)
                 label: {name: values[number].item() for name, values in per_class.items()}
                 for number, label in enumerate(labels)
             },
-        } | (_curves(targets > 0, np.nan_to_num(evidence["values"])) if feature.type == "binary" else {})
+        } | (_curves(targets > 0, np.nan_to_num(arrays["values"])) if feature.type == "binary" else {})
 
 
 def _per_class(matrix: np.ndarray) -> dict[str, np.ndarray]:

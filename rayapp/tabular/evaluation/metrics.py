@@ -10,25 +10,25 @@ from typing import Any
 import numpy as np
 
 from rayapp.tabular.config.features import COMBINED
-from rayapp.tabular.evaluation.answers import Evidence
+from rayapp.tabular.evaluation.outputs import MetricInputs
 
-Figures = dict[str, dict[str, Any]]
+Metrics = dict[str, dict[str, Any]]
 """Metrics by output and name."""
 
 _SMALLEST_TARGET = 1.17e-6
 _LARGEST_EXPONENT = 700
 
 
-def figures_of(outputs: list[Any], evidence: dict[str, Evidence]) -> Figures:
-    metrics = {feature.name: _output_metrics(feature, evidence[feature.name]) for feature in outputs}
-    return with_combined(outputs, metrics)
+def compute_metrics(outputs: list[Any], arrays: dict[str, MetricInputs]) -> Metrics:
+    metrics = {feature.name: _output_metrics(feature, arrays[feature.name]) for feature in outputs}
+    return with_combined_loss(outputs, metrics)
 
 
-def with_combined(outputs: list[Any], metrics: Figures) -> Figures:
+def with_combined_loss(outputs: list[Any], metrics: Metrics) -> Metrics:
     return metrics | {COMBINED: {"loss": sum(one.loss.weight * metrics[one.name]["loss"] for one in outputs)}}
 
 
-def of_llm_loss(loss: float) -> dict[str, float]:
+def llm_loss_metrics(loss: float) -> dict[str, float]:
     return {"loss": loss} | dict.fromkeys(["perplexity", "next_token_perplexity"], _perplexity(loss))
 
 
@@ -50,23 +50,23 @@ def roc_auc(scores: np.ndarray, positive: np.ndarray) -> float:
     return below / (2 * len(negatives) * len(positives))
 
 
-def _output_metrics(feature: Any, evidence: Evidence) -> dict[str, float]:
-    loss = float(ratio(evidence["loss"].sum(dtype=np.float64), evidence["terms"].sum()))
+def _output_metrics(feature: Any, arrays: MetricInputs) -> dict[str, float]:
+    loss = float(ratio(arrays["loss"].sum(dtype=np.float64), arrays["terms"].sum()))
     metrics: dict[str, Any] = {"loss": loss}
     if feature.type in ("number", "vector"):
-        metrics |= _regression_metrics(evidence["values"], evidence["targets"])
+        metrics |= _regression_metrics(arrays["values"], arrays["targets"])
     elif feature.type == "binary":
-        metrics |= _binary_metrics(evidence["values"], evidence["predictions"] > 0, evidence["targets"] > 0)
+        metrics |= _binary_metrics(arrays["values"], arrays["predictions"] > 0, arrays["targets"] > 0)
     elif feature.type == "category":
-        metrics |= _category_metrics(evidence, feature.top_k)
+        metrics |= _category_metrics(arrays, feature.top_k)
     elif feature.type == "set":
-        metrics["jaccard"] = evidence["jaccard"].mean()
+        metrics["jaccard"] = arrays["jaccard"].mean()
     else:
         is_llm = feature.decoder.type == "text_extractor"
-        metrics |= of_llm_loss(loss) if is_llm else {"perplexity": _perplexity(loss)}
-        if "right" in evidence:
-            metrics["token_accuracy"] = evidence["right"].sum() / evidence["length"].sum()
-            metrics["sequence_accuracy"] = (evidence["right"] == evidence["length"]).mean()
+        metrics |= llm_loss_metrics(loss) if is_llm else {"perplexity": _perplexity(loss)}
+        if "right" in arrays:
+            metrics["token_accuracy"] = arrays["right"].sum() / arrays["length"].sum()
+            metrics["sequence_accuracy"] = (arrays["right"] == arrays["length"]).mean()
     return {name: float(value) for name, value in metrics.items()}
 
 
@@ -100,14 +100,14 @@ def _binary_metrics(scores: np.ndarray, predictions: np.ndarray, targets: np.nda
     }
 
 
-def _category_metrics(evidence: Evidence, top_k: int) -> dict[str, Any]:
-    scores, sampled = evidence["values"], evidence["sampled_targets"]
-    predictions, targets = evidence["predictions"], evidence["targets"]
+def _category_metrics(arrays: MetricInputs, top_k: int) -> dict[str, Any]:
+    scores, sampled = arrays["values"], arrays["sampled_targets"]
+    predictions, targets = arrays["predictions"], arrays["targets"]
     actual = np.bincount(targets, minlength=scores.shape[1])
     correct = np.bincount(targets[predictions == targets], minlength=scores.shape[1])
     return {
         "accuracy": ratio(correct, actual)[np.union1d(targets, predictions)].mean(),
         "accuracy_micro": correct.sum() / len(targets),
-        "hits_at_k": (evidence["rank"] < top_k).mean(),
+        "hits_at_k": (arrays["rank"] < top_k).mean(),
         "roc_auc": np.mean([roc_auc(scores[:, label], sampled == label) for label in np.unique(sampled)]),
     }

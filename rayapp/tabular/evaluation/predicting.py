@@ -14,8 +14,8 @@ from rayapp.tabular.config.schema import Generation, LlmConfig
 from rayapp.tabular.data.encoding import encode
 from rayapp.tabular.data.preparation import chunks_of
 from rayapp.tabular.data.rows import Rows
-from rayapp.tabular.evaluation.answers import Evidence, joined
-from rayapp.tabular.evaluation.metrics import Figures, figures_of
+from rayapp.tabular.evaluation.metrics import Metrics, compute_metrics
+from rayapp.tabular.evaluation.outputs import MetricInputs, concat_metric_inputs
 from rayapp.tabular.model_folder import ModelFolder
 
 _ROWS_PER_TASK = 8192
@@ -35,32 +35,32 @@ class Request:
 @dataclass(frozen=True)
 class Predictions:
     columns: pa.Table
-    evidence: dict[str, Evidence]
+    metric_inputs: dict[str, MetricInputs]
 
     @property
     def scored_rows(self) -> int:
-        return len(next(iter(self.evidence.values()))["loss"])
+        return len(next(iter(self.metric_inputs.values()))["loss"])
 
-    def statistics(self, folder: ModelFolder, by_class: bool = True) -> Figures:
+    def statistics(self, folder: ModelFolder, by_class: bool = True) -> Metrics:
         if not self.scored_rows:
             raise UserError(
                 "No row can be scored: each lacks a target, or has a label that the model does not know."
             )
         outputs, metadata = folder.config().output_features, folder.metadata()
-        metrics = figures_of(outputs, self.evidence)
+        metrics = compute_metrics(outputs, self.metric_inputs)
         for feature in outputs:
             if by_class and feature.type in ("binary", "category"):
                 with quick_imports():  # scikit-learn takes over a second to import.
                     from rayapp.tabular.evaluation.confusion import class_statistics
                 name = feature.name
-                metrics[name] |= class_statistics(feature, metadata[name], self.evidence[name])
+                metrics[name] |= class_statistics(feature, metadata[name], self.metric_inputs[name])
         return metrics
 
 
 def predict(
     request: Request, rows: Rows | pa.Table, pool: Pool, advance: Callable[[int], None] = lambda rows: None
 ) -> Predictions:
-    """Predict encoded rows, or a table from `to_predict`. `advance` is called with the number of rows done."""
+    """Predict encoded rows, or a table from `table_to_predict`. `advance` is called with the number of rows done."""
     llm = isinstance(request.folder.config(), LlmConfig)
     size = _PROMPTS_PER_TASK if llm else max(_ROWS_PER_TASK // request.batch_size, 1) * request.batch_size
     tasks = list(enumerate(rows.chunks(size)) if isinstance(rows, Rows) else chunks_of(rows, size))
@@ -72,7 +72,7 @@ def predict(
         advance(done := done + len(result.columns))
     ordered = [results[position] for position in sorted(results)]
     columns = pa.concat_tables(one.columns for one in ordered)
-    return Predictions(columns, joined([one.evidence for one in ordered]))
+    return Predictions(columns, concat_metric_inputs([one.metric_inputs for one in ordered]))
 
 
 def start(request: Request, devices: Devices) -> Callable[[tuple[int, Any]], tuple[int, Any]]:

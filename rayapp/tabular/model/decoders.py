@@ -12,7 +12,7 @@ from rayapp.tabular.data.tokens import END, PAD, START
 from rayapp.tabular.model.layers import RNN_CELLS, ArrayModule, FcStack, embedding, linear
 
 
-class Decoded(NamedTuple):
+class DecoderOutput(NamedTuple):
     values: Tensor
     """Predicted numbers, or the probabilities of the classes or of each of `tokens`."""
     losses: Tensor | None
@@ -34,24 +34,24 @@ class Decoder(ArrayModule):
         """How many terms each row's loss is the sum of."""
         return np.ones(len(target), np.int64)
 
-    def start_from_mean(self, target: Any) -> None:
+    def init_bias_to_mean(self, target: Any) -> None:
         """Set a regressor's bias to the targets' mean, which would take thousands of steps to learn."""
         if self._type in ("number", "vector"):
             self.projection.bias.data.copy_(self.floats(np.atleast_1d(target.mean(0))))
 
-    def forward(self, hidden_BH: Tensor, target: Any) -> Decoded:
+    def forward(self, hidden_BH: Tensor, target: Any) -> DecoderOutput:
         logits_BC, losses_B = self.projection(self.layers(hidden_BH)), None
         if self._type == "category":
             if target is not None:
                 losses_B = functional.cross_entropy(logits_BC, self.longs(target), reduction="none")
-            return Decoded(logits_BC.detach().softmax(1), losses_B)
+            return DecoderOutput(logits_BC.detach().softmax(1), losses_B)
         if target is not None:
             target_BC = (
                 target.multi_hot(self._size) if self._type == "set" else target.reshape(len(target), -1)
             )
             losses_B = self._loss(logits_BC, self.floats(target_BC), reduction="none").mean(1)
         values_BC = logits_BC.detach().sigmoid() if self._type in ("binary", "set") else logits_BC.detach()
-        return Decoded(values_BC[:, 0] if self._type in ("binary", "number") else values_BC, losses_B)
+        return DecoderOutput(values_BC[:, 0] if self._type in ("binary", "number") else values_BC, losses_B)
 
     def _build(self, settings: Any, metadata: dict[str, Any]) -> int:
         """Create any layers before the projection, and return the width of their output."""
@@ -71,7 +71,7 @@ class GeneratorDecoder(Decoder):
     def terms(self, target: Any) -> np.ndarray:
         return target.lengths - 1
 
-    def forward(self, hidden_BH: Tensor, target: Any) -> Decoded:
+    def forward(self, hidden_BH: Tensor, target: Any) -> DecoderOutput:
         """Predict with teacher forcing in training, and by greedy decoding otherwise."""
         context_B1H = self.context(self.layers(hidden_BH)).tanh()[:, None]
         if target is None:
@@ -83,7 +83,7 @@ class GeneratorDecoder(Decoder):
         embedded_BTH = self.embedding(tokens_BT)
         return self.cells(torch.cat([embedded_BTH, context_B1H.expand_as(embedded_BTH)], 2), state)
 
-    def _teacher_forced(self, context_B1H: Tensor, target: Ragged) -> Decoded:
+    def _teacher_forced(self, context_B1H: Tensor, target: Ragged) -> DecoderOutput:
         ids_BT, mask_BT = target.padded(PAD), target.mask()[:, 1:]
         hidden_BTH, _ = self._run_cells(context_B1H, self.longs(ids_BT[:, :-1]), None)
         logits_NC = self.projection(self.unpad(hidden_BTH, mask_BT))
@@ -91,9 +91,11 @@ class GeneratorDecoder(Decoder):
         rows_N, positions_N = map(self.longs, np.nonzero(mask_BT))
         values_BT, tokens_BT = self._empty_output(len(target))
         tokens_BT[rows_N, positions_N] = logits_NC.detach().argmax(1)
-        return Decoded(values_BT, losses_N.new_zeros(len(target)).index_add(0, rows_N, losses_N), tokens_BT)
+        return DecoderOutput(
+            values_BT, losses_N.new_zeros(len(target)).index_add(0, rows_N, losses_N), tokens_BT
+        )
 
-    def _generate(self, context_B1H: Tensor) -> Decoded:
+    def _generate(self, context_B1H: Tensor) -> DecoderOutput:
         values_BT, tokens_BT = self._empty_output(len(context_B1H))
         last_B, state = torch.full_like(tokens_BT[:, 0], START), None
         ended_B = torch.zeros_like(last_B, dtype=torch.bool)
@@ -106,7 +108,7 @@ class GeneratorDecoder(Decoder):
             tokens_BT[:, position] = last_B.masked_fill(ended_B, PAD)
             if (ended_B := ended_B | (last_B == END)).all():
                 break
-        return Decoded(values_BT, None, tokens_BT)
+        return DecoderOutput(values_BT, None, tokens_BT)
 
     def _empty_output(self, rows: int) -> tuple[Tensor, Tensor]:
         shape, device = (rows, self._max_length), self.context.weight.device

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from rayapp.errors import UserError, brief
 from rayapp.tabular.data.columns import Metadata
 from rayapp.tabular.data.rows import Rows
-from rayapp.tabular.model.decoders import Decoded, build_decoder
+from rayapp.tabular.model.decoders import DecoderOutput, build_decoder
 from rayapp.tabular.model.encoders import build_encoder
 from rayapp.tabular.model.layers import FcStack
 from rayapp.tabular.model_folder import ModelFolder
@@ -31,7 +31,7 @@ class Network(nn.Module):
         }
         self.output_features = _module_dict(self.decoders)
 
-    def forward(self, rows: Rows) -> dict[str, Decoded]:
+    def forward(self, rows: Rows) -> dict[str, DecoderOutput]:
         encoded = [encoder(rows.columns[name]) for name, encoder in self.encoders.items()]
         hidden = self.combiner(self.combine(encoded))
         return {name: decoder(hidden, rows.columns.get(name)) for name, decoder in self.decoders.items()}

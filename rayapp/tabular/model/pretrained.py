@@ -8,14 +8,14 @@ from torch import Tensor
 from transformers import AutoConfig, AutoModel
 
 from rayapp import storage
-from rayapp.data.adapter_folders import adapter_config, base_of, whole_model
+from rayapp.data.adapter_folders import adapter_config, base_of, full_model_location
 from rayapp.data.tokenize.tokenizer import explain_load_failure
 from rayapp.errors import UserError
 from rayapp.models.build import silence_transformers
 from rayapp.models.config import context_length
 from rayapp.models.kernels import hub_kernels_allowed, without_hub_kernels
+from rayapp.models.key_mapping import missing_message, unused_message
 from rayapp.models.pretrained import load_pretrained, on_stderr
-from rayapp.models.stored_names import missing_message, unused_message
 from rayapp.tabular.data.rows import Ragged
 from rayapp.tabular.data.tokens import pretrained_tokenizer
 from rayapp.tabular.model.layers import ArrayModule, Reduction
@@ -68,7 +68,7 @@ def load_bare_model(name: str, with_weights: bool, needs_pooler: bool = False) -
             return load_pretrained(name, trust_remote_code=False).base_model
         return merge_adapter(load_bare_model(str(base_of(name)), True, needs_pooler), name)
     options = {"trust_remote_code": False, "dtype": torch.float32}
-    folder = storage.local_copy(whole_model(name), with_weights)
+    folder = storage.local_copy(full_model_location(name), with_weights)
     try:
         config = without_hub_kernels(AutoConfig.from_pretrained(folder, trust_remote_code=False))
         with hub_kernels_allowed(False):

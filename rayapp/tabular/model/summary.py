@@ -19,7 +19,7 @@ def summarise_saved(folder: ModelFolder) -> tuple[str, list[str]]:
     if not isinstance(config := folder.config(), LlmConfig):
         network = load_network(folder)
         return str(network), [name for name, _ in network.named_parameters()]
-    from rayapp.tabular.model.writer import load_llm
+    from rayapp.tabular.model.llm import load_llm
 
     model, names = load_llm(folder, config), []
     if config.trainer.type == "none":
@@ -30,7 +30,7 @@ def summarise_saved(folder: ModelFolder) -> tuple[str, list[str]]:
     return str(model), names
 
 
-def names_of_published(name: str) -> list[str]:
+def pretrained_parameter_names(name: str) -> list[str]:
     """The parameter names of a torchvision or Hugging Face model. No weight is downloaded or allocated."""
     from accelerate import init_empty_weights
 

@@ -13,12 +13,12 @@ from rayapp.cluster import Failure, Fitter, Job
 from rayapp.cluster.local import LocalCluster
 from rayapp.recipe.schema import Cluster as Settings
 from rayapp.runs.events import EpochDone, Event, EventHandler, Started
-from rayapp.sweeps.ledger import Trial
+from rayapp.sweeps.folder import Trial
 from rayapp.sweeps.results import describe
 from rayapp.sweeps.scheduler import Scheduler
 from rayapp.tabular.config.schema import Config
 from rayapp.tabular.console import Console
-from rayapp.tabular.data.cache import what_encoding_reads
+from rayapp.tabular.data.cache import encoding_settings
 from rayapp.tabular.data.preparation import Prepared
 from rayapp.tabular.evaluation.predicting import predict
 from rayapp.tabular.model_folder import ModelFolder
@@ -60,7 +60,7 @@ class TableSearch(Scheduler):
     def begin(self, name: str) -> Job:
         config = self._space.config(self.in_flight[name].values)
         # Trials share their encoded data until one differs in its preprocessing.
-        if what_encoding_reads(config) != what_encoding_reads(self._base.config):
+        if encoding_settings(config) != encoding_settings(self._base.config):
             self._base = replace(self._base, config=config, data=self._prepare(config))
         if name not in self.models:  # What is there is of an earlier search.
             storage.remove_folder(self._base.folder.path(name))

@@ -11,12 +11,12 @@ from rayapp.data.order.permutation import key_of
 from rayapp.errors import UserError
 from rayapp.recipe.section import suggestion
 from rayapp.recipe.sweep import MAX_TRIALS
-from rayapp.sweeps.ledger import Values
+from rayapp.sweeps.folder import Values
 from rayapp.sweeps.ranges import interpolate
 from rayapp.sweeps.results import describe
 from rayapp.tabular.config.hyperopt import Hyperopt
-from rayapp.tabular.config.parts import ignored_keys, mapping, unsupported
 from rayapp.tabular.config.schema import Config
+from rayapp.tabular.config.section import ignored_keys, mapping, unsupported
 from rayapp.tabular.console import Console
 from rayapp.tabular.training.inputs import trainable_config
 

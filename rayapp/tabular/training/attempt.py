@@ -66,7 +66,7 @@ def _initial_network(job: TableJob) -> Network:
     saved = job.folder if job.folder.has_weights() and job.folder.has_checkpoint() else job.initial_weights
     network = Network(job.config, job.data.metadata, pretrained_weights=not saved)
     for name, decoder in network.decoders.items():
-        decoder.start_from_mean(job.data.splits["training"].columns[name])
+        decoder.init_bias_to_mean(job.data.splits["training"].columns[name])
     if saved:
         network.load(saved)
     return network

@@ -25,7 +25,7 @@ from rayapp.runs.metrics import read_metrics
 from rayapp.runs.start import Start
 from rayapp.runs.tensorboard import TensorBoard
 from rayapp.tabular.data.prompts import write_examples
-from rayapp.tabular.evaluation.metrics import figures_of, of_llm_loss, with_combined
+from rayapp.tabular.evaluation.metrics import compute_metrics, llm_loss_metrics, with_combined_loss
 from rayapp.tabular.model_folder import LLM_RUN
 from rayapp.tabular.training.history import EpochHistory
 from rayapp.tabular.training.job import TableJob
@@ -158,7 +158,7 @@ class _EpochMonitor:
         outputs, steps = self._job.config.output_features, range(self.history.last_step + 1, done.step + 1)
         training = fmean(self._losses[step] for step in steps if step in self._losses)
         metrics = {
-            split: with_combined(outputs, {outputs[0].name: of_llm_loss(loss)})
+            split: with_combined_loss(outputs, {outputs[0].name: llm_loss_metrics(loss)})
             for split, loss in ({"training": training} | (done.validation_loss_by_source or {})).items()
         }
         epoch = self.history.add(done.step, metrics)
@@ -179,7 +179,7 @@ def _write_tensorboard(job: TableJob, history: EpochHistory) -> None:
 def _export(job: TableJob, step: int) -> None:
     """Write the weights of that step's checkpoint, and remove SFT's own export of the last step."""
     from rayapp.models.export import export_trained, staged
-    from rayapp.models.merging import Merger
+    from rayapp.models.lora import LoraMerger
     from rayapp.training.parallel import whole_weights
     from rayapp.training.restoring import model_at
 
@@ -190,7 +190,7 @@ def _export(job: TableJob, step: int) -> None:
     recipe, target = with_located_model(recipe), job.folder.llm_weights
     model = model_at(checkpoint, recipe, corpus.tokenizer)
     if recipe.model.lora:
-        merger = Merger(model, {})
+        merger = LoraMerger(model, {})
         for _ in merger.merged(whole_weights(model)):
             pass
         with staged(target) as folder:
@@ -219,7 +219,7 @@ def _score_base_model(job: TableJob, worker: Worker) -> EpochDone | bool:
     predictor, outputs = LlmPredictor(job.folder, worker.device, 1, None), job.config.output_features
     splits = {split: rows for split, rows in job.data.splits.items() if len(rows)}
     done = EpochDone(
-        1, 0, {split: figures_of(outputs, predictor.losses(rows)) for split, rows in splits.items()}
+        1, 0, {split: compute_metrics(outputs, predictor.losses(rows)) for split, rows in splits.items()}
     )
     worker.post(done)
     return done

@@ -29,8 +29,7 @@ def fit(job: TableJob, fitter: Fitter, on_event: EventHandler, stop: threading.E
             inputs = [job.initial_weights.uri] if job.initial_weights else []
             finished = bool(fitter.fit(functools.partial(_work, job), on_event, stop, inputs))
     except Diverged as error:  # The advice in these two errors names a recipe's keys.
-        remedy = "Lower trainer.learning_rate, or normalize the features"
-        raise Diverged(f"{str(error).partition(': ')[0]}: training diverged. {remedy}.") from None
+        raise Diverged(error.finding, "Lower trainer.learning_rate, or normalize the features.") from None
     except OutOfMemory:
         remedy = "Lower trainer.batch_size, or the sizes of the layers"
         raise UserError(f"A worker ran out of memory. {remedy}.") from None

@@ -8,7 +8,7 @@ from rayapp.tabular.config.schema import Config, LlmConfig, read_config
 from rayapp.tabular.console import Console
 from rayapp.tabular.data.cache import Cache
 from rayapp.tabular.data.columns import Metadata
-from rayapp.tabular.data.labels import warnings_of_splits
+from rayapp.tabular.data.labels import split_label_warnings
 from rayapp.tabular.data.preparation import Map, Prepared, Sources, prepare
 
 
@@ -41,7 +41,7 @@ def load_data(
     data = cached or prepare(config, sources, seed, metadata, map, console.warn)
     origin = f", from the cache beside {cache.metadata_uri}" if cache and cached else ""
     console.note("Rows: " + ", ".join(f"{len(one):,} {split}" for split, one in data.splits.items()) + origin)
-    for warning in warnings_of_splits(config, data.metadata, data.splits):
+    for warning in split_label_warnings(config, data.metadata, data.splits):
         console.warn(warning)
     try:
         if cache and not cached:

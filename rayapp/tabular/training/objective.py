@@ -9,10 +9,10 @@ from torch import Tensor
 from rayapp.objectives.base import MicroBatching, Objective, StepPlan
 from rayapp.tabular.data.batches import TableBatch
 from rayapp.tabular.data.rows import Rows
-from rayapp.tabular.model.decoders import Decoded
+from rayapp.tabular.model.decoders import DecoderOutput
 from rayapp.tabular.model.network import Network
 
-Observer = Callable[[str, Rows, dict[str, Decoded]], None]
+Observer = Callable[[str, Rows, dict[str, DecoderOutput]], None]
 """Is given the split, the rows and the outputs of each micro-batch."""
 
 

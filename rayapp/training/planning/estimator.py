@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from rayapp.errors import UserError, brief
 from rayapp.models import build
 from rayapp.models.config import load_reward_config
-from rayapp.models.counting import attention_widths, count_parameters, flops_per_token, outline_of
+from rayapp.models.counting import attention_widths, count_parameters, create_meta_model, flops_per_token
 from rayapp.objectives.grpo import CACHED_PER_TRAINED_TOKEN
 from rayapp.recipe import Model, Recipe
 from rayapp.training.hardware import compute_dtype
@@ -83,7 +83,7 @@ class MemoryEstimator:
     def _outline_for(self, recipe: Recipe) -> Any:
         adapted = bool(recipe.model.lora)
         if adapted not in self._outlines:
-            self._outlines[adapted] = outline_of(self._config, recipe.model)
+            self._outlines[adapted] = create_meta_model(self._config, recipe.model)
         return self._outlines[adapted]
 
     def _upper_bound(self, recipe: Recipe, target: Target, rows: int) -> BytesByPart:
@@ -147,7 +147,9 @@ def _reward_model_bytes(recipe: Recipe) -> int:
     trust = recipe.model.trust_remote_code
     with _disable_current_modes():  # Or the trace would count them as its own.
         outlines = [
-            outline_of(load_reward_config(name, trust), Model(pretrained=name, trust_remote_code=trust))
+            create_meta_model(
+                load_reward_config(name, trust), Model(pretrained=name, trust_remote_code=trust)
+            )
             for name in recipe.train.reward_models
         ]
     return 4 * sum(count_parameters(outline)[0] for outline in outlines)

@@ -48,7 +48,7 @@ def _estimate_in_child(request: Request) -> Estimate:
 def _estimate_in_process(request: Request) -> Estimate:
     with quick_imports():
         from rayapp.models import build
-        from rayapp.models.config import fitted_config
+        from rayapp.models.config import config_for_tokenizer
         from rayapp.models.kernels import without_hub_kernels
         from rayapp.training.planning.estimator import MemoryEstimator
         from rayapp.training.planning.suggestions import suggest
@@ -57,7 +57,7 @@ def _estimate_in_process(request: Request) -> Estimate:
     if recipe.model.attention not in (*OWN_ATTENTIONS, "sdpa", "eager"):
         # Other kernels need a GPU, and use about as much memory as torch's own.
         recipe = recipe.model_copy(update={"model": recipe.model.model_copy(update={"attention": "auto"})})
-    config = fitted_config(recipe, request.tokenizer or _tokenizer_of_same_size(recipe))
+    config = config_for_tokenizer(recipe, request.tokenizer or _tokenizer_of_same_size(recipe))
     estimator = MemoryEstimator(without_hub_kernels(config))
     found = estimator.estimate(recipe, target, request.max_micro_batch)
     if request.suggest and not found.fits:

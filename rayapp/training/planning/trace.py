@@ -20,7 +20,7 @@ from rayapp.data.examples.batches import ExampleBatch, ExampleRow
 from rayapp.data.examples.records import TokenSequence
 from rayapp.data.order.batches import Batch
 from rayapp.models import build
-from rayapp.models.towers import freeze_towers
+from rayapp.models.build import freeze_towers
 from rayapp.objectives import head
 from rayapp.objectives.language import LanguageObjective
 from rayapp.objectives.sequences import SequenceObjective

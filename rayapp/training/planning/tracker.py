@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from rayapp.models.state import local
+from rayapp.models.state_dict import local
 
 COMMUNICATION = "communication"
 _NEVER = 1 << 62

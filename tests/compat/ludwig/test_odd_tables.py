@@ -14,9 +14,9 @@ import yaml
 
 from rayapp import UserError
 from rayapp.tabular.config.schema import read_config
-from rayapp.tabular.data.dates import formats_of, seconds_of
+from rayapp.tabular.data.dates import date_formats, to_seconds
 from rayapp.tabular.data.encoding import encode
-from rayapp.tabular.data.preparation import Sources, prepare, to_predict
+from rayapp.tabular.data.preparation import Sources, prepare, table_to_predict
 from rayapp.tabular.data.sheet import read_sheet
 from tests.tables import config_of, ludwig, predictions, stored, trained, write_csv
 
@@ -158,7 +158,7 @@ def test_na_is_a_label_in_a_format_with_nulls(name):
     assert "'NA' is not taken for a missing cell" in notes[0] and "1 of 61 rows" in notes[1]
     config, later = read_config(BY_PORT), read_sheet(saved("later.csv", REGIONS))
     assert encode(
-        config, found.metadata, 0, to_predict(later, config, found.metadata, True, "full", 0)
+        config, found.metadata, 0, table_to_predict(later, config, found.metadata, True, "full", 0)
     ).scored.all()
 
 
@@ -186,7 +186,10 @@ def test_a_model_from_before_na_could_be_a_label_reads_it_as_missing_still():
     for feature in metadata.values():
         del feature["preprocessing"]["missing_values"]
     sheet = read_sheet(saved("t.parquet", REGIONS))
-    assert to_predict(sheet, read_config(content), metadata, False, "full", 0)["region"][0].as_py() == "<UNK>"
+    assert (
+        table_to_predict(sheet, read_config(content), metadata, False, "full", 0)["region"][0].as_py()
+        == "<UNK>"
+    )
     assert prepared("t.parquet", content, metadata=metadata).metadata["region"]["str2freq"]["<UNK>"] == 20
 
 
@@ -259,5 +262,5 @@ def test_a_column_may_be_a_dotted_path(name):
     ids=range(7),
 )
 def test_dates_as_databases_and_spreadsheets_write_them(cell, iso):
-    (form,) = formats_of([cell])
-    assert seconds_of([cell], form)[0] == np.datetime64(iso, "s").astype(int)
+    (form,) = date_formats([cell])
+    assert to_seconds([cell], form)[0] == np.datetime64(iso, "s").astype(int)

@@ -241,7 +241,7 @@ def test_a_run_that_fails_leaves_its_best_weights(tmp_path, monkeypatch):
 def test_of_many_probabilities_only_an_epochs_roc_auc_is_sampled(tmp_path, monkeypatch):
     config = config_of(["x:number"], ["label:category"])
     curves, test = statistics(trained(tmp_path, config, name="whole"))
-    monkeypatch.setattr("rayapp.tabular.evaluation.answers._MOST_PROBABILITIES", 150)
+    monkeypatch.setattr("rayapp.tabular.evaluation.outputs._MOST_PROBABILITIES", 150)
     sampled, same = statistics(trained(tmp_path, config))
     exact, rough = (one["training"]["label"].pop("roc_auc") for one in (curves, sampled))
     assert (sampled, same) == (curves, test) and exact != rough == pytest.approx(exact, abs=0.15)

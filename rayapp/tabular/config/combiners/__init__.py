@@ -7,7 +7,7 @@ tensor. `fc()` describes the fully connected layers that follow the module.
 
 from rayapp.tabular.config.combiners.concat import Concat
 from rayapp.tabular.config.combiners.ft_transformer import FtTransformer
-from rayapp.tabular.config.parts import Part
+from rayapp.tabular.config.section import ConfigSection
 
-COMBINERS: dict[str, type[Part]] = {"concat": Concat, "ft_transformer": FtTransformer}
+COMBINERS: dict[str, type[ConfigSection]] = {"concat": Concat, "ft_transformer": FtTransformer}
 """By `combiner.type`. The first is the default."""

@@ -15,7 +15,7 @@ _HARMLESS_KEYS = {
 }
 
 
-class Part(BaseModel):
+class ConfigSection(BaseModel):
     """A section of the config. Unknown keys are kept, and never fail a run."""
 
     model_config = ConfigDict(
@@ -38,7 +38,7 @@ class Part(BaseModel):
         return not field or field.annotation is Any or type(None) in get_args(field.annotation)
 
 
-Choices = Mapping[str, type[Part]]
+Choices = Mapping[str, type[ConfigSection]]
 """Sections by the `type` that selects them. The first is the default."""
 
 
@@ -72,7 +72,7 @@ def ignored_keys(part: Any, path: str = "") -> Iterator[str]:
     if isinstance(part, list):
         for one in part:
             yield from ignored_keys(one, f"{one.name}." if hasattr(one, "column") else path)
-    elif isinstance(part, Part):
+    elif isinstance(part, ConfigSection):
         for key in type(part).model_fields:
             yield from ignored_keys(getattr(part, key), f"{path}{key}.")
         for key, value in (part.model_extra or {}).items():
@@ -82,7 +82,7 @@ def ignored_keys(part: Any, path: str = "") -> Iterator[str]:
 
 def differences(old: Any, new: Any, path: str = "") -> Iterator[tuple[str, Any, Any]]:
     """The path, old value and new value of each changed key that has an effect."""
-    if isinstance(old, Part) and isinstance(new, Part):
+    if isinstance(old, ConfigSection) and isinstance(new, ConfigSection):
         for key in type(old).model_fields:
             yield from differences(getattr(old, key), getattr(new, key, None), f"{path}.{key}".lstrip("."))
     elif isinstance(old, list) and isinstance(new, list) and len(old) == len(new):

@@ -5,13 +5,13 @@ from collections.abc import Callable
 from rayapp.cluster import Capacity, this_machine
 from rayapp.data.order.factory import AnyOrder
 from rayapp.data.tokenize.tokenizer import StoredTokenizer
-from rayapp.models.access import stored_config
+from rayapp.models.metadata import stored_config
 from rayapp.recipe import Recipe
 from rayapp.training.cards import CARDS, card_named
+from rayapp.training.planning.memory_limits import refuse_if_too_large
 from rayapp.training.planning.planner import Request, estimate
 from rayapp.training.planning.target import Target
 from rayapp.training.planning.upper_bound import ModelShape, bound_fits, micro_batch_sizes
-from rayapp.training.planning.verdicts import refuse_if_too_large
 
 
 class MemoryCheck:
@@ -29,7 +29,7 @@ class MemoryCheck:
             note("Tracing a step, to see whether it fits.")
             self._found = estimate(request)
 
-    def require_hope(self, order: AnyOrder | None = None) -> None:
+    def require_fit(self, order: AnyOrder | None = None) -> None:
         """The check is stricter with an order, which tells how long the examples are."""
         if self._found:
             refuse_if_too_large(self._recipe, self._target, self._found, order)

@@ -9,14 +9,14 @@ from rayapp.runs.checkpoints import DamagedCheckpoint
 from rayapp.runs.events import Event, Saved, Started, StepDone
 from rayapp.runs.folder import RunResult
 from rayapp.sweeps import asha
-from rayapp.sweeps.ledger import RETRYABLE, UNFINISHED, Ledger, Trial
+from rayapp.sweeps.folder import RETRYABLE, UNFINISHED, SweepFolder, Trial
 from rayapp.sweeps.plans import TrialPlan, TrialPlanner
 from rayapp.sweeps.samplers import Sampler
 from rayapp.sweeps.scheduler import Scheduler
 
 
-class Director(Scheduler):
-    def __init__(self, folder: Ledger, planner: TrialPlanner, on_skip: Callable[[Trial], None]) -> None:
+class RecipeScheduler(Scheduler):
+    def __init__(self, folder: SweepFolder, planner: TrialPlanner, on_skip: Callable[[Trial], None]) -> None:
         self.folder, self.planner, self._on_skip = folder, planner, on_skip
         self.plans: dict[str, TrialPlan] = {}
         """Those of the trials in flight."""
@@ -109,7 +109,7 @@ class Director(Scheduler):
 
     def _reason(self, error: Exception) -> str:
         if isinstance(error, Diverged):  # Its advice is for a single run.
-            return f"{str(error).partition(': ')[0]}."
+            return f"{error.finding}."
         return str(error) if isinstance(error, UserError) else brief(error)
 
     def _save(self, trial: Trial) -> None:

@@ -12,9 +12,9 @@ from rayapp.data.adapter_folders import (
     INDEX,
     WEIGHTS,
     adapter_config,
-    file_of,
+    find_file,
+    full_model_location,
     is_hub_name,
-    whole_model,
 )
 from rayapp.data.tokenize.tokenizer import explain_load_failure
 from rayapp.errors import UserError
@@ -23,9 +23,10 @@ _MAX_HEADER_BYTES = 100 << 20  # The limit of safetensors itself.
 
 
 def require_weights(name: str) -> None:
-    name = whole_model(name)
+    name = full_model_location(name)
     if not any(
-        _exists_on_hub(name, file) if is_hub_name(name) else file_of(name, file) for file in (WEIGHTS, INDEX)
+        _exists_on_hub(name, file) if is_hub_name(name) else find_file(name, file)
+        for file in (WEIGHTS, INDEX)
     ):
         raise UserError(f"{name} has no .safetensors weights. Other formats are pickles, which can run code.")
 
@@ -35,7 +36,7 @@ def adapter_shapes(name: str) -> dict[str, list[int]]:
     kind = "layer_replication" if settings.get("layer_replication") else str(settings.get("peft_type"))
     if kind == "layer_replication" or ("TUNING" in kind and kind != "LN_TUNING"):
         raise UserError(f"{name} is a {kind} adapter, which cannot be merged into a model's weights.")
-    if not (uri := file_of(name, ADAPTER_WEIGHTS)):
+    if not (uri := find_file(name, ADAPTER_WEIGHTS)):
         raise UserError(
             f"{name} has an {ADAPTER_CONFIG} and no {ADAPTER_WEIGHTS}. Other formats are pickles, which can run code."
         )
@@ -62,7 +63,7 @@ def stored_headers(files: Iterable[str | Path]) -> dict[str, dict[str, Any]]:
 
 def stored_config(name: str) -> dict[str, Any]:
     """The content of config.json. Empty for a hub model that is not in this machine's cache."""
-    name = whole_model(name)
+    name = full_model_location(name)
     path: Any = storage.join(name, "config.json")
     if is_hub_name(name):
         from huggingface_hub import try_to_load_from_cache

@@ -9,15 +9,21 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from transformers import PreTrainedModel
 
 from rayapp.errors import UserError
-from rayapp.models.build import all_blocks, create, grow_vocabulary, tied_weight_names, vocabulary_weights
+from rayapp.models.build import (
+    all_blocks,
+    create,
+    freeze_towers,
+    grow_vocabulary,
+    tied_weight_names,
+    vocabulary_weights,
+)
 from rayapp.models.config import NO_POSITIONS, from_pretrained, is_reward_model
 from rayapp.models.export import merged_folder
 from rayapp.models.pretrained import Note, TakeBlock, load_pretrained, special_ids
-from rayapp.models.towers import freeze_towers
 from rayapp.recipe import Model
 
 
-def first_weights(
+def initialize_model(
     config: Any,
     settings: Model,
     seed: int | None,

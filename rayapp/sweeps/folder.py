@@ -59,7 +59,7 @@ class FrozenSweep(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Ledger:
+class SweepFolder:
     folder: RunFolder
 
     def exists(self) -> bool:

@@ -11,47 +11,49 @@ from rayapp.tabular.data.encoding import original_units
 from rayapp.tabular.data.rows import Ragged, Rows, to_arrow
 from rayapp.tabular.data.tokens import END, PAD
 
-Evidence = dict[str, np.ndarray]
+MetricInputs = dict[str, np.ndarray]
 """What one output's metrics are computed from: arrays with an entry for each row, in any order."""
 
 _MOST_PROBABILITIES = 1 << 25
 
 
-def evidence_of(
+def collect_metric_inputs(
     network: Any, outputs: list[Any], metadata: Any, rows: Rows, decoded: Any
-) -> dict[str, Evidence]:
+) -> dict[str, MetricInputs]:
     """The metric inputs of each output, for the rows that can be scored."""
     found = {}
     for feature in outputs:
         output, targets = decoded[feature.name], rows.columns[feature.name]
-        evidence = _compare(feature, metadata[feature.name], output, targets) | {
+        arrays = _compare(feature, metadata[feature.name], output, targets) | {
             "loss": _array(output.losses),
             "terms": network.decoders[feature.name].terms(targets),
         }
-        found[feature.name] = {key: values[rows.scored] for key, values in evidence.items()}
+        found[feature.name] = {key: values[rows.scored] for key, values in arrays.items()}
     return found
 
 
-def thinned(evidence: dict[str, Evidence], numbers: np.ndarray, rows: int) -> dict[str, Evidence]:
+def sample_probabilities(
+    arrays: dict[str, MetricInputs], numbers: np.ndarray, rows: int
+) -> dict[str, MetricInputs]:
     """Sample the class probabilities, which only roc_auc reads, if a split of `rows` rows has too many."""
-    for own in evidence.values():
+    for own in arrays.values():
         if (
             "sampled_targets" in own
             and (step := -(-rows * own["values"].shape[1] // _MOST_PROBABILITIES)) > 1
         ):
             kept = scrambled(numbers, 0) % np.uint64(step) == 0
             own |= {key: own[key][kept] for key in ("values", "sampled_targets")}
-    return evidence
+    return arrays
 
 
-def joined(parts: Sequence[dict[str, Evidence]]) -> dict[str, Evidence]:
+def concat_metric_inputs(parts: Sequence[dict[str, MetricInputs]]) -> dict[str, MetricInputs]:
     return {
-        name: {key: np.concatenate([part[name][key] for part in parts]) for key in evidence}
-        for name, evidence in parts[0].items()
+        name: {key: np.concatenate([part[name][key] for part in parts]) for key in arrays}
+        for name, arrays in parts[0].items()
     }
 
 
-def columns_of(feature: Any, metadata: dict[str, Any], output: Any) -> dict[str, pa.Array]:
+def prediction_columns(feature: Any, metadata: dict[str, Any], output: Any) -> dict[str, pa.Array]:
     """One output's prediction columns, by the suffix of their names."""
     values = _array(output.values)
     if feature.type in ("number", "vector"):
@@ -98,7 +100,7 @@ def _list_columns(labels: list[str], chosen: Ragged, probabilities: np.ndarray) 
     }
 
 
-def _compare(feature: Any, metadata: dict[str, Any], output: Any, targets: Any) -> Evidence:
+def _compare(feature: Any, metadata: dict[str, Any], output: Any, targets: Any) -> MetricInputs:
     values = _array(output.values)
     if feature.type in ("number", "vector"):
         values, targets = (original_units(one, feature, metadata) for one in (values, targets))

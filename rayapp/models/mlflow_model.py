@@ -10,7 +10,7 @@ import transformers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 
-class Served:
+class MlflowModel:
     def __init__(self, folder: str, turn_ends: list[int], context: int | None) -> None:
         self._tokenizer = AutoTokenizer.from_pretrained(folder)
         self._turn_ends, self._context = turn_ends, context
@@ -68,5 +68,5 @@ class Served:
         return whole[len(start) :].removeprefix(" " if chat and prompt.endswith(" ") else "")
 
 
-def _load_pyfunc(folder: str, model_config: dict[str, Any]) -> Served:
-    return Served(folder, **model_config)
+def _load_pyfunc(folder: str, model_config: dict[str, Any]) -> MlflowModel:
+    return MlflowModel(folder, **model_config)
