@@ -16,7 +16,7 @@ from unittest.mock import patch
 
 import rayapp
 from benchmarks.measure import llama, report
-from rayapp.data.examples.batches import reader_of
+from rayapp.data.order.example_batches import reader_of
 from rayapp.data.shards import blocks
 from rayapp.runs.folder import RunFolder
 from rayapp.training.trainer import Trainer

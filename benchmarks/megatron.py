@@ -22,7 +22,7 @@ from benchmarks import prepare
 from benchmarks.measure import report, run
 from rayapp import UserError
 from rayapp.compat.megatron import build_datasets
-from rayapp.data.megatron.files import write_index
+from rayapp.data.shards.megatron_files import write_index
 
 EOD = 999
 SWITCHES = (

@@ -21,7 +21,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import rayapp
-from rayapp.data.examples.batches import reader_of
+from rayapp.data.order.example_batches import reader_of
 from rayapp.models.build import silence_transformers
 from rayapp.models.config import config_for_tokenizer
 from rayapp.pipeline.inputs import preview_corpus

@@ -11,12 +11,12 @@ from typing import TypeVar
 import psutil
 
 from rayapp.data.order.batches import BatchReader
+from rayapp.data.prepare.preparation import Preparation
 from rayapp.data.read.files import InputFile
 from rayapp.data.read.pieces import PIECE_BYTES, cut_into_pieces
-from rayapp.data.read.records import Reading
+from rayapp.data.read.reader import ReadOptions
 from rayapp.data.shards.corpus import Corpus
 from rayapp.data.shards.shard_file import Footer
-from rayapp.data.tokenize.preparation import Preparation
 from rayapp.data.tokenize.tokenizer import StoredTokenizer
 from rayapp.recipe import load_recipe
 from rayapp.runs.folder import RunFolder
@@ -54,7 +54,7 @@ def main() -> None:
     recipe = load_recipe({"model": {"pretrained": "unread"}, "data": data, "train": {"batch_size": 2048}})
     with tempfile.TemporaryDirectory() as folder:
         pieces = measure(
-            "cutting", lambda: cut_into_pieces(files, names, Reading("text", "file", False, True))
+            "cutting", lambda: cut_into_pieces(files, names, ReadOptions("text", "file", False, True))
         )
         by_part = {("web", "train"): pieces, ("web", "validation"): []}
         preparation = measure("planning tasks", lambda: Preparation(by_part, tokenizer, folder, {}))

@@ -29,4 +29,4 @@ if __name__ == "__main__":
         main()
     except (rayapp.UserError, rayapp.Stopped) as reason:
         print(reason, file=sys.stderr)
-        sys.exit(2)
+        sys.exit(2 if isinstance(reason, rayapp.UserError) else 130)

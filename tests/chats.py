@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import rayapp
-from rayapp.data.chat.setup import read_template
+from rayapp.data.tokenize.chat_setup import read_template
 from tests.helpers import LLAMA, ROOT, WORDS, missing
 
 EOS, START, END = "<|endoftext|>", "<|im_start|>", "<|im_end|>"

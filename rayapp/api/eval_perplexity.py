@@ -1,15 +1,13 @@
 """`eval perplexity`: how well models predict files of text."""
 
-import sys
 from typing import Any
 
 from rayapp.evaluation.perplexity import PerplexityTask
+from rayapp.pipeline.command import command
 from rayapp.pipeline.evaluating import PathLike, Paths, Scores, evaluate, inspect_models, listed
-from rayapp.pipeline.inputs import storage_faults_explained
 from rayapp.recipe.evaluation import Perplexity
 from rayapp.recipe.loading import load_section
 from rayapp.recipe.schema import Cluster
-from rayapp.reporting.progress import Progress
 
 
 def eval_perplexity(
@@ -29,6 +27,6 @@ def eval_perplexity(
     """
     cluster = load_section(Cluster, {"workers": workers, "accelerator": accelerator})
     settings = load_section(Perplexity, {"path": listed(path), **options})
-    with storage_faults_explained(), Progress(sys.stdout) as progress:
+    with command() as progress:
         inspected = inspect_models(models, trust_remote_code)
         return evaluate(inspected, PerplexityTask(settings, inspected), cluster, local, progress, output)

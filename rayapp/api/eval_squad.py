@@ -1,15 +1,13 @@
 """`eval squad`: exact match and F1 on SQuAD's questions."""
 
-import sys
 from typing import Any
 
 from rayapp.evaluation.squad import SquadTask
+from rayapp.pipeline.command import command
 from rayapp.pipeline.evaluating import PathLike, Paths, Scores, evaluate, inspect_models
-from rayapp.pipeline.inputs import storage_faults_explained
 from rayapp.recipe.evaluation import Squad
 from rayapp.recipe.loading import load_section
 from rayapp.recipe.schema import Cluster
-from rayapp.reporting.progress import Progress
 
 
 def eval_squad(
@@ -28,6 +26,6 @@ def eval_squad(
     `options` are the keys of a recipe's `evaluate.squad`, such as `questions=100`.
     """
     cluster = load_section(Cluster, {"workers": workers, "accelerator": accelerator})
-    with storage_faults_explained(), Progress(sys.stdout) as progress:
+    with command() as progress:
         task = SquadTask(load_section(Squad, {"path": path, **options}))
         return evaluate(inspect_models(models, trust_remote_code), task, cluster, local, progress, output)

@@ -2,16 +2,14 @@
 
 import importlib.util
 import os
-import sys
 from typing import get_args
 
 from rayapp import storage
 from rayapp.errors import UserError
+from rayapp.pipeline.command import command
 from rayapp.pipeline.evaluating import PathLike
 from rayapp.pipeline.export import export_model
-from rayapp.pipeline.inputs import storage_faults_explained
 from rayapp.recipe.schema import ExportType
-from rayapp.reporting.progress import Progress
 
 
 def export(
@@ -36,6 +34,6 @@ def export(
         raise UserError(f"The dtype is one of {', '.join(get_args(ExportType))}, not {dtype!r}.")
     if format == "mlflow" and not importlib.util.find_spec("mlflow"):
         raise UserError("That format needs MLflow: install rayapp with its [mlflow] extra.")
-    with storage_faults_explained(), Progress(sys.stdout) as progress:
+    with command() as progress:
         export_model(os.fspath(run), target, step, format, dtype, overwrite, trust_remote_code, progress)
     return target

@@ -1,15 +1,13 @@
 """`quantize`: write a copy of a model with int8 weights."""
 
 import os
-import sys
 from collections.abc import Sequence
 
+from rayapp.pipeline.command import command
 from rayapp.pipeline.evaluating import PathLike, Paths, listed
-from rayapp.pipeline.inputs import storage_faults_explained
 from rayapp.pipeline.quantize import Quantized, quantize_model
 from rayapp.recipe.evaluation import Quantize
 from rayapp.recipe.loading import load_section
-from rayapp.reporting.progress import Progress
 
 
 def quantize(
@@ -27,7 +25,7 @@ def quantize(
     It works in this process. Only the perplexity of `text` is measured on Ray, unless `local`.
     """
     name, folder, settings = os.fspath(model), os.fspath(output), load_section(Quantize, {"skip": skip})
-    with storage_faults_explained(), Progress(sys.stdout) as progress:
+    with command() as progress:
         return quantize_model(
             name, folder, settings, listed(text), overwrite, local, trust_remote_code, progress
         )

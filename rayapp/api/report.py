@@ -2,7 +2,7 @@
 
 import os
 
-from rayapp.pipeline.inputs import storage_faults_explained
+from rayapp.pipeline.command import storage_errors_explained
 from rayapp.pipeline.report import find_folders, write_report
 
 
@@ -11,6 +11,6 @@ def report(*runs: str | os.PathLike[str], output: str | os.PathLike[str] | None 
 
     It goes to `output`, or else to report.html: in the folder if there is one, and otherwise here.
     """
-    with storage_faults_explained():
+    with storage_errors_explained():
         folders = find_folders([os.fspath(run) for run in runs])
         return write_report(folders, None if output is None else os.fspath(output))

@@ -1,12 +1,9 @@
 """`sweep`: search for a recipe's best settings."""
 
-import sys
-
-from rayapp.pipeline.inputs import storage_faults_explained
+from rayapp.pipeline.command import command
 from rayapp.pipeline.repairs import repairing
 from rayapp.pipeline.sweep import SweepResult, run_sweep
 from rayapp.recipe import Draft, Overrides, RecipeLike
-from rayapp.reporting.progress import Progress
 from rayapp.sweeps.space import Space
 
 
@@ -18,5 +15,5 @@ def sweep(recipe: RecipeLike, overrides: Overrides = (), *, local: bool = False)
     Raises UserError for a mistake, and Stopped after Ctrl-C or SIGTERM.
     """
     space = Space(Draft.read(recipe).overridden(overrides))
-    with storage_faults_explained(), Progress(sys.stdout) as progress:
+    with command() as progress:
         return run_sweep(space, progress, local)

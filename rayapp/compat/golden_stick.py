@@ -8,7 +8,7 @@ from typing import Any
 from rayapp import storage
 from rayapp.errors import UserError
 from rayapp.evaluation.squad import SquadTask
-from rayapp.pipeline.command import storage_faults_explained
+from rayapp.pipeline.command import storage_errors_explained
 from rayapp.pipeline.evaluating import Scores, evaluate, examine
 from rayapp.recipe.evaluation import Squad
 from rayapp.recipe.loading import load_section, read_yaml
@@ -36,7 +36,7 @@ def evaluate_config(
     keys = _RENAMED_KEYS | {key: key for key in sampling}
     given = {ours: value for theirs, ours in keys.items() if (value := _setting(content, theirs)) is not None}
     settings = load_section(Squad, {"max_new_tokens": None} | given | options, config)
-    with storage_faults_explained():
+    with storage_errors_explained():
         task = SquadTask(settings)
         subject = examine(_checkpoint(config, content), trust_remote_code, _tokenizer(content))
         with _BatchCounter(settings.batch_size, len(task.questions)) as progress:

@@ -11,7 +11,7 @@ import numpy as np
 
 from rayapp import storage
 from rayapp.data.read.files import find_files
-from rayapp.data.read.records import Reading
+from rayapp.data.read.reader import ReadOptions
 from rayapp.errors import UserError, brief
 from rayapp.evaluation.bootstrap import Ratio
 from rayapp.evaluation.reading import read_records
@@ -59,7 +59,7 @@ class CustomTask(Task):
     def __init__(self, settings: CustomEvaluation) -> None:
         super().__init__(settings)
         _load(settings)
-        records = read_records(find_files(settings.path), Reading(documents="line", fields=True))
+        records = read_records(find_files(settings.path), ReadOptions(documents="line", fields=True))
         self._examples = [
             _Example(number, f"{file.name}:{line}", {"text": record} if isinstance(record, str) else record)
             for number, (file, line, record) in enumerate(records)

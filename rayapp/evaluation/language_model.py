@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from rayapp.data.chat.setup import load_encoder
-from rayapp.data.order.permutation import key_of
+from rayapp.data.permutation import key_of
+from rayapp.data.tokenize.chat_setup import load_encoder
 from rayapp.errors import UserError
 from rayapp.evaluation.losses import window_losses
 from rayapp.evaluation.task import ModelInfo, Window

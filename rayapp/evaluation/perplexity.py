@@ -7,9 +7,9 @@ from typing import Any, Self
 
 import numpy as np
 
-from rayapp.data.read.file_warnings import warning_of_strays
+from rayapp.data.prepare.source_warnings import warning_of_strays
 from rayapp.data.read.files import find_files
-from rayapp.data.read.records import Reading
+from rayapp.data.read.reader import ReadOptions
 from rayapp.errors import UserError
 from rayapp.evaluation.bootstrap import Ratio
 from rayapp.evaluation.reading import read_records
@@ -40,7 +40,7 @@ class PerplexityTask(Task):
         # A window's first token is not scored, so the one before must hold it.
         self._stride = min(settings.stride or self._length, self._length - 1)
         files = find_files(settings.path)
-        records = read_records(files, Reading(column=settings.column))
+        records = read_records(files, ReadOptions(column=settings.column))
         self._documents: list[tuple[str, str]] = [(file.name, text) for file, _, text in records]
         self._sizes: list[tuple[int, int]] = []
         """Each document's tokens and bytes, without the first token, which nothing predicts."""

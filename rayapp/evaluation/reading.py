@@ -4,8 +4,9 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
+from rayapp.data.read.columnar import texts_in
 from rayapp.data.read.files import InputFile
-from rayapp.data.read.records import Reading, Span, SpanReader, texts_in
+from rayapp.data.read.reader import ReadOptions, Span, SpanReader
 from rayapp.errors import UserError
 
 # It is all held in memory, and scoring this much takes a GPU hours.
@@ -13,7 +14,7 @@ MAX_CHARS = 256 << 20
 
 
 def read_records(
-    files: Sequence[InputFile], reading: Reading, interpret: Callable[[Any], Any] | None = None
+    files: Sequence[InputFile], reading: ReadOptions, interpret: Callable[[Any], Any] | None = None
 ) -> Iterator[tuple[InputFile, int, Any]]:
     """Yield each record with its file and line."""
     chars = 0

@@ -7,12 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from rayapp.data.chat.setup import load_encoder
-from rayapp.data.chat.shapes import Shaping
-from rayapp.data.order.permutation import key_of
+from rayapp.data.permutation import key_of
 from rayapp.data.read.files import find_files
-from rayapp.data.read.records import Reading
+from rayapp.data.read.reader import ExampleOptions, ReadOptions
 from rayapp.data.read.squad import TEMPLATE, UNANSWERABLE, Question, read_question
+from rayapp.data.tokenize.chat_setup import load_encoder
 from rayapp.errors import UserError
 from rayapp.evaluation.reading import read_records
 from rayapp.evaluation.squad_scores import normalized_words, score_answers
@@ -26,7 +25,7 @@ _DEFAULT_ANSWER_TOKENS = 48
 
 def read_questions(path: str) -> list[Question]:
     questions: dict[str, Question] = {}
-    reading = Reading(shaping=Shaping("conversations"))
+    reading = ReadOptions(examples=ExampleOptions("conversations"))
     for file, line, one in read_records(find_files([path]), reading, read_question):
         name = one.id or str(len(questions) + 1)
         if name in questions:

@@ -6,11 +6,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from rayapp.data.chat.encoding import SideEncoder
-from rayapp.data.chat.shapes import Dialogue, Raw
-from rayapp.data.chat.turns import read_turns, turn, with_calls_linked
-from rayapp.data.examples.records import TokenSequence
+from rayapp.data.chat.turns import Conversation, RawText, read_turns, turn, with_calls_linked
 from rayapp.data.read.formats import Unreadable
+from rayapp.data.shards.sequences import TokenSequence
+from rayapp.data.tokenize.chat_encoding import ChatEncoder
 from rayapp.errors import UserError
 from rayapp.generation.generator import Generator
 from rayapp.generation.request import Request, Sampling
@@ -24,7 +23,7 @@ _MAX_CONTEXT = 1 << 22
 
 
 class TextGenerator:
-    def __init__(self, model: Any, encoder: SideEncoder, system: str | None = None) -> None:
+    def __init__(self, model: Any, encoder: ChatEncoder, system: str | None = None) -> None:
         self._model, self._encoder, self._generator = model, encoder, Generator(model)
         self._opening = [turn("system", system)] if system else []
         self._context = context_length(model.config)[1] or _MAX_CONTEXT
@@ -33,7 +32,7 @@ class TextGenerator:
     def encode(self, prompt: Prompt, reply: str | None = None) -> TokenSequence:
         """A string goes through no template. A reply ends with a stop token, as in training."""
         try:
-            side = Raw(prompt, reply) if isinstance(prompt, str) else self._dialogue(list(prompt), reply)
+            side = RawText(prompt, reply) if isinstance(prompt, str) else self._dialogue(list(prompt), reply)
             sequence = TokenSequence.of(self._encoder.encode([self._encoder.mark(side)])[0])
         except Unreadable as error:
             raise UserError(f"Cannot reply to this prompt: {error}.") from None
@@ -78,8 +77,8 @@ class TextGenerator:
         completions = self._generator.generate(requests, sampling, is_done=has_stop if stop else None)
         return list(map(text_of, prompts, requests, completions))
 
-    def _dialogue(self, messages: list[Any], reply: str | None) -> Dialogue:
+    def _dialogue(self, messages: list[Any], reply: str | None) -> Conversation:
         if not messages:
             raise Unreadable("it has no message")
         turns = with_calls_linked(self._opening + read_turns(messages, "prompt"))
-        return Dialogue(turns + ([] if reply is None else [turn("assistant", reply)]), len(turns), None)
+        return Conversation(turns + ([] if reply is None else [turn("assistant", reply)]), len(turns), None)

@@ -10,11 +10,11 @@ from rayapp.cluster import connect_to_map
 from rayapp.data.languages.hops import unmarkable_verbs, warning_of_unmarkable
 from rayapp.data.languages.perturbing import Perturber, sentence_batches
 from rayapp.data.languages.rules import language
+from rayapp.data.prepare.tasks import ShardTask, tasks_for, with_generators
 from rayapp.data.read.files import InputFile, find_files
 from rayapp.data.read.pieces import cut_into_pieces
-from rayapp.data.read.records import Reading
+from rayapp.data.read.reader import ReadOptions
 from rayapp.data.tokenize.encoders import Encode
-from rayapp.data.tokenize.tasks import ShardTask, tasks_for, with_generators
 from rayapp.data.tokenize.tokenizer import with_markers
 from rayapp.errors import UserError
 from rayapp.models.preflight import preflight_tokenizer
@@ -50,7 +50,7 @@ def perturb(
         plain = preflight_tokenizer(locate_model(tokenizer), False, scratch)
         with connect_to_map(scratch, local, progress.note) as cluster:
             for name, own in markers.items():
-                reading = Reading(column, perturbation=name, may_skip=False)
+                reading = ReadOptions(column, perturbation=name, may_skip=False)
                 pieces = [one for file in genres.values() for one in cut_into_pieces([file], [""], reading)]
                 tasks = tasks_for(pieces, with_markers(plain, own, scratch), scratch)
                 tasks = with_generators(tasks, cluster.map)

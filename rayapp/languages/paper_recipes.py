@@ -7,7 +7,7 @@ from rayapp import storage
 from rayapp.data.languages.rules import language as language_named
 from rayapp.errors import UserError
 from rayapp.languages.paper_corpus import label
-from rayapp.pipeline.command import storage_faults_explained
+from rayapp.pipeline.command import storage_errors_explained
 from rayapp.pipeline.evaluating import PathLike
 from rayapp.recipe.languages import PAPER_TOKENIZER, TRAIN_SETS, require_language
 from rayapp.recipe.loading import dump_yaml
@@ -87,7 +87,7 @@ def generate(
             "train": _TRAINING,
         },
     }
-    with storage_faults_explained():
+    with storage_errors_explained():
         if storage.is_local(runs):
             os.makedirs(storage.absolute(runs), exist_ok=True)
         for file, content in contents.items():

@@ -8,7 +8,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from rayapp.data.chat.setup import load_encoder
+from rayapp.data.tokenize.chat_setup import load_encoder
 from rayapp.errors import UserError
 from rayapp.models import mlflow_model
 from rayapp.models.config import context_length, from_pretrained

@@ -29,9 +29,9 @@ from rayapp.data.tokenize.tokenizer import (
     TEMPLATE_FILE,
     StoredTokenizer,
     explain_load_failure,
+    require_intact,
     store_pretrained,
 )
-from rayapp.data.tokenize.tokenizer_check import require_intact
 from rayapp.errors import UserError
 from rayapp.models.build import stop_ids
 from rayapp.models.config import is_reward_model

@@ -11,11 +11,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rayapp.data.chat.encoding import side_encoder
-from rayapp.data.examples.batches import ExampleBatch, ExampleRow
-from rayapp.data.examples.records import TokenSequence
 from rayapp.data.order.batches import BatchReader
-from rayapp.data.order.permutation import key_of
+from rayapp.data.order.example_batches import ExampleBatch, ExampleRow
+from rayapp.data.permutation import key_of
+from rayapp.data.shards.sequences import TokenSequence
+from rayapp.data.tokenize.chat_encoding import chat_encoder
 from rayapp.generation.generator import Generator
 from rayapp.generation.request import Request, Sampling
 from rayapp.models.build import stop_ids
@@ -47,7 +47,7 @@ class Grpo(SequenceObjective):
 
     def prepare(self, recipe: Recipe, reader: BatchReader) -> None:
         self._seed, tokenizer = recipe.seed, reader.tokenizer
-        encoder = side_encoder(tokenizer, reader.tokens_folder)
+        encoder = chat_encoder(tokenizer, reader.tokens_folder)
         stops = stop_ids(self.model, tokenizer.stop_ids)
         self._vocabulary = Vocabulary(
             encoder.reference.decode, stops, tokenizer.vocab_size, encoder.decode_reply

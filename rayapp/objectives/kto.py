@@ -4,10 +4,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rayapp.data.examples.batches import ExampleBatch, ExampleRow
-from rayapp.data.examples.records import TokenSequence
 from rayapp.data.order.batches import BatchReader
+from rayapp.data.order.example_batches import ExampleBatch, ExampleRow
 from rayapp.data.shards.corpus import Rows
+from rayapp.data.shards.sequences import TokenSequence
 from rayapp.objectives.base import PAIR_METRICS, MicroBatching, StepPlan
 from rayapp.objectives.reference import ScoreCache, Scorer
 from rayapp.objectives.sequences import SequenceObjective

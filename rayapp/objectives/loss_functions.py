@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rayapp.data.examples.batches import ExampleBatch, ExampleRow
+from rayapp.data.order.example_batches import ExampleBatch, ExampleRow
 from rayapp.data.shards.corpus import Rows
 from rayapp.errors import UserError, brief
 from rayapp.objectives.base import PAIR_METRICS, MetricAccumulator, MicroBatching, StepPlan

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rayapp.data.examples.packing import pack
+from rayapp.data.shards.example_rows import pack
 from rayapp.recipe.schema import Resets
 
 

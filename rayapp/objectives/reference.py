@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rayapp.data.examples.batches import ExampleBatch, ExampleRow
+from rayapp.data.order.example_batches import ExampleBatch, ExampleRow
 from rayapp.data.shards.corpus import Rows
 from rayapp.objectives.base import MicroBatching
 from rayapp.objectives.sequences import SequenceObjective

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rayapp.data.examples.batches import ExampleBatch
-from rayapp.data.examples.records import TokenSequence
+from rayapp.data.order.example_batches import ExampleBatch
+from rayapp.data.shards.sequences import TokenSequence
 from rayapp.errors import UserError
 from rayapp.objectives.base import PAIR_METRICS, MicroBatching, StepPlan
 from rayapp.objectives.sequences import Layout, SequenceObjective

@@ -10,11 +10,10 @@ import numpy as np
 import torch
 
 from rayapp.data.answers import expected_answer
-from rayapp.data.chat.setup import load_encoder
-from rayapp.data.chat.shapes import Dialogue, Raw, Side
-from rayapp.data.chat.turns import turn
-from rayapp.data.examples.records import TokenSequence
+from rayapp.data.chat.turns import Conversation, RawText, Side, turn
 from rayapp.data.read.formats import Unreadable
+from rayapp.data.shards.sequences import TokenSequence
+from rayapp.data.tokenize.chat_setup import load_encoder
 from rayapp.errors import UserError, brief
 from rayapp.models.config import context_length, load_reward_config
 from rayapp.models.inference import load_on_cpu
@@ -104,5 +103,7 @@ class _ModelReward:
 def _with_prompt(completion: Completion) -> Side:
     prompt = completion.metadata["prompt"]
     if isinstance(prompt, str):
-        return Raw(prompt, completion.text)
-    return Dialogue([*prompt, turn("assistant", completion.text)], len(prompt), completion.metadata["tools"])
+        return RawText(prompt, completion.text)
+    return Conversation(
+        [*prompt, turn("assistant", completion.text)], len(prompt), completion.metadata["tools"]
+    )

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rayapp.data.examples.batches import ExampleBatch, ExampleRow
-from rayapp.data.examples.records import TokenSequence
+from rayapp.data.order.example_batches import ExampleBatch, ExampleRow
+from rayapp.data.shards.sequences import TokenSequence
 from rayapp.models.positions import sparse_attention_top_k
 from rayapp.objectives import model_checks
 from rayapp.objectives.base import MicroBatching

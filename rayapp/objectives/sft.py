@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from rayapp.data.examples.batches import ExampleBatch, ExampleRow
+from rayapp.data.order.example_batches import ExampleBatch, ExampleRow
 from rayapp.objectives.base import MicroBatching, StepPlan
 from rayapp.objectives.sequences import Layout, SequenceObjective
 

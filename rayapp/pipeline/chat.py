@@ -1,6 +1,6 @@
 """The chat template and special tokens that a recipe asks for."""
 
-from rayapp.data.chat.setup import BUILT_IN, is_template_text, read_template, with_chat
+from rayapp.data.tokenize.chat_setup import BUILT_IN, is_template_text, read_template, with_chat
 from rayapp.data.tokenize.tokenizer import StoredTokenizer
 from rayapp.recipe import Recipe
 from rayapp.reporting.progress import Progress

@@ -11,12 +11,12 @@ from rayapp.reporting.progress import Progress
 
 @contextmanager
 def command() -> Iterator[Progress]:
-    with storage_faults_explained(), Progress(sys.stdout) as progress:
+    with storage_errors_explained(), Progress(sys.stdout) as progress:
         yield progress
 
 
 @contextmanager
-def storage_faults_explained() -> Iterator[None]:
+def storage_errors_explained() -> Iterator[None]:
     """A folder that is read-only, full or gone is for the user to mend."""
     try:
         yield

@@ -9,7 +9,7 @@ from typing import Any
 
 from rayapp import storage
 from rayapp.cluster import Fitter
-from rayapp.data.examples.batches import reader_of
+from rayapp.data.order.example_batches import reader_of
 from rayapp.data.shards.corpus import Corpus
 from rayapp.errors import OutOfMemory, UserError
 from rayapp.pipeline.inputs import with_located_model

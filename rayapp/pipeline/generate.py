@@ -5,12 +5,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from rayapp.cluster.local import LocalCluster
-from rayapp.data.chat.setup import load_encoder
-from rayapp.data.order.permutation import key_of
+from rayapp.data.permutation import key_of
+from rayapp.data.tokenize.chat_setup import load_encoder
 from rayapp.errors import TooFewGpus, UserError
 from rayapp.generation.request import require_valid_options
 from rayapp.imports import quick_imports
-from rayapp.pipeline.inputs import storage_faults_explained
+from rayapp.pipeline.command import storage_errors_explained
 from rayapp.recipe import Model
 from rayapp.recipe.schema import Cluster
 from rayapp.runs.folder import locate_model, was_pretrained
@@ -19,7 +19,7 @@ from rayapp.runs.folder import locate_model, was_pretrained
 class Writer:
     """A model that stays loaded for several prompts."""
 
-    @storage_faults_explained()
+    @storage_errors_explained()
     def __init__(
         self,
         model: str | os.PathLike[str],

@@ -4,27 +4,28 @@ from dataclasses import replace
 
 from rayapp import storage
 from rayapp.cluster import Cluster, connect
-from rayapp.data.chat.text_notes import notes_on_text
-from rayapp.data.examples.records import WORD
-from rayapp.data.examples.remarks import remarks_on
-from rayapp.data.examples.rows import with_rows
 from rayapp.data.languages.rules import markers_of
 from rayapp.data.megatron.sources import found_again, open_in_place, with_splits
-from rayapp.data.read.file_warnings import file_warnings
+from rayapp.data.prepare.preparation import FooterCache, Preparation
+from rayapp.data.prepare.source_warnings import file_warnings, notes_on_text
+from rayapp.data.prepare.sources import cut_sources, refuse_leaks
+from rayapp.data.prepare.tasks import cannot_rebuild, write_shard
 from rayapp.data.read.files import SourceFiles, find_sources
-from rayapp.data.read.sources import cut_sources
 from rayapp.data.shards.corpus import Corpus, SourceShards
-from rayapp.data.shards.footers import FooterCache
-from rayapp.data.shards.leaks import refuse_leaks
+from rayapp.data.shards.example_notes import describe_rows
+from rayapp.data.shards.example_rows import with_rows
+from rayapp.data.shards.sequences import WORD
 from rayapp.data.shards.shard_file import body_bytes, shard_name, token_dtype
-from rayapp.data.tokenize.preparation import Preparation
-from rayapp.data.tokenize.tasks import cannot_rebuild, write_shard
-from rayapp.data.tokenize.tokenizer import StoredTokenizer, store_trained, with_markers, with_special_tokens
-from rayapp.data.tokenize.tokenizer_check import is_intact
+from rayapp.data.tokenize.tokenizer import (
+    StoredTokenizer,
+    is_intact,
+    store_trained,
+    with_markers,
+    with_special_tokens,
+)
 from rayapp.errors import UserError
 from rayapp.models.preflight import preflight, preflight_all
 from rayapp.pipeline.chat import with_recipes_chat
-from rayapp.pipeline.command import storage_faults_explained as storage_faults_explained
 from rayapp.pipeline.repairs import damaged_files
 from rayapp.recipe import Recipe, TrainedTokenizer
 from rayapp.recipe.functions import load_function
@@ -159,7 +160,7 @@ class Inputs:
             source = with_rows(name, source, self._recipe, self._run.tokens_folder, self._stored)
         if self._recipe.data.order != "rayapp":
             source = with_splits(source, self._recipe.data.split, self._run.tokens_folder)
-        for remark in remarks_on(source.rows) if source.rows else ():
+        for remark in describe_rows(source.rows) if source.rows else ():
             self._progress.note(f"{name}: {remark}")
         source = replace(source, notes=self._notes.get(name, source.notes))
         for note in source.notes:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from rayapp.cluster import Capacity, this_machine
-from rayapp.data.order.factory import AnyOrder
+from rayapp.data.order.streaming import AnyOrder
 from rayapp.data.tokenize.tokenizer import StoredTokenizer
 from rayapp.models.metadata import stored_config
 from rayapp.recipe import Recipe

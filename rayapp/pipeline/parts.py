@@ -7,9 +7,9 @@ from typing import IO, Generic, NamedTuple, TypeVar
 
 from rayapp import storage
 from rayapp.cluster import Cluster
+from rayapp.data.prepare.tasks import ShardTask
 from rayapp.data.read.files import InputFile
 from rayapp.data.tokenize.encoders import Encode, with_fastest
-from rayapp.data.tokenize.tasks import ShardTask
 from rayapp.reporting.progress import Progress
 
 Result = TypeVar("Result")

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from rayapp.data.examples.batches import ExampleBatch, reader_of
-from rayapp.data.examples.records import TokenSequence
 from rayapp.data.order.batches import Batch, format_hash
+from rayapp.data.order.example_batches import ExampleBatch, reader_of
 from rayapp.data.order.origins import Origins
+from rayapp.data.shards.sequences import TokenSequence
 from rayapp.data.tokenize.encoders import reference
 from rayapp.errors import UserError
 from rayapp.pipeline.inputs import preview_corpus

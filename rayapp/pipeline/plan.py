@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 
-from rayapp.data.order.factory import AnyOrder, order_of
-from rayapp.data.read.file_warnings import file_warnings
+from rayapp.data.order.streaming import AnyOrder, order_of
+from rayapp.data.prepare.source_warnings import file_warnings
 from rayapp.data.read.files import SourceFiles, find_sources
 from rayapp.data.shards.corpus import Corpus, Rows
 from rayapp.errors import UserError

@@ -9,12 +9,14 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
-from rayapp.data.chat.shapes import Raw, Shaping, is_plain_text, read_examples
-from rayapp.data.megatron.files import TokenFiles
+from rayapp.data.chat.examples import is_plain_text, parse_record
+from rayapp.data.chat.turns import RawText
+from rayapp.data.read.columnar import texts_in
 from rayapp.data.read.field_paths import value_at
 from rayapp.data.read.files import InputFile
 from rayapp.data.read.formats import Unreadable
-from rayapp.data.read.records import Reading, Span, SpanReader, texts_in
+from rayapp.data.read.reader import ExampleOptions, ReadOptions, Span, SpanReader
+from rayapp.data.shards.megatron_files import TokenFiles
 from rayapp.errors import UserError, first_few
 from rayapp.recipe.objectives import Records, default_objective
 
@@ -94,7 +96,7 @@ def _sample(file: InputFile, chars: int) -> Sample | None:
     """None for a file without records."""
     if file.format == "megatron":
         return _sample_tokens(file, chars)
-    reading = Reading(documents="line", shaping=Shaping("conversations"), may_skip=False)
+    reading = ReadOptions(documents="line", examples=ExampleOptions("conversations"), may_skip=False)
     records, complete = _read(file, reading, chars)
     if not records:
         return None
@@ -114,7 +116,7 @@ def _sample(file: InputFile, chars: int) -> Sample | None:
     return _sample_examples(file, records, complete, kind)
 
 
-def _read(file: InputFile, reading: Reading, chars: int) -> tuple[list[_Record], bool]:
+def _read(file: InputFile, reading: ReadOptions, chars: int) -> tuple[list[_Record], bool]:
     """The first records, up to about `chars` characters, and whether those are all."""
     records: list[_Record] = []
     for record in SpanReader(Span(file, file.size), reading):
@@ -126,7 +128,7 @@ def _read(file: InputFile, reading: Reading, chars: int) -> tuple[list[_Record],
 
 
 def _reread(
-    file: InputFile, count: int, reading: Reading, interpret: Callable[[Any], Any] | None = None
+    file: InputFile, count: int, reading: ReadOptions, interpret: Callable[[Any], Any] | None = None
 ) -> list[Any]:
     """Read the sample as training will, so that a bad record gets the same message."""
     reader = SpanReader(Span(file, file.size), reading, interpret)
@@ -135,11 +137,11 @@ def _reread(
 
 def _kind_of(record: Any) -> Records | None:
     with suppress(Unreadable, RecursionError):
-        if is_plain_text(record, Shaping("conversations")):
+        if is_plain_text(record, ExampleOptions("conversations")):
             return "text"
     for kind in _EXAMPLE_KINDS:
         with suppress(Unreadable, RecursionError):
-            read_examples(record, Shaping(kind))
+            parse_record(record, ExampleOptions(kind))
             return "text" if kind == "prompts" and _is_document(record) else kind
     return None
 
@@ -150,15 +152,15 @@ def _is_document(record: Any) -> bool:
 
 
 def _sample_text(file: InputFile, records: list[_Record], complete: bool, has_text_column: bool) -> Sample:
-    column, *others = ["text"] if has_text_column else _prose_columns(records) or [None]
-    if column is None:
+    if not (columns := ["text"] if has_text_column else _prose_columns(records)):
         raise _unrecognised(file, records[0])
+    column, *others = columns
     if file.format in ("csv", "tsv") and (len(column.split()) > 5 or column[-1] in ".?!。？！"):
         raise UserError(
             f"{file.name} seems to have no header: its first line holds {column!r:.60}. "
             "Add a line that names the columns."
         )
-    texts = _reread(file, len(records), Reading(column, may_skip=False))
+    texts = _reread(file, len(records), ReadOptions(column, may_skip=False))
     if not texts:
         raise UserError(f"{file.name}: the column {column!r} is empty.")
     return Sample(file, "text", complete, list(map(_estimated_tokens, texts)), column, others)
@@ -188,7 +190,7 @@ def _leaves(record: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
 def _unrecognised(file: InputFile, record: _Record) -> UserError:
     cause = ""
     try:
-        read_examples(record.value, Shaping("conversations", objective="a conversation"))
+        parse_record(record.value, ExampleOptions("conversations", objective="a conversation"))
     except (Unreadable, RecursionError) as error:
         cause = f": {error}"
     table = " To predict a column of a table, see `rayapp ludwig init_config`." * (
@@ -202,9 +204,9 @@ def _unrecognised(file: InputFile, record: _Record) -> UserError:
 def _sample_examples(file: InputFile, records: list[_Record], complete: bool, kind: Records) -> Sample:
     def read(kind: Records, answers: tuple[tuple[str, bool], ...] = ()) -> list[Any]:
         """The examples that are not dropped."""
-        shaping = Shaping(kind, answers=answers, objective=default_objective(kind))
-        reading = Reading(shaping=shaping, may_skip=False)
-        found = _reread(file, len(records), reading, partial(read_examples, shaping=shaping))
+        example_options = ExampleOptions(kind, answers=answers, objective=default_objective(kind))
+        reading = ReadOptions(examples=example_options, may_skip=False)
+        found = _reread(file, len(records), reading, partial(parse_record, options=example_options))
         return [one.example for some in found for one in some if not isinstance(one.example, int)]
 
     has_math = all(_is_math(value_at(record.value, "answer")) for record in records)
@@ -225,7 +227,7 @@ def _sample_examples(file: InputFile, records: list[_Record], complete: bool, ki
         examples = read(kind, (("answer", numeric),))
 
     sides = [side for example in examples for side in example.sides]
-    dialogues = [side for side in sides if not isinstance(side, Raw)]
+    dialogues = [side for side in sides if not isinstance(side, RawText)]
     plain = (one.keys() <= {"role", "content", "weight"} for side in dialogues for one in side.turns)
     return Sample(
         file,

@@ -4,7 +4,7 @@ import threading
 from contextlib import suppress
 
 from rayapp.cluster import connect
-from rayapp.data.order.factory import order_of
+from rayapp.data.order.streaming import order_of
 from rayapp.errors import Damaged, Stopped, UserError
 from rayapp.pipeline.finished import (
     check_exports,

@@ -10,9 +10,9 @@ from typing import TypeVar
 from rayapp import storage
 from rayapp.data.megatron.order import IndexedOrder
 from rayapp.data.megatron.sources import found_again
-from rayapp.data.shards import verifying
+from rayapp.data.prepare import verifying
 from rayapp.data.shards.corpus import Corpus
-from rayapp.data.tokenize.tokenizer_check import require_intact
+from rayapp.data.tokenize.tokenizer import require_intact
 from rayapp.errors import Damaged, UserError, first_few
 from rayapp.pipeline.stages import check_stage, stages_done
 from rayapp.runs import checkpoints

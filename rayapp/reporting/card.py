@@ -6,7 +6,7 @@ from typing import Any
 import yaml
 
 from rayapp import storage
-from rayapp.data.order.factory import order_of
+from rayapp.data.order.streaming import order_of
 from rayapp.recipe import Recipe
 from rayapp.reporting.scores import score_rows
 from rayapp.reporting.text import printable

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rayapp.data.examples.batches import ExampleReader
 from rayapp.data.megatron.order import IndexedSource
+from rayapp.data.order.example_batches import ExampleReader
 from rayapp.data.order.streaming import Row
 from rayapp.data.shards.corpus import TokenStream
 from rayapp.data.tokenize.encoders import reference

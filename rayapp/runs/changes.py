@@ -5,8 +5,7 @@ from typing import Any
 
 from rayapp.data.megatron.order import IndexedOrder
 from rayapp.data.order.blend import whole_number_phases
-from rayapp.data.order.factory import order_of
-from rayapp.data.order.streaming import Order, weight_phases
+from rayapp.data.order.streaming import Order, order_of, weight_phases
 from rayapp.errors import UserError
 from rayapp.recipe import Recipe
 from rayapp.recipe.schedule import learning_rate

@@ -9,7 +9,7 @@ import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
 from optuna.trial import FrozenTrial, TrialState, create_trial
 
-from rayapp.data.order.permutation import key_of
+from rayapp.data.permutation import key_of
 from rayapp.recipe.sweep import Range, Sweep
 from rayapp.sweeps.folder import UNFINISHED, UNSCORED, Trial, Values, identity
 from rayapp.sweeps.ranges import contains, ends, integer_range, rounded

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
-from rayapp.data.order.factory import AnyOrder, order_of
+from rayapp.data.order.streaming import AnyOrder, order_of
 from rayapp.data.shards.corpus import Corpus
 from rayapp.errors import UserError
 from rayapp.recipe import Recipe

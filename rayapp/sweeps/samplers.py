@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from rayapp.data.order.permutation import key_of
+from rayapp.data.permutation import key_of
 from rayapp.errors import UserError
 from rayapp.recipe.sweep import MAX_TRIALS, Sweep
 from rayapp.sweeps.folder import Trial, Values, identity

@@ -1,6 +1,6 @@
 """Where each part of a declarative model's `model/` folder lives. See docs/storage.md."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import astuple, dataclass
 from typing import Any
 
@@ -83,7 +83,8 @@ class ModelFolder:
 
     def write_config(self, config: Config, metadata: Metadata, seed: int) -> None:
         storage.write_json(self.path(_METADATA), metadata, indent=2)
-        own = {"rayapp": {"format": FORMAT, "random_seed": seed}}
+        # `oversamples` says that this release honours `oversample_minority`.
+        own = {"rayapp": {"format": FORMAT, "random_seed": seed, "oversamples": True}}
         storage.write_json(self.path(_CONFIG), config.plain() | own, indent=2)
         storage.add_to_manifest(self.uri, _METADATA, _CONFIG)
 
@@ -97,7 +98,10 @@ class ModelFolder:
 
     def stored_config(self) -> dict[str, Any]:
         """The config as it was trained."""
-        return {key: value for key, value in self._content().items() if key != "rayapp"}
+        content = self._content()
+        if not content.pop("rayapp").get("oversamples"):  # Earlier releases stored this key, and ignored it.
+            content["preprocessing"].pop("oversample_minority", None)
+        return content
 
     def config(self) -> Config:
         """The config for running the model, with pretrained encoders read from this folder."""
@@ -107,13 +111,19 @@ class ModelFolder:
                 feature["encoder"]["pretrained_model_name_or_path"] = self.encoder(number)
         return read_config(content)
 
-    def require_same_model(self, config: Config) -> None:
-        """Refuse to resume training with a config that would train another model."""
-        changes = differences(read_config(self.stored_config()), config)
+    def config_to_resume(self, config: Config, warn: Callable[[str], None]) -> Config:
+        """Refuse a config that would train another model. A run that began without oversampling stays so."""
+        stored = read_config(self.stored_config())
+        if config.preprocessing.oversample_minority and not stored.preprocessing.oversample_minority:
+            warn("preprocessing.oversample_minority has no effect, since this run began without it.")
+            preprocessing = config.preprocessing.model_copy(update={"oversample_minority": None})
+            config = config.model_copy(update={"preprocessing": preprocessing})
+        changes = differences(stored, config)
         for key, before, after in changes if self.progress() else ():
             if not key.startswith(_FREE_ON_RESUMING):
                 change = f"{key} from {before!r:.80} to {after!r:.80}"
                 raise UserError(f"A resumed run cannot change {change}. {START_FROM_WEIGHTS}")
+        return config
 
     def seed(self) -> int:
         return self._content()["rayapp"]["random_seed"]

@@ -60,7 +60,7 @@ def _train(
     started = Started(position.step, steps, description, trainer.micro_batch_size)
 
     with (
-        hardware.memory_faults_explained(trainer.micro_batch_size),
+        hardware.memory_errors_explained(trainer.micro_batch_size),
         RunReporter(worker, job, started) if group.rank == 0 else nullcontext(Reporter(worker)) as reporter,
     ):
         saver = Saver(trainer.state, group, job.run.checkpoints(recipe.train.keep_checkpoints), reporter)
@@ -102,7 +102,7 @@ def _restore(
 
     # A branch may have another optimizer, or weights that its parent's checkpoint lacks.
     resume_from = checkpoint.uri if checkpoint and checkpoint != job.branch_point else None
-    with hardware.memory_faults_explained(0):
+    with hardware.memory_errors_explained(0):
         setup = set_up(recipe, config, reader, group, size, resume_from, note)
         if not checkpoint:
             return setup, Position()

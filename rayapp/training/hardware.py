@@ -104,7 +104,7 @@ def ran_out_of_memory(error: BaseException) -> bool:
 
 
 @contextmanager
-def memory_faults_explained(rows: int) -> Iterator[None]:
+def memory_errors_explained(rows: int) -> Iterator[None]:
     try:
         yield
     except Exception as error:

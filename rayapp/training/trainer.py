@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from rayapp.data.order.batches import WorkerBatch, format_hash
-from rayapp.data.order.permutation import key_of
+from rayapp.data.permutation import key_of
 from rayapp.errors import Diverged
 from rayapp.objectives.base import MicroBatching, Objective, StepPlan
 from rayapp.training.optimizer import Optimizer

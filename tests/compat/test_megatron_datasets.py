@@ -7,10 +7,11 @@ import numpy as np
 import pytest
 
 from rayapp.compat.megatron import NullTokenizer, build_datasets
-from rayapp.data.megatron import files, mock
 from rayapp.data.megatron.blends import BlendPlan, greedy
-from rayapp.data.megatron.files import write_index
 from rayapp.data.megatron.samples import SampleFormat, count_samples, normalised, split_ranges
+from rayapp.data.read import mock
+from rayapp.data.shards import megatron_files
+from rayapp.data.shards.megatron_files import write_index
 from tests.chats import refused, shared_data
 from tests.helpers import python
 from tests.megatrons import CODES, EOD, random_documents, read_corpus, write_corpus
@@ -232,9 +233,11 @@ def test_other_ways_of_naming_a_blend(corpus):
 
 
 def test_finding_a_tokens_sequence(tmp_path, monkeypatch):
-    monkeypatch.setattr(files, "_SEARCH_BLOCK", 4)
+    monkeypatch.setattr(megatron_files, "_SEARCH_BLOCK", 4)
     lengths = [*[1] * 60, 0, 0, 300, *[2] * 60, 0]
-    opened = files.TokenFiles.open(write_corpus(tmp_path / "uneven", [[[1] * one] for one in lengths]))
+    opened = megatron_files.TokenFiles.open(
+        write_corpus(tmp_path / "uneven", [[[1] * one] for one in lengths])
+    )
     assert (
         list(map(opened.sequence_at, range(opened.tokens)))
         == np.repeat(range(len(lengths)), lengths).tolist()

@@ -9,10 +9,10 @@ from tokenizers import Tokenizer
 import rayapp
 from rayapp import languages
 from rayapp.data.languages.rules import language
-from rayapp.data.languages.sentences import sentences_in
-from rayapp.data.read import pieces, record_chunks
-from rayapp.data.read.file_warnings import file_warnings
+from rayapp.data.prepare.source_warnings import file_warnings
+from rayapp.data.read import pieces
 from rayapp.data.read.files import find_sources
+from rayapp.data.read.sentences import sentences_in
 from rayapp.recipe import Data
 from rayapp.recipe.languages import LANGUAGES
 from tests.chats import SIMPLE, make_tokenizer, refused, shared_data
@@ -131,7 +131,7 @@ def test_the_worked_hops(tmp_path, gpt2, file, spell):
 def corpus(tmp_path, monkeypatch):
     """Two genres in many pieces, with sentences that are dropped."""
     monkeypatch.setattr(pieces, "PIECE_BYTES", 4000)
-    monkeypatch.setattr(record_chunks, "_BATCH_CHARS", 200)
+    monkeypatch.setattr(pieces, "_BATCH_CHARS", 200)
     rng = random.Random(0)
     lines = [" ".join(rng.choices(WORDS, k=rng.choice([1, 2, 5, 9, 9, 400]))) for _ in range(60)]
     (tmp_path / "in").mkdir()

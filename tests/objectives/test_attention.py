@@ -11,7 +11,6 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 import rayapp
 from rayapp.objectives import segments
-from rayapp.recipe import schema
 from rayapp.training import compiling, setup
 from tests.chats import chat_recipe, make_model, pairs, refused
 from tests.helpers import LLAMA, assert_same_steps, metrics
@@ -78,7 +77,7 @@ def test_bfloat16_uses_the_variable_length_kernel(
     tmp_path, kernel, monkeypatch, capsys, architecture, compiled
 ):
     monkeypatch.setattr(compiling, "BACKEND", aot_eager)
-    setup._forget_other_graphs.cache_clear()
+    setup._reset_compiler_if_changed.cache_clear()
     recipe = chat_recipe(tmp_path, make_model(tmp_path / "model", architecture), pairs(40))
     expected = losses(recipe, "exact", {"model.attention": "eager"})
     assert losses(recipe, "looped", {}) == pytest.approx(expected, abs=1e-5) and not kernel
@@ -134,7 +133,7 @@ def test_an_attention_that_has_no_float32_trains_in_bfloat16(recipe, monkeypatch
         return sdpa_attention_forward(*arguments, **options)
 
     monkeypatch.setitem(AttentionInterface._global_mapping, "halved", attend)
-    monkeypatch.setattr(schema, "ATTENTIONS", ("auto", "halved"))
+    monkeypatch.setattr("rayapp.recipe.model.ATTENTIONS", ("auto", "halved"))
     half_precision = {"train.precision": "bfloat16"}
     assert losses(recipe, "own", half_precision | {"model.attention": "halved"}) == losses(
         recipe, "usual", half_precision

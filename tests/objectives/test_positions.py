@@ -13,9 +13,9 @@ from transformers import (
     AutoModelForSequenceClassification,
 )
 
-from rayapp.data.examples.batches import ExampleBatch, ExampleRow
-from rayapp.data.examples.records import TokenSequence
 from rayapp.data.order.batches import Batch
+from rayapp.data.order.example_batches import ExampleBatch, ExampleRow
+from rayapp.data.shards.sequences import TokenSequence
 from rayapp.evaluation.losses import window_losses
 from rayapp.evaluation.perplexity import Window
 from rayapp.objectives.base import MicroBatching

@@ -5,8 +5,8 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from rayapp.data.examples.batches import ExampleBatch, ExampleRow
-from rayapp.data.examples.records import TokenSequence
+from rayapp.data.order.example_batches import ExampleBatch, ExampleRow
+from rayapp.data.shards.sequences import TokenSequence
 from rayapp.generation.decoding import Decoder
 from rayapp.generation.request import Sampling
 from rayapp.generation.sampling import decode

@@ -11,7 +11,7 @@ import pytest
 import yaml
 
 import rayapp
-from rayapp.data.megatron.files import write_index
+from rayapp.data.shards.megatron_files import write_index
 from rayapp.pipeline import survey
 from rayapp.recipe import load_recipe
 from tests.helpers import jsonl, sentences

@@ -13,8 +13,8 @@ import rayapp
 from rayapp import UserError, storage
 from rayapp.cli.commands import app
 from rayapp.data.order.batches import BatchReader
+from rayapp.data.prepare import tasks
 from rayapp.data.shards import shard_file
-from rayapp.data.tokenize import tasks
 from rayapp.training import job as worker
 from tests.chats import chat_recipe, pairs, write_records
 from tests.helpers import ROOT, curve, metrics
@@ -89,7 +89,7 @@ def test_new_rules_rebuild_a_shard_only_if_it_comes_out_the_same(
     recipe = chat_recipe(tmp_path, chat_model, pairs(8))
     rayapp.train(recipe, local=True)
     (shard,) = tmp_path.glob("runs/tokens/*.shard")
-    content, encode = shard.read_bytes(), tasks.Examples.encode
+    content, encode = shard.read_bytes(), tasks.ExampleTokenizer.encode
     shard.unlink()
 
     def with_another_last_token(*arguments):
@@ -100,7 +100,7 @@ def test_new_rules_rebuild_a_shard_only_if_it_comes_out_the_same(
     if same_tokens:
         rayapp.prepare(recipe, local=True)
     else:
-        monkeypatch.setattr(tasks.Examples, "encode", with_another_last_token)
+        monkeypatch.setattr(tasks.ExampleTokenizer, "encode", with_another_last_token)
         with pytest.raises(UserError, match="cannot be rebuilt"):
             rayapp.prepare(recipe, local=True)
     assert [one.read_bytes() for one in tmp_path.glob("runs/tokens/*.shard")] == [content] * same_tokens

@@ -1,9 +1,11 @@
+import json
 from collections import Counter
 
 import pytest
 
-from rayapp import UserError
+from rayapp import UserError, storage
 from rayapp.tabular.config.schema import read_config
+from rayapp.tabular.data.cache import encoding_settings
 from rayapp.tabular.data.preparation import Sources, prepare
 from tests.tables import config_of, predictions, statistics, stored, trained, write_csv
 
@@ -62,14 +64,37 @@ def test_the_cache_and_a_resumed_run_have_the_same_copies(tmp_path, capsys):
 @pytest.mark.parametrize(
     ("content", "rows", "message"),
     [
-        (config(0.5, ["rare:category"]), ROWS, r"one output, of the type binary, .* rare \(category\)\."),
-        (config(0.5, ["rare:binary", "split:number"]), ROWS, r"has rare \(binary\), split \(number\)\."),
         (config(0.5), [row | {"rare": row["n"] > 70} for row in ROWS], "all 60 training rows have the same"),
         (config(-1), ROWS, "preprocessing: oversample_minority: .* 0"),
         (config(50), ROWS, "preprocessing: oversample_minority: .* 10"),
     ],
-    ids=["category", "two outputs", "one class", "negative", "percent"],
+    ids=["one class", "negative", "percent"],
 )
 def test_what_cannot_be_oversampled_is_named(tmp_path, content, rows, message):
     with pytest.raises(UserError, match=message):
         trained(tmp_path, content, data=write_csv(tmp_path / "t.csv", rows))
+
+
+@pytest.mark.parametrize("outputs", [["rare:category"], ["rare:binary", "split:number"]])
+def test_other_outputs_train_with_a_warning(tmp_path, capsys, outputs):
+    trained(tmp_path, config(0.5, outputs, epochs=1), data=write_csv(tmp_path / "t.csv", ROWS), verb="train")
+    said = capsys.readouterr()
+    assert "needs exactly one output, of the type binary" in said.err and "Rows: 60 training" in said.out
+
+
+def test_a_run_of_a_release_that_ignored_the_key_resumes_without_it(tmp_path, capsys):
+    data = write_csv(tmp_path / "t.csv", ROWS)
+    whole = trained(tmp_path, config(None), data=data, name="whole")
+    run = trained(tmp_path, config(None, epochs=1), data=data, verb="train")
+    content = stored(run / "model", "model_hyperparameters")
+    content["preprocessing"]["oversample_minority"] = 0.5
+    del content["rayapp"]["oversamples"]
+    (run / "model/model_hyperparameters.json").write_text(json.dumps(content))
+    storage.add_to_manifest(str(run / "model"), "model_hyperparameters.json")
+    assert statistics(trained(tmp_path, config(0.5), "-mrp", run, data=data)) == statistics(whole)
+    assert "since this run began without it" in capsys.readouterr().err
+
+
+def test_a_cache_of_a_release_that_ignored_the_key_is_not_used():
+    parsed = read_config(config(0.5))
+    assert encoding_settings(parsed)[3] != parsed.plain()["preprocessing"]

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from rayapp.data.examples.records import TokenSequence
+from rayapp.data.shards.sequences import TokenSequence
 
 _IGNORE_INDEX = -100
 _IDS, _TEXT, _TEXTS = pa.list_(pa.int64()), pa.string(), pa.list_(pa.string())

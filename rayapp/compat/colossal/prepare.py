@@ -12,17 +12,17 @@ from rayapp import storage
 from rayapp.cluster import connect
 from rayapp.compat.colossal.formats import FORMATS
 from rayapp.compat.colossal.writing import Part, answer_types, write_part
-from rayapp.data.chat.setup import read_settings, with_chat
-from rayapp.data.chat.shapes import Shaping
-from rayapp.data.examples.remarks import describe_losses, drop_counts, left_out_counts
-from rayapp.data.examples.rows import entries_of, read_notes, read_tables
-from rayapp.data.order.permutation import key_of, permute
+from rayapp.data.permutation import key_of, permute
+from rayapp.data.prepare.preparation import Preparation
+from rayapp.data.prepare.sources import cut_sources
+from rayapp.data.prepare.tasks import write_shard
 from rayapp.data.read.files import find_sources
-from rayapp.data.read.sources import cut_sources
+from rayapp.data.read.reader import ExampleOptions
 from rayapp.data.shards.corpus import Shard
+from rayapp.data.shards.example_notes import describe_losses, drop_counts, left_out_counts
+from rayapp.data.shards.example_rows import entries_of, read_tables
 from rayapp.data.shards.shard_file import shard_name
-from rayapp.data.tokenize.preparation import Preparation
-from rayapp.data.tokenize.tasks import write_shard
+from rayapp.data.tokenize.chat_setup import read_settings, with_chat
 from rayapp.errors import UserError
 from rayapp.models.preflight import preflight_tokenizer
 from rayapp.recipe import load_recipe
@@ -63,8 +63,8 @@ def prepare(options: argparse.Namespace, progress: Progress) -> None:
         )
         recipe = load_recipe({"model": {"pretrained": options.tokenizer_dir}, "data": data})
         records, system = BUILT_IN[objective].records, settings.get("system_message")
-        shaping = Shaping(records, system=system, carried=("category",), objective=objective)
-        pieces = cut_sources(recipe, find_sources(recipe.data, [_SOURCE], cache), cache, shaping)
+        example_options = ExampleOptions(records, system=system, carried=("category",), objective=objective)
+        pieces = cut_sources(recipe, find_sources(recipe.data, [_SOURCE], cache), cache, example_options)
         preparation = Preparation(pieces, tokenizer, cache, {})
         with connect(recipe, storage.join(cache, "logs"), options.local, progress.note) as cluster:
             written = cluster.map(write_shard, preparation.pending, preparation.sample_files)
@@ -134,7 +134,7 @@ def _choose(
     shards: list[Shard], cache: str, options: argparse.Namespace
 ) -> tuple[list[np.ndarray], dict[str, int], dict[str, int]]:
     """Returns the entries of each part that has any, and counts of dropped records and of left-out fields."""
-    table, shard_of = read_tables(shards, cache)
+    table, shard_of, notes = read_tables(shards, cache)
     usable = (table["dropped"] == 0) & (FORMATS[options.type].tokens_needed(table) <= options.max_length)
     count, sample = options.num_spliced_dataset_bins, options.num_samples_per_datafile
     drawn = np.arange(len(table))
@@ -148,7 +148,7 @@ def _choose(
         raise UserError(f"No row is left: {', '.join(f'{n:,} {why}' for why, n in dropped.items())}.")
     groups = [one[usable[one]] for one in slices] if sample > 0 else np.array_split(kept, count)
     entries = [entries_of(table, shard_of, one) for one in groups if len(one)]
-    return entries, dropped, left_out_counts(table[kept], read_notes(shards, cache))
+    return entries, dropped, left_out_counts(table[kept], notes)
 
 
 def _sample(records: np.ndarray, size: int, part: int) -> np.ndarray:

@@ -9,8 +9,8 @@ import pyarrow as pa
 
 from rayapp import storage
 from rayapp.compat.colossal.formats import FORMATS, Metadata
-from rayapp.data.examples.batches import read_examples
-from rayapp.data.examples.records import TokenSequence
+from rayapp.data.order.example_batches import read_examples
+from rayapp.data.shards.sequences import TokenSequence
 from rayapp.data.tokenize.encoders import reference
 from rayapp.data.tokenize.tokenizer import StoredTokenizer
 

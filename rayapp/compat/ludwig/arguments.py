@@ -27,13 +27,13 @@ def main(arguments: list[str]) -> None:
     options = _parser().parse_args(arguments)
     options.command = shlex.join(["rayapp", "ludwig", *arguments])
     with quick_imports():
-        from rayapp.pipeline.inputs import storage_faults_explained
+        from rayapp.pipeline.command import storage_errors_explained
         from rayapp.tabular.console import Console
 
         run = pkgutil.resolve_name(f"rayapp.compat.ludwig.{options.function}")
     level = _LEVELS.index(options.logging_level)
     console = Console(level >= _LEVELS.index("info"), level >= _LEVELS.index("warning"))
-    with storage_faults_explained(), console:
+    with storage_errors_explained(), console:
         run(options, console)
 
 

@@ -54,7 +54,7 @@ def train(options: Namespace, console: Console) -> None:
     config = trainable_config(settings.config_content(options, resumed or loaded))
     console.warn_of_ignored_keys(config)
     if resumed:
-        resumed.require_same_model(config)
+        config = resumed.config_to_resume(config, console.warn)
     machines, local = settings.cluster_settings(options, config, console), settings.is_local(options, config)
     rows = config.trainer.batch_size if config.trainer.batch_size != "auto" else _LARGEST_AUTOMATIC_BATCH
 

@@ -11,13 +11,12 @@ from typing import Any
 import numpy as np
 
 from rayapp import storage
-from rayapp.data.megatron import mock
 from rayapp.data.megatron.blends import BlendPlan
-from rayapp.data.megatron.files import TokenFiles
 from rayapp.data.megatron.samples import SampleFormat, Samples, count_samples, split_ranges
-from rayapp.data.order.masking import mask, usable_pad
-from rayapp.data.read.decimal_ids import read_ids
-from rayapp.data.read.formats import Unreadable
+from rayapp.data.order.batches import mask, usable_pad
+from rayapp.data.read import mock
+from rayapp.data.read.formats import Unreadable, read_ids
+from rayapp.data.shards.megatron_files import TokenFiles
 from rayapp.errors import UserError
 from rayapp.recipe.blend_strings import DEFAULT_SPLIT, Blend, read_blend
 from rayapp.recipe.schema import Resets

@@ -7,14 +7,12 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
-from rayapp.data.chat.turns import text_of
-from rayapp.data.megatron.files import dtype_for
-from rayapp.data.read.decimal_ids import read_ids
+from rayapp.data.prepare.tasks import ShardTask, joined
 from rayapp.data.read.field_paths import value_at
-from rayapp.data.read.formats import Unreadable
-from rayapp.data.read.record_chunks import Batches
+from rayapp.data.read.formats import Unreadable, read_ids, text_of
+from rayapp.data.read.pieces import RecordChunks
+from rayapp.data.shards.megatron_files import dtype_for
 from rayapp.data.tokenize.encoders import Encode, Encoded, reference
-from rayapp.data.tokenize.tasks import ShardTask, joined
 from rayapp.errors import UserError
 
 # Megatron passes Punkt this many characters at a time, so a sentence ends there.
@@ -77,7 +75,9 @@ def write_piece(
 ) -> list[Counts]:
     """`files` and the result have one item for each key."""
     counts: list[list[Counts]] = [[] for _ in files]
-    for records, *_ in Batches(task.piece, lambda _: functools.partial(_texts, settings, task), _characters):
+    for records, *_ in RecordChunks(
+        task.piece, lambda _: functools.partial(_texts, settings, task), _characters
+    ):
         for file, own, documents in zip(files, counts, zip(*records, strict=True), strict=True):
             ids, lengths = _encode(list(itertools.chain(*documents)), settings, task, encode)
             owners = np.repeat(np.arange(len(documents)), list(map(len, documents)))[lengths > 0]

@@ -13,13 +13,13 @@ import numpy as np
 from rayapp import storage
 from rayapp.cluster import connect_to_map
 from rayapp.compat.megatron.encoding import Counts, Punkt, Settings, write_piece
-from rayapp.data.megatron.files import dtype_for, write_index
 from rayapp.data.megatron.samples import concatenated_ranges
+from rayapp.data.prepare.tasks import tasks_for
 from rayapp.data.read.file_types import COLUMNAR
 from rayapp.data.read.files import InputFile, find_files
 from rayapp.data.read.pieces import cut_into_pieces
-from rayapp.data.read.records import Reading
-from rayapp.data.tokenize.tasks import tasks_for
+from rayapp.data.read.reader import ReadOptions
+from rayapp.data.shards.megatron_files import dtype_for, write_index
 from rayapp.data.tokenize.tokenizer import StoredTokenizer
 from rayapp.errors import UserError
 from rayapp.models.preflight import preflight_tokenizer
@@ -35,7 +35,7 @@ def preprocess(options: argparse.Namespace, progress: Progress) -> None:
     if options.partitions < 1:
         raise UserError("--partitions is 1 or more.")
     files, prefix = _input_files(options.input), storage.lasting(options.output_prefix)
-    pieces = cut_into_pieces(files, [""] * len(files), Reading(fields=True, may_skip=False))
+    pieces = cut_into_pieces(files, [""] * len(files), ReadOptions(fields=True, may_skip=False))
     punkt = Punkt(options.lang, options.keep_newlines) if options.split_sentences else None
     if punkt:
         punkt.split("")  # Its data may be missing.

@@ -1,1 +1,1 @@
-"""Conversations: from a record of any shape to token ids and the mask of those that are trained."""
+"""From a record of any shape to rendered text, with the spans of it that are trained."""

@@ -7,7 +7,7 @@ from typing import Any
 from rayapp.data.chat.turns import Turn, decoded, read_turns, turn
 from rayapp.data.read.field_paths import first_steps, folded, value_at
 from rayapp.data.read.formats import Unreadable, text_of
-from rayapp.data.read.records import Shaping
+from rayapp.data.read.reader import ExampleOptions
 from rayapp.data.read.squad import Question
 
 QUESTION_KEYS = {"messages", "instruction", "prompt"}
@@ -16,7 +16,7 @@ QUESTION_KEYS = {"messages", "instruction", "prompt"}
 class RecordFields(dict[str, Any]):
     """The fields by lower-case name, after the source's `columns`. Nulls and pandas' NaN are left out."""
 
-    def __init__(self, record: dict[str, Any], options: Shaping) -> None:
+    def __init__(self, record: dict[str, Any], options: ExampleOptions) -> None:
         for key, value in record.items():
             if value is not None and not (type(value) is float and math.isnan(value)):
                 self[folded(key)] = value

@@ -7,7 +7,7 @@ from collections.abc import Container, Iterator, Sequence
 from typing import Any
 
 from rayapp.data.chat.fields import QUESTION_KEYS, RecordFields
-from rayapp.data.chat.turns import WEIGHTS, Dialogue, Raw, Side
+from rayapp.data.chat.turns import WEIGHTS, Conversation, RawText, Side
 from rayapp.data.read.field_paths import folded
 
 Fields = dict[str, Any]
@@ -49,7 +49,7 @@ def likely_mistakes(record: RecordFields, sides: list[Side]) -> Iterator[str]:
             texts = [text for side in sides for text in side.texts()]
             if lost_text({ours: record[ours]}, texts, (), has_prompt=True):
                 yield f"overruled:{record.name(ours)[:60]}"
-    if not record.lacks(*_TEMPLATE_SETTINGS) and isinstance(sides[0], Dialogue):
+    if not record.lacks(*_TEMPLATE_SETTINGS) and isinstance(sides[0], Conversation):
         yield from (f"setting:{key}" for key in _TEMPLATE_SETTINGS if record.get(key) not in (None, "", {}))
     if record.options.records == "conversations" and _has_empty_reply(sides[0]):
         yield "empty"
@@ -58,14 +58,14 @@ def likely_mistakes(record: RecordFields, sides: list[Side]) -> Iterator[str]:
 
 
 def _has_empty_reply(side: Side) -> bool:
-    if isinstance(side, Raw):
+    if isinstance(side, RawText):
         return bool(side.prompt) and not (side.completion or "").strip()
     said = [one["content"].strip() or "tool_calls" in one or "reasoning" in one for one in side.turns]
     return not all(said) and any(side.is_trained(index) for index, some in enumerate(said) if not some)
 
 
 def _repeats_prompt(side: Side) -> bool:
-    prompt = side.prompt.strip() if isinstance(side, Raw) else ""
+    prompt = side.prompt.strip() if isinstance(side, RawText) else ""
     return " " in prompt and side.texts()[1].lstrip().startswith(prompt)
 
 

@@ -12,7 +12,7 @@ from rayapp.data.chat.fields import QUESTION_KEYS, RecordFields
 from rayapp.data.chat.turns import REASONING, Turn, decoded, list_of, objects_of, turn
 from rayapp.data.read.field_paths import folded, value_at
 from rayapp.data.read.formats import MAX_RECORD_CHARS, Unreadable
-from rayapp.data.read.records import Shaping
+from rayapp.data.read.reader import ExampleOptions
 from rayapp.data.read.squad import is_question, read_question
 
 ALIASES = {
@@ -44,7 +44,7 @@ def shape(rewrite: Shape) -> Shape:
     return rewrite
 
 
-def standard_fields(record: dict[str, Any], options: Shaping) -> RecordFields:
+def standard_fields(record: dict[str, Any], options: ExampleOptions) -> RecordFields:
     fields = RecordFields(record, options)
     for rewrite in _SHAPES:
         rewrite(fields)
@@ -135,7 +135,7 @@ def verl(record: RecordFields) -> None:
         record.read.add("answer")
 
 
-def split_instances(record: dict[str, Any], options: Shaping) -> list[dict[str, Any]]:
+def split_instances(record: dict[str, Any], options: ExampleOptions) -> list[dict[str, Any]]:
     """Split a Self-Instruct record, which has several inputs and outputs, into one record for each."""
     keys = {folded(key): key for key, one in record.items() if one is not None}
     if not ((key := keys.get("instances")) and str(record[key]).lstrip().startswith(("[", "{"))):

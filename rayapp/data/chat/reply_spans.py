@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from rayapp.data.chat import template_probes as probes
 from rayapp.data.chat.template import NONCE, Escaper, Template, any_of
-from rayapp.data.chat.turns import Dialogue, Turn, turn
+from rayapp.data.chat.turns import Conversation, Turn, turn
 from rayapp.data.read.formats import Unreadable
 
 _MARKER = f"{NONCE}MX"
@@ -74,18 +74,18 @@ class ReplyFinder:
         self._ignores_system = self._ignores(probes.SYSTEM, probes.WITH_SYSTEM, None)
         self._ignores_tools = self._ignores(probes.TOOL, probes.CHAT, probes.TOOLS)
 
-    def mark(self, dialogue: Dialogue) -> MarkedText:
+    def mark(self, conversation: Conversation) -> MarkedText:
         """Render a conversation and find its trained spans. One without a reply gets the generation prompt."""
         turns, tools = (
-            list(map(self._escaper.escape_turn, dialogue.turns)),
-            self._escaper.escape(dialogue.tools),
+            list(map(self._escaper.escape_turn, conversation.turns)),
+            self._escaper.escape(conversation.tools),
         )
         plain = tools is None and all(len(one) == 2 and one["role"] != "tool" for one in turns)
         if not plain and any("tool_calls" in one or one["role"] == "tool" for one in turns):
             if self._call_error or not self.turn_ends.call_style:
                 raise Unreadable(self._call_error)
             turns = self.turn_ends.call_style.apply(turns)
-        asks = dialogue.given == len(turns)
+        asks = conversation.given == len(turns)
         text = self._template.render(turns, tools, prompt=asks)
         left_out = self._left_out(text, turns, tools, asks)
         if asks:
@@ -94,9 +94,9 @@ class ReplyFinder:
         if not (usual or self._prompted_as_rendered(text, turns, tools)):
             left_out |= LeftOut.GENERATION_PROMPT
         whole, spans = (plain and self._from_outline(text, turns)) or self._find(text, turns, tools)
-        trained = list(itertools.compress(spans, map(dialogue.is_trained, _replies(turns))))
-        for index, one in enumerate(dialogue.turns):
-            if "weight" in one and one["role"] != "assistant" and dialogue.is_trained(index):
+        trained = list(itertools.compress(spans, map(conversation.is_trained, _replies(turns))))
+        for index, one in enumerate(conversation.turns):
+            if "weight" in one and one["role"] != "assistant" and conversation.is_trained(index):
                 trained = _without_overlaps([*trained, self._other_turn(text, turns, tools, index)])
         return MarkedText(whole, trained, left_out)
 

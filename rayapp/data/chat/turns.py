@@ -41,7 +41,7 @@ _MOST_ENCODINGS = 3
 _PYTHON_NOTATION = re.compile(r"\s*[\[{][\s\[{]*(array\(|')")
 
 
-class Dialogue(NamedTuple):
+class Conversation(NamedTuple):
     turns: list[Turn]
     given: int
     """How many of the turns are the prompt, whose replies are not trained."""
@@ -55,7 +55,7 @@ class Dialogue(NamedTuple):
         return [one[key] for one in self.turns for key in ("content", "reasoning_content") if key in one]
 
 
-class Raw(NamedTuple):
+class RawText(NamedTuple):
     """Text that goes through no chat template."""
 
     prompt: str
@@ -65,7 +65,7 @@ class Raw(NamedTuple):
         return [self.prompt, self.completion or ""]
 
 
-Side = Dialogue | Raw
+Side = Conversation | RawText
 """One sequence of an example. A preference pair has two."""
 
 

@@ -10,12 +10,11 @@ import numpy as np
 
 from rayapp.data.languages import hops
 from rayapp.data.languages.rules import language
-from rayapp.data.languages.sentences import sentences_in
-from rayapp.data.order.permutation import key_of
+from rayapp.data.permutation import key_of
 from rayapp.data.read.conllu import Sentence
 from rayapp.data.read.formats import Unreadable
-from rayapp.data.read.pieces import Piece
-from rayapp.data.read.record_chunks import Batches
+from rayapp.data.read.pieces import Piece, RecordChunks
+from rayapp.data.read.sentences import sentences_in
 from rayapp.data.tokenize.encoders import Encode
 from rayapp.data.tokenize.tokenizer import StoredTokenizer
 from rayapp.errors import UserError, brief
@@ -40,7 +39,7 @@ class _Parsed(NamedTuple):
     hopped: hops.Hopped | None
 
 
-def sentence_batches(piece: Piece, observe: Callable[[Sentence], None] = lambda _: None) -> Batches:
+def sentence_batches(piece: Piece, observe: Callable[[Sentence], None] = lambda _: None) -> RecordChunks:
     """`observe` sees each sentence of a hop language, including those that are dropped."""
     reading, chosen = piece.reading, language(str(piece.reading.perturbation))
 
@@ -55,7 +54,7 @@ def sentence_batches(piece: Piece, observe: Callable[[Sentence], None] = lambda 
         hopped = ((one.text, hops.hop(one.words, chosen.tokens_hopped is None)) for one in sentences)
         return [_Parsed(text, made) for text, made in hopped if made]
 
-    return Batches(
+    return RecordChunks(
         piece,
         lambda span: functools.partial(parse, reading.by_line(span.file)),
         lambda parsed: sum(len(one.text) for one in parsed),

@@ -5,12 +5,12 @@ from dataclasses import replace
 import numpy as np
 
 from rayapp import storage
-from rayapp.data.megatron import mock
-from rayapp.data.megatron.files import TokenFiles
 from rayapp.data.megatron.samples import split_ranges
+from rayapp.data.read import mock
 from rayapp.data.read.files import InputFile, SourceFiles
 from rayapp.data.shards import shard_file
 from rayapp.data.shards.corpus import Shard, SourceShards, Splits
+from rayapp.data.shards.megatron_files import TokenFiles
 from rayapp.errors import UserError
 from rayapp.recipe import Recipe, TrainedTokenizer
 

@@ -8,8 +8,7 @@ import numpy as np
 import xxhash
 
 from rayapp import storage
-from rayapp.data.order.factory import order_of
-from rayapp.data.order.masking import mask, usable_pad
+from rayapp.data.order.streaming import order_of
 from rayapp.data.shards.blocks import DamagedTokens
 from rayapp.data.shards.corpus import Corpus, Slice, read_tokens
 from rayapp.data.shards.shard_file import shard_name
@@ -19,6 +18,7 @@ from rayapp.recipe.schema import Resets
 HASH_MODULUS = 1 << 64
 # Shuffled documents that are shorter than this are too many to fetch from a store one by one.
 _SHORT_DOCUMENT_TOKENS = 200
+NO_PAD = -1
 
 
 class WorkerBatch(Protocol):
@@ -78,7 +78,7 @@ def format_hash(row_hash_sum: int) -> str:
     return f"{row_hash_sum % HASH_MODULUS:016x}"
 
 
-def share_of(rows: int, rank: int, workers: int) -> range:
+def worker_slice(rows: int, rank: int, workers: int) -> range:
     """A worker's contiguous slice. Slices differ by at most one row, and may be empty."""
     return range(rows * rank // workers, rows * (rank + 1) // workers)
 
@@ -99,7 +99,7 @@ class BatchReader:
         self.example_rows = {name: source.rows for name, source in corpus.sources.items() if source.rows}
 
     def read_steps(self, steps: range, rank: int = 0, workers: int = 1) -> list[Any]:
-        share = share_of(self.order.batch_size, rank, workers)
+        share = worker_slice(self.order.batch_size, rank, workers)
         return list(self._read([(share.start, self.rows.rows(step, share)) for step in steps]))
 
     def read_validation(self, rank: int = 0, workers: int = 1) -> dict[str, Any]:
@@ -107,7 +107,7 @@ class BatchReader:
         groups = {}
         for name, source in self.order.sources.items():
             if rows := min(source.validation_rows, self._recipe.train.eval_rows):
-                share = share_of(rows, rank, workers)
+                share = worker_slice(rows, rank, workers)
                 groups[name] = share.start, self.rows.validation(name, share)
         return dict(zip(groups, self._read(list(groups.values())), strict=True))
 
@@ -142,3 +142,26 @@ class BatchReader:
         restarted_BT = positions_BT if resets.positions or resets.attention else None
         ids_BT = ids_BT.astype(tokens.dtype)
         return Batch(first_row, ids_BT, trained_BT, lengths_B - extra, restarted_BT, resets, extra)
+
+
+def mask(
+    tokens: np.ndarray, lengths_B: np.ndarray, width: int, end_id: int, pad_id: int | None, mask_eod: bool
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Pad rows that lie end to end. Return their ids, which are trained, and their positions in documents.
+
+    A `pad_id` is Megatron's: it is never trained, and is replaced by 0.
+    """
+    column_T = np.arange(width, dtype=np.int32)
+    is_token_BT = column_T < lengths_B[:, None]
+    ids_BT = np.full(is_token_BT.shape, end_id if pad_id is None else pad_id, np.int64)
+    ids_BT[is_token_BT] = tokens
+    follows_end_BT = np.roll(ids_BT == end_id, 1, axis=1)
+    positions_BT = column_T - np.maximum.accumulate(np.where(follows_end_BT, column_T, 0), axis=1)
+    if pad_id is not None:
+        is_token_BT = ids_BT != pad_id
+        ids_BT *= is_token_BT
+    return ids_BT, is_token_BT & ((positions_BT if mask_eod else column_T) > 0), positions_BT
+
+
+def usable_pad(pad_id: int | None, other_ids: list[int | None], allow_ambiguous: bool) -> int:
+    return NO_PAD if pad_id is None or (pad_id in other_ids and not allow_ambiguous) else pad_id

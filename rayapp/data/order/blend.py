@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Mapping
 from fractions import Fraction
 
-from rayapp.data.order.permutation import key_of
+from rayapp.data.permutation import key_of
 
 Weights = dict[str, int]
 """Positive, in lowest terms, sorted by name."""

@@ -6,11 +6,11 @@ from collections.abc import Iterator
 import numpy as np
 
 from rayapp import storage
-from rayapp.data.examples.rows import read_entries
 from rayapp.data.megatron.order import Window
 from rayapp.data.order.streaming import NumberedRow, Row
 from rayapp.data.shards import shard_file
 from rayapp.data.shards.corpus import Corpus, Slice, read_tokens, readable
+from rayapp.data.shards.example_rows import read_entries
 from rayapp.data.tokenize.encoders import reference
 
 

@@ -6,8 +6,9 @@ from collections.abc import Iterator
 from fractions import Fraction
 from typing import NamedTuple
 
+from rayapp.data.megatron.order import IndexedOrder
 from rayapp.data.order.blend import Blend
-from rayapp.data.order.permutation import key_of, permute
+from rayapp.data.permutation import key_of, permute
 from rayapp.data.shards.corpus import Corpus, Rows, Slice, SourceShards, TokenStream
 from rayapp.errors import UserError
 from rayapp.recipe import Data, Recipe
@@ -147,3 +148,10 @@ def weight_phases(data: Data) -> dict[int, dict[str, float]]:
         start: {name: source.weight_after(start) for name, source in data.sources.items()}
         for start in data.phase_starts
     }
+
+
+AnyOrder = Order | IndexedOrder
+
+
+def order_of(recipe: Recipe, corpus: Corpus) -> AnyOrder:
+    return Order(recipe, corpus) if recipe.data.order == "rayapp" else IndexedOrder(recipe, corpus)

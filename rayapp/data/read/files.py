@@ -9,8 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from rayapp import storage
-from rayapp.data.megatron import mock
-from rayapp.data.read import demo, file_types
+from rayapp.data.read import demo, file_types, mock
 from rayapp.data.read.saved_datasets import TRAINING_SPLITS, VALIDATION_SPLITS, files_of_rows
 from rayapp.errors import UserError, brief
 from rayapp.recipe import Data, Source

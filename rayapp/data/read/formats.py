@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import IO, Any, NamedTuple
 
+import numpy as np
 import pydantic_core
 
 from rayapp.data.read.field_paths import first_steps, json_or_itself, value_at
@@ -20,6 +21,7 @@ COPY_AGAIN = "Copy or download it again or, if it is a part that was cut by size
 _SQUAD = re.compile(r'\{[^\[]*"data"\s*:\s*\[\s*\{.*?"paragraphs"\s*:', re.DOTALL)
 _BAD_ARTICLE = "a SQuAD article has 'paragraphs', each with 'context' and a list of 'qas'"
 _UNDECODED = re.compile("[\ud800-\udfff]")
+_NO_ID = re.compile(r"[^0-9\s]\S*|[0-9]{10,}", re.ASCII)
 
 
 class Document(NamedTuple):
@@ -352,3 +354,13 @@ class _JsonWindow:
         if more:
             self._text, self._position = self._text[self._position :] + more, 0
         return bool(more)
+
+
+def read_ids(vocab_size: int, text: str) -> np.ndarray:
+    """Parse tokens that are written as decimal ids, as all text is for Megatron's null tokenizer."""
+    if found := _NO_ID.search(text):
+        raise Unreadable(f"token ids are whole numbers between spaces, and {found[0]!r:.40} is none")
+    ids = np.array(text.split(), np.int64)
+    if ids.max(initial=0) >= vocab_size:
+        raise Unreadable(f"the id {ids.max()} lies outside the tokenizer's {vocab_size:,} tokens")
+    return ids

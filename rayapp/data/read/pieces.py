@@ -1,27 +1,29 @@
-"""Cut input into units of work by the data alone, so that every cluster makes the same shards."""
+"""Cut input into pieces by the data alone, so that every cluster makes the same shards, and read a piece."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import xxhash
 
 from rayapp import storage
 from rayapp.data.read.file_types import DELIMITED
 from rayapp.data.read.files import InputFile
-from rayapp.data.read.formats import MAX_DOCUMENT_CHARS
-from rayapp.data.read.records import Reading, Span, row_group_sizes
+from rayapp.data.read.formats import MAX_DOCUMENT_CHARS, BadRecord
+from rayapp.data.read.reader import ReadOptions, Span, SpanReader, row_group_sizes
 
 PIECE_BYTES = 32 << 20
 # A byte of a conversation is this much more work than a byte of text.
 _EXAMPLE_COST = 8
 # Opening a file costs about as much as reading this many bytes of it.
 _FILE_OVERHEAD_BYTES = 16 << 10
+_BATCH_CHARS = 2 << 20
 
 
 @dataclass(frozen=True)
 class Piece:
     spans: tuple[Span, ...]
-    reading: Reading
+    reading: ReadOptions
     fingerprint: str
     contents: tuple[str, ...] = ()
     """The fingerprint of each span's file."""
@@ -32,7 +34,7 @@ class Piece:
 
 
 def cut_into_pieces(
-    files: list[InputFile], fingerprints: list[str], reading: Reading, rules: Sequence[object] = ()
+    files: list[InputFile], fingerprints: list[str], reading: ReadOptions, rules: Sequence[object] = ()
 ) -> list[Piece]:
     """`rules` are whatever else decides the tokens. They enter each piece's fingerprint."""
     content = {file.uri: fingerprint for file, fingerprint in zip(files, fingerprints, strict=True)}
@@ -51,7 +53,7 @@ def cut_into_pieces(
         fingerprint = storage.digest([identity(span) for span in spans], *rules)
         return Piece(tuple(spans), reading, fingerprint, tuple(content[span.file.uri] for span in spans))
 
-    costly = reading.shaping or reading.perturbation
+    costly = reading.examples or reading.perturbation
     return list(map(piece, _groups(files, -(-PIECE_BYTES // _EXAMPLE_COST) if costly else PIECE_BYTES)))
 
 
@@ -91,3 +93,37 @@ def _split(file: InputFile, piece_bytes: int) -> Iterator[Span]:
                 start, size = end, 0
     else:
         yield Span(file, file.size)
+
+
+class RecordChunks:
+    """Yields lists of values, with each value's file and line. `interpreter` gives a span's `interpret`."""
+
+    def __init__(
+        self,
+        piece: Piece,
+        interpreter: Callable[[Span], Callable[[Any], Any] | None],
+        characters: Callable[[Any], int] = len,
+    ) -> None:
+        self._piece, self._interpreter, self._characters = piece, interpreter, characters
+        self.lines = self.skipped = 0
+        self.first_skipped: tuple[int, int, str] | None = None
+
+    def __iter__(self) -> Iterator[tuple[list[Any], list[int], list[int]]]:
+        values, files, lines, chars = [], [], [], 0
+        for file, span in enumerate(self._piece.spans):
+            reader = SpanReader(span, self._piece.reading, self._interpreter(span))
+            for record in reader:
+                if isinstance(record, BadRecord):
+                    self.skipped += 1
+                    self.first_skipped = self.first_skipped or (file, *record)
+                    continue
+                line, value = record
+                values.append(value)
+                files.append(file)
+                lines.append(line)
+                if (chars := chars + self._characters(value)) >= _BATCH_CHARS:
+                    yield values, files, lines
+                    values, files, lines, chars = [], [], [], 0
+            self.lines = reader.lines
+        if values:
+            yield values, files, lines

@@ -1,1 +1,1 @@
-"""The files of tokens, their checksums, and the corpus that lists them."""
+"""The stored files of tokens and of rows, their checksums, and the corpus that lists them."""

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rayapp import storage
-from rayapp.data.megatron import mock
-from rayapp.data.megatron.files import TokenFiles
-from rayapp.data.megatron.mock import MockTokens
+from rayapp.data.read import mock
+from rayapp.data.read.mock import MockTokens
 from rayapp.data.shards import blocks, shard_file
+from rayapp.data.shards.megatron_files import TokenFiles
 from rayapp.data.tokenize.tokenizer import StoredTokenizer
 from rayapp.errors import UserError
 

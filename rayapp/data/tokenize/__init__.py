@@ -1,1 +1,1 @@
-"""Tokenizers, and the tasks that turn pieces of input into shards."""
+"""From text to token ids: stored tokenizers, and their encoders of documents and of conversations."""

@@ -13,11 +13,12 @@ import xxhash
 
 from rayapp import storage
 from rayapp.data.adapter_folders import find_file, tokenizer_location
-from rayapp.data.languages.sentences import sentences_in
+from rayapp.data.read.columnar import texts_in
 from rayapp.data.read.fingerprints import unchanged
 from rayapp.data.read.formats import BadRecord
 from rayapp.data.read.pieces import Piece
-from rayapp.data.read.records import Reading, Span, SpanReader, texts_in
+from rayapp.data.read.reader import ReadOptions, Span, SpanReader
+from rayapp.data.read.sentences import sentences_in
 from rayapp.errors import Damaged, UserError, brief, causes
 from rayapp.recipe.schema import NULL_TOKENIZER
 from rayapp.recipe.section import suggestion
@@ -246,7 +247,7 @@ def _sample(pieces: list[Piece], chars: int) -> Iterator[str]:
                         break
 
 
-def _texts(span: Span, reading: Reading) -> SpanReader:
+def _texts(span: Span, reading: ReadOptions) -> SpanReader:
     def untagged(record: Any) -> list[str]:
         return [one.text for one in sentences_in(record, reading.column, True, needs_tags=False)]
 
@@ -270,3 +271,10 @@ def is_intact(folder: str, tokens_folder: str) -> bool:
     names = [name for name in storage.file_sizes(uri) if "." in name and not name.startswith(".")]
     files = {name: storage.file_checksum(storage.join(uri, name)) for name in names}
     return storage.digest(files) == folder.rpartition("/")[2]
+
+
+def require_intact(tokenizer: StoredTokenizer, tokens_folder: str) -> None:
+    if not is_intact(tokenizer.folder, tokens_folder):
+        uri = storage.join(tokens_folder, tokenizer.folder)
+        cause = "its files are not those that it was named for" if storage.list_names(uri) else ""
+        raise Damaged(uri, cause, "Run `rayapp prepare` with the run's recipe to have it stored again.")

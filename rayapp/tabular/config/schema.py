@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from rayapp.errors import UserError, first_few
+from rayapp.errors import UserError
 from rayapp.recipe.loading import checked
 from rayapp.recipe.section import Paths, Text, suggestion
 from rayapp.tabular.config.combiners import COMBINERS
@@ -97,14 +97,6 @@ class Config(ConfigSection):
         for feature in self.features:
             if feature.type in UNTRAINABLE_TYPES:
                 raise UserError(f"{feature.name}: training on the type {feature.type} is not supported yet.")
-        if self.preprocessing.oversample_minority and [one.type for one in self.output_features] != [
-            "binary"
-        ]:
-            outputs = first_few([f"{one.name} ({one.type})" for one in self.output_features])
-            raise UserError(
-                f"preprocessing.oversample_minority needs exactly one output, of the type binary, but the "
-                f"config has {outputs}. Remove the key, or change the outputs."
-            )
 
     def plain(self) -> dict[str, Any]:
         return self.model_dump(mode="json", serialize_as_any=True)

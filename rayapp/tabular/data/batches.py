@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rayapp.data.order.batches import share_of
-from rayapp.data.order.permutation import key_of, scrambled, shuffled
+from rayapp.data.order.batches import worker_slice
+from rayapp.data.permutation import key_of, scrambled, shuffled
 from rayapp.tabular.data.rows import Rows
 
 
@@ -50,5 +50,5 @@ def held_out_batches(splits: dict[str, Rows], rank: int, workers: int) -> dict[s
 
 
 def _worker_batch(split: str, source: Rows, rows: np.ndarray, rank: int, workers: int) -> TableBatch:
-    share = share_of(len(rows), rank, workers)
+    share = worker_slice(len(rows), rank, workers)
     return TableBatch(split, source, rows[share.start : share.stop], share.start)

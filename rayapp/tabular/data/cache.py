@@ -118,6 +118,7 @@ def encoding_settings(config: Config) -> Any:
     names = filter(None, map(config.tokenizer_of, config.features))
     tokenizers = [[name, pretrained_tokenizer(name).get_vocab()] for name in names]
     whole = config.plain()
-    if config.preprocessing.oversample_minority is None:  # Caches from before this key stay valid.
-        del whole["preprocessing"]["oversample_minority"]
+    # Earlier releases ignored this key. Their caches stay valid without it, and must not be used with it.
+    if ratio := whole["preprocessing"].pop("oversample_minority"):
+        whole["preprocessing"]["oversampled_to"] = ratio
     return config.model_type, features, tokenizers, whole["preprocessing"], whole.get("prompt")

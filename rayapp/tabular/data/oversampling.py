@@ -1,22 +1,28 @@
 """`preprocessing.oversample_minority`: repeats the training rows of a binary output's rarer class."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
-from rayapp.data.order.permutation import key_of, shuffled
+from rayapp.data.permutation import key_of, shuffled
 from rayapp.errors import UserError
 from rayapp.tabular.data.rows import Rows
 
 
 def oversample_minority(
-    rows: Rows, output: str, ratio: float, seed: int, note: Callable[[str], None]
+    rows: Rows, outputs: list[Any], ratio: float, seed: int, note: Callable[[str], None]
 ) -> Rows:
     """Repeat minority rows until there are `ratio` times as many as majority rows.
 
     Every row is kept, and copies are spread evenly. The seed picks the rows that get one copy more.
     """
-    labels = rows.columns[output]
+    if [one.type for one in outputs] != ["binary"]:
+        note(
+            "preprocessing.oversample_minority has no effect: it needs exactly one output, of the type binary."
+        )
+        return rows
+    labels = rows.columns[output := outputs[0].name]
     minority, majority = sorted((np.flatnonzero(labels), np.flatnonzero(~labels)), key=len)
     if not len(minority):
         raise UserError(

@@ -88,8 +88,9 @@ def prepare(
     if not len(splits["training"]):
         raise UserError("No row is left to train on.")
     if ratio := config.preprocessing.oversample_minority:
-        output = config.output_features[0].name
-        splits["training"] = oversample_minority(splits["training"], output, ratio, seed, note)
+        splits["training"] = oversample_minority(
+            splits["training"], config.output_features, ratio, seed, note
+        )
     if not given:
         metadata = with_untrained_labels(config, metadata, splits["training"])
     return Prepared(metadata, splits)

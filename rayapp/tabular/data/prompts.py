@@ -4,16 +4,16 @@ import json
 from typing import Any
 
 from rayapp import storage
-from rayapp.data.chat.shapes import Raw
+from rayapp.data.chat.turns import RawText
 from rayapp.tabular.config.schema import Config, LlmConfig
 from rayapp.tabular.data.rows import Rows
 from rayapp.tabular.data.tokens import pretrained_tokenizer
 
 
-def sft_example(prompt: str, target: str | None) -> Raw:
+def sft_example(prompt: str, target: str | None) -> RawText:
     """A template's last space goes to the target, since most tokenizers join it to the word after it."""
     bare = prompt.rstrip(" ")
-    return Raw(bare, target if target is None or bare == prompt else f" {target}")
+    return RawText(bare, target if target is None or bare == prompt else f" {target}")
 
 
 def prompts_and_targets(config: Config, rows: Rows) -> tuple[list[str], list[str]]:
@@ -28,7 +28,7 @@ def write_examples(uri: str, config: LlmConfig, rows: Rows, length: int) -> None
             file.write(json.dumps(_truncate(length, example, tokenizer)._asdict()).encode() + b"\n")
 
 
-def _truncate(length: int, example: Raw, tokenizer: Any) -> Raw:
+def _truncate(length: int, example: RawText, tokenizer: Any) -> RawText:
     """Cut the start of a long prompt, as prediction does. SFT would otherwise leave the row out."""
     budget = length - 1 - tokenizer.num_special_tokens_to_add()
     if len(f"{example.prompt}{example.completion}".encode()) < budget:

@@ -19,7 +19,7 @@ from rayapp.data.read import columnar, delimited
 from rayapp.data.read.field_paths import first_steps, value_at
 from rayapp.data.read.file_types import COLUMNAR
 from rayapp.data.read.files import InputFile, find_files
-from rayapp.data.read.records import Reading, Span, SpanReader, opened
+from rayapp.data.read.reader import ReadOptions, Span, SpanReader, opened
 from rayapp.errors import UserError
 from rayapp.recipe.section import suggestion
 from rayapp.tabular.config.section import unsupported
@@ -172,7 +172,7 @@ def _columnar_blocks(file: InputFile) -> Iterator[tuple[Any, dict[str, Any]]]:
 
 
 def _text_blocks(file: InputFile, header: tuple[str, ...]) -> Iterator[tuple[Any, dict[str, Any]]]:
-    reader = iter(SpanReader(Span(file, file.size), Reading(fields=True, may_skip=False, header=header)))
+    reader = iter(SpanReader(Span(file, file.size), ReadOptions(fields=True, may_skip=False, header=header)))
     with _with_advice_for_flags():
         first = list(itertools.islice(reader, 2))
         whole = _rows_of_columnar_json(first[0][1]) if len(first) == 1 and file.format == "json" else None

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from rayapp.data.order.permutation import key_of, shuffled
+from rayapp.data.permutation import key_of, shuffled
 from rayapp.errors import UserError
 from rayapp.tabular.data.dates import date_formats, is_plain_number, to_seconds
 from rayapp.tabular.data.sheet import Sheet

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from rayapp.data.order.permutation import scrambled
+from rayapp.data.permutation import scrambled
 from rayapp.tabular.data.encoding import original_units
 from rayapp.tabular.data.rows import Ragged, Rows, to_arrow
 from rayapp.tabular.data.tokens import END, PAD

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from rayapp.data.order.permutation import key_of
+from rayapp.data.permutation import key_of
 from rayapp.tabular.config.schema import Generation, LlmConfig
 from rayapp.tabular.data.prompts import prompts_and_targets
 from rayapp.tabular.data.rows import Rows

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from rayapp.data.chat.setup import load_encoder
-from rayapp.data.examples.records import TokenSequence
+from rayapp.data.shards.sequences import TokenSequence
+from rayapp.data.tokenize.chat_setup import load_encoder
 from rayapp.generation.generator import Generator
 from rayapp.generation.request import Request, Sampling
 from rayapp.models import build, inference

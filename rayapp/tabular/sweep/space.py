@@ -7,7 +7,7 @@ from operator import attrgetter
 from statistics import NormalDist
 from typing import Any
 
-from rayapp.data.order.permutation import key_of
+from rayapp.data.permutation import key_of
 from rayapp.errors import UserError
 from rayapp.recipe.section import suggestion
 from rayapp.recipe.sweep import MAX_TRIALS

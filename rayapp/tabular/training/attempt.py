@@ -5,7 +5,7 @@ import os
 import torch
 
 from rayapp.cluster import Worker
-from rayapp.data.order.permutation import key_of
+from rayapp.data.permutation import key_of
 from rayapp.objectives.base import MicroBatching
 from rayapp.recipe import Train
 from rayapp.runs.events import Started
@@ -29,7 +29,7 @@ def attempt(job: TableJob, worker: Worker) -> bool | None:
         torch.use_deterministic_algorithms(True, warn_only=True)
     with (
         joined(worker, job.gpu_memory_limit, threads=job.threads) as group,
-        hardware.memory_faults_explained(0),
+        hardware.memory_errors_explained(0),
     ):
         return _train(job, worker, group) or None
 

@@ -11,8 +11,8 @@ from typing import Any
 from rayapp import storage
 from rayapp.cluster import Fitter, Worker
 from rayapp.cluster.local import LocalCluster
-from rayapp.data.examples.remarks import describe_losses
 from rayapp.data.shards.corpus import Corpus
+from rayapp.data.shards.example_notes import describe_losses
 from rayapp.errors import UserError
 from rayapp.imports import quick_imports
 from rayapp.pipeline.fitting import assign, fit

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from rayapp.data.order.batches import BatchReader
-from rayapp.data.order.factory import AnyOrder
+from rayapp.data.order.streaming import AnyOrder
 from rayapp.errors import ModelTooLarge, TooFewWorkers
 from rayapp.recipe import Recipe
 from rayapp.training.planning.estimate import Estimate

@@ -16,9 +16,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import _disable_current_modes
 from transformers import masking_utils
 
-from rayapp.data.examples.batches import ExampleBatch, ExampleRow
-from rayapp.data.examples.records import TokenSequence
 from rayapp.data.order.batches import Batch
+from rayapp.data.order.example_batches import ExampleBatch, ExampleRow
+from rayapp.data.shards.sequences import TokenSequence
 from rayapp.models import build
 from rayapp.models.build import freeze_towers
 from rayapp.objectives import head

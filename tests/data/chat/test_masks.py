@@ -15,10 +15,10 @@ from transformers.utils.chat_template_utils import render_jinja_template
 
 import rayapp
 from rayapp.data.chat.reply_spans import ReplyFinder
-from rayapp.data.chat.setup import load_encoder, read_template
-from rayapp.data.chat.shapes import Dialogue
 from rayapp.data.chat.template import Escaper, Template
-from rayapp.data.examples.records import TokenSequence
+from rayapp.data.chat.turns import Conversation
+from rayapp.data.shards.sequences import TokenSequence
+from rayapp.data.tokenize.chat_setup import load_encoder, read_template
 from tests.chats import (
     END,
     SIMPLE,
@@ -211,13 +211,13 @@ def test_published_templates_keep_replies_apart():
     assert len(published_templates()) > 50
     for file, source, added, replies in published_templates():
         turns = [user("one1"), assistant("two2"), user("three3"), assistant(" four4\n")]
-        marked = replies.mark(Dialogue(turns, 0, None))
+        marked = replies.mark(Conversation(turns, 0, None))
         texts = [marked.text[start:end] for start, end in marked.spans]
         assert [re.findall(r"[a-z]+\d\b", text) for text in texts] == [["two2"], ["four4"]], file.name
         assert all(text.endswith(tuple(added)) for text in texts), file.name
         slow = copy.copy(replies)
         slow._outline = lambda roles: None
-        assert slow.mark(Dialogue(turns, 0, None)) == marked, file.name
+        assert slow.mark(Conversation(turns, 0, None)) == marked, file.name
         if "strftime_now" not in source and not replies._template._takes_parts:
             (theirs,), _ = render_jinja_template([turns], chat_template=source, **NAMES)
             assert marked.text.startswith(theirs), file.name
@@ -258,7 +258,7 @@ def test_the_ids_are_those_of_transformers(tmp_path, style):
     for _ in range(30):
         texts = (" ".join(rng.choices(["a", "cat", "user", "at\nit"], k=rng.randint(1, 5))) for _ in range(4))
         turns = [role(text) for role, text in zip([user, assistant] * 2, texts, strict=True)]
-        (words,) = encoder.encode([encoder.mark(Dialogue(turns, 0, None), whole=True)])
+        (words,) = encoder.encode([encoder.mark(Conversation(turns, 0, None), whole=True)])
         assert TokenSequence.of(words).ids.tolist() == tokenizer.apply_chat_template(turns)["input_ids"]
 
 

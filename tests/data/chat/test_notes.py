@@ -5,9 +5,10 @@ import re
 import pytest
 
 import rayapp
+from rayapp.data.chat.examples import parse_record
 from rayapp.data.chat.reply_spans import LeftOut
-from rayapp.data.chat.shapes import Dialogue, Shaping, read_examples
-from rayapp.data.chat.turns import read_turns
+from rayapp.data.chat.turns import Conversation, read_turns
+from rayapp.data.read.reader import ExampleOptions
 from rayapp.recipe.objectives import BUILT_IN
 from tests.chats import END, SIMPLE, START, assistant, chat_recipe, make_model, refused, rows_of, shown, user
 from tests.data.chat.test_masks import THINKING, published_templates
@@ -102,7 +103,7 @@ def test_published_templates_render_reasoning_or_are_reported():
     outcomes = set()
     for file, _, _, replies in published_templates():
         for reply in (assistant("two2", reasoning="why1"), assistant("<think>\nwhy1\n</think>\n\ntwo2")):
-            marked = replies.mark(Dialogue(read_turns([user("one1"), reply], "messages"), 0, None))
+            marked = replies.mark(Conversation(read_turns([user("one1"), reply], "messages"), 0, None))
             ((start, end),) = marked.spans
             outcomes.add(trained := "why1" in marked.text[start:end])
             assert marked.left_out & ~LeftOut.GENERATION_PROMPT == (
@@ -155,7 +156,7 @@ def test_published_templates_render_reasoning_or_are_reported():
     ],
 )
 def test_fields_of_text_that_are_not_read_are_found(objective, record, names):
-    (parsed,) = read_examples(record, Shaping(BUILT_IN[objective].records))
+    (parsed,) = parse_record(record, ExampleOptions(BUILT_IN[objective].records))
     assert (parsed.unused, parsed.has_prompt) == (names, True)
 
 

@@ -4,8 +4,9 @@ import json
 
 import pytest
 
-from rayapp.data.chat.shapes import Shaping, read_examples
+from rayapp.data.chat.examples import parse_record
 from rayapp.data.read.formats import Unreadable
+from rayapp.data.read.reader import ExampleOptions
 from tests.chats import EOS, assistant, chat_recipe, rows_of, shown, user
 
 Q, A = user("q"), assistant("a")
@@ -77,7 +78,7 @@ def test_a_completion_is_ended_once(tmp_path, chat_model):
 )
 def test_a_weight_on_some_of_the_reasoning_is_refused(keys):
     with pytest.raises(Unreadable, match="whole"):
-        read_examples(chat(assistant("a", **keys)), Shaping("conversations"))
+        parse_record(chat(assistant("a", **keys)), ExampleOptions("conversations"))
 
 
 ASKED = {"instruction": "q", "output": "a"}
@@ -101,7 +102,7 @@ NOTED = [
 
 @pytest.mark.parametrize(("record", "columns", "expected"), NOTED, ids=range(len(NOTED)))
 def test_what_is_not_trained_as_meant_is_named(record, columns, expected):
-    (parsed,) = read_examples(record, Shaping("conversations", tuple(columns.items())))
+    (parsed,) = parse_record(record, ExampleOptions("conversations", tuple(columns.items())))
     assert [*parsed.unused, *parsed.notes] == expected
 
 

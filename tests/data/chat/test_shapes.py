@@ -8,7 +8,8 @@ import pytest
 
 import rayapp
 from rayapp.data.chat import record_shapes
-from rayapp.data.chat.shapes import Shaping, read_examples
+from rayapp.data.chat.examples import parse_record
+from rayapp.data.read.reader import ExampleOptions
 from tests.chats import assistant, chat_recipe, refused, rows_of, shown, user, write_records
 
 Q, A, B = user("q"), assistant("a"), assistant("b")
@@ -197,8 +198,8 @@ def test_each_instance_of_an_instruction_is_an_example(tmp_path, chat_model, obj
 
 def test_verls_ground_truth_is_the_answer():
     record = {"prompt": [Q], "reward_model": {"style": "rule", "ground_truth": "72"}, "extra_info": {"n": 3}}
-    shaping = Shaping("prompts", answers=(("answer", True), ("extra_info.n", True)))
-    (parsed,) = read_examples(record, shaping)
+    example_options = ExampleOptions("prompts", answers=(("answer", True), ("extra_info.n", True)))
+    (parsed,) = parse_record(record, example_options)
     assert parsed.example.metadata["record"] == record | {"answer": "72"}
 
 

@@ -17,12 +17,12 @@ import pyarrow.parquet as pq
 import pytest
 
 from rayapp import UserError
+from rayapp.data.prepare.source_warnings import file_warnings
 from rayapp.data.read import pieces
 from rayapp.data.read.file_types import type_by_name
-from rayapp.data.read.file_warnings import file_warnings
 from rayapp.data.read.files import find_files, find_sources
 from rayapp.data.read.formats import BadRecord
-from rayapp.data.read.records import Reading, Span, SpanReader
+from rayapp.data.read.reader import ReadOptions, Span, SpanReader
 from rayapp.recipe import Data
 from tests.helpers import jsonl
 
@@ -49,7 +49,9 @@ def found(path, **source):
 
 
 def values(files, **reading):
-    return [record[1] for file in files for record in SpanReader(Span(file, file.size), Reading(**reading))]
+    return [
+        record[1] for file in files for record in SpanReader(Span(file, file.size), ReadOptions(**reading))
+    ]
 
 
 def texts(path, **reading):
@@ -177,7 +179,7 @@ def test_parts_that_were_cut_by_size_are_to_be_joined():
 
 def test_a_wet_record_has_its_line_and_its_address():
     file = find_files([save("a.wet", b"".join(WET))])[0]
-    lines = [record.line for record in SpanReader(Span(file, file.size), Reading())]
+    lines = [record.line for record in SpanReader(Span(file, file.size), ReadOptions())]
     assert [b"".join(WET).split(b"\n")[line - 1] for line in lines] == [b"WARC/1.0\r"] * 4
     assert values([file], column="url") == ["http://a.example/"] * 4
 
@@ -244,7 +246,7 @@ def test_text_in_another_encoding_is_to_be_saved_again(encoding):
 
 def test_no_line_of_a_skipped_binary_file_is_a_document():
     (file,) = found(save("a.tar", archive("tar")))[0].train
-    (record,) = SpanReader(Span(file, file.size), Reading(documents="line", skip_bad_records=True))
+    (record,) = SpanReader(Span(file, file.size), ReadOptions(documents="line", skip_bad_records=True))
     assert isinstance(record, BadRecord) and "tar archive" in record.cause
 
 
@@ -256,7 +258,7 @@ def test_files_that_are_read_as_before_keep_their_pieces_names():
         "d.png": b"\x89PNG\0",
     }.items():
         save(f"d/{name}", content)
-    (piece,) = pieces.cut_into_pieces(found("d")[0].train, list("abcd"), Reading())
+    (piece,) = pieces.cut_into_pieces(found("d")[0].train, list("abcd"), ReadOptions())
     assert piece.fingerprint == "bed1eb115b2584c0ae1c365e70242dea"
 
 

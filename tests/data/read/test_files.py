@@ -3,7 +3,7 @@ import pytest
 from rayapp import UserError
 from rayapp.data.read import pieces
 from rayapp.data.read.files import InputFile, find_sources
-from rayapp.data.read.records import Reading
+from rayapp.data.read.reader import ReadOptions
 from rayapp.recipe import Data
 
 
@@ -61,7 +61,7 @@ def test_an_unknown_protocol(find):
 def test_small_files_are_grouped_and_a_new_one_disturbs_only_its_group():
     def groups(names):
         files = [InputFile(name, name, name, 2000, "text", None, None, None) for name in sorted(names)]
-        return {piece.fingerprint for piece in pieces.cut_into_pieces(files, sorted(names), Reading())}
+        return {piece.fingerprint for piece in pieces.cut_into_pieces(files, sorted(names), ReadOptions())}
 
     names = [f"{number}.txt" for number in range(20_000)]
     before, after = groups(names), groups([*names, "1234-new.txt"])

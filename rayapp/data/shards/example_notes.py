@@ -5,8 +5,8 @@ from collections.abc import Iterable, Mapping
 
 import numpy as np
 
+from rayapp.data.chat.examples import Dropped
 from rayapp.data.chat.reply_spans import LeftOut
-from rayapp.data.chat.shapes import Dropped
 from rayapp.data.shards.corpus import Rows
 
 TOO_LONG = "too long"
@@ -85,7 +85,7 @@ def left_out_counts(table: np.ndarray, notes: Iterable[Mapping[str, int]] = ()) 
     return dict(+counts)
 
 
-def remarks_on(rows: Rows) -> list[str]:
+def describe_rows(rows: Rows) -> list[str]:
     cut = [f"{rows.cut:,} cut to data.sequence_length"] if rows.cut else []
     return describe_losses(rows.kept, cut, rows.dropped, rows.left_out)
 

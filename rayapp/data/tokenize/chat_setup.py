@@ -9,10 +9,10 @@ from typing import Any
 
 from rayapp import storage
 from rayapp.data.adapter_folders import tokenizer_location
-from rayapp.data.chat.encoding import SideEncoder, side_encoder
 from rayapp.data.chat.template import any_of
 from rayapp.data.chat.template_probes import TurnEnds
 from rayapp.data.read.formats import Unreadable
+from rayapp.data.tokenize.chat_encoding import ChatEncoder, chat_encoder
 from rayapp.data.tokenize.encoders import reference
 from rayapp.data.tokenize.tokenizer import (
     PROCESSOR_TEMPLATE_FILE,
@@ -70,12 +70,12 @@ def with_chat(
     return replace(tokenizer, chat=replace(chat, stop_ids=tuple(dict.fromkeys([*stops, tokenizer.end_id]))))
 
 
-def load_encoder(location: str, trust_remote_code: bool, chat: bool = True) -> SideEncoder:
+def load_encoder(location: str, trust_remote_code: bool, chat: bool = True) -> ChatEncoder:
     """An encoder with the tokenizer of a model's folder or hub name and, for a chat, with its template."""
     with tempfile.TemporaryDirectory(prefix="rayapp-") as folder:
         stored = store_pretrained(location, trust_remote_code, folder)
         stored = with_chat(stored, folder, lambda _: None, unedited=True) if chat else stored
-        return side_encoder(stored, folder)
+        return chat_encoder(stored, folder)
 
 
 def is_template_text(name: str) -> bool:
@@ -121,7 +121,7 @@ def _defaults(variables: str, arguments: dict[str, Any]) -> str:
 
 def _turn_ends(tokenizer: StoredTokenizer, tokens_folder: str) -> TurnEnds:
     try:
-        replies = side_encoder(tokenizer, tokens_folder).replies
+        replies = chat_encoder(tokenizer, tokens_folder).replies
     except Unreadable as error:
         raise UserError(f"Cannot find the replies in a plain chat with this template: {error}.") from None
     assert replies

@@ -1,5 +1,6 @@
 """The rows file: which examples make each row of a source. It is stored so that no worker need hold it."""
 
+import bisect
 import io
 import math
 import struct
@@ -11,10 +12,9 @@ import numpy as np
 import xxhash
 
 from rayapp import storage
-from rayapp.data.examples.packing import pack
-from rayapp.data.examples.remarks import TOO_LONG, describe_notes, drop_counts, left_out_counts
 from rayapp.data.shards import blocks, shard_file
 from rayapp.data.shards.corpus import Rows, Shard, SourceShards
+from rayapp.data.shards.example_notes import TOO_LONG, describe_notes, drop_counts, left_out_counts
 from rayapp.errors import UserError
 from rayapp.recipe import Data, Recipe
 
@@ -42,7 +42,7 @@ def with_rows(
     if begun and stored.get(file) == begun.size:
         return source
 
-    table, shard_of, notes = read_examples_tables([*source.train, *source.validation], tokens_folder)
+    table, shard_of, notes = read_tables([*source.train, *source.validation], tokens_folder)
     usable = (table["dropped"] == 0) & (table["needs"] <= length)
     if source.validation:
         for_training, for_validation = usable & (shard_of < len(ids[0])), usable & (shard_of >= len(ids[0]))
@@ -94,7 +94,7 @@ def _in_blocks(content: bytes, name: str) -> bytes:
     return file.getvalue()
 
 
-def read_examples_tables(
+def read_tables(
     listed: Sequence[Shard], tokens_folder: str
 ) -> tuple[np.ndarray, np.ndarray, list[dict[str, int]]]:
     """The table of every example, the place of each one's shard in the list, and the shards' notes."""
@@ -104,14 +104,6 @@ def read_examples_tables(
         tables = list(pool.map(shard_file.read_documents, uris, footers))
     shard_of = np.repeat(np.arange(len(tables)), list(map(len, tables)))
     return np.concatenate(tables), shard_of, [footer.notes for footer in footers]
-
-
-def read_notes(listed: Sequence[Shard], tokens_folder: str) -> list[dict[str, int]]:
-    return read_examples_tables(listed, tokens_folder)[2]
-
-
-def read_tables(listed: Sequence[Shard], tokens_folder: str) -> tuple[np.ndarray, np.ndarray]:
-    return read_examples_tables(listed, tokens_folder)[:2]
 
 
 def entries_of(table: np.ndarray, shard_of: np.ndarray, chosen: np.ndarray) -> np.ndarray:
@@ -153,3 +145,27 @@ def _packed(chosen: np.ndarray, table: np.ndarray, lengths: np.ndarray, room: in
     chosen = chosen[np.argsort(table["key"][chosen], kind="stable")]  # Neighbours in a file are often alike.
     row_of = pack(lengths[chosen], room)
     return chosen[np.argsort(row_of, kind="stable")], np.bincount(row_of)
+
+
+def pack(lengths: np.ndarray, capacity: int) -> np.ndarray:
+    """Each item's row. Longest first, each into the fullest row that still has room for it."""
+    order = np.argsort(-lengths.astype(np.int64), kind="stable")
+    rows_with: dict[int, list[int]] = {}
+    rooms: list[int] = []
+    placed, rows = [], 0
+    for length in lengths[order].tolist():
+        index = bisect.bisect_left(rooms, length)
+        if index == len(rooms):
+            row, room, rows = rows, capacity, rows + 1
+        else:
+            room = rooms[index]
+            row = rows_with[room].pop()
+            if not rows_with[room]:
+                del rows_with[rooms.pop(index)]
+        if (left := room - length) not in rows_with:
+            bisect.insort(rooms, left)
+        rows_with.setdefault(left, []).append(row)
+        placed.append(row)
+    row_of = np.empty(len(lengths), np.int64)
+    row_of[order] = placed
+    return row_of

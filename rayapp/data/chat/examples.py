@@ -12,9 +12,9 @@ from rayapp.data.chat import turns as messages
 from rayapp.data.chat.fields import QUESTION_KEYS, RecordFields
 from rayapp.data.chat.record_notes import likely_mistakes, unused_fields
 from rayapp.data.chat.record_shapes import split_instances, standard_fields
-from rayapp.data.chat.turns import TRUTH, Dialogue, Raw, Side, Turn, turn
+from rayapp.data.chat.turns import TRUTH, Conversation, RawText, Side, Turn, turn
 from rayapp.data.read.formats import MissingField, Unreadable, found_names, text_of
-from rayapp.data.read.records import Shaping
+from rayapp.data.read.reader import ExampleOptions
 from rayapp.data.read.squad import Question
 from rayapp.recipe.objectives import Records
 
@@ -52,25 +52,25 @@ class Parsed(NamedTuple):
     question: Question | None = None
 
 
-def read_examples(record: Any, shaping: Shaping) -> list[Parsed]:
+def parse_record(record: Any, options: ExampleOptions) -> list[Parsed]:
     """One example, except that a pair makes two labelled ones, and Self-Instruct one for each instance."""
     if isinstance(record, str):
-        record = {"text" if shaping.records == "conversations" else "prompt": record}
+        record = {"text" if options.records == "conversations" else "prompt": record}
     elif _is_conversation(record):
         record = {"messages": record}
     if not isinstance(record, dict):
         raise Unreadable(f"a record should be an object, not {record!r:.60}")
-    parsed = [one for it in split_instances(record, shaping) for one in _parse(standard_fields(it, shaping))]
+    parsed = [one for it in split_instances(record, options) for one in _parse(standard_fields(it, options))]
     return parsed or [Parsed(Dropped.NO_REPLY, [])]
 
 
-def is_plain_text(record: Any, options: Shaping) -> bool:
+def is_plain_text(record: Any, options: ExampleOptions) -> bool:
     if isinstance(record, dict):
         return _is_text(standard_fields(record, options))
     return not _is_conversation(record)
 
 
-def is_squad(record: Any, options: Shaping) -> bool:
+def is_squad(record: Any, options: ExampleOptions) -> bool:
     return isinstance(record, dict) and bool(standard_fields(record, options).question)
 
 
@@ -101,7 +101,7 @@ def _parse(record: RecordFields) -> list[Parsed]:
 
 
 def _has_prompt(record: RecordFields, side: Side) -> bool:
-    if isinstance(side, Raw):
+    if isinstance(side, RawText):
         return "prompt" in record.read and bool(side.prompt.strip())
     return any(one["role"] == "user" and one["content"] for one in side.turns)
 
@@ -123,12 +123,12 @@ def _as_conversation(record: RecordFields) -> Outcomes:
     if side is None and record.has(*_PAIR):
         side = _pair(record)[0]
     elif side is None and _is_text(record):
-        side = Raw("", record.text("text"))
+        side = RawText("", record.text("text"))
     elif side is None:
         return []
-    if isinstance(side, Dialogue) and any(one.get("weight") for one in side.turns[: side.given]):
+    if isinstance(side, Conversation) and any(one.get("weight") for one in side.turns[: side.given]):
         prompt = [{"weight": 0} | one for one in side.turns[: side.given]]  # Only its weighted turns count.
-        side = Dialogue(prompt + side.turns[side.given :], 0, side.tools)
+        side = Conversation(prompt + side.turns[side.given :], 0, side.tools)
     return [_example([side], {key: record[key] for key in record.options.carried if key in record})]
 
 
@@ -153,13 +153,13 @@ def _as_prompt(record: RecordFields) -> Outcomes:
     if (side := _prompt(record)) is None:
         return []
     answer = next((record[key] for key in ("answer", "output", "completion") if key in record), None)
-    if isinstance(side, Dialogue):
+    if isinstance(side, Conversation):
         turns = list(side.turns)
         while turns and turns[-1]["role"] == "assistant":
             reply = turns.pop()["content"]
             answer = reply if answer is None else answer
-        side = Dialogue(turns, len(turns), side.tools)
-    if not (_asks(side.turns) if isinstance(side, Dialogue) else side.prompt.strip()):
+        side = Conversation(turns, len(turns), side.tools)
+    if not (_asks(side.turns) if isinstance(side, Conversation) else side.prompt.strip()):
         return [Dropped.NO_QUESTION]
     whole = record.original | ({} if answer is None else {"answer": answer})
     for field, numeric in record.options.answers:
@@ -193,47 +193,51 @@ def _demonstration(record: RecordFields, last_reply_only: bool = False) -> Side 
     if "messages" in record and "completion" not in record:
         turns = record.turns("messages")
         if record.lacks("chosen", "output") or (turns and turns[-1]["role"] == "assistant"):
-            return _dialogue(record, turns, max(0, len(turns) - 1) if last_reply_only else 0)
+            return _conversation(record, turns, max(0, len(turns) - 1) if last_reply_only else 0)
         record.read.remove("messages")  # Another field may be the prompt.
     if _are_raw(record, "prompt", "completion"):
-        return Raw(record.text("prompt"), record.text("completion"))
+        return RawText(record.text("prompt"), record.text("completion"))
     if record.lacks("completion", "output") or (context := _context(record)) is None:
         return None
     if "completion" in record:
-        return _dialogue(record, context + record.turns("completion", "assistant"), len(context))
+        return _conversation(record, context + record.turns("completion", "assistant"), len(context))
     given = len(context) if last_reply_only or "prompt" in record else 0  # Or its history is trained too.
-    return _dialogue(record, [*context, turn("assistant", record.text("output"))], given)
+    return _conversation(record, [*context, turn("assistant", record.text("output"))], given)
 
 
 def _prompt(record: RecordFields) -> Side | None:
     if record.has(*_PAIR):
         side = _pair(record)[0]
-        return Raw(side[0], None) if isinstance(side, Raw) else side._replace(turns=side.turns[: side.given])
+        return (
+            RawText(side[0], None)
+            if isinstance(side, RawText)
+            else side._replace(turns=side.turns[: side.given])
+        )
     if _are_raw(record, "prompt") and "messages" not in record:
-        return Raw(record.text("prompt"), None)
+        return RawText(record.text("prompt"), None)
     context = record.turns("messages") if "messages" in record else _context(record)
-    return None if context is None else _dialogue(record, context, 0)
+    return None if context is None else _conversation(record, context, 0)
 
 
 def _pair(record: RecordFields) -> list[Side]:
     if record.are_text(*_PAIR) and record.lacks("instruction", "messages"):
         texts = [record.text(key) for key in _PAIR]
         if _are_raw(record, "prompt"):
-            return [Raw(record.text("prompt"), text) for text in texts]
+            return [RawText(record.text("prompt"), text) for text in texts]
         if "prompt" not in record:
             end = _end_of_shared_words(*texts)
-            return [Raw(texts[0][:end], text[end:]) for text in texts]
+            return [RawText(texts[0][:end], text[end:]) for text in texts]
     sides = [record.turns(key, "assistant") for key in _PAIR]
     whole = all(side and side[0]["role"] != "assistant" for side in sides)
     if not whole and (context := _context(record)) is not None:
-        return [_dialogue(record, context + side, len(context)) for side in sides]
+        return [_conversation(record, context + side, len(context)) for side in sides]
     shared = 0
     for index, (one, other) in enumerate(zip(*sides, strict=False)):
         if one["role"] == other["role"] == "assistant":
             shared = index
         if one | {"weight": 0} != other | {"weight": 0}:
             break
-    return [_dialogue(record, side, shared) for side in sides]
+    return [_conversation(record, side, shared) for side in sides]
 
 
 def _are_raw(record: RecordFields, *keys: str) -> bool:
@@ -256,7 +260,7 @@ def _context(record: RecordFields) -> list[Turn] | None:
     return [*turns, turn("user", f"{question}\n{more}" if more else question)]
 
 
-def _dialogue(record: RecordFields, turns: list[Turn], given: int) -> Dialogue:
+def _conversation(record: RecordFields, turns: list[Turn], given: int) -> Conversation:
     """Add the record's system message and tools to the turns."""
     if not (turns and turns[0]["role"] == "system"):
         if isinstance(record.get("system"), list):
@@ -266,12 +270,12 @@ def _dialogue(record: RecordFields, turns: list[Turn], given: int) -> Dialogue:
             system = record.text("system")
         if system := system or record.options.system:
             turns, given = [turn("system", system), *turns], given + 1
-    return Dialogue(messages.with_calls_linked(turns), given, messages.read_tools(record.take("tools")))
+    return Conversation(messages.with_calls_linked(turns), given, messages.read_tools(record.take("tools")))
 
 
 def _with_reasoning(record: RecordFields, side: Side | None) -> Side | None:
     """Give the record's reasoning to its last reply, unless that has its own."""
-    if "reasoning" in record and isinstance(side, Dialogue):
+    if "reasoning" in record and isinstance(side, Conversation):
         replies = [n for n, one in enumerate(side.turns) if one["role"] == "assistant" and n >= side.given]
         reply = side.turns[replies[-1]] if replies else None
         if reply and "reasoning_content" not in reply and "</think>" not in reply["content"]:
@@ -287,7 +291,7 @@ def _example(sides: list[Side], metadata: dict[str, Any], needs_question: bool =
     if len(sides) == 2 and sides[0] == sides[1]:
         return Dropped.EQUAL_SIDES
     for number, side in enumerate(sides):
-        if isinstance(side, Dialogue):
+        if isinstance(side, Conversation):
             end = len(side.turns)
             while end and not side.is_trained(end - 1):
                 end -= 1

@@ -8,10 +8,10 @@ import pyarrow.parquet
 import pytest
 
 from rayapp import UserError
-from rayapp.data.read import formats, pieces, records
+from rayapp.data.read import formats, pieces, reader
 from rayapp.data.read.files import find_sources
 from rayapp.data.read.formats import BadRecord
-from rayapp.data.read.records import Reading, SpanReader
+from rayapp.data.read.reader import ReadOptions, SpanReader
 from rayapp.recipe import Data
 from tests.helpers import jsonl, sentences
 
@@ -36,7 +36,7 @@ CLEAN = {
 
 def cut(path, **reading):
     files = find_sources(Data(sources={"s": str(path)}), ["s"], "/unused")["s"].train
-    return pieces.cut_into_pieces(files, ["x"] * len(files), Reading(**reading))
+    return pieces.cut_into_pieces(files, ["x"] * len(files), ReadOptions(**reading))
 
 
 def read(path, **reading):
@@ -200,7 +200,7 @@ def test_a_bad_line_in_a_later_piece_has_its_line_in_the_file(save, monkeypatch)
 @pytest.mark.parametrize("piece_bytes", [64, 1 << 20])
 def test_records_past_the_limit_are_refused_or_skipped(save, monkeypatch, piece_bytes):
     monkeypatch.setattr(formats, "MAX_RECORD_CHARS", 100)
-    monkeypatch.setattr(records, "_SEARCH_BYTES", 404)
+    monkeypatch.setattr(reader, "_SEARCH_BYTES", 404)
     monkeypatch.setattr(pieces, "PIECE_BYTES", piece_bytes)
     path = save("a.jsonl", jsonl(["before", "東" * 900, "after"]))
     with pytest.raises(UserError, match=r"a\.jsonl:2: this record is longer than the limit"):

@@ -9,8 +9,8 @@ from typer.testing import CliRunner
 
 import rayapp
 from rayapp.cli import app
-from rayapp.data.examples.packing import pack
 from rayapp.data.read import pieces
+from rayapp.data.shards.example_rows import pack
 from tests.chats import assistant, chat_recipe, pairs, refused, rows_of, shown, user, write_records
 from tests.helpers import jsonl, sentences
 

@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import xxhash
 
-from rayapp.data.chat.encoding import TRAINED, SideEncoder
+from rayapp.data.chat.examples import Dropped, Parsed, parse_record
 from rayapp.data.chat.reply_spans import LeftOut, MarkedText
-from rayapp.data.chat.shapes import Dropped, Parsed, read_examples
-from rayapp.data.chat.turns import Raw
-from rayapp.data.examples.records import WORD, to_bytes
-from rayapp.data.read.records import Shaping
+from rayapp.data.chat.turns import RawText
+from rayapp.data.read.reader import ExampleOptions
 from rayapp.data.read.squad import Question
 from rayapp.data.shards import shard_file
+from rayapp.data.shards.sequences import WORD, to_bytes
+from rayapp.data.tokenize.chat_encoding import TRAINED, ChatEncoder
 from rayapp.data.tokenize.encoders import Encode
 
 RULES = 2
@@ -35,14 +35,14 @@ def characters(marked: list[MarkedExample]) -> int:
     return sum(len(side.text) for one in marked for side in one.sides)
 
 
-class Examples:
-    def __init__(self, encoder: SideEncoder, options: Shaping) -> None:
+class ExampleTokenizer:
+    def __init__(self, encoder: ChatEncoder, options: ExampleOptions) -> None:
         self._encoder, self._options = encoder, options
         self.notes: Counter[str] = Counter()
         """Counts of the notes on all examples so far, for `describe_notes`."""
 
     def mark(self, record: Any) -> list[MarkedExample]:
-        return list(map(self._mark, read_examples(record, self._options)))
+        return list(map(self._mark, parse_record(record, self._options)))
 
     def encode(
         self, marked: list[tuple[int, int, MarkedExample]], encode: Encode
@@ -79,7 +79,7 @@ class Examples:
             sides.append(marked := self._encoder.mark(side, whole=self._options.records == "whole_pairs"))
             notes |= self._encoder.notes_on(side, marked)
             left_out |= marked.left_out
-        if isinstance(example.sides[0], Raw) and self._encoder.replies and not parsed.question:
+        if isinstance(example.sides[0], RawText) and self._encoder.replies and not parsed.question:
             notes.add("raw")
         question = parsed.question if self._options.question_tokens else None
         return MarkedExample(sides, example.metadata, left_out, notes, None, question)
@@ -88,7 +88,7 @@ class Examples:
         """Shorten a SQuAD passage to fit. Cut from the right, the example would lose its question."""
 
         def encode(one: Question) -> list[np.ndarray]:
-            return self._encoder.encode([self._encoder.mark(Raw(one.prompt(), one.reply))])
+            return self._encoder.encode([self._encoder.mark(RawText(one.prompt(), one.reply))])
 
         most = self._options.question_tokens or tokens
         shorter = question.shortened(lambda one: len(encode(one)[0]), most) if tokens > most else None

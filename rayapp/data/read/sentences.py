@@ -3,9 +3,8 @@
 import re
 from typing import Any
 
-from rayapp.data.chat.turns import text_of
 from rayapp.data.read.conllu import Sentence, Word
-from rayapp.data.read.formats import Unreadable, value_in
+from rayapp.data.read.formats import Unreadable, text_of, value_in
 
 _BREAK = re.compile(r"""(?<=[.!?])(["'”’)\]]*)[ \t]+(?=["'“‘(\[]*[A-Z0-9])""")
 _ABBREVIATION = re.compile(r"\b(Mr|Mrs|Ms|Dr|Prof|St|vs|[A-HJ-Z])\.$")

@@ -1,36 +1,40 @@
-"""Decide how each of a recipe's sources is read, and cut it into pieces."""
+"""Check a recipe's sources, decide how each is read, and cut it into pieces."""
 
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 from rayapp import storage
-from rayapp.data.chat.shapes import is_plain_text, is_squad, read_examples
+from rayapp.data.chat.examples import is_plain_text, is_squad, parse_record
 from rayapp.data.languages import rules as languages
 from rayapp.data.languages.rules import language
-from rayapp.data.languages.sentences import sentences_in
 from rayapp.data.read.file_types import DELIMITED
-from rayapp.data.read.files import SourceFiles
+from rayapp.data.read.files import SourceFiles, identity
 from rayapp.data.read.fingerprints import fingerprint_files
 from rayapp.data.read.formats import Fields, Unreadable
 from rayapp.data.read.pieces import Piece, cut_into_pieces
-from rayapp.data.read.records import Reading, Shaping, Span, SpanReader
+from rayapp.data.read.reader import ExampleOptions, ReadOptions, Span, SpanReader
+from rayapp.data.read.sentences import sentences_in
 from rayapp.data.read.transforms import Transform
+from rayapp.data.shards.corpus import SourceShards
 from rayapp.errors import UserError
-from rayapp.recipe import Recipe, Source
+from rayapp.recipe import Data, Recipe, Source
 
 Pieces = dict[tuple[str, str], list[Piece]]
 """Keyed by a source's name, and 'train' or 'validation'."""
 
 
 def cut_sources(
-    recipe: Recipe, files: dict[str, SourceFiles], tokens_folder: str, shaping: Shaping | None = None
+    recipe: Recipe,
+    files: dict[str, SourceFiles],
+    tokens_folder: str,
+    example_options: ExampleOptions | None = None,
 ) -> Pieces:
-    """`shaping` replaces the one that the recipe implies."""
+    """`example_options` replace those that the recipe implies."""
     pieces, data = {}, recipe.data
     for name, found in sorted(files.items()):
         source = data.sources[name]
-        reading = Reading(
+        reading = ReadOptions(
             source.column,
             source.documents,
             skip_bad_records=data.on_bad_record == "skip",
@@ -44,7 +48,9 @@ def cut_sources(
                 f"data.sources.{name}.header names the columns of CSV or TSV files, and the source has none. "
                 "Set its 'format' to csv or tsv."
             )
-        reading = replace(reading, shaping=shaping or _shaping(recipe, source, found, reading))
+        reading = replace(
+            reading, examples=example_options or _example_options(recipe, source, found, reading)
+        )
         for part, patterns in ("train", source.path), ("validation", source.validation):
             listed = getattr(found, part)
             if source.perturbation:  # A running generator meets the files in this order.
@@ -56,7 +62,9 @@ def cut_sources(
     return pieces
 
 
-def _shaping(recipe: Recipe, source: Source, files: SourceFiles, reading: Reading) -> Shaping | None:
+def _example_options(
+    recipe: Recipe, source: Source, files: SourceFiles, reading: ReadOptions
+) -> ExampleOptions | None:
     """None for a source of plain text. Among conversations, a source's first record decides that."""
     train, spec = recipe.train, recipe.train.spec
     names_text = source.column != "text" or source.format == "ids"
@@ -66,11 +74,11 @@ def _shaping(recipe: Recipe, source: Source, files: SourceFiles, reading: Readin
     compared = {(one.numeric_answer or one.exact_match, bool(one.numeric_answer)) for one in rewards}
     answers = tuple(sorted((field, numeric) for field, numeric in compared if field))
     columns = tuple(sorted(source.columns.items()))
-    options = Shaping(spec.records, columns, source.system, answers, objective=train.objective)
+    options = ExampleOptions(spec.records, columns, source.system, answers, objective=train.objective)
     if not spec.takes_conversations:
         return options
     listed = (file for file in files.train or files.validation if file.format != "text" or reading.transform)
-    readers = (SpanReader(Span(file, file.size), replace(reading, shaping=options)) for file in listed)
+    readers = (SpanReader(Span(file, file.size), replace(reading, examples=options)) for file in listed)
     first = next((one.value for reader in readers for one in reader if isinstance(one, Fields)), "")
     with suppress(Unreadable):  # It is reported with its line when it is read.
         if is_squad(first, options):
@@ -80,9 +88,9 @@ def _shaping(recipe: Recipe, source: Source, files: SourceFiles, reading: Readin
     return options
 
 
-def _rules(reading: Reading) -> list[object]:
+def _rules(reading: ReadOptions) -> list[object]:
     """What decides a piece's tokens besides its content and its format."""
-    rules: list[object] = [reading.shaping.identity] if reading.shaping else []
+    rules: list[object] = [reading.examples.identity] if reading.examples else []
     if reading.perturbation:
         rules += languages.identity(reading.perturbation)
     if reading.transform:
@@ -95,8 +103,8 @@ def _try_first_record(name: str, pieces: list[Piece]) -> None:
     reading = pieces[0].reading
 
     def interpret(record: Any) -> Any:
-        if reading.shaping:
-            return read_examples(record, reading.shaping)
+        if reading.examples:
+            return parse_record(record, reading.examples)
         if reading.perturbation:
             return sentences_in(record, reading.column, True, not language(reading.perturbation).rule)
         return record
@@ -105,3 +113,33 @@ def _try_first_record(name: str, pieces: list[Piece]) -> None:
     if not any(next(iter(reader), None) for reader in readers):
         also = f", or the transform {reading.transform.name} returns none of it" if reading.transform else ""
         raise UserError(f"data.sources.{name} is empty: its files hold no text{also}.")
+
+
+def refuse_leaks(data: Data, found: dict[str, SourceFiles], frozen: dict[str, SourceShards]) -> None:
+    """`found` has the sources that were just listed, and `frozen` those that a run has had from its start."""
+    if not found or len(data.sources) == 1:
+        return
+    train = {name: [file.name for file in files.train] for name, files in found.items()}
+    validated_by = {identity(file.name): name for name, files in found.items() for file in files.validation}
+    for name, shards in frozen.items():
+        train[name] = list(dict.fromkeys(file for shard in shards.train for file in shard.files))
+        validated_by |= {identity(file): name for shard in shards.validation for file in shard.files}
+
+    # Each source is split on its own, so only sources that are wholly alike hold out the same rows.
+    splits = {name: data.holds_out and not source.validation for name, source in data.sources.items()}
+    identities = {name: [identity(file) for file in files] for name, files in train.items()}
+    likeness = {
+        name: storage.digest(identities[name], source.documents, bool(source.transform), splits[name])
+        for name, source in data.sources.items()
+        if name in train
+    }
+    owners: dict[tuple[str, str], str] = {}
+    for name, files in train.items():
+        for file, same in zip(files, identities[name], strict=True):
+            other = validated_by.get(same) or owners.setdefault((same, data.sources[name].column), name)
+            unlike = other in likeness and likeness[other] != likeness[name]
+            if same in validated_by or (unlike and (splits[name] or splits[other])):
+                raise UserError(
+                    f"{file} is in the sources {other} and {name}, so one would train on what the other "
+                    "holds out. Leave it out of one with 'exclude'."
+                )

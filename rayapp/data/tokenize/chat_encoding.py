@@ -11,10 +11,9 @@ import numpy as np
 from rayapp.data.chat.reply_spans import MarkedText, ReplyFinder, Spans
 from rayapp.data.chat.template import Escaper, Template, any_of
 from rayapp.data.chat.template_probes import CHAT
-from rayapp.data.chat.turns import Dialogue, Raw, Side
+from rayapp.data.chat.turns import Conversation, RawText, Side
 from rayapp.data.read.formats import Unreadable, text_of
-from rayapp.data.tokenize.encoders import Encode, Encoded, reference
-from rayapp.data.tokenize.prefix_space import has_prefix_space_after, without_prefix_space
+from rayapp.data.tokenize.encoders import Encode, Encoded, Reference, read_definition, reference
 from rayapp.data.tokenize.tokenizer import StoredTokenizer
 
 TRAINED = np.uint32(1 << 31)
@@ -29,7 +28,7 @@ _TURN_MARKERS = (
 )
 
 
-class SideEncoder:
+class ChatEncoder:
     """Encodes text in pieces, cut at special tokens and at the edges of replies.
 
     So a prompt has the ids that it has at inference, and no text of a record becomes a special token.
@@ -63,7 +62,7 @@ class SideEncoder:
 
     def mark(self, side: Side, whole: bool = False) -> MarkedText:
         """Render a side and find its trained spans. The text ends with the last of them, unless `whole`."""
-        if isinstance(side, Raw):
+        if isinstance(side, RawText):
             return self._mark_raw(side)
         if not (self.replies and self.tokenizer.chat):
             raise Unreadable(_NO_TEMPLATE)
@@ -106,9 +105,9 @@ class SideEncoder:
             one[:1] &= ~TRAINED  # Nothing predicts it.
         return each
 
-    def prompt_ids(self, prompt: str | Dialogue) -> list[int]:
+    def prompt_ids(self, prompt: str | Conversation) -> list[int]:
         """For inference: the ids that precede the reply in training. A string goes through no template."""
-        (ids,) = self.encode([self.mark(Raw(prompt, None) if isinstance(prompt, str) else prompt)])
+        (ids,) = self.encode([self.mark(RawText(prompt, None) if isinstance(prompt, str) else prompt)])
         return ids.tolist()
 
     def decode_reply(self, ids: list[int], chat: bool) -> str:
@@ -132,9 +131,9 @@ class SideEncoder:
         return notes | {"rendered"} if any(map(self._turn_marker.search, side.texts())) else notes
 
     def notes_on_text(self, text: str) -> set[str]:
-        return self.notes_on(side := Raw(text, None), self.mark(side))
+        return self.notes_on(side := RawText(text, None), self.mark(side))
 
-    def _mark_raw(self, side: Raw) -> MarkedText:
+    def _mark_raw(self, side: RawText) -> MarkedText:
         prompt = self._escaper.escape(side.prompt)
         # With nothing before it, a text's first token would not be learnt. In pretraining it follows this.
         opening = self.tokenizer.prefix_ids or (() if prompt else (self.tokenizer.end_id,))
@@ -176,5 +175,53 @@ def _with_headers_spaces(text: str, spans: Spans) -> Spans:
 
 
 @functools.lru_cache(maxsize=4)
-def side_encoder(tokenizer: StoredTokenizer, tokens_folder: str) -> SideEncoder:
-    return SideEncoder(tokenizer, tokens_folder)
+def chat_encoder(tokenizer: StoredTokenizer, tokens_folder: str) -> ChatEncoder:
+    return ChatEncoder(tokenizer, tokens_folder)
+
+
+def without_prefix_space(tokenizer: StoredTokenizer, tokens_folder: str) -> Encode | None:
+    """An encoder that adds no prefix space. None if the tokenizer adds none anyway, or cannot do without it."""
+    usual = reference(tokenizer, tokens_folder)
+    if not tokenizer.standalone:
+        return _after_a_line_break(usual)
+    definition = read_definition(tokenizer, tokens_folder)
+    steps = {key: _edited(definition[key]) for key in ("normalizer", "pre_tokenizer")}
+    if all(step == definition[key] for key, step in steps.items()):
+        return None
+    unprefixed = Reference(tokenizer, tokens_folder, definition | steps)
+    # One that drops spaces and prefixes every word, as T5's does, cannot do without.
+    return unprefixed if unprefixed(["a the"]).ids[-1] == usual(["a the"]).ids[-1] else None
+
+
+def has_prefix_space_after(token: str, usual: Reference, unprefixed: Encode) -> bool:
+    """Whether text after this added token gets a prefix space. That differs by tokenizer and by token."""
+    return usual.as_spelled(f"{token}the")[len(usual.as_spelled(token)) :] != unprefixed(["the"]).ids.tolist()
+
+
+def _edited(step: Any) -> Any:
+    if isinstance(step, list):
+        return [_edited(one) for one in step]
+    if not isinstance(step, dict):
+        return step
+    if step.get("type") == "Prepend":
+        return {"type": "Sequence", "normalizers": []}
+    if step.get("prepend_scheme", "never") != "never":
+        return step | {"prepend_scheme": "never", "add_prefix_space": False}
+    if step.get("add_prefix_space"):
+        return step | {"add_prefix_space": False}
+    return {key: _edited(one) for key, one in step.items()}
+
+
+def _after_a_line_break(usual: Reference) -> Encode | None:
+    """For a tokenizer that cannot be edited: let a line break take the mark, and leave its ids out."""
+    lead = usual(["\n"]).ids
+
+    def one(text: str) -> np.ndarray:
+        ids = usual([f"\n{text}"]).ids
+        return ids[len(lead) :] if np.array_equal(ids[: len(lead)], lead) else usual([text]).ids
+
+    def encode(texts: list[str]) -> Encoded:
+        each = list(map(one, texts))
+        return Encoded(np.concatenate(each), np.array(list(map(len, each)), np.int64))
+
+    return None if np.array_equal(one("the"), usual(["the"]).ids) else encode

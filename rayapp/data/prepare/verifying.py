@@ -3,10 +3,10 @@
 import xxhash
 
 from rayapp import storage
-from rayapp.data.examples.rows import file_name
 from rayapp.data.megatron.row_file import RowFile
 from rayapp.data.shards import blocks, shard_file
 from rayapp.data.shards.corpus import Rows, Shard
+from rayapp.data.shards.example_rows import file_name
 
 
 def check_shard(shard: Shard, tokens_folder: str) -> bool:

@@ -17,9 +17,9 @@ from tokenizers import (
 from transformers import AutoTokenizer, LlamaTokenizer, PreTrainedTokenizerFast
 
 import rayapp
-from rayapp.data.chat.setup import load_encoder
-from rayapp.data.chat.shapes import Dialogue, Raw
-from rayapp.data.examples.records import TokenSequence
+from rayapp.data.chat.turns import Conversation, RawText
+from rayapp.data.shards.sequences import TokenSequence
+from rayapp.data.tokenize.chat_setup import load_encoder
 from tests.chats import END, SIMPLE, START, assistant, chat_recipe, make_model, refused, rows_of, user
 
 STYLES = ["first", "always", "never", "prepend", "llama", "llama-legacy", "bytes", "bytes-prefixed"]
@@ -68,11 +68,11 @@ def test_a_raw_prompt_has_the_tokenizers_ids(tmp_path, style):
     for prompt in PROMPTS:
         assert encoder.prompt_ids(prompt) == tokenizer.encode(prompt)
         for completion in ("blue", " blue", "7", "\nblue"):
-            before, after = halves(encoder, Raw(prompt, completion))
+            before, after = halves(encoder, RawText(prompt, completion))
             assert before == tokenizer.encode(prompt)
             assert encoder.decode_reply(after[:-1], chat=False) == completion
             assert encoder.decode_continuation(before, after) == completion
-    before, after = halves(encoder, Raw("", "Name the sky"))
+    before, after = halves(encoder, RawText("", "Name the sky"))
     assert before + after[:-1] == tokenizer.encode("Name the sky")
 
 
@@ -92,10 +92,10 @@ def test_a_chats_prompt_is_what_precedes_its_reply(tmp_path, style, template):
     tokenizer, encoder = save_tokenizer(tmp_path, style, template)
     asked = [user("Name the sky "), assistant("blue"), user("Name")]
     text = tokenizer.apply_chat_template(asked, add_generation_prompt=True, tokenize=False)
-    prompt = encoder.prompt_ids(Dialogue(asked, 3, None))
+    prompt = encoder.prompt_ids(Conversation(asked, 3, None))
     assert prompt == tokenizer.encode(text.removesuffix(" "), add_special_tokens=False)
     for reply in ("blue", "7", "\nblue"):
-        before, after = halves(encoder, Dialogue([*asked, assistant(reply)], 3, None))
+        before, after = halves(encoder, Conversation([*asked, assistant(reply)], 3, None))
         assert before == prompt
         if style != "bytes-prefixed" and style != "never":
             assert encoder.decode_reply(after[:-1], chat=True) == reply

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from rayapp.data.chat.encoding import TRAINED
+from rayapp.data.tokenize.chat_encoding import TRAINED
 
 WORD = np.dtype("<u4")
 

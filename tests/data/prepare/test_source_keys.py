@@ -14,10 +14,10 @@ import pytest
 
 import rayapp
 from rayapp import UserError
-from rayapp.data.chat.shapes import read_examples
+from rayapp.data.chat.examples import parse_record
+from rayapp.data.prepare.sources import cut_sources
 from rayapp.data.read.files import find_sources
-from rayapp.data.read.record_chunks import Batches
-from rayapp.data.read.sources import cut_sources
+from rayapp.data.read.pieces import RecordChunks
 from rayapp.recipe import load_recipe
 from tests.helpers import GPT2, ROOT, jsonl, sentences
 
@@ -44,7 +44,7 @@ def piece_of(name, content=None, objective="pretrain", skip=False, **source):
 
 
 def located(piece):
-    batches = Batches(piece, lambda _: None)
+    batches = RecordChunks(piece, lambda _: None)
     return [pair for values, _, lines in batches for pair in zip(lines, values, strict=True)]
 
 
@@ -189,7 +189,7 @@ def test_a_transform_makes_examples_for_every_objective(objective, made):
     piece = piece_of("a.jsonl", jsonl(["Well?"], "odd"), objective, transform=name)
     ((_, record),) = located(piece)
     assert record == made | {"prompt": "Well?"}
-    assert len(read_examples(record, piece.reading.shaping)) == 1
+    assert len(parse_record(record, piece.reading.examples)) == 1
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,7 @@
 import random
 from collections import Counter
 
-from rayapp.data.order.permutation import key_of, permute
+from rayapp.data.permutation import key_of, permute
 
 
 def test_every_size_and_key_gives_a_bijection():

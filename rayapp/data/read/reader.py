@@ -26,7 +26,7 @@ _STORED_NAMES = dict(conversations="sft", pairs="dpo", whole_pairs="reward", lab
 
 
 @dataclass(frozen=True)
-class Shaping:
+class ExampleOptions:
     """How records become the examples of an objective."""
 
     records: objectives.Records
@@ -50,12 +50,12 @@ class Shaping:
 
 
 @dataclass(frozen=True)
-class Reading:
+class ReadOptions:
     column: str = "text"
     documents: str = "file"
     skip_bad_records: bool = False
     quotes: bool = True
-    shaping: Shaping | None = None
+    examples: ExampleOptions | None = None
     """If set, records are read whole, as examples."""
     perturbation: str | None = None
     """If set, records are read as sentences."""
@@ -69,7 +69,7 @@ class Reading:
 
     @property
     def whole(self) -> bool:
-        return bool(self.shaping or self.perturbation or self.fields)
+        return bool(self.examples or self.perturbation or self.fields)
 
     def by_line(self, file: InputFile) -> bool:
         """Whether each line of text is a document."""
@@ -98,7 +98,9 @@ class Span:
 class SpanReader:
     """Iterates over the records that begin in a span. Lines count from the span's first."""
 
-    def __init__(self, span: Span, reading: Reading, interpret: Callable[[Any], Any] | None = None) -> None:
+    def __init__(
+        self, span: Span, reading: ReadOptions, interpret: Callable[[Any], Any] | None = None
+    ) -> None:
         """Each record's value is passed through `interpret`, which may raise Unreadable."""
         self._span, self._file, self._reading, self._interpret = span, span.file, reading, interpret
         self.lines = 0

@@ -10,17 +10,16 @@ from typing import Any
 import numpy as np
 
 from rayapp import storage
-from rayapp.data.chat.encoding import side_encoder
-from rayapp.data.examples.records import WORD
-from rayapp.data.examples.tokenizing import RULES, Examples, characters
 from rayapp.data.languages import perturbing
 from rayapp.data.languages.rules import language
-from rayapp.data.read.decimal_ids import read_ids
+from rayapp.data.prepare.example_tokenizer import RULES, ExampleTokenizer, characters
 from rayapp.data.read.fingerprints import unchanged
-from rayapp.data.read.pieces import Piece
-from rayapp.data.read.record_chunks import Batches
+from rayapp.data.read.formats import read_ids
+from rayapp.data.read.pieces import Piece, RecordChunks
 from rayapp.data.shards import shard_file
 from rayapp.data.shards.corpus import Shard
+from rayapp.data.shards.sequences import WORD
+from rayapp.data.tokenize.chat_encoding import chat_encoder
 from rayapp.data.tokenize.encoders import Encode, Encoded, with_fastest
 from rayapp.data.tokenize.tokenizer import StoredTokenizer
 from rayapp.errors import UserError
@@ -48,7 +47,7 @@ class ShardTask:
         if self.rebuilds:
             return self.rebuilds.id
         chat = self.tokenizer.chat
-        rules = (RULES, chat and astuple(chat)) if self.piece.reading.shaping else ()
+        rules = (RULES, chat and astuple(chat)) if self.piece.reading.examples else ()
         return shard_file.new_id(*self._identity, *rules)
 
     @property
@@ -61,21 +60,21 @@ class ShardTask:
         return self.piece.fingerprint, self.tokenizer.fingerprint, *self.earlier
 
     @property
-    def examples(self) -> Examples:
-        assert self.piece.reading.shaping
-        return Examples(side_encoder(self.tokenizer, self.tokens_folder), self.piece.reading.shaping)
+    def examples(self) -> ExampleTokenizer:
+        assert self.piece.reading.examples
+        return ExampleTokenizer(chat_encoder(self.tokenizer, self.tokens_folder), self.piece.reading.examples)
 
     @property
     def reads_ids(self) -> bool:
         return self.tokenizer.decimal or self.piece.spans[0].file.format == "ids"
 
-    def batches(self) -> Batches:
-        if self.piece.reading.shaping:
-            return Batches(self.piece, lambda _: self.examples.mark, characters)
+    def batches(self) -> RecordChunks:
+        if self.piece.reading.examples:
+            return RecordChunks(self.piece, lambda _: self.examples.mark, characters)
         if self.piece.reading.perturbation:
             return perturbing.sentence_batches(self.piece)
         ids = functools.partial(read_ids, self.tokenizer.vocab_size) if self.reads_ids else None
-        return Batches(self.piece, lambda _: ids)
+        return RecordChunks(self.piece, lambda _: ids)
 
     def run(self, work: Callable[[str, Encode], Any]) -> Any:
         return with_fastest(self.tokenizer, self.tokens_folder, work)
@@ -130,7 +129,7 @@ def _collecting_rarely() -> Iterator[None]:
 @_collecting_rarely()
 def _write_with(task: ShardTask, backend: str, encode: Encode) -> shard_file.Footer:
     piece, tokenizer, batches = task.piece, task.tokenizer, task.batches()
-    examples = task.examples if piece.reading.shaping else None
+    examples = task.examples if piece.reading.examples else None
     perturb = piece.reading.perturbation and perturbing.Perturber(piece, tokenizer, encode, task.generator)
     dtype = WORD if examples else shard_file.token_dtype(tokenizer.vocab_size)
     with storage.atomic_writer(task.uri) as output, unchanged(piece):

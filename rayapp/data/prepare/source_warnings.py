@@ -1,21 +1,31 @@
-"""Warnings about files that can be read, but were probably not meant to be."""
+"""Warn of files and plain text that were probably not meant as they are read. Only samples are looked at."""
 
 import csv
 import itertools
 import os
 import re
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
+from rayapp.data.chat.record_notes import lost_text
 from rayapp.data.languages.hops import unmarkable_verbs, warning_of_unmarkable
 from rayapp.data.languages.rules import language
-from rayapp.data.languages.sentences import sentences_in
+from rayapp.data.prepare.sources import Pieces
 from rayapp.data.read import compression
+from rayapp.data.read.field_paths import folded, value_at
 from rayapp.data.read.files import InputFile, SourceFiles
-from rayapp.data.read.records import Reading, Span, SpanReader, first_bytes
+from rayapp.data.read.formats import BadRecord
+from rayapp.data.read.pieces import Piece
+from rayapp.data.read.reader import ExampleOptions, ReadOptions, Span, SpanReader, first_bytes
+from rayapp.data.read.sentences import sentences_in
+from rayapp.data.shards.example_notes import describe_notes
+from rayapp.data.tokenize.chat_encoding import chat_encoder
+from rayapp.data.tokenize.tokenizer import StoredTokenizer
 from rayapp.errors import UserError, first_few
-from rayapp.recipe import Data, Source
+from rayapp.recipe import Data, Recipe, Source
 
 _BYPRODUCT = re.compile(
     r"(.*[._-])?((md5|sha\d*|b2|check)sums?(\.\w+)?)|.*\.(md5|sha\d+|crc|sfv|sig|torrent)|wget-log.*|nohup\.out"
@@ -30,6 +40,13 @@ _HEADER = re.compile(rb'(\xef\xbb\xbf)?"?[a-zA-Z_]\w*+"?(?P<delimiter>[,;|\t])("
 _SAMPLED_ROWS = 20
 _SAMPLED_FILES = 32
 _SAMPLED_SENTENCES = 2000
+_FILES = 8
+_RECORDS_OF_A_FILE = 2000
+_SIZE_OF_A_FILE = 1 << 20
+_PLAIN_TEXT = (
+    "Note: this source is plain text, so all of it is trained and the chat template is not used. "
+    "For conversations, give records with 'messages'."
+)
 
 
 def file_warnings(data: Data, found: dict[str, SourceFiles]) -> list[str]:
@@ -119,10 +136,50 @@ def _is_table(head: bytes) -> bool:
 
 
 def _untagged_verbs(source: Source, file: InputFile) -> Iterator[str]:
-    span, reading = Span(file, file.size), Reading(source.column, perturbation=source.perturbation)
+    span, reading = Span(file, file.size), ReadOptions(source.column, perturbation=source.perturbation)
     reader = SpanReader(span, reading, lambda one: sentences_in(one, source.column, True, needs_tags=True))
     with suppress(UserError):  # It is reported when the file is tokenized.
         sentences: Iterator[Any] = (one for record in reader for one in record[1])
         sample = list(itertools.islice(sentences, _SAMPLED_SENTENCES))
         if count := sum(unmarkable_verbs(one.words) for one in sample):
             yield warning_of_unmarkable(count, f"the first {len(sample):,} sentences of {file.name}")
+
+
+def notes_on_text(
+    recipe: Recipe, pieces: Pieces, tokenizer: StoredTokenizer, tokens_folder: str
+) -> dict[str, tuple[str, ...]]:
+    """The notes on each source of plain text, by its name."""
+    notes, among_chats = {}, recipe.train.spec.takes_conversations
+    for name in dict.fromkeys(name for name, _ in pieces):
+        source, listed = recipe.data.sources[name], pieces[name, "train"] or pieces[name, "validation"]
+        reading = listed[0].reading
+        if reading.whole or tokenizer.decimal or source.format == "ids":
+            continue
+        counts: Counter[str] = Counter()
+        for text in _sample(listed, reading):
+            if "<" in text or "[" in text:  # Most text has neither, and needs no tokenizer.
+                counts.update(chat_encoder(tokenizer, tokens_folder).notes_on_text(text[:_SIZE_OF_A_FILE]))
+        if among_chats and source.column == "text":
+            hidden = {"text", *(folded(ours) for ours, theirs in source.columns.items() if not theirs)}
+            for record in _sample(listed, replace(reading, examples=ExampleOptions("conversations"))):
+                if isinstance(record, dict):
+                    unused = lost_text(record, [str(value_at(record, "text"))], hidden, has_prompt=False)
+                    counts.update(f"unread without prompt:{field[:60]}" for field in unused)
+        plain = [_PLAIN_TEXT] if among_chats and tokenizer.chat else []
+        notes[name] = (*plain, *describe_notes(counts, "sampled documents"))
+    return notes
+
+
+def _sample(pieces: list[Piece], reading: ReadOptions) -> Iterator[Any]:
+    spans = [span for piece in pieces for span in piece.spans if not span.start]
+    for span in spans[:: -(-len(spans) // _FILES)]:
+        if span.end and span.file.format != "parquet":
+            span = replace(span, end=min(span.end, _SIZE_OF_A_FILE))
+        size = 0
+        with suppress(UserError):  # It is reported when the file is tokenized.
+            for count, record in enumerate(SpanReader(span, replace(reading, skip_bad_records=True)), 1):
+                if not isinstance(record, BadRecord):
+                    yield record[1]
+                    size += len(str(record[1]))
+                if count >= _RECORDS_OF_A_FILE or size >= _SIZE_OF_A_FILE:
+                    break

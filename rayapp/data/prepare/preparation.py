@@ -1,17 +1,21 @@
 """From the files of some sources to their shards: what is there already, and what is left to do."""
 
 from collections.abc import Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
 from rayapp import storage
-from rayapp.data.read.records import SpanReader
-from rayapp.data.read.sources import Pieces
+from rayapp.data.prepare.sources import Pieces
+from rayapp.data.prepare.tasks import Map, ShardTask, cannot_rebuild, tasks_for, with_generators
+from rayapp.data.read.reader import SpanReader
 from rayapp.data.shards import shard_file
 from rayapp.data.shards.corpus import Shard, SourceShards
-from rayapp.data.shards.footers import FooterCache
-from rayapp.data.tokenize.tasks import Map, ShardTask, cannot_rebuild, tasks_for, with_generators
 from rayapp.data.tokenize.tokenizer import StoredTokenizer
-from rayapp.errors import UserError
+from rayapp.errors import Damaged, UserError
+
+_CACHE_FORMAT = 2
 
 
 class Preparation:
@@ -45,9 +49,9 @@ class Preparation:
             _require_same_rules(task)
         for task in (listed[0] for listed in self._tasks.values() if listed):
             # Find a template that cannot render a source now, before a cluster is started for it.
-            if task.piece.reading.shaping and task.shard_id not in self._footers:
+            if task.piece.reading.examples and task.shard_id not in self._footers:
                 next(iter(SpanReader(task.piece.spans[0], task.piece.reading, task.examples.mark)), None)
-        self.of_examples = {name for (name, _), some in pieces.items() if some and some[0].reading.shaping}
+        self.of_examples = {name for (name, _), some in pieces.items() if some and some[0].reading.examples}
         self.skip_notes: list[str] = []
         ends = (task for listed in self._tasks.values() for task in listed[:1] + listed[-1:])
         self.sample_files = list(dict.fromkeys(task.piece.spans[0].file.uri for task in ends))
@@ -107,8 +111,48 @@ def _require_same_rules(task: ShardTask) -> None:
     """A checksum shows whether a shard was made again as it was. Without one, only the same name does."""
     if task.rebuilds and not task.rebuilds.checksum:
         lost = f"shards of {task.source}", task.tokens_folder, task.uri
-        if task.piece.reading.shaping:
+        if task.piece.reading.examples:
             cause = "an earlier release made it, by other rules for turning records into tokens"
             raise cannot_rebuild(*lost, cause)
         if task.unchecked_id != task.shard_id:
             raise cannot_rebuild(*lost)
+
+
+class FooterCache:
+    """Keeps footers together, so that a new run on a million shards does not make a million requests."""
+
+    def __init__(self, tokens_folder: str, key: object, stored: dict[str, int]) -> None:
+        """Recipes with the same `key` replace each other's cache, which costs only time."""
+        self._folder, self._stored = tokens_folder, stored
+        self._uri = storage.join(tokens_folder, "footers", f"{storage.digest(_CACHE_FORMAT, key)}.json")
+        self._known: dict[str, shard_file.Footer] = {}
+
+    def read(self, shard_ids: list[str]) -> list[shard_file.Footer | None]:
+        """Each shard's footer, or None if it is damaged. A cached one serves if the file's size fits it."""
+        cached: dict[str, Any] = {}
+        with suppress(FileNotFoundError, UserError, KeyError):
+            cached = storage.read_checked_json(self._uri, _CACHE_FORMAT)["footers"] if shard_ids else {}
+        for shard_id in cached.keys() & shard_ids:
+            if self._fits(shard_id, footer := shard_file.Footer(*cached[shard_id])):
+                self._known[shard_id] = footer
+        unknown = [shard_id for shard_id in shard_ids if shard_id not in self._known]
+        with ThreadPoolExecutor(64) as pool:
+            footers = self._known | dict(zip(unknown, pool.map(self._from_shard, unknown), strict=True))
+        return [footers[shard_id] for shard_id in shard_ids]
+
+    def keep(self, footers: dict[str, shard_file.Footer]) -> None:
+        if footers.keys() - self._known.keys():
+            listed = {key: list(vars(one).values()) for key, one in footers.items()}
+            with suppress(OSError):  # Looking at shards needs no right to write.
+                storage.write_checked_json(self._uri, {"format": _CACHE_FORMAT, "footers": listed})
+
+    def _from_shard(self, shard_id: str) -> shard_file.Footer | None:
+        try:
+            footer = shard_file.read_footer(storage.join(self._folder, shard_file.shard_name(shard_id)))
+        except Damaged:
+            return None
+        return footer if self._fits(shard_id, footer) else None
+
+    def _fits(self, shard_id: str, footer: shard_file.Footer) -> bool:
+        name = shard_file.shard_name(shard_id)
+        return shard_file.file_bytes(footer, name) == self._stored[name]

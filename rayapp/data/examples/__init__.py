@@ -1,1 +1,0 @@
-"""Examples, which unlike text are kept whole: their shards, their rows and their batches."""
