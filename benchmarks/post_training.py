@@ -62,20 +62,20 @@ TASKS = {
                 ["train.batch_size=2"],
                 {
                     "packed": PACKED,
-                    "packed, no recomputing": PACKED | STORED,
-                    "packed, no recomputing, a row a pass": PACKED | STORED | ROW_BY_ROW,
+                    "packed, no checkpointing": PACKED | STORED,
+                    "packed, no checkpointing, micro-batches of one row": PACKED | STORED | ROW_BY_ROW,
                 },
             ),
         },
     ),
-    "dpo": Task(64, politeness, {"8 pairs a step": Match([], {"defaults": {}, "no recomputing": STORED})}),
+    "dpo": Task(64, politeness, {"8 pairs a step": Match([], {"defaults": {}, "no checkpointing": STORED})}),
     "grpo": Task(
         8,
         gsm8k,
         {
             "2 groups a step": Match(
                 ["train.batch_size=2", f"train.grpo={SAMPLING}"],
-                {"defaults": GROUPS, "no recomputing": GROUPS | STORED},
+                {"defaults": GROUPS, "no checkpointing": GROUPS | STORED},
             )
         },
     ),

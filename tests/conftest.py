@@ -1,3 +1,4 @@
+import gc
 import shutil
 from pathlib import Path
 
@@ -5,6 +6,10 @@ import pytest
 
 import rayapp
 from tests.helpers import make_project
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or each full collection would scan all of torch and transformers.
 
 
 @pytest.fixture

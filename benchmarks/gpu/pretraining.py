@@ -44,12 +44,12 @@ def bfloat16_resumed(bench: Bench, result: Result) -> None:
     compare(bench, result, run, {}, BFLOAT16)
 
 
-def recomputing(bench: Bench, result: Result, kind: bool | str) -> None:
+def checkpointing(bench: Bench, result: Result, kind: bool | str) -> None:
     check_fast(bench, result, {}, {"train.activation_checkpointing": kind})
 
 
 def from_export(bench: Bench, result: Result) -> None:
-    """With AdamW, FSDP and recomputing, as a large pretrained model is trained."""
+    """With AdamW, FSDP and activation checkpointing, as a large pretrained model is trained."""
     settings = bench.from_base_model | {"seed": 1, "train.optimizer": "adamw", "train.learning_rate": 3e-4}
     check_fast(bench, result, settings, _FSDP | {"train.activation_checkpointing": True})
 
@@ -90,8 +90,8 @@ CHECKS: dict[str, Check] = {
     "resumed": float32_resumed,
     "bfloat16": bfloat16,
     "bfloat16-resumed": bfloat16_resumed,
-    "recomputing": functools.partial(recomputing, kind=True),
-    "selective": functools.partial(recomputing, kind="selective"),
+    "checkpointing": functools.partial(checkpointing, kind=True),
+    "selective": functools.partial(checkpointing, kind="selective"),
     "exported": from_export,
     "documents": documents_apart,
 }

@@ -2,6 +2,7 @@
 
 import faulthandler
 import functools
+import importlib
 import json
 import multiprocessing
 import sys
@@ -10,16 +11,19 @@ import time
 from contextlib import ExitStack, nullcontext
 from datetime import timedelta
 
-import torch.distributed.fsdp  # noqa: F401
-import transformers.models.llama.modeling_llama  # noqa: F401
-
 import rayapp
 from rayapp.cluster.local import LocalCluster, OnlyWorker
+from rayapp.imports import quick_imports
 from rayapp.pipeline import train as verb
 from rayapp.recipe.schema import Cluster
-from rayapp.training import attempt, group  # Imported before forking, so only once.
+from rayapp.training import attempt, group
 from rayapp.training.optimizer import Optimizer
 
+# Imported before forking, so only once.
+PRELOADED = [
+    *("peft", "torch.distributed.fsdp", "rayapp.training.resharding", "huggingface_hub.hf_file_system"),
+    *(f"transformers.models.{name}.modeling_{name}" for name in ("llama", "gpt2", "mixtral")),
+]
 FORK = multiprocessing.get_context("fork")
 
 
@@ -94,6 +98,9 @@ def whole(tensor):
 
 
 if __name__ == "__main__":
+    with quick_imports():
+        for name in PRELOADED:
+            importlib.import_module(name)
     for scenario in json.loads(sys.argv[2]):
         cluster = ForkedCluster(scenario["workers"], scenario)
         verb.connect = lambda *_, cluster=cluster, **__: nullcontext(cluster)
