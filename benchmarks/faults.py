@@ -17,6 +17,7 @@ from pathlib import Path
 import rayapp
 from benchmarks.measure import llama, read_metrics, report, write_recipe
 from benchmarks.nodes import Nodes
+from benchmarks.paced import Pace
 
 STEPS_FOR_EACH_FAULT, PACE_SECONDS, MOST_NODES = 30, 0.25, 3
 
@@ -144,7 +145,7 @@ def main() -> None:
             calm = read_metrics(Path(rayapp.train(recipe, ["name=calm"], local=True).folder))
         for _ in range(options.nodes):
             nodes.add()
-        (folder / "pace").write_text(str(PACE_SECONDS))
+        Pace(folder / "pace").set(PACE_SECONDS)
         job = Job(recipe, nodes)
         try:
             job.seconds_to_train_after(lambda: None)
@@ -152,7 +153,7 @@ def main() -> None:
                 soak(job, nodes, options.faults, options.seed, folder)
             else:
                 recovery(job, nodes, options.repeats)
-            (folder / "pace").write_text("0")
+            Pace(folder / "pace").set(0)
             if job.process.wait():
                 raise SystemExit("The job failed.")
         finally:

@@ -1,4 +1,4 @@
-"""A cluster of real Ray nodes on this machine, and the things that befall spot machines."""
+"""A cluster of real Ray nodes on this machine, and the failures of spot machines."""
 
 import os
 import secrets
@@ -18,13 +18,17 @@ _SMALL = {"object_store_memory": 100 << 20, "num_gpus": 0}
 
 
 class Nodes:
-    """The head has no CPU, as in cluster.yaml. Ray's health checks keep their defaults."""
+    """The head has no CPU, as in cluster.yaml."""
+
+    def __init__(self, **variables: str) -> None:
+        self.variables = variables | {"RAY_USAGE_STATS_ENABLED": "0", "RAY_AUTH_TOKEN": _TOKEN}
+        """The environment of the nodes, and of any driver that is to join them."""
+        self._patch = patch.dict(os.environ, self.variables)
 
     def __enter__(self) -> Self:
-        self._variables = patch.dict(os.environ, RAY_USAGE_STATS_ENABLED="0", RAY_AUTH_TOKEN=_TOKEN)
-        self._variables.start()
+        self._patch.start()
         self._cluster = Cluster(True, head_node_args=_SMALL | {"num_cpus": 0, "include_dashboard": False})
-        self.variables = {"RAY_ADDRESS": self._cluster.address, "RAY_AUTH_TOKEN": _TOKEN}
+        self.variables["RAY_ADDRESS"] = self._cluster.address
         self.logs = self._cluster.head_node.get_logs_dir_path()
         self.workers: list[Any] = []
         return self
@@ -33,14 +37,14 @@ class Nodes:
         while self.workers:
             self.kill(self.workers[0])
         self._cluster.shutdown()
-        self._variables.stop()
+        self._patch.stop()
 
     def add(self, **resources: int) -> Any:
         self.workers.append(self._cluster.add_node(wait=False, **_SMALL | {"num_cpus": 1} | resources))
         return self.workers[-1]
 
     def kill(self, node: Any) -> None:
-        """All of its processes at once, without a word to the others."""
+        """Kill all of its processes at once, with no notice to the other nodes."""
         for process in self._processes(node):
             with suppress(psutil.NoSuchProcess):
                 process.send_signal(signal.SIGKILL)
@@ -54,11 +58,11 @@ class Nodes:
         assert accepted, why_not
 
     def trainer(self, node: Any) -> psutil.Process | None:
-        """The Ray Train worker on a node."""
-        for process in self._processes(node):
-            with suppress(psutil.NoSuchProcess):
-                if process.name().startswith("ray::RayTrain"):
-                    return process
+        """Find the process of the Ray Train worker on a node."""
+        for actor in self._cluster.global_state.actor_table(None, actor_state_name="ALIVE").values():
+            if actor["ActorClassName"] == "RayTrainWorker" and actor["Address"]["NodeID"] == node.node_id:
+                with suppress(psutil.NoSuchProcess):
+                    return psutil.Process(actor["Pid"])
         return None
 
     def _processes(self, node: Any) -> list[psutil.Process]:

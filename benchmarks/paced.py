@@ -1,8 +1,9 @@
-"""`python -m benchmarks.paced PACE_FILE train|sweep …`: rayapp, pausing after each step for the seconds in a file.
+"""`python -m benchmarks.paced PACE_FILE train|sweep …`: rayapp, pausing after each step as a file says.
 
 A tiny model would otherwise finish before anything could happen to its cluster.
 """
 
+import json
 import sys
 import time
 from pathlib import Path
@@ -10,24 +11,48 @@ from typing import Any
 
 from rayapp.cli import main
 from rayapp.pipeline import fitting, trials
-from rayapp.training import job
+from rayapp.runs.events import Event, StepDone
+from rayapp.training.job import TrainingJob, work
+
+
+class Pace:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def set(self, seconds: float, after: int = 0, exempt: str = "") -> None:
+        """Pause after each step beyond `after`, in every run but the one named `exempt`. It shortens a pause too."""
+        self.path.with_suffix(".new").write_text(json.dumps([seconds, after, exempt]))
+        self.path.with_suffix(".new").replace(self.path)
+
+    def has_paused_at(self, step: int) -> bool:
+        return self.path.with_suffix(f".{step}").exists()
+
+    def pause(self, run: str, step: int) -> None:
+        began = time.monotonic()
+        while True:
+            seconds, after, exempt = json.loads(self.path.read_text())
+            if step <= after or run == exempt or time.monotonic() - began >= seconds:
+                return
+            self.path.with_suffix(f".{step}").touch()
+            time.sleep(0.05)
+
 
 if __name__ == "__main__":
-    pace_file = sys.argv.pop(1)
+    pace = Pace(Path(sys.argv.pop(1)))
 
-    def paced(assignment: job.TrainingJob, own: Any) -> Any:
-        post = own.post
+    def paced(job: TrainingJob, worker: Any) -> Any:
+        post = worker.post
 
-        def post_and_pause(event: Any) -> None:
+        def post_and_pause(event: Event) -> None:
             post(event)
-            if hasattr(event, "loss"):
-                time.sleep(float(Path(pace_file).read_text() or 0))
+            if isinstance(event, StepDone):
+                pace.pause(Path(job.run.uri).name, event.step)
 
-        own.post = post_and_pause
-        return job.work(assignment, own)
+        worker.post = post_and_pause
+        return work(job, worker)
 
     def paced_trial(*arguments: Any) -> Any:
-        """In the trial's own process."""
+        """This runs in the trial's own process, which needs the same replacement."""
         fitting.work = paced
         return fitting.fit(*arguments)
 

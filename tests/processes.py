@@ -4,12 +4,13 @@ import contextlib
 import os
 import socket
 import subprocess
+import sys
 import tempfile
 import uuid
 
 import psutil
 
-from tests.helpers import environment, wait_for
+from tests.helpers import ROOT, environment, wait_for
 
 
 def free_port():
@@ -55,6 +56,26 @@ def wait_until_printed(process, text, times):
 
 
 @contextlib.contextmanager
+def fork_server(*prefix):
+    """Gives the variables with which Ray's processes and rayapp's commands are forked, with their imports already done."""
+    scripts = ROOT / "tests/cluster/forking"
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:  # Socket paths must be short.
+        variables = {
+            "PYTHONPATH": f"{ROOT}{os.pathsep}{scripts}",
+            "RAYAPP_TEST_FORK_SERVER": f"{folder}/socket",
+            # By default an agent ends unless the raylet is its parent.
+            "RAY_enable_pipe_based_agent_to_parent_health_check": "1",
+            "RAY_enable_metrics_collection": "0",
+            "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.3",  # Or each group of workers ends up to 2 s late.
+        }
+        with started(
+            *prefix, sys.executable, "-u", scripts / "server.py", f"{folder}/socket", **variables
+        ) as server:
+            server.wait_for("ready")
+            yield variables
+
+
+@contextlib.contextmanager
 def ray_head(*options, port=None, **more):
     """`ray start --head` with a home folder of its own. Gives the variables with which to reach it."""
     port, dashboard = port or free_port(), free_port()
@@ -62,10 +83,10 @@ def ray_head(*options, port=None, **more):
     with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as home:
         options += (f"--port={port}", f"--dashboard-port={dashboard}", f"--temp-dir={home}/ray")
         options += (f"--dashboard-agent-listen-port={free_port()}", f"--ray-client-server-port={free_port()}")
-        variables = {"HOME": home, "PYTHONUNBUFFERED": "1"}
+        variables = {"HOME": home, "PYTHONUNBUFFERED": "1", **more}
         generate = ["ray", "get-auth-token", "--generate"]
         subprocess.run(generate, env=environment(**variables), check=True, capture_output=True)
-        with started("ray", "start", "--head", "--block", *options, **variables, **more) as process:
+        with started("ray", "start", "--head", "--block", *options, **variables) as process:
             process.wait_for("Ray runtime started")
             yield {
                 "RAY_ADDRESS": f"127.0.0.1:{port}",

@@ -1,14 +1,16 @@
 """Everything Ray, behind a few verbs: connect, map, fit, search and stream. `--local` has the same verbs."""
 
-import tempfile
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 
 from rayapp.cluster.devices import this_machine
-from rayapp.cluster.interface import Capacity, Cluster, Devices, Failure, Fitter, Job, Pool, Worker
+from rayapp.cluster.fitter import Fitter
+from rayapp.cluster.interface import Capacity, Cluster, Devices, Failure, Job, Pool
 from rayapp.cluster.local import LocalCluster
+from rayapp.cluster.ray_cluster import RayCluster
 from rayapp.recipe import Recipe
 from rayapp.recipe.schema import Cluster as Settings
+from rayapp.training.worker import Worker
 
 __all__ = [
     "Capacity",
@@ -27,6 +29,24 @@ __all__ = [
 ]
 
 
+def connect_with(
+    settings: Settings,
+    batch_size: int,
+    log_folder: str | None,
+    local: bool,
+    note: Callable[[str], None],
+    runs: int,
+) -> AbstractContextManager[Cluster]:
+    """Return this process if `local`, or else Ray, which is started or joined only when there is work for it.
+
+    Every node must be able to write to `log_folder`; work that only reads passes None. `runs` is the most runs
+    that will train at once, for which an embedded Ray takes GPUs. No run has more workers than `batch_size`.
+    """
+    if local:
+        return nullcontext(LocalCluster(settings))
+    return RayCluster(settings, log_folder, note, runs, batch_size)
+
+
 def connect(
     recipe: Recipe, log_folder: str, local: bool, note: Callable[[str], None], runs: int = 0
 ) -> AbstractContextManager[Cluster]:
@@ -34,37 +54,10 @@ def connect(
 
 
 def connect_to_map(folder: str, local: bool, note: Callable[[str], None]) -> AbstractContextManager[Cluster]:
-    """For work outside any recipe, whose nodes all write to the folder."""
     return connect_with(Settings(), 1, folder, local, note, runs=0)
 
 
-@contextmanager
-def connect_with(
-    settings: Settings, batch_size: int, log_folder: str, local: bool, note: Callable[[str], None], runs: int
-) -> Iterator[Cluster]:
-    """Nothing is started until there is work for it. `note` tells the user what is waited for.
-
-    `runs` is the most that will be trained at once, for which an embedded Ray takes GPUs.
-    """
-    if local:
-        yield LocalCluster(settings)
-        return
-    from rayapp.cluster.on_ray import RayCluster
-
-    with RayCluster(settings, batch_size, log_folder, note, runs) as cluster:
-        yield cluster
-
-
-@contextmanager
-def connect_pool(settings: Settings, local: bool, note: Callable[[str], None]) -> Iterator[Pool]:
-    """For work that only reads, and so needs no storage that the nodes share."""
-    if local:
-        yield LocalCluster(settings)
-        return
-    from rayapp.cluster.on_ray import RayCluster
-
-    with (
-        tempfile.TemporaryDirectory(prefix="rayapp-", ignore_cleanup_errors=True) as logs,
-        RayCluster(settings, 1, logs, note, runs=1) as cluster,
-    ):
-        yield cluster
+def connect_pool(
+    settings: Settings, local: bool, note: Callable[[str], None]
+) -> AbstractContextManager[Pool]:
+    return connect_with(settings, 1, None, local, note, runs=1)

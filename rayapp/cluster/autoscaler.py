@@ -14,7 +14,7 @@ import yaml
 from ray._private.ray_constants import DEBUG_AUTOSCALING_STATUS
 from ray.experimental.internal_kv import _internal_kv_get
 
-from rayapp.cluster.placement import Autoscaler, limits_of
+from rayapp.cluster.placement import Autoscaler, resource_limits
 
 # A fixed cluster has an autoscaler too, which only watches, and names each node's type after its id.
 _WATCHED_NODE = re.compile(r"node_[0-9a-f]{56}")
@@ -26,13 +26,14 @@ def not_on_nodes(nodes: set[str]) -> dict[str, str]:
 
 
 def find_autoscaler() -> Autoscaler | None:
-    """Ray has no call for it. Its file is at hand on the head, where jobs run; KubeRay has none."""
+    """Ray has no API for this. The autoscaler's file is on the head, where jobs run; KubeRay has no file."""
     if config := _config_on_this_machine():
         types = config.get("available_node_types", {}).values()
         return Autoscaler(
-            limits_of(config), [one.get("resources") or {} for one in types if one.get("max_workers") != 0]
+            resource_limits(config),
+            [one.get("resources") or {} for one in types if one.get("max_workers") != 0],
         )
-    status = json.loads(_internal_kv_get(DEBUG_AUTOSCALING_STATUS) or "{}")  # Of the older autoscaler.
+    status = json.loads(_internal_kv_get(DEBUG_AUTOSCALING_STATUS) or "{}")  # From autoscaler v1.
     types = [*status.get("autoscaler_report", {}).get("active_nodes", {})]
     types += [
         node.node_type_name
@@ -52,7 +53,7 @@ def _config_on_this_machine() -> Any:
     return None
 
 
-class Request:
+class ScaleUpRequest:
     """A placement group for each missing worker, which keeps what arrives until the workers are started.
 
     The autoscaler ignores one large group unless all of it fits, and `request_resources` outlives a killed job.
@@ -63,8 +64,8 @@ class Request:
         self._asked: object = None
         self._asked_at = 0.0
 
-    def ask_for(self, kind: str, count: int, avoided: set[str]) -> None:
-        """To be repeated."""
+    def update(self, kind: str, count: int, avoided: set[str]) -> None:
+        """Call this repeatedly while waiting. A count of 0 withdraws the request."""
         # Letting go now and then, so that two jobs that each hold half of what they need do not wait forever.
         if self._asked == (kind, count, avoided) and time.monotonic() - self._asked_at < _HOLDING_SECONDS:
             return
@@ -76,7 +77,7 @@ class Request:
         ]
         self._asked, self._asked_at = (kind, count, avoided), time.monotonic()
 
-    def held(self) -> Counter[str]:
-        """On each node."""
+    def reserved(self) -> Counter[str]:
+        """Count what the request holds on each node."""
         tables = map(ray.util.placement_group_table, self._groups)
         return Counter(table["bundles_to_node_id"][0] for table in tables if table["state"] == "CREATED")

@@ -23,7 +23,7 @@ class Gpu(NamedTuple):
 
 
 def visible_gpus() -> list[Gpu]:
-    """In the order of CUDA_VISIBLE_DEVICES. NVML takes no memory on them, as asking CUDA would."""
+    """List the GPUs in the order of CUDA_VISIBLE_DEVICES. Unlike CUDA, NVML takes no memory on them."""
     by_uuid = _installed_gpus()
     if not by_uuid or (listed := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
         return list(by_uuid.values())
@@ -49,7 +49,7 @@ def _installed_gpus() -> dict[str, Gpu]:
         gpus = {}
         for index in range(pynvml.nvmlDeviceGetCount()):
             handle, used = pynvml.nvmlDeviceGetHandleByIndex(index), 0
-            with suppress(pynvml.NVMLError):  # Not told for MIG, or for memory shared with the CPU.
+            with suppress(pynvml.NVMLError):  # Unknown for MIG, and for memory shared with the CPU.
                 used = pynvml.nvmlDeviceGetMemoryInfo(handle).used
             gpus[pynvml.nvmlDeviceGetUUID(handle)] = Gpu(str(index), used)
         return gpus
@@ -58,11 +58,11 @@ def _installed_gpus() -> dict[str, Gpu]:
 
 
 def card_of(gpu: Gpu) -> Card | None:
-    """None for a MIG slice, and for memory that is shared with the CPU."""
+    """Return None for a MIG slice, and for memory that is shared with the CPU."""
     pynvml.nvmlInit()
     try:
         handle = pynvml.nvmlDeviceGetHandleByIndex(int(gpu.name))
-        # CUDA's figure leaves out what the driver reserves.
+        # CUDA's total leaves out what the driver reserves.
         memory = pynvml.nvmlDeviceGetMemoryInfo(handle, pynvml.nvmlMemory_v2)
         major, _ = pynvml.nvmlDeviceGetCudaComputeCapability(handle)
         return card_found(pynvml.nvmlDeviceGetName(handle), memory.total - memory.reserved, major)
@@ -81,7 +81,7 @@ def this_machine(settings: Settings) -> Capacity:
 
 
 def least_used_first(settings: Settings, visible: list[Gpu]) -> list[Gpu]:
-    """Those that the recipe allows."""
+    """Sort the GPUs that the recipe allows by their used memory."""
     if settings.accelerator == "cpu":
         return []
     named = [str(number) for number in settings.devices or ()]
@@ -92,7 +92,7 @@ def least_used_first(settings: Settings, visible: list[Gpu]) -> list[Gpu]:
 
 
 def choose_gpus(settings: Settings, visible: list[Gpu]) -> list[Gpu]:
-    """As many as are idle or named, within `cluster.workers`. Busy ones make up a stated minimum."""
+    """Take the idle or named GPUs, up to `cluster.workers`. Busy ones are added only to reach its minimum."""
     allowed = least_used_first(settings, visible)
     idle = [gpu for gpu in allowed if settings.devices or gpu.used_bytes <= _BUSY_BYTES]
     if allowed and not idle and settings.workers == "auto":
@@ -103,11 +103,11 @@ def choose_gpus(settings: Settings, visible: list[Gpu]) -> list[Gpu]:
     return allowed[: max(settings.fewest_workers, len(idle))][: settings.most_workers]
 
 
-def threads_for(kind: str, each: int, workers_on_node: int) -> int:
+def threads_for(kind: str, per_worker: int, workers_on_node: int) -> int:
     real_cores = max(1, (os.cpu_count() or 1) // workers_on_node)
-    return min(real_cores, each if kind == "CPU" else 4)
+    return min(real_cores, per_worker if kind == "CPU" else 4)
 
 
 def number_as_nvml_does() -> None:
-    """CUDA's own order puts the fastest GPU first."""
+    """Make CUDA number the GPUs as nvidia-smi does. Its own order puts the fastest first."""
     os.environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")

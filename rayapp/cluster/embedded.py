@@ -5,8 +5,6 @@ import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import IO
-from unittest.mock import patch
 
 import psutil
 import ray
@@ -14,7 +12,8 @@ from ray._common.utils import get_default_ray_temp_dir
 from ray._private.utils import get_num_cpus
 
 from rayapp.cluster.devices import choose_gpus, visible_gpus
-from rayapp.cluster.placement import too_many
+from rayapp.cluster.environment import temporary_environment
+from rayapp.cluster.placement import too_many_workers
 from rayapp.errors import UserError, brief
 from rayapp.recipe.schema import Cluster as Settings
 
@@ -27,19 +26,19 @@ _TIMED_OUT = re.compile("timed out|Failed to start GCS", re.IGNORECASE)
 
 @contextmanager
 def embedded_ray(settings: Settings, runs: int, note: Callable[[str], None] = print) -> Iterator[None]:
-    """With room for the workers of up to `runs` runs, or with 0 for tokenizing only."""
+    """Start Ray with resources for the workers of up to `runs` runs. With 0 it only tokenizes."""
     cores, workers = get_num_cpus(), settings.fewest_workers if runs else 1
     if runs > 1 and settings.workers != "auto":
         settings = settings.model_copy(update={"workers": (workers, workers * runs)})
     gpus = choose_gpus(settings, visible_gpus()) if runs else []
     if runs and (gpus or settings.accelerator == "gpu") and workers > len(gpus):
-        raise too_many(workers, "GPU", f"this machine has {len(gpus)}")
+        raise too_many_workers(workers, "GPU", f"this machine has {len(gpus)}")
     if not gpus and workers > _WORKERS_PER_CORE * cores:
-        raise too_many(
+        raise too_many_workers(
             workers, "CPU", f"this machine's {cores} cores hold {_WORKERS_PER_CORE * cores} at most"
         )
     # Ray hands out the GPUs that are visible when it starts.
-    with patch.dict(os.environ, {"CUDA_VISIBLE_DEVICES": ",".join(gpu.name for gpu in gpus)} if gpus else {}):
+    with temporary_environment({"CUDA_VISIBLE_DEVICES": ",".join(gpu.name for gpu in gpus)} if gpus else {}):
         _start(max(cores, workers), len(gpus), note)
         try:
             yield
@@ -50,7 +49,7 @@ def embedded_ray(settings: Settings, runs: int, note: Callable[[str], None] = pr
 def _start(cpus: int, gpus: int, note: Callable[[str], None]) -> None:
     for number in range(1, _STARTS + 1):
         try:
-            with _native_errors_to(sys.stderr):
+            with _native_stderr_redirected():
                 ray.init("local", include_dashboard=False, num_cpus=cpus, num_gpus=gpus)
             return
         except Exception as error:
@@ -68,7 +67,7 @@ def _start(cpus: int, gpus: int, note: Callable[[str], None]) -> None:
 
 
 def _end_failed_start() -> None:
-    """`ray.shutdown` knows only the processes of a node that came up. The others name our session's folder."""
+    """`ray.shutdown` ends only a node that came up. Other processes are found by our session's folder."""
     ray.shutdown()
     session = re.compile(rf"/session_[\d_-]+_{os.getpid()}\b")
     strays = []
@@ -83,10 +82,10 @@ def _end_failed_start() -> None:
 
 
 @contextmanager
-def _native_errors_to(log: IO[str]) -> Iterator[None]:
+def _native_stderr_redirected() -> Iterator[None]:
     """Until it has log files of its own, Ray's C++ writes straight to the terminal."""
     terminal = os.dup(2)
-    os.dup2(log.fileno(), 2)
+    os.dup2(sys.stderr.fileno(), 2)
     try:
         yield
     finally:

@@ -1,63 +1,56 @@
-"""What the rest of rayapp may ask of the machines that it runs on, and the supervisor of Ray."""
+"""What the rest of rayapp may ask of the machines that it runs on."""
 
 import threading
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol, TypeVar
 
-from rayapp.cluster.placement import Autoscaler
+from rayapp.cluster.fitter import Fitter, Result
+from rayapp.runs.events import Event, EventHandler
 from rayapp.training.cards import Card
 from rayapp.training.worker import Worker
 
 Item = TypeVar("Item")
-Result = TypeVar("Result")
+Job = Callable[[Fitter, EventHandler, threading.Event], Any]
+"""A trial's work. It is given its part of the cluster, a handler for its events, and a request to stop."""
+
+POLL_SECONDS = 0.5
 
 
-class Fitter(Protocol):
-    def fit(
-        self,
-        function: Callable[[Worker], Result | None],
-        on_event: Callable[[Any], None],
-        stop: threading.Event,
-        inputs: Sequence[str] = (),
-    ) -> Result | None:
-        """Run the function on every worker until rank 0 returns a result, or `stop` is set.
-
-        It is run anew after a fault, and when it returns None because its workers were asked to stop.
-        """
-
-
-Job = Callable[[Fitter, Callable[[Any], None], threading.Event], Any]
-"""A trial's work, given its share of the cluster, where to send events, and a request to stop."""
+class Failure(NamedTuple):
+    error: Exception
+    retryable: bool
+    """Whether the machines caused it, so that another attempt may succeed."""
+    node: str | None = None
+    """The node that caused it, if one did."""
 
 
 class Search(Protocol):
-    """The source of trials, which are known by name. It is called from one thread."""
+    """Decides which trials run and which stop. Trials are known by name. It is called from one thread."""
 
     @property
     def has_more(self) -> bool:
-        """As things stand: a trial's end may call for another."""
+        """Whether a trial is left to start. This can become true again when a trial ends."""
 
     @property
     def halted(self) -> bool:
-        """Trials that have not begun are not to be waited for."""
+        """Whether to give up the trials that have not begun."""
 
     def next(self) -> str | None: ...
 
     def begin(self, name: str) -> Job:
-        """Once it has its share of the cluster."""
+        """Called once the trial has its resources."""
 
-    def hear(self, name: str, event: Any) -> None: ...
+    def hear(self, name: str, event: Event) -> None: ...
 
     def must_stop(self, name: str) -> bool: ...
 
-    def end(self, name: str, result: Any, failure: "Failure | None") -> None: ...
+    def end(self, name: str, result: Any, failure: Failure | None) -> None: ...
 
 
 class Devices(NamedTuple):
-    """Those of one copy of a model."""
+    """The devices of one copy of a model, by their names in torch."""
 
     names: tuple[str, ...]
-    """As torch names them."""
     threads: int | None
 
 
@@ -69,7 +62,7 @@ class Pool(Protocol):
         inputs: Sequence[str] = (),
         gpus: int = 1,
     ) -> Iterator[Result]:
-        """Each worker starts once, with `gpus` of one node or with CPUs. Results come as they finish."""
+        """Each worker calls `start` once, with `gpus` of one node or with CPUs. Results come as they finish."""
 
 
 class Capacity(NamedTuple):
@@ -80,9 +73,9 @@ class Capacity(NamedTuple):
     workers: int
     on_node: int
     card: Card | None
-    """The largest, if all are known."""
+    """The largest GPU, if all are known."""
     memory_bytes: int | None
-    """Of the largest node, if that is known."""
+    """The largest node's memory, if it is known."""
 
 
 class Cluster(Fitter, Pool, Protocol):
@@ -91,70 +84,20 @@ class Cluster(Fitter, Pool, Protocol):
     def map(
         self, function: Callable[[Item], Result], items: Sequence[Item], inputs: Sequence[str] = ()
     ) -> Iterator[Result]:
-        """Results in the order in which they finish."""
+        """Apply the function to each item on one CPU. Results come as they finish."""
 
     def capacity(self) -> Capacity:
-        """Found without starting a node."""
+        """Find the most that a run may get, without starting a node."""
 
     def check_capacity(self) -> None:
-        """Refuse now if the recipe's workers could never be placed."""
+        """Raise now if the recipe's workers could never be placed."""
 
     def run_everywhere(
         self, function: Callable[[Worker], Result], seconds: float
     ) -> tuple[list[tuple[str, Result]], list[str]]:
-        """Once, on every free GPU or else every node: each worker's node and result, and what went wrong."""
+        """Run once on every free GPU, or else every node. Return each worker's node and result, and any problems."""
 
     def search(
         self, search: Search, most_at_once: int, inputs: Sequence[str] = (), cpus_each: int = 1
     ) -> None:
         """Run trials, as many at once as fit, until there are no more. A CPU worker gets `cpus_each` or more."""
-
-
-class Survey(NamedTuple):
-    alive: set[str]
-    leaving: set[str]
-    """Nodes under a preemption notice."""
-    total: dict[str, int]
-    """Of one resource, on each node that workers may use."""
-    free: dict[str, int]
-
-    def without(self, nodes: set[str]) -> "Survey":
-        total, free = ({node: one[node] for node in one.keys() - nodes} for one in (self.total, self.free))
-        return self._replace(total=total, free=free)
-
-
-class Nodes(Protocol):
-    autoscaler: Autoscaler | None
-    have_trained: bool
-    """Until then an unfit node is the user's to mend. Afterwards nobody may be watching, and it is left out."""
-
-    def survey(self, kind: str) -> Survey: ...
-
-    def shun(self, node: str) -> None: ...
-
-    def silent(self, nodes: Collection[str]) -> set[str]: ...
-
-    def ask_for(self, kind: str, count: int) -> None: ...
-
-    def name(self, node: str) -> str: ...
-
-
-class Failure(NamedTuple):
-    error: Exception
-    retryable: bool
-    """A fault of the machines, which another attempt may not meet."""
-    node: str | None = None
-    """If one node is to blame."""
-
-
-class Attempt(Protocol[Result]):
-    """One group of workers."""
-
-    ended: bool
-    result: Result | None
-    failure: Failure | None
-
-    def events(self, stop: bool) -> list[Any]:
-        """What the workers have posted, after a short wait. With `stop`, they are asked to save and return."""
-
-    def close(self) -> None: ...

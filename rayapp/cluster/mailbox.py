@@ -1,57 +1,59 @@
-"""Between the driver and its workers while they train. `ray.train.report` would halt every worker."""
+"""An actor that carries messages between the driver and its workers. `ray.train.report` would be a barrier."""
 
 from typing import Any, NamedTuple
 
 import ray
+from ray.actor import ActorHandle
+from ray.util.placement_group import PlacementGroup
 
+from rayapp.cluster.interface import Failure
 from rayapp.cluster.nodes import on_node, this_node
+from rayapp.runs.events import Event
 
 
-class Arrived(NamedTuple):
-    """Each worker's first message."""
-
+class WorkerStarted(NamedTuple):
     rank: int
     host: str
     device: str
-    placement_group: Any
+    placement_group: PlacementGroup
 
 
-class Returned(NamedTuple):
-    """The last message of a worker that stays for more."""
-
+class WorkerReturned(NamedTuple):
     rank: int
+    node: str
     result: Any
 
 
+Message = Event | WorkerStarted | WorkerReturned | Failure
+
+
 class Mailbox:
-    """It serves one attempt at a time, so that workers who were given up on are not heard."""
+    """It serves one attempt at a time, and drops the messages of earlier attempts' workers."""
 
     def __init__(self) -> None:
-        self._attempt: str | None = None
-        self._function = b""
-        self._events: list[Any] = []
-        self._stop = False
+        self.serve(None)
 
     def serve(self, attempt: str | None, function: bytes = b"") -> None:
-        """`function` is for workers that are there already, and ask for it."""
-        self._attempt, self._function, self._events, self._stop = attempt, function, [], False
+        """`function` is for workers that are running already, and fetch it."""
+        self._attempt, self._function, self._stop = attempt, function, False
+        self._messages: list[Message] = []
 
-    def order(self, done: str | None) -> tuple[str | None, bytes]:
-        return self._attempt, b"" if self._attempt == done else self._function
+    def fetch(self, finished_attempt: str | None) -> tuple[str | None, bytes]:
+        return self._attempt, b"" if self._attempt == finished_attempt else self._function
 
-    def post(self, attempt: str, event: Any) -> bool:
+    def post(self, attempt: str, message: Message) -> bool:
         if attempt == self._attempt:
-            self._events.append(event)
+            self._messages.append(message)
         return attempt == self._attempt
 
     def stop_requested(self, attempt: str) -> bool:
         return self._stop or attempt != self._attempt
 
-    def collect(self, stop: bool) -> list[Any]:
+    def collect(self, stop: bool) -> list[Message]:
         self._stop = stop
-        events, self._events = self._events, []
-        return events
+        messages, self._messages = self._messages, []
+        return messages
 
 
-def start_mailbox() -> Any:
+def start_mailbox() -> ActorHandle:
     return ray.remote(Mailbox).options(num_cpus=0, label_selector=on_node(this_node())).remote()

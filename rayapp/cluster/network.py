@@ -22,8 +22,16 @@ _NO_SUCH_INTERFACE = re.compile("Unable to find address for|no socket interface 
 _NO_CONNECTION = re.compile("connectFullMesh|client socket has (timed out|failed)|socket(Start|Poll)Connect")
 
 
+def accepts_connections(host: str | None, port: int) -> bool:
+    try:
+        socket.create_connection((host, port), timeout=2).close()
+    except OSError:
+        return False
+    return True
+
+
 def driver_interfaces() -> dict[str, str]:
-    """Variables for the workers. A sweep's trial passes on those that it was given."""
+    """Return the driver's settings, for the workers. A sweep's trial passes on those that it was given."""
     return {
         _OF_DRIVER + name: os.environ.get(_OF_DRIVER + name, os.environ.get(name, ""))
         for name in (_GLOO, _NCCL)
@@ -31,7 +39,7 @@ def driver_interfaces() -> dict[str, str]:
 
 
 def choose_interface(node_address: str) -> None:
-    """For this process: the node's own setting, else the driver's if it fits here, else that of the address."""
+    """Use the node's own setting, else the driver's if it fits here, else the interface of the address."""
     interfaces = _addresses_by_interface()
     gloo, nccl = (os.environ.get(_OF_DRIVER + name, "") for name in (_GLOO, _NCCL))
     chosen = _settings_for(node_address, interfaces)
@@ -46,7 +54,7 @@ def choose_interface(node_address: str) -> None:
 
 
 def explain_connection_error(error: Exception) -> UserError | ConnectionError | None:
-    """With a remedy, if the error says that the workers could not meet. A ConnectionError may pass."""
+    """Add a remedy if the error says that the workers could not connect. A ConnectionError is retryable."""
     node, variable = socket.gethostname(), _NCCL if "NCCL" in str(error) else _GLOO
     setting = f"{variable}={os.environ[variable]}" if os.environ.get(variable) else f"{variable} unset"
     if _NO_SUCH_INTERFACE.search(str(error)):
@@ -84,7 +92,7 @@ def _is_routable(address: str) -> bool:
 
 
 def _source_address(destination: str) -> str | None:
-    """The kernel's choice: the address itself if it is ours, and behind NAT the one that is translated."""
+    """Return the kernel's choice: the address itself if it is ours, and behind NAT the one that is translated."""
     try:
         family, kind, _, _, address = socket.getaddrinfo(destination, 9, type=socket.SOCK_DGRAM)[0]
         with socket.socket(family, kind) as probe:
@@ -113,7 +121,7 @@ def _nccl_accepts(setting: str, interface: str) -> bool:
 
 
 def _set_in_nccl_files() -> set[str]:
-    """A variable of ours would override them."""
+    """Return the settings in NCCL's configuration files, which a variable of ours would override."""
     lines = []
     for path in (os.environ.get("NCCL_CONF_FILE") or os.path.expanduser("~/.nccl.conf"), "/etc/nccl.conf"):
         with suppress(OSError):

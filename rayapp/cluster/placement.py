@@ -4,7 +4,7 @@ import heapq
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from rayapp.errors import UserError
 from rayapp.recipe.schema import Cluster as Settings
@@ -16,17 +16,30 @@ _GPUS_TO_TRY_FOR = 64
 @dataclass(frozen=True)
 class Autoscaler:
     limits: Resources | None
-    """The most of each resource that it may provide, if it says."""
+    """The most of each resource that it may provide, if known."""
     node_types: Sequence[Resources] = ()
-    """What each kind of node that it may add has, if it says."""
+    """The resources of each type of node that it may add, if known."""
+
+
+class NodeStatus(NamedTuple):
+    alive: set[str]
+    draining: set[str]
+    """The nodes that have a preemption notice."""
+    total: dict[str, int]
+    """The GPUs or CPUs of each node that workers may use."""
+    free: dict[str, int]
+
+    def without(self, nodes: set[str]) -> "NodeStatus":
+        total, free = ({node: one[node] for node in one.keys() - nodes} for one in (self.total, self.free))
+        return self._replace(total=total, free=free)
 
 
 @dataclass(frozen=True)
 class WorkerRequest:
     kind: str
     """GPU or CPU."""
-    fewest: int
-    most: int
+    min_workers: int
+    max_workers: int
     requested: int
     """How many an autoscaler is asked to make room for."""
     one_per_node: bool = False
@@ -35,33 +48,38 @@ class WorkerRequest:
 @dataclass(frozen=True)
 class Placement:
     nodes: tuple[str, ...]
-    """Of each worker."""
+    """Each worker's node."""
     kind: str
-    each: int
+    per_worker: int
 
     @property
-    def held(self) -> Counter[str]:
-        return Counter(self.nodes * self.each)
+    def reserved(self) -> Counter[str]:
+        return Counter(self.nodes * self.per_worker)
 
 
 @dataclass(frozen=True)
-class Slots:
+class TrialSlots:
     """Equal shares of a cluster, for a sweep's trials."""
 
     count: int
     workers: int
     kind: str
-    each: int
+    per_worker: int
 
     def __str__(self) -> str:
-        trials = f"{self.count} trial{'s' * (self.count > 1)}"
-        device = "a GPU" if self.kind == "GPU" else f"{self.each} core{'s' * (self.each > 1)}"
-        workers = "one worker" if self.workers == 1 else f"{self.workers} workers"
-        return f"{trials} at a time, on {workers} with {device}{' each' * (self.workers > 1)}"
+        device = "a GPU" if self.kind == "GPU" else plural(self.per_worker, "core")
+        workers = (
+            f"one worker with {device}" if self.workers == 1 else f"{self.workers} workers with {device} each"
+        )
+        return f"{plural(self.count, 'trial')} at a time, on {workers}"
 
 
-def limits_of(config: Mapping[str, Any]) -> Resources | None:
-    """The most CPUs and the most GPUs that a cluster file allows, if it states what its nodes have."""
+def plural(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count > 1)}"
+
+
+def resource_limits(config: Mapping[str, Any]) -> Resources | None:
+    """Return the most CPUs and the most GPUs that a cluster file allows, if it states what its nodes have."""
     types, most_nodes = dict(config.get("available_node_types", {})), config.get("max_workers", 2)
     head = types.pop(config.get("head_node_type"), {}).get("resources") or {}
     if not types or not all(one.get("resources") for one in types.values()):
@@ -73,7 +91,7 @@ def limits_of(config: Mapping[str, Any]) -> Resources | None:
     }
 
 
-def want_of(
+def worker_request(
     settings: Settings, rows: int, nodes: Sequence[Resources], autoscaler: Autoscaler | None
 ) -> WorkerRequest:
     """`rows` is the batch size, beyond which more workers would have nothing to do."""
@@ -87,7 +105,9 @@ def want_of(
     # Nodes may also be added by hand, which a range is willing to wait for.
     may_yet_grow = autoscaler.limits is None if autoscaler else isinstance(settings.workers, tuple)
     if fewest > most(kind) and not may_yet_grow:
-        raise too_many(fewest, kind, f"the cluster {'can grow to' if autoscaler else 'has'} {most(kind)}")
+        raise too_many_workers(
+            fewest, kind, f"the cluster {'can grow to' if autoscaler else 'has'} {most(kind)}"
+        )
     if wanted := settings.most_workers:
         return WorkerRequest(kind, fewest, wanted, min(wanted, most(kind)) if limits else wanted)
     if gpus:
@@ -98,13 +118,15 @@ def want_of(
 
 def count_workers(request: WorkerRequest, free: Mapping[str, int]) -> int:
     """`free` is what each node has of the wanted kind."""
-    return min(request.most, sum(min(1, units) if request.one_per_node else units for units in free.values()))
+    return min(
+        request.max_workers, sum(min(1, units) if request.one_per_node else units for units in free.values())
+    )
 
 
 def place(request: WorkerRequest, free: Mapping[str, int]) -> Placement | None:
-    """None if too few fit. CPU workers divide the free cores equally."""
+    """Return None if too few workers fit. CPU workers divide the free cores equally."""
     workers = count_workers(request, free)
-    if workers < request.fewest:
+    if workers < request.min_workers:
         return None
     sizes = range(max(free.values()), 0, -1) if request.kind == "CPU" else [1]
     each = next(size for size in sizes if sum(units // size for units in free.values()) >= workers)
@@ -113,23 +135,33 @@ def place(request: WorkerRequest, free: Mapping[str, int]) -> Placement | None:
     return Placement(tuple(slots[:workers]), request.kind, each)
 
 
-def slots_of(
+def place_everywhere(usual: Placement, free: Mapping[str, int]) -> Placement:
+    """Put a worker on every free GPU, or else on every free node. `usual` is where a run would be placed."""
+    idle = {node: count for node, count in sorted(free.items()) if count}
+    if usual.kind == "GPU":
+        return Placement(tuple(Counter(idle).elements()), "GPU", 1)
+    return usual if idle.keys() <= set(usual.nodes) else Placement(tuple(idle), "CPU", min(idle.values()))
+
+
+def trial_slots(
     request: WorkerRequest,
     trials: int,
     nodes: Sequence[Resources],
     autoscaler: Autoscaler | None,
     cpus_each: int = 1,
-) -> Slots:
+) -> TrialSlots:
     """More trials at once beat more workers for each, which must exchange gradients."""
     present = {str(number): int(node.get(request.kind, 0)) for number, node in enumerate(nodes)}
     capacity = sum(present.values())
     if autoscaler:
         limit = autoscaler.limits.get(request.kind, 0) if autoscaler.limits else capacity + _GPUS_TO_TRY_FOR
         capacity = max(capacity, int(limit))
-    count = max(1, min(trials, capacity // (request.fewest * (cpus_each if request.kind == "CPU" else 1))))
-    workers = count * request.fewest
+    count = max(
+        1, min(trials, capacity // (request.min_workers * (cpus_each if request.kind == "CPU" else 1)))
+    )
+    workers = count * request.min_workers
     fitting = place(WorkerRequest(request.kind, workers, workers, workers), present)
-    return Slots(count, request.fewest, request.kind, fitting.each if fitting else 1)
+    return TrialSlots(count, request.min_workers, request.kind, fitting.per_worker if fitting else 1)
 
 
 def require_gpus_on_a_node(needed: int, most: int) -> None:
@@ -139,7 +171,7 @@ def require_gpus_on_a_node(needed: int, most: int) -> None:
         )
 
 
-def too_many(workers: int, kind: str, capacity: str) -> UserError:
+def too_many_workers(workers: int, kind: str, capacity: str) -> UserError:
     if workers == 1:
         return UserError(f"A worker needs a {kind}, but {capacity}. See cluster.accelerator.")
     return UserError(

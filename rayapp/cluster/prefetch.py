@@ -1,48 +1,35 @@
-"""Reading ahead in a thread."""
+"""Reading batches ahead in a thread."""
 
-import itertools
 import queue
 import threading
-from collections.abc import Callable, Iterator
-from typing import Generic, TypeVar
+from collections.abc import Iterator
+from contextlib import ExitStack
 
-Item = TypeVar("Item")
+from rayapp.cluster.interface import Item
+from rayapp.threads import in_background
 
 
 def chunks(steps: range, size: int) -> Iterator[range]:
     return (steps[start : start + size] for start in range(0, len(steps), size))
 
 
-class Prefetcher(Generic[Item]):
-    """Iterates over the items of lists that a thread produces, a few lists ahead."""
+def prefetch(reads: Iterator[list[Item]], ahead: int, cleanup: ExitStack) -> Iterator[Item]:
+    """Yield the items of each read. A thread stays `ahead` reads in front, from now until `cleanup` closes."""
+    ready: queue.SimpleQueue[list[Item] | None] = queue.SimpleQueue()
+    free_slots, closed = threading.Semaphore(ahead), threading.Event()
 
-    def __init__(self, produce: Callable[[], Iterator[list[Item]]], ahead: int) -> None:
-        self._ready: queue.Queue[list[Item] | BaseException | None] = queue.Queue(ahead)
-        self._closed = threading.Event()
-        threading.Thread(target=self._fill, args=(produce,), name="prefetch", daemon=True).start()
+    def produce() -> None:
+        while free_slots.acquire() and not closed.is_set() and (items := next(reads, None)) is not None:
+            ready.put(items)
 
-    def __iter__(self) -> Iterator[Item]:
-        while (ready := self._ready.get()) is not None:
-            if isinstance(ready, BaseException):
-                raise ready
-            yield from ready
+    def consume() -> Iterator[Item]:
+        for items in iter(ready.get, None):
+            free_slots.release()
+            yield from items
+        producer.result()  # Raises its error, if it had one.
 
-    def close(self) -> None:
-        self._closed.set()
-
-    def _fill(self, produce: Callable[[], Iterator[list[Item]]]) -> None:
-        try:
-            for ready in itertools.chain(produce(), [None]):
-                if not self._offer(ready):
-                    return
-        except BaseException as error:
-            self._offer(error)
-
-    def _offer(self, ready: list[Item] | BaseException | None) -> bool:
-        while not self._closed.is_set():
-            try:
-                self._ready.put(ready, timeout=0.5)
-            except queue.Full:
-                continue
-            return True
-        return False
+    producer = in_background(produce)
+    producer.add_done_callback(lambda _: ready.put(None))
+    cleanup.callback(free_slots.release)
+    cleanup.callback(closed.set)
+    return consume()

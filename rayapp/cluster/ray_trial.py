@@ -1,14 +1,14 @@
-"""One Ray Tune trial, from the inside. Its process is kept for the next, with torch already imported."""
+"""What runs in the process of a Ray Tune trial. The process is kept for the next, with torch already imported."""
 
 import functools
 import gc
 import pickle
+import queue
 import signal
 import threading
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Future
-from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 import ray
@@ -17,20 +17,21 @@ from ray._private.state import state
 
 from rayapp import storage
 from rayapp.cluster.devices import number_as_nvml_does, threads_for
-from rayapp.cluster.interface import Failure, Job, Result, Worker
-from rayapp.cluster.local import OnlyWorker
+from rayapp.cluster.fitter import Fitter, Result, Runner, WorkerFunction
+from rayapp.cluster.interface import POLL_SECONDS, Failure, Job
+from rayapp.cluster.local import run_here
 from rayapp.cluster.nodes import this_node
-from rayapp.cluster.placement import Placement, Slots
-from rayapp.cluster.ray_worker import failure_of, own_device
+from rayapp.cluster.placement import Placement, TrialSlots
+from rayapp.cluster.ray_worker import assigned_device, failure_of
 from rayapp.cluster.storage_check import StorageCheck, check_once
-from rayapp.cluster.supervisor import POLL_SECONDS
-from rayapp.cluster.trial_group import StandingGroup
-from rayapp.runs.events import EpochDone, StepDone
+from rayapp.cluster.trial_group import GroupFailed, PersistentGroup
+from rayapp.runs.events import EpochDone, Event, EventHandler, StepDone
 from rayapp.threads import OneThread
+from rayapp.training.worker import Worker
 
 
-class News(NamedTuple):
-    events: list[Any]
+class TrialUpdate(NamedTuple):
+    events: list[Event]
     ended: bool
     result: Any
     failure: Failure | None
@@ -47,108 +48,83 @@ class TrialActor(ray.tune.Trainable):
         storage.wait_out_faults()
         table = ray.util.placement_group_table(ray.util.get_current_placement_group())
         self._nodes = tuple(node for _, node in sorted(table["bundles_to_node_id"].items()))
-        self._stop, self._changed = threading.Event(), threading.Condition()
-        self._events: list[Any] = []
+        self._stop, self._urgent = threading.Event(), threading.Event()
+        self._posted: queue.Queue[Event] = queue.Queue()
+        self._sent: list[Event] = []
         self._thread = OneThread()  # The allocator would keep each new thread's memory.
-        self._share: _Share | None = None
-        self._scores_posted = self._scores_sent = self._scores_heard = 0
-        self._leaving = self._retired = False
-        signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_leaving", True))
+        self._fitter: _TrialFitter | None = None
+        self._preempted = self._retired = False
+        signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_preempted", True))
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:
         return True
 
-    def begin(self, job: Job, slots: Slots, storage_check: StorageCheck | None) -> None:
+    def begin(self, job: Job, slots: TrialSlots, storage_check: StorageCheck) -> None:
         self._stop.clear()
-        placement = Placement(self._nodes, slots.kind, slots.each)
-        share = self._share = self._share or _Share(placement, storage_check, self.logdir)
+        placement = Placement(self._nodes, slots.kind, slots.per_worker)
+        fitter = self._fitter = self._fitter or _TrialFitter(placement, storage_check, self.logdir)
         # The previous outcome's traceback may hold that trial's model.
         self._outcome: Future[tuple[Any, Failure | None]] = Future()
-        self._outcome = self._thread.submit(lambda: self._run(job, share))
-        self._outcome.add_done_callback(lambda _: self._wake())
+        self._outcome = self._thread.submit(lambda: self._run(job, fitter))
+        self._outcome.add_done_callback(lambda _: self._urgent.set())
 
-    def halt(self) -> None:
+    def request_stop(self) -> None:
         self._stop.set()
 
     def step(self) -> dict[str, Any]:
         if self._retired:
             raise RuntimeError("Retired.")  # Tune then gives up this process and its reservation.
-        if self._leaving or state.get_draining_nodes().keys() & self._nodes:
-            self._leaving = True
+        if self._preempted or state.get_draining_nodes().keys() & self._nodes:
+            self._preempted = True
             self._stop.set()
-        with self._changed:
-            self._scores_heard = self._scores_sent
-            self._changed.notify_all()
-            self._changed.wait_for(
-                lambda: self._scores_posted > self._scores_sent or self._outcome.done(), POLL_SECONDS
-            )
-            ended, self._scores_sent = self._outcome.done(), self._scores_posted
-            events, self._events = self._events, []
+        for _ in self._sent:  # Tune asks for a step only when the search has seen the one before.
+            self._posted.task_done()
+        self._urgent.wait(POLL_SECONDS)
+        self._urgent.clear()
+        ended = self._outcome.done()
+        self._sent = [self._posted.get() for _ in range(self._posted.qsize())]
         result, failure = self._outcome.result() if ended else (None, None)
-        self._retired = ended and (self._leaving or bool(failure and (failure.retryable or failure.node)))
+        self._retired = ended and (self._preempted or bool(failure and (failure.retryable or failure.node)))
         # As bytes, since Tune copies, flattens and logs whatever it can look into.
-        news = pickle.dumps(News(events, ended, result, failure))
-        return {"news": news, "done": ended and not self._retired}
+        update = pickle.dumps(TrialUpdate(self._sent, ended, result, failure))
+        return {"update": update, "done": ended and not self._retired}
 
-    def _run(self, job: Job, share: "_Share") -> tuple[Any, Failure | None]:
-        gc.collect()  # The previous trial's model.
+    def _run(self, job: Job, fitter: "_TrialFitter") -> tuple[Any, Failure | None]:
+        gc.collect()  # Frees the previous trial's model.
         try:
-            return job(share, self._post, self._stop), None
-        except _GroupFailed as failed:
+            return job(fitter, self._post, self._stop), None
+        except GroupFailed as failed:
             return None, failed.failure
         except Exception as error:
             traceback.print_exc()
             return None, failure_of(error, this_node())
 
-    def _post(self, event: Any) -> None:
-        """After a score it waits for the verdict, so that a poor trial goes no further."""
-        with self._changed:
-            self._events.append(event)
-            if isinstance(event, EpochDone) or (
-                isinstance(event, StepDone) and event.validation_loss_by_source
-            ):
-                self._scores_posted += 1
-                self._changed.notify_all()
-                self._changed.wait_for(lambda: self._scores_heard >= self._scores_posted)
-
-    def _wake(self) -> None:
-        with self._changed:
-            self._changed.notify_all()
+    def _post(self, event: Event) -> None:
+        """After a score, wait until the search has seen it, so that a poor trial goes no further."""
+        self._posted.put(event)
+        if isinstance(event, EpochDone) or (isinstance(event, StepDone) and event.validation_loss_by_source):
+            self._urgent.set()
+            self._posted.join()
 
 
-class _GroupFailed(Exception):
-    def __init__(self, failure: Failure) -> None:
-        self.failure = failure
+class _TrialFitter(Fitter):
+    """Trains on what Tune has reserved for a trial. A single worker needs no group, and is this process."""
 
-
-class _Share:
-    """What Tune has reserved for a trial. One worker needs no group, and is this process."""
-
-    def __init__(self, placement: Placement, storage_check: StorageCheck | None, scratch_folder: str) -> None:
+    def __init__(self, placement: Placement, storage_check: StorageCheck, scratch_folder: str) -> None:
         self._placement, self._storage_check = placement, storage_check
-        self._group = StandingGroup(placement, scratch_folder) if len(placement.nodes) > 1 else None
+        self._group = PersistentGroup(placement, scratch_folder) if len(placement.nodes) > 1 else None
 
-    def fit(
-        self,
-        function: Callable[[Worker], Result | None],
-        on_event: Callable[[Any], None],
-        stop: threading.Event,
-        inputs: Sequence[str] = (),
-    ) -> Result | None:
-        checked = functools.partial(_after_check, self._storage_check, function)
-        if not self._group:
-            with ExitStack() as cleanup:
-                threads = threads_for(self._placement.kind, self._placement.each, 1)
-                return checked(OnlyWorker(own_device(), threads, on_event, stop, cleanup))
-        result, failure = self._group.fit(checked, on_event, stop)
-        if failure:
-            raise _GroupFailed(failure) if failure.retryable or failure.node else failure.error
-        return result
+    def runner(self, on_event: EventHandler, stop: threading.Event, inputs: Sequence[str]) -> Runner:
+        if self._group:
+            run = functools.partial(self._group.run_once, on_event, stop)
+        else:
+            threads = threads_for(self._placement.kind, self._placement.per_worker, 1)
+            run = functools.partial(run_here, assigned_device(), threads, on_event, stop)
+        return lambda function: run(functools.partial(_after_check, self._storage_check, function))
 
 
 def _after_check(
-    storage_check: StorageCheck | None, function: Callable[[Worker], Result], worker: Worker
-) -> Result:
-    if storage_check:  # Its node may have joined since the others were checked.
-        check_once(storage_check)
+    storage_check: StorageCheck, function: WorkerFunction[Result], worker: Worker
+) -> Result | None:
+    check_once(storage_check)  # Its node may have joined since the others were checked.
     return function(worker)

@@ -1,4 +1,4 @@
-"""One Ray Train worker, from the inside."""
+"""What runs in the process of a Ray Train worker."""
 
 import os
 import re
@@ -8,40 +8,44 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing
-from typing import Any
+from contextlib import ExitStack
 
 import ray
 import ray.train
+from ray.actor import ActorHandle
 from ray.train.collective import broadcast_from_rank_zero
+from ray.util.placement_group import PlacementGroup
 
 from rayapp import storage
-from rayapp.cluster.credentials import WithCredentials
 from rayapp.cluster.devices import number_as_nvml_does, threads_for
-from rayapp.cluster.interface import Failure, Item, Result
-from rayapp.cluster.mailbox import Arrived
+from rayapp.cluster.environment import WithCredentials
+from rayapp.cluster.interface import POLL_SECONDS, Failure, Item
+from rayapp.cluster.mailbox import Message, WorkerReturned, WorkerStarted
 from rayapp.cluster.network import choose_interface, explain_connection_error
 from rayapp.cluster.nodes import this_node
-from rayapp.cluster.pipelines import stream_windows
-from rayapp.cluster.placement import Placement
-from rayapp.cluster.prefetch import Prefetcher, chunks
-from rayapp.cluster.supervisor import POLL_SECONDS
+from rayapp.cluster.placement import Placement, plural
+from rayapp.cluster.prefetch import chunks, prefetch
+from rayapp.cluster.ray_data import stream_windows
 from rayapp.errors import OutOfMemory, UnfitNode, UserError, brief, causes
 from rayapp.threads import in_background
 
 # Beyond this, the one coordinator that every Ray Data pipeline registers with is the bottleneck.
 _MAX_RAY_DATA_WORKERS = 64
-# torch raises most faults of a network or a GPU as plain RuntimeErrors.
-_GPU_FAULT = re.compile(r"CUDA (driver )?error|Triton Error \[CUDA\]|cuDNN error")
-_NETWORK_FAULT = re.compile(r"\bgloo\b|NCCL|^Dist\w*Error|Connection (closed|reset)|Errno 5\]")
+# torch raises most errors of a network or a GPU as plain RuntimeErrors.
+_GPU_ERROR = re.compile(r"CUDA (driver )?error|Triton Error \[CUDA\]|cuDNN error")
+_NETWORK_ERROR = re.compile(r"\bgloo\b|NCCL|^Dist\w*Error|Connection (closed|reset)|Errno 5\]")
 
 _terminated = threading.Event()
 
 
 def run_worker(
-    function: WithCredentials[Result], placement: Placement, mailbox: Any, attempt: str, ray_data: bool
-) -> Result:
-    """Without `ray_data`, batches are read by a thread."""
+    function: WithCredentials[object],
+    placement: Placement,
+    mailbox: ActorHandle,
+    attempt: str,
+    ray_data: bool,
+) -> None:
+    """Run the function, and post its result or failure. Without `ray_data`, batches are read by a thread."""
     number_as_nvml_does()
     storage.wait_out_faults()
     with ExitStack() as cleanup:
@@ -49,7 +53,7 @@ def run_worker(
         try:
             function.export()
             choose_interface(worker.host)
-            return function(worker)
+            worker.post(WorkerReturned(worker.rank, this_node(), function(worker)))
         except Exception as error:
             traceback.print_exc()
             worker.post(failure_of(error, this_node()))
@@ -60,17 +64,18 @@ def run_worker(
 
 
 def failure_of(error: Exception, node: str) -> Failure:
+    """Decide whether a worker's error is retryable, and whether its node caused it."""
     if isinstance(error, OutOfMemory):
         return Failure(error, retryable=False)
     if explained := explain_connection_error(error):
         return Failure(explained, retryable=isinstance(explained, ConnectionError))
     foreign = [f"{type(one).__name__} {one}" for one in causes(error) if not isinstance(one, UserError)]
-    if any("no kernel image is available" in text for text in foreign):  # Of Triton's or another library's.
+    if any("no kernel image is available" in text for text in foreign):
         cause = f"A GPU of {socket.gethostname()} is not one that its torch was built for: {brief(error)}"
         return Failure(UnfitNode(cause), retryable=False, node=node)
-    of_gpu = any(map(_GPU_FAULT.search, foreign))
+    of_gpu = any(map(_GPU_ERROR.search, foreign))
     of_ray = isinstance(error, ray.exceptions.RayError) and not isinstance(error, ray.exceptions.RayTaskError)
-    retryable = of_gpu or of_ray or storage.is_passing(error) or any(map(_NETWORK_FAULT.search, foreign))
+    retryable = of_gpu or of_ray or storage.is_passing(error) or any(map(_NETWORK_ERROR.search, foreign))
     blamed = node if of_gpu or isinstance(error, UnfitNode) else None
     if isinstance(error, UserError | OSError):
         return Failure(error, retryable, blamed)
@@ -78,37 +83,37 @@ def failure_of(error: Exception, node: str) -> Failure:
     return Failure(RuntimeError(text), retryable, blamed)
 
 
-def own_device() -> str:
-    """The GPU that Ray gave this process, as torch names it."""
+def assigned_device() -> str:
+    """Return torch's name for the device that Ray gave this process."""
     if own := ray.get_gpu_ids():
         return f"cuda:{os.environ['CUDA_VISIBLE_DEVICES'].split(',').index(str(own[0]))}"
     return "cpu"
 
 
-def _in_main_thread(_: object) -> Any:
-    """Only it may handle signals, and Ray Train runs our function in another."""
+def _in_main_thread(_: object) -> PlacementGroup:
+    """Only the main thread may handle signals, and Ray Train runs our function in another."""
     signal.signal(signal.SIGTERM, lambda *_: _terminated.set())
     return ray.util.get_current_placement_group()
 
 
 class _RayWorker:
     def __init__(
-        self, placement: Placement, mailbox: Any, attempt: str, ray_data: bool, cleanup: ExitStack
+        self, placement: Placement, mailbox: ActorHandle, attempt: str, ray_data: bool, cleanup: ExitStack
     ) -> None:
         context = ray.train.get_context()
         self.rank: int = context.get_world_rank()
         self.workers: int = context.get_world_size()
         self.workers_on_node: int = context.get_local_world_size()
         self.host: str = ray.util.get_node_ip_address()
-        threads = threads_for(placement.kind, placement.each, self.workers_on_node)
+        threads = threads_for(placement.kind, placement.per_worker, self.workers_on_node)
         self.threads: int | None = threads
-        self.device, own = own_device(), ray.get_gpu_ids()
+        self.device, own = assigned_device(), ray.get_gpu_ids()
         self._mailbox, self._attempt, self._cleanup = mailbox, attempt, cleanup
         self._ray_data = ray_data and self.workers <= _MAX_RAY_DATA_WORKERS
 
         group = ray.get(ray.get_runtime_context().current_actor.__ray_call__.remote(_in_main_thread))
-        device = f"GPU {own[0]}" if own else f"{threads} core{'s' * (threads > 1)}"
-        self.post(Arrived(self.rank, f"{socket.gethostname()} ({self.host})", device, group))
+        device = f"GPU {own[0]}" if own else plural(threads, "core")
+        self.post(WorkerStarted(self.rank, f"{socket.gethostname()} ({self.host})", device, group))
         if not ray.get(self._latest_post):
             raise RuntimeError("This group of workers has been replaced.")
         self._stop = in_background(self._wait_for_stop) if self.rank == 0 else None
@@ -116,7 +121,7 @@ class _RayWorker:
     def broadcast(self, value: Item) -> Item:
         return value if self.workers == 1 else broadcast_from_rank_zero(value)
 
-    def post(self, event: Any) -> None:
+    def post(self, event: Message) -> None:
         self._latest_post = self._mailbox.post.remote(self._attempt, event)
 
     def flush(self) -> None:
@@ -135,10 +140,9 @@ class _RayWorker:
     def stream(
         self, read: Callable[[range], list[Item]], steps: range, steps_per_read: int
     ) -> Iterator[Item]:
-        def produce() -> Iterator[list[Item]]:
-            if not self._ray_data:
-                return map(read, chunks(steps, steps_per_read))
-            return stream_windows(read, steps, steps_per_read)
-
+        if self._ray_data:
+            reads = stream_windows(read, steps, steps_per_read)
+        else:
+            reads = map(read, chunks(steps, steps_per_read))
         # Far enough ahead to hide the start of the next window's pipeline.
-        return iter(self._cleanup.enter_context(closing(Prefetcher(produce, ahead=8))))
+        return prefetch(reads, 9, self._cleanup)

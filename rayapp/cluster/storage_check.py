@@ -12,7 +12,7 @@ from rayapp.errors import UnfitNode, brief
 @dataclass(frozen=True)
 class StorageCheck:
     probe_file: str | None
-    """A file that the driver has just written to the storage, so that no copy can pass for it. None without one."""
+    """A file that the driver has just written to the storage, so that no copy can have it. None skips the storage."""
     inputs: tuple[str, ...]
 
     def check(self) -> None:

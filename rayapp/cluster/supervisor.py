@@ -1,7 +1,7 @@
-"""Keeps a run going: starts workers on the nodes that are there, and again whenever those change.
+"""Starts a group of workers on the nodes that are there, watches it, and decides whether it must start again.
 
-Growth, preemption and faults all take one path. The workers end, after a checkpoint if they can, and a new
-group begins from the newest one. It knows Ray only through `Nodes` and `Attempt`.
+Growth, preemption and failures all take one path: the workers end, after a checkpoint if they can, and a new
+group begins from the newest one.
 """
 
 import threading
@@ -9,15 +9,19 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from contextlib import closing
-from dataclasses import replace
-from typing import Any, Generic
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
-from rayapp.cluster.interface import Attempt, Failure, Nodes, Result, Survey
-from rayapp.cluster.placement import Placement, WorkerRequest, count_workers, place
+from rayapp.cluster.fitter import Restart, Result, WorkerFunction
+from rayapp.cluster.interface import POLL_SECONDS, Failure
+from rayapp.cluster.placement import NodeStatus, Placement, WorkerRequest, count_workers, place, plural
 from rayapp.errors import TooFewWorkers, UserError, brief
-from rayapp.runs.events import Saved, Started
+from rayapp.runs.events import EventHandler, Saved, Started
 
-POLL_SECONDS = 0.5
+if TYPE_CHECKING:
+    from rayapp.cluster.nodes import Nodes
+    from rayapp.cluster.ray_train import Attempt, Launcher
+
 # For freed resources to show, and for nodes that were launched together to arrive.
 _SETTLING_SECONDS = 3
 _REMINDER_SECONDS = 60
@@ -25,193 +29,171 @@ _SUSPICIOUS_QUIET_SECONDS = 4
 _MISSED_CONNECTIONS = 3
 # Short of the most workers, a group trains this many times as long as it took to start before it grows.
 _PAYBACK = 4
-_STRIKES = 2
-_PAUSES_SECONDS = (0, 5, 15, 60, 180, 300)
+_FAILURES_TO_EXCLUDE_NODE = 2
+_BACKOFF_SECONDS = (0, 5, 15, 60, 180, 300)
 
 
 def wait_for_workers(
-    request: WorkerRequest, nodes: Nodes, note: Callable[[str], None], stop: threading.Event
+    request: WorkerRequest, nodes: "Nodes", note: Callable[[str], None], stop: threading.Event
 ) -> Placement | None:
-    """None if asked to stop meanwhile."""
+    """Wait until the workers fit, and return where. Return None if `stop` is set first."""
     seen, seen_at = None, time.monotonic()
     remind_at = seen_at + _SETTLING_SECONDS
     try:
         while not stop.is_set():
-            survey, now = nodes.survey(request.kind), time.monotonic()
-            survey = survey.without(nodes.silent(survey.total))
-            placement = place(request, survey.free)
+            status, now = nodes.status(request.kind), time.monotonic()
+            status = status.without(nodes.unreachable(status.total))
+            placement = place(request, status.free)
             if placement != seen:
                 seen, seen_at = placement, now
             if placement and (
-                placement == place(request, survey.total) or now - seen_at >= _SETTLING_SECONDS
+                placement == place(request, status.total) or now - seen_at >= _SETTLING_SECONDS
             ):
                 return placement
-            nodes.ask_for(request.kind, request.requested)
+            nodes.request(request.kind, request.requested)
             if not placement and now >= remind_at:
                 remind_at = now + _REMINDER_SECONDS
-                note(_waiting_for(request, survey, bool(nodes.autoscaler)))
+                asked = f" Its autoscaler has been asked for {request.requested}." if nodes.autoscaler else ""
+                note(
+                    f"Waiting for {plural(request.min_workers, request.kind)}: the cluster has "
+                    f"{sum(status.total.values())}, of which {sum(status.free.values())} free.{asked}"
+                )
             time.sleep(POLL_SECONDS)
         return None
     finally:
-        nodes.ask_for(request.kind, 0)
+        nodes.request(request.kind, 0)
 
 
-def _waiting_for(request: WorkerRequest, survey: Survey, autoscales: bool) -> str:
-    asked = f" Its autoscaler has been asked for {request.requested}." if autoscales else ""
-    return (
-        f"Waiting for {request.fewest} {request.kind}{'s' * (request.fewest > 1)}: the cluster has "
-        f"{sum(survey.total.values())}, of which {sum(survey.free.values())} free.{asked}"
-    )
+@dataclass
+class Supervisor:
+    request: WorkerRequest
+    nodes: "Nodes"
+    launch: "Launcher"
+    on_event: EventHandler
+    stop: threading.Event
+    max_failures: int
 
-
-class Supervisor(Generic[Result]):
-    def __init__(
-        self,
-        request: WorkerRequest,
-        nodes: Nodes,
-        launch: Callable[[Placement], Attempt[Result]],
-        on_event: Callable[[Any], None],
-        stop: threading.Event,
-        max_failures: int,
-    ) -> None:
-        self._request, self._nodes, self._launch, self._tell, self._stop = (
-            request,
-            nodes,
-            launch,
-            on_event,
-            stop,
-        )
-        self._max_failures = max_failures
+    def __post_init__(self) -> None:
         self._failures = 0
-        """Since the last checkpoint. A lost node is none: on spot machines it is routine."""
-        self._strikes: Counter[str] = Counter()
-        self._under_notice: set[str] = set()
+        """Since the last checkpoint. A lost node does not count: on spot machines it is routine."""
+        self._failures_by_node: Counter[str] = Counter()
+        self._preempted: set[str] = set()
 
-    def run(self) -> Result | None:
-        """None if asked to stop before the end."""
-        nodes = self._nodes
-        while placement := wait_for_workers(self._request, nodes, self._tell, self._stop):
-            with closing(self._launch(placement)) as attempt:
-                try:
-                    lost = self._watch(attempt, placement)
-                finally:
-                    nodes.ask_for(placement.kind, 0)
-            if attempt.result is not None:
-                return attempt.result
-            workers, error = len(placement.nodes), attempt.failure and attempt.failure.error
-            if isinstance(error, TooFewWorkers) and workers < self._request.requested:
-                self._tell(f"The model is too large for {workers} workers.")
-                self._request = replace(self._request, fewest=workers + 1)
-            elif lost or error:
-                self._recover(attempt.failure, lost or self._lost(placement))
-        return None
+    def run_once(self, function: WorkerFunction[Result]) -> Result | None:
+        """Return the group's result, or None after a stop. Raise Restart if another group should go on."""
+        if not (placement := wait_for_workers(self.request, self.nodes, self.on_event, self.stop)):
+            return None
+        with closing(self.launch(function, placement)) as attempt:
+            try:
+                lost = self._watch(attempt, placement)
+            finally:
+                self.nodes.request(placement.kind, 0)
+        if attempt.result is not None:
+            return attempt.result
+        workers, error = len(placement.nodes), attempt.failure and attempt.failure.error
+        if isinstance(error, TooFewWorkers) and workers < self.request.requested:
+            self.on_event(f"The model is too large for {workers} workers.")
+            self.request = replace(self.request, min_workers=workers + 1)
+        elif lost or error:
+            self._handle_failure(attempt.failure, lost or self._lost_nodes(placement))
+        raise Restart
 
-    def _watch(self, attempt: Attempt[Result], placement: Placement) -> set[str]:
-        """Until the attempt ends. Returns its lost nodes, if they are why."""
-        began = heard_at = reminded_at = time.monotonic()
-        growth: _Growth | None = None
+    def _watch(self, attempt: "Attempt", placement: Placement) -> set[str]:
+        """Forward the attempt's events until it ends or loses nodes. Return those nodes."""
+        began = last_event_at = reminded_at = time.monotonic()
+        growth: _GrowthPolicy | None = None
         missed: Counter[str] = Counter()
-        leaving = False
+        restarting, own = False, set(placement.nodes)
         while not attempt.ended:
-            for event in attempt.events(leaving or self._stop.is_set()):
-                heard_at = time.monotonic()
+            for event in attempt.poll(restarting or self.stop.is_set()):
+                last_event_at = time.monotonic()
                 if isinstance(event, Saved):
                     self._failures = 0
                 if isinstance(event, Started):
-                    self._nodes.have_trained = True
-                    growth = _Growth(self._request, placement, heard_at - began)
-                self._tell(event)
+                    self.nodes.training_began = True
+                    growth = _GrowthPolicy(self.request, placement, last_event_at - began)
+                self.on_event(event)
 
-            survey, now = self._nodes.survey(self._request.kind), time.monotonic()
+            status, now = self.nodes.status(placement.kind), time.monotonic()
             # Workers wait for a vanished machine without an error, so quiet is the only sign.
-            silent = self._nodes.silent(placement.held) if now - heard_at > _SUSPICIOUS_QUIET_SECONDS else ()
+            silent = self.nodes.unreachable(own) if now - last_event_at > _SUSPICIOUS_QUIET_SECONDS else ()
             missed = Counter({node: missed[node] + 1 for node in silent})
-            if lost := {
-                node
-                for node in placement.held
-                if node not in survey.alive or missed[node] >= _MISSED_CONNECTIONS
-            }:
+            if lost := (own - status.alive) | {node for node in own if missed[node] >= _MISSED_CONNECTIONS}:
                 return lost
             if not growth and now - reminded_at > _REMINDER_SECONDS:
                 reminded_at = now
-                self._tell("The workers are starting and loading the model.")
-            if (
-                not leaving
-                and not attempt.ended
-                and (reason := self._reason_to_leave(placement, survey, growth))
-            ):
-                leaving = True
-                self._tell(reason)
+                self.on_event("The workers are starting and loading the model.")
+            if not (restarting or attempt.ended) and (reason := self._why_restart(placement, status, growth)):
+                restarting = True
+                self.on_event(reason)
         return set()
 
-    def _reason_to_leave(self, placement: Placement, survey: Survey, growth: "_Growth | None") -> str | None:
-        if leaving := survey.leaving & placement.held.keys():
-            self._under_notice |= leaving
-            return f"Saving, as {self._names(leaving)} will be taken away."
+    def _why_restart(
+        self, placement: Placement, status: NodeStatus, growth: "_GrowthPolicy | None"
+    ) -> str | None:
+        if draining := status.draining & set(placement.nodes):
+            self._preempted |= draining
+            return f"Saving, as {self._names(draining)} will be taken away."
         if not growth:
             return None
-        request, workers = self._request, len(placement.nodes)
-        possible = growth.possible(survey)
-        self._nodes.ask_for(request.kind, max(0, request.requested - workers))
-        if growth.is_due(possible):
-            others = survey.total.keys() - placement.held.keys()
-            if (possible := growth.possible(survey.without(self._nodes.silent(others)))) > workers:
+        workers = len(placement.nodes)
+        self.nodes.request(placement.kind, max(0, self.request.requested - workers))
+        if growth.is_due(status):
+            unreachable = self.nodes.unreachable(status.total.keys() - placement.nodes)
+            if (possible := growth.possible_workers(status.without(unreachable))) > workers:
                 return f"Saving, to go on with {possible} workers in place of {workers}."
         return None
 
-    def _lost(self, placement: Placement) -> set[str]:
-        survey = self._nodes.survey(self._request.kind)
-        gone = {node for node in placement.held if node not in survey.alive or node in survey.leaving}
-        return gone or self._nodes.silent(placement.held)
+    def _lost_nodes(self, placement: Placement) -> set[str]:
+        status, own = self.nodes.status(placement.kind), set(placement.nodes)
+        return (own - status.alive) | (own & status.draining) or self.nodes.unreachable(own)
 
-    def _recover(self, failure: Failure | None, lost: set[str]) -> None:
-        if failure and failure.node and self._nodes.have_trained:
-            self._strike(failure.node)
+    def _handle_failure(self, failure: Failure | None, lost: set[str]) -> None:
+        """Raise the failure unless another attempt may succeed. Back off if failures repeat."""
+        if failure and failure.node and self.nodes.training_began:
+            self._failures_by_node[failure.node] += 1
+            if self._failures_by_node[failure.node] >= _FAILURES_TO_EXCLUDE_NODE:
+                self.on_event(f"Leaving out {self._names({failure.node})} for now, as its GPU keeps failing.")
+                self.nodes.exclude(failure.node)
             failure = failure._replace(retryable=True)
         # What else a worker raises when its peer vanishes cannot be told from a bug, except by the lost node.
         if failure and not failure.retryable and (isinstance(failure.error, UserError) or not lost):
             raise failure.error
-        if unannounced := lost - self._under_notice:
-            self._tell(f"Lost {self._names(unannounced)}. Going on from the last checkpoint.")
+        if unannounced := lost - self._preempted:
+            self.on_event(f"Lost {self._names(unannounced)}. Going on from the last checkpoint.")
         if lost:
             return
         assert failure
         cause = brief(failure.error).rstrip(".")
-        if self._failures >= self._max_failures:
+        if self._failures >= self.max_failures:
             raise UserError(
                 f"Giving up after {self._failures + 1} failures without a new checkpoint (cluster.max_failures). "
                 f"Running the same command again resumes. The last failure: {cause}."
             )
-        pause = _PAUSES_SECONDS[min(self._failures, len(_PAUSES_SECONDS) - 1)]
+        pause = _BACKOFF_SECONDS[min(self._failures, len(_BACKOFF_SECONDS) - 1)]
         self._failures += 1
-        self._tell(f"The workers failed: {cause}. Trying again{f' in {pause} s' if pause else ''}.")
-        self._stop.wait(pause)
-
-    def _strike(self, node: str) -> None:
-        self._strikes[node] += 1
-        if self._strikes[node] >= _STRIKES:
-            self._tell(f"Leaving out {self._names({node})} for now, as its GPU keeps failing.")
-            self._nodes.shun(node)
+        self.on_event(f"The workers failed: {cause}. Trying again{f' in {pause} s' if pause else ''}.")
+        self.stop.wait(pause)
 
     def _names(self, nodes: set[str]) -> str:
-        return f"the node{'s' * (len(nodes) > 1)} {', '.join(map(self._nodes.name, sorted(nodes)))}"
+        return f"the node{'s' * (len(nodes) > 1)} {', '.join(map(self.nodes.name, sorted(nodes)))}"
 
 
-class _Growth:
-    """When more workers are worth a restart."""
+class _GrowthPolicy:
+    """Decides when more workers are worth a restart."""
 
     def __init__(self, request: WorkerRequest, placement: Placement, start_up_seconds: float) -> None:
         self._request, self._placement = request, placement
         self._seen, self._seen_at = len(placement.nodes), time.monotonic()
         self._paid_back_at = self._seen_at + _PAYBACK * start_up_seconds
 
-    def possible(self, survey: Survey) -> int:
-        held = self._placement.held
-        room = {node: min(total, survey.free[node] + held[node]) for node, total in survey.total.items()}
-        return count_workers(self._request, room)
+    def possible_workers(self, status: NodeStatus) -> int:
+        own = self._placement.reserved
+        usable = {node: min(total, status.free[node] + own[node]) for node, total in status.total.items()}
+        return count_workers(self._request, usable)
 
-    def is_due(self, possible: int) -> bool:
-        now, workers = time.monotonic(), len(self._placement.nodes)
+    def is_due(self, status: NodeStatus) -> bool:
+        now, workers, possible = time.monotonic(), len(self._placement.nodes), self.possible_workers(status)
         if possible != self._seen:
             self._seen, self._seen_at = possible, now
         worth_it = possible >= min(self._request.requested, 1.5 * workers) or now >= self._paid_back_at

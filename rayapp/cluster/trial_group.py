@@ -8,35 +8,36 @@ import gc
 import threading
 import time
 import uuid
-from collections.abc import Callable
 from concurrent.futures import Future, wait
 from typing import Any
 
 import ray
-import ray.train
 from ray import cloudpickle
+from ray.actor import ActorHandle
 from ray.train.v2._internal.execution.controller import TrainController
 from ray.train.v2._internal.execution.worker_group import WorkerGroup
 from ray.train.v2._internal.execution.worker_group.placement_group_handle import DefaultPlacementGroupHandle
 
-from rayapp.cluster.credentials import WithCredentials
-from rayapp.cluster.interface import Failure, Worker
-from rayapp.cluster.mailbox import Returned, start_mailbox
+from rayapp.cluster.environment import WithCredentials
+from rayapp.cluster.fitter import WorkerFunction
+from rayapp.cluster.interface import Failure
+from rayapp.cluster.mailbox import start_mailbox
 from rayapp.cluster.placement import Placement
+from rayapp.cluster.ray_train import Attempt, GroupTrainer, start_group
 from rayapp.cluster.ray_worker import run_worker
-from rayapp.cluster.trainer import GroupTrainer, RayAttempt, start_group
+from rayapp.runs.events import EventHandler
 
 _IDLE_SECONDS = 0.1
 _SHUTDOWN_SECONDS = 30
 
 
-class _Borrowed(DefaultPlacementGroupHandle):
+class _BorrowedPlacementGroup(DefaultPlacementGroupHandle):
     def shutdown(self) -> None: ...
 
 
 class _Group(WorkerGroup):
-    def _create_placement_group(self, *_: Any) -> _Borrowed:
-        return _Borrowed(ray.util.get_current_placement_group())
+    def _create_placement_group(self, *_: Any) -> _BorrowedPlacementGroup:
+        return _BorrowedPlacementGroup(ray.util.get_current_placement_group())
 
 
 class _Controller(TrainController):
@@ -45,7 +46,7 @@ class _Controller(TrainController):
 
 class _Trainer(GroupTrainer):
     def run_controller(self, **options: Any) -> Any:
-        """In the trial's process, which has nothing else to do, and so without the start of another."""
+        """Run it in the trial's process, which is idle anyway, and save the start of another."""
 
         async def run() -> Any:
             controller = _Controller(**options)
@@ -55,53 +56,56 @@ class _Trainer(GroupTrainer):
         return asyncio.run(run())
 
 
-class StandingGroup:
+class GroupFailed(Exception):
+    """The machines caused it, so the sweep decides where the trial runs again."""
+
+    def __init__(self, failure: Failure) -> None:
+        self.failure = failure
+
+
+class PersistentGroup:
     """Workers that stay from one trial to the next, with torch imported, until one of them fails."""
 
     def __init__(self, placement: Placement, scratch_folder: str) -> None:
         self._placement, self._scratch_folder, self._mailbox = placement, scratch_folder, start_mailbox()
-        self._fitting: Future[Any] | None = None
+        self._group: Future[Any] | None = None
 
-    def fit(
-        self, function: Callable[[Worker], Any], on_event: Callable[[Any], None], stop: threading.Event
-    ) -> tuple[Any, Failure | None]:
+    def run_once(self, on_event: EventHandler, stop: threading.Event, function: WorkerFunction[Any]) -> Any:
         placement, mailbox = self._placement, self._mailbox
         # As bytes, so that the mailbox need not import what the function needs.
         ray.get(mailbox.serve.remote(uuid.uuid4().hex, cloudpickle.dumps(WithCredentials(function))))
-        self._fitting = self._fitting or start_group(
+        self._group = self._group or start_group(
             lambda: _serve(placement, mailbox), placement, self._scratch_folder, _Trainer
         )
-        attempt: RayAttempt[None] = RayAttempt(mailbox, placement, self._fitting)
-        results: dict[int, Any] = {}  # By rank. Only rank 0 has the trial's.
-        while not attempt.ended and len(results) < len(placement.nodes):
-            for event in attempt.events(stop.is_set()):
-                if isinstance(event, Returned):
-                    results[event.rank] = event.result
-                else:
-                    on_event(event)
-        if attempt.ended or (results[0] is None and not stop.is_set()):  # The latter after SIGTERM.
-            self._dismiss(self._fitting)
-        return (None, attempt.failure) if attempt.ended else (results[0], None)
+        attempt = Attempt(mailbox, placement, self._group)
+        while not attempt.ended and len(attempt.returned) < len(placement.nodes):
+            for event in attempt.poll(stop.is_set()):
+                on_event(event)
+        result = None if attempt.ended else attempt.returned[0].result
+        if attempt.ended or (result is None and not stop.is_set()):  # The latter after SIGTERM.
+            self._shut_down(self._group)
+        if failure := attempt.failure:
+            raise GroupFailed(failure) if failure.retryable or failure.node else failure.error
+        return result
 
-    def _dismiss(self, fitting: Future[Any]) -> None:
-        """The next group needs the same reservation."""
+    def _shut_down(self, group: Future[Any]) -> None:
+        """Wait for the workers to end, since the next group needs the same reservation."""
         self._mailbox.serve.remote(None)
-        if not wait([fitting], _SHUTDOWN_SECONDS).done:
+        if not wait([group], _SHUTDOWN_SECONDS).done:
             raise ray.exceptions.GetTimeoutError("The trial's workers did not end.")
-        self._fitting = None
+        self._group = None
 
 
-def _serve(placement: Placement, mailbox: Any) -> None:
+def _serve(placement: Placement, mailbox: ActorHandle) -> None:
     done = None
     while True:
-        attempt, function = ray.get(mailbox.order.remote(done))
+        attempt, function = ray.get(mailbox.fetch.remote(done))
         if attempt is None:
             return
         if attempt == done:
             time.sleep(_IDLE_SECONDS)
             continue
         # A pipeline takes seconds to start, and those of all trials would share one coordinator.
-        result = run_worker(cloudpickle.loads(function), placement, mailbox, attempt, ray_data=False)
-        gc.collect()  # The trial's model.
-        mailbox.post.remote(attempt, Returned(ray.train.get_context().get_world_rank(), result))
+        run_worker(cloudpickle.loads(function), placement, mailbox, attempt, ray_data=False)
+        gc.collect()  # Frees the trial's model.
         done = attempt

@@ -1,11 +1,10 @@
-"""Training on a cluster, with the two setbacks that call for another assignment rather than another try."""
+"""Run training on the cluster, with a smaller micro-batch after running out of memory, or an older checkpoint after damage."""
 
 import functools
 import gc
 import threading
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 from rayapp import storage
 from rayapp.cluster import Fitter
@@ -15,7 +14,7 @@ from rayapp.errors import OutOfMemory, UserError
 from rayapp.pipeline.inputs import with_located_model
 from rayapp.recipe import Recipe
 from rayapp.runs.checkpoints import Checkpoint, DamagedCheckpoint
-from rayapp.runs.events import Started
+from rayapp.runs.events import Event, EventHandler, Started
 from rayapp.runs.folder import RunResult
 from rayapp.runs.lease import Claim
 from rayapp.runs.metrics import inherit_metrics
@@ -24,7 +23,7 @@ from rayapp.training.job import TrainingJob, work
 
 
 def assign(recipe: Recipe, corpus: Corpus, start: Start, claim: Claim) -> TrainingJob:
-    """Binds the run's folder to the recipe and the shards."""
+    """Record the recipe and the shards in the run's folder, and return the job for the workers."""
     run, recipe = start.run, recipe.continuing(start.frozen.recipe) if start.frozen else recipe
     reader = reader_of(recipe, corpus, run.tokens_folder)
     branching = start.owner not in (None, run)
@@ -38,13 +37,11 @@ def assign(recipe: Recipe, corpus: Corpus, start: Start, claim: Claim) -> Traini
     )
 
 
-def fit(
-    job: TrainingJob, cluster: Fitter, on_event: Callable[[Any], None], stop: threading.Event
-) -> RunResult | None:
-    """None if it was stopped."""
+def fit(job: TrainingJob, cluster: Fitter, on_event: EventHandler, stop: threading.Event) -> RunResult | None:
+    """Return None if `stop` was set before the end."""
     rows = 0
 
-    def watch(event: Any) -> None:
+    def watch(event: Event) -> None:
         nonlocal rows
         if isinstance(event, Started):
             rows = event.micro_batch_size
@@ -62,7 +59,9 @@ def fit(
             rows = rows if error.rows is None else error.rows
             if rows < 2 or job.recipe.train.micro_batch_size != "auto":
                 raise OutOfMemory(rows) from None
-            on_event(f"Out of memory with {rows} rows a pass. Going on from the last checkpoint with fewer.")
+            on_event(
+                f"Out of memory with micro-batches of {rows} rows. Going on from the last checkpoint with fewer."
+            )
             job = replace(job, max_micro_batch=rows // 2)
         except DamagedCheckpoint as error:
             _fall_back(job, error, on_event)
@@ -70,6 +69,7 @@ def fit(
 
 
 def inputs_of(recipe: Recipe, branch_point: Checkpoint | None) -> list[str]:
+    """List the stored models and checkpoints that every node must see."""
     # Its folder, since the checkpoint itself may be pruned later.
     parent = branch_point and branch_point.uri.rpartition("/")[0]
     return [

@@ -19,15 +19,15 @@ from packaging.version import Version
 from ray.autoscaler._private.fake_multi_node.node_provider import FAKE_HEAD_NODE_ID, FakeMultiNodeProvider
 from ray.autoscaler._private.util import prepare_config, validate_config
 
-from rayapp.cluster.placement import limits_of
+from rayapp.cluster.placement import resource_limits
 from rayapp.recipe import load_recipe
-from tests.helpers import ROOT, assert_same_steps, environment, metrics, rates, wait_for
-from tests.processes import free_port, ray_head
+from tests.helpers import ROOT, assert_same_steps, metrics, rates, wait_for
+from tests.processes import free_port, ray_head, started
 
 LOCAL_CLUSTER = {
     "cluster_name": "local",
     "max_workers": 3,
-    "idle_timeout_minutes": 0.2,
+    "idle_timeout_minutes": 0.1,
     "upscaling_speed": 4,
     "provider": {
         "type": "external",  # By its own name, this provider would need a file that Ray's wheel lacks.
@@ -60,40 +60,50 @@ LOCAL_CLUSTER = {
 
 
 @pytest.mark.ray
-def test_a_job_scales_a_cluster_up_from_zero_and_lets_it_go(recipe, tmp_path, unbroken):
+def test_a_job_scales_a_cluster_up_from_zero_and_lets_it_go(forking, recipe, tmp_path, unbroken):
     port = free_port()
     provider = LOCAL_CLUSTER["provider"] | {"gcs_address": f"127.0.0.1:{port}"}
     (tmp_path / "cluster.yaml").write_text(yaml.safe_dump(LOCAL_CLUSTER | {"provider": provider}))
     options = ["--num-cpus=0", "--num-gpus=0", f"--autoscaling-config={tmp_path}/cluster.yaml"]
-    variables = {"RAY_FAKE_CLUSTER": "1", "RAY_enable_autoscaler_v2": "1"}
+    variables = forking | {"RAY_FAKE_CLUSTER": "1", "RAY_enable_autoscaler_v2": "1"}
     variables |= dict.fromkeys(
         ["RAY_CLOUD_INSTANCE_ID", "RAY_OVERRIDE_NODE_ID_FOR_TESTING"], FAKE_HEAD_NODE_ID
     )
     with ray_head(*options, port=port, AUTOSCALER_UPDATE_INTERVAL_S="1", **variables) as head:
 
-        def nodes():
-            running = psutil.process_iter(["name", "cmdline"])
-            return sum(
-                one.info["name"] == "raylet" and head["HOME"] in str(one.info["cmdline"]) for one in running
-            )
+        def processes():
+            return [
+                one
+                for one in psutil.process_iter(["name", "cmdline"])
+                if head["HOME"] in str(one.info["cmdline"])
+            ]
 
-        def submit(*overrides, verb="train"):
+        def nodes():
+            return sum(one.info["name"] == "raylet" for one in processes())
+
+        def submitted(*overrides, verb="train"):
             command = ["ray", "job", "submit", "--address", head["DASHBOARD"], "--", "python", "-m", "rayapp"]
-            variables = environment(HOME=head["HOME"])
-            command += [verb, recipe, *overrides]
-            return subprocess.run(command, env=variables, capture_output=True, text=True, timeout=200)
+            return started(*command, verb, recipe, *overrides, HOME=head["HOME"], **forking)
+
+        def output_of(*overrides, verb="train"):
+            with submitted(*overrides, verb=verb) as job:
+                job.wait(400)
+                return job.output()
 
         assert nodes() == 1
-        done = submit("cluster.workers=[2, 8]", "cluster.accelerator=cpu")
-        assert done.returncode == 0, done.stdout + done.stderr
-        assert "Its autoscaler has been asked for" in done.stdout
+        (autoscaler,) = (one for one in processes() if {options[-1], "-u"} <= set(one.info["cmdline"]))
+        autoscaler.suspend()  # A job says what it waits for only after some seconds.
+        with submitted("cluster.workers=[2, 8]", "cluster.accelerator=cpu") as job:
+            job.wait_for("Its autoscaler has been asked for")
+            autoscaler.resume()
+            assert job.wait(400) == 0, job.output()
         assert_same_steps(tmp_path / "runs/tiny", unbroken.folder)
         assert set(metrics(tmp_path / "runs/tiny", "workers")) == {(2,)}
         # `auto` asks for the GPU, which is only a logical one.
-        assert "rank 0 on GPU" in submit("name=auto").stdout
-        swept = submit("name=swept", "cluster.accelerator=cpu", rates(3e-3, 1e-6, 1e-7), verb="sweep")
-        assert "Up to 2 trials at a time" in swept.stdout
-        assert "train.learning_rate=0.003\n" in swept.stdout.partition("Best: ")[2], swept.stdout
+        assert "rank 0 on GPU" in output_of("name=auto")
+        swept = output_of("name=swept", "cluster.accelerator=cpu", rates(3e-3, 1e-6, 1e-7), verb="sweep")
+        assert "Up to 2 trials at a time" in swept
+        assert "train.learning_rate=0.003\n" in swept.partition("Best: ")[2], swept
         wait_for(lambda: nodes() == 1)
 
 
@@ -103,9 +113,9 @@ def test_cluster_yaml():
         config, json.loads(Path(ray.__file__).with_name("autoscaler").joinpath("ray-schema.json").read_text())
     )
     validate_config(prepare_config(copy.deepcopy(config)))
-    assert limits_of(config) == {"CPU": 256, "GPU": 32}
-    assert limits_of(config | {"max_workers": 3}) == {"CPU": 96, "GPU": 12}
-    assert limits_of(config | {"available_node_types": {"head": {}, "undescribed": {}}}) is None
+    assert resource_limits(config) == {"CPU": 256, "GPU": 32}
+    assert resource_limits(config | {"max_workers": 3}) == {"CPU": 96, "GPU": 12}
+    assert resource_limits(config | {"available_node_types": {"head": {}, "undescribed": {}}}) is None
     head = config["available_node_types"].pop(config["head_node_type"])
     assert "GPU" not in head["resources"]
     assert {node["min_workers"] for node in config["available_node_types"].values()} == {0}

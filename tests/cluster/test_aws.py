@@ -21,7 +21,7 @@ from ray.core.generated.instance_manager_pb2 import Instance
 
 import rayapp
 from rayapp import storage
-from rayapp.cluster.placement import limits_of
+from rayapp.cluster.placement import resource_limits
 from tests.helpers import ROOT
 
 REGION = "us-west-2"
@@ -200,7 +200,7 @@ def efa_cluster(monkeypatch, capsys):
 def test_h100_nodes_come_up_with_efa(aws, subnets, efa_cluster):
     config = efa_cluster(subnets["public"], subnets["private"])
     assert efa_cluster(subnets["public"], subnets["private"]) == config
-    assert limits_of(config) == {"CPU": 256, "GPU": 32}
+    assert resource_limits(config) == {"CPU": 256, "GPU": 32}
     launches, shells, zones = launch(aws, config)
     assert zones == {"us-west-2b"}
 

@@ -5,13 +5,13 @@ import json
 import re
 import signal
 import sys
-import time
 from pathlib import Path
 
 import pytest
 
 import rayapp
 from benchmarks.nodes import Nodes
+from benchmarks.paced import Pace
 from rayapp import storage
 from tests.helpers import (
     assert_same_steps,
@@ -34,11 +34,14 @@ LONG = [
     "train.learning_rate=1e-3",
     "train.keep_checkpoints=all",
 ]
+# Seconds for each step. A slow run can still be asked to stop, and has minutes left for what the test does to it.
+SLOW, HELD = 1, 3600
 
 
 @pytest.fixture(scope="module")
-def cluster():
-    with Nodes() as nodes:
+def cluster(forking):
+    # A killed node is declared dead after five refused checks. One that is only slow still has 10 s for each.
+    with Nodes(**forking, RAY_health_check_period_ms="1000") as nodes:
         yield nodes
 
 
@@ -59,12 +62,11 @@ def reference(tmp_path_factory):
 
 @pytest.fixture
 def pace(tmp_path):
-    (tmp_path / "pace").write_text("0.3")
-    return tmp_path / "pace"
+    return Pace(tmp_path / "pace")
 
 
 def paced(pace, *arguments, verb="train", **variables):
-    return started(sys.executable, "-m", "benchmarks.paced", pace, verb, *arguments, **variables)
+    return started(sys.executable, "-m", "benchmarks.paced", pace.path, verb, *arguments, **variables)
 
 
 def starts(process):
@@ -76,6 +78,7 @@ def starts(process):
 def test_three_workers_then_two_then_three_then_a_preemption(nodes, reference, recipe, tmp_path, pace):
     run = tmp_path / "runs/tiny"
     nodes.add()
+    pace.set(SLOW, after=14)
     with paced(pace, recipe, *LONG, "cluster.workers=[2, 3]", **nodes.variables) as job:
         job.wait_for("step 1/")
         wait_for(lambda: len(metrics(run)) > 14)
@@ -83,10 +86,11 @@ def test_three_workers_then_two_then_three_then_a_preemption(nodes, reference, r
         job.wait_for("2 CPU workers")
         nodes.add()
         job.wait_for("3 CPU workers", 2)
+        wait_for(lambda: metrics(run)[-1]["workers"] == 3)
         nodes.give_notice(nodes.workers[0])
         job.wait_for("2 CPU workers", 2)
         nodes.kill(nodes.workers[0])
-        pace.write_text("0")
+        pace.set(0)
         assert job.wait(180) == 0, job.output()
         shown, attempts = job.output(), starts(job)
 
@@ -138,10 +142,13 @@ def test_fsdp_on_s3_through_an_outage_a_signal_and_a_kill(nodes, s3, reference, 
             for name in names
         )
 
+    pace.set(HELD)
     with paced(pace, *arguments, **variables) as job:
         job.wait_for("step 1/")
         with s3.down():
-            time.sleep(5)  # Longer than from one checkpoint to the next.
+            pace.set(HELD, after=10)
+            wait_for(lambda: pace.has_paused_at(11))  # The checkpoint of step 10 is being written.
+        pace.set(SLOW, after=20)
         wait_for(lambda: saved(20) or job.poll() is not None)
         assert len(starts(job)) == 1, job.output()
         nodes.trainer(nodes.workers[1]).send_signal(signal.SIGTERM)
@@ -152,7 +159,7 @@ def test_fsdp_on_s3_through_an_outage_a_signal_and_a_kill(nodes, s3, reference, 
     assert "failed" not in shown
     assert stopped_at >= 20
 
-    pace.write_text("0")
+    pace.set(0)
     with paced(pace, *arguments, "cluster.workers=1", "cluster.parallelism=ddp", **variables) as job:
         assert job.wait(240) == 0, job.output()
         assert starts(job)[0][1] >= stopped_at
@@ -178,7 +185,7 @@ def test_fsdp_on_s3_through_an_outage_a_signal_and_a_kill(nodes, s3, reference, 
 
 
 def test_two_worker_trials_across_nodes(nodes, reference, recipe, tmp_path, pace):
-    pace.write_text("0.04")
+    pace.set(SLOW, after=31, exempt="trial-001")  # The first rung.
     arguments = [
         recipe,
         *LONG,
@@ -203,7 +210,7 @@ def test_a_sweep_outlives_sigkill_a_notice_and_a_lost_node(nodes, reference, rec
     folder = tmp_path / "runs/tiny"
     arguments = [recipe, *LONG, f"tokenizer={reference}", rates(1e-8, 1e-7, 1e-3, 1e20, 1e30)]
     variables = nodes.variables | {"AWS_SECRET_ACCESS_KEY": "not-to-be-seen"}
-    pace.write_text("0.05")
+    pace.set(SLOW, after=50)
 
     def saved(step):
         return any(folder.glob(f"trials/trial-001/checkpoints/step-{step:08d}-*/checkpoint.json"))
@@ -211,7 +218,7 @@ def test_a_sweep_outlives_sigkill_a_notice_and_a_lost_node(nodes, reference, rec
     with paced(pace, *arguments, "sweep.concurrency=1", verb="sweep", **variables) as job:
         wait_for(lambda: saved(50) or job.poll() is not None)  # Past the first rung.
         job.kill()
-    pace.write_text("1")
+    pace.set(SLOW)
     with paced(pace, *arguments, verb="sweep", **variables) as job:
         job.wait_for("trial-001 started")
         job.wait_for("trial-002 started")
@@ -220,7 +227,7 @@ def test_a_sweep_outlives_sigkill_a_notice_and_a_lost_node(nodes, reference, rec
         job.wait_for("paused")
         nodes.kill(nodes.workers[1])
         nodes.kill(nodes.workers[0])  # As the notice said.
-        pace.write_text("0")
+        pace.set(0)
         assert job.wait(240) == 0, job.output()
         shown = job.output()
 
@@ -240,8 +247,7 @@ def test_a_sweep_outlives_sigkill_a_notice_and_a_lost_node(nodes, reference, rec
 
 ONE_UNFIT_NODE = """
 import sys
-from rayapp.pipeline import fitting
-from rayapp.pipeline import trials
+from rayapp.pipeline import fitting, trials
 from rayapp.cli import main
 from rayapp.errors import UnfitNode
 
@@ -283,7 +289,7 @@ from rayapp.recipe import load_recipe
 def tell(worker):
     index = int(worker.device.removeprefix("cuda:"))
     worker.post([os.environ["CUDA_VISIBLE_DEVICES"].split(",")[index], os.environ.get("HF_TOKEN")])
-    worker.from_first(None)
+    worker.broadcast(None)
     return True
 
 events = []
@@ -319,5 +325,6 @@ def test_each_worker_gets_a_gpu_of_its_own_and_the_drivers_token(nodes, recipe, 
 
 
 def test_an_embedded_ray_takes_the_least_used_visible_gpus(recipe, tmp_path):
+    """Its workers are not forked, as Ray reads CUDA_VISIBLE_DEVICES when it is imported."""
     done = python("-c", MOCK_NVML + ON_TWO_GPUS, recipe, tmp_path / "logs", CUDA_VISIBLE_DEVICES="0,1,2,3")
     assert [device for device, _ in devices_and_tokens(done)] == ["1", "3"]

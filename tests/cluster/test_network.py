@@ -13,12 +13,12 @@ import torch.distributed as dist
 
 from rayapp import UserError
 from rayapp.cluster import network
-from rayapp.cluster.credentials import WithCredentials
+from rayapp.cluster.environment import WithCredentials
 from rayapp.cluster.ray_worker import failure_of
 from rayapp.errors import brief
 from tests.helpers import assert_same_steps, environment
 from tests.hosts import two_hosts
-from tests.processes import started
+from tests.processes import fork_server, started
 
 GLOO, NCCL, FAMILY = NAMES = "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME", "NCCL_SOCKET_FAMILY"
 
@@ -46,7 +46,9 @@ def test_a_run_on_two_hosts_whose_names_mean_loopback(hosts, recipe, tmp_path, u
         }
         for host, role in roles.items():
             command = ["ray", "start", "--block", "--num-cpus=1", f"--node-ip-address={host.address}", *role]
-            stack.enter_context(started(*host.shell, *command, **variables)).wait_for("Ray runtime started")
+            forking = stack.enter_context(fork_server(*host.shell))
+            node = stack.enter_context(started(*host.shell, *command, **variables, **forking))
+            node.wait_for("Ray runtime started")
         arguments = [recipe, f"tokenizer={unbroken.folder}", "cluster.workers=2", "cluster.max_failures=0"]
         command = [*head.shell, sys.executable, "-m", "rayapp", "train", *arguments]
         job = stack.enter_context(started(*command, **variables))

@@ -14,6 +14,7 @@ import yaml
 
 import rayapp
 from rayapp import languages
+from rayapp.cli.commands import app
 from tests import tables
 from tests.chats import chat_recipe, pairs, write_records
 from tests.helpers import (
@@ -42,8 +43,9 @@ FIFTY_STEPS = ["train.steps=50", "train.checkpoint_every=25", "train.learning_ra
 
 
 @pytest.fixture(scope="module")
-def head():
-    with ray_head("--num-cpus=3", "--num-gpus=0") as variables:
+def head(forking):
+    # `check` would compile on each worker, for a minute. tests/diagnostics covers that.
+    with ray_head("--num-cpus=3", "--num-gpus=0", TORCHDYNAMO_DISABLE="1", **forking) as variables:
         yield variables
 
 
@@ -58,8 +60,8 @@ def assert_same_run(folder, reference, workers):
 
 
 def submit(head, folder, *arguments):
-    command = ["ray", "job", "submit", "--address", head["DASHBOARD"], "--working-dir", ".", "--", "python"]
-    variables = environment(HOME=head["HOME"])
+    command = ["ray", "job", "submit", "--working-dir", ".", "--", "python"]
+    variables = environment(**head | {"RAY_ADDRESS": head["DASHBOARD"]})
     done = subprocess.run(
         [*command, *arguments], cwd=folder, env=variables, capture_output=True, text=True, timeout=400
     )
@@ -193,7 +195,7 @@ def test_workers_import_a_reward_from_the_working_folder(head, chat_model, tmp_p
     assert all(line["reward/short"] < 0 for line in metrics(tmp_path / "runs/grpo"))
 
 
-def test_colossal_parts_are_the_same_on_ray(head, chat_model, tmp_path):
+def test_colossal_parts_are_the_same_on_ray(head, chat_model, tmp_path, monkeypatch):
     for name in "abc":
         write_records(tmp_path / f"{name}.jsonl", pairs(30, seed=ord(name)))
     flags = (
@@ -204,12 +206,16 @@ def test_colossal_parts_are_the_same_on_ray(head, chat_model, tmp_path):
         chat_model,
         "--num_samples=4",
     )
-    parts = []
-    for place, more in (("ray", []), ("local", ["--local"])):
-        (folder := tmp_path / place).mkdir()
-        done = cli("colossal", "prepare", *flags, *more, cwd=folder, **head)
-        assert done.returncode == 0, done.stderr
-        parts.append([file.read_bytes() for file in sorted(folder.glob("jsonl_output/*"))])
+    for place in ("ray", "local"):
+        (tmp_path / place).mkdir()
+    done = cli("colossal", "prepare", *flags, cwd=tmp_path / "ray", **head)
+    assert done.returncode == 0, done.stderr
+    monkeypatch.chdir(tmp_path / "local")
+    app(["colossal", "prepare", *map(str, flags), "--local"], standalone_mode=False)
+    parts = [
+        [file.read_bytes() for file in sorted(tmp_path.glob(f"{place}/jsonl_output/*"))]
+        for place in ("ray", "local")
+    ]
     assert len(parts[0]) == 10 and parts[0] == parts[1]
 
 
@@ -280,7 +286,10 @@ def test_sigkill_while_ray_tokenizes_then_one_worker(head, reference, recipe, tm
 )
 def test_a_mistake_found_on_the_cluster_is_one_line(head, reference, recipe, tmp_path, override, message):
     (tmp_path / "bad.jsonl").write_text(jsonl(sentences(40)) + "{oops\n", "utf-8")
-    done = cli("train", recipe, f"tokenizer={reference}", override, cwd=tmp_path, **head)
+    unforked = head | {
+        "RAYAPP_TEST_FORK_SERVER": ""
+    }  # What reaches the terminal depends on the order of imports.
+    done = cli("train", recipe, f"tokenizer={reference}", override, cwd=tmp_path, **unforked)
     assert (done.returncode, len(done.stderr.splitlines())) == (2, 1), done.stderr
     assert message in done.stderr
 
@@ -288,7 +297,7 @@ def test_a_mistake_found_on_the_cluster_is_one_line(head, reference, recipe, tmp
 def test_a_stream_keeps_its_order_across_windows_with_no_cpu_free(head):
     program = """
 import ray
-from rayapp.cluster.pipelines import stream_windows
+from rayapp.cluster.ray_data import stream_windows
 ray.init(log_to_driver=False)
 ray.get(ray.util.placement_group([{"CPU": 3}]).ready())
 print([step for steps in stream_windows(list, range(5, 150), 2) for step in steps])

@@ -1,7 +1,7 @@
 import pytest
 
 from rayapp import UserError
-from rayapp.cluster.placement import Autoscaler, Slots, place, slots_of, want_of
+from rayapp.cluster.placement import Autoscaler, TrialSlots, place, trial_slots, worker_request
 from rayapp.recipe.schema import Cluster
 
 GPU_NODES = [{"CPU": 0}, {"CPU": 32, "GPU": 4}, {"CPU": 32, "GPU": 4}]
@@ -22,11 +22,11 @@ ROWS = 32
     ],
 )
 def test_placement(settings, nodes, kind, held):
-    request = want_of(Cluster(**settings), ROWS, nodes, None)
+    request = worker_request(Cluster(**settings), ROWS, nodes, None)
     free = {str(number): node.get(kind, 0) for number, node in enumerate(nodes)}
     placement = place(request, free)
-    assert (placement.kind, [placement.each] * len(placement.nodes)) == (kind, held)
-    assert all(units <= free[node] for node, units in placement.held.items())
+    assert (placement.kind, [placement.per_worker] * len(placement.nodes)) == (kind, held)
+    assert all(units <= free[node] for node, units in placement.reserved.items())
 
 
 @pytest.mark.parametrize(
@@ -40,8 +40,8 @@ def test_placement(settings, nodes, kind, held):
     ],
 )
 def test_what_a_cluster_scaled_to_zero_is_asked_for(settings, limits, expected):
-    request = want_of(Cluster(**settings), ROWS, [{}], Autoscaler(limits))
-    assert (request.kind, request.fewest, request.requested) == expected
+    request = worker_request(Cluster(**settings), ROWS, [{}], Autoscaler(limits))
+    assert (request.kind, request.min_workers, request.requested) == expected
     assert place(request, {}) is None
 
 
@@ -55,11 +55,11 @@ def test_what_a_cluster_scaled_to_zero_is_asked_for(settings, limits, expected):
 )
 def test_workers_that_can_never_be_placed(settings, nodes, autoscaler, message):
     with pytest.raises(UserError, match=message):
-        want_of(Cluster(**settings), ROWS, nodes, autoscaler)
+        worker_request(Cluster(**settings), ROWS, nodes, autoscaler)
 
 
 def test_a_range_waits_for_nodes_that_are_added_by_hand():
-    assert want_of(Cluster(workers=[9, 12]), ROWS, GPU_NODES, None).fewest == 9
+    assert worker_request(Cluster(workers=[9, 12]), ROWS, GPU_NODES, None).min_workers == 9
 
 
 @pytest.mark.parametrize(
@@ -74,5 +74,5 @@ def test_a_range_waits_for_nodes_that_are_added_by_hand():
     ],
 )
 def test_trials_fill_the_cluster_and_no_more(workers, trials, nodes, autoscaler, expected):
-    request = want_of(Cluster(workers=workers), ROWS, nodes, autoscaler)
-    assert slots_of(request, trials, nodes, autoscaler) == Slots(*expected)
+    request = worker_request(Cluster(workers=workers), ROWS, nodes, autoscaler)
+    assert trial_slots(request, trials, nodes, autoscaler) == TrialSlots(*expected)

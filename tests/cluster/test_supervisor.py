@@ -1,6 +1,7 @@
-"""The supervisor's decisions, with scripted nodes and workers and a clock that jumps."""
+"""The retry loop and the supervisor's decisions, with scripted nodes and workers and a clock that jumps."""
 
 import errno
+import functools
 import threading
 from types import SimpleNamespace
 
@@ -8,8 +9,9 @@ import pytest
 
 from rayapp import UserError
 from rayapp.cluster import supervisor
-from rayapp.cluster.interface import Failure, Survey
-from rayapp.cluster.placement import Autoscaler, WorkerRequest
+from rayapp.cluster.fitter import Fitter
+from rayapp.cluster.interface import Failure
+from rayapp.cluster.placement import Autoscaler, NodeStatus, WorkerRequest
 from rayapp.cluster.ray_worker import failure_of
 from rayapp.errors import OutOfMemory, TooFewWorkers, UnfitNode
 from rayapp.runs.events import Saved, Started
@@ -17,13 +19,13 @@ from rayapp.runs.events import Saved, Started
 FAULT = Failure(RuntimeError("NCCL error"), retryable=True)
 
 
-class World(threading.Event):
+class World(threading.Event, Fitter):
     """The nodes, each with one GPU; the clock; and the user's wish to stop."""
 
     def __init__(self, nodes, script):
         super().__init__()
-        self.have_trained = False
-        self.up, self.mute, self.leaving, self.script = set(nodes), set(), set(), dict(script)
+        self.training_began = False
+        self.up, self.mute, self.draining, self.script = set(nodes), set(), set(), dict(script)
         self.now, self.attempts, self.told, self.asked, self.autoscaler = 0.0, [], [], [], None
 
     def sleep(self, seconds):
@@ -34,18 +36,22 @@ class World(threading.Event):
 
     wait = sleep
 
-    def shun(self, node):
-        self.leaving.add(node)
+    def runner(self, on_event, stop, inputs):
+        launch = functools.partial(Workers, self)
+        return supervisor.Supervisor(self.wanted, self, launch, on_event, stop, max_failures=2).run_once
 
-    def survey(self, kind):
-        total = dict.fromkeys(self.up - self.leaving, 1)
+    def exclude(self, node):
+        self.draining.add(node)
+
+    def status(self, kind):
+        total = dict.fromkeys(self.up - self.draining, 1)
         held = [node for attempt in self.attempts if not attempt.closed for node in attempt.nodes]
-        return Survey(set(self.up), self.leaving, total, {node: int(node not in held) for node in total})
+        return NodeStatus(set(self.up), self.draining, total, {node: int(node not in held) for node in total})
 
-    def silent(self, nodes):
+    def unreachable(self, nodes):
         return self.mute & set(nodes)
 
-    def ask_for(self, kind, count):
+    def request(self, kind, count):
         if self.asked[-1:] != [count]:
             self.asked.append(count)
 
@@ -54,14 +60,15 @@ class World(threading.Event):
 
 
 class Workers:
-    def __init__(self, world, placement):
+    def __init__(self, world, function, placement):
+        self.function = function
         self.world, self.nodes, self.began = world, placement.nodes, world.now
         self.ended = self.closed = self.saved = False
         self.result = self.failure = None
         self.pending = [Started(0, 9, "", 1)]
         world.attempts.append(self)
 
-    def events(self, stop):
+    def poll(self, stop):
         self.world.sleep(0.5)
         self.saved = stop
         self.ended = stop or bool(self.result or self.failure)
@@ -84,21 +91,14 @@ def fail(failure):
 
 @pytest.fixture
 def supervise(monkeypatch):
-    def run(nodes, script, workers=(1, 3), autoscaler=None):
+    def run(nodes, script, workers=(1, 3), autoscaler=None, **options):
         run.world = world = World(nodes, script)
         world.autoscaler = autoscaler
         monkeypatch.setattr(
             supervisor, "time", SimpleNamespace(monotonic=lambda: world.now, sleep=world.sleep)
         )
-        request = WorkerRequest("GPU", *workers, workers[1])
-        world.result = supervisor.Supervisor(
-            request,
-            world,
-            lambda placement: Workers(world, placement),
-            world.told.append,
-            world,
-            max_failures=2,
-        ).run()
+        world.wanted = WorkerRequest("GPU", *workers, workers[1])
+        world.result = world.fit("first", world.told.append, world, **options)
         world.groups = ["".join(attempt.nodes) + "*" * attempt.saved for attempt in world.attempts]
         world.notes = [note for note in world.told if isinstance(note, str) and note != "step"]
         return world
@@ -113,7 +113,7 @@ def test_a_vanished_machine_is_left_behind_long_before_ray_gives_it_up(supervise
 
 
 def test_growth_and_preemption_save_first(supervise):
-    script = {20: lambda world: world.up.add("c"), 60: lambda world: world.leaving.add("a"), 99: finish}
+    script = {20: lambda world: world.up.add("c"), 60: lambda world: world.draining.add("a"), 99: finish}
     assert supervise("ab", script).groups == ["ab*", "abc*", "bc"]
 
 
@@ -155,6 +155,14 @@ def test_a_mistake_is_not_retried(supervise, error):
     assert len(supervise.world.attempts) == 1
 
 
+def test_recovery_replaces_the_function_for_every_later_attempt(supervise):
+    too_large = fail(Failure(OutOfMemory(8), retryable=False))
+    script = {20: fail(FAULT), 40: too_large, 60: lambda world: world.up.remove("b"), 99: finish}
+    world = supervise("ab", script, recover=lambda error: f"after {error.rows}")
+    assert [attempt.function for attempt in world.attempts] == ["first", "first", "after 8", "after 8"]
+    assert (world.groups, world.result) == (["ab", "ab", "ab", "a"], "model")
+
+
 def test_a_node_whose_gpu_keeps_failing_is_left_out(supervise):
     broken = fail(failure_of(UnfitNode("no CUDA"), "b"))
     assert supervise("abc", {20: broken, 22: broken, 99: finish}).groups == ["abc", "abc", "ac"]
@@ -190,5 +198,5 @@ def caused(error, cause):
         (RuntimeError("mat1 and mat2 shapes cannot be multiplied"), False),
     ],
 )
-def test_which_errors_pass(error, retryable):
+def test_which_errors_are_retryable(error, retryable):
     assert failure_of(error, "a").retryable == retryable

@@ -11,9 +11,10 @@ import ray
 import ray.data
 
 from rayapp import storage
-from rayapp.cluster.credentials import WithCredentials
 from rayapp.cluster.devices import number_as_nvml_does, threads_for
-from rayapp.cluster.interface import Devices, Item, Result
+from rayapp.cluster.environment import WithCredentials
+from rayapp.cluster.fitter import Result
+from rayapp.cluster.interface import Devices, Item
 from rayapp.cluster.nodes import on_node, this_node
 from rayapp.cluster.placement import Placement
 from rayapp.cluster.prefetch import chunks
@@ -27,47 +28,43 @@ _MAX_TASKS = 20_000
 
 
 def map_items(
-    function: Callable[[Item], Result], items: Sequence[Item], storage_check: StorageCheck | None
+    function: Callable[[Item], Result], items: Sequence[Item], storage_check: StorageCheck
 ) -> Iterator[Result]:
     def on_one_core(item: Item) -> Result:
         os.environ.setdefault("RAYON_NUM_THREADS", "1")
-        if storage_check:  # A node that has just joined must not write shards to a folder that only it sees.
-            check_once(storage_check)
+        check_once(storage_check)  # A node that has just joined must not write to a folder that only it sees.
         return function(item)
 
     return _run(on_one_core, items, ordered=False, num_cpus=1)
 
 
-def map_on_workers(
+def map_on_actors(
     start: Callable[[Devices], Callable[[Item], Result]],
     items: Sequence[Item],
-    storage_check: StorageCheck | None,
+    storage_check: StorageCheck,
     placement: Placement,
-    share: int,
-    workers: tuple[int, int],
+    initial_actors: int,
+    max_actors: int,
+    embedded: bool,
 ) -> Iterator[Result]:
-    """Each holds a `share` of GPUs or CPUs. `workers` is how many begin, and how many there may be.
-
-    An embedded Ray has no `storage_check`.
-    """
     started: list[Callable[[Item], Result]] = []
-    on_gpus, crowd = placement.kind == "GPU", max(Counter(placement.nodes).values())
+    on_gpus, units = placement.kind == "GPU", placement.per_worker
+    actors_on_node = max(Counter(placement.nodes).values())
 
     def on_own_devices(item: Item) -> Result:
         if not started:  # Not in the actor's constructor, where Ray would retry a user's mistake.
-            if storage_check:
-                storage_check.check()
+            storage_check.check()
             number_as_nvml_does()
-            names = tuple(f"cuda:{number}" for number in range(share)) if on_gpus else ("cpu",)
-            started.append(start(Devices(names, threads_for(placement.kind, share, crowd))))
+            names = tuple(f"cuda:{number}" for number in range(units)) if on_gpus else ("cpu",)
+            started.append(start(Devices(names, threads_for(placement.kind, units, actors_on_node))))
         return started[0](item)
 
     pool = ray.data.ActorPoolStrategy(
-        min_size=1, initial_size=workers[0], max_size=workers[1], max_tasks_in_flight_per_actor=2
+        min_size=1, initial_size=initial_actors, max_size=max_actors, max_tasks_in_flight_per_actor=2
     )
-    resources = {"num_cpus": 0, "num_gpus": share} if on_gpus else {"num_cpus": share}
+    resources = {"num_cpus": 0, "num_gpus": units} if on_gpus else {"num_cpus": units}
     # On one machine only a lack of memory kills a worker, and Ray would restart it forever.
-    restarts = {} if storage_check else {"max_restarts": 0}
+    restarts = {"max_restarts": 0} if embedded else {}
     try:
         yield from _run(on_own_devices, items, ordered=False, compute=pool, **resources, **restarts)
     except (ray.exceptions.RayActorError, ray.exceptions.OutOfMemoryError):
@@ -105,11 +102,11 @@ def _run(
                 outcomes.append(error)
         return pyarrow.table({"outcome": [pickle.dumps(outcome) for outcome in outcomes]})
 
-    class Worker:
+    class Actor:
         def __call__(self, block: pyarrow.Table) -> pyarrow.Table:
             return task(block)
 
-    work = Worker if isinstance(options.get("compute"), ray.data.ActorPoolStrategy) else task
+    work = Actor if isinstance(options.get("compute"), ray.data.ActorPoolStrategy) else task
     # Ray Data's other sources run tasks that want a CPU, and wait forever when training holds them all.
     blocks = min(len(items), _MAX_TASKS)
     dataset = ray.data.from_items([pickle.dumps(item) for item in items], override_num_blocks=blocks)

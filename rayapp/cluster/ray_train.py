@@ -4,23 +4,27 @@ import itertools
 import uuid
 from collections.abc import Callable
 from concurrent.futures import Future, wait
-from typing import Any, Generic
+from typing import Any
 
 import ray
 import ray.train
+from ray.actor import ActorHandle
 from ray.train.backend import Backend, BackendConfig
 from ray.train.v2._internal.execution.scaling_policy import FixedScalingPolicy
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
-from rayapp.cluster.credentials import WithCredentials
-from rayapp.cluster.interface import Failure, Result, Worker
-from rayapp.cluster.mailbox import Arrived
+from rayapp.cluster.environment import WithCredentials
+from rayapp.cluster.fitter import WorkerFunction
+from rayapp.cluster.interface import POLL_SECONDS, Failure
+from rayapp.cluster.mailbox import WorkerReturned, WorkerStarted
 from rayapp.cluster.nodes import on_node
 from rayapp.cluster.placement import Placement
 from rayapp.cluster.ray_worker import run_worker
-from rayapp.cluster.supervisor import POLL_SECONDS
 from rayapp.errors import OutOfMemory, brief
+from rayapp.runs.events import Event
 from rayapp.threads import in_background
+
+Launcher = Callable[[WorkerFunction[Any], Placement], "Attempt"]
 
 
 class _SharedGpus(Backend):
@@ -49,7 +53,7 @@ class GroupTrainer(DataParallelTrainer):
         return super()._initialize_and_run_controller(**options)
 
     def _create_default_callbacks(self) -> list[Any]:
-        """Without the process that frees a dead controller's workers: `close` does, and Ray when the job ends."""
+        """Leave out the process that frees a dead controller's workers: `close` does, and Ray when the job ends."""
         callbacks = super()._create_default_callbacks()
         return [one for one in callbacks if type(one).__name__ != "PlacementGroupCleanerCallback"]
 
@@ -66,7 +70,7 @@ def start_group(
         scaling_config=ray.train.ScalingConfig(
             num_workers=len(placement.nodes),
             use_gpu=placement.kind == "GPU",
-            resources_per_worker={placement.kind: placement.each},
+            resources_per_worker={placement.kind: placement.per_worker},
             label_selector=list(map(on_node, placement.nodes)),
         ),
         run_config=ray.train.RunConfig(
@@ -80,54 +84,60 @@ def start_group(
 
 
 def launch(
-    function: Callable[[Worker], Result | None], mailbox: Any, scratch_folder: str, placement: Placement
-) -> "RayAttempt[Result]":
-    attempt, prepared = uuid.uuid4().hex, WithCredentials(function)
-    mailbox.serve.remote(attempt)
-    fitting = start_group(
-        lambda: run_worker(prepared, placement, mailbox, attempt, ray_data=True), placement, scratch_folder
+    mailbox: ActorHandle, scratch_folder: str, function: WorkerFunction[Any], placement: Placement
+) -> "Attempt":
+    name, prepared = uuid.uuid4().hex, WithCredentials(function)
+    mailbox.serve.remote(name)
+    group = start_group(
+        lambda: run_worker(prepared, placement, mailbox, name, ray_data=True), placement, scratch_folder
     )
-    return RayAttempt(mailbox, placement, fitting)
+    return Attempt(mailbox, placement, group)
 
 
-class RayAttempt(Generic[Result]):
-    def __init__(self, mailbox: Any, placement: Placement, fitting: Future[Any]) -> None:
+class Attempt:
+    """One run of a function on a group of workers."""
+
+    def __init__(self, mailbox: ActorHandle, placement: Placement, group: Future[Any]) -> None:
         self.ended = False
-        self.result: Result | None = None
+        self.result: Any = None
         self.failure: Failure | None = None
-        self._mailbox, self._placement, self._fitting = mailbox, placement, fitting
-        self._arrived: list[Arrived] = []
+        self.returned: dict[int, WorkerReturned] = {}
+        self._mailbox, self._placement, self._group = mailbox, placement, group
+        self._started: list[WorkerStarted] = []
 
-    def events(self, stop: bool) -> list[Any]:
-        finished = bool(wait([self._fitting], POLL_SECONDS).done)
-        events = []
-        for event in ray.get(self._mailbox.collect.remote(stop)):
-            if isinstance(event, Arrived):
-                self._arrived.append(event)
-                if len(self._arrived) == len(self._placement.nodes):
-                    events += _describe(self._arrived)
-            elif isinstance(event, Failure):
-                # A mistake on one worker makes the others lose their connection to it.
-                if self.failure is None or (self.failure.retryable and not event.retryable):
-                    self.failure = event
+    def poll(self, stop: bool) -> list[Event]:
+        """Wait briefly, and return what the workers have posted. `stop` asks them to save and return."""
+        finished = bool(wait([self._group], POLL_SECONDS).done)
+        events: list[Event] = []
+        for message in ray.get(self._mailbox.collect.remote(stop)):
+            if isinstance(message, WorkerStarted):
+                self._started.append(message)
+                if len(self._started) == len(self._placement.nodes):
+                    events += _describe(self._started)
+            elif isinstance(message, WorkerReturned):
+                self.returned[message.rank] = message
+            elif isinstance(message, Failure):
+                # A user's error on one worker makes the others lose their connection to it.
+                if self.failure is None or (self.failure.retryable and not message.retryable):
+                    self.failure = message
             else:
-                events.append(event)
-        if finished and (error := self._fitting.exception()):
-            self.failure = self.failure or unreported(error, self._placement.kind)
-        elif finished:
-            self.result = self._fitting.result().return_value
+                events.append(message)
+        if finished and (error := self._group.exception()):
+            self.failure = self.failure or crash_failure(error, self._placement.kind)
+        elif finished and 0 in self.returned:
+            self.result = self.returned[0].result
         self.ended = finished or self.failure is not None
         return events
 
     def close(self) -> None:
-        """Ends the workers at once. Ray Train would first wait for those that are gone."""
+        """End the workers at once. Ray Train would first wait for those that are gone."""
         self._mailbox.serve.remote(None)
-        if self._arrived:
-            ray.util.remove_placement_group(self._arrived[0].placement_group)
+        if self._started:
+            ray.util.remove_placement_group(self._started[0].placement_group)
 
 
-def unreported(error: BaseException, kind: str) -> Failure:
-    """A worker was killed, or never started."""
+def crash_failure(error: BaseException, kind: str) -> Failure:
+    """Explain a worker that was killed or never started, and so posted no failure."""
     first = next(iter(getattr(error, "worker_failures", {}).values()), error)
     if "low on memory" in str(first):  # Killed by Ray's memory monitor.
         if kind == "CPU":
@@ -138,8 +148,8 @@ def unreported(error: BaseException, kind: str) -> Failure:
     return Failure(RuntimeError(brief(first)), retryable=True)
 
 
-def _describe(arrived: list[Arrived]) -> list[str]:
-    by_host = itertools.groupby(sorted(arrived, key=lambda one: one.rank), key=lambda one: one.host)
+def _describe(started: list[WorkerStarted]) -> list[str]:
+    by_host = itertools.groupby(sorted(started, key=lambda one: one.rank), key=lambda one: one.host)
     return [
         f"{host}: {', '.join(f'rank {one.rank} on {one.device}' for one in ranks)}" for host, ranks in by_host
     ]

@@ -1,17 +1,14 @@
-"""The driver's credentials and network settings, for the processes that work for it.
-
-They travel inside the function that needs them. Ray would log a runtime environment and show it on its dashboard.
-"""
+"""Environment variables, above all the driver's credentials and network settings, which its workers need."""
 
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic
 
+from rayapp.cluster.fitter import Result
 from rayapp.cluster.network import driver_interfaces
-
-Result = TypeVar("Result")
 
 _VARIABLES = (
     "HF_TOKEN",
@@ -26,26 +23,33 @@ _VARIABLES = (
 )
 
 
+@contextmanager
+def temporary_environment(variables: dict[str, str]) -> Iterator[None]:
+    before = os.environ.copy()
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        os.environ.clear()
+        os.environ.update(before)
+
+
 class WithCredentials(Generic[Result]):
+    """A function that carries the variables with it. Ray would log a runtime environment and show it."""
+
     def __init__(self, function: Callable[..., Result]) -> None:
         self._function = function
-        self._variables = (
-            _saved_hub_token()
-            | _saved_aws_keys()
-            | driver_interfaces()
-            | {
-                name: value
-                for name, value in os.environ.items()
-                if name in _VARIABLES or name.startswith("FSSPEC_")
-            }
-        )
+        own = {
+            name: os.environ[name] for name in os.environ if name in _VARIABLES or name.startswith("FSSPEC_")
+        }
+        self._variables = _saved_hub_token() | _saved_aws_keys() | driver_interfaces() | own
 
     def __call__(self, *arguments: Any) -> Result:
         self.export()
         return self._function(*arguments)
 
     def export(self) -> None:
-        """To this process's environment."""
+        """Set the variables in this process."""
         from fsspec import config
 
         os.environ.update(self._variables)
@@ -55,7 +59,7 @@ class WithCredentials(Generic[Result]):
 
 
 def _saved_aws_keys() -> dict[str, str]:
-    """Of `aws configure`, if S3 is in use."""
+    """Read what `aws configure` saved, if S3 is in use."""
     if "s3fs" not in sys.modules or "AWS_ACCESS_KEY_ID" in os.environ:
         return {}
     from botocore.session import Session
@@ -66,7 +70,7 @@ def _saved_aws_keys() -> dict[str, str]:
 
 
 def _saved_hub_token() -> dict[str, str]:
-    """Of `hf auth login`."""
+    """Read what `hf auth login` saved."""
     from huggingface_hub.constants import HF_TOKEN_PATH
 
     path = Path(HF_TOKEN_PATH)

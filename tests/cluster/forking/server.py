@@ -1,0 +1,112 @@
+"""`python server.py SOCKET` imports Ray, torch and rayapp once, and then forks the Ray tests' processes.
+
+Started afresh, a worker or a driver spends up to 10 seconds on imports, and the tests start hundreds. With
+sitecustomize.py on its path, such a process only asks for a fork and waits. When either ends, so does the other.
+"""
+
+import atexit
+import fcntl
+import importlib
+import json
+import os
+import pkgutil
+import runpy
+import signal
+import socket
+import sys
+import traceback
+
+from rayapp.imports import quick_imports
+
+LIBRARIES = [
+    "awkward",
+    "gigatoken",
+    "peft",
+    "pydantic.v1",
+    "ray.autoscaler.sdk",
+    "ray.dag.compiled_dag_node",
+    "ray.dashboard.agent",
+    "ray.dashboard.modules.aggregator.aggregator_agent",
+    "ray.dashboard.modules.job.job_agent",
+    "ray.dashboard.modules.reporter.reporter_agent",
+    "ray.data._internal.execution.streaming_executor",
+    "ray.data._internal.planner.planner",
+    "ray.scripts.scripts",
+    "s3fs",
+    "torch.distributed.fsdp",
+    "transformers.models.llama.modeling_llama",
+]
+PACKAGES = ["api", "cli", "cluster", "diagnostics", "evaluation", "pipeline", "tabular", "training"]
+
+
+def preload():
+    for name in LIBRARIES:
+        importlib.import_module(name)
+    for name in PACKAGES:
+        package = importlib.import_module(f"rayapp.{name}")
+        for module in pkgutil.walk_packages(package.__path__, f"rayapp.{name}."):
+            importlib.import_module(module.name)
+
+
+def serve(path):
+    """Returns in each forked process, with the connection that asked for it."""
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # Leaves no zombies.
+    with socket.create_server(path, family=socket.AF_UNIX) as listener:
+        print("ready", flush=True)
+        while True:
+            connection, _ = listener.accept()
+            if os.fork() == 0:
+                signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+                return connection
+            connection.close()
+
+
+def take_the_place_of(connection):
+    """Adopts the streams, folder and environment of the process that asked. Returns its command."""
+    _, streams, _, _ = socket.recv_fds(connection, 1, 3)
+    command, sys.path[:], folder, variables = json.loads(connection.makefile().readline())
+    for number, stream in enumerate(streams):
+        os.dup2(stream, number)
+        os.close(stream)
+    sys.stdout = sys.__stdout__ = os.fdopen(1, "w", buffering=1, closefd=False)
+    sys.stderr = sys.__stderr__ = os.fdopen(2, "w", buffering=1, closefd=False)
+    os.chdir(folder)
+    os.environ.clear()
+    os.environ.update(variables)
+    os.setsid()  # Ray kills a worker's whole process group.
+    # SIGIO ends this process when the connection closes, also after setup_worker.py's exec.
+    connection.set_inheritable(True)
+    fcntl.fcntl(connection, fcntl.F_SETOWN, os.getpid())
+    fcntl.fcntl(connection, fcntl.F_SETFL, os.O_ASYNC)
+    return command
+
+
+def run(command):
+    """As `python` would. Returns the exit status."""
+    try:
+        if command[0] == "-m":
+            sys.argv[:], sys.path[:0] = command[1:], [os.getcwd()]
+            runpy.run_module(command[1], run_name="__main__", alter_sys=True)
+        else:
+            sys.argv[:], sys.path[:0] = command, [os.path.dirname(os.path.abspath(command[0]))]
+            runpy.run_path(command[0], run_name="__main__")
+    except SystemExit as ending:
+        if isinstance(ending.code, int | None):
+            return ending.code or 0
+        print(ending.code, file=sys.stderr)
+        return 1
+    except BaseException:
+        traceback.print_exc()
+        return 1
+    return 0
+
+
+if __name__ == "__main__":
+    with quick_imports():
+        preload()
+    connection = serve(sys.argv[1])
+    status = run(take_the_place_of(connection))
+    atexit._run_exitfuncs()
+    sys.stdout.flush()
+    connection.sendall(str(status).encode())
+    os._exit(status)  # Unloading all the modules would take a second.
