@@ -11,10 +11,11 @@ import torch
 
 import rayapp
 from rayapp import UserError
+from rayapp.cli import main
 from rayapp.objectives.next_token import NextToken
 from rayapp.training import saver
 from rayapp.training.trainer import Trainer
-from tests.helpers import assert_same_steps, cli, curve, metrics
+from tests.helpers import assert_same_steps, curve, metrics, wait_for
 from tests.processes import started
 
 
@@ -150,15 +151,16 @@ def test_a_micro_batch_that_may_not_shrink(recipe, room_for_rows, room, size, re
         rayapp.train(recipe, {"train.micro_batch_size": size}, local=True)
 
 
-def test_a_live_job_holds_its_run_and_a_dead_one_does_not(recipe, tmp_path):
-    steady = ["train.warmup_steps=0", "train.final_learning_rate_fraction=1", "train.checkpoint_every=100"]
-    with started(
-        sys.executable, "-m", "rayapp", "train", recipe, "--local", *steady, "train.steps=1e6"
-    ) as first:
-        first.wait_for("step 200/")
-        second = cli("train", recipe, "--local", *steady, "train.steps=1e6")
-        assert (second.returncode, first.poll()) == (2, None)
-        assert f"is being trained by another job (process {first.pid} on" in second.stderr
+def test_a_live_job_holds_its_run_and_a_dead_one_does_not(recipe, tmp_path, monkeypatch, capsys):
+    steady = ["train.warmup_steps=0", "train.final_learning_rate_fraction=1", "train.checkpoint_every=20"]
+    command = ["rayapp", "train", str(recipe), "--local", *steady, "train.steps=1e6"]
+    monkeypatch.setattr(sys, "argv", command)
+    with started(sys.executable, "-m", *command) as first:
+        wait_for(lambda: saved_steps(tmp_path / "runs/tiny") or first.poll() is not None)
+        with pytest.raises(SystemExit) as second:
+            main()
+        assert (second.value.code, first.poll()) == (2, None), first.output()
+        assert f"is being trained by another job (process {first.pid} on" in capsys.readouterr().err
     (tmp_path / "runs/tiny/lease/.1.json.0123abcd.partial").touch()
     taken = saved_steps(tmp_path / "runs/tiny")[-1]
     result = rayapp.train(recipe, [*steady, f"train.steps={taken + 2}"], local=True)
