@@ -1,5 +1,6 @@
 """`evaluator`: make a scoring function of your own into an entry of `evaluate.custom`."""
 
+import functools
 from collections.abc import Callable
 
 from rayapp.errors import UserError
@@ -17,8 +18,5 @@ def evaluator(
     """
     if not (isinstance(settings, type) and issubclass(settings, Section)):
         raise UserError("an evaluator's settings are a subclass of rayapp.Settings.")
-    return (
-        (lambda function: Evaluator(function, settings))
-        if function is None
-        else Evaluator(function, settings)
-    )
+    decorate = functools.partial(Evaluator, settings=settings)
+    return decorate if function is None else decorate(function)

@@ -20,7 +20,7 @@ class Ratio(NamedTuple):
 
 
 def paired_difference(first: Ratio, second: Ratio) -> dict[str, float | None]:
-    """The second less the first, with its 95% interval unless there is only one unit to draw."""
+    """The second score minus the first, with its 95% interval unless there is only one unit to draw."""
     count, rng, low, high = len(first.numerators), np.random.default_rng(0), None, None
     if count > 1:
         draws = (rng.integers(count, size=count) for _ in range(_RESAMPLES))

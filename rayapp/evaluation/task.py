@@ -30,7 +30,7 @@ class Window(NamedTuple):
     start: int
     ids: np.ndarray
     context_tokens: int
-    """So many at its start are not scored."""
+    """The number of leading tokens that are not scored."""
 
 
 class TaskResult(NamedTuple):
@@ -65,7 +65,7 @@ class Task(ABC):
     @staticmethod
     @abstractmethod
     def predictor(settings: Any, info: ModelInfo, model: Any, tokenizer: Any) -> Predictor:
-        """Called once on each worker."""
+        """Make the function that runs a batch. Called once on each worker."""
 
     @abstractmethod
     def score(self, outputs: list[Any]) -> TaskResult:

@@ -1,9 +1,9 @@
-"""Next-token logits with a KV cache, and probes of how a model may be batched. R: rows, T: positions, V: vocabulary."""
+"""Next-token logits with a KV cache. R: rows, T: positions, V: vocabulary."""
 
 import functools
 import inspect
 import itertools
-from collections.abc import Container, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -12,25 +12,18 @@ from torch import Tensor
 from transformers import DynamicCache
 
 from rayapp.models.experts import without_own_balancing
-from rayapp.models.positions import ScaledRotary, max_shared_row_length
+from rayapp.models.positions import ScaledRotary
 
 _OPTIONAL = ("position_ids", "logits_to_keep")
-_PROBES = [np.arange(1, 10), np.array([1, 2, 3, 4, 5, 6, 11]), np.arange(12, 17)]
-_PROBE_TOKEN = 7
-_FLOAT32_ROUNDING, _BFLOAT16_ROUNDING = 1e-4, 5e-2
+_signature = functools.cache(inspect.signature)
 
 
 def forward(model: Any, ids_RT: np.ndarray, **options: Any) -> Any:
     """Call the model, leaving out the optional arguments that it does not take."""
-    accepted = _parameters(type(model).forward)
+    accepted = _signature(type(model).forward).parameters
     given = {key: value for key, value in options.items() if key in accepted or key not in _OPTIONAL}
     given |= without_own_balancing(model.config)  # It cannot take a mask that is longer than the input.
     return model(input_ids=torch.tensor(ids_RT, dtype=torch.long, device=model.device), **given)
-
-
-@functools.cache
-def _parameters(function: Any) -> Container[str]:
-    return inspect.signature(function).parameters
 
 
 def padded_right(rows: Sequence[np.ndarray]) -> np.ndarray:
@@ -124,43 +117,7 @@ class PrefixCache:
 
 
 def _common_prefix(prompts: Sequence[np.ndarray]) -> np.ndarray:
-    """It stops before any prompt's last token, whose logits are needed."""
+    """The shared start of the prompts, short of any prompt's last token, whose logits are needed."""
     most = min(map(len, prompts)) - 1
     same = np.all([prompt[:most] == prompts[0][:most] for prompt in prompts], axis=0)
     return prompts[0][: np.append(same, False).argmin()]
-
-
-@torch.no_grad()
-def padded_columns(model: Any) -> int:
-    """The greatest width at which each row of a left-padded batch has the logits that it has alone."""
-    try:
-        logits_RV, repadded_RV = (_one_step(Decoder(model, _PROBES, pad_id=pad_id)) for pad_id in (0, 20))
-    except (AttributeError, IndexError, RuntimeError, TypeError, ValueError):
-        return 0
-    # Batches of one shape are rounded alike, so this finds a leak that bfloat16's tolerance would hide.
-    no_leak = (logits_RV - repadded_RV).abs().max() <= _FLOAT32_ROUNDING * logits_RV.abs().max()
-    return max_shared_row_length(model.config) if no_leak and _matches_unbatched(model, logits_RV) else 0
-
-
-@torch.inference_mode()
-def shares_prefixes(model: Any) -> bool:
-    """Whether `PrefixCache` gives this model's own logits. A recurrent state, for one, cannot be cut and shifted."""
-    try:
-        logits_RV = _one_step(PrefixCache(model, [_PROBES[:2], _PROBES[2:]]).decoder(slice(None)))
-    except Exception:  # Each such model fails in its own way.
-        return False
-    return _matches_unbatched(model, logits_RV)
-
-
-def _one_step(decoder: Decoder) -> Tensor:
-    decoder.advance(np.full(len(decoder.ids_RT), _PROBE_TOKEN))
-    return decoder.logits_RV
-
-
-def _matches_unbatched(model: Any, logits_RV: Tensor) -> bool:
-    rows = (np.append(prompt, _PROBE_TOKEN)[None] for prompt in _PROBES)
-    outputs = (forward(model, row, use_cache=False, logits_to_keep=1) for row in rows)
-    alone_RV = torch.cat([output.logits[:, -1] for output in outputs])
-    in_16_bits = model.dtype != torch.float32 or torch.is_autocast_enabled(model.device.type)
-    rounding = _BFLOAT16_ROUNDING if in_16_bits else _FLOAT32_ROUNDING
-    return bool((logits_RV - alone_RV).abs().max() <= rounding * alone_RV.abs().max())

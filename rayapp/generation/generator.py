@@ -1,4 +1,4 @@
-"""The entry point for generation: prompts' token ids in, completions' token ids out."""
+"""The entry point for generation: prompts' token ids in, completions' token ids out. R: rows, V: vocabulary."""
 
 import functools
 import itertools
@@ -7,13 +7,17 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 from transformers import GenerationConfig
 
-from rayapp.generation import decoding
-from rayapp.generation.decoding import Decoder, PrefixCache
+from rayapp.generation.decoding import Decoder, PrefixCache, forward
 from rayapp.generation.request import Request, Sampling
 from rayapp.generation.sampling import decode
 from rayapp.models.positions import ScaledRotary, max_shared_row_length
+
+_PROBES = [np.arange(1, 10), np.array([1, 2, 3, 4, 5, 6, 11]), np.arange(12, 17)]
+_PROBE_TOKEN = 7
+_FLOAT32_ROUNDING, _BFLOAT16_ROUNDING = 1e-4, 5e-2
 
 
 class Generator:
@@ -23,12 +27,27 @@ class Generator:
         self._model = model
 
     @functools.cached_property
+    @torch.no_grad()
     def padded_columns(self) -> int:
-        return decoding.padded_columns(self._model)
+        """The greatest width at which each row of a left-padded batch has the logits that it has alone."""
+        model = self._model
+        try:
+            logits_RV, repadded_RV = (_one_step(Decoder(model, _PROBES, pad_id=pad_id)) for pad_id in (0, 20))
+        except (AttributeError, IndexError, RuntimeError, TypeError, ValueError):
+            return 0
+        # Batches of one shape are rounded alike, so this finds a leak that bfloat16's tolerance would hide.
+        no_leak = (logits_RV - repadded_RV).abs().max() <= _FLOAT32_ROUNDING * logits_RV.abs().max()
+        return max_shared_row_length(model.config) if no_leak and _matches_unbatched(model, logits_RV) else 0
 
     @functools.cached_property
+    @torch.inference_mode()
     def shares_prefixes(self) -> bool:
-        return decoding.shares_prefixes(self._model)
+        """Whether `PrefixCache` gives the model's own logits. A recurrent state cannot be cut and shifted."""
+        try:
+            logits_RV = _one_step(PrefixCache(self._model, [_PROBES[:2], _PROBES[2:]]).decoder(slice(None)))
+        except Exception:  # Each such model fails in its own way.
+            return False
+        return _matches_unbatched(self._model, logits_RV)
 
     @torch.no_grad()
     def generate(
@@ -73,7 +92,7 @@ class Generator:
         return True, PrefixCache(model, [[one.prompt for one in group] for _, group in groups])
 
     def _beam_search(self, request: Request, sampling: Sampling) -> np.ndarray:
-        """This alone is left to transformers."""
+        """Beam search is left to transformers."""
         model, stops = self._model, list(sampling.stop_ids)
         model.generation_config = GenerationConfig(eos_token_id=stops, pad_token_id=stops[0])
         ids = torch.from_numpy(request.prompt.astype(np.int64))[None].to(model.device)
@@ -91,3 +110,17 @@ class Generator:
             **(filters if sampling.temperature else {}),
         )
         return output[0, len(request.prompt) :].cpu().numpy()
+
+
+def _one_step(decoder: Decoder) -> Tensor:
+    decoder.advance(np.full(len(decoder.ids_RT), _PROBE_TOKEN))
+    return decoder.logits_RV
+
+
+def _matches_unbatched(model: Any, logits_RV: Tensor) -> bool:
+    rows = (np.append(prompt, _PROBE_TOKEN)[None] for prompt in _PROBES)
+    outputs = (forward(model, row, use_cache=False, logits_to_keep=1) for row in rows)
+    alone_RV = torch.cat([output.logits[:, -1] for output in outputs])
+    in_16_bits = model.dtype != torch.float32 or torch.is_autocast_enabled(model.device.type)
+    rounding = _BFLOAT16_ROUNDING if in_16_bits else _FLOAT32_ROUNDING
+    return bool((logits_RV - alone_RV).abs().max() <= rounding * alone_RV.abs().max())

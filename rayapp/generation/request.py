@@ -22,11 +22,11 @@ class Request(NamedTuple):
 
 
 class Sampling(NamedTuple):
-    """Only these settings count. A model's `generation_config.json` has no say."""
+    """How tokens are picked. A model's `generation_config.json` is ignored."""
 
     stop_ids: tuple[int, ...]
     vocab_size: int | None = None
-    """The tokenizer's. A model's vocabulary may be padded beyond it."""
+    """The tokenizer's size. A model's vocabulary may be padded beyond it."""
     temperature: float = 0.0
     """0 is greedy decoding."""
     top_k: int = 0

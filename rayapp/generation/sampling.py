@@ -39,7 +39,7 @@ def decode(
 
 
 def _next_tokens(decoder: Decoder, draws_R: np.ndarray, sampling: Sampling) -> np.ndarray:
-    """The filters apply in transformers' order."""
+    """Pick each row's next token. The filters apply in transformers' order."""
     logits_RV = decoder.logits_RV.float()
     if sampling.repetition_penalty != 1:
         logits_RV = _penalize_repetition(logits_RV, decoder, sampling.repetition_penalty)

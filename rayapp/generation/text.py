@@ -54,7 +54,7 @@ class TextGenerator:
         top_p: float,
         stop: Sequence[str] = (),
     ) -> list[str]:
-        """The new text alone. It ends at a stop token, a `stop` string, the limit, or the end of the context."""
+        """Each prompt's new text, up to a stop token, a `stop` string, the limit or the context's end."""
         encoder = self._encoder
         requests = [
             Request(one.ids, min(max_new_tokens, self._context - len(one)), seed)

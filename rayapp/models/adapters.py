@@ -24,7 +24,7 @@ _DUPLICATE_KEY = re.compile(r"\.(modules_to_save|original_module|lm_head\.token_
 
 
 def merge_adapter(model: Any, location: str) -> Any:
-    """The adapter may have been made for the language model alone of a multimodal model."""
+    """Returns the merged model. A multimodal model's adapter may be for its language model only."""
     names, config = adapter_shapes(location), copy.deepcopy(model.config)
     use_causal_class(config)
     if config.architectures == model.config.architectures or any("language_model" in key for key in names):

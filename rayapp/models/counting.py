@@ -3,21 +3,9 @@
 from statistics import fmean
 from typing import Any
 
-from rayapp.models.build import blocks, create, freeze_towers, hidden_matrices
+from rayapp.models.build import blocks, hidden_matrices
 from rayapp.models.experts import experts_per_token
 from rayapp.models.metadata import layer_configs
-from rayapp.recipe import Model
-
-
-def create_meta_model(config: Any, settings: Model) -> Any:
-    """The model as it will be trained, on the meta device."""
-    model = create(config, settings, "meta")
-    freeze_towers(model)
-    if settings.lora:
-        from rayapp.models.lora import add_lora
-
-        add_lora(model, settings.lora, seed=0)
-    return model
 
 
 def flops_per_token(model: Any, length: int) -> float:

@@ -9,14 +9,7 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from transformers import PreTrainedModel
 
 from rayapp.errors import UserError
-from rayapp.models.build import (
-    all_blocks,
-    create,
-    freeze_towers,
-    grow_vocabulary,
-    tied_weight_names,
-    vocabulary_weights,
-)
+from rayapp.models import build
 from rayapp.models.config import NO_POSITIONS, from_pretrained, is_reward_model
 from rayapp.models.export import merged_folder
 from rayapp.models.pretrained import Note, TakeBlock, load_pretrained, special_ids
@@ -49,18 +42,18 @@ def initialize_model(
             note=note,
             strict=fresh,
         )
-        grow_vocabulary(model, config.get_text_config().vocab_size)
+        build.grow_vocabulary(model, config.get_text_config().vocab_size)
     else:
         source = settings.initial_weights if fresh else None
         copier = _WeightCopier(load_pretrained(source, trust, note=note), source) if source else None
         torch.manual_seed(seed or 0)
         # Vectors and buffers are made as usual, since some get their values only in a constructor.
         with register_module_parameter_registration_hook(_matrix_to_meta):
-            model = create(config, settings, "cpu")
+            model = build.create(config, settings, "cpu")
         _initialize_matrices(model, fresh, take_block, copier)
         if settings.pretrained and model.can_generate():
             model.generation_config = special_ids(settings.pretrained, config)
-    freeze_towers(model)
+    build.freeze_towers(model)
     model.original_config = copy.deepcopy(model.config)  # Training changes its attention and dropout.
     if getattr(config, NO_POSITIONS, False):  # A table of zeros has no effect, and transformers can load it.
         model.base_model.wpe.weight.requires_grad_(False).zero_()
@@ -78,9 +71,9 @@ def _initialize_matrices(
     model: Any, draw: bool, take_block: TakeBlock, copier: "_WeightCopier | None"
 ) -> None:
     """Initializes module by module, as transformers does, and hands on each block once it is complete."""
-    blocks, embeddings = set(all_blocks(model)), model.get_input_embeddings()
+    blocks, embeddings = set(build.all_blocks(model)), model.get_input_embeddings()
     # FSDP cannot shard a weight with two blocks, so those that share one, as in Zamba, stay with the root.
-    shared = {model.get_submodule(name.rpartition(".")[0]) for name in tied_weight_names(model)}
+    shared = {model.get_submodule(name.rpartition(".")[0]) for name in build.tied_weight_names(model)}
 
     def visit(module: Any, owner: Any) -> None:
         owner = module if isinstance(module, PreTrainedModel) else owner
@@ -120,7 +113,7 @@ class _WeightCopier:
             raise UserError(
                 f"model.initial_weights: the architecture has {_depth_and_heads(model)}, and {self._name} has {self._shape}."
             )
-        own, vocabulary = set(part.parameters()), vocabulary_weights(model)
+        own, vocabulary = set(part.parameters()), build.vocabulary_weights(model)
         tables = {one.weight for one in model.modules() if isinstance(one, torch.nn.Embedding)}
         for name, weight in model.named_parameters():
             if weight not in own or name in self._copied:

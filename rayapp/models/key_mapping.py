@@ -25,19 +25,16 @@ class KeyTarget(NamedTuple):
     """Whether loading only stacks them with those of the other experts."""
 
 
-def map_keys(model: Any, keys: Iterable[str]) -> dict[str, KeyTarget]:
-    """Where each stored key is loaded to."""
-    return _map_keys(model, keys, get_model_conversion_mapping(model))
-
-
 def save_in_layout_of(model: Any, keys: Iterable[str]) -> None:
     """Makes the model save in the layout of these keys, as if it had been loaded from them."""
     transforms = get_model_conversion_mapping(model)
-    _map_keys(model, keys, transforms)
+    map_keys(model, keys, transforms)
     model._weight_conversions = [one for one in transforms if one.was_used()]
 
 
-def _map_keys(model: Any, keys: Iterable[str], transforms: list[Any]) -> dict[str, KeyTarget]:
+def map_keys(model: Any, keys: Iterable[str], transforms: Any = None) -> dict[str, KeyTarget]:
+    """Where each stored key is loaded to."""
+    transforms = transforms or get_model_conversion_mapping(model)
     state, prefix = model.state_dict(), model.base_model_prefix
     renamings = [one for one in transforms if isinstance(one, WeightRenaming)]
     converters = [one for one in transforms if isinstance(one, WeightConverter)]

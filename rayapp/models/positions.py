@@ -49,7 +49,7 @@ class ScaledRotary:
         self._dynamic: list[int] = []
         for module in model.modules():
             kinds = getattr(module, "rope_type", None)
-            for layer_type, kind in kinds.items() if isinstance(kinds, dict) else [(None, kinds or "")]:
+            for layer_type, kind in kinds.items() if isinstance(kinds, dict) else [(None, kinds)]:
                 if not kind:
                     continue
                 settings = getattr(getattr(module, "config", None), "rope_parameters", None) or {}
@@ -64,7 +64,7 @@ class ScaledRotary:
 
     @property
     def short_length(self) -> int:
-        """All sequences of up to so many tokens have the same frequencies."""
+        """The length up to which all sequences have the same frequencies."""
         return min([sys.maxsize, *self._switches, *self._dynamic])
 
     def switches_at(self, lengths: np.ndarray) -> bool:

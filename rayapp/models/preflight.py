@@ -4,17 +4,18 @@ transformers imports torch whenever it can, which takes longer than all the rest
 imported already, the work is done in a child process that hides torch.
 """
 
+import functools
 import gc
-import json
-import os
-import subprocess
 import sys
-from dataclasses import asdict
 
 from rayapp.data.tokenize.tokenizer import StoredTokenizer, load_pretrained, store_pretrained
 from rayapp.errors import UserError, brief
+from rayapp.models.child_process import call_in_child
 from rayapp.models.metadata import require_weights
 from rayapp.recipe import Recipe, TrainedTokenizer, load_recipe
+
+Outcome = StoredTokenizer | str | None
+"""A recipe's tokenizer, or its error message."""
 
 
 def preflight(recipe: Recipe, tokens_folder: str, needs_weights: bool = True) -> StoredTokenizer | None:
@@ -31,31 +32,27 @@ def preflight_tokenizer(name: str, trust_remote_code: bool, tokens_folder: str) 
     return tokenizer
 
 
-def _unwrap(results: list[StoredTokenizer | str | None]) -> StoredTokenizer | None:
+def _unwrap(results: list[Outcome]) -> StoredTokenizer | None:
     if isinstance(results[0], str):
         raise UserError(results[0])
     return results[0]
 
 
-def preflight_all(
-    recipes: list[Recipe], tokens_folder: str, scope: str = "all"
-) -> list[StoredTokenizer | str | None]:
-    """Returns each recipe's tokenizer, or its error message. `scope` is `all`, `config` or `tokenizer`."""
+def preflight_all(recipes: list[Recipe], tokens_folder: str, scope: str = "all") -> list[Outcome]:
+    """`scope` is `all`, `config` to leave out the weights, or `tokenizer` to leave out the model."""
     if "transformers" in sys.modules or any(recipe.model.trust_remote_code for recipe in recipes):
         return [_try_check(recipe, tokens_folder, scope) for recipe in recipes]
-    child = subprocess.run(
-        [sys.executable, "-P", "-m", __name__, tokens_folder, scope],
-        input="\n".join(recipe.model_dump_json() for recipe in recipes).encode(),
-        capture_output=True,
-        env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
-    )
-    if child.returncode:
-        raise RuntimeError(f"Checking the model failed:\n{child.stderr.decode(errors='replace')}")
-    results = json.loads(child.stdout.splitlines()[-1])
-    return [StoredTokenizer.from_json(one) if isinstance(one, dict) else one for one in results]
+    checks = functools.partial(_check_without_torch, recipes, tokens_folder, scope)
+    return call_in_child(checks, "Checking the model")
 
 
-def _try_check(recipe: Recipe, tokens_folder: str, scope: str) -> StoredTokenizer | str | None:
+def _check_without_torch(recipes: list[Recipe], tokens_folder: str, scope: str) -> list[Outcome]:
+    gc.disable()
+    sys.modules["torch"] = None  # type: ignore[assignment]
+    return [_try_check(recipe, tokens_folder, scope) for recipe in recipes]
+
+
+def _try_check(recipe: Recipe, tokens_folder: str, scope: str) -> Outcome:
     try:
         if scope == "tokenizer":
             return store_pretrained(str(recipe.tokenizer), recipe.model.trust_remote_code, tokens_folder)
@@ -86,15 +83,3 @@ def _check(recipe: Recipe, tokens_folder: str, needs_weights: bool) -> StoredTok
         size = needed_embeddings(load_pretrained(recipe.tokenizer, recipe.model.trust_remote_code))
     require_vocab_fits(config, recipe.model, size)
     return tokenizer
-
-
-def _child_main() -> None:
-    gc.disable()
-    sys.modules["torch"] = None  # type: ignore[assignment]
-    results = [_try_check(Recipe.model_validate_json(line), *sys.argv[1:]) for line in sys.stdin.buffer]
-    print(f"\n{json.dumps(results, default=asdict)}", flush=True)
-    os._exit(0)  # Unloading transformers takes a good part of a second.
-
-
-if __name__ == "__main__":
-    _child_main()

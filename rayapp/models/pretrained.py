@@ -16,17 +16,11 @@ from rayapp import storage
 from rayapp.data.adapter_folders import ADAPTER_CONFIG, base_of
 from rayapp.data.tokenize.tokenizer import explain_load_failure
 from rayapp.errors import Damaged, UserError
+from rayapp.models import key_mapping
 from rayapp.models.build import all_blocks, grow_vocabulary, model_class, resize_vocabulary
 from rayapp.models.config import from_pretrained, is_quantized, is_reward_model
 from rayapp.models.files import generation_settings, stored_types
 from rayapp.models.kernels import hub_kernels_allowed
-from rayapp.models.key_mapping import (
-    map_keys,
-    missing_message,
-    require_floats,
-    shape_message,
-    unused_message,
-)
 from rayapp.models.metadata import adapter_shapes, stored_headers
 from rayapp.models.patching import environment_flag, patched
 from rayapp.models.state_dict import is_sharded
@@ -70,7 +64,7 @@ def load_pretrained(
             take_block(block)
         header = stored_headers(files)
         if not (tensors or is_quantized(config)):
-            require_floats(model, header)
+            key_mapping.require_floats(model, header)
         with _convert_before_sharding(model, header):
             report, offloaded = read_weights(model, tensors, files, *arguments, **options)
         _fill_empty_shards(model, report)
@@ -159,7 +153,7 @@ def _check_report(name: str, model: Any, report: Any, new_head: bool, strict: bo
     missing, unused = set(report["missing_keys"]), set(report["unexpected_keys"])
     for key, found, needed in sorted(report["mismatched_keys"]):
         if key != "score.weight":  # A classifier's head with several labels counts as missing.
-            raise UserError(shape_message(name, key, found, needed))
+            raise UserError(key_mapping.shape_message(name, key, found, needed))
         missing.add(key)
     if new_head and is_reward_model(model.config):
         if strict and "score.weight" in missing:  # Zeros prefer nothing, and are equal on every worker.
@@ -167,9 +161,9 @@ def _check_report(name: str, model: Any, report: Any, new_head: bool, strict: bo
         missing = {key for key in missing if key.startswith(f"{model.base_model_prefix}.")}
         unused = {key for key in unused if not key.endswith(("lm_head.weight", "embed_out.weight"))}
     if strict and missing:
-        raise UserError(missing_message(name, model, missing, unused))
+        raise UserError(key_mapping.missing_message(name, model, missing, unused))
     if unused:
-        note(unused_message(name, model, unused))
+        note(key_mapping.unused_message(name, model, unused))
 
 
 @contextmanager
@@ -186,7 +180,7 @@ def _hide_adapter(location: str) -> Iterator[str]:
 def _convert_before_sharding(model: Any, keys: Iterable[str]) -> Iterator[None]:
     """transformers would shard a stored tensor first, then split, join or transpose the shard as if whole."""
     sharded = {name: one for name, one in model.named_parameters() if is_sharded(one)}
-    places = map_keys(model, keys).values() if sharded else ()
+    places = key_mapping.map_keys(model, keys).values() if sharded else ()
     names = {name for one in places if one.converted and not one.one_expert for name in one.names}
     waiting = {}
     for name in names & sharded.keys():

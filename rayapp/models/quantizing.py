@@ -1,28 +1,19 @@
 """Converts a model's files to int8, one tensor at a time."""
 
-import itertools
 import json
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from rayapp.errors import UserError
-from rayapp.models import int8
+from rayapp.models import int8, key_mapping
 from rayapp.models.build import expert_stacks, is_plain_linear, linear_layers
 from rayapp.models.files import read_tensors, weight_files, write_json, write_tensors
-from rayapp.models.key_mapping import (
-    KeyTarget,
-    map_keys,
-    missing_message,
-    require_floats,
-    shape_message,
-    unused_message,
-)
 from rayapp.models.metadata import stored_headers
 from rayapp.models.pretrained import Note, stored_weights
 from rayapp.models.state_dict import named_weights
@@ -34,13 +25,6 @@ FILE_BYTES = 1 << 30
 _NEVER_QUANTIZED = ("gate", "router", "shared_expert_gate", "dt_proj", "weights_proj")
 # Weights that the model rescales in place, or whose type it gives to its activations.
 _USED_DIRECTLY = {"rwkv": ("attention.output", "feed_forward.value"), "ergo": ("o_proj",)}
-
-
-class Sizes(NamedTuple):
-    layers: int
-    layer_weights: int
-    layer_bytes: int
-    """The size of those layers in int8, with their scales."""
 
 
 def layers_to_quantize(meta_model: Any, skip: Sequence[str]) -> dict[str, int]:
@@ -80,14 +64,16 @@ class Int8Converter:
         self._source, self._model, self._axes = source, meta_model, layers_to_quantize(meta_model, skip)
         self.files = weight_files(location := str(source.pretrained))
         header = stored_headers(self.files)
-        self._targets, self._stacks = map_keys(meta_model, header), set(expert_stacks(meta_model))
+        self._targets, self._stacks = key_mapping.map_keys(meta_model, header), set(expert_stacks(meta_model))
         self._llama4 = {name for name in self._stacks if int8.is_llama4_stack(meta_model, name)}
         _require_complete(location, meta_model, self._targets, note)
-        require_floats(meta_model, header)
+        key_mapping.require_floats(meta_model, header)
         state = meta_model.state_dict()
         for key, (names, converted, _) in self._targets.items():
             if names and not converted and header[key]["shape"] != list(state[names[0]].shape):
-                raise UserError(shape_message(location, key, header[key]["shape"], state[names[0]].shape))
+                raise UserError(
+                    key_mapping.shape_message(location, key, header[key]["shape"], state[names[0]].shape)
+                )
         self.chosen = {key for key, one in header.items() if self._can_quantize(key, one["shape"])}
         self._done = {self._targets[key].names[0] for key in self.chosen}
         if not self.chosen:
@@ -99,8 +85,11 @@ class Int8Converter:
                 f"{left:,} weights stay in float, as the files hold several layers or experts in one tensor."
             )
 
-    def write(self, folder: Path, advance: Callable[[int], None]) -> Sizes:
-        """Writes into a folder that has the model's config. `advance` gets the number of layers done."""
+    def write(self, folder: Path, advance: Callable[[int], None]) -> list[tuple[int, int]]:
+        """Writes into a folder that has the model's config. `advance` gets the number of tensors done.
+
+        Returns each quantized layer's number of weights, and its bytes with its scales.
+        """
         sizes: list[tuple[int, int]] = []
         # Beside quantized weights, transformers drops float ones that it would have to rearrange.
         rearranged = {
@@ -111,6 +100,7 @@ class Int8Converter:
         float_experts: list[str] = []
 
         def converted() -> Iterator[tuple[str, Tensor]]:
+            done = 0
             for key, tensor in read_tensors(self.files, self._targets.keys() - rearranged.keys()):
                 split = not self._llama4.isdisjoint(self._targets[key].names)
                 for part, weight in int8.llama4_layers(key, tensor) if split else [(key, tensor)]:
@@ -121,16 +111,15 @@ class Int8Converter:
                         float_experts.append(part.removesuffix(".weight"))
                     yield from stored.items()
                 if key in self.chosen:
-                    advance(next(counter))
+                    advance(done := done + 1)
             yield from self._as_loaded({name for names in rearranged.values() for name in names})
 
-        counter = itertools.count(1)
         write_tensors(converted(), folder, FILE_BYTES)
         layers = {name.removesuffix(".weight") for name in self._done - self._stacks}
         packed = bool(self._done & self._stacks - self._llama4)
         entries = int8.config_entries(self._model, layers, packed, float_experts if self._llama4 else None)
         write_json(folder / "config.json", json.loads((folder / "config.json").read_bytes()) | entries)
-        return Sizes(len(sizes), *map(sum, zip(*sizes, strict=True)))
+        return sizes
 
     def _can_quantize(self, key: str, shape: list[int]) -> bool:
         names, converted, one_expert = self._targets[key]
@@ -155,7 +144,9 @@ class Int8Converter:
         return ((name, loaded[name].clone(memory_format=torch.contiguous_format)) for name in sorted(names))
 
 
-def _require_complete(location: str, meta_model: Any, targets: dict[str, KeyTarget], note: Note) -> None:
+def _require_complete(
+    location: str, meta_model: Any, targets: dict[str, key_mapping.KeyTarget], note: Note
+) -> None:
     found = {name for one in targets.values() for name in one.names}
     missing = [names[0] for names, _ in named_weights(meta_model) if found.isdisjoint(names)]
     missing = _without(missing, meta_model._keys_to_ignore_on_load_missing)
@@ -164,9 +155,9 @@ def _require_complete(location: str, meta_model: Any, targets: dict[str, KeyTarg
     parts = Counter(name for one in targets.values() if one.one_expert for name in one.names)
     missing += [f"a part of {name}" for name in parts if parts[name] % len(meta_model.get_parameter(name))]
     if missing:
-        raise UserError(missing_message(location, meta_model, missing, unused))
+        raise UserError(key_mapping.missing_message(location, meta_model, missing, unused))
     if unused:
-        note(unused_message(location, meta_model, unused))
+        note(key_mapping.unused_message(location, meta_model, unused))
 
 
 def _without(names: list[str], patterns: Iterable[str] | None) -> list[str]:

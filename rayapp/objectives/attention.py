@@ -41,9 +41,10 @@ def packed(lengths: Sequence[int] | None, varlen: bool = False) -> Iterator[Pack
         _packing.reset(token)
 
 
-def accept_segments(model: Any) -> bool:
-    """Switches the model to attention by segments. Returns False if its attention does not allow that."""
-    stock = attention_of(model)
+def use_segments(model: Any, works: Callable[[], bool]) -> bool:
+    """Switches the model to attention by segments, and back unless it then `works`. Returns whether it did."""
+    config = model.config.get_text_config()
+    stock = config._attn_implementation
     function = {"sdpa": sdpa_attention_forward, "eager": _eager_function(model)}.get(stock)
     if function is None:
         return False
@@ -51,16 +52,10 @@ def accept_segments(model: Any) -> bool:
     if name not in AttentionInterface():
         AttentionInterface.register(name, functools.partial(_attend, function))
         AttentionMaskInterface.register(name, functools.partial(_mask, AttentionMaskInterface()[stock]))
-    use_attention(model, name)
-    return True
-
-
-def attention_of(model: Any) -> str:
-    return model.config.get_text_config()._attn_implementation
-
-
-def use_attention(model: Any, name: str) -> None:
-    model.config.get_text_config()._attn_implementation = name
+    config._attn_implementation = name
+    if not (switched := works()):
+        config._attn_implementation = stock
+    return switched
 
 
 def _eager_function(model: Any) -> Callable[..., Any] | None:
@@ -107,6 +102,5 @@ def _attend_eagerly(
     def attend(*tensors: Tensor | None) -> Any:
         return stock(module, *tensors, *arguments, **options)
 
-    query, key, value = qkv
     sdpa = stock is sdpa_attention_forward
-    return attend_one_by_one(attend, query, key, value, segments.lengths, segments.window, is_causal=sdpa)
+    return attend_one_by_one(attend, qkv, segments.lengths, segments.window, is_causal=sdpa)

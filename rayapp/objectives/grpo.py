@@ -4,8 +4,7 @@ P: prompts, G: completions of each, N: their tokens.
 """
 
 import functools
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -29,14 +28,6 @@ from rayapp.recipe.schema import Resets
 CACHED_PER_TRAINED_TOKEN = 16
 
 
-class Vocabulary(NamedTuple):
-    decode: Callable[[list[int]], str]
-    stop_ids: tuple[int, ...]
-    size: int
-    decode_reply: Callable[[list[int], bool], str]
-    """Takes the ids, and whether the prompt was a chat."""
-
-
 class Grpo(SequenceObjective):
     _settings: objective_settings.Grpo
 
@@ -47,11 +38,9 @@ class Grpo(SequenceObjective):
 
     def prepare(self, recipe: Recipe, reader: BatchReader) -> None:
         self._seed, tokenizer = recipe.seed, reader.tokenizer
-        encoder = chat_encoder(tokenizer, reader.tokens_folder)
+        self._encoder = chat_encoder(tokenizer, reader.tokens_folder)
         stops = stop_ids(self.model, tokenizer.stop_ids)
-        self._vocabulary = Vocabulary(
-            encoder.reference.decode, stops, tokenizer.vocab_size, encoder.decode_reply
-        )
+        self._sampling = Sampling(stops, tokenizer.vocab_size, self._settings.temperature)
         self._reward_functions = {
             name: reward_function_of(one, self.model.device, self._dtype, recipe.model.trust_remote_code)
             for name, one in self._settings.rewards.items()
@@ -68,13 +57,13 @@ class Grpo(SequenceObjective):
         ]
         rewards_PG = self._rewards(completions).reshape(-1, size)
         lengths = [len(ids) for group in groups for ids in group]
-        finished = [ids[-1] in self._vocabulary.stop_ids for group in groups for ids in group]
+        finished = [ids[-1] in self._sampling.stop_ids for group in groups for ids in group]
         self.metrics.add(reward=rewards_PG, completion_tokens=lengths, finished=finished)
         if not step:
             return StepPlan([], len(batch), 0, loss=-float(rewards_PG.sum()))
         self.samples, every = [], self._settings.log_every
         if every and (step == 1 or step % every == 0):  # The step's first group, whichever worker has it.
-            decode = self._vocabulary.decode
+            decode = self._encoder.reference.decode
             own = [
                 {"prompt": decode(prompts[0].ids.tolist()), "completion": one.text, "reward": reward}
                 for one, reward in zip(completions[:size], rewards_PG[:1].ravel().tolist(), strict=True)
@@ -120,13 +109,12 @@ class Grpo(SequenceObjective):
         self, batch: ExampleBatch, step: int | None, size: int, micro_batching: MicroBatching
     ) -> list[list[np.ndarray]]:
         """Samples `size` completions of each prompt. The random numbers depend only on seed, step and row."""
-        settings, workers, new_tokens = self._settings, micro_batching.workers, self._settings.max_new_tokens
+        workers, new_tokens = micro_batching.workers, self._settings.max_new_tokens
         prompts = [one.ids for one in batch.sequences]
         requests = [
             Request(prompt, new_tokens, key_of(self._seed, step, "samples", row), size)
             for row, prompt in enumerate(prompts, batch.first_row)
         ]
-        sampling = Sampling(self._vocabulary.stop_ids, self._vocabulary.size, settings.temperature)
         longest = max(map(len, prompts), default=1)
         cached = CACHED_PER_TRAINED_TOKEN * micro_batching.tokens // (size * (longest + new_tokens))
         at_once = max(1, min(cached, 4 * micro_batching.tokens // longest))
@@ -134,7 +122,7 @@ class Grpo(SequenceObjective):
         chunks = -(-len(prompts) // at_once)
         order = sorted(range(len(prompts)), key=lambda index: len(prompts[index]))
         any_worker = (lambda going: workers.sum([going])[0] > 0) if workers.shards_weights else bool
-        generate = functools.partial(self._generator.generate, sampling=sampling, any_worker=any_worker)
+        generate = functools.partial(self._generator.generate, sampling=self._sampling, any_worker=any_worker)
         groups: dict[int, list[np.ndarray]] = {}
         for number in range(max(workers.all_gather_int(chunks)) if workers.shards_weights else chunks):
             some = order[number * at_once : (number + 1) * at_once]
@@ -157,5 +145,5 @@ class Grpo(SequenceObjective):
         return total
 
     def _text(self, ids: np.ndarray, row: ExampleRow) -> str:
-        said = ids[: len(ids) - (ids[-1] in self._vocabulary.stop_ids)].tolist()
-        return self._vocabulary.decode_reply(said, not isinstance(row.metadata["prompt"], str))
+        reply = ids[: len(ids) - (ids[-1] in self._sampling.stop_ids)].tolist()
+        return self._encoder.decode_reply(reply, not isinstance(row.metadata["prompt"], str))

@@ -1,6 +1,5 @@
 """The base of every language-model objective: checks the model and runs it. N: trained positions."""
 
-from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -64,18 +63,6 @@ class LanguageObjective(Objective):
         with self.autocast() if half_precision else nullcontext():
             self.infer(lambda: self._check_model(resets, segments))
 
-    def use_segments(self, isolates: Callable[[], bool] = lambda: True) -> bool:
-        """Switches the model to attention by segments, and back if it fails to run or `isolates` is false."""
-        stock = attention.attention_of(self.model)
-        if (
-            attention.accept_segments(self.model)
-            and model_checks.runs_on_segments(self.network)
-            and isolates()
-        ):
-            return True
-        attention.use_attention(self.model, stock)
-        return False
-
     def before_forward(self, work: StepPlan, workers: Collectives) -> None:
         if self.balancer:
             self.balancer.begin_step(*workers.sum([work.terms, sum(part.tokens for part in work.parts)]))
@@ -103,7 +90,7 @@ class LanguageObjective(Objective):
         self._check_packing(resets, segments)
 
     def _check_packing(self, resets: Resets, segments: bool) -> None:
-        self.segmented = segments and resets.attention and self._try_segments(resets)
+        self.segmented = segments and resets.attention and self._try_segments(resets.positions)
         if not (self.segmented or model_checks.supports_resets(self.network, resets)):
             name = type(self.model).__name__
             if not resets.attention:
@@ -111,8 +98,10 @@ class LanguageObjective(Objective):
             key = "isolate_documents" if resets.positions else "reset_attention_mask"
             raise UserError(f"data.{key}: in {name}, documents in a row cannot be kept apart.")
 
-    def _try_segments(self, resets: Resets) -> bool:
-        return self.use_segments(lambda: model_checks.segments_isolate(self.network, resets.positions))
+    def _try_segments(self, restarting: bool) -> bool:
+        return attention.use_segments(
+            self.model, lambda: model_checks.segments_isolate(self.network, restarting)
+        )
 
     def _next_token_loss(
         self, inputs: Inputs, trained: np.ndarray, targets: np.ndarray | None = None

@@ -82,6 +82,8 @@ def runs_on_segments(model: Any) -> bool:
 
 def segments_isolate(model: Any, restarting: bool) -> bool:
     """Whether segments keep documents apart. They do not if the model also has, say, convolutions."""
+    if not runs_on_segments(model):
+        return False
     with packed(_SEGMENTS):
         return isolates_documents(model) if restarting else _ignores_previous(_logits(model, _PACKED))
 

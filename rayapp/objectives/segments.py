@@ -51,24 +51,16 @@ class Segments:
 
 
 def attend_one_by_one(
-    attend: Attend,
-    query_BHTD: Tensor,
-    key_BHTD: Tensor,
-    value_BHTD: Tensor,
-    lengths: Sequence[int],
-    window: int | None,
-    is_causal: bool,
+    attend: Attend, qkv_BHTD: Sequence[Tensor], lengths: Sequence[int], window: int | None, is_causal: bool
 ) -> Tensor:
-    """Returns BTHD, as transformers' attention functions do. `is_causal`: whether `attend` is so unmasked."""
-    pieces = (
-        one.transpose(1, 2).flatten(0, 1).split(list(lengths)) for one in (query_BHTD, key_BHTD, value_BHTD)
-    )
+    """Returns BTHD, as transformers' attention functions do. `is_causal`: `attend` needs no causal mask."""
+    pieces = (one.transpose(1, 2).flatten(0, 1).split(list(lengths)) for one in qkv_BHTD)
     outputs = []
     for length, *tensors_THD in zip(lengths, *pieces, strict=True):
         query, key, value = (one.transpose(0, 1)[None] for one in tensors_THD)
         unmasked = is_causal and length <= (window or length)
         outputs.append(attend(query, key, value, None if unmasked else _causal_mask(query, window))[0][0])
-    return torch.cat(outputs).unflatten(0, (len(query_BHTD), -1))
+    return torch.cat(outputs).unflatten(0, (len(qkv_BHTD[0]), -1))
 
 
 def _causal_mask(query_1HTD: Tensor, window: int | None) -> Tensor:
@@ -142,7 +134,7 @@ def _loop(
 ) -> Tensor:
     layer = SimpleNamespace(num_key_value_groups=query.shape[1] // key.shape[1])
     attend = functools.partial(sdpa_attention_forward, layer, scaling=scale)
-    return attend_one_by_one(attend, query, key, value, lengths, window, is_causal=True)
+    return attend_one_by_one(attend, (query, key, value), lengths, window, is_causal=True)
 
 
 @torch.library.custom_op("rayapp::segment_attention", mutates_args=())

@@ -112,5 +112,5 @@ class SequenceObjective(LanguageObjective):
     def _check_packing(self, resets: Resets, segments: bool) -> None:
         if self.unbatched:
             return
-        self.segmented = segments and self._try_segments(Resets(positions=True, attention=True))
+        self.segmented = segments and self._try_segments(restarting=True)
         self.packs = self.segmented or model_checks.isolates_documents(self.network)

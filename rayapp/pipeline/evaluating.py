@@ -78,10 +78,11 @@ def evaluate(
         storage.remove(storage.join(folder, ".writable"))
     with connect_pool(cluster, local, progress.note) as pool:
         results = [_run_task(task, info, pool, cluster, progress) for info in models]
-    scores = [
-        Scores(info.name, one.scores, _differences(results[0], one) if number else {}, one.predictions)
-        for number, (info, one) in enumerate(zip(models, results, strict=True))
-    ]
+    scores: list[Scores] = []
+    for info, result in zip(models, results, strict=True):
+        baselines = results[0].ratios if scores else {}
+        differences = {name: paired_difference(one, result.ratios[name]) for name, one in baselines.items()}
+        scores.append(Scores(info.name, result.scores, differences, result.predictions))
     if folder:
         _write_scores(scores, folder)
         progress.note(f"The scores are in {storage.join(folder, 'scores.json')}")
@@ -89,7 +90,7 @@ def evaluate(
 
 
 def read_scores(folder: str) -> list[Scores]:
-    """The predictions are not read."""
+    """Read a folder's scores, without the predictions."""
     content = storage.read_checked_json(uri := storage.join(folder, "scores.json"), FORMAT)
 
     def parse(entry: dict[str, Any]) -> Scores:
@@ -157,10 +158,6 @@ def _start_worker(
             raise
 
     return work
-
-
-def _differences(first: TaskResult, other: TaskResult) -> dict[str, dict[str, float | None]]:
-    return {name: paired_difference(ratio, other.ratios[name]) for name, ratio in first.ratios.items()}
 
 
 def _write_scores(results: list[Scores], folder: str) -> None:

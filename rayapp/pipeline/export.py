@@ -106,21 +106,17 @@ def _resolve_dtype(run: RunFolder | None, dtype: str | None) -> str | None:
 
 def _write_model(source: Model, dtype: str | None, folder: Path, progress: Progress) -> Any:
     """Writes a stored model, and returns its sample logits."""
-    from rayapp.models.config import from_pretrained, is_quantized
-    from rayapp.models.export import write_loaded
-    from rayapp.models.inference import load_on_cpu
-    from rayapp.models.logits import sample_logits
-    from rayapp.models.side_files import copy_model
+    from rayapp.models import config, export, inference, logits, side_files
 
     location = str(source.pretrained)
-    if dtype and is_quantized(from_pretrained(source)):
+    if dtype and config.is_quantized(config.from_pretrained(source)):
         raise UserError(f"{location} is quantized, so its weights take no other dtype.")
-    model = load_on_cpu(location, source.trust_remote_code, note=progress.note)
+    model = inference.load_on_cpu(location, source.trust_remote_code, note=progress.note)
     if dtype or base_of(location):
-        write_loaded(model, source, dtype or "float32", folder)
+        export.write_loaded(model, source, dtype or "float32", folder)
     else:
-        copy_model(location, folder)
-    return sample_logits(model)
+        side_files.copy_model(location, folder)
+    return logits.sample_logits(model)
 
 
 def _write_checkpoint(

@@ -1,19 +1,16 @@
-"""The steps of `quantize`: check the model, write its int8 copy, and compare their perplexities."""
+"""Checks that a model can be quantized, and writes its int8 copy."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from rayapp import storage
 from rayapp.data.adapter_folders import bases_of
 from rayapp.errors import UserError
-from rayapp.evaluation.perplexity import PerplexityTask
 from rayapp.imports import quick_imports
-from rayapp.pipeline.evaluating import Scores, evaluate, examine
+from rayapp.pipeline.evaluating import Scores
 from rayapp.recipe import Model
-from rayapp.recipe.evaluation import Perplexity, Quantize
-from rayapp.recipe.loading import load_section
-from rayapp.recipe.schema import Cluster
+from rayapp.recipe.evaluation import Quantize
 from rayapp.reporting.progress import Progress
-from rayapp.runs.folder import folders_needed_by, locate_model
+from rayapp.runs.folder import folders_needed_by
 
 
 @dataclass(frozen=True)
@@ -27,28 +24,6 @@ class Quantized:
     layers_size: int
     perplexity: list[Scores]
     """The original's scores and the copy's, if text was given."""
-
-
-def quantize_model(
-    name: str,
-    output: str,
-    settings: Quantize,
-    text: list[str],
-    overwrite: bool,
-    local: bool,
-    trust_remote_code: bool,
-    progress: Progress,
-) -> Quantized:
-    folder, location = storage.lasting(output), locate_model(name)
-    source = Model(pretrained=location, trust_remote_code=trust_remote_code)
-    storage.require_free(folder, overwrite, [*inputs_of(name, location), *text])
-    if not text:
-        return write_int8(source, settings, folder, overwrite, progress)
-    before = examine(name, trust_remote_code)
-    task = PerplexityTask(load_section(Perplexity, {"path": text}), [before])
-    result = write_int8(source, settings, folder, overwrite, progress)
-    subjects = [before, replace(before, name=output, location=folder)]
-    return replace(result, perplexity=evaluate(subjects, task, Cluster(), local, progress))
 
 
 def inputs_of(name: str, location: str) -> list[str]:
@@ -75,8 +50,8 @@ def write_int8(
     with storage.model_folder(folder, overwrite) as staged:
         side_files.copy_side_files(plain, staged)
         progress.begin("layer", len(conversion.chosen))
-        sizes = conversion.write(staged, progress.advance)
+        weights, sizes = zip(*conversion.write(staged, progress.advance), strict=True)
         progress.end()
         before = sum(file.stat().st_size for file in conversion.files)
         after = sum(file.stat().st_size for file in staged.glob("*.safetensors"))
-    return Quantized(folder, before, after, sizes.layers, 2 * sizes.layer_weights, sizes.layer_bytes, [])
+    return Quantized(folder, before, after, len(sizes), 2 * sum(weights), sum(sizes), [])

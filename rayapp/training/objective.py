@@ -53,31 +53,35 @@ def make_objective(
         tell = (lambda _: None) if is_reference else note
         return initialization.initialize_model(config, recipe.model, seed, parallel.take_block, stored, tell)
 
-    objective, copy = assemble(recipe, make_model, dtype, parallel)
+    objective, frozen = assemble(recipe, make_model, dtype)
+    group.barrier("made")
+    parallel.take(objective)
+    if frozen:
+        parallel.take_frozen(frozen)
     if reader:
-        _check_before_training(reader, [one.model for one in (objective, copy) if one], recipe, note)
+        _check_before_training(reader, [one.model for one in (objective, frozen) if one], recipe, note)
     if resume_from:  # Before the checks, all of which blank weights would pass.
         checkpoints.load(resume_from, objective.saved_weights())
         group.barrier("restored")
     needs_autocast = parallel.gathers_halved or attention not in _FLOAT32_ATTENTIONS
-    for one in filter(None, (objective, copy)):
+    for one in filter(None, (objective, frozen)):
         one.check_model(recipe.data.resets, attention in OWN_ATTENTIONS, needs_autocast)
     if objective.segmented and wants_varlen(recipe, dtype) and segments.has_varlen_kernel(group.device):
-        objective.varlen = (copy or objective).varlen = segments.varlen_kernel_agrees(group.device)
+        objective.varlen = (frozen or objective).varlen = segments.varlen_kernel_agrees(group.device)
         if not objective.varlen:
             note("Warning: torch's variable-length attention fails here, so segments are taken one by one.")
     add_balancer(objective, recipe)
     if reader:
         objective.prepare(recipe, reader)
     if reader and recipe.train.has_reference:
-        objective.use_reference(Scorer(copy) if copy else _base_scorer(objective), reader.example_rows)
-    if lora or copy:
-        objective.kept[FROZEN_SUM] = _frozen_sum(copy or objective, parallel)
+        objective.use_reference(Scorer(frozen) if frozen else _base_scorer(objective), reader.example_rows)
+    if lora or frozen:
+        objective.kept[FROZEN_SUM] = _frozen_sum(frozen or objective, parallel)
     return objective
 
 
 def assemble(
-    recipe: Recipe, make_model: MakeModel, dtype: torch.dtype, parallel: Replicated
+    recipe: Recipe, make_model: MakeModel, dtype: torch.dtype
 ) -> tuple[LanguageObjective, SequenceObjective | None]:
     """Returns the objective and any frozen reference copy. It reads no tensor's value, so fake tensors work."""
     lora = recipe.model.lora
@@ -90,19 +94,14 @@ def assemble(
         add_lora(model, lora, recipe.seed)
     if not recipe.train.spec.predicts_tokens:
         build.remove_dropout(model)
-    objective, copy = create_objective(model, dtype, recipe), None
+    objective, frozen = create_objective(model, dtype, recipe), None
     if recipe.train.has_reference and not lora:
-        copy = SequenceObjective(make_model(True, torch.float32).requires_grad_(False), dtype)
-    for one in filter(None, (objective, copy)):
+        frozen = SequenceObjective(make_model(True, torch.float32).requires_grad_(False), dtype)
+    for one in filter(None, (objective, frozen)):
         one.unbatched &= recipe.data.sequence_length > sparse_attention_top_k(model.config)
         if dtype != torch.float32:
             experts.autocast_experts(one.model)
-    parallel.group.barrier("made")
-
-    parallel.take(objective)
-    if copy:
-        parallel.take_frozen(copy)
-    return objective.train(), copy
+    return objective.train(), frozen
 
 
 def _check_before_training(reader: BatchReader, models: list[Any], recipe: Recipe, note: Note) -> None:

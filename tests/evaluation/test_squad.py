@@ -11,7 +11,7 @@ from rayapp.cli.commands import app
 from rayapp.data.read import formats
 from rayapp.data.tokenize.tokenizer import load_pretrained
 from rayapp.evaluation.squad import SquadTask, read_questions
-from rayapp.generation.decoding import shares_prefixes
+from rayapp.generation.generator import Generator
 from rayapp.models.inference import load_on_cpu
 from rayapp.pipeline.evaluating import examine
 from rayapp.recipe.evaluation import Squad
@@ -62,7 +62,7 @@ def test_replies_are_those_of_generate_at_any_batch_size(tmp_path, squad, name):
     model = make_model(tmp_path / "model", ARCHITECTURES[name] | {"initializer_range": 0.4})
     expected = plain_replies(model, paragraphs(), 6)
     assert len(set(expected.values())) > 1
-    assert shares_prefixes(load_on_cpu(model, False)) == (name != "mamba")
+    assert Generator(load_on_cpu(model, False)).shares_prefixes == (name != "mamba")
     for batch_size in (32, 3, 1)[: 1 if name == "mamba" else None]:
         assert replies(model, squad, batch_size=batch_size) == expected
 

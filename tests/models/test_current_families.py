@@ -79,7 +79,6 @@ def test_a_family_gives_what_transformers_gives(tmp_path, monkeypatch, name):
     recipe = chat_recipe(tmp_path, base, [{"messages": chat} for chat in chats])
     recipe["train"] |= {"steps": 2, "learning_rate": 1e-2, "warmup_steps": 0, "checkpoint_every": 1}
     recipe["train"] |= {"expert_balancing": "none", "micro_batch_size": 4}
-    recipe["cluster"] = {"memory_check": False}  # For Nemotron-H it would trace a step in four new processes.
 
     text = write_records(tmp_path / "text.jsonl", [{"text": " ".join(WORDS * 30)}])
     on_text = {"name": "text", "train.objective": "pretrain", "data.sources.chats.path": text}

@@ -37,10 +37,8 @@ def test_first_weights_are_drawn_as_transformers_draws_them(architecture):
 
 
 def test_each_block_is_handed_on_before_the_next_takes_memory(monkeypatch):
-    found, made = [], []
-    monkeypatch.setattr(
-        initialization, "all_blocks", lambda model: found.extend(build.blocks(model)) or found
-    )
+    found, made, all_blocks = [], [], build.all_blocks
+    monkeypatch.setattr(build, "all_blocks", lambda model: found.extend(all_blocks(model)) or found)
     initialize_model(
         LLAMA | {"num_hidden_layers": 3},
         lambda _: made.append([not one.mlp.up_proj.weight.is_meta for one in found]),

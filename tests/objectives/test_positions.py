@@ -18,8 +18,9 @@ from rayapp.data.order.example_batches import ExampleBatch, ExampleRow
 from rayapp.data.shards.sequences import TokenSequence
 from rayapp.evaluation.losses import window_losses
 from rayapp.evaluation.perplexity import Window
+from rayapp.generation.request import Sampling
 from rayapp.objectives.base import MicroBatching
-from rayapp.objectives.grpo import Grpo, Vocabulary
+from rayapp.objectives.grpo import Grpo
 from rayapp.objectives.next_token import NextToken
 from rayapp.objectives.reward import RewardModel
 from rayapp.objectives.sft import Sft
@@ -181,9 +182,9 @@ def test_a_mask_between_documents_keeps_the_windows(name):
 @torch.no_grad()
 def test_grpo_samples_each_prompt_as_if_it_were_alone(name):
     """At a temperature near 0, so that the likeliest token of a whole pass is the only right one."""
-    grpo = Grpo(make(name), torch.float32, objective_settings.Grpo(max_new_tokens=6, temperature=1e-6))
+    grpo = Grpo(make(name), torch.float32, objective_settings.Grpo(max_new_tokens=6))
     grpo.check_model()
-    grpo._seed, grpo._vocabulary = 0, Vocabulary(str, (), 40, str)
+    grpo._seed, grpo._sampling = 0, Sampling((), 40, temperature=1e-6)
     prompts, plain = [SEQUENCES[5].ids, SEQUENCES[1].ids, SEQUENCES[0].ids[:9]], make(name)
     batch = ExampleBatch(0, [ExampleRow([TokenSequence(ids, ids < 0)]) for ids in prompts])
     for prompt, group in zip(

@@ -6,14 +6,13 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import _disable_current_modes
 
 from rayapp.errors import UserError, brief
 from rayapp.models import build
 from rayapp.models.config import load_reward_config
-from rayapp.models.counting import attention_widths, count_parameters, create_meta_model, flops_per_token
+from rayapp.models.counting import attention_widths, count_parameters, flops_per_token
 from rayapp.objectives.grpo import CACHED_PER_TRAINED_TOKEN
-from rayapp.recipe import Model, Recipe
+from rayapp.recipe import Recipe
 from rayapp.training.hardware import compute_dtype
 from rayapp.training.planning.estimate import MODEL_STATE_PARTS, BytesByPart, Estimate
 from rayapp.training.planning.target import Target
@@ -23,15 +22,15 @@ from rayapp.training.planning.upper_bound import ModelShape, bound_fits, micro_b
 
 
 class MemoryEstimator:
-    """Estimates one model under any number of recipes."""
+    """Estimates one model's memory. It can be reused for several recipes."""
 
     def __init__(self, config: Any) -> None:
-        self._config, self._outlines, self._loops_over_tokens = config, dict[bool, Any](), False
+        self._config, self._meta_models, self._loops_over_tokens = config, dict[bool, Any](), False
         self._shape = ModelShape.of(config.to_dict(), config.get_text_config().vocab_size)
 
     def estimate(self, recipe: Recipe, target: Target, max_micro_batch: int | None = None) -> Estimate:
-        outline, dtype = self._outline_for(recipe), _dtype(recipe, target)
-        checkpoint = _checkpoint_bytes(outline, recipe)
+        model, dtype = self._meta_model_for(recipe), _dtype(recipe, target)
+        checkpoint = _checkpoint_bytes(model, recipe)
         available = target.available_bytes(recipe, checkpoint)
         sizes, trace_error = micro_batch_sizes(recipe, target, self._shape, max_micro_batch), None
         if bound_fits(recipe, target, self._shape, sizes[-1]):  # A worker then takes it without a trace.
@@ -45,9 +44,9 @@ class MemoryEstimator:
             bound = functools.partial(self._upper_bound, recipe, target)
             rows, parts = _largest_fitting(sizes, available, bound)
         return Estimate(
-            *count_parameters(outline),
+            *count_parameters(model),
             checkpoint_bytes=checkpoint,
-            flops_per_token=flops_per_token(outline, recipe.data.sequence_length),
+            flops_per_token=flops_per_token(model, recipe.data.sequence_length),
             precision=str(dtype).removeprefix("torch."),
             micro_batch_size=rows,
             parts=parts,
@@ -57,19 +56,23 @@ class MemoryEstimator:
 
     def model_state(self, recipe: Recipe, target: Target) -> BytesByPart:
         """One worker's weights, gradients and optimizer state, computed without a trace."""
-        outline = self._outline_for(recipe)
-        parameters, trained = count_parameters(outline)
+        model = self._meta_model_for(recipe)
+        parameters, trained = count_parameters(model)
         frozen = _dtype(recipe, target).itemsize * (parameters - trained)
         reference = 4 * parameters * (recipe.train.has_reference and not recipe.model.lora)
-        optimizer = _checkpoint_bytes(outline, recipe) - 4 * trained
+        optimizer = _checkpoint_bytes(model, recipe) - 4 * trained
         sizes = frozen + reference + 4 * trained, 4 * trained, optimizer
         return dict(zip(MODEL_STATE_PARTS, (size // target.shards(recipe) for size in sizes), strict=True))
 
     def _trace(
         self, recipe: Recipe, target: Target, sizes: list[int], available: int
     ) -> tuple[int, BytesByPart]:
+        # Built before the trace, which would count them as its own.
+        rewards = _reward_models(recipe) if recipe.train.spec.samples else {}
+
         def peak(rows: int) -> BytesByPart:
-            return self._with_sampling(step.peak(rows, self._loops_over_tokens), recipe, target, rows)
+            parts = step.peak(rows, self._loops_over_tokens)
+            return self._with_sampling(parts, recipe, target, rows) | rewards
 
         try:
             with traced(recipe, self._config, target, _dtype(recipe, target)) as step:
@@ -80,11 +83,18 @@ class MemoryEstimator:
         self._loops_over_tokens = True
         return self._trace(recipe, target, sizes, available)
 
-    def _outline_for(self, recipe: Recipe) -> Any:
+    def _meta_model_for(self, recipe: Recipe) -> Any:
+        """The model as it will be trained, on the meta device."""
         adapted = bool(recipe.model.lora)
-        if adapted not in self._outlines:
-            self._outlines[adapted] = create_meta_model(self._config, recipe.model)
-        return self._outlines[adapted]
+        if adapted not in self._meta_models:
+            model = build.create(self._config, recipe.model, "meta")
+            build.freeze_towers(model)
+            if recipe.model.lora:
+                from rayapp.models.lora import add_lora
+
+                add_lora(model, recipe.model.lora, seed=0)
+            self._meta_models[adapted] = model
+        return self._meta_models[adapted]
 
     def _upper_bound(self, recipe: Recipe, target: Target, rows: int) -> BytesByPart:
         shape = self._shape
@@ -108,9 +118,8 @@ class MemoryEstimator:
         sampling["KV cache"] = cached_values * (4 if widened else 2)
         sampling["temporary"] = 12 * completions * text.vocab_size
         if widened and dtype != torch.float32:
-            sampling["temporary"] += 2 * count_parameters(self._outline_for(recipe))[0]
-        peak = max(parts, sampling, key=lambda one: sum(one.values()))
-        return peak | {"reward models": rewards} if (rewards := _reward_model_bytes(recipe)) else peak
+            sampling["temporary"] += 2 * count_parameters(self._meta_model_for(recipe))[0]
+        return max(parts, sampling, key=lambda one: sum(one.values()))
 
 
 def _largest_fitting(
@@ -137,19 +146,14 @@ def _dtype(recipe: Recipe, target: Target) -> torch.dtype:
     return compute_dtype(recipe.train.precision, torch.device("cpu"))
 
 
-def _checkpoint_bytes(outline: Any, recipe: Recipe) -> int:
+def _checkpoint_bytes(model: Any, recipe: Recipe) -> int:
     """A checkpoint holds the weights and two moments, or one moment for Muon's matrices."""
-    matrices = build.hidden_matrices(outline) if recipe.train.optimizer == "muon" else []
-    return 12 * count_parameters(outline)[1] - 4 * sum(one.numel() for one in matrices if one.requires_grad)
+    matrices = build.hidden_matrices(model) if recipe.train.optimizer == "muon" else []
+    return 12 * count_parameters(model)[1] - 4 * sum(one.numel() for one in matrices if one.requires_grad)
 
 
-def _reward_model_bytes(recipe: Recipe) -> int:
+def _reward_models(recipe: Recipe) -> BytesByPart:
     trust = recipe.model.trust_remote_code
-    with _disable_current_modes():  # Or the trace would count them as its own.
-        outlines = [
-            create_meta_model(
-                load_reward_config(name, trust), Model(pretrained=name, trust_remote_code=trust)
-            )
-            for name in recipe.train.reward_models
-        ]
-    return 4 * sum(count_parameters(outline)[0] for outline in outlines)
+    configs = (load_reward_config(name, trust) for name in recipe.train.reward_models)
+    parameters = sum(count_parameters(build.create(config, recipe.model, "meta"))[0] for config in configs)
+    return {"reward models": 4 * parameters} if parameters else {}

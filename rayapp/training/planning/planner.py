@@ -1,14 +1,11 @@
 """Makes a memory estimate, usually in a child process: tracing patches torch and makes a process group."""
 
-import os
-import pickle
-import subprocess
-import sys
+import functools
 from dataclasses import dataclass, replace
 
 from rayapp.data.tokenize.tokenizer import StoredTokenizer, load_pretrained
-from rayapp.errors import UserError
 from rayapp.imports import quick_imports
+from rayapp.models.child_process import call_in_child
 from rayapp.recipe import Recipe, TrainedTokenizer
 from rayapp.recipe.schema import NULL_TOKENIZER, OWN_ATTENTIONS
 from rayapp.training.planning.estimate import Estimate
@@ -30,19 +27,10 @@ class Request:
 def estimate(request: Request, prefer_in_process: bool = False) -> Estimate:
     """`prefer_in_process` saves a second import of torch. It applies to a single unsharded CPU worker."""
     alone = request.target.workers == 1 and request.recipe.cluster.parallelism == "ddp"
-    in_process = prefer_in_process and alone and not request.target.card
-    return _estimate_in_process(request) if in_process else _estimate_in_child(request)
-
-
-def _estimate_in_child(request: Request) -> Estimate:
-    variables = {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)), "CUDA_VISIBLE_DEVICES": ""}
-    command, question = [sys.executable, "-P", "-m", __name__], pickle.dumps(request)
-    child = subprocess.run(command, input=question, capture_output=True, env=os.environ | variables)
-    if child.returncode:
-        raise RuntimeError(f"Estimating the model's memory failed:\n{child.stderr.decode(errors='replace')}")
-    if isinstance(answer := pickle.loads(child.stdout), UserError):
-        raise answer
-    return answer
+    if prefer_in_process and alone and not request.target.card:
+        return _estimate_in_process(request)
+    work = functools.partial(_estimate_in_process, request)
+    return call_in_child(work, "Estimating the model's memory", CUDA_VISIBLE_DEVICES="")
 
 
 def _estimate_in_process(request: Request) -> Estimate:
@@ -78,14 +66,3 @@ def _tokenizer_of_same_size(recipe: Recipe) -> StoredTokenizer:
     else:
         size = max(load_pretrained(str(name), recipe.model.trust_remote_code).get_vocab().values()) + 1
     return StoredTokenizer("", "", size, prefix_ids=(), end_id=0, bos_id=None, standalone=True)
-
-
-if __name__ == "__main__":
-    to_parent = os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)  # What libraries print must not get into the answer.
-    try:
-        pickle.dump(_estimate_in_process(pickle.load(sys.stdin.buffer)), to_parent)
-    except UserError as error:
-        pickle.dump(error, to_parent)
-    to_parent.flush()
-    os._exit(0)  # Unloading torch takes a second.

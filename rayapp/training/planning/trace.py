@@ -20,8 +20,8 @@ from rayapp.data.order.batches import Batch
 from rayapp.data.order.example_batches import ExampleBatch, ExampleRow
 from rayapp.data.shards.sequences import TokenSequence
 from rayapp.models import build
-from rayapp.models.build import freeze_towers
-from rayapp.objectives import head
+from rayapp.models.patching import patched
+from rayapp.objectives import attention, head, model_checks
 from rayapp.objectives.language import LanguageObjective
 from rayapp.objectives.sequences import SequenceObjective
 from rayapp.recipe import Recipe
@@ -36,7 +36,7 @@ from rayapp.training.planning.stub_blocks import BlockStubs
 from rayapp.training.planning.target import Target
 from rayapp.training.planning.tracker import MemoryTracker
 
-# The limit for one micro-batch. So many take about ten seconds to trace.
+# The limit for one micro-batch, which takes about ten seconds to trace.
 _MAX_OPERATIONS = 40_000
 _SHORT_ROW = 64
 
@@ -47,14 +47,17 @@ def traced(recipe: Recipe, config: Any, target: Target, dtype: torch.dtype) -> I
     with ExitStack() as stack:
         group, sharded = WorkerGroup(0, target.workers), recipe.cluster.parallelism != "ddp"
         if sharded or target.workers > 1:
-            stack.enter_context(_fake_group(target.workers))
+            from torch.testing._internal.distributed.fake_pg import FakeStore
+
+            dist.init_process_group("fake", rank=0, world_size=target.workers, store=FakeStore())
+            stack.callback(dist.destroy_process_group)
         if sharded:
             group = group.sharded(target.shards(recipe))
         if target.card:
-            attention = functools.partial(_attend_as_on_a_gpu, functional.scaled_dot_product_attention)
-            stack.enter_context(_replaced(functional, "scaled_dot_product_attention", attention))
+            on_a_gpu = functools.partial(_attend_as_on_a_gpu, functional.scaled_dot_product_attention)
+            stack.enter_context(patched("torch.nn.functional.scaled_dot_product_attention", on_a_gpu))
         # `Module.to` swaps fake weights, which torch then refuses to do.
-        stack.enter_context(_replaced(torch.utils, "swap_tensors", _take_data))
+        stack.enter_context(patched("torch.utils.swap_tensors", _take_data))
         fake_mode = stack.enter_context(FakeTensorMode(allow_non_fake_inputs=True))
         tracker = stack.enter_context(MemoryTracker(fake_mode))
         yield TracedStep(recipe, config, target, dtype, group, tracker)
@@ -71,12 +74,17 @@ class TracedStep:
         tracker: MemoryTracker,
     ) -> None:
         self._recipe, self._config, self._target, self._tracker = recipe, config, target, tracker
-        self._parallel = _Replicas(group, self) if group.mesh is None else _Shards(group, dtype, self)
-        self.stubs: list[BlockStubs] = []
-        self._objective, self._reference = assemble(recipe, self._make_model, dtype, self._parallel)
-        for stubs in self.stubs:
+        # Without a mesh this leaves out DDP's wrapper, whose buckets are counted below.
+        self._parallel = Replicated(WorkerGroup()) if group.mesh is None else Sharded(group, dtype)
+        self._stubs: list[BlockStubs] = []
+        self._objective, self._reference = assemble(recipe, self._make_model, dtype)
+        self._stubs[0].add_weights(adapters=True)
+        self._parallel.take(self._objective)
+        if self._reference:
+            self._parallel.take_frozen(self._reference)
+        for stubs in self._stubs:
             stubs.add_weights(adapters=False)
-        self.stubs[0].add_hooks()
+        self._stubs[0].add_hooks()
         self._assume_probes(self._objective, dtype)
         add_balancer(self._objective, recipe)
         BlockRunner(recipe.train.activation_checkpointing, print).take(self._objective.model)
@@ -116,7 +124,7 @@ class TracedStep:
         masked = self._recipe.data.resets.attention and not objective.segmented
         # Unable to read fake positions, transformers would always make a mask in case they restart.
         finder = masking_utils.find_packed_sequence_indices if masked else lambda _: None
-        with _replaced(masking_utils, "find_packed_sequence_indices", finder):
+        with patched("transformers.masking_utils.find_packed_sequence_indices", finder):
             self._parallel.backward(batch, last=True)
         self._tracker.operations_left = math.inf
         self._tracker.count_as("gradients", (weight.grad for weight in self._trained))
@@ -146,8 +154,8 @@ class TracedStep:
     def _make_model(self, is_reference: bool, dtype: torch.dtype) -> Any:
         with _disable_current_modes():
             model = build.create(self._config, self._recipe.model, "meta")
-        freeze_towers(model)
-        self.stubs.append(BlockStubs(model, self._tracker))
+        build.freeze_towers(model)
+        self._stubs.append(BlockStubs(model, self._tracker))
         fakes: dict[Tensor, Tensor] = {}
         for module in model.modules():
             for name, weight in module.named_parameters(recurse=False):
@@ -172,58 +180,12 @@ class TracedStep:
                 objective.head.chunk_loss = lambda logits_CV, *_: torch.empty(len(logits_CV))
         packs = isinstance(objective, SequenceObjective) or recipe.data.resets.attention
         if packs and recipe.model.attention in OWN_ATTENTIONS:
+            runs = functools.partial(model_checks.runs_on_segments, objective.network)
             with objective.autocast():
-                objective.segmented = objective.infer(objective.use_segments)
+                objective.segmented = objective.infer(lambda: attention.use_segments(model, runs))
         objective.varlen = objective.segmented and wants_varlen(recipe, dtype) and bool(self._target.card)
         if isinstance(objective, SequenceObjective):
             objective.packs = objective.segmented
-
-
-class _Replicas(Replicated):
-    """DDP's layout without its wrapper. TracedStep counts its buckets."""
-
-    def __init__(self, group: WorkerGroup, step: TracedStep) -> None:
-        super().__init__(group)
-        self._step = step
-
-    def take_block(self, block: torch.nn.Module) -> None: ...
-
-    def take(self, objective: torch.nn.Module) -> None:
-        self._step.stubs[0].add_weights(adapters=True)
-        self._root = objective
-
-    def take_frozen(self, objective: torch.nn.Module) -> Any: ...
-
-
-class _Shards(Sharded):
-    def __init__(self, group: WorkerGroup, dtype: torch.dtype, step: TracedStep) -> None:
-        super().__init__(group, dtype)
-        self._step = step
-
-    def take(self, objective: torch.nn.Module) -> None:
-        self._step.stubs[0].add_weights(adapters=True)
-        super().take(objective)
-
-
-@contextmanager
-def _fake_group(workers: int) -> Iterator[None]:
-    from torch.testing._internal.distributed.fake_pg import FakeStore
-
-    dist.init_process_group("fake", rank=0, world_size=workers, store=FakeStore())
-    try:
-        yield
-    finally:
-        dist.destroy_process_group()
-
-
-@contextmanager
-def _replaced(owner: Any, name: str, replacement: Any) -> Iterator[None]:
-    stock = getattr(owner, name)
-    setattr(owner, name, replacement)
-    try:
-        yield
-    finally:
-        setattr(owner, name, stock)
 
 
 def _take_data(weight: Tensor, other: Tensor) -> None:

@@ -38,7 +38,8 @@ class ModelShape:
             listed = (one for value in values for one in (value if isinstance(value, list) else [value]))
             return max((one for one in listed if type(one) is int and one > 0), default=otherwise)
 
-        layers = largest("(num_hidden|num|n|decoder)_layers?") or len(numbers.get("layer_types") or ())
+        layer_types = numbers.get("layer_types") or numbers.get("layers_block_type") or ()
+        layers = largest("(num_hidden|num|n|decoder)_layers?") or len(layer_types)
         if not (layers and (width := largest("hidden_size|n_embe?d|d_model"))):
             return None
         heads = largest("(num_attention|num|n|decoder_attention)_heads?", width // 64 + 1)

@@ -10,6 +10,7 @@ from rayapp.cluster.local import LocalCluster
 from rayapp.cluster.placement import Autoscaler, WorkerRequest
 from rayapp.training.planning import planner, trace
 from rayapp.training.planning.target import Target, parse_gpus
+from rayapp.training.planning.upper_bound import ModelShape
 from tests.chats import chat_recipe, pairs, refused
 from tests.helpers import LLAMA, ROOT, cli
 
@@ -20,7 +21,7 @@ LLAMA_8B = ROOT / "configs/llama-8b.yaml"
 @pytest.fixture(autouse=True)
 def traced_here(monkeypatch):
     """Saves each estimate a child process, and an import of torch."""
-    monkeypatch.setattr(planner, "_estimate_in_child", planner._estimate_in_process)
+    monkeypatch.setattr(planner, "call_in_child", lambda work, *_, **__: work())
 
 
 def test_the_8b_model_fits_8_h100_and_needs_no_input(tmp_path):
@@ -129,9 +130,13 @@ def test_a_run_that_cannot_fit_is_refused_before_a_worker_is_asked_for(recipe, m
 
 
 def test_a_small_run_is_not_traced(recipe, monkeypatch):
-    for name in ("_estimate_in_child", "_estimate_in_process"):
-        monkeypatch.delattr(planner, name)
+    monkeypatch.delattr(planner, "_estimate_in_process")
     assert rayapp.train(recipe, ["train.steps=1"], local=True).steps == 1
+
+
+@pytest.mark.parametrize("key", ["layer_types", "layers_block_type"])
+def test_a_config_may_give_its_depth_only_as_a_list_of_layers(key):
+    assert ModelShape.of({"hidden_size": 32, key: ["mamba", "attention", "moe"]}, 100).layers == 3
 
 
 @pytest.mark.parametrize("objective", ["sft", "reward"])
