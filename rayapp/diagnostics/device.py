@@ -69,9 +69,8 @@ def compare_steps(device: torch.device, report: WorkerReport) -> None:
     card, notes = hardware.card_of(device), list[str]()
     precision = "float32" if card and not card.bfloat16 else "bfloat16"
     expected = _losses(torch.device("cpu"), report.warnings.append, precision="float32", compile=False)
-    found = _losses(
-        device, notes.append, precision=precision, compile=True, activation_checkpointing="selective"
-    )
+    optimized = {"precision": precision, "compile": True, "activation_checkpointing": "selective"}
+    found = _losses(device, notes.append, **optimized)
     report.warnings += [note.removeprefix("Warning: ") for note in notes]
     report.compiles = not any("eagerly" in note for note in notes)
     report.loss_gap = gap = float(np.abs(np.subtract(found, expected)).max())

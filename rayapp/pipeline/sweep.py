@@ -61,9 +61,9 @@ def run_sweep(space: Space, progress: Progress, local: bool) -> SweepResult:
     with Lease(sweep.folder, progress.note) as lease:
         if keys := space.keys_that_change_validation():
             progress.note(f"Held-out rows differ with {', '.join(keys)}, which adds noise to the scores.")
-        planner, scheduler = run_trials(space, sweep, lease, progress, local)
+        _, scheduler = run_trials(space, sweep, lease, progress, local)
         progress.end()
-        return _write_results(sweep, planner, scheduler, progress)
+        return _write_results(scheduler, progress)
 
 
 def run_trials(
@@ -127,10 +127,9 @@ def _inputs(
     return inputs, shared
 
 
-def _write_results(
-    sweep: SweepFolder, planner: TrialPlanner, scheduler: RecipeScheduler, progress: Progress
-) -> SweepResult:
-    trials, parameters = scheduler.trials, planner.space.parameters
+def _write_results(scheduler: RecipeScheduler, progress: Progress) -> SweepResult:
+    sweep, planner, trials = scheduler.folder, scheduler.planner, scheduler.trials
+    parameters = planner.space.parameters
     for trial in trials:
         scheduler.remove_checkpoints(trial)
     results.write_table(sweep, list(parameters), trials)

@@ -7,17 +7,17 @@ from rayapp.cluster import Failure, Job
 from rayapp.errors import UserError
 from rayapp.pipeline.fitting import assign, fit
 from rayapp.recipe import Recipe
-from rayapp.reporting.leaderboard import show_end, show_event
+from rayapp.reporting.leaderboard import leaderboard
 from rayapp.reporting.progress import Progress
 from rayapp.reporting.tracking import TrackedRun, Trackers
-from rayapp.runs.events import Event
+from rayapp.runs.events import Event, Started
 from rayapp.runs.folder import RunResult
 from rayapp.runs.lease import Lease
 from rayapp.runs.start import Start
-from rayapp.sweeps.folder import SweepFolder
+from rayapp.sweeps.folder import UNFINISHED, SweepFolder, Trial
 from rayapp.sweeps.plans import TrialPlanner
 from rayapp.sweeps.recipe_scheduler import RecipeScheduler
-from rayapp.sweeps.results import write_table
+from rayapp.sweeps.results import describe, write_table
 
 
 class RecipeSearch(RecipeScheduler):
@@ -33,7 +33,7 @@ class RecipeSearch(RecipeScheduler):
         trackers: Trackers,
     ) -> None:
         """`first_recipe` is the one that the sweep began with."""
-        super().__init__(folder, planner, functools.partial(show_end, progress))
+        super().__init__(folder, planner, self._show_end)
         self._first_recipe = first_recipe
         self._lease, self._progress, self._trackers = lease, progress, trackers
         self._tracked: dict[str, TrackedRun] = {}
@@ -64,7 +64,13 @@ class RecipeSearch(RecipeScheduler):
         self._lease.require_held()
         super().hear(name, event)
         self._tracked[name].add(event)
-        show_event(self._progress, self, name, event)
+        if isinstance(event, str):
+            self._progress.note(f"{name}: {event}")
+        elif isinstance(event, Started):
+            self._progress.training = True
+            resumed = f", from step {event.taken:,}" if event.taken else ""
+            self._progress.note(f"{name} started: {describe(self.in_flight[name].values)}{resumed}")
+        self._progress.show_live(self._live_table, self._log_line)
 
     def end(self, name: str, result: RunResult | None, failure: Failure | None) -> None:
         self._lease.require_held()
@@ -72,8 +78,27 @@ class RecipeSearch(RecipeScheduler):
         super().end(name, result, failure)
         if tracked := self._tracked.pop(name, None):
             tracked.close(trial.status)
-        show_end(self._progress, trial)
+        self._show_end(trial)
         write_table(self.folder, list(self.planner.space.parameters), self.trials)
+
+    def _show_end(self, trial: Trial) -> None:
+        score = "" if trial.score is None else f", score {trial.score:.4f}"
+        outcome = f"{trial.status.replace('_', ' ')} at step {trial.steps:,}{score}"
+        if trial.status == "skipped":
+            outcome = f"skipped: {describe(trial.values)}"
+        self._progress.note(f"{trial.name} {outcome}. {trial.reason}".strip())
+
+    def _live_table(self, lines: int) -> str:
+        return f"{leaderboard(self.trials, list(self.planner.space.parameters), lines - 1)}\n{self._counts()}"
+
+    def _log_line(self) -> str:
+        running = [trial for trial in self.in_flight.values() if trial.status == "running"][:8]
+        positions = [f"{one.name} at step {one.steps:,}/{self.plans[one.name].steps:,}" for one in running]
+        return "; ".join([*positions, self._counts()])
+
+    def _counts(self) -> str:
+        ended = sum(trial.status not in UNFINISHED for trial in self.trials)
+        return f"{ended:,} ended, {len(self.in_flight):,} under way, {self.left:,} to come"
 
 
 def _return(result: RunResult | None, *_: object) -> RunResult | None:

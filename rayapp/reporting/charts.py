@@ -17,18 +17,8 @@ from rayapp.sweeps.folder import Trial
 from rayapp.sweeps.ranges import is_number
 from rayapp.sweeps.results import as_text
 
-COLOURS = (
-    "#0072b2",
-    "#d55e00",
-    "#009e73",
-    "#cc79a7",
-    "#e69f00",
-    "#56b4e9",
-    "#7b3294",
-    "#8c564b",
-    "#6b8e23",
-    "#000000",
-)
+_COLOUR_BLIND_SAFE = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
+COLOURS = (*_COLOUR_BLIND_SAFE, "#7b3294", "#8c564b", "#6b8e23", "#000000")
 GREY = "#b4b8bd"
 _STYLE: dict[Any, Any] = {
     "svg.fonttype": "none",

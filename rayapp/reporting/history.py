@@ -3,7 +3,7 @@
 import bisect
 from array import array
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -66,21 +66,17 @@ def read_history(run: RunFolder, label: str) -> History:
             metrics[name].extend((record["step"], record[name]))
         for source, loss in record.get("validation_loss_by_source", {}).items():
             validation[source].extend((record["step"], loss))
-    return History(
-        label,
-        run.frozen().recipe,
-        run.result(),
-        len(times),
-        {name: _downsampled(points) for name, points in metrics.items()},
-        {source: _downsampled(points) for source, points in validation.items()},
-        list(_attempts(read_starts(run), sorted(times))),
-    )
+    recipe, attempts = run.frozen().recipe, list(_attempts(read_starts(run), sorted(times)))
+    return History(label, recipe, run.result(), len(times), _curves(metrics), _curves(validation), attempts)
 
 
-def _downsampled(points: Sequence[float]) -> Curve:
+def _curves(points_by_name: Mapping[str, Sequence[float]]) -> dict[str, Curve]:
     """Average neighbouring steps, so that a page's size does not grow with the run."""
-    parts = np.array_split(np.reshape(points, (-1, 2)), min(len(points) // 2, MAX_POINTS))
-    return Curve(*np.transpose([part.mean(axis=0) for part in parts]).tolist())
+    curves = {}
+    for name, points in points_by_name.items():
+        parts = np.array_split(np.reshape(points, (-1, 2)), min(len(points) // 2, MAX_POINTS))
+        curves[name] = Curve(*np.transpose([part.mean(axis=0) for part in parts]).tolist())
+    return curves
 
 
 def _attempts(starts: list[dict[str, Any]], step_times: list[float]) -> Iterator[Attempt]:

@@ -23,32 +23,27 @@ class OptunaSampler(Sampler):
         self._spans, self._seed, self._skip_reason = settings.parameters, seed, skip_reason
         self._distributions = {key: _distribution(span) for key, span in self._spans.items()}
         total = settings.trials or DEFAULT_TRIALS
-        self._remaining = max(0, total - len(self._within_ranges(trials)))
         # Random search makes the first trials, and any for which TPE finds nothing new that is allowed.
         self._startup_trials = min(10, max(3, total // 3))
         choices = {key: Range(choice=span.grid) if span.grid else span for key, span in self._spans.items()}
         at_random = settings.model_copy(update={"parameters": choices, "search": "random", "trials": total})
         super().__init__(at_random, seed, skip_reason, trials)
-
-    @property
-    def left(self) -> int:
-        return self._remaining
+        self.left = max(0, total - len(self._within_ranges(trials)))
 
     def sample(self, trials: Sequence[Trial]) -> Values | None:
         known, tried = self._within_ranges(trials), {identity(trial.values) for trial in trials}
         values = self._ask(known, tried) if len(known) >= self._startup_trials else None
         while values is None and self._untried:
-            if (drawn := super().sample(trials)) and identity(drawn) not in tried:
+            if (drawn := self._untried.popleft()) and identity(drawn) not in tried:
                 values = drawn
-        self._remaining = self._remaining - 1 if values else 0
+        self.left = self.left - 1 if values else 0
         return values
 
     def _ask(self, known: list[Trial], tried: set[str]) -> Values | None:
         optuna.logging.set_verbosity(optuna.logging.ERROR)
+        seed = key_of(self._seed, len(tried)) % 2**32
         with warnings.catch_warnings(action="ignore"):
-            sampler = optuna.samplers.TPESampler(
-                n_startup_trials=1, constant_liar=True, seed=key_of(self._seed, len(tried)) % 2**32
-            )
+            sampler = optuna.samplers.TPESampler(n_startup_trials=1, constant_liar=True, seed=seed)
             study = optuna.create_study(sampler=sampler)
             study.add_trials(map(self._as_optuna_trial, known))
             for _ in range(_TRIES):

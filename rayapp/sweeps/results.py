@@ -82,9 +82,8 @@ def search_warnings(parameters: dict[str, Range], trials: Sequence[Trial]) -> It
             "Running the sweep again retries them."
         )
     for key, span in parameters.items():
-        if key != "seed" and (
-            edge := _edge_warning(span, best.values[key], [one.values[key] for one in trials])
-        ):
+        tried = [one.values[key] for one in trials]
+        if key != "seed" and (edge := _edge_warning(span, best.values[key], tried)):
             yield f"The best {key}, {best.values[key]:g}, {edge}"
 
 

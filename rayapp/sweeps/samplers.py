@@ -28,12 +28,11 @@ class Sampler:
         if not trials and all(map(skip_reason, planned)):
             raise UserError(f"No trial of this sweep can be run. The first: {skip_reason(planned[0])}")
         self._untried = deque(values for values in planned if identity(values) not in tried)
-
-    @property
-    def left(self) -> int:
-        return len(self._untried)
+        self.left = len(self._untried)
+        """The most trials that are still to be sampled."""
 
     def sample(self, trials: Sequence[Trial]) -> Values | None:
+        self.left -= 1
         return self._untried.popleft()
 
 

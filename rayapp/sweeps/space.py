@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from operator import attrgetter
 from typing import Any
 
 from rayapp.errors import UserError
@@ -60,7 +61,7 @@ class Space:
 
     def require_valid_models(self, errors_of: Callable[[list[Recipe]], list[str | None]]) -> None:
         """Refuse a value with which no model can be built, whatever the other keys are."""
-        affecting = self._keys_affecting(_model_settings)
+        affecting = self._keys_affecting(attrgetter("model", "tokenizer", "data.sequence_length"))
         keys = [key for key in self.parameters if key in affecting or key.startswith("model")]
         uses = [(key, value, recipes) for key in keys for value, recipes in self._valid[key]]
         answers = iter(errors_of([recipe for *_, recipes in uses for recipe in recipes]) if uses else ())
@@ -164,9 +165,8 @@ class Space:
         name = self.settings.rank_by
         for data in (recipes[0].data for uses in self._valid.values() for _, recipes in uses):
             if name and name not in data.sources:
-                raise UserError(
-                    f"{self._origin}: sweep.rank_by: there is no source {name!r}.{suggestion(name, data.sources)}"
-                )
+                hint = suggestion(name, data.sources)
+                raise UserError(f"{self._origin}: sweep.rank_by: there is no source {name!r}.{hint}")
             sources = [data.sources[name]] if name else data.sources.values()
             if not data.split_shares[1] and not any(source.validation for source in sources):
                 raise UserError(
@@ -194,10 +194,6 @@ def _reward_definitions(recipe: Recipe) -> object:
 def _loss_settings(recipe: Recipe) -> object:
     """The settings that change what the held-out loss means."""
     return recipe.train.grpo.rewards if recipe.train.spec.samples else recipe.train.loss_settings
-
-
-def _model_settings(recipe: Recipe) -> object:
-    return recipe.model, recipe.tokenizer, recipe.data.sequence_length
 
 
 def _validation_settings(recipe: Recipe) -> object:

@@ -4,13 +4,13 @@ import codecs
 import csv
 import datetime
 import io
-import itertools
 import os
 import random
 import string
 import uuid
 import wave
 from collections import Counter
+from collections.abc import Iterator
 from typing import Annotated, Any, Self
 
 from pydantic import Field, model_validator
@@ -22,6 +22,8 @@ from rayapp.recipe.section import Text
 from rayapp.tabular.config.section import ConfigSection, mapping, unsupported
 from rayapp.tabular.data.sheet import MISSING
 
+_WORD_TYPES = ["category", "sequence", "text", "set", "bag"]
+TYPES = ["number", "binary", *_WORD_TYPES, "timeseries", "vector", "date", "h3", "audio", "image"]
 _SAMPLES_PER_SECOND = 16_000
 
 Count = Annotated[int, Field(ge=1, le=1_000_000)]
@@ -57,95 +59,82 @@ class Column(ConfigSection):
         return self.max_len or (3 if self.type in ("set", "bag") else 10)
 
 
-class Cells:
-    """Draws a column's cells. Each type has a method of its name."""
-
-    def __init__(self, column: Column, folder: str) -> None:
-        self._column, self._folder = column, storage.lasting(column.destination_folder or folder)
-        words: set[str] = set()
-        while len(words) < column.vocab_size:
-            word = "".join(random.choices(string.ascii_letters, k=random.randint(2, 10)))
-            words |= {word} - {*MISSING}  # It would be read back as an empty cell.
-        self._words = list(words)
-        self._cycle = itertools.cycle(self._words)
-
-    def number(self) -> float:
-        return random.uniform(self._column.min, self._column.max)
-
-    def binary(self) -> bool:
-        return random.random() < self._column.prob
-
-    def category(self) -> str:
-        return next(self._cycle) if self._column.cycle else random.choice(self._words)
-
-    def sequence(self) -> str:
-        shortest = self._column.min_len
-        return self._some_words(self._column.longest if shortest is None else shortest)
-
-    def text(self) -> str:
-        return self._some_words(self._column.longest - self._column.longest // 5)
-
-    def set(self) -> str:
-        count = random.randint(0, min(self._column.longest, len(self._words)))
-        return " ".join(random.sample(self._words, count))
-
-    def bag(self) -> str:
-        return self._some_words(0)
-
-    def timeseries(self) -> str:
-        count = max(1, self._column.longest - random.randint(0, 2))
-        return " ".join(str(self.number()) for _ in range(count))
-
-    def vector(self) -> str:
-        return " ".join(str(random.uniform(0, 100)) for _ in range(self._column.vector_size))
-
-    def date(self) -> str:
-        day = random.randint(1900, 2099), random.randint(1, 12), random.randint(1, 28)
-        moment = datetime.datetime(*day) + datetime.timedelta(seconds=random.randrange(24 * 3600))
-        return moment.strftime(self._column.datetime_format)
-
-    def h3(self) -> int:
-        resolution = random.randint(0, 15)
-        index = (1 << 7 | resolution) << 7 | random.randint(0, 121)
-        for level in range(15):
-            index = index << 3 | (random.randint(0, 6) if level < resolution else 7)
-        return index
-
-    def audio(self) -> str:
-        samples = round(self._column.audio_file_length_limit_in_s * _SAMPLES_PER_SECOND)
-        with wave.open(content := io.BytesIO(), "wb") as sound:
-            sound.setparams((1, 2, _SAMPLES_PER_SECOND, samples, "NONE", ""))
-            sound.writeframes(random.randbytes(2 * samples))
-        return self._saved(content, "wav")
-
-    def image(self) -> str:
-        from PIL import Image
-
-        column, content = self._column, io.BytesIO()
-        mode = ("L", "LA", "RGB", "RGBA")[column.num_channels - 1]
-        noise = random.randbytes(column.width * column.height * column.num_channels)
-        Image.frombytes(mode, (column.width, column.height), noise).save(content, "PNG")
-        return self._saved(content, "png")
-
-    def _some_words(self, fewest: int) -> str:
-        return " ".join(random.choices(self._words, k=random.randint(fewest, self._column.longest)))
-
-    def _saved(self, content: io.BytesIO, extension: str) -> str:
-        uri = storage.join(self._folder, f"{uuid.uuid4().hex}.{extension}")
-        storage.write_bytes(uri, content.getvalue())
-        return uri
-
-
-TYPES = [name for name in vars(Cells) if not name.startswith("_")]
-
-
 def write_random_table(columns: list[Column], rows: int, output: str) -> None:
     media = f"{os.path.splitext(output)[0]}_media"
-    makers = [getattr(Cells(column, media), column.type) for column in columns]
     with storage.atomic_writer(output) as file:
         writer = csv.writer(codecs.getwriter("utf-8")(file), lineterminator="\n")
         writer.writerow(column.name for column in columns)
-        writer.writerows([make() for make in makers] for _ in range(rows))
+        writer.writerows(zip(*(_cells(column, rows, media) for column in columns), strict=True))
+
+
+def _cells(column: Column, rows: int, media_folder: str) -> Iterator[Any]:
+    if column.type in _WORD_TYPES:
+        words = _random_words(column.vocab_size)
+        return (_word_cell(column, words, row) for row in range(rows))
+    folder = storage.lasting(column.destination_folder or media_folder)
+    return (_cell(column, folder) for _ in range(rows))
+
+
+def _random_words(count: int) -> list[str]:
+    words: set[str] = set()
+    while len(words) < count:
+        word = "".join(random.choices(string.ascii_letters, k=random.randint(2, 10)))
+        words |= {word} - {*MISSING}  # It would be read back as an empty cell.
+    return list(words)
+
+
+def _word_cell(column: Column, words: list[str], row: int) -> str:
+    longest = column.longest
+    if column.type == "category":
+        return words[row % len(words)] if column.cycle else random.choice(words)
+    if column.type == "set":
+        return " ".join(random.sample(words, random.randint(0, min(longest, len(words)))))
+    min_len = longest if column.min_len is None else column.min_len
+    shortest = {"sequence": min_len, "text": longest - longest // 5, "bag": 0}[column.type]
+    return " ".join(random.choices(words, k=random.randint(shortest, longest)))
+
+
+def _cell(column: Column, media_folder: str) -> Any:
+    match column.type:
+        case "number":
+            return random.uniform(column.min, column.max)
+        case "binary":
+            return random.random() < column.prob
+        case "timeseries":
+            count = max(1, column.longest - random.randint(0, 2))
+            return " ".join(str(random.uniform(column.min, column.max)) for _ in range(count))
+        case "vector":
+            return " ".join(str(random.uniform(0, 100)) for _ in range(column.vector_size))
+        case "date":
+            day = random.randint(1900, 2099), random.randint(1, 12), random.randint(1, 28)
+            moment = datetime.datetime(*day) + datetime.timedelta(seconds=random.randrange(24 * 3600))
+            return moment.strftime(column.datetime_format)
+        case "h3":
+            resolution = random.randint(0, 15)
+            index = (1 << 7 | resolution) << 7 | random.randint(0, 121)
+            for level in range(15):
+                index = index << 3 | (random.randint(0, 6) if level < resolution else 7)
+            return index
+    return _write_noise(column, media_folder)
+
+
+def _write_noise(column: Column, folder: str) -> str:
+    """Write a random sound or image, and return its path."""
+    content = io.BytesIO()
+    if column.type == "audio":
+        samples = round(column.audio_file_length_limit_in_s * _SAMPLES_PER_SECOND)
+        with wave.open(content, "wb") as sound:
+            sound.setparams((1, 2, _SAMPLES_PER_SECOND, samples, "NONE", ""))
+            sound.writeframes(random.randbytes(2 * samples))
+    else:
+        from PIL import Image
+
+        mode = ("L", "LA", "RGB", "RGBA")[column.num_channels - 1]
+        noise = random.randbytes(column.width * column.height * column.num_channels)
+        Image.frombytes(mode, (column.width, column.height), noise).save(content, "PNG")
+    uri = storage.join(folder, f"{uuid.uuid4().hex}.{'wav' if column.type == 'audio' else 'png'}")
+    storage.write_bytes(uri, content.getvalue())
+    return uri
 
 
 def read_columns(features: str | None) -> list[Column]:

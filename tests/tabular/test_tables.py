@@ -225,9 +225,8 @@ def test_a_label_is_found_again_after_pandas_or_a_spreadsheet_has_respelt_it(tmp
     content = config_of(["c:category"], ["y:number"])
     metadata = prepared(saved(tmp_path, "c,y\n1,0\n2,0\nTrue,0\n"), content).metadata
     config, cells = read_config(content), sheet.sheet_of("new", {"c": [2.0, "TRUE", "other"]}, 3)
-    assert encode(config, metadata, 0, table_to_predict(cells, config, metadata, False, "full", 0)).columns[
-        "c"
-    ].tolist() == [1, 2, 0]
+    table = table_to_predict(cells, config, metadata, False, "full", 0)
+    assert encode(config, metadata, (0, table)).columns["c"].tolist() == [1, 2, 0]
 
 
 def test_the_sizes_of_a_random_split_are_exact():
@@ -302,3 +301,17 @@ def test_a_steps_rows_are_the_same_on_any_number_of_workers_and_from_any_step(tm
     epochs = [[n for taken, _ in alone[start : start + 4] for n in taken] for start in (0, 4)]
     assert sorted(epochs[0]) == sorted(epochs[1]) == list(range(25)) and epochs[0] != epochs[1]
     assert steps(1, 3) == alone and steps(6, 11) == alone[5:]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "header", "remedy"),
+    [
+        ("t.csv", b"a,a\n1,2\n", (), r"twice\. The first line must name the columns, .* --header must\.$"),
+        ("t.csv", b"1,2\n1,2,3\n", ("a", "b"), "this row has 3 fields and --header names 2"),
+        ("t.csv", b"a,b\n1,caf\xe9\n", (), r"Save the file as UTF-8\.$"),
+        ("t.jsonl", b'{\n"a": 1\n}\n', (), r"spread over lines, give --data_format json\.$"),
+    ],
+)
+def test_the_readers_remedies_name_flags_instead_of_recipe_keys(tmp_path, name, content, header, remedy):
+    with pytest.raises(UserError, match=remedy):
+        sheet.read_sheet(str(saved(tmp_path, content, name)), name.partition(".")[2], None, header)

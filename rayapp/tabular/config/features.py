@@ -8,6 +8,7 @@ from rayapp.errors import UserError
 from rayapp.recipe.loading import checked
 from rayapp.recipe.section import Text
 from rayapp.tabular.config import layers
+from rayapp.tabular.config.layers import Decoder, Typed
 from rayapp.tabular.config.section import Choices, ConfigSection, mapping, of_type, unsupported
 
 UNKNOWN = "<UNK>"
@@ -105,28 +106,23 @@ class FeatureType(NamedTuple):
 
 _ERRORS = ("mean_squared_error", "mean_absolute_error")
 _ROOT_ERRORS = ("root_mean_squared_error", "root_mean_squared_percentage_error")
-_NUMBER_OUTPUT = OutputType(
-    {"regressor": layers.Decoder},
-    _ERRORS,
-    (*_ERRORS, "mean_absolute_percentage_error", *_ROOT_ERRORS, "r2", "loss"),
-)
-_VECTOR_OUTPUT = OutputType(
-    {"projector": layers.Decoder}, _ERRORS, (*_ERRORS, "mean_absolute_percentage_error", "r2", "loss")
-)
+_MEAN_ERRORS = (*_ERRORS, "mean_absolute_percentage_error")
+_NUMBER_OUTPUT = OutputType({"regressor": Decoder}, _ERRORS, (*_MEAN_ERRORS, *_ROOT_ERRORS, "r2", "loss"))
+_VECTOR_OUTPUT = OutputType({"projector": Decoder}, _ERRORS, (*_MEAN_ERRORS, "r2", "loss"))
 _BINARY_OUTPUT = OutputType(
-    {"regressor": layers.Decoder},
+    {"regressor": Decoder},
     ("binary_weighted_cross_entropy",),
     ("roc_auc", "accuracy", "precision", "recall", "specificity", "loss"),
     ThresholdedOutput,
 )
 _CATEGORY_OUTPUT = OutputType(
-    {"classifier": layers.Decoder},
+    {"classifier": Decoder},
     ("softmax_cross_entropy",),
     ("accuracy", "accuracy_micro", "hits_at_k", "roc_auc", "loss"),
     CategoryOutput,
 )
 _SET_OUTPUT = OutputType(
-    {"classifier": layers.Decoder}, ("sigmoid_cross_entropy",), ("jaccard", "loss"), ThresholdedOutput
+    {"classifier": Decoder}, ("sigmoid_cross_entropy",), ("jaccard", "loss"), ThresholdedOutput
 )
 _SEQUENCE_OUTPUT = OutputType(
     {"generator": layers.Generator},
@@ -134,18 +130,14 @@ _SEQUENCE_OUTPUT = OutputType(
     ("loss", "token_accuracy", "sequence_accuracy", "perplexity"),
 )
 _LLM_OUTPUT = OutputType(
-    {"text_extractor": layers.Typed},
+    {"text_extractor": Typed},
     ("next_token_softmax_cross_entropy",),
     ("loss", "perplexity", "next_token_perplexity"),
 )
 
-_PASSTHROUGH: Choices = {"passthrough": layers.Typed}
+_PASSTHROUGH: Choices = {"passthrough": Typed}
 _SCALAR_ENCODERS: Choices = {**_PASSTHROUGH, "dense": layers.Dense}
-_CATEGORY_ENCODERS: Choices = {
-    "dense": layers.CategoryEmbedding,
-    "onehot": layers.Typed,
-    "sparse": layers.Typed,
-}
+_CATEGORY_ENCODERS: Choices = {"dense": layers.CategoryEmbedding, "onehot": Typed, "sparse": Typed}
 _SEQUENCE_ENCODERS: Choices = {
     "embed": layers.TokenEmbedding,
     "parallel_cnn": layers.ParallelCnn,
@@ -171,12 +163,15 @@ FEATURE_TYPES = {
 }
 # A config with these types can be inferred and rendered, but not trained.
 UNTRAINABLE_TYPES = {
-    "timeseries": FeatureType(FeaturePreprocessing, {"parallel_cnn": layers.Typed}),
-    "h3": FeatureType(FeaturePreprocessing, {"embed": layers.Typed}),
-    "audio": FeatureType(FeaturePreprocessing, {"parallel_cnn": layers.Typed}),
-    "image": FeatureType(FeaturePreprocessing, {"stacked_cnn": layers.Typed}),
+    "timeseries": FeatureType(FeaturePreprocessing, {"parallel_cnn": Typed}),
+    "h3": FeatureType(FeaturePreprocessing, {"embed": Typed}),
+    "audio": FeatureType(FeaturePreprocessing, {"parallel_cnn": Typed}),
+    "image": FeatureType(FeaturePreprocessing, {"stacked_cnn": Typed}),
 }
-LLM_FEATURE_TYPES = {"text": FeatureType(FeaturePreprocessing, _PASSTHROUGH, _LLM_OUTPUT, {"fill_value": ""})}
+FEATURE_TYPES_BY_MODEL = {
+    "ecd": FEATURE_TYPES | UNTRAINABLE_TYPES,
+    "llm": {"text": FeatureType(FeaturePreprocessing, _PASSTHROUGH, _LLM_OUTPUT, {"fill_value": ""})},
+}
 
 
 def read_feature(

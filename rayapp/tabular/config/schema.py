@@ -10,13 +10,7 @@ from rayapp.errors import UserError
 from rayapp.recipe.loading import checked
 from rayapp.recipe.section import Paths, Text, suggestion
 from rayapp.tabular.config.combiners import COMBINERS
-from rayapp.tabular.config.features import (
-    COMBINED,
-    FEATURE_TYPES,
-    LLM_FEATURE_TYPES,
-    UNTRAINABLE_TYPES,
-    read_feature,
-)
+from rayapp.tabular.config.features import COMBINED, FEATURE_TYPES_BY_MODEL, read_feature
 from rayapp.tabular.config.hyperopt import Hyperopt
 from rayapp.tabular.config.layers import Count, Dropout, Typed
 from rayapp.tabular.config.section import Choices, ConfigSection, mapping, of_type, unsupported
@@ -89,14 +83,9 @@ class Config(ConfigSection):
         types = {feature.name: feature.type for feature in self.output_features}
         if output not in types:
             raise UserError(f"There is no output feature {output!r}.{suggestion(output, types)}")
-        target = (LLM_FEATURE_TYPES if isinstance(self, LlmConfig) else FEATURE_TYPES)[types[output]].target
+        target = FEATURE_TYPES_BY_MODEL[self.model_type or "ecd"][types[output]].target
         assert target
         return target.metrics
-
-    def require_trainable(self) -> None:
-        for feature in self.features:
-            if feature.type in UNTRAINABLE_TYPES:
-                raise UserError(f"{feature.name}: training on the type {feature.type} is not supported yet.")
 
     def plain(self) -> dict[str, Any]:
         return self.model_dump(mode="json", serialize_as_any=True)
@@ -145,7 +134,7 @@ def read_config(content: dict[str, Any]) -> Config:
     llm = model_type == "llm"
     preprocessing = mapping(content.get("preprocessing"), "preprocessing")
     split = of_type(_SPLITS, preprocessing.get("split"), "preprocessing.split")
-    parts = _read_features(content, llm) | {
+    parts = _read_features(content, model_type) | {
         "preprocessing": checked(Preprocessing, preprocessing | {"split": split}, "preprocessing"),
         "trainer": checked(LlmTrainer if llm else Trainer, content.get("trainer"), "trainer"),
     }
@@ -158,15 +147,14 @@ def read_config(content: dict[str, Any]) -> Config:
     return config.model_copy(update={"trainer": _trainer_with_defaults(config), "hyperopt": hyperopt})
 
 
-def _read_features(content: dict[str, Any], llm: bool) -> dict[str, Any]:
+def _read_features(content: dict[str, Any], model_type: str) -> dict[str, Any]:
     defaults, found = mapping(content.get("defaults"), "defaults"), {}
-    types = LLM_FEATURE_TYPES if llm else FEATURE_TYPES | UNTRAINABLE_TYPES
     for key in ("input_features", "output_features"):
         listed = content.get(key)
         if not isinstance(listed, list) or len(listed) > MAX_FEATURES:
             raise UserError(f"The config needs {key!r}: a list of up to {MAX_FEATURES:,} {{name, type}}.")
         active = [one for one in listed if mapping(one, key).get("active") is not False]
-        found[key] = [read_feature(one, defaults, types, key) for one in active]
+        found[key] = [read_feature(one, defaults, FEATURE_TYPES_BY_MODEL[model_type], key) for one in active]
         if not active:
             raise UserError(f"{key} names no feature.")
     (name, count), *_ = Counter(one.name for listed in found.values() for one in listed).most_common(1)

@@ -89,10 +89,11 @@ def differences(old: Any, new: Any, path: str = "") -> Iterator[tuple[str, Any, 
         for before, after in zip(old, new, strict=True):
             yield from differences(before, after, before.name if hasattr(before, "column") else path)
     elif old != new:
-        yield path, _in_short(old), _in_short(new)
+        yield path, _summary(old), _summary(new)
 
 
-def _in_short(value: Any) -> Any:
+def _summary(value: Any) -> Any:
+    """A section is shown by its name or type."""
     if isinstance(value, list):
-        return list(map(_in_short, value))
+        return list(map(_summary, value))
     return getattr(value, "name", getattr(value, "type", value))

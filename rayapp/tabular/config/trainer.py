@@ -62,9 +62,6 @@ class Trainer(ConfigSection):
             return self.batch_size
         return min(_MAX_AUTO_BATCH_SIZE, 1 << max(2, rows // _MIN_AUTO_STEPS).bit_length() - 1)
 
-    def rows_per_evaluation(self, rows: int) -> int:
-        return self.eval_batch_size if isinstance(self.eval_batch_size, int) else self.rows_per_step(rows)
-
     def steps_per_epoch(self, rows: int) -> int:
         return -(-rows // self.rows_per_step(rows))
 

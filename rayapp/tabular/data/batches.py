@@ -1,7 +1,7 @@
 """The rows of each step: a function of the seed, the batch size and the step, whatever the number of workers."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -19,9 +19,12 @@ class TableBatch:
     rows: np.ndarray
     first_row: int
     """Position of its first row among the rows of all workers."""
+    loss_weights: dict[str, float] = field(default_factory=dict)
+    """In a micro-batch, the factor for each output's summed loss."""
 
-    def part(self, start: int, size: int) -> "TableBatch":
-        return TableBatch(self.split, self.source, self.rows[start : start + size], self.first_row + start)
+    def part(self, start: int, size: int, loss_weights: dict[str, float]) -> "TableBatch":
+        rows = self.rows[start : start + size]
+        return TableBatch(self.split, self.source, rows, self.first_row + start, loss_weights)
 
     def row_hash_sum(self) -> int:
         places = self.first_row + np.arange(len(self.rows))

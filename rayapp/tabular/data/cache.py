@@ -2,6 +2,7 @@
 
 import json
 import os
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -38,25 +39,18 @@ class Cache:
         self._key = storage.digest(FORMAT, contents, sources.header, seed, metadata, settings)
 
     def read(self) -> Prepared | None:
-        try:
+        """None if the cache is missing, stale or damaged, so that it is made again."""
+        with suppress(OSError, UserError, ValueError, KeyError, pa.ArrowException):
             metadata, splits = storage.read_json(self.metadata_uri), {}
             for split, uri in self._uris.items():
                 with storage.open_file(uri) as file:
-                    table = pq.ParquetFile(file).read()
-                columns = _columns_of(table)
-                if self._mark_of(uri) != self._mark_for(metadata, split, columns):
+                    columns = _columns_of(pq.ParquetFile(file).read())
+                if _mark_of(uri) != self._mark_for(metadata, split, columns):
                     return None
                 numbers = columns.pop(_NUMBERS)
                 splits[split] = Rows(numbers, columns, np.ones(len(numbers), bool))
-        except (
-            OSError,
-            UserError,
-            ValueError,
-            KeyError,
-            pa.ArrowException,
-        ):  # A damaged cache is made again.
-            return None
-        return Prepared(metadata, splits)
+            return Prepared(metadata, splits)
+        return None
 
     def write(self, prepared: Prepared) -> None:
         self._require_replaceable()
@@ -76,7 +70,7 @@ class Cache:
         is_feature = [isinstance(one, dict) and "preprocessing" in one for one in entries]
         if any(is_feature) and isinstance(stored.get("checksum"), str):  # Ludwig's cache.
             return
-        foreign = [uri for uri in self._uris.values() if storage.exists(uri) and not self._mark_of(uri)]
+        foreign = [uri for uri in self._uris.values() if storage.exists(uri) and not _mark_of(uri)]
         if not all(is_feature):
             foreign.append(self.metadata_uri)
         if foreign:
@@ -88,13 +82,11 @@ class Cache:
         key = storage.digest(self._key, metadata, split, checksums)
         return json.dumps({"format": FORMAT, "key": key}).encode()
 
-    @staticmethod
-    def _mark_of(uri: str) -> bytes | None:
-        try:
-            with storage.open_file(uri) as file:
-                return (pq.read_schema(file).metadata or {}).get(CACHE_MARK)
-        except (pa.ArrowException, ValueError):
-            return None
+
+def _mark_of(uri: str) -> bytes | None:
+    with suppress(pa.ArrowException, ValueError), storage.open_file(uri) as file:
+        return (pq.read_schema(file).metadata or {}).get(CACHE_MARK)
+    return None
 
 
 def _columns_of(table: pa.Table) -> dict[str, Any]:

@@ -1,7 +1,10 @@
-"""Parses numbers, vectors and binary values, as people write them."""
+"""Converts between cells of text and numbers, vectors and labels, as people write them."""
 
+import datetime
+import math
 import re
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -26,6 +29,21 @@ _MARKS = {".": f"(,|{_SPACES})", ",": rf"(\.|{_SPACES})"}
 
 class AmbiguousNumber(UserError):
     """A number whose comma or point may mark either decimals or thousands."""
+
+
+def text_of(value: Any) -> str | None:
+    """A value as a CSV file would spell it."""
+    if value is None or (isinstance(value, float) and math.isnan(value)):
+        return None
+    if isinstance(value, list | tuple | np.ndarray):
+        return " ".join(map(str, value))
+    return value.isoformat() if isinstance(value, datetime.date) else str(value)
+
+
+def label_for(value: Any, labels: list[str]) -> str | None:
+    """The label that a config's value means. YAML turns an unquoted yes or no into a boolean."""
+    words = (TRUE_WORDS if value else FALSE_WORDS) if isinstance(value, bool) else ()
+    return next((label for label in labels if label.lower() in words), text_of(value))
 
 
 def without_placeholders(cells: pa.Array) -> pa.Array:
@@ -55,9 +73,8 @@ def _parse_with_separators(cells: pa.Array, cell_error: CellError) -> pa.Array:
         else:
             bad_rows.append(row)
     if not readings:
-        raise cell_error(
-            max(bad_rows), f"{cells[max(bad_rows)].as_py()!r:.60} is not a number like the others"
-        )
+        row = max(bad_rows)
+        raise cell_error(row, f"{cells[row].as_py()!r:.60} is not a number like the others")
     if (row := first_false(pc.equal(readings[0], readings[-1]))) is not None:
         one, other = (reading[row].as_py() for reading in readings)
         remedy = "Save the numbers with a decimal point, and without a mark between thousands"
@@ -72,9 +89,7 @@ def parse_vectors(cells: pa.Array, cell_error: CellError, size: int | None) -> p
     lengths = pc.list_value_length(words)
     size = size or (lengths.drop_null()[0].as_py() if lengths.null_count < len(lengths) else 0)
     if (row := first_false(pc.equal(lengths, size))) is not None:
-        raise cell_error(
-            row, f"a vector should hold {size} numbers between spaces, not {lengths[row].as_py()}"
-        )
+        raise cell_error(row, f"a vector should hold {size} numbers between spaces, not {lengths[row]}")
     rows = pc.list_parent_indices(words)
     numbers = parse_numbers(words.flatten(), lambda index, cause: cell_error(rows[index].as_py(), cause))
     if (index := first_false(numbers.is_valid())) is not None:

@@ -1,40 +1,62 @@
-"""Parses a sheet into one column for each feature, and fills its missing cells."""
+"""Parses a sheet into one column for each feature, and finds and fills its missing cells."""
 
 import functools
 import string
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from rayapp.errors import UserError
+from rayapp.tabular.config.features import NUMERIC_TYPES
 from rayapp.tabular.config.schema import Config, LlmConfig
-from rayapp.tabular.data.cells import FALSE_WORDS, TRUE_WORDS, first_false, parse_numbers, parse_vectors
-from rayapp.tabular.data.dates import parse_dates
-from rayapp.tabular.data.sheet import Sheet, sheet_of, text_of
+from rayapp.tabular.data.cells import BINARY_WORDS, first_false, label_for, parse_numbers, parse_vectors
+from rayapp.tabular.data.dates import infer_format, parse_dates
+from rayapp.tabular.data.sheet import MISSING, Sheet, sheet_of
 
 Metadata = dict[str, dict[str, Any]]
 """What was learnt about each feature from the training data: training_set_metadata.json."""
 
 
 def columns_needed(config: Config) -> list[str]:
-    named = [getattr(config.preprocessing.split, "column", None), *(field for _, field in _template(config))]
+    named = [getattr(config.preprocessing.split, "column", None), *(name for _, name in _template(config))]
     return [*(feature.column for feature in config.features), *filter(None, named)]
 
 
-def source_columns(config: Config, feature: Any) -> list[str]:
-    """The columns that a feature reads: its own, or those that the prompt template names."""
-    if feature is not config.input_features[0] or not _template(config):
-        return [feature.column]
-    fields = (field for _, field in _template(config) if field and field != "__task__")
-    return [feature.column if field == "__sample__" else field for field in fields]
+def infer_spellings(
+    sheets: Sequence[Sheet], config: Config, given: Metadata | None, note: Callable[[str], None]
+) -> dict[str, dict[str, Any]]:
+    """Infer each feature's words for a missing cell, and its format of dates. They are saved with the model."""
+    inferred = {}
+    for feature in config.features:
+        missing = _setting(feature, given or {}, "missing_values")
+        undecided = missing is None and given is None and feature.type not in NUMERIC_TYPES
+        if undecided and (labels := _missing_words_used_as_labels(sheets, config, feature)):
+            missing = [one for one in MISSING if one not in labels]
+            note(
+                f"In the column {feature.column!r}, {_quoted(labels)} is not taken for a missing cell, since "
+                "the file has nulls of its own. If it is one, list it in preprocessing.missing_values."
+            )
+        inferred[feature.name] = {"missing_values": missing}
+        if feature.type == "date":
+            dates = [(one.column(feature.column, missing), one.cell_error(feature.column)) for one in sheets]
+            form = _setting(feature, given or {}, "datetime_format") or infer_format(dates)
+            inferred[feature.name]["datetime_format"] = form
+    return inferred
 
 
-def preprocessing_setting(feature: Any, metadata: Metadata, key: str) -> Any:
-    """A key of the feature's `preprocessing`: from the config, or else as inferred from the training data."""
-    own = getattr(feature.preprocessing, key)
-    return (metadata.get(feature.name, {}).get("preprocessing") or {}).get(key) if own is None else own
+def advice_on_missing(sheets: Sequence[Sheet], features: Sequence[Any], metadata: Metadata) -> str:
+    """Advice for features that lose rows because of cells such as NA, which may be labels."""
+    advice = ""
+    for feature in features:
+        if feature.type not in NUMERIC_TYPES and feature.preprocessing.missing_values is None:
+            missing = _setting(feature, metadata, "missing_values")
+            found = _missing_words_in([sheet.column(feature.column, ()) for sheet in sheets])
+            if taken := [one for one in found if missing is None or one in missing]:
+                advice += f" In {feature.column!r}, {_quoted(taken)} counts as missing. "
+                advice += "If it is a label, set its preprocessing.missing_values to []."
+    return advice
 
 
 def feature_columns(sheet: Sheet, config: Config, features: Sequence[Any], metadata: Metadata) -> pa.Table:
@@ -42,8 +64,7 @@ def feature_columns(sheet: Sheet, config: Config, features: Sequence[Any], metad
     columns = {}
     for feature in features:
         if feature is config.input_features[0] and _template(config):
-            missing = preprocessing_setting(feature, metadata, "missing_values")
-            columns[feature.name] = _prompts(sheet, config, missing)
+            columns[feature.name] = _prompts(sheet, config, _setting(feature, metadata, "missing_values"))
         else:
             columns[feature.name] = _parse_column(sheet, feature, metadata)
     return pa.table(columns)
@@ -78,12 +99,6 @@ def fill_value(feature: Any, column: pa.ChunkedArray) -> Any:
     return label_for(given, present.unique().to_pylist() if isinstance(given, bool) else [])
 
 
-def label_for(value: Any, labels: list[str]) -> str | None:
-    """The label that a config's value means. YAML turns an unquoted yes or no into a boolean."""
-    words = (TRUE_WORDS if value else FALSE_WORDS) if isinstance(value, bool) else ()
-    return next((label for label in labels if label.lower() in words), text_of(value))
-
-
 def fill_missing(table: pa.Table, features: Sequence[Any], metadata: Metadata) -> pa.Table:
     """Nulls remain only in binary columns (meaning false), in dates, and in targets that were not given."""
     columns = {}
@@ -99,13 +114,19 @@ def fill_missing(table: pa.Table, features: Sequence[Any], metadata: Metadata) -
     return pa.table(columns)
 
 
+def _setting(feature: Any, metadata: Metadata, key: str) -> Any:
+    """A key of the feature's `preprocessing`: from the config, or else as inferred from the training data."""
+    own = getattr(feature.preprocessing, key)
+    return (metadata.get(feature.name, {}).get("preprocessing") or {}).get(key) if own is None else own
+
+
 def _parse_column(sheet: Sheet, feature: Any, metadata: Metadata) -> pa.Array:
-    cells = sheet.column(feature.column, preprocessing_setting(feature, metadata, "missing_values"))
+    cells = sheet.column(feature.column, _setting(feature, metadata, "missing_values"))
     cell_error = sheet.cell_error(feature.column)
     if feature.type == "vector":
         return parse_vectors(cells, cell_error, metadata.get(feature.name, {}).get("vector_size"))
     if feature.type == "date":
-        return parse_dates(cells, cell_error, preprocessing_setting(feature, metadata, "datetime_format"))
+        return parse_dates(cells, cell_error, _setting(feature, metadata, "datetime_format"))
     if feature.type != "number":
         return cells
     numbers = parse_numbers(cells, cell_error)
@@ -115,31 +136,56 @@ def _parse_column(sheet: Sheet, feature: Any, metadata: Metadata) -> pa.Array:
     return numbers
 
 
+def _missing_words_in(columns: Sequence[pa.Array]) -> list[str]:
+    words = pa.array(MISSING, pa.large_string())
+    found = {word for cells in columns for word in cells.filter(pc.is_in(cells, words)).unique().to_pylist()}
+    return [word for word in MISSING if word in found]
+
+
+def _missing_words_used_as_labels(sheets: Sequence[Sheet], config: Config, feature: Any) -> list[str]:
+    """The cells such as NA that were written as text into a format that has nulls."""
+    template = _template(config) if feature is config.input_features[0] else []
+    names = [name for _, name in template if name] if template else [feature.column]
+    labels = _missing_words_in([one.column(name, ()) for one in sheets if one.has_nulls for name in names])
+    if labels and feature.type == "binary":  # Beside yes and no, NA is missing rather than a third value.
+        cells = pa.concat_arrays([one.column(feature.column) for one in sheets])
+        others = cells.drop_null().unique().to_pylist()
+        return labels if len(labels) == len(others) == 1 and others[0].lower() not in BINARY_WORDS else []
+    return labels
+
+
+def _quoted(words: list[str]) -> str:
+    return " or ".join(map(repr, words))
+
+
 def _template(config: Config) -> list[tuple[str, str | None]]:
-    """Pairs of literal text and the placeholder after it."""
+    """An llm's prompt as pairs: literal text, and the column that follows it, if any."""
     if not (isinstance(config, LlmConfig) and (config.prompt.template or config.prompt.task)):
         return []
     try:
         parts = list(string.Formatter().parse(config.prompt.template or "{__task__}\n\n{__sample__}\n"))
     except ValueError as error:
         raise UserError(f"prompt.template: {error}. Write a literal brace twice.") from None
-    for _, field, form, conversion in parts:
+    pairs = []
+    for text, field, form, conversion in parts:
         if form or conversion or field in ("", "__context__"):
             raise UserError(
                 f"prompt.template: the placeholder that begins {{{field} is not supported. "
                 "A placeholder is a column's name alone, and a literal brace is written twice."
             )
-    return [(text, field) for text, field, _, _ in parts]
+        if field != "__task__":
+            pairs.append((text, config.input_features[0].column if field == "__sample__" else field))
+        elif config.prompt.task is None:
+            raise UserError("prompt.template has {__task__}, but there is no prompt.task.")
+        else:
+            pairs.append((text + config.prompt.task, None))
+    return pairs
 
 
-def _prompts(sheet: Sheet, config: Any, missing: list[str] | None) -> pa.Array:
+def _prompts(sheet: Sheet, config: Config, missing: list[str] | None) -> pa.Array:
     """Fill in the template for each row. Cells are joined and never formatted, so their braces stay text."""
     parts = [pa.repeat(pa.scalar("", pa.large_string()), len(sheet))]
-    for text, field in _template(config):
-        if field == "__task__" and config.prompt.task is None:
-            raise UserError("prompt.template has {__task__}, but there is no prompt.task.")
-        parts.append(pa.scalar(text + config.prompt.task if field == "__task__" else text, pa.large_string()))
-        if field not in (None, "__task__"):
-            name = config.input_features[0].column if field == "__sample__" else field
-            parts.append(sheet.column(name, missing).fill_null(""))
+    for text, name in _template(config):
+        parts.append(pa.scalar(text, pa.large_string()))
+        parts += [sheet.column(name, missing).fill_null("")] if name else []
     return pc.binary_join_element_wise(*parts, pa.scalar("", pa.large_string()))

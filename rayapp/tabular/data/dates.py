@@ -66,9 +66,8 @@ def infer_format(columns: Sequence[tuple[pa.Array, CellError]]) -> str | None:
         remedy = f"Set its preprocessing.datetime_format to {forms[0]!r} or {forms[1]!r}"
         cause = f"the day or the month may come first in {cell!r:.60}. {remedy}"
         raise cell_error(cells.to_pylist().index(cell), cause)
-    return min(
-        forms or _candidate_formats(distinct), key=lambda form: np.isnan(to_seconds(distinct, form)).sum()
-    )
+    forms = forms or _candidate_formats(distinct)
+    return min(forms, key=lambda form: np.isnan(to_seconds(distinct, form)).sum())
 
 
 def parse_dates(cells: pa.Array, cell_error: CellError, form: str | None) -> pa.Array:

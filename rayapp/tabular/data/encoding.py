@@ -18,8 +18,9 @@ from rayapp.tabular.data.rows import Ragged, Rows
 from rayapp.tabular.data.tokens import END, SPECIAL_TOKENS, START, UNK, pretrained_ids, tokenize
 
 
-def encode(config: Config, metadata: Metadata, first_row: int, table: pa.Table) -> Rows:
-    """Encode a table whose missing cells are filled. It has either all the targets or none."""
+def encode(config: Config, metadata: Metadata, chunk: tuple[int, pa.Table]) -> Rows:
+    """Encode a chunk from `chunks_of`, whose missing cells are filled. It has all the targets or none."""
+    first_row, table = chunk
     names = set(table.schema.names)
     columns, scored = {}, np.full(len(table), config.output_features[0].name in names)
     for feature in (one for one in config.features if one.name in names):

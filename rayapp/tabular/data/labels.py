@@ -40,7 +40,7 @@ def split_label_warnings(config: Config, metadata: Metadata, splits: dict[str, R
                 yield _warning(feature, f"{len(set(row_ids[new])):,} of {len(rows):,} {split} rows", labels)
     for feature in config.output_features:
         if feature.type in ("text", "sequence"):
-            yield from _warnings_of_texts(feature, metadata[feature.name], splits)
+            yield from _text_label_warnings(feature, metadata[feature.name], splits)
 
 
 def table_label_warnings(config: Config, metadata: Metadata, table: pa.Table) -> Iterator[str]:
@@ -55,7 +55,7 @@ def table_label_warnings(config: Config, metadata: Metadata, table: pa.Table) ->
             yield _warning(feature, f"{len(rows):,} of {len(table):,} rows", labels)
 
 
-def _warnings_of_texts(feature: Any, metadata: dict[str, Any], splits: dict[str, Rows]) -> Iterator[str]:
+def _text_label_warnings(feature: Any, metadata: dict[str, Any], splits: dict[str, Rows]) -> Iterator[str]:
     """Texts count as labels if each occurs at least twice on average in the training split."""
     trained = set(_texts(splits["training"].columns[feature.name], metadata))
     for split, rows in splits.items() if 2 * len(trained) <= len(splits["training"]) else ():

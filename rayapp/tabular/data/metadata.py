@@ -12,8 +12,8 @@ import pyarrow as pa
 from rayapp.errors import UserError
 from rayapp.tabular.config.features import NUMERIC_TYPES, UNKNOWN
 from rayapp.tabular.config.schema import Config
-from rayapp.tabular.data.cells import BINARY_WORDS, FALSE_WORDS, TRUE_WORDS
-from rayapp.tabular.data.columns import Metadata, label_for
+from rayapp.tabular.data.cells import BINARY_WORDS, FALSE_WORDS, TRUE_WORDS, label_for
+from rayapp.tabular.data.columns import Metadata
 from rayapp.tabular.data.dates import ENCODED_WIDTH
 from rayapp.tabular.data.tokens import SPECIAL_TOKENS, pretrained_ids, pretrained_tokenizer, tokenize
 
@@ -94,9 +94,8 @@ def _metadata_of(feature: Any, table: pa.Table, tokens: Any, config: Config) -> 
     most = feature.preprocessing.most_common
     if feature.type == "category" and len(seen) <= most:
         if len(seen) < 2 and hasattr(feature, "decoder"):
-            raise UserError(
-                f"The category output {feature.name!r} needs two labels or more, and has only {seen[0]!r:.60}."
-            )
+            cause = f"needs two labels or more, and has only {seen[0]!r:.60}"
+            raise UserError(f"The category output {feature.name!r} {cause}.")
         return _vocabulary(seen, tokens.counts)
     is_sequence = feature.type in ("sequence", "text")
     first = SPECIAL_TOKENS if is_sequence else [UNKNOWN]
@@ -133,11 +132,10 @@ def _binary_metadata(feature: Any, counts: Counter[str]) -> dict[str, Any]:
 
 def _true_label(feature: Any, labels: list[str]) -> str:
     shown = ", ".join(repr(label[:40]) for label in labels[:5])
-    if given := label_for(feature.preprocessing.fallback_true_label, labels):
-        if given not in labels and len(labels) > 1:
-            raise UserError(
-                f"{feature.name}: fallback_true_label is {given!r}, but it has the labels {shown}."
-            )
+    given = label_for(feature.preprocessing.fallback_true_label, labels)
+    if given and given not in labels and len(labels) > 1:
+        raise UserError(f"{feature.name}: fallback_true_label is {given!r}, but it has the labels {shown}.")
+    if given:
         return given
     if len(labels) > 2:
         raise UserError(

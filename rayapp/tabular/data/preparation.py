@@ -15,16 +15,15 @@ from rayapp.tabular.data.columns import Metadata, complete_rows, feature_columns
 from rayapp.tabular.data.encoding import encode
 from rayapp.tabular.data.labels import with_untrained_labels
 from rayapp.tabular.data.metadata import build_metadata, count_tokens
-from rayapp.tabular.data.oversampling import oversample_minority
 from rayapp.tabular.data.rows import Rows
 from rayapp.tabular.data.sheet import Sheet, read_sheet
-from rayapp.tabular.data.spellings import advice_on_missing, infer_spellings
-from rayapp.tabular.data.splitting import SPLITS, assign_splits
+from rayapp.tabular.data.splitting import SPLITS, assign_splits, oversample_minority
 
 ROWS_PER_TASK = 20_000
 
 Map = Callable[[Callable[[Any], Any], Sequence[Any]], Iterator[Any]]
 """Applies a function to items, perhaps on a cluster. Results may come in any order."""
+Note = Callable[[str], None]
 
 
 class Sources(NamedTuple):
@@ -48,12 +47,7 @@ class Prepared:
 
 
 def prepare(
-    config: Config,
-    sources: Sources,
-    seed: int,
-    metadata: Metadata | None,
-    map: Map,
-    note: Callable[[str], None],
+    config: Config, sources: Sources, seed: int, metadata: Metadata | None, map: Map, note: Note
 ) -> Prepared:
     """Read, split and encode a table. If `metadata` is given, it is used instead of being computed."""
     table, split_ids, spellings = _read(config, sources, seed, metadata, note)
@@ -80,17 +74,15 @@ def prepare(
                 note(f"{feature.name}: {true!r} counts as true. {remedy}")
     metadata = {name: metadata[name] | settings[name] for name in settings}
 
-    parts = map(functools.partial(_encode_chunk, config, metadata), chunks)
+    parts = map(functools.partial(encode, config, metadata), chunks)
     rows = Rows.joined(sorted(parts, key=lambda part: part.numbers[0]))
     if unknown := int((~rows.scored).sum()):
         note(f"Left out {unknown:,} rows, whose label is not in the given metadata.")
     splits = {name: rows.where(rows.scored & (split_ids == number)) for number, name in enumerate(SPLITS)}
-    if not len(splits["training"]):
+    if not len(training := splits["training"]):
         raise UserError("No row is left to train on.")
     if ratio := config.preprocessing.oversample_minority:
-        splits["training"] = oversample_minority(
-            splits["training"], config.output_features, ratio, seed, note
-        )
+        splits["training"] = oversample_minority(training, config.output_features, ratio, seed, note)
     if not given:
         metadata = with_untrained_labels(config, metadata, splits["training"])
     return Prepared(metadata, splits)
@@ -104,7 +96,7 @@ def table_to_predict(
     table = feature_columns(sheet, config, features, metadata)
     if split == "full":
         return fill_missing(table, features, metadata)
-    present = [*config.input_features, *(one for one in config.output_features if sheet.has(one.column))]
+    present = config.input_features + [one for one in config.output_features if sheet.find(one.column)]
     kept = complete_rows(table if targets else feature_columns(sheet, config, present, metadata), present)
     split_ids = assign_splits(sheet, kept, config.preprocessing.split, seed)[kept]
     if not (wanted := split_ids == SPLITS.index(split)).any():
@@ -119,12 +111,12 @@ def chunks_of(table: pa.Table, size: int) -> Iterator[tuple[int, pa.Table]]:
 
 
 def _read(
-    config: Config, sources: Sources, seed: int, metadata: Metadata | None, note: Callable[[str], None]
+    config: Config, sources: Sources, seed: int, metadata: Metadata | None, note: Note
 ) -> tuple[pa.Table, np.ndarray, dict[str, dict[str, Any]]]:
     """The rows that are kept, the split of each, and how each feature's cells are spelled."""
     needed = columns.columns_needed(config)
     sheets = [read_sheet(path, sources.format, needed, sources.header) for path in sources.paths.values()]
-    spellings = infer_spellings(sheets, config, metadata, note)
+    spellings = columns.infer_spellings(sheets, config, metadata, note)
     known = {name: (metadata or {}).get(name, {}) | {"preprocessing": one} for name, one in spellings.items()}
     tables, assigned = [], []
     for role, sheet in zip(sources.paths, sheets, strict=True):
@@ -141,7 +133,7 @@ def _read(
     if dropped := int((split_ids < 0).sum()):
         lacking = [one for one in config.features if not complete_rows(table, [one]).all()]
         names = " or ".join(repr(one.column) for one in lacking)
-        advice = advice_on_missing(sheets, lacking, known)
+        advice = columns.advice_on_missing(sheets, lacking, known)
         cause = f"{dropped:,} of {len(split_ids):,} rows have no cell in {names}"
         if not (split_ids == 0).any():
             raise UserError(f"No row is left to train on: {cause}.{advice}")
@@ -158,7 +150,3 @@ def _preprocessing_of(feature: Any, table: pa.Table, given: dict[str, Any]) -> d
     value = earlier.get("computed_fill_value") if learnt else None
     value = columns.fill_value(feature, table[feature.name]) if value is None else value
     return feature.preprocessing.model_dump(mode="json") | {"computed_fill_value": value}
-
-
-def _encode_chunk(config: Config, metadata: Metadata, chunk: tuple[int, pa.Table]) -> Rows:
-    return encode(config, metadata, *chunk)

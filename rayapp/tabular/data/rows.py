@@ -79,19 +79,15 @@ class Rows:
     @classmethod
     def joined(cls, parts: Sequence["Rows"]) -> "Rows":
         columns = {name: _concatenate([part.columns[name] for part in parts]) for name in parts[0].columns}
-        numbers, scored = (
-            _concatenate([part.numbers for part in parts]),
-            _concatenate([part.scored for part in parts]),
-        )
-        return cls(numbers, columns, scored)
+        numbers = np.concatenate([part.numbers for part in parts])
+        return cls(numbers, columns, np.concatenate([part.scored for part in parts]))
 
 
 def _concatenate(parts: list[Any]) -> Any:
-    if isinstance(parts[0], Ragged):
-        return Ragged.of(
-            _concatenate([part.values for part in parts]), _concatenate([part.lengths for part in parts])
-        )
-    return np.concatenate(parts)
+    if not isinstance(parts[0], Ragged):
+        return np.concatenate(parts)
+    values = np.concatenate([part.values for part in parts])
+    return Ragged.of(values, np.concatenate([part.lengths for part in parts]))
 
 
 def to_arrow(column: Any) -> pa.Array:

@@ -1,14 +1,11 @@
 """Reads a table's files into columns of text, in which an empty cell is null."""
 
-import dataclasses
-import datetime
 import itertools
-import math
 import re
 import unicodedata
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -23,7 +20,7 @@ from rayapp.data.read.reader import ReadOptions, Span, SpanReader, opened
 from rayapp.errors import UserError
 from rayapp.recipe.section import suggestion
 from rayapp.tabular.config.section import unsupported
-from rayapp.tabular.data.cells import CellError
+from rayapp.tabular.data.cells import CellError, text_of
 
 FORMATS = ("csv", "tsv", "json", "jsonl", *COLUMNAR)
 MAX_TABLE_BYTES = 16 << 30
@@ -57,9 +54,6 @@ class Sheet:
     def __len__(self) -> int:
         return len(self.lines)
 
-    def has(self, column: str) -> bool:
-        return self.find(column) is not None
-
     def find(self, column: str) -> str | None:
         """The file's spelling of a column's name. Configs that Ludwig wrote have _ for punctuation."""
         if column in self.cells:
@@ -87,13 +81,11 @@ def locate(path: str, format: str = "auto") -> list[InputFile]:
     if format not in ("auto", *FORMATS):
         raise unsupported("--data_format", format, ("auto", *FORMATS))
     files = find_files([path])
-    files = files if format == "auto" else [dataclasses.replace(file, format=format) for file in files]
+    files = files if format == "auto" else [replace(file, format=format) for file in files]
     for file in files:
         if file.format not in FORMATS:
-            raise UserError(
-                f"{file.name}: this format is not supported. Save it as one of {', '.join(FORMATS)}, "
-                "or name its format with --data_format."
-            )
+            remedy = f"Save it as one of {', '.join(FORMATS)}, or name its format with --data_format."
+            raise UserError(f"{file.name}: this format is not supported. {remedy}")
     if sum(file.size for file in files) > MAX_TABLE_BYTES:
         raise UserError(f"{path} is over the limit of {MAX_TABLE_BYTES >> 30} GiB for a table.")
     return files
@@ -160,9 +152,8 @@ def _nested_columns(table: dict[str, Any], wanted: Collection[str]) -> dict[str,
 def _columnar_blocks(file: InputFile) -> Iterator[tuple[Any, dict[str, Any]]]:
     def choose(schema: pa.Schema) -> list[str]:
         if CACHE_MARK in (schema.metadata or {}):
-            raise UserError(
-                f"{file.name} holds encoded rows. Name the table that it was made of, and it is used as its cache."
-            )
+            remedy = "Name the table that it was made of, and it is used as its cache."
+            raise UserError(f"{file.name} holds encoded rows. {remedy}")
         # pandas stores an unnamed index so.
         return [name for name in schema.names if not name.startswith("__index_level_")]
 
@@ -210,9 +201,8 @@ def _rows_of_columnar_json(content: Any) -> list[dict[str, Any]] | None:
 
 
 def _text_column(values: Any, file_name: str, lines: Sequence[int]) -> pa.Array:
-    if isinstance(values, pa.Array) and (
-        values.type in (pa.string(), _TEXT) or pa.types.is_integer(values.type)
-    ):
+    kind = values.type if isinstance(values, pa.Array) else pa.null()
+    if kind in (pa.string(), _TEXT) or pa.types.is_integer(kind):
         texts = values.cast(_TEXT)
     else:
         cells = [one if type(one) is str else text_of(one) for one in _as_list(values)]
@@ -227,12 +217,3 @@ def _text_column(values: Any, file_name: str, lines: Sequence[int]) -> pa.Array:
 
 def _as_list(values: Any) -> Sequence[Any]:
     return values.to_pylist() if isinstance(values, pa.Array) else values
-
-
-def text_of(value: Any) -> str | None:
-    """A value as a CSV file would spell it."""
-    if value is None or (isinstance(value, float) and math.isnan(value)):
-        return None
-    if isinstance(value, list | tuple | np.ndarray):
-        return " ".join(map(str, value))
-    return value.isoformat() if isinstance(value, datetime.date) else str(value)

@@ -1,16 +1,17 @@
-"""Assigns rows to the training (0), validation (1) and test (2) splits."""
+"""Assigns rows to the training (0), validation (1) and test (2) splits, and oversamples the first."""
 
 import math
 import zlib
+from collections.abc import Callable
 from fractions import Fraction
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
 from rayapp.data.permutation import key_of, shuffled
 from rayapp.errors import UserError
 from rayapp.tabular.data.dates import date_formats, is_plain_number, to_seconds
+from rayapp.tabular.data.rows import Rows
 from rayapp.tabular.data.sheet import Sheet
 
 SPLITS = ("training", "validation", "test")
@@ -42,6 +43,34 @@ def split_sizes(rows: int, probabilities: list[float]) -> list[int]:
     return [rows - sum(held_out), *held_out]
 
 
+def oversample_minority(
+    rows: Rows, outputs: list[Any], ratio: float, seed: int, note: Callable[[str], None]
+) -> Rows:
+    """Repeat minority rows until there are `ratio` times as many as majority rows.
+
+    Every row is kept, and copies are spread evenly. The seed picks the rows that get one copy more.
+    """
+    key = "preprocessing.oversample_minority"
+    if [one.type for one in outputs] != ["binary"]:
+        note(f"{key} has no effect: it needs exactly one output, of the type binary.")
+        return rows
+    labels = rows.columns[output := outputs[0].name]
+    minority, majority = sorted((np.flatnonzero(labels), np.flatnonzero(~labels)), key=len)
+    if not len(minority):
+        raise UserError(
+            f"{key} has no row to repeat: all {len(rows):,} training rows have the "
+            f"same value of {output!r}. Add rows with the other value, or use a split of the type stratify."
+        )
+    if (wanted := round(ratio * len(majority))) <= len(minority):
+        note(
+            f"{key} of {ratio:g} adds no row: the training split already has "
+            f"{len(minority):,} rows of the rarer value of {output!r}, and {len(majority):,} of the other."
+        )
+        return rows
+    repeated = np.resize(minority[shuffled(len(minority), key_of(seed, "oversample"))], wanted)
+    return rows[np.sort(np.concatenate([majority, repeated]))]
+
+
 def _order(sheet: Sheet, rows: np.ndarray, split: Any, seed: int) -> np.ndarray:
     """Order the rows so that the first are for training and the last for test."""
     order = shuffled(len(rows), key_of(seed, "split"))
@@ -49,7 +78,7 @@ def _order(sheet: Sheet, rows: np.ndarray, split: Any, seed: int) -> np.ndarray:
         return order
     cells = sheet.column(split.column).take(rows)
     if split.type == "datetime":
-        return _by_date(sheet, split.column, rows, cells)
+        return _by_date(cells.to_pylist(), rows, sheet.cell_error(split.column))
     # Each class is spread evenly over the order.
     classes = cells.fill_null("").dictionary_encode().indices.to_numpy()[order]
     counts, ranks = np.bincount(classes), np.argsort(np.argsort(classes, kind="stable"))
@@ -57,8 +86,7 @@ def _order(sheet: Sheet, rows: np.ndarray, split: Any, seed: int) -> np.ndarray:
     return order[np.argsort((within + 0.5) / counts[classes], kind="stable")]
 
 
-def _by_date(sheet: Sheet, column: str, rows: np.ndarray, cells: pa.Array) -> np.ndarray:
-    texts, cell_error = cells.to_pylist(), sheet.cell_error(column)
+def _by_date(texts: list[Any], rows: np.ndarray, cell_error: Callable[[int, str], UserError]) -> np.ndarray:
     if None in texts:
         raise cell_error(rows[texts.index(None)], "a date is missing, so the row belongs to no split")
     forms = [] if is_plain_number(texts[0]) else date_formats(texts)

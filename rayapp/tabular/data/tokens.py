@@ -6,6 +6,7 @@ import unicodedata
 from collections.abc import Callable
 from typing import Any
 
+from rayapp.data.chat.turns import RawText
 from rayapp.data.tokenize.tokenizer import load_pretrained
 from rayapp.tabular.config.features import UNKNOWN
 
@@ -48,3 +49,9 @@ def pretrained_ids(cells: list[str | None], feature: Any, name: str, limit: int 
         texts, truncation=bool(limit), max_length=limit, split_special_tokens=True, verbose=False
     )
     return [ids or [tokenizer.eos_token_id or 0] for ids in encoded["input_ids"]]
+
+
+def sft_example(prompt: str, target: str | None) -> RawText:
+    """A template's last space goes to the target, since most tokenizers join it to the word after it."""
+    bare = prompt.rstrip(" ")
+    return RawText(bare, target if target is None or bare == prompt else f" {target}")

@@ -15,35 +15,26 @@ MetricInputs = dict[str, np.ndarray]
 """What one output's metrics are computed from: arrays with an entry for each row, in any order."""
 
 _MOST_PROBABILITIES = 1 << 25
+_SEPARATORS = {"characters": "", "comma": ",", "underscore": "_"}
 
 
-def collect_metric_inputs(
-    network: Any, outputs: list[Any], metadata: Any, rows: Rows, decoded: Any
-) -> dict[str, MetricInputs]:
-    """The metric inputs of each output, for the rows that can be scored."""
+def collect_metric_inputs(network: Any, rows: Rows, decoded: Any) -> dict[str, MetricInputs]:
+    """The metric inputs of each output that has targets, for the rows that can be scored."""
     found = {}
-    for feature in outputs:
+    for feature in (one for one in network.outputs if one.name in rows.columns):
         output, targets = decoded[feature.name], rows.columns[feature.name]
-        arrays = _compare(feature, metadata[feature.name], output, targets) | {
-            "loss": _array(output.losses),
-            "terms": network.decoders[feature.name].terms(targets),
-        }
+        arrays = _compare(feature, network.metadata[feature.name], output, targets)
+        arrays |= {"loss": _array(output.losses), "terms": network.decoders[feature.name].terms(targets)}
         found[feature.name] = {key: values[rows.scored] for key, values in arrays.items()}
     return found
 
 
-def sample_probabilities(
-    arrays: dict[str, MetricInputs], numbers: np.ndarray, rows: int
-) -> dict[str, MetricInputs]:
-    """Sample the class probabilities, which only roc_auc reads, if a split of `rows` rows has too many."""
-    for own in arrays.values():
-        if (
-            "sampled_targets" in own
-            and (step := -(-rows * own["values"].shape[1] // _MOST_PROBABILITIES)) > 1
-        ):
+def sample_probabilities(arrays: dict[str, MetricInputs], numbers: np.ndarray, rows: int) -> None:
+    """Keep a sample of the class probabilities, which only roc_auc reads, if `rows` rows have too many."""
+    for own in (one for one in arrays.values() if "sampled_targets" in one):
+        if (step := -(-rows * own["values"].shape[1] // _MOST_PROBABILITIES)) > 1:
             kept = scrambled(numbers, 0) % np.uint64(step) == 0
             own |= {key: own[key][kept] for key in ("values", "sampled_targets")}
-    return arrays
 
 
 def concat_metric_inputs(parts: Sequence[dict[str, MetricInputs]]) -> dict[str, MetricInputs]:
@@ -53,7 +44,15 @@ def concat_metric_inputs(parts: Sequence[dict[str, MetricInputs]]) -> dict[str, 
     }
 
 
-def prediction_columns(feature: Any, metadata: dict[str, Any], output: Any) -> dict[str, pa.Array]:
+def prediction_table(network: Any, decoded: Any) -> pa.Table:
+    columns = {}
+    for feature in network.outputs:
+        own = _prediction_columns(feature, network.metadata[feature.name], decoded[feature.name])
+        columns |= {f"{feature.name}_{suffix}": column for suffix, column in own.items()}
+    return pa.table(columns)
+
+
+def _prediction_columns(feature: Any, metadata: dict[str, Any], output: Any) -> dict[str, pa.Array]:
     """One output's prediction columns, by the suffix of their names."""
     values = _array(output.values)
     if feature.type in ("number", "vector"):
@@ -65,17 +64,13 @@ def prediction_columns(feature: Any, metadata: dict[str, Any], output: Any) -> d
         return _class_columns(metadata["idx2str"], values.argmax(1), values)
     if feature.type == "set":
         chosen = values >= feature.threshold
-        return _list_columns(
-            metadata["idx2str"], Ragged.of(np.nonzero(chosen)[1], chosen.sum(1)), values[chosen]
-        )
+        return _list_columns(metadata["idx2str"], np.nonzero(chosen)[1], chosen, values)
     tokens = _array(output.tokens)
     chosen = (tokens != PAD) & (tokens != END)
-    columns = _list_columns(metadata["idx2str"], Ragged.of(tokens[chosen], chosen.sum(1)), values[chosen])
+    columns = _list_columns(metadata["idx2str"], tokens[chosen], chosen, values)
     columns["probability"] = pa.array(np.log(values).sum(1))
     if feature.type == "text":
-        separator = {"characters": "", "comma": ",", "underscore": "_"}.get(
-            feature.preprocessing.tokenizer, " "
-        )
+        separator = _SEPARATORS.get(feature.preprocessing.tokenizer, " ")
         columns["response"] = pa.array(map(separator.join, columns["predictions"].to_pylist()), pa.string())
     return columns
 
@@ -85,18 +80,16 @@ def _class_columns(labels: list[Any], chosen: np.ndarray, probabilities: np.ndar
         "predictions": pa.array([labels[number] for number in chosen.tolist()]),
         "probabilities": to_arrow(probabilities),
         "probability": pa.array(probabilities.max(1)),
-        **{
-            f"probabilities_{label}": pa.array(one)
-            for label, one in zip(labels, probabilities.T, strict=True)
-        },
-    }
+    } | {f"probabilities_{label}": pa.array(one) for label, one in zip(labels, probabilities.T, strict=True)}
 
 
-def _list_columns(labels: list[str], chosen: Ragged, probabilities: np.ndarray) -> dict[str, pa.Array]:
-    texts = pa.array([labels[number] for number in chosen.values.tolist()], pa.string())
+def _list_columns(labels: list[str], ids: Any, chosen: np.ndarray, values: np.ndarray) -> dict[str, pa.Array]:
+    """For each row, the labels and `values` where `chosen` is set. `ids` are those labels, end to end."""
+    offsets = Ragged.of(ids, chosen.sum(1)).offsets
+    texts = pa.array([labels[number] for number in ids.tolist()], pa.string())
     return {
-        "predictions": pa.ListArray.from_arrays(chosen.offsets, texts),
-        "probabilities": pa.ListArray.from_arrays(chosen.offsets, probabilities),
+        "predictions": pa.ListArray.from_arrays(offsets, texts),
+        "probabilities": pa.ListArray.from_arrays(offsets, values[chosen]),
     }
 
 

@@ -14,13 +14,14 @@ from rayapp.tabular.config.schema import Generation, LlmConfig
 from rayapp.tabular.data.encoding import encode
 from rayapp.tabular.data.preparation import chunks_of
 from rayapp.tabular.data.rows import Rows
+from rayapp.tabular.evaluation import outputs
 from rayapp.tabular.evaluation.metrics import Metrics, compute_metrics
-from rayapp.tabular.evaluation.outputs import MetricInputs, concat_metric_inputs
 from rayapp.tabular.model_folder import ModelFolder
 
 _ROWS_PER_TASK = 8192
 _PROMPTS_PER_TASK = 64
 _MAX_PROMPTS_PER_BATCH = 16
+_UNSCORABLE = "each lacks a target, or has a label that the model does not know"
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,8 @@ class Request:
 @dataclass(frozen=True)
 class Predictions:
     columns: pa.Table
-    metric_inputs: dict[str, MetricInputs]
+    metric_inputs: dict[str, outputs.MetricInputs]
+    """Empty without targets."""
 
     @property
     def scored_rows(self) -> int:
@@ -43,12 +45,10 @@ class Predictions:
 
     def statistics(self, folder: ModelFolder, by_class: bool = True) -> Metrics:
         if not self.scored_rows:
-            raise UserError(
-                "No row can be scored: each lacks a target, or has a label that the model does not know."
-            )
-        outputs, metadata = folder.config().output_features, folder.metadata()
-        metrics = compute_metrics(outputs, self.metric_inputs)
-        for feature in outputs:
+            raise UserError(f"No row can be scored: {_UNSCORABLE}.")
+        features, metadata = folder.config().output_features, folder.metadata()
+        metrics = compute_metrics(features, self.metric_inputs)
+        for feature in features:
             if by_class and feature.type in ("binary", "category"):
                 with quick_imports():  # scikit-learn takes over a second to import.
                     from rayapp.tabular.evaluation.confusion import class_statistics
@@ -64,36 +64,47 @@ def predict(
     llm = isinstance(request.folder.config(), LlmConfig)
     size = _PROMPTS_PER_TASK if llm else max(_ROWS_PER_TASK // request.batch_size, 1) * request.batch_size
     tasks = list(enumerate(rows.chunks(size)) if isinstance(rows, Rows) else chunks_of(rows, size))
-    results, done = {}, 0
-    for position, result in pool.map_on_devices(
-        functools.partial(start, request), tasks, [request.folder.uri]
-    ):
+    results, done, load = {}, 0, functools.partial(start, request)
+    for position, result in pool.map_on_devices(load, tasks, [request.folder.uri]):
         results[position] = result
         advance(done := done + len(result.columns))
-    ordered = [results[position] for position in sorted(results)]
-    columns = pa.concat_tables(one.columns for one in ordered)
-    return Predictions(columns, concat_metric_inputs([one.metric_inputs for one in ordered]))
+    return _joined([results[position] for position in sorted(results)])
 
 
-def start(request: Request, devices: Devices) -> Callable[[tuple[int, Any]], tuple[int, Any]]:
+def start(request: Request, devices: Devices) -> Callable[[tuple[int, Any]], tuple[int, Predictions]]:
     """Load the model on a worker, and return the function that predicts one task's rows."""
     with quick_imports():
-        from rayapp.tabular.evaluation.predictors import LlmPredictor, NetworkPredictor
+        from rayapp.tabular.model.network import load_network
         from rayapp.training import hardware
     folder, device = request.folder, devices.names[0]
     hardware.claim(device, request.threads or devices.threads, request.gpu_memory_limit, sharded=False)
     config, metadata = folder.config(), folder.metadata()
-    predictor: Any
     if isinstance(config, LlmConfig):
-        batch_size = min(request.batch_size, _MAX_PROMPTS_PER_BATCH)
-        predictor = LlmPredictor(folder, device, batch_size, request.generation)
-    else:
-        predictor = NetworkPredictor(folder, device, request.batch_size)
+        from rayapp.tabular.evaluation.llm import LlmPredictor
 
-    def run(task: tuple[int, Any]) -> tuple[int, Any]:
+        predict_rows = functools.partial(_predict_with_llm, LlmPredictor(folder, device, request.generation))
+    else:
+        predict_rows = functools.partial(_predict_with_network, load_network(folder).to(device))
+
+    def run(task: tuple[int, Any]) -> tuple[int, Predictions]:
         position, rows = task
-        return position, predictor(
-            rows if isinstance(rows, Rows) else encode(config, metadata, position, rows)
-        )
+        encoded = rows if isinstance(rows, Rows) else encode(config, metadata, task)
+        return position, predict_rows(encoded, request.batch_size)
 
     return run
+
+
+def _predict_with_llm(llm: Any, rows: Rows, batch_size: int) -> Predictions:
+    batches = rows.chunks(min(batch_size, _MAX_PROMPTS_PER_BATCH))
+    return _joined([Predictions(*llm.predict(batch)) for batch in batches])
+
+
+def _predict_with_network(network: Any, rows: Rows, batch_size: int) -> Predictions:
+    decoded = network.predict(rows, batch_size)
+    metric_inputs = outputs.collect_metric_inputs(network, rows, decoded)
+    return Predictions(outputs.prediction_table(network, decoded), metric_inputs)
+
+
+def _joined(parts: list[Predictions]) -> Predictions:
+    columns = pa.concat_tables(one.columns for one in parts)
+    return Predictions(columns, outputs.concat_metric_inputs([one.metric_inputs for one in parts]))

@@ -46,10 +46,8 @@ class Decoder(ArrayModule):
                 losses_B = functional.cross_entropy(logits_BC, self.longs(target), reduction="none")
             return DecoderOutput(logits_BC.detach().softmax(1), losses_B)
         if target is not None:
-            target_BC = (
-                target.multi_hot(self._size) if self._type == "set" else target.reshape(len(target), -1)
-            )
-            losses_B = self._loss(logits_BC, self.floats(target_BC), reduction="none").mean(1)
+            target_BC = self.floats(target.multi_hot(self._size) if self._type == "set" else target)
+            losses_B = self._loss(logits_BC, target_BC.reshape(len(target), -1), reduction="none").mean(1)
         values_BC = logits_BC.detach().sigmoid() if self._type in ("binary", "set") else logits_BC.detach()
         return DecoderOutput(values_BC[:, 0] if self._type in ("binary", "number") else values_BC, losses_B)
 
@@ -91,9 +89,8 @@ class GeneratorDecoder(Decoder):
         rows_N, positions_N = map(self.longs, np.nonzero(mask_BT))
         values_BT, tokens_BT = self._empty_output(len(target))
         tokens_BT[rows_N, positions_N] = logits_NC.detach().argmax(1)
-        return DecoderOutput(
-            values_BT, losses_N.new_zeros(len(target)).index_add(0, rows_N, losses_N), tokens_BT
-        )
+        losses_B = losses_N.new_zeros(len(target)).index_add(0, rows_N, losses_N)
+        return DecoderOutput(values_BT, losses_B, tokens_BT)
 
     def _generate(self, context_B1H: Tensor) -> DecoderOutput:
         values_BT, tokens_BT = self._empty_output(len(context_B1H))
@@ -113,7 +110,3 @@ class GeneratorDecoder(Decoder):
     def _empty_output(self, rows: int) -> tuple[Tensor, Tensor]:
         shape, device = (rows, self._max_length), self.context.weight.device
         return torch.ones(shape, device=device), torch.full(shape, PAD, device=device)
-
-
-def build_decoder(feature: Any, metadata: dict[str, Any], inputs: int) -> Decoder:
-    return (GeneratorDecoder if feature.decoder.type == "generator" else Decoder)(feature, metadata, inputs)

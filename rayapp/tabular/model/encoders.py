@@ -8,14 +8,7 @@ from torch import Tensor, nn
 
 from rayapp.tabular.config import layers
 from rayapp.tabular.data.rows import Ragged
-from rayapp.tabular.model.layers import (
-    RNN_CELLS,
-    ArrayModule,
-    FcStack,
-    Reduction,
-    activation_layer,
-    embedding,
-)
+from rayapp.tabular.model.layers import RNN_CELLS, ArrayModule, FcStack, Reduction, activation, embedding
 
 
 class DenseEncoder(ArrayModule):
@@ -43,7 +36,7 @@ class EmbeddingEncoder(ArrayModule):
     def __init__(self, settings: Any, metadata: dict[str, Any]) -> None:
         super().__init__()
         self.embedding = embedding(len(metadata["idx2str"]), settings.embedding_size)
-        self.dropout = activation_layer(None, settings.dropout)
+        self.dropout = activation(None, settings.dropout)
         self.width = settings.embedding_size
 
     def forward(self, ids: Any) -> Tensor:
@@ -75,7 +68,7 @@ class ParallelCnnEncoder(SequenceEncoder):
     def _build(self, settings: layers.ParallelCnn) -> int:
         filters = settings.filters()
         self.convolutions: Any = nn.ModuleList(nn.Conv1d(self.width, count, size) for size, count in filters)
-        self.activation = activation_layer(settings.activation, settings.dropout)
+        self.activation = activation(settings.activation, settings.dropout)
         return sum(count for _, count in filters)
 
     def _contextualize(self, embedded_NH: Tensor, rows: Ragged) -> Tensor:
@@ -108,12 +101,12 @@ class RnnEncoder(SequenceEncoder):
         return self.unpad(nn.utils.rnn.pad_packed_sequence(packed, batch_first=True)[0], rows.mask())
 
 
-def build_encoder(feature: Any, metadata: dict[str, Any], pretrained_weights: bool) -> ArrayModule:
+def build_encoder(feature: Any, metadata: dict[str, Any], pretrained: bool) -> ArrayModule:
     settings = feature.encoder
     if isinstance(settings, layers.Pretrained):
         from rayapp.tabular.model.pretrained import PretrainedEncoder  # transformers is slow to import.
 
-        return PretrainedEncoder(settings, metadata, pretrained_weights)
+        return PretrainedEncoder(settings, metadata, pretrained)
     encoders: dict[type, Any] = {
         layers.Typed: OneHotEncoder if feature.type == "category" else DenseEncoder,
         layers.Dense: DenseEncoder,

@@ -56,8 +56,8 @@ def embedding(tokens: int, width: int) -> Any:
     return nn.Embedding.from_pretrained(torch.empty(tokens, width).uniform_(-0.1, 0.1), freeze=False)
 
 
-def activation_layer(activation: str | None, dropout: float) -> nn.Module:
-    function = _ACTIVATIONS[activation]()
+def activation(name: str | None, dropout: float) -> nn.Module:
+    function = _ACTIVATIONS[name]()
     return nn.Sequential(function, nn.Dropout(dropout)) if dropout else function
 
 
@@ -68,7 +68,7 @@ class FcStack(nn.Sequential):
         super().__init__()
         self.width = inputs
         for width in layers.widths:
-            self.extend([linear(self.width, width), activation_layer(layers.activation, layers.dropout)])
+            self.extend([linear(self.width, width), activation(layers.activation, layers.dropout)])
             self.width = width
 
 

@@ -1,4 +1,4 @@
-"""A Hugging Face model as the encoder of a text. B: rows, T: tokens in the longest row."""
+"""Hugging Face models, as the encoder of a text or as an llm. B: rows, T: tokens in the longest row."""
 
 import tempfile
 from typing import Any, Self
@@ -13,12 +13,14 @@ from rayapp.data.tokenize.tokenizer import explain_load_failure
 from rayapp.errors import UserError
 from rayapp.models.build import silence_transformers
 from rayapp.models.config import context_length
+from rayapp.models.inference import load_on_cpu
 from rayapp.models.kernels import hub_kernels_allowed, without_hub_kernels
 from rayapp.models.key_mapping import missing_message, unused_message
 from rayapp.models.pretrained import load_pretrained, on_stderr
 from rayapp.tabular.data.rows import Ragged
 from rayapp.tabular.data.tokens import pretrained_tokenizer
 from rayapp.tabular.model.layers import ArrayModule, Reduction
+from rayapp.tabular.model_folder import ModelFolder
 
 
 class PretrainedEncoder(ArrayModule):
@@ -87,3 +89,12 @@ def load_bare_model(name: str, with_weights: bool, needs_pooler: bool = False) -
     if unused := [key for key in report["unexpected_keys"] if key.startswith(parts)]:
         on_stderr(unused_message(name, model, unused))
     return model
+
+
+def load_llm(folder: ModelFolder, config: Any) -> Any:
+    model = load_on_cpu(folder.whole_llm(config), trust_remote_code=False)
+    if not (config.adapter and config.trainer.type == "finetune"):
+        return model
+    from rayapp.models.adapters import merge_adapter
+
+    return merge_adapter(model, folder.llm_weights)

@@ -19,7 +19,7 @@ def summarise_saved(folder: ModelFolder) -> tuple[str, list[str]]:
     if not isinstance(config := folder.config(), LlmConfig):
         network = load_network(folder)
         return str(network), [name for name, _ in network.named_parameters()]
-    from rayapp.tabular.model.llm import load_llm
+    from rayapp.tabular.model.pretrained import load_llm  # transformers is slow to import.
 
     model, names = load_llm(folder, config), []
     if config.trainer.type == "none":

@@ -75,7 +75,7 @@ class TableSearch(Scheduler):
         if not isinstance(event, EpochDone):
             return
         trial, rules = self.in_flight[name], self._settings.executor.scheduler
-        score = self._scored(event.figures)
+        score = self._ranking_metric(event.figures)
         if self._verbosity == 3:
             self._console.note(f"{name}  epoch {event.epoch}  {self._settings.metric} {score:.4f}")
         if rules.type == "fifo" or trial.status != "running":
@@ -97,7 +97,7 @@ class TableSearch(Scheduler):
             if trial.status != "paused":
                 self._console.warn(f"{name}, with {describe(trial.values)}, failed: {trial.reason}")
         elif result.training_stats:
-            curve = self._scored(result.training_stats)
+            curve = self._ranking_metric(result.training_stats)
             score = min(curve, key=lambda value: self._sign * value)
             self._results[name] = {
                 "parameters": trial.values,
@@ -111,16 +111,13 @@ class TableSearch(Scheduler):
 
     def ranked(self) -> dict[str, dict[str, Any]]:
         """The result of each trial that has a score, best first."""
-        return dict(
-            sorted(self._results.items(), key=lambda one: (self._sign * one[1]["metric_score"], one[0]))
-        )
+        scores = {name: self._sign * result["metric_score"] for name, result in self._results.items()}
+        return {name: self._results[name] for name in sorted(scores, key=lambda name: (scores[name], name))}
 
-    def _scored(self, by_split: dict[str, Any]) -> Any:
+    def _ranking_metric(self, by_split: dict[str, Any]) -> Any:
         """The metric that ranks trials, from the training split if the chosen one has no rows."""
-        settings = self._settings
-        return (by_split.get(settings.split) or by_split["training"])[settings.output_feature][
-            settings.metric
-        ]
+        by_output = by_split.get(self._settings.split) or by_split["training"]
+        return by_output[self._settings.output_feature][self._settings.metric]
 
 
 def _train_and_evaluate(

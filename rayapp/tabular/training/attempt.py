@@ -40,7 +40,16 @@ def _train(job: TableJob, worker: Worker, group: WorkerGroup) -> bool:
     network = _initial_network(job)
     group.barrier("made")
     reporter = EpochReporter(job, network, worker, group)
-    trainer = _trainer(job, settings, network, reporter, group)
+
+    objective = TableLoss(network, job.eval_batch_size, reporter.observe)
+    objective.kept |= reporter.best
+    parallel = Replicated(group)
+    parallel.take(objective)
+    objective.train()
+    optimizer = Optimizer(objective, [], settings, torch.float32, group)
+    rows = -(-settings.batch_size // group.size)
+    micro_batching = MicroBatching(group, settings.batch_size, rows, rows)
+    trainer = Trainer(objective, parallel, optimizer, micro_batching, job.seed, None)
 
     checkpoint = worker.broadcast(stored.newest() if worker.rank == 0 else None)
     position = checkpoints.load(checkpoint.uri, trainer.state()) if checkpoint else checkpoints.Position()
@@ -64,26 +73,12 @@ def _initial_network(job: TableJob) -> Network:
     torch.manual_seed(key_of(job.seed, "weights"))
     # A checkpoint lacks the frozen weights, which a resumed run has in its own model.
     saved = job.folder if job.folder.has_weights() and job.folder.has_checkpoint() else job.initial_weights
-    network = Network(job.config, job.data.metadata, pretrained_weights=not saved)
+    network = Network(job.config, job.data.metadata, pretrained=not saved)
     for name, decoder in network.decoders.items():
         decoder.init_bias_to_mean(job.data.splits["training"].columns[name])
     if saved:
         network.load(saved)
     return network
-
-
-def _trainer(
-    job: TableJob, settings: Train, network: Network, reporter: EpochReporter, group: WorkerGroup
-) -> Trainer:
-    objective = TableLoss(network, job.config.output_features, job.eval_batch_size, reporter.observe)
-    objective.kept |= reporter.best
-    parallel = Replicated(group)
-    parallel.take(objective)
-    objective.train()
-    optimizer = Optimizer(objective, [], settings, torch.float32, group)
-    rows = -(-settings.batch_size // group.size)
-    micro_batching = MicroBatching(group, settings.batch_size, rows, rows)
-    return Trainer(objective, parallel, optimizer, micro_batching, job.seed, None)
 
 
 def _description(network: Network, group: WorkerGroup, settings: Train) -> str:

@@ -2,6 +2,7 @@
 
 import functools
 import io
+import json
 import threading
 from contextlib import closing
 from dataclasses import replace
@@ -11,6 +12,7 @@ from typing import Any
 from rayapp import storage
 from rayapp.cluster import Fitter, Worker
 from rayapp.cluster.local import LocalCluster
+from rayapp.data.chat.turns import RawText
 from rayapp.data.shards.corpus import Corpus
 from rayapp.data.shards.example_notes import describe_losses
 from rayapp.errors import UserError
@@ -24,7 +26,7 @@ from rayapp.runs.lease import Lease
 from rayapp.runs.metrics import read_metrics
 from rayapp.runs.start import Start
 from rayapp.runs.tensorboard import TensorBoard
-from rayapp.tabular.data.prompts import write_examples
+from rayapp.tabular.data.tokens import pretrained_tokenizer, sft_example
 from rayapp.tabular.evaluation.metrics import compute_metrics, llm_loss_metrics, with_combined_loss
 from rayapp.tabular.model_folder import LLM_RUN
 from rayapp.tabular.training.history import EpochHistory
@@ -60,8 +62,12 @@ def fine_tune(job: TableJob, fitter: Fitter, on_event: EventHandler, stop: threa
 def _tokenize(job: TableJob, recipe: Recipe, start: Start, note: EventHandler) -> Corpus:
     config: Any = job.config
     note("Tokenizing the examples")
+    tokenizer = pretrained_tokenizer(config.base_model)
     for split, rows in job.data.splits.items():
-        write_examples(_examples(job, split), config, rows, recipe.data.sequence_length)
+        with storage.atomic_writer(_examples(job, split)) as file:
+            for example in map(sft_example, *(rows.columns[feature.name] for feature in config.features)):
+                kept = _truncate(recipe.data.sequence_length, example, tokenizer)
+                file.write(json.dumps(kept._asdict()).encode() + b"\n")
     # The notes of `Inputs` advise a recipe's keys, so ours are written from the same counts.
     corpus = Inputs(recipe, start, Progress(io.StringIO())).corpus(LocalCluster(recipe.cluster))
     for name, source in corpus.sources.items():
@@ -72,6 +78,17 @@ def _tokenize(job: TableJob, recipe: Recipe, start: Start, note: EventHandler) -
             for line in describe_losses(counts.kept, cut, counts.dropped, left_out, remedies=False):
                 note(f"{name}: {line}")
     return corpus
+
+
+def _truncate(length: int, example: RawText, tokenizer: Any) -> RawText:
+    """Cut the start of a long prompt, as prediction does. SFT would otherwise leave the row out."""
+    budget = length - 1 - tokenizer.num_special_tokens_to_add()
+    if len(f"{example.prompt}{example.completion}".encode()) < budget:
+        return example
+    options = {"add_special_tokens": False, "split_special_tokens": True, "verbose": False}
+    prompt, target = tokenizer(list(example), return_offsets_mapping=True, **options)["offset_mapping"]
+    kept = max(budget - len(target), 1)
+    return example if len(prompt) <= kept else example._replace(prompt=example.prompt[prompt[-kept][0] :])
 
 
 def _sft_recipe(job: TableJob) -> Recipe:
@@ -93,17 +110,13 @@ def _sft_recipe(job: TableJob) -> Recipe:
     }
     scoring = {"eval_rows": max(map(len, splits.values())), "keep_checkpoints": "all"}
     length = _sequence_length(job, base)
-    return load_recipe(
-        {
-            "name": LLM_RUN,
-            "storage": job.folder.checkpoints.folder,
-            "seed": job.seed,
-            "model": {"pretrained": base, "lora": lora},
-            "data": {"sources": sources, "split": "1,0,0", "packing": False, "sequence_length": length},
-            "train": config.trainer.as_train_section(job.rows) | scoring | {"objective": "sft"},
-            "cluster": {"gpu_memory_limit": job.gpu_memory_limit},
-        }
-    )
+    sections = {
+        "model": {"pretrained": base, "lora": lora},
+        "data": {"sources": sources, "split": "1,0,0", "packing": False, "sequence_length": length},
+        "train": config.trainer.as_train_section(job.rows) | scoring | {"objective": "sft"},
+        "cluster": {"gpu_memory_limit": job.gpu_memory_limit},
+    }
+    return load_recipe(dict(sections, name=LLM_RUN, storage=job.folder.checkpoints.folder, seed=job.seed))
 
 
 def _examples(job: TableJob, split: str) -> str:
@@ -215,11 +228,9 @@ def _score_base_model(job: TableJob, worker: Worker) -> EpochDone | bool:
     if worker.rank:
         return True
     with quick_imports():
-        from rayapp.tabular.evaluation.predictors import LlmPredictor
-    predictor, outputs = LlmPredictor(job.folder, worker.device, 1, None), job.config.output_features
+        from rayapp.tabular.evaluation.llm import LlmPredictor
+    llm, outputs = LlmPredictor(job.folder, worker.device), job.config.output_features
     splits = {split: rows for split, rows in job.data.splits.items() if len(rows)}
-    done = EpochDone(
-        1, 0, {split: compute_metrics(outputs, predictor.losses(rows)) for split, rows in splits.items()}
-    )
+    done = EpochDone(1, 0, {name: compute_metrics(outputs, llm.score(rows)) for name, rows in splits.items()})
     worker.post(done)
     return done

@@ -4,6 +4,7 @@ from typing import Any
 
 from rayapp.errors import UserError, brief
 from rayapp.runs.folder import locate_model
+from rayapp.tabular.config.features import UNTRAINABLE_TYPES
 from rayapp.tabular.config.schema import Config, LlmConfig, read_config
 from rayapp.tabular.console import Console
 from rayapp.tabular.data.cache import Cache
@@ -15,7 +16,9 @@ from rayapp.tabular.data.preparation import Map, Prepared, Sources, prepare
 def trainable_config(content: dict[str, Any]) -> Config:
     """Check a config, and make its pretrained models' paths absolute for other processes and later commands."""
     config = read_config(content)
-    config.require_trainable()
+    for feature in config.features:
+        if feature.type in UNTRAINABLE_TYPES:
+            raise UserError(f"{feature.name}: training on the type {feature.type} is not supported yet.")
     if isinstance(config, LlmConfig):
         return config.model_copy(update={"base_model": locate_model(config.base_model)})
     inputs = list(config.input_features)

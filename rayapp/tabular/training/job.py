@@ -42,7 +42,8 @@ class TableJob:
 
     @property
     def eval_batch_size(self) -> int:
-        return self.config.trainer.rows_per_evaluation(self.rows)
+        size = self.config.trainer.eval_batch_size
+        return size if isinstance(size, int) else self.config.trainer.rows_per_step(self.rows)
 
     def prediction_request(self) -> Request:
         return Request(self.folder, self.eval_batch_size, None, self.threads, self.gpu_memory_limit)

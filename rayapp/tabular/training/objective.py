@@ -1,7 +1,7 @@
 """The weighted sum of a table model's losses, each a mean over its own terms."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -16,20 +16,11 @@ Observer = Callable[[str, Rows, dict[str, DecoderOutput]], None]
 """Is given the split, the rows and the outputs of each micro-batch."""
 
 
-class _MicroBatch(NamedTuple):
-    batch: TableBatch
-    weights: dict[str, float]
-
-    @property
-    def first_row(self) -> int:
-        return self.batch.first_row
-
-
 class TableLoss(Objective):
-    def __init__(self, network: Network, outputs: list[Any], eval_batch_size: int, observe: Observer) -> None:
+    def __init__(self, network: Network, eval_batch_size: int, observe: Observer) -> None:
         super().__init__(network)
         self.adapted = True  # A frozen encoder stays out of the checkpoints.
-        self._weights = {feature.name: feature.loss.weight for feature in outputs}
+        self._weights = {feature.name: feature.loss.weight for feature in network.outputs}
         self._eval_batch_size, self._observe = eval_batch_size, observe
 
     def plan(self, batch: TableBatch, step: int | None, micro_batching: MicroBatching) -> StepPlan:
@@ -43,14 +34,13 @@ class TableLoss(Objective):
         }
         size = self._eval_batch_size if step is None else micro_batching.rows
         starts = range(0, count if step is None else -(-int(rows) // micro_batching.workers.size), size)
-        return StepPlan([_MicroBatch(batch.part(start, size), weights) for start in starts], count, count)
+        return StepPlan([batch.part(start, size, weights) for start in starts], count, count)
 
-    def forward(self, micro_batch: _MicroBatch) -> Tensor:
-        batch = micro_batch.batch
+    def forward(self, batch: TableBatch) -> Tensor:
         # A worker without rows must still join the all-reduce, so it runs one row that does not count.
         rows = batch.source[batch.rows if len(batch.rows) else np.zeros(1, np.int64)]
         decoded = self.model(rows)
         if len(batch.rows):
             self._observe(batch.split, rows, decoded)
-        loss: Any = sum(weight * decoded[name].losses.sum() for name, weight in micro_batch.weights.items())
+        loss: Any = sum(weight * decoded[name].losses.sum() for name, weight in batch.loss_weights.items())
         return loss if len(batch.rows) else loss * 0

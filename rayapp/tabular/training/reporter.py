@@ -11,12 +11,8 @@ from rayapp.runs.events import StepDone
 from rayapp.runs.tensorboard import TensorBoard
 from rayapp.tabular.data.rows import Rows
 from rayapp.tabular.data.splitting import SPLITS
+from rayapp.tabular.evaluation import outputs
 from rayapp.tabular.evaluation.metrics import compute_metrics
-from rayapp.tabular.evaluation.outputs import (
-    collect_metric_inputs,
-    concat_metric_inputs,
-    sample_probabilities,
-)
 from rayapp.tabular.model.network import Network
 from rayapp.tabular.training.history import EpochHistory
 from rayapp.tabular.training.job import TableJob
@@ -48,11 +44,9 @@ class EpochReporter(Reporter):
 
     def observe(self, split: str, rows: Rows, decoded: Any) -> None:
         """Collect what the epoch's metrics need from one micro-batch."""
-        outputs, data = self._job.config.output_features, self._job.data
-        metric_inputs = collect_metric_inputs(self._network, outputs, data.metadata, rows, decoded)
-        self._observed[split].append(
-            sample_probabilities(metric_inputs, rows.numbers, len(data.splits[split]))
-        )
+        metric_inputs = outputs.collect_metric_inputs(self._network, rows, decoded)
+        outputs.sample_probabilities(metric_inputs, rows.numbers, len(self._job.data.splits[split]))
+        self._observed[split].append(metric_inputs)
 
     def abandoned(self) -> bool:
         """Checkpoints lack an epoch's running metrics, so a stopped run resumes from the last whole epoch."""
@@ -83,12 +77,11 @@ class EpochReporter(Reporter):
                 self._network.save(self._job.folder)
 
     def _end_epoch(self, step: int) -> None:
-        by_worker = self._group.gather(
-            {split: concat_metric_inputs(parts) for split, parts in self._observed.items()}
-        )
+        own = {split: outputs.concat_metric_inputs(parts) for split, parts in self._observed.items()}
+        by_worker = self._group.gather(own)
         self._observed.clear()
         metrics = {
-            split: compute_metrics(self._job.config.output_features, concat_metric_inputs(parts))
+            split: compute_metrics(self._network.outputs, outputs.concat_metric_inputs(parts))
             for split in SPLITS
             if (parts := [one[split] for one in by_worker if split in one])
         }

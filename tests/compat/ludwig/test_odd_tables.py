@@ -157,9 +157,8 @@ def test_na_is_a_label_in_a_format_with_nulls(name):
     assert found.metadata["region"]["idx2str"] == ["AS", "EU", "NA"] and len(found.splits["training"]) == 60
     assert "'NA' is not taken for a missing cell" in notes[0] and "1 of 61 rows" in notes[1]
     config, later = read_config(BY_PORT), read_sheet(saved("later.csv", REGIONS))
-    assert encode(
-        config, found.metadata, 0, table_to_predict(later, config, found.metadata, True, "full", 0)
-    ).scored.all()
+    table = table_to_predict(later, config, found.metadata, True, "full", 0)
+    assert encode(config, found.metadata, (0, table)).scored.all()
 
 
 @pytest.mark.parametrize("name", ["t.csv", "t.csv.xz"])
