@@ -5,7 +5,6 @@ from array import array
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,8 +15,7 @@ from rayapp.data.order.streaming import Row
 from rayapp.data.shards.corpus import TokenStream
 from rayapp.data.tokenize.encoders import reference
 from rayapp.errors import UserError
-from rayapp.recipe import Recipe
-from rayapp.runs.folder import RunFolder, RunResult
+from rayapp.runs.folder import RunFolder
 from rayapp.runs.metrics import read_metrics, read_starts
 
 MAX_POINTS = 400
@@ -39,35 +37,25 @@ class Attempt(NamedTuple):
     workers: int
 
 
-@dataclass(frozen=True)
 class History:
-    label: str
-    recipe: Recipe
-    result: RunResult | None
-    steps: int
-    metrics: dict[str, Curve]
-    validation: dict[str, Curve]
-    """The validation loss of each source."""
-    attempts: list[Attempt]
-
-    @property
-    def restarts(self) -> list[Attempt]:
-        return self.attempts[1:]
-
-
-def read_history(run: RunFolder, label: str) -> History:
-    times = array("d")
-    # Steps and values alternate in one array, which takes far less memory than a list of pairs.
-    metrics: dict[str, array[float]] = defaultdict(lambda: array("d"))
-    validation: dict[str, array[float]] = defaultdict(lambda: array("d"))
-    for record in read_metrics(run):
-        times.append(record.get("time", 0))
-        for name in record.keys() & {"loss", "tokens_per_second", *OBJECTIVE_METRICS}:
-            metrics[name].extend((record["step"], record[name]))
-        for source, loss in record.get("validation_loss_by_source", {}).items():
-            validation[source].extend((record["step"], loss))
-    recipe, attempts = run.frozen().recipe, list(_attempts(read_starts(run), sorted(times)))
-    return History(label, recipe, run.result(), len(times), _curves(metrics), _curves(validation), attempts)
+    def __init__(self, run: RunFolder, label: str) -> None:
+        times = array("d")
+        # Steps and values alternate in one array, which takes far less memory than a list of pairs.
+        metrics: dict[str, array[float]] = defaultdict(lambda: array("d"))
+        validation: dict[str, array[float]] = defaultdict(lambda: array("d"))
+        for record in read_metrics(run):
+            times.append(record.get("time", 0))
+            for name in record.keys() & {"loss", "tokens_per_second", *OBJECTIVE_METRICS}:
+                metrics[name].extend((record["step"], record[name]))
+            for source, loss in record.get("validation_loss_by_source", {}).items():
+                validation[source].extend((record["step"], loss))
+        self.label, self.steps = label, len(times)
+        self.recipe, self.result = run.frozen().recipe, run.result()
+        self.metrics = _curves(metrics)
+        self.validation = _curves(validation)
+        """The validation loss of each source."""
+        self.attempts = list(_attempts(read_starts(run), sorted(times)))
+        self.restarts = self.attempts[1:]
 
 
 def _curves(points_by_name: Mapping[str, Sequence[float]]) -> dict[str, Curve]:

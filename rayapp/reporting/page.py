@@ -12,7 +12,7 @@ from rayapp.recipe import Recipe
 from rayapp.recipe.loading import flat_keys
 from rayapp.recipe.sweep import Range
 from rayapp.reporting import charts
-from rayapp.reporting.history import OBJECTIVE_METRICS, Curve, History, read_history, read_samples
+from rayapp.reporting.history import OBJECTIVE_METRICS, Curve, History, read_samples
 from rayapp.reporting.scores import score_rows
 from rayapp.reporting.text import printable
 from rayapp.runs.folder import RunFolder
@@ -47,7 +47,7 @@ def _sweep_section(sweep: SweepFolder) -> dict[str, Any]:
     parameters, best = recipe.sweep.parameters, results.best_of(trials)
     started = (run for run in map(sweep.run_of, trials) if storage.exists(run.path("run.json")))
     drawn = list(itertools.islice(started, _TRIALS_DRAWN))
-    histories = [read_history(run, run.name) for run in drawn]
+    histories = [History(run, run.name) for run in drawn]
     tried = [one for one in trials if one.status != "skipped" and (one.score or one.status not in UNFINISHED)]
     return _curves_and_samples(histories, drawn[:1], one_clock=True) | {
         "name": sweep.folder.name,
@@ -75,7 +75,7 @@ def _is_logarithmic(span: Range, key: str, trials: Sequence[Trial]) -> bool:
 
 def _runs_section(runs: Sequence[RunFolder], scores: Sequence[RunScores]) -> dict[str, Any]:
     names = [run.name for run in runs]
-    histories = [read_history(run, run.name if names.count(run.name) == 1 else run.uri) for run in runs]
+    histories = [History(run, run.name if names.count(run.name) == 1 else run.uri) for run in runs]
     recipes = [_keys(history.recipe) for history in histories]
     columns = {key: [recipe.get(key) for recipe in recipes] for key in itertools.chain(*recipes)}
     differing = {key: values for key, values in columns.items() if any(one != values[0] for one in values)}

@@ -19,7 +19,7 @@ class RecipeScheduler(Scheduler):
     def __init__(self, folder: SweepFolder, planner: TrialPlanner, on_skip: Callable[[Trial], None]) -> None:
         self.folder, self.planner, self._on_skip = folder, planner, on_skip
         self.plans: dict[str, TrialPlan] = {}
-        """Those of the trials in flight."""
+        """The plans of the trials in flight."""
         self._settings, self._base = planner.space.settings, planner.space.base
         self._uses_asha, minutes = self._settings.scheduler == "asha", self._settings.minutes
         trials = folder.trials()
@@ -71,7 +71,7 @@ class RecipeScheduler(Scheduler):
         self._queue += [trial for trial in asha.promotable(self.trials) if trial.name not in waiting]
 
     def remove_checkpoints(self, trial: Trial) -> None:
-        """Unless the trial may be resumed. The checkpoints of a dozen trials would fill a disk."""
+        """Remove them unless the trial may be resumed, since those of a dozen trials would fill a disk."""
         if trial.status not in (*UNFINISHED, *RETRYABLE) and self._base.train.keep_checkpoints != "all":
             self.folder.run_of(trial).checkpoints().remove_all()
 
@@ -92,7 +92,7 @@ class RecipeScheduler(Scheduler):
             return None
         trial = Trial(self.trials[-1].number + 1 if self.trials else 1, values)
         self.trials.append(trial)
-        # Whatever is there belongs to a trial whose record was deleted.
+        # Any files in its folder are left from a trial whose record was deleted.
         storage.remove_folder(self.folder.run_of(trial).uri)
         if reason := self.planner.skip_reason(values):
             self._set(trial, "skipped", reason)

@@ -1,7 +1,7 @@
 """Where each part of a declarative model's `model/` folder lives. See docs/storage.md."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import astuple
 from typing import Any
 
 from rayapp import storage
@@ -31,48 +31,36 @@ _FREE_ON_RESUMING = (
 )
 
 
-@dataclass(frozen=True)
 class ModelFolder:
-    uri: str
+    def __init__(self, uri: str) -> None:
+        self.uri = uri
+        self.weights = self.path(_WEIGHTS)
+        self.checkpoints = Checkpoints(self.path(_CHECKPOINTS), keep=1)
+        self.llm_weights = self.path("model_weights")
+        self.llm_run = RunFolder(self.path(_CHECKPOINTS, LLM_RUN))
 
     @classmethod
     def find(cls, path: str) -> "ModelFolder":
         """`path` is a model's folder, or the run folder around it."""
         for place in (storage.absolute(path), storage.lasting(path)):
             for folder in (cls(place), cls(storage.join(place, "model"))):
-                if folder.is_described():
+                if folder.has_config():
                     return folder
         raise UserError(f"{path} is no model's folder: it has no {_CONFIG}.")
 
     def path(self, *names: str) -> str:
         return storage.join(self.uri, *names)
 
-    @property
-    def weights(self) -> str:
-        return self.path(_WEIGHTS)
-
-    @property
-    def llm_weights(self) -> str:
-        return self.path("model_weights")
-
-    @property
-    def checkpoints(self) -> Checkpoints:
-        return Checkpoints(self.path(_CHECKPOINTS), keep=1)
-
-    @property
-    def llm_run(self) -> RunFolder:
-        return RunFolder(self.path(_CHECKPOINTS, LLM_RUN))
-
     def encoder(self, number: int) -> str:
         """The folder with the config and the tokenizer of that input's pretrained encoder."""
         return self.path("encoders", str(number))
 
-    def whole_llm(self, config: Any) -> str:
+    def llm_without_adapter(self, config: Any) -> str:
         """The name or folder of the llm's weights, without those of an adapter."""
         fully_tuned = config.trainer.type == "finetune" and not config.adapter
         return self.llm_weights if fully_tuned else config.base_model
 
-    def is_described(self) -> bool:
+    def has_config(self) -> bool:
         return storage.exists(self.path(_CONFIG))
 
     def has_weights(self) -> bool:

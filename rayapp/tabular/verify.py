@@ -8,7 +8,7 @@ from rayapp.tabular.model_folder import ModelFolder
 
 class TableChecker(Checker):
     def check_model(self, folders: list[str]) -> bool:
-        if not (model := next((one for one in map(ModelFolder, folders) if one.is_described()), None)):
+        if not (model := next((one for one in map(ModelFolder, folders) if one.has_config()), None)):
             return super().check_model(folders)
         with self._collecting():
             model.metadata()

@@ -7,7 +7,7 @@ import pytest
 
 import rayapp
 from rayapp import UserError
-from rayapp.reporting.history import MAX_POINTS, read_history
+from rayapp.reporting.history import MAX_POINTS, History
 from rayapp.runs.folder import RunFolder
 from tests.helpers import ROOT, cli, sentences
 
@@ -57,7 +57,7 @@ def test_two_runs_with_a_restart(recipe, interrupted, tmp_path):
     assert page.has_row("other", "finished", "12", "3,072", f"{other.validation_loss:.4f}", "0")
     assert page.has_row("train.learning_rate", "0.003", "0.001")
     assert page.has_row("train.steps", "12")
-    history = read_history(RunFolder(str(interrupted)), "")
+    history = History(RunFolder(str(interrupted)), "")
     first, second = history.attempts
     assert first.began < first.ended < second.began < second.ended
     assert any(row[0] == "tiny" and row[2:4] == ["8", "1"] for row in page.rows)
@@ -93,7 +93,7 @@ def test_a_long_run_that_is_being_written_gives_a_small_page(unbroken, tmp_path)
         json.dumps({"step": step, "loss": 1 + step % 2, "tokens_per_second": 9}) for step in range(1, 80_001)
     )
     (run / "metrics.jsonl").write_text("\n".join(lines) + '\n{"step": 8')
-    assert read_history(RunFolder(str(run)), "").metrics["loss"].y == [1.5] * MAX_POINTS
+    assert History(RunFolder(str(run)), "").metrics["loss"].y == [1.5] * MAX_POINTS
     path = Path(rayapp.report(run))
     assert Page(path).has_row("long", "unfinished", "80,000")
     assert path.stat().st_size < 200_000

@@ -154,7 +154,7 @@ def _columnar_blocks(file: InputFile) -> Iterator[tuple[Any, dict[str, Any]]]:
         if CACHE_MARK in (schema.metadata or {}):
             remedy = "Name the table that it was made of, and it is used as its cache."
             raise UserError(f"{file.name} holds encoded rows. {remedy}")
-        # pandas stores an unnamed index so.
+        # pandas stores an unnamed index under these names.
         return [name for name in schema.names if not name.startswith("__index_level_")]
 
     with _with_advice_for_flags(), opened(file) as raw:

@@ -29,7 +29,7 @@ class LlmPredictor:
         self._input, self._output = (feature.name for feature in config.features)
         self._generation, self._seed = generation or config.generation, folder.seed()
         self._model = load_llm(folder, config).eval().to(device)
-        self._encoder = load_encoder(folder.whole_llm(config), trust_remote_code=False)
+        self._encoder = load_encoder(folder.llm_without_adapter(config), trust_remote_code=False)
         self._context = context_length(self._model.config)[1] or 1 << 20
         self._limit = min(self._context, config.preprocessing.global_max_sequence_length or self._context)
         self._stop_ids = build.stop_ids(self._model, self._encoder.tokenizer.stop_ids)

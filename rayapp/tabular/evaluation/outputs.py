@@ -45,7 +45,7 @@ def concat_metric_inputs(parts: Sequence[dict[str, MetricInputs]]) -> dict[str, 
 
 
 def prediction_table(network: Any, decoded: Any) -> pa.Table:
-    columns = {}
+    columns: dict[str, pa.Array] = {}
     for feature in network.outputs:
         own = _prediction_columns(feature, network.metadata[feature.name], decoded[feature.name])
         columns |= {f"{feature.name}_{suffix}": column for suffix, column in own.items()}

@@ -92,7 +92,7 @@ def load_bare_model(name: str, with_weights: bool, needs_pooler: bool = False) -
 
 
 def load_llm(folder: ModelFolder, config: Any) -> Any:
-    model = load_on_cpu(folder.whole_llm(config), trust_remote_code=False)
+    model = load_on_cpu(folder.llm_without_adapter(config), trust_remote_code=False)
     if not (config.adapter and config.trainer.type == "finetune"):
         return model
     from rayapp.models.adapters import merge_adapter

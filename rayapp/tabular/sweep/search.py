@@ -62,7 +62,7 @@ class TableSearch(Scheduler):
         # Trials share their encoded data until one differs in its preprocessing.
         if encoding_settings(config) != encoding_settings(self._base.config):
             self._base = replace(self._base, config=config, data=self._prepare(config))
-        if name not in self.models:  # What is there is of an earlier search.
+        if name not in self.models:  # Any files in its folder are left from an earlier search.
             storage.remove_folder(self._base.folder.path(name))
             self.models[name] = ModelFolder(self._base.folder.path(name, "model"))
         self.mark_running(name)

@@ -96,7 +96,7 @@ def _sft_recipe(job: TableJob) -> Recipe:
     adapter, splits, loaded = config.adapter, job.data.splits, job.initial_weights
     if loaded and (adapter or getattr(loaded.config(), "adapter", True)):
         raise UserError("For an llm, --model_load_path works only from and to a model without an adapter.")
-    base = loaded.whole_llm(loaded.config()) if loaded else config.base_model
+    base = loaded.llm_without_adapter(loaded.config()) if loaded else config.base_model
     lora = adapter and {
         "rank": adapter.r,
         "alpha": adapter.alpha,

@@ -18,7 +18,7 @@ def fit(job: TableJob, fitter: Fitter, on_event: EventHandler, stop: threading.E
             f"{job.folder.uri} was trained on other batches: the data, the random seed or the batch size "
             "has changed. Restore it, or start a new run from these weights with --model_load_path."
         )
-    if not job.folder.is_described():
+    if not job.folder.has_config():
         job.write_config()
     try:
         if isinstance(job.config, LlmConfig):
@@ -33,7 +33,7 @@ def fit(job: TableJob, fitter: Fitter, on_event: EventHandler, stop: threading.E
     except OutOfMemory:
         remedy = "Lower trainer.batch_size, or the sizes of the layers"
         raise UserError(f"A worker ran out of memory. {remedy}.") from None
-    # Only now, so that a resume that is refused leaves the config of the weights that are there.
+    # Written last, so that a refused resume keeps the config that belongs to the stored weights.
     job.write_config()
     return finished
 
