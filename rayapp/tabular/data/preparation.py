@@ -96,7 +96,8 @@ def table_to_predict(
     table = feature_columns(sheet, config, features, metadata)
     if split == "full":
         return fill_missing(table, features, metadata)
-    present = config.input_features + [one for one in config.output_features if sheet.find(one.column)]
+    outputs = [one for one in config.output_features if sheet.find(one.column) is not None]
+    present = config.input_features + outputs
     kept = complete_rows(table if targets else feature_columns(sheet, config, present, metadata), present)
     split_ids = assign_splits(sheet, kept, config.preprocessing.split, seed)[kept]
     if not (wanted := split_ids == SPLITS.index(split)).any():

@@ -244,7 +244,7 @@ def test_a_column_may_be_a_dotted_path(name):
     saved(name, {"meta": [{"tags": ["x", "y"]}, None], "meta.own": ["a", "b"]})
     sheet = read_sheet(name, columns=["meta.tags.1", "meta.own", "meta.lacking"])
     assert [sheet.column(one).to_pylist() for one in ("meta.tags.1", "meta.own")] == [["y", None], ["a", "b"]]
-    assert not sheet.has("meta.lacking")
+    assert sheet.find("meta.lacking") is None
 
 
 @pytest.mark.parametrize(
