@@ -1,6 +1,7 @@
 """Parse arguments, call the verb, print."""
 
 import json
+import pkgutil
 import shlex
 import sys
 from contextlib import suppress
@@ -32,6 +33,11 @@ app.add_typer(finishing.app)
 app.add_typer(languages.app, name="languages")
 
 _MOST_PROBLEMS = 50
+_OTHER_TOOLS = {
+    "megatron": "Write token files as Megatron's preprocess_data.py does.",
+    "colossal": "Prepare data as ColossalChat's scripts do.",
+    "ludwig": "Train and use declarative models as Ludwig's commands do.",
+}
 _WITH_OWN_FLAGS = {"allow_extra_args": True, "ignore_unknown_options": True}
 
 
@@ -186,25 +192,12 @@ def _converse(writer: "Writer") -> None:
                 say(turns[-1]["content"])
 
 
-@app.command(add_help_option=False, context_settings=_WITH_OWN_FLAGS)
-def megatron(context: typer.Context) -> None:
-    """Write token files as Megatron's preprocess_data.py does."""
-    from rayapp.compat.megatron.arguments import main
-
-    main(context.args)
+def _run_other_tool(context: typer.Context) -> None:
+    """Hand the arguments to `main` in the tool's package, which has a parser of its own."""
+    pkgutil.resolve_name(f"rayapp.compat.{context.info_name}.arguments:main")(context.args)
 
 
-@app.command(add_help_option=False, context_settings=_WITH_OWN_FLAGS)
-def colossal(context: typer.Context) -> None:
-    """Prepare data as ColossalChat's scripts do."""
-    from rayapp.compat.colossal.arguments import main
-
-    main(context.args)
-
-
-@app.command(add_help_option=False, context_settings=_WITH_OWN_FLAGS)
-def ludwig(context: typer.Context) -> None:
-    """Train and use declarative models as Ludwig's commands do."""
-    from rayapp.compat.ludwig.arguments import main
-
-    main(context.args)
+for _name, _summary in _OTHER_TOOLS.items():
+    app.command(_name, help=_summary, add_help_option=False, context_settings=_WITH_OWN_FLAGS)(
+        _run_other_tool
+    )

@@ -32,6 +32,7 @@ def perturb(
 
 @app.command()
 def generate(
+    context: typer.Context,
     language: str,
     train_set: Annotated[str, typer.Argument(help="100M or 10M.")],
     seed: int,
@@ -47,17 +48,8 @@ def generate(
     """Write the recipe of one of the paper's runs."""
     from rayapp import languages
 
-    path = languages.generate(
-        language,
-        train_set,
-        seed,
-        weights,
-        position_embeddings=not no_positions,
-        data=data,
-        checkpoint_root=checkpoint_root,
-        parenthesis_root=parenthesis_root,
-        conf=conf,
-    )
+    options = {key: value for key, value in context.params.items() if key != "no_positions"}
+    path = languages.generate(**options, position_embeddings=not no_positions)
     say(f"To train it:\n  rayapp train {shlex.quote(path)}")
 
 

@@ -6,6 +6,7 @@ import sys
 from typing import Any
 
 from rayapp import storage
+from rayapp.data.read.field_paths import value_at
 from rayapp.errors import UserError
 from rayapp.evaluation.squad import SquadTask
 from rayapp.pipeline.command import storage_errors_explained
@@ -18,6 +19,7 @@ from rayapp.reporting.progress import Progress
 _LLAMAS = ("LlamaForCausalLM", "ParallelLlamaForCausalLM")
 _RENAMED_KEYS = {"batch_size": "batch_size", "seq_length": "sequence_length", "do_sample": "do_sample"}
 _STANDARD_FILE = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
+_TOKENIZER_KEYS = "tokenizer", "processor.tokenizer", "processor.tokenizer.vocab_file", "tokenizer.vocab_file"
 _SAMPLING = ("top_k", "top_p", "temperature")
 
 
@@ -31,7 +33,7 @@ def evaluate_config(
 ) -> list[Scores]:
     """Evaluates the model that the YAML names. `options`, from the command line, override the file."""
     content = read_yaml(config, "config", "'load_checkpoint' and 'model'")
-    _require_causal(config, _at(content, "model.arch.type"))
+    _require_causal(config, value_at(content, "model.arch.type"))
     sampling = _SAMPLING if options.get("do_sample", _setting(content, "do_sample")) else ()
     keys = _RENAMED_KEYS | {key: key for key in sampling}
     given = {ours: value for theirs, ours in keys.items() if (value := _setting(content, theirs)) is not None}
@@ -65,14 +67,8 @@ class _BatchCounter(Progress):
         """Shows no bar."""
 
 
-def _at(content: Any, path: str) -> Any:
-    for key in path.split("."):
-        content = content.get(key) if isinstance(content, dict) else None
-    return content
-
-
 def _setting(content: Any, key: str) -> Any:
-    return _at(content, f"model.model_config.{key}")
+    return value_at(content, f"model.model_config.{key}")
 
 
 def _require_causal(config: str, architecture: Any) -> None:
@@ -88,7 +84,7 @@ def _require_causal(config: str, architecture: Any) -> None:
 
 
 def _checkpoint(config: str, content: Any) -> str:
-    name = _at(content, "load_checkpoint")
+    name = value_at(content, "load_checkpoint")
     if not (name and isinstance(name, str)):
         raise UserError(f"{config}: load_checkpoint must name a run, a model's folder or a hub model.")
     if name.endswith(".ckpt"):
@@ -102,8 +98,7 @@ def _checkpoint(config: str, content: Any) -> str:
 
 
 def _tokenizer(content: Any) -> str | None:
-    places = ("tokenizer", "processor.tokenizer", "processor.tokenizer.vocab_file", "tokenizer.vocab_file")
-    names = (_at(content, path) for path in places)
+    names = (value_at(content, key) for key in _TOKENIZER_KEYS)
     return next((_folder_of(name) for name in names if name and isinstance(name, str)), None)
 
 

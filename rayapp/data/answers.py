@@ -169,6 +169,5 @@ def _trim(formula: str) -> str:
     """Removes a unit in `\\text`, and the arithmetic that leads up to a result."""
     formula = _TRAILING_UNIT.sub("", formula.strip().rstrip(".,")).strip()
     working, _, result = formula.rpartition("=")
-    return (
-        formula if re.search(r"[a-zA-Z<>!]", re.sub(r"\\[a-z]+", "", working)) else result.strip() or formula
-    )
+    is_arithmetic = not re.search(r"[a-zA-Z<>!]", re.sub(r"\\[a-z]+", "", working))
+    return result.strip() if is_arithmetic and result.strip() else formula

@@ -12,8 +12,7 @@ from rayapp.data.languages import rules
 from rayapp.data.megatron.samples import split_ranges
 from rayapp.data.read import files
 from rayapp.errors import SweepStopped, UserError
-from rayapp.languages.held_out import TestSet
-from rayapp.languages.models import TrainedModel
+from rayapp.languages.models import TestSet, TrainedModel
 from rayapp.languages.results import Curve, write_results
 from rayapp.languages.scoring import ScoringTask, start_scoring
 from rayapp.pipeline.command import command

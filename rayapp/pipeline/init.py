@@ -11,6 +11,7 @@ from pathlib import PurePath
 import yaml
 
 from rayapp import storage
+from rayapp.data.prepare.source_warnings import HELD_OUT_NAME, TRAINING_NAME
 from rayapp.data.read.files import InputFile, find_files
 from rayapp.errors import UserError, brief, first_few
 from rayapp.pipeline.survey import KIND_NAMES, Sample, sample_files
@@ -30,8 +31,6 @@ _OBJECTIVE_NOTES = {
     "labelled": "sft would learn from the good replies alone",
     "prompts": "rewards the model's own completions; sft would teach it the answers' text",
 }
-_TRAINING_NAME = re.compile(r"(?<![a-z])train(ing)?(?![a-z])", re.I)
-_HELD_OUT_NAME = re.compile(r"(?<![a-z])(test|validation|valid|val|dev|eval)(?![a-z])", re.I)
 _COMMENT_COLUMN = 38
 
 
@@ -95,7 +94,7 @@ def _summary(files: list[InputFile], samples: list[Sample]) -> str:
 def _sources(files: dict[str, list[InputFile]], samples: list[Sample]) -> list[_Source]:
     """Group the paths by their text column. Beside files named for training, those named `test` are held out."""
     by_uri, by_format = {one.file.uri: one for one in samples}, {one.file.format: one for one in samples}
-    has_training = any(_TRAINING_NAME.search(PurePath(path).name) for path in files)
+    has_training = any(TRAINING_NAME.search(PurePath(path).name) for path in files)
     sources: dict[str, _Source] = {}
     for path, found in files.items():
         own = [by_uri[file.uri] for file in found if file.uri in by_uri]
@@ -108,7 +107,7 @@ def _sources(files: dict[str, list[InputFile]], samples: list[Sample]) -> list[_
             )
         source = sources.setdefault(columns[0], _Source(columns[0]))
         name = PurePath(path).name
-        if has_training and _HELD_OUT_NAME.search(name) and not _TRAINING_NAME.search(name):
+        if has_training and HELD_OUT_NAME.search(name) and not TRAINING_NAME.search(name):
             source.validation.append(path)
             continue
         source.path.append(path)
@@ -150,11 +149,10 @@ def _pretraining_lines(
     # Every source needs a whole row, and a tokenizer that is trained on little text makes far fewer tokens of it.
     length = min(256, max(2, _power_of_two(min(tokens) // 32)))
     steps = _PRETRAINING_EPOCHS * sum(tokens) // (_PRETRAINING_BATCH * length)
+    steps = min(_PRETRAINING_STEPS, max(10, steps))
     if samples[0].kind == "tokens":
-        tokenizer = f'tokenizer: "null:{_highest_id(samples)}"'
-        yield _line(
-            tokenizer, "stands in for the tokenizer that made the files: name that one to generate text"
-        )
+        comment = "stands in for the tokenizer that made the files: name that one to generate text"
+        yield _line(f'tokenizer: "null:{_highest_id(samples)}"', comment)
     else:
         yield _line("tokenizer: {train: {vocab_size: 4096}}", "or a hub name, such as openai-community/gpt2")
     yield "model:"
@@ -169,10 +167,7 @@ def _pretraining_lines(
     yield from _split_lines(sources, "95,5,0" if sum(tokens) < 10_000_000 else "99,1,0")
     yield from source_lines
     yield "train:"
-    yield _line(
-        f"  steps: {min(_PRETRAINING_STEPS, max(10, steps))}",
-        "`rayapp plan` shows how often that sees the data",
-    )
+    yield _line(f"  steps: {steps}", "`rayapp plan` shows how often that sees the data")
     yield _line(f"  batch_size: {_PRETRAINING_BATCH}", "rows in a step")
     yield "  learning_rate: 6e-3"
 

@@ -9,7 +9,7 @@ from rayapp import storage
 from rayapp.cluster import Cluster
 from rayapp.data.prepare.tasks import ShardTask
 from rayapp.data.read.files import InputFile
-from rayapp.data.tokenize.encoders import Encode, with_fastest
+from rayapp.data.tokenize.encoders import Encode
 from rayapp.reporting.progress import Progress
 
 Result = TypeVar("Result")
@@ -50,5 +50,4 @@ def _write_part(
         with ExitStack() as stack:
             return write(task, encode, [stack.enter_context(storage.atomic_writer(uri)) for uri in uris])
 
-    result = with_fastest(task.tokenizer, task.tokens_folder, write_with)
-    return number, Part(task.piece.spans[0].file, uris, result)
+    return number, Part(task.piece.spans[0].file, uris, task.run(write_with))

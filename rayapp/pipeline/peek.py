@@ -76,10 +76,8 @@ def _contents(
     def shown(kind: str, sequence: TokenSequence) -> PeekedSequence:
         parts: list[tuple[str, bool]] = []
         before: list[int] = []
-        for (
-            ids,
-            trained,
-        ) in sequence.runs():  # Decoded alone, SentencePiece's text would lose its first space.
+        for ids, trained in sequence.runs():
+            # Decoded alone, SentencePiece's text would lose its first space.
             parts.append((decode(before + ids)[len(decode(before)) :], trained))
             before = ids
         return PeekedSequence(kind, len(sequence), parts)

@@ -7,14 +7,15 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 from rayapp.data.chat.examples import is_plain_text, parse_record
 from rayapp.data.chat.turns import RawText
 from rayapp.data.read.columnar import texts_in
 from rayapp.data.read.field_paths import value_at
+from rayapp.data.read.file_types import DELIMITED
 from rayapp.data.read.files import InputFile
-from rayapp.data.read.formats import Unreadable
+from rayapp.data.read.formats import Fields, Unreadable
 from rayapp.data.read.reader import ExampleOptions, ReadOptions, Span, SpanReader
 from rayapp.data.shards.megatron_files import TokenFiles
 from rayapp.errors import UserError, first_few
@@ -67,11 +68,6 @@ class Sample:
     """The highest token id that was seen, in Megatron's files."""
 
 
-class _Record(NamedTuple):
-    line: int
-    value: Any
-
-
 def sample_files(files: list[InputFile]) -> list[Sample]:
     """Sample files of every format, spread over the list. They must all hold one kind of data."""
     files = list({file.uri: file for file in files if file.size}.values())
@@ -116,13 +112,13 @@ def _sample(file: InputFile, chars: int) -> Sample | None:
     return _sample_examples(file, records, complete, kind)
 
 
-def _read(file: InputFile, reading: ReadOptions, chars: int) -> tuple[list[_Record], bool]:
+def _read(file: InputFile, reading: ReadOptions, chars: int) -> tuple[list[Fields], bool]:
     """The first records, up to about `chars` characters, and whether those are all."""
-    records: list[_Record] = []
+    records: list[Fields] = []
     for record in SpanReader(Span(file, file.size), reading):
         if chars <= 0:
             return records, False
-        records.append(_Record(*record))
+        records.append(Fields(*record))
         chars -= max(_LEAST_RECORD_CHARS, sum(map(len, texts_in(records[-1].value))))
     return records, True
 
@@ -151,11 +147,11 @@ def _is_document(record: Any) -> bool:
     return isinstance(value_at(record, "text"), str) and value_at(record, "answer") is None
 
 
-def _sample_text(file: InputFile, records: list[_Record], complete: bool, has_text_column: bool) -> Sample:
+def _sample_text(file: InputFile, records: list[Fields], complete: bool, has_text_column: bool) -> Sample:
     if not (columns := ["text"] if has_text_column else _prose_columns(records)):
         raise _unrecognised(file, records[0])
     column, *others = columns
-    if file.format in ("csv", "tsv") and (len(column.split()) > 5 or column[-1] in ".?!。？！"):
+    if file.format in DELIMITED and (len(column.split()) > 5 or column[-1] in ".?!。？！"):
         raise UserError(
             f"{file.name} seems to have no header: its first line holds {column!r:.60}. "
             "Add a line that names the columns."
@@ -166,7 +162,7 @@ def _sample_text(file: InputFile, records: list[_Record], complete: bool, has_te
     return Sample(file, "text", complete, list(map(_estimated_tokens, texts)), column, others)
 
 
-def _prose_columns(records: list[_Record]) -> list[str]:
+def _prose_columns(records: list[Fields]) -> list[str]:
     """The dotted paths that hold sentences in most records, the one with the most text first."""
     chars, counts = Counter[str](), Counter[str]()
     for record in records:
@@ -187,21 +183,19 @@ def _leaves(record: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
             yield f"{prefix}{key}", value
 
 
-def _unrecognised(file: InputFile, record: _Record) -> UserError:
+def _unrecognised(file: InputFile, record: Fields) -> UserError:
     cause = ""
     try:
         parse_record(record.value, ExampleOptions("conversations", objective="a conversation"))
     except (Unreadable, RecursionError) as error:
         cause = f": {error}"
-    table = " To predict a column of a table, see `rayapp ludwig init_config`." * (
-        file.format in ("csv", "tsv")
-    )
-    return UserError(
-        f"{file.name}:{record.line}: found no column of sentences, and no conversation{cause}.{table}"
-    )
+    message = f"{file.name}:{record.line}: found no column of sentences, and no conversation{cause}."
+    if file.format in DELIMITED:
+        message += " To predict a column of a table, see `rayapp ludwig init_config`."
+    return UserError(message)
 
 
-def _sample_examples(file: InputFile, records: list[_Record], complete: bool, kind: Records) -> Sample:
+def _sample_examples(file: InputFile, records: list[Fields], complete: bool, kind: Records) -> Sample:
     def read(kind: Records, answers: tuple[tuple[str, bool], ...] = ()) -> list[Any]:
         """The examples that are not dropped."""
         example_options = ExampleOptions(kind, answers=answers, objective=default_objective(kind))

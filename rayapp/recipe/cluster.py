@@ -1,8 +1,9 @@
 """The `cluster` section."""
 
-from typing import Annotated, Any, Literal, Self
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal
 
-from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_validator
+from pydantic import Field, NonNegativeInt, PositiveInt, field_validator
 
 from rayapp.recipe.section import Paths, Section
 
@@ -41,13 +42,11 @@ class Cluster(Section):
             raise ValueError(f"name each GPU once, by its number in nvidia-smi, not {devices!r}.")
         return devices
 
-    @model_validator(mode="after")
-    def _devices_suffice(self) -> Self:
+    def _conflicts(self) -> Iterator[str]:
         if self.devices and self.accelerator == "cpu":
-            raise ValueError("'devices' names GPUs, but 'accelerator' is cpu.")
+            yield "'devices' names GPUs, but 'accelerator' is cpu."
         if self.devices and self.fewest_workers > len(self.devices):
-            raise ValueError(f"{self.fewest_workers} workers need a GPU each, but 'devices' names fewer.")
-        return self
+            yield f"{self.fewest_workers} workers need a GPU each, but 'devices' names fewer."
 
     @property
     def fewest_workers(self) -> int:

@@ -1,8 +1,9 @@
 """The `data` section."""
 
 import re
+from collections.abc import Iterator
 from fractions import Fraction
-from typing import Annotated, Any, Literal, NamedTuple, Self
+from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import Field, field_validator, model_validator
 
@@ -87,20 +88,16 @@ class Data(Section):
             raise ValueError("the first share is for training and must be above 0.")
         return ",".join([*parts, "0", "0"][:3])
 
-    @model_validator(mode="after")
-    def _keys_agree(self) -> Self:
+    def _conflicts(self) -> Iterator[str]:
         if not (weights := [source.weight for source in self.sources.values() if source.path]):
-            raise ValueError("no source has a 'path' to train on.")
+            yield "no source has a 'path' to train on."
         for start in self.phase_starts:
             if not any(source.weight_after(start) for source in self.sources.values()):
-                raise ValueError(f"every source has weight 0 from step {start + 1} on.")
+                yield f"every source has weight 0 from step {start + 1} on."
         if self.order != "megatron" and (changed := self._changed(_MEGATRON_KEYS)):
-            raise ValueError(f"{changed[0]!r} applies only with 'order: megatron'.")
+            yield f"{changed[0]!r} applies only with 'order: megatron'."
         if self.order != "rayapp" and self.weighted and not all(isinstance(w, float) and w for w in weights):
-            raise ValueError(
-                f"with 'order: {self.order}', every source or none has a weight: one number above 0."
-            )
-        return self
+            yield f"with 'order: {self.order}', every source or none has a weight: one number above 0."
 
     @property
     def pretraining_keys(self) -> list[str]:
@@ -121,10 +118,6 @@ class Data(Section):
     def split_shares(self) -> list[Fraction]:
         shares = [Fraction(part) for part in self.split.split(",")]
         return [share / sum(shares) for share in shares]
-
-    @property
-    def holds_out(self) -> bool:
-        return self.split_shares[0] < 1
 
     @property
     def weighted(self) -> bool:

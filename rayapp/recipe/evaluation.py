@@ -1,37 +1,31 @@
 """Settings of evaluation and quantization, shared by a recipe's last stages and the commands."""
 
 import re
-from typing import Annotated, Any, Literal, Self
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal
 
-from pydantic import (
-    AfterValidator,
-    BeforeValidator,
-    Field,
-    NonNegativeInt,
-    PositiveFloat,
-    PositiveInt,
-    model_validator,
-)
+from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from rayapp.recipe.functions import CODE_NAME
-from rayapp.recipe.section import Paths, Section, Text
+from rayapp.recipe.section import NULL_IS_EMPTY, Paths, PlainString, Section, Text, matching
 
 Precision = Literal["auto", "float32", "bfloat16"]
 Length = Annotated[int, Field(ge=2)]
+_QuestionCount = PositiveInt | Literal[0, -1] | None
+FunctionName = Annotated[
+    str, matching(CODE_NAME, "name a module and a function in it, as in 'my_evals:sums'")
+]
+
+
+def _or_path(accepted: Any) -> BeforeValidator:
+    """Lets a path stand for a section with only that path. `accepted` is the type that editors are told."""
+    return BeforeValidator(
+        lambda given: {"path": given} if isinstance(given, str | list) else given, accepted
+    )
 
 
 def _all_unless_positive(count: Any) -> Any:
     return None if type(count) is int and count in (0, -1) else count
-
-
-def _path_shorthand(settings: Any) -> Any:
-    return {"path": settings} if isinstance(settings, str | list) else settings
-
-
-def _code_name(name: str) -> str:
-    if not re.fullmatch(CODE_NAME, name):
-        raise ValueError(f"name a module and a function in it, as in 'my_evals:sums', not {name!r:.80}.")
-    return name
 
 
 def _folder_name(name: str) -> str:
@@ -50,7 +44,7 @@ class Squad(Section):
 
     path: Text
     """A SQuAD v1.1 or v2.0 file."""
-    questions: Annotated[PositiveInt | None, BeforeValidator(_all_unless_positive)] = None
+    questions: Annotated[PositiveInt | None, BeforeValidator(_all_unless_positive, _QuestionCount)] = None
     """Score only the first so many questions. `null`, 0 and -1 mean all."""
     first_question_only: bool = False
     """Score only the first question of each passage."""
@@ -79,17 +73,15 @@ class Squad(Section):
     precision: Precision = "auto"
     """The model's dtype. `auto` is `bfloat16` on a GPU that has it, otherwise `float32`."""
 
-    @model_validator(mode="after")
-    def _keys_agree(self) -> Self:
+    def _conflicts(self) -> Iterator[str]:
         if bool(self.shots) != bool(self.shots_from):
-            raise ValueError("give both 'shots', a number of examples, and 'shots_from', their file.")
+            yield "give both 'shots', a number of examples, and 'shots_from', their file."
         if not self.do_sample and (self.temperature, self.top_k, self.top_p) != (1, 0, 1):
-            raise ValueError("'temperature', 'top_k' and 'top_p' are for sampling. Set 'do_sample' too.")
+            yield "'temperature', 'top_k' and 'top_p' are for sampling. Set 'do_sample' too."
         if self.template:
             named = set(re.findall(r"\{(\w+)\}", self.template))
             if "question" not in named or not named <= {"question", "context", "title"}:
-                raise ValueError("a template holds {question}, and may hold {context} and {title}.")
-        return self
+                yield "a template holds {question}, and may hold {context} and {title}."
 
 
 class Perplexity(Section):
@@ -113,11 +105,11 @@ class Perplexity(Section):
 class CustomEvaluation(Section):
     """An evaluation of your own."""
 
-    function: Annotated[str, AfterValidator(_code_name)]
+    function: FunctionName
     """A function decorated with `@rayapp.evaluator`, as `module:name`."""
     path: Annotated[Paths, Field(min_length=1)]
     """The examples: a file, folder or glob, or a list of them."""
-    settings: Annotated[dict[str, Any], BeforeValidator(lambda given: {} if given is None else given)] = {}
+    settings: Annotated[dict[str, Any], NULL_IS_EMPTY] = {}
     """The keys of the function's own settings class."""
     batch_size: PositiveInt = 32
     """The number of examples in each call of the function."""
@@ -131,9 +123,9 @@ Evaluation = Squad | Perplexity | CustomEvaluation
 class Evaluate(Section):
     """What is measured after training, on the model and on its int8 copy if there is one."""
 
-    squad: Annotated[Squad | None, BeforeValidator(_path_shorthand)] = None
+    squad: Annotated[Squad | None, _or_path(Squad | PlainString | None)] = None
     """Exact match and F1 on SQuAD: a path, or a mapping of settings."""
-    perplexity: Annotated[Perplexity | None, BeforeValidator(_path_shorthand)] = None
+    perplexity: Annotated[Perplexity | None, _or_path(Perplexity | PlainString | list[Text] | None)] = None
     """Perplexity on files of text: a path, a list of paths, or a mapping of settings."""
     custom: dict[Annotated[str, AfterValidator(_folder_name)], CustomEvaluation | None] | None = None
     """Evaluations of your own, by name. The scores of each go to `scores/NAME/`."""

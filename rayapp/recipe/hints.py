@@ -79,19 +79,15 @@ HINTS = [
 _BY_THEIR_NAME = {theirs: (ours, note) for ours, names, note in HINTS for theirs in names.split()}
 
 
-def our_key(key: str) -> str:
-    """Our key's path, or "" if `key` has no hint."""
-    return _look_up(key)[0]
-
-
 def hint(content: Any) -> str:
     """A sentence about the first key in a mapping that has a hint, or "". Inner keys come before outer ones."""
     for key, value in content.items() if isinstance(content, dict) else ():
-        ours, note = _look_up(str(key))
+        ours, note = look_up(str(key))
         if found := hint(value) or (ours and f" For {key!r}, use {ours}{', ' * bool(note)}{note}."):
             return found
     return ""
 
 
-def _look_up(key: str) -> tuple[str, str]:
+def look_up(key: str) -> tuple[str, str]:
+    """Our key and the note for another tool's key. Both are empty if there is no hint."""
     return _BY_THEIR_NAME.get(key.lstrip("-").replace("-", "_").lower(), ("", ""))

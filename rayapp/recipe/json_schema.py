@@ -9,18 +9,9 @@ from typing import Any
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 from pydantic_core import core_schema
 
-from rayapp.recipe.evaluation import CustomEvaluation, Evaluate, Squad
 from rayapp.recipe.languages import Study
 from rayapp.recipe.schema import Recipe
 from rayapp.recipe.section import Paths, Section
-
-_PATH = {"type": ["string", "number"]}
-# The shorthands that a validator does not declare with `json_schema_input_type`.
-_SHORTHANDS: dict[type, dict[str, JsonSchemaValue]] = {
-    Evaluate: {"squad": {"type": "string"}, "perplexity": {"type": ["string", "array"], "items": _PATH}},
-    Squad: {"questions": {"enum": [0, -1]}},
-    CustomEvaluation: {"settings": {"type": "null"}},
-}
 
 
 class RecipeFile(Recipe, title="rayapp recipe"):
@@ -37,11 +28,8 @@ class _AsLoaded(GenerateJsonSchema):
 
     def model_schema(self, schema: core_schema.ModelSchema) -> JsonSchemaValue:
         section = super().model_schema(schema)
-        keys = section["properties"]
-        for key, shorthand in _SHORTHANDS.get(schema["cls"], {}).items():
-            keys[key] = {"default": keys[key].pop("default"), "anyOf": [keys[key], shorthand]}
         for key, docstring in _docstrings(schema["cls"]):
-            keys[key]["description"] = docstring
+            section["properties"][key]["description"] = docstring
         section.pop("required", None)  # An inherited file or an override may give the key.
         # Null is a heading with nothing under it.
         return section | {"type": ["object", "null"], "additionalProperties": False}

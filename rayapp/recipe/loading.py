@@ -283,7 +283,6 @@ def _describe(problem: ErrorDetails) -> str:
     elif problem["type"] in ("model_type", "dict_type"):
         cause = f"should be a mapping of keys to values, not {problem['input']!r:.80}."
     else:
-        cause = (
-            f"{problem['msg'].removeprefix('Input ')}, not {problem['input']!r:.80}.{hint(problem['input'])}"
-        )
+        expected, given = problem["msg"].removeprefix("Input "), problem["input"]
+        cause = f"{expected}, not {given!r:.80}.{hint(given)}"
     return f"{key}: {cause}" if key else cause

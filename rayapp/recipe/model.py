@@ -1,8 +1,9 @@
 """The `tokenizer` and `model` sections."""
 
-from typing import Annotated, Any, Literal, Self
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal
 
-from pydantic import Field, PositiveFloat, field_validator, model_validator
+from pydantic import Field, PositiveFloat, field_validator
 
 from rayapp.recipe.section import Beta, Paths, Section, Text, names_or_pattern, switchable
 
@@ -64,22 +65,16 @@ class Model(Section):
             raise ValueError(f"must be one of {', '.join(ATTENTIONS)}, or a kernel on the hub, not {name!r}.")
         return name
 
-    @model_validator(mode="after")
-    def _one_origin(self) -> Self:
+    def _conflicts(self) -> Iterator[str]:
         if (self.pretrained is None) == (self.architecture is None):
-            raise ValueError("give either 'pretrained' (a hub name or folder) or 'architecture' (a config).")
+            yield "give either 'pretrained' (a hub name or folder) or 'architecture' (a config)."
         if self.architecture is not None and not isinstance(self.architecture.get("model_type"), str):
-            raise ValueError("'architecture' needs a 'model_type', such as llama or gpt2.")
+            yield "'architecture' needs a 'model_type', such as llama or gpt2."
         if "/" in self.attention and not self.trust_remote_code:
-            raise ValueError(
-                f"the kernel {self.attention} is code from the hub, which needs 'trust_remote_code'."
-            )
+            yield f"the kernel {self.attention} is code from the hub, which needs 'trust_remote_code'."
         if self.lora and self.architecture:
-            raise ValueError("'lora' adapts a 'pretrained' model, and would leave random weights frozen.")
+            yield "'lora' adapts a 'pretrained' model, and would leave random weights frozen."
         if self.initial_weights and self.pretrained:
-            raise ValueError("'initial_weights' are for an 'architecture'. A 'pretrained' model has its own.")
+            yield "'initial_weights' are for an 'architecture'. A 'pretrained' model has its own."
         if not self.position_embeddings and (self.architecture or {}).get("model_type") != "gpt2":
-            raise ValueError(
-                "'position_embeddings' can be false only for an 'architecture' of the type gpt2."
-            )
-        return self
+            yield "'position_embeddings' can be false only for an 'architecture' of the type gpt2."

@@ -1,12 +1,17 @@
 """The recipe keys of each built-in objective."""
 
 import re
-from typing import Annotated, Literal, Self
+from collections.abc import Iterator
+from typing import Annotated, Literal
 
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, field_validator, model_validator
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, field_validator
 
 from rayapp.recipe.functions import CODE_NAME
-from rayapp.recipe.section import Section, Text
+from rayapp.recipe.section import Section, Text, matching
+
+RewardName = Annotated[
+    Text, matching(CODE_NAME, "name a module and a function in it, as in 'rewards:brevity'")
+]
 
 
 class Dpo(Section):
@@ -17,11 +22,9 @@ class Dpo(Section):
     label_smoothing: Annotated[float, Field(ge=0, lt=0.5)] = 0.0
     """The share of pairs that are taken to be labelled the wrong way round."""
 
-    @model_validator(mode="after")
-    def _smoothing_applies(self) -> Self:
+    def _conflicts(self) -> Iterator[str]:
         if self.label_smoothing and self.loss != "sigmoid":
-            raise ValueError("'label_smoothing' applies only to the sigmoid loss.")
-        return self
+            yield "'label_smoothing' applies only to the sigmoid loss."
 
 
 class Simpo(Section):
@@ -57,7 +60,7 @@ class Reward(Section):
     """1 if the completion is the text of this field of the record, but for surrounding space."""
     pattern: Text | None = None
     """1 if this regular expression occurs in the completion."""
-    function: Text | None = None
+    function: RewardName | None = None
     """`module:name`. The reward is the number that `name(completion, record)` returns."""
     model: Text | None = None
     """A reward model, whose score is the reward."""
@@ -73,17 +76,8 @@ class Reward(Section):
             raise ValueError(f"not a regular expression: {error}.") from None
         return pattern
 
-    @field_validator("function")
-    @classmethod
-    def _importable_name(cls, name: str | None) -> str | None:
-        if name and not re.fullmatch(CODE_NAME, name):
-            raise ValueError(f"name a module and a function in it, as in 'rewards:brevity', not {name!r}.")
-        return name
-
-    @model_validator(mode="after")
-    def _one_kind(self) -> Self:
-        self._require_one_of("numeric_answer", "exact_match", "pattern", "function", "model")
-        return self
+    def _conflicts(self) -> Iterator[str]:
+        return self._exactly_one_of("numeric_answer", "exact_match", "pattern", "function", "model")
 
 
 class Grpo(Section):

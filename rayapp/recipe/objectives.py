@@ -102,29 +102,6 @@ def _known_objective(name: str) -> str:
 ObjectiveName = Annotated[Text, AfterValidator(_known_objective), names_or_pattern(BUILT_IN, ":")]
 
 
-def settings_key(name: str) -> str:
-    """The key of `train` that holds an objective's settings, if it has any."""
-    return name if name in BUILT_IN else "objective_settings"
-
-
-def refuse_unused_settings(name: str, changed_keys: list[str]) -> None:
-    """`changed_keys` are the keys of `train` that differ from their defaults."""
-    for key in changed_keys:
-        if key in BUILT_IN and key != name:
-            raise ValueError(f"{key!r} has settings, but 'objective' is {name}.")
-        if key == "objective_settings" and name in BUILT_IN:
-            raise ValueError(f"{key!r} are for an objective of your own, and not for {name}.")
-
-
-def spec_of(name: str, traits: ObjectiveTraits | None) -> ObjectiveSpec:
-    """Describe an objective without importing a user's code."""
-    if name in BUILT_IN:
-        return BUILT_IN[name]
-    if not traits:
-        raise ValueError(f"{name} has not been loaded.")
-    return ObjectiveSpec(loss=name, **traits.model_dump())
-
-
 def default_objective(records: Records) -> str:
     """The first built-in objective that takes these records."""
     return next(name for name, spec in BUILT_IN.items() if spec.records == records)

@@ -1,9 +1,10 @@
 """The whole recipe: its sections, the checks between them, and the defaults that depend on other keys."""
 
 import re
-from typing import Annotated, Any, Self
+from collections.abc import Iterator
+from typing import Annotated, Any
 
-from pydantic import AfterValidator, NonNegativeInt, model_validator
+from pydantic import AfterValidator, NonNegativeInt
 
 from rayapp.recipe import objectives
 from rayapp.recipe.cluster import Cluster
@@ -67,48 +68,36 @@ class Recipe(Section):
     sweep: Sweep | None = None
     """What `rayapp sweep` searches. Other commands ignore it."""
 
-    @model_validator(mode="after")
-    def _sections_agree(self) -> Self:
+    def _conflicts(self) -> Iterator[str]:
         if self.train.epochs is not None and self.data.weighted:
-            raise ValueError(
+            yield (
                 "train.epochs sees every row equally often, so it takes no weights. "
                 "Remove the weights from data.sources, or give train.steps."
             )
         if self.data.order != "rayapp" and self.train.epochs not in (None, 1):
-            raise ValueError(f"with data.order={self.data.order}, give train.steps, or train.epochs=1.")
+            yield f"with data.order={self.data.order}, give train.steps, or train.epochs=1."
         if self.train.spec.takes_examples and (keys := self.data.pretraining_keys):
-            raise ValueError(
-                f"data.{keys[0]} is for pretraining, and train.objective is {self.train.objective}."
-            )
+            yield f"data.{keys[0]} is for pretraining, and train.objective is {self.train.objective}."
         null = isinstance(self.tokenizer, str) and self.tokenizer.startswith(NULL_TOKENIZER)
         if null and not re.fullmatch(r"null:([1-9][0-9]{0,5}|1000000)", str(self.tokenizer)):
-            raise ValueError("the null tokenizer is null:N, with its end-of-document id N from 1 to 1000000.")
+            yield "the null tokenizer is null:N, with its end-of-document id N from 1 to 1000000."
         if null and any(source.perturbation for source in self.data.sources.values()):
-            raise ValueError(
-                "a 'perturbation' rewrites sentences of text, which the null tokenizer cannot read."
-            )
+            yield "a 'perturbation' rewrites sentences of text, which the null tokenizer cannot read."
         if self.model.pretrained and isinstance(self.tokenizer, TrainedTokenizer):
-            raise ValueError(
+            yield (
                 "a newly trained tokenizer means nothing to a pretrained model. "
                 "Remove 'tokenizer' to use the model's own."
             )
         if self.model.lora and self.model.lora.embeddings and self.train.has_reference:
-            raise ValueError(
-                "under LoRA the reference is the model without its adapter, so model.lora.embeddings must be false."
-            )
+            yield "under LoRA the reference is the model without its adapter, so model.lora.embeddings must be false."
         if self.model.lora and self.train.expert_balancing == "bias":
-            raise ValueError(
-                "model.lora leaves the routers as they are, so train.expert_balancing cannot be bias."
-            )
+            yield "model.lora leaves the routers as they are, so train.expert_balancing cannot be bias."
         if not self.train.spec.takes_examples and self.data.chat_template:
-            raise ValueError(
-                "data.chat_template is for conversations. Set train.objective, for example to sft."
-            )
+            yield "data.chat_template is for conversations. Set train.objective, for example to sft."
         if self.train.spec.reward_head and self.evaluate != Evaluate():
-            raise ValueError("'evaluate' measures a language model, and a reward model writes no text.")
+            yield "'evaluate' measures a language model, and a reward model writes no text."
         if self.train.max_new_tokens >= self._sequence_length:
-            raise ValueError("data.sequence_length must hold a prompt besides train.grpo.max_new_tokens.")
-        return self
+            yield "data.sequence_length must hold a prompt besides train.grpo.max_new_tokens."
 
     @property
     def _sequence_length(self) -> int:

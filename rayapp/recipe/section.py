@@ -1,10 +1,12 @@
 """The base class of a recipe's sections, and the types of key that several of them use."""
 
 import difflib
-from collections.abc import Callable, Iterable
-from typing import Annotated, Any
+import re
+from collections.abc import Callable, Iterable, Iterator
+from typing import Annotated, Any, Self
 
 from pydantic import (
+    AfterValidator,
     BaseModel,
     BeforeValidator,
     ConfigDict,
@@ -15,19 +17,23 @@ from pydantic import (
     model_validator,
 )
 
-from rayapp.recipe.hints import hint, our_key
+from rayapp.recipe.hints import hint, look_up
 
 Text = Annotated[str, Field(min_length=1)]
+PlainString = Annotated[
+    str, WithJsonSchema({"type": "string"})
+]  # Editors are told that `Text` may be a number.
 Paths = Annotated[
     list[Text],
     BeforeValidator(lambda value: [value] if isinstance(value, str) else value, Text | list[Text]),
 ]
 Beta = Annotated[float, Field(ge=0, lt=1)]
+NULL_IS_EMPTY = BeforeValidator(lambda mapping: {} if mapping is None else mapping, dict | None)
 
 
 def unknown_key(key: str, known: Iterable[str], section: str = "", value: Any = None) -> str:
     """The message for a key that is not one of the `known` keys of a `section`."""
-    known, (*parents, name) = list(known), our_key(key).split(".")
+    known, (*parents, name) = list(known), look_up(key)[0].split(".")
     if section and parents and parents[-1] != section and name in known:  # Such as `max_steps` under `sweep`.
         return f"unknown key {key!r}. Did you mean {name!r}?"
     # A misspelt heading has keys of ours under it, which need no hint.
@@ -38,6 +44,17 @@ def unknown_key(key: str, known: Iterable[str], section: str = "", value: Any = 
 def suggestion(name: str, known: Iterable[str], cutoff: float = 0.5) -> str:
     nearest = difflib.get_close_matches(name, list(known), n=1, cutoff=cutoff)
     return f" Did you mean {nearest[0]!r}?" if nearest else ""
+
+
+def matching(pattern: str, expected: str) -> AfterValidator:
+    """Checks text against a regular expression. `expected` begins the error message."""
+
+    def check(text: str) -> str:
+        if not re.fullmatch(pattern, text):
+            raise ValueError(f"{expected}, not {text!r:.80}.")
+        return text
+
+    return AfterValidator(check)
 
 
 def count_or(word: str) -> BeforeValidator:
@@ -85,13 +102,23 @@ class Section(BaseModel):
                 raise ValueError(unknown_key(str(key), cls.model_fields, cls.__name__.lower(), content[key]))
         return content
 
+    @model_validator(mode="after")
+    def _keys_agree(self) -> Self:
+        if conflict := next(self._conflicts(), None):
+            raise ValueError(conflict)
+        return self
+
+    def _conflicts(self) -> Iterator[str]:
+        """Yield a message for each way in which the keys contradict each other. The first is reported."""
+        yield from ()
+
     def _changed(self, keys: Iterable[str]) -> list[str]:
         """Those of `keys` whose value is not the default."""
         return [key for key in keys if getattr(self, key) != type(self).model_fields[key].default]
 
-    def _require_one_of(self, *keys: str) -> None:
+    def _exactly_one_of(self, *keys: str) -> Iterator[str]:
         if len(self._changed(keys)) != 1:
-            raise ValueError(f"give exactly one of {', '.join(keys)}.")
+            yield f"give exactly one of {', '.join(keys)}."
 
 
 class Settings(Section):

@@ -1,20 +1,22 @@
 """The keys of one source of data."""
 
 import math
-import re
-from collections.abc import Callable
-from typing import Annotated, Any, Literal, Self
+from collections.abc import Callable, Iterator
+from typing import Annotated, Any, Literal
 
-from pydantic import WithJsonSchema, field_validator, model_validator
+from pydantic import WithJsonSchema, field_validator
 
 from rayapp.recipe.languages import LanguageName
-from rayapp.recipe.section import Paths, Section, Text, unknown_key
+from rayapp.recipe.section import Paths, Section, Text, matching, unknown_key
 
 COLUMNS = (
     *("messages", "system", "tools", "instruction", "input", "output", "history"),
     *("prompt", "completion", "label", "chosen", "rejected", "margin", "answer", "reasoning"),
 )
 Format = Literal["text", "jsonl", "json", "csv", "tsv", "parquet", "arrow", "wet", "conllu", "ids"]
+_TRANSFORM_NAME = matching(
+    r"\w+(\.\w+)*(?<!\.py):\w+", "is MODULE:FUNCTION, as in clean:record for a file clean.py"
+)
 _COLUMNS_SCHEMA = {
     "type": "object",
     "properties": {name: {"type": ["string", "number", "null"]} for name in COLUMNS},
@@ -41,7 +43,7 @@ class Source(Section):
     """`false` reads quotation marks in CSV and TSV as ordinary text, for files that never quote a field."""
     header: list[Text] = []
     """The columns of CSV or TSV files that have no header, as in `[question, answer]`."""
-    transform: Text | None = None
+    transform: Annotated[Text, _TRANSFORM_NAME] | None = None
     """`module:function`, which turns each record into a record, several or none."""
     columns: Annotated[dict[Text, Text | None], WithJsonSchema(_COLUMNS_SCHEMA)] = {}
     """For conversations, our name for a field and the records' own, as in `{instruction: query}`."""
@@ -73,13 +75,6 @@ class Source(Section):
             )
         return parse(header)
 
-    @field_validator("transform")
-    @classmethod
-    def _names_a_function(cls, name: str | None) -> str | None:
-        if name and not re.fullmatch(r"\w+(\.\w+)*(?<!\.py):\w+", name):
-            raise ValueError(f"is MODULE:FUNCTION, as in clean:record for a file clean.py, not {name!r:.60}.")
-        return name
-
     @field_validator("weight", mode="before")
     @classmethod
     def _number_or_schedule(cls, weight: Any) -> Any:
@@ -95,15 +90,13 @@ class Source(Section):
             raise ValueError("a schedule starts at step 0, as in {0: 1, 800: 3}.")
         return weight
 
-    @model_validator(mode="after")
-    def _has_files(self) -> Self:
+    def _conflicts(self) -> Iterator[str]:
         if not (self.path or self.validation):
-            raise ValueError("'path' is required, or 'validation' for a source that is only scored.")
+            yield "'path' is required, or 'validation' for a source that is only scored."
         if not self.path and any(self.weight_schedule.values()):
-            raise ValueError("a source without 'path' is for validation only, so it takes no weight.")
+            yield "a source without 'path' is for validation only, so it takes no weight."
         if self.perturbation and self.format == "ids":
-            raise ValueError("a 'perturbation' rewrites sentences of text, and not ids.")
-        return self
+            yield "a 'perturbation' rewrites sentences of text, and not ids."
 
     @property
     def weight_schedule(self) -> dict[int, float]:

@@ -1,9 +1,10 @@
 """The `sweep` section."""
 
 import math
-from typing import Annotated, Any, Literal, Self
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal
 
-from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_validator
+from pydantic import Field, PositiveFloat, PositiveInt, field_validator
 
 from rayapp.recipe.section import Section, Text, count_or
 
@@ -45,10 +46,8 @@ class Range(Section):
             raise ValueError(f"the step must be above 0 and fit between the ends, unlike in {list(ends)}.")
         return ends
 
-    @model_validator(mode="after")
-    def _one_kind(self) -> Self:
-        self._require_one_of(*Range.model_fields)
-        return self
+    def _conflicts(self) -> Iterator[str]:
+        return self._exactly_one_of(*Range.model_fields)
 
     @property
     def listed(self) -> list[Any] | None:
@@ -91,13 +90,11 @@ class Sweep(Section):
                 )
         return {} if parameters is None else parameters
 
-    @model_validator(mode="after")
-    def _grid_within_limit(self) -> Self:
+    def _conflicts(self) -> Iterator[str]:
         if self.search != "optuna":
             lists = [one.listed if self.search == "grid" else one.grid for one in self.parameters.values()]
             if (points := math.prod(len(one) for one in lists if one)) > MAX_TRIALS:
-                raise ValueError(
+                yield (
                     f"the grid has {points:,} points, and the limit is {MAX_TRIALS:,}. "
                     "Sample it with `choice` and random search."
                 )
-        return self

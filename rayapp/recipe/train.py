@@ -1,24 +1,16 @@
 """The `train` section."""
 
-import re
-from typing import Annotated, Any, Literal, Self
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal
 
-from pydantic import (
-    BeforeValidator,
-    Field,
-    NonNegativeFloat,
-    NonNegativeInt,
-    PositiveFloat,
-    PositiveInt,
-    field_validator,
-    model_validator,
-)
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from rayapp.recipe import objective_settings as keys
 from rayapp.recipe import objectives
-from rayapp.recipe.section import Beta, Section, Text, count_or, switch_or
+from rayapp.recipe.section import NULL_IS_EMPTY, Beta, Section, Text, count_or, matching, switch_or
 
 Proportion = Annotated[float, Field(ge=0, le=1)]
+RunAtStep = Annotated[str, matching(r".+@\d+", "give a run and one of its checkpoints, as in 'stories@800'")]
 
 
 class Train(Section):
@@ -72,7 +64,7 @@ class Train(Section):
     """Steps between validations. The last step is always validated."""
     eval_rows: PositiveInt = 128
     """The most held-out rows that are scored for each source. They are always the same ones."""
-    init_from: str | None = None
+    init_from: RunAtStep | None = None
     """`RUN@STEP`: branch from a checkpoint of another run."""
     dpo: keys.Dpo = keys.Dpo()
     """The settings of the objective `dpo`."""
@@ -86,42 +78,39 @@ class Train(Section):
     """The settings of the objective `reward`."""
     grpo: keys.Grpo = keys.Grpo()
     """The settings of the objective `grpo`."""
-    objective_settings: Annotated[
-        dict[Text, Any], BeforeValidator(lambda keys: {} if keys is None else keys, dict | None)
-    ] = {}
+    objective_settings: Annotated[dict[Text, Any], NULL_IS_EMPTY] = {}
     """The settings of an objective of your own."""
     objective_traits: objectives.ObjectiveTraits | None = None
     """What an objective of your own declares. rayapp fills it in, and ignores what you write here."""
 
-    @field_validator("init_from")
-    @classmethod
-    def _run_at_step(cls, origin: str | None) -> str | None:
-        if origin is not None and not re.fullmatch(r".+@\d+", origin):
-            raise ValueError(f"give a run and one of its checkpoints, as in 'stories@800', not {origin!r}.")
-        return origin
-
-    @model_validator(mode="after")
-    def _keys_agree(self) -> Self:
+    def _conflicts(self) -> Iterator[str]:
         if self.steps is not None and self.epochs is not None:
-            raise ValueError("give 'steps' or 'epochs', not both (train.steps=null removes one).")
-        objectives.refuse_unused_settings(self.objective, self._changed(Train.model_fields))
+            yield "give 'steps' or 'epochs', not both (train.steps=null removes one)."
+        for key in self._changed(Train.model_fields):
+            if key in objectives.BUILT_IN and key != self.objective:
+                yield f"{key!r} has settings, but 'objective' is {self.objective}."
+            if key == "objective_settings" and self.objective in objectives.BUILT_IN:
+                yield f"{key!r} are for an objective of your own, and not for {self.objective}."
         if self.spec.compares_rows and self.batch_size < 2:
-            raise ValueError(
-                f"{self.objective} compares each row with the one before it, so 'batch_size' is 2 or more."
-            )
-        return self
+            yield f"{self.objective} compares each row with the one before it, so 'batch_size' is 2 or more."
 
     def compiles_on(self, device_type: str) -> bool:
         return self.compile is True or (self.compile == "auto" and device_type == "cuda")
 
     @property
     def spec(self) -> objectives.ObjectiveSpec:
-        return objectives.spec_of(self.objective, self.objective_traits)
+        """The description of the objective. It imports none of a user's code."""
+        if self.objective in objectives.BUILT_IN:
+            return objectives.BUILT_IN[self.objective]
+        if not self.objective_traits:
+            raise ValueError(f"{self.objective} has not been loaded.")
+        return objectives.ObjectiveSpec(loss=self.objective, **self.objective_traits.model_dump())
 
     @property
     def loss_settings(self) -> dict[str, Any]:
         """The settings of the objective that is in use."""
-        return dict(getattr(self, objectives.settings_key(self.objective), {}))
+        key = self.objective if self.objective in objectives.BUILT_IN else "objective_settings"
+        return dict(getattr(self, key, {}))
 
     @property
     def max_new_tokens(self) -> int:

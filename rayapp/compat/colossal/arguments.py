@@ -4,7 +4,7 @@ import argparse
 import json
 
 from rayapp import storage
-from rayapp.compat.colossal.formats import FORMATS
+from rayapp.compat.colossal.outputs import FORMATS
 from rayapp.compat.colossal.prepare import prepare
 from rayapp.pipeline.command import command
 

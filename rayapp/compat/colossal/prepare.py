@@ -10,8 +10,7 @@ import numpy as np
 
 from rayapp import storage
 from rayapp.cluster import connect
-from rayapp.compat.colossal.formats import FORMATS
-from rayapp.compat.colossal.writing import Part, answer_types, write_part
+from rayapp.compat.colossal.outputs import FORMATS, Part, answer_types, write_part
 from rayapp.data.permutation import key_of, permute
 from rayapp.data.prepare.preparation import Preparation
 from rayapp.data.prepare.sources import cut_sources
@@ -51,7 +50,7 @@ def prepare(options: argparse.Namespace, progress: Progress) -> None:
     data = {"sources": {_SOURCE: _input_files(options.data_input_dirs)}}
     outputs = options.data_cache_dir, options.data_jsonl_output_dir, options.data_arrow_output_dir
     cache, jsonl, arrow = folders = list(map(storage.lasting, outputs))
-    with _all_or_nothing(folders):
+    with _removed_on_error(folders):
         tokenizer = with_chat(
             preflight_tokenizer(locate_model(options.tokenizer_dir), options.trust_remote_code, cache),
             cache,
@@ -70,7 +69,7 @@ def prepare(options: argparse.Namespace, progress: Progress) -> None:
             written = cluster.map(write_shard, preparation.pending, preparation.sample_files)
             shards = preparation.finish(written)[_SOURCE].train
             names = [shard_name(shard.id) for shard in shards]
-            chosen, dropped, left_out = _choose(shards, cache, options)
+            chosen, dropped, left_out = _divide_into_parts(shards, cache, options)
             parts = [
                 Part(number, options.type, options.max_length, entries, names, tokenizer, cache, jsonl, arrow)
                 for number, entries in enumerate(chosen)
@@ -108,7 +107,7 @@ def _input_files(folders: str) -> list[str]:
 
 
 @contextmanager
-def _all_or_nothing(folders: list[str]) -> Iterator[None]:
+def _removed_on_error(folders: list[str]) -> Iterator[None]:
     """On an error, removes the folders and the parents that were made for them, and rewords the advice."""
     if existing := next(filter(storage.exists, folders), None):
         raise UserError(f"{existing} exists already. Remove it, or name another folder.")
@@ -130,7 +129,7 @@ def _all_or_nothing(folders: list[str]) -> Iterator[None]:
         raise UserError(message) from None
 
 
-def _choose(
+def _divide_into_parts(
     shards: list[Shard], cache: str, options: argparse.Namespace
 ) -> tuple[list[np.ndarray], dict[str, int], dict[str, int]]:
     """Returns the entries of each part that has any, and counts of dropped records and of left-out fields."""

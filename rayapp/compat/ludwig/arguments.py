@@ -43,17 +43,18 @@ def _parser() -> argparse.ArgumentParser:
     verbs = parser.add_subparsers(dest="verb", required=True, metavar="VERB")
 
     def verb(name: str, module: str, summary: str, *groups: Callable[[Flag], None]) -> Flag:
-        """It is run by the module's function of the same name, unless `module` names another after a colon."""
+        """Add a verb. The module's function of the same name runs it, or the one named after a colon."""
         added = verbs.add_parser(name, help=summary, description=summary)
         added.set_defaults(function=module if ":" in module else f"{module}:{name}")
         for group in groups:
             group(added.add_argument)
         return added.add_argument
 
-    running = _logging, _devices, _threads
-    verb("train", "training", "Train a model.", _data, _config, _run, *running)
+    training = _data, _config, _run, _logging, _devices, _threads
+    predicting = _saved_model, _rows, _logging, _devices, _threads
+    verb("train", "training", "Train a model.", *training)
 
-    flag = verb("experiment", "training:train", "Train and evaluate a model.", _data, _config, _run, *running)
+    flag = verb("experiment", "training:train", "Train and evaluate a model.", *training)
     flag("-es", "--eval_split", choices=_SPLITS, default="test")
     _switch(flag, "-ssuo", "--skip_save_unprocessed_output", "Write no .npy files.")
     _switch(flag, "-sstp", "--skip_save_predictions", "Write no predictions.parquet and no .csv files.")
@@ -61,13 +62,11 @@ def _parser() -> argparse.ArgumentParser:
     _unsupported(flag, "-kf", "--k_fold")
     _unsupported(flag, "-skfsi", "--skip_save_k_fold_split_indices", nargs=0)
 
-    flag = verb("predict", "predicting", "Predict the outputs of each row.", _saved_model, _rows, *running)
+    flag = verb("predict", "predicting", "Predict the outputs of each row.", *predicting)
     _switch(flag, "-sstp", "--skip_save_predictions", "Write no predictions.parquet and no .csv files.")
     flag("-gc", "--generation_config", metavar="JSON", help="For an llm: keys of its `generation` section.")
 
-    flag = verb(
-        "evaluate", "predicting", "Predict, and score the predictions.", _saved_model, _rows, *running
-    )
+    flag = verb("evaluate", "predicting", "Predict, and score the predictions.", *predicting)
     _switch(flag, "-sses", "--skip_save_eval_stats", "Write no test_statistics.json.")
     _switch(flag, "-scp", "--skip_collect_predictions", "Write no predictions.")
     _switch(flag, "-scos", "--skip_collect_overall_stats", "Leave out the confusion matrix and its metrics.")
@@ -110,7 +109,7 @@ def _parser() -> argparse.ArgumentParser:
 
     verb("render_config", "utilities", "Write a config with all its defaults.", _config, _output)
 
-    flag = verb("export_mlflow", "packaging", "Export a model for MLflow.", _saved_model, _logging)
+    flag = verb("export_mlflow", "utilities", "Export a model for MLflow.", _saved_model, _logging)
     flag("-o", "--output_path", default="mlflow", metavar="FOLDER", help="It must not exist yet.")
     _unsupported(flag, "-rmn", "--registered_model_name")
     return parser

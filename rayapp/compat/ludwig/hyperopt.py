@@ -1,4 +1,4 @@
-"""`hyperopt`."""
+"""`hyperopt`: searches for the best settings of a declarative model."""
 
 import math
 from argparse import Namespace
@@ -46,7 +46,7 @@ def hyperopt(options: Namespace, console: Console) -> None:
     at_once = min(len(space.trials), limit) if isinstance(limit, int) else len(space.trials)
 
     def prepare_again(changed: Config) -> Prepared:
-        """In this process, since the trials may hold all of the cluster's CPUs."""
+        """Prepare the data in this process, since the trials may hold all of the cluster's CPUs."""
         metadata = settings.metadata(options, changed, loaded)
         return prepare(changed, sources, base.seed, metadata, map, console.warn)
 

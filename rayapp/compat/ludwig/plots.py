@@ -1,4 +1,4 @@
-"""`visualize`."""
+"""`visualize`: draws learning curves from runs' training_statistics.json."""
 
 from argparse import Namespace
 from typing import Any

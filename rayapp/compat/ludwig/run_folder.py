@@ -38,7 +38,7 @@ def to_resume(options: Namespace, console: Console) -> ModelFolder | None:
 @contextmanager
 def claimed(options: Namespace, resumed: ModelFolder | None, console: Console) -> Iterator[ModelFolder]:
     """Hold the lease of a run's model folder. A new run that fails before it trains is removed."""
-    folder = resumed or ModelFolder(storage.join(_first_free(options), "model"))
+    folder = resumed or ModelFolder(storage.join(_create_next_free(options), "model"))
     try:
         with Lease(RunFolder(folder.uri), console.note):
             yield folder
@@ -78,7 +78,8 @@ def remove_skipped_files(options: Namespace, folder: ModelFolder) -> None:
         folder.remove_progress()
 
 
-def _first_free(options: Namespace) -> str:
+def _create_next_free(options: Namespace) -> str:
+    """Create the run's folder. If its name is taken, a number is added."""
     name = "_".join(filter(None, [options.experiment_name, options.model_name]))
     base = storage.join(storage.lasting(options.output_directory), name)
     numbered = (f"{base}_{number}" for number in itertools.count())

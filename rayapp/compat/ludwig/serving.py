@@ -24,11 +24,9 @@ class TableModel:
         cells = frame.astype(object).where(frame.notna(), None)
         columns = {str(name): column.tolist() for name, column in cells.items()}
         sheet = sheet_of("The DataFrame", columns, len(frame))
-        _, answered = self._answer(
-            (0, table_to_predict(sheet, self._config, self._metadata, False, "full", 0))
-        )
+        table = table_to_predict(sheet, self._config, self._metadata, False, "full", 0)
+        _, answered = self._answer((0, table))
         return answered.columns.to_pandas().set_index(frame.index)
 
 
-def _load_pyfunc(path: str) -> TableModel:
-    return TableModel(path)
+_load_pyfunc = TableModel

@@ -48,7 +48,7 @@ def preprocess(options: Namespace, console: Console) -> None:
 
 
 def train(options: Namespace, console: Console) -> None:
-    """Also `experiment`, which evaluates afterwards."""
+    """Run `train`, or `experiment`, which also evaluates the model."""
     settings.sources(options)  # Wrong flags are refused before a folder is made.
     resumed, loaded = run_folder.to_resume(options, console), settings.loaded_model(options)
     config = trainable_config(settings.config_content(options, resumed or loaded))

@@ -47,45 +47,43 @@ class NullTokenizer:
         return " ".join(str(int(one)) for one in ids)
 
 
-@dataclass(frozen=True)
-class _ItemOptions:
-    format: SampleFormat
+@dataclass(eq=False)
+class GPTDataset:
+    files: TokenFiles | mock.MockTokens
+    samples: Samples
     end_id: int
     pad_id: int
     resets: Resets
-    attention_mask: bool
+    create_attention_mask: bool
 
-
-class GPTDataset:
-    def __init__(self, files: TokenFiles | mock.MockTokens, samples: Samples, options: _ItemOptions) -> None:
-        self._files, self._samples, self._options = files, samples, options
-        self.document_index, self.shuffle_index = samples.document_index, samples.shuffle_index
+    def __post_init__(self) -> None:
+        self.document_index, self.shuffle_index = self.samples.document_index, self.samples.shuffle_index
 
     @property
     def sample_index(self) -> np.ndarray:
-        return self._samples.sample_index
+        return self.samples.sample_index
 
     def __len__(self) -> int:
-        return len(self._samples)
+        return len(self.samples)
 
     def __getitem__(self, index: int | None) -> Item:
         """The index None gives a filler item, which has no loss."""
-        options, length = self._options, self._options.format.length
-        starts, lengths, _ = self._samples.pieces(np.array([range(len(self))[index or 0]]))
-        tokens = self._files.read(list(zip(starts.tolist(), (starts + lengths).tolist(), strict=True)))
+        length = self.samples.format.length
+        starts, lengths, _ = self.samples.pieces(np.array([range(len(self))[index or 0]]))
+        tokens = self.files.read(list(zip(starts.tolist(), (starts + lengths).tolist(), strict=True)))
         # The row is one longer than the tokens, even if the last label is then padding.
         (ids,), (trained,), (positions,) = mask(
-            tokens, np.array([len(tokens)]), length + 1, options.end_id, options.pad_id, options.resets.loss
+            tokens, np.array([len(tokens)]), length + 1, self.end_id, self.pad_id, self.resets.loss
         )
         columns, positions = np.arange(length), positions[:-1].astype(np.int64)
         item = {
             "tokens": ids[:-1],
             "labels": ids[1:].copy(),
             "loss_mask": (trained[1:] & (index is not None)).astype(np.float32),
-            "position_ids": positions if options.resets.positions else columns,
+            "position_ids": positions if self.resets.positions else columns,
         }
-        if options.attention_mask:
-            first = columns - positions if options.resets.attention else np.zeros_like(columns)
+        if self.create_attention_mask:
+            first = columns - positions if self.resets.attention else np.zeros_like(columns)
             item["attention_mask"] = ((columns > columns[:, None]) | (columns < first[:, None]))[None]
         return item
 
@@ -151,7 +149,7 @@ def build_datasets(
         format = SampleFormat(sequence_length, int(add_extra_token_to_sequence), keep_tail)
         tokens, what = int(lengths[ids.start : ids.stop].sum()), f"The {_SPLITS[number]} split of {prefix}"
         samples = Samples(lengths, ids, count_samples(tokens, size, format, what), format, random_seed)
-        return GPTDataset(files, samples, _ItemOptions(format, end_id, pad_id, resets, create_attention_mask))
+        return GPTDataset(files, samples, end_id, pad_id, resets, create_attention_mask)
 
     def build(number: int, given: BlendLike) -> Any:
         (prefixes, weights), size = _read(given), sizes[number]

@@ -7,9 +7,9 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
-from rayapp.data.prepare.tasks import ShardTask, joined
+from rayapp.data.prepare.tasks import ShardTask
 from rayapp.data.read.field_paths import value_at
-from rayapp.data.read.formats import Unreadable, read_ids, text_of
+from rayapp.data.read.formats import Unreadable, found_names, read_ids, text_of
 from rayapp.data.read.pieces import RecordChunks
 from rayapp.data.shards.megatron_files import dtype_for
 from rayapp.data.tokenize.encoders import Encode, Encoded, reference
@@ -75,9 +75,8 @@ def write_piece(
 ) -> list[Counts]:
     """`files` and the result have one item for each key."""
     counts: list[list[Counts]] = [[] for _ in files]
-    for records, *_ in RecordChunks(
-        task.piece, lambda _: functools.partial(_texts, settings, task), _characters
-    ):
+    chunks = RecordChunks(task.piece, lambda _: functools.partial(_texts, settings, task), _characters)
+    for records, *_ in chunks:
         for file, own, documents in zip(files, counts, zip(*records, strict=True), strict=True):
             ids, lengths = _encode(list(itertools.chain(*documents)), settings, task, encode)
             owners = np.repeat(np.arange(len(documents)), list(map(len, documents)))[lengths > 0]
@@ -101,9 +100,8 @@ def _texts(settings: Settings, task: ShardTask, record: Any) -> list[list[Any]]:
     for key in settings.keys:
         value = value_at(record, key) if "." in key else None
         if not isinstance(record, dict) or (key not in record and value is None):
-            names = list(record)[:12] if isinstance(record, dict) else []
-            found = ", ".join(repr(name[:40]) for name in names) or "none"
-            raise Unreadable(f"there is no key {key!r} (found: {found}). Name the right one with --json-keys")
+            found = found_names(record if isinstance(record, dict) else ())
+            raise Unreadable(f"there is no key {key!r} {found}. Name the right one with --json-keys")
         value = record.get(key, value)
         given = value if isinstance(value, list) else [value]
         texts: list[Any] = [one if type(one) is str else text_of(one, key) for one in given]
@@ -117,7 +115,7 @@ def _texts(settings: Settings, task: ShardTask, record: Any) -> list[list[Any]]:
 
 def _encode(texts: list[Any], settings: Settings, task: ShardTask, encode: Encode) -> Encoded:
     if task.tokenizer.decimal or not texts:
-        return joined(texts)
+        return Encoded.joined(texts)
     exact, encoded = reference(task.tokenizer, task.tokens_folder), encode(texts)
     spelling = [
         n for n, text in enumerate(texts) if settings.parse_special_tokens and exact.spells_special(text)
@@ -128,5 +126,5 @@ def _encode(texts: list[Any], settings: Settings, task: ShardTask, encode: Encod
     each: list[Any] = np.split(encoded.ids, np.cumsum(encoded.lengths)[:-1])
     for place in spelling:
         each[place] = exact.as_spelled(texts[place])
-    ids = joined([part for one in each for part in (before, one, after) if len(part)]).ids
+    ids = Encoded.joined([part for one in each for part in (before, one, after) if len(part)]).ids
     return Encoded(ids, np.array(list(map(len, each))) + len(before) + len(after))

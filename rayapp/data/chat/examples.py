@@ -107,7 +107,7 @@ def _has_prompt(record: RecordFields, side: Side) -> bool:
 
 
 def _has_blank_question(record: RecordFields) -> bool:
-    """As from an empty cell. A record with a prompt or turns of its own needs no instruction."""
+    """Whether the instruction is blank, as from an empty cell. A record with a prompt or turns of its own needs no instruction."""
     if not record.are_text("instruction") or record["instruction"].strip():
         return False
     has_turns = not (record.lacks("prompt", "messages") and isinstance(record.get("chosen", ""), str))
@@ -208,11 +208,9 @@ def _demonstration(record: RecordFields, last_reply_only: bool = False) -> Side 
 def _prompt(record: RecordFields) -> Side | None:
     if record.has(*_PAIR):
         side = _pair(record)[0]
-        return (
-            RawText(side[0], None)
-            if isinstance(side, RawText)
-            else side._replace(turns=side.turns[: side.given])
-        )
+        if isinstance(side, RawText):
+            return RawText(side.prompt, None)
+        return side._replace(turns=side.turns[: side.given])
     if _are_raw(record, "prompt") and "messages" not in record:
         return RawText(record.text("prompt"), None)
     context = record.turns("messages") if "messages" in record else _context(record)

@@ -68,7 +68,7 @@ class ReplyFinder:
             raise Unreadable("it does not write each reply apart from the user's turns")
         text, spans = self._find(template.render(probes.CHAT, None), probes.CHAT, None)
         self.follow_a_space = text[: spans[-1][0]].endswith(" ")
-        """Whether a reply's header ends with one."""
+        """Whether a reply's header ends with a space."""
         self._prompts_alike = self._prompted_as_rendered(text, probes.CHAT, None)
         self._call_error = self._check_calls()
         self._ignores_system = self._ignores(probes.SYSTEM, probes.WITH_SYSTEM, None)
@@ -76,10 +76,8 @@ class ReplyFinder:
 
     def mark(self, conversation: Conversation) -> MarkedText:
         """Render a conversation and find its trained spans. One without a reply gets the generation prompt."""
-        turns, tools = (
-            list(map(self._escaper.escape_turn, conversation.turns)),
-            self._escaper.escape(conversation.tools),
-        )
+        turns = list(map(self._escaper.escape_turn, conversation.turns))
+        tools = self._escaper.escape(conversation.tools)
         plain = tools is None and all(len(one) == 2 and one["role"] != "tool" for one in turns)
         if not plain and any("tool_calls" in one or one["role"] == "tool" for one in turns):
             if self._call_error or not self.turn_ends.call_style:
@@ -205,6 +203,7 @@ class ReplyFinder:
         return _Outline(parts[::2], list(map(int, parts[1::2])), edges, whole[len(text) :])
 
     def _check_calls(self) -> str:
+        """Why conversations with tool calls cannot be trained with this template, or "" if they can."""
         if not (style := self.turn_ends.call_style):
             return f"the chat template does not render tool calls. {_BORROW}"
         with suppress(Unreadable):

@@ -5,8 +5,8 @@ import string
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from rayapp.data.read.conllu import Word
 from rayapp.data.read.formats import Unreadable
+from rayapp.data.read.sentences import Word
 
 MARKERS = "🅂", "🄿"
 _NUMBERS = "Number=Sing", "Number=Plur"

@@ -11,10 +11,9 @@ import numpy as np
 from rayapp.data.languages import hops
 from rayapp.data.languages.rules import language
 from rayapp.data.permutation import key_of
-from rayapp.data.read.conllu import Sentence
 from rayapp.data.read.formats import Unreadable
 from rayapp.data.read.pieces import Piece, RecordChunks
-from rayapp.data.read.sentences import sentences_in
+from rayapp.data.read.sentences import Sentence, sentences_in
 from rayapp.data.tokenize.encoders import Encode
 from rayapp.data.tokenize.tokenizer import StoredTokenizer
 from rayapp.errors import UserError, brief

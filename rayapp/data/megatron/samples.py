@@ -77,7 +77,7 @@ class Samples:
         self, lengths: np.ndarray, ids: range, sizes: SampleCounts, format: SampleFormat, seed: int
     ) -> None:
         """`lengths` covers all of the corpus's sequences, and `ids` selects those of the split."""
-        self._lengths, self._format = lengths, format
+        self._lengths, self.format = lengths, format
         epoch: np.ndarray = np.arange(ids.start, ids.stop, dtype=_index_type(ids.stop))
         shuffle = _shuffle_once if format.cut_once else _shuffle_as_megatron
         self.document_index, self.shuffle_index = shuffle(epoch, sizes, seed)
@@ -90,7 +90,7 @@ class Samples:
     @functools.cached_property
     def sample_index(self) -> np.ndarray:
         """Megatron's third index. It is built only for users who ask, since `pieces` searches instead."""
-        length, extra = self._format.length, self._format.extra
+        length, extra = self.format.length, self.format.extra
         starts = np.minimum(np.arange(len(self) + 1) * length, self._ends[-1] - extra)
         places = np.searchsorted(self._ends, starts + extra)
         places[0] = 0
@@ -98,8 +98,8 @@ class Samples:
 
     def pieces(self, items: np.ndarray) -> Pieces:
         """Finds where in the corpus the tokens of these samples lie."""
-        begins = self.shuffle_index[items].astype(np.int64) * self._format.length
-        ends = np.minimum(begins + self._format.length + self._format.extra, self._ends[-1])
+        begins = self.shuffle_index[items].astype(np.int64) * self.format.length
+        ends = np.minimum(begins + self.format.length + self.format.extra, self._ends[-1])
         first = np.searchsorted(self._ends, begins, "right")
         counts = np.searchsorted(self._ends, ends) - first + 1
         places = concatenated_ranges(first, counts)

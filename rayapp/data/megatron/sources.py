@@ -47,9 +47,8 @@ def found_again(source: SourceShards) -> SourceShards:
             )
         return replace(shard, prefix=files.prefix)
 
-    return replace(
-        source, train=list(map(reopened, source.train)), validation=list(map(reopened, source.validation))
-    )
+    train, validation = list(map(reopened, source.train)), list(map(reopened, source.validation))
+    return replace(source, train=train, validation=validation)
 
 
 def with_splits(source: SourceShards, split: str, tokens_folder: str) -> SourceShards:

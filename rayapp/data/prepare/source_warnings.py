@@ -33,8 +33,8 @@ _BYPRODUCT = re.compile(
     r"|dataset_infos?\.json|dataset_dict\.json"
 )
 _DESCRIPTION = re.compile(r"(readme|licen[cs]e|copying|citation|notice|manifest)(\.\w+)?")
-_TRAINING = re.compile(r"(?<![a-z])train(ing)?(?![a-z])")
-_HELD_OUT = re.compile(r"(?<![a-z])(test|testing|validation|valid|val|dev|eval)(?![a-z])")
+TRAINING_NAME = re.compile(r"(?<![a-z])train(ing)?(?![a-z])", re.I)
+HELD_OUT_NAME = re.compile(r"(?<![a-z])(test|testing|validation|valid|val|dev|eval)(?![a-z])", re.I)
 _JSON = re.compile(rb'(\xef\xbb\xbf)?\s*(\[\s*)?\{\s*"[^\n]*?"\s*:')
 _HEADER = re.compile(rb'(\xef\xbb\xbf)?"?[a-zA-Z_]\w*+"?(?P<delimiter>[,;|\t])("?[a-zA-Z_]\w*+"?\2?)+\r?\n')
 _SAMPLED_ROWS = 20
@@ -95,7 +95,7 @@ def _warnings(source: Source, files: SourceFiles) -> Iterator[str]:
 
 
 def warning_of_strays(files: list[InputFile], use: str) -> str | None:
-    """Name checksums and the like, a folder's own description, and plain text among files of records."""
+    """Warn of checksums and the like, a folder's own description, and plain text among files of records."""
     texts = [file for file in files if file.format == "text"]
     mostly_records = 2 * sum(file.size for file in texts) < sum(file.size for file in files)
     among_records = mostly_records or 2 * len(texts) < len(files)
@@ -113,9 +113,9 @@ def warning_of_strays(files: list[InputFile], use: str) -> str | None:
 
 def _held_out(files: list[InputFile]) -> list[str]:
     """Files named as held-out data beside others named for training. Source code has such names innocently."""
-    paths = {one.name: one.inner_path.lower() for one in files if one.format != "text" or ".txt" in one.name}
-    others = [name for name, path in paths.items() if not _TRAINING.search(path)]
-    return [name for name in others if _HELD_OUT.search(paths[name])] if len(others) < len(paths) else []
+    paths = {one.name: one.inner_path for one in files if one.format != "text" or ".txt" in one.name}
+    others = [name for name, path in paths.items() if not TRAINING_NAME.search(path)]
+    return [name for name in others if HELD_OUT_NAME.search(paths[name])] if len(others) < len(paths) else []
 
 
 def _also_unpacked(files: list[InputFile]) -> list[str]:

@@ -126,7 +126,9 @@ def refuse_leaks(data: Data, found: dict[str, SourceFiles], frozen: dict[str, So
         validated_by |= {identity(file): name for shard in shards.validation for file in shard.files}
 
     # Each source is split on its own, so only sources that are wholly alike hold out the same rows.
-    splits = {name: data.holds_out and not source.validation for name, source in data.sources.items()}
+    splits = {
+        name: data.split_shares[0] < 1 and not source.validation for name, source in data.sources.items()
+    }
     identities = {name: [identity(file) for file in files] for name, files in train.items()}
     likeness = {
         name: storage.digest(identities[name], source.documents, bool(source.transform), splits[name])

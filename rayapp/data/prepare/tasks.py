@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import operator
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import astuple, dataclass, replace
@@ -26,6 +27,7 @@ from rayapp.errors import UserError
 
 Map = Callable[..., Iterable[Any]]
 """A cluster's `map`."""
+_CONTENT = operator.attrgetter("tokens", "documents", "skipped", "checksum")
 
 
 @dataclass(frozen=True)
@@ -52,7 +54,7 @@ class ShardTask:
 
     @property
     def unchecked_id(self) -> str:
-        """The name that its text had in the format without checksums."""
+        """The id that this shard had in the format without checksums."""
         return storage.digest(shard_file.UNCHECKED_TEXT_FORMAT, *self._identity)
 
     @property
@@ -77,6 +79,7 @@ class ShardTask:
         return RecordChunks(self.piece, lambda _: ids)
 
     def run(self, work: Callable[[str, Encode], Any]) -> Any:
+        """Call `work` with the name and the encoder of the fastest tokenizer library that is correct."""
         return with_fastest(self.tokenizer, self.tokens_folder, work)
 
     @property
@@ -140,20 +143,16 @@ def _write_with(task: ShardTask, backend: str, encode: Encode) -> shard_file.Foo
                 located = [(file, line, one) for file, line, made in records for one in made]
                 shard.append(*examples.encode(located, encode))
             elif not perturb:
-                encoded = joined(values) if task.reads_ids else encode(values)
+                encoded = Encoded.joined(values) if task.reads_ids else encode(values)
                 shard.add(*_delimit(encoded, tokenizer), files, lines)
             elif kept := perturb(values, files, lines):
                 files, lines, _, sentences, _ = map(list, zip(*kept, strict=True))
-                shard.add(*_delimit(joined(sentences), tokenizer), files, lines)
+                shard.add(*_delimit(Encoded.joined(sentences), tokenizer), files, lines)
         notes = dict(examples.notes) if examples else {}
         footer = shard.finish(batches.lines, batches.skipped, batches.first_skipped, backend, notes)
-        if (old := task.rebuilds) and _content(old) != _content(footer):
+        if task.rebuilds and _CONTENT(task.rebuilds) != _CONTENT(footer):
             raise cannot_rebuild(f"shards of {task.source}", task.tokens_folder, task.uri)
         return footer
-
-
-def _content(shard: Shard | shard_file.Footer) -> tuple[object, ...]:
-    return shard.tokens, shard.documents, shard.skipped, shard.checksum
 
 
 def cannot_rebuild(what: str, tokens_folder: str, uri: str, cause: str = "") -> UserError:
@@ -162,11 +161,6 @@ def cannot_rebuild(what: str, tokens_folder: str, uri: str, cause: str = "") -> 
         f"{tokens_folder} no longer holds the {what} that this run began with: {uri} is missing or damaged, and "
         f"{cause or 'cannot be rebuilt from the input as it is now'}. Restore it, or choose another name to start afresh."
     )
-
-
-def joined(sequences: list[Any]) -> Encoded:
-    lengths = np.array(list(map(len, sequences)), np.int64)
-    return Encoded(np.concatenate([np.zeros(0, np.int64), *sequences]), lengths)
 
 
 def _delimit(encoded: Encoded, tokenizer: StoredTokenizer) -> Encoded:

@@ -37,32 +37,29 @@ _OR_EXCLUDE = "or leave it out with 'exclude'"
 _AS_TEXT = "Extract its text"
 _AS_RECORDS = "Export its records as JSON Lines, CSV or Parquet"
 _FOREIGN = [
-    (re.compile(signature, re.DOTALL), description, remedy)
-    for signature, description, remedy in [
-        (rb"PK\x03\x04.{26}(\[Content_Types\]|_rels/|docProps/|xl/|word/|mimetype)", "an office document or e-book", "Save it as CSV or as plain text"),
-        (rb"\xd0\xcf\x11\xe0", "an Excel or Word file", "Save it as CSV or as plain text"),
-        (rb"PK\x03\x04.{26}[^\0/]{1,200}/data\.pkl", "a PyTorch file", _AS_RECORDS),
-        (rb"PK(\x03\x04|\x05\x06)", "a zip archive", _UNPACK),
-        (rb".{257}ustar", "a tar archive", _UNPACK),
-        (rb"7z\xbc\xaf", "a 7-Zip archive", _UNPACK),
-        (rb"Rar!\x1a", "a RAR archive", _UNPACK),
-        (rb"\x04\x22\x4d\x18", "an LZ4 file", "Unpack it"),
-        (rb"\x5d\0\0.\0", "an LZMA file", "Unpack it"),
-        (rb"%PDF-", "a PDF document", _AS_TEXT),
-        (rb"\x89PNG", "a PNG image", _AS_TEXT),
-        (rb"\xff\xd8\xff", "a JPEG image", _AS_TEXT),
-        (rb"GIF8[79]a|RIFF....WEBP|II\*\0|MM\0\*", "an image", _AS_TEXT),
-        (rb"RIFF|OggS|fLaC|ID3[\x02-\x04]|....ftyp", "a sound or video file", _AS_TEXT),
-        (rb"SQLite format 3\0", "an SQLite database", _AS_RECORDS),
-        (rb"\x89HDF", "an HDF5 file", _AS_RECORDS),
-        (rb"\x93NUMPY", "a NumPy array", _AS_RECORDS),
-        (rb"\x80[\x02-\x05]", "a Python pickle", _AS_RECORDS),
-        (rb"Obj\x01", "an Avro file", _AS_RECORDS),
-        (rb"ORC[\x00-\x1f]", "an ORC file", _AS_RECORDS),
-        (rb"FEA1\0", "a Feather file of version 1", _AS_RECORDS),
-        (_LFS_POINTER, "a Git LFS pointer", "Fetch its content with `git lfs pull`"),
-        (rb'GGUF|....\0\0\0\0\{"', "a model's weights", "Move it away"),
-    ]
+    (rb"PK\x03\x04.{26}(\[Content_Types\]|_rels/|docProps/|xl/|word/|mimetype)", "an office document or e-book", "Save it as CSV or as plain text"),
+    (rb"\xd0\xcf\x11\xe0", "an Excel or Word file", "Save it as CSV or as plain text"),
+    (rb"PK\x03\x04.{26}[^\0/]{1,200}/data\.pkl", "a PyTorch file", _AS_RECORDS),
+    (rb"PK(\x03\x04|\x05\x06)", "a zip archive", _UNPACK),
+    (rb".{257}ustar", "a tar archive", _UNPACK),
+    (rb"7z\xbc\xaf", "a 7-Zip archive", _UNPACK),
+    (rb"Rar!\x1a", "a RAR archive", _UNPACK),
+    (rb"\x04\x22\x4d\x18", "an LZ4 file", "Unpack it"),
+    (rb"\x5d\0\0.\0", "an LZMA file", "Unpack it"),
+    (rb"%PDF-", "a PDF document", _AS_TEXT),
+    (rb"\x89PNG", "a PNG image", _AS_TEXT),
+    (rb"\xff\xd8\xff", "a JPEG image", _AS_TEXT),
+    (rb"GIF8[79]a|RIFF....WEBP|II\*\0|MM\0\*", "an image", _AS_TEXT),
+    (rb"RIFF|OggS|fLaC|ID3[\x02-\x04]|....ftyp", "a sound or video file", _AS_TEXT),
+    (rb"SQLite format 3\0", "an SQLite database", _AS_RECORDS),
+    (rb"\x89HDF", "an HDF5 file", _AS_RECORDS),
+    (rb"\x93NUMPY", "a NumPy array", _AS_RECORDS),
+    (rb"\x80[\x02-\x05]", "a Python pickle", _AS_RECORDS),
+    (rb"Obj\x01", "an Avro file", _AS_RECORDS),
+    (rb"ORC[\x00-\x1f]", "an ORC file", _AS_RECORDS),
+    (rb"FEA1\0", "a Feather file of version 1", _AS_RECORDS),
+    (_LFS_POINTER, "a Git LFS pointer", "Fetch its content with `git lfs pull`"),
+    (rb'GGUF|....\0\0\0\0\{"', "a model's weights", "Move it away"),
 ]  # fmt: skip
 _ABOVE_RECORDS = re.compile(rb"^(#|//|```)|\}$")
 _JSON_ARRAY = re.compile(rb'(\xef\xbb\xbf)?\s*\[\s*\{\s*"[^"\n]*"\s*:')
@@ -140,7 +137,7 @@ def binary_cause(head: bytes) -> str | None:
 def foreign_cause(head: bytes) -> str | None:
     """Name the format and the remedy, if `head` has the signature of a format that is not read."""
     for signature, description, remedy in _FOREIGN:
-        if signature.match(head):
+        if re.match(signature, head, re.DOTALL):
             return f"this is {description}, which rayapp does not read. {remedy}, {_OR_EXCLUDE}"
     return None
 
@@ -169,7 +166,7 @@ def _own_format(head: bytes) -> str | None:
 def _is_binary(head: bytes) -> bool:
     if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)):
         return False
-    if any(signature.match(head) for signature, _, _ in _FOREIGN) and not _is_utf8(head):
+    if foreign_cause(head) and not _is_utf8(head):
         return True
     halves = (head[::2], head[1::2]), (head[1::2], head[::2])
     if any(high.count(0) > 0.7 * len(high) and not _has_controls(low) for high, low in halves):

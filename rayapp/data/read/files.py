@@ -166,11 +166,6 @@ def _by_prefix(file: InputFile) -> InputFile:
     return replace(file, uri=file.uri[:-4], name=file.name[:-4])
 
 
-def _excludes(pattern: str, inner_path: str) -> bool:
-    pattern = pattern.strip("/")
-    return any(fnmatch.fnmatch(f"/{inner_path}", form) for form in (f"*/{pattern}", f"*/{pattern}/*"))
-
-
 def _own_output(storage_root: str, searched: str) -> tuple[str, ...]:
     """The folders inside the searched one that rayapp writes to."""
     if storage_root == searched:
@@ -196,13 +191,14 @@ def _walk(fs: Any, path: str, exclude: list[str], storage_root: str) -> Iterator
     else:
         return
     output = _own_output(storage_root, root)
+    excluded = [f"*/{pattern.strip('/')}{below}" for pattern in exclude for below in ("", "/*")]
     followed: set[str] = set()
     while pending:
         info = pending.pop()
         inner_path = info["name"][len(root) + 1 :]
         if any(part.startswith(".") or part in _CLUTTER for part in inner_path.split("/")):
             continue
-        if info["name"].startswith(output) or any(_excludes(pattern, inner_path) for pattern in exclude):
+        if info["name"].startswith(output) or any(fnmatch.fnmatch(f"/{inner_path}", one) for one in excluded):
             continue
         if info.get("islink"):
             target = os.path.realpath(info["name"])

@@ -25,10 +25,6 @@ def _ends() -> np.ndarray:
 class MockTokens:
     vocab_size: int
     end_id: int
-    prefix: str = PATH
-
-    def lengths(self) -> np.ndarray:
-        return lengths()
 
     def sequence_at(self, token: int) -> int:
         return int(np.searchsorted(_ends(), token, "right"))

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import IO, Any
 
 from rayapp import storage
-from rayapp.data.read import columnar, conllu, delimited, file_types, formats, wet
+from rayapp.data.read import columnar, delimited, file_types, formats, sentences, wet
 from rayapp.data.read.columnar import texts_in
 from rayapp.data.read.compression import decompressed
 from rayapp.data.read.files import InputFile
@@ -73,8 +73,10 @@ class ReadOptions:
 
     def by_line(self, file: InputFile) -> bool:
         """Whether each line of text is a document."""
-        sentences = self.perturbation and self.documents == "file"
-        return file.format == "ids" or (file.format == "text" and bool(sentences or self.documents == "line"))
+        of_sentences = self.perturbation and self.documents == "file"
+        return file.format == "ids" or (
+            file.format == "text" and bool(of_sentences or self.documents == "line")
+        )
 
 
 @dataclass(frozen=True, slots=True)
@@ -201,7 +203,9 @@ class SpanReader:
             usual = "," if format == "csv" else "\t"
             return delimited.table_rows(text, column, usual, reading.quotes, reading.header, reading.fields)
         if format == "conllu":
-            return conllu.sentences(text, whole=bool(reading.perturbation and not reading.transform))
+            return sentences.conllu_sentences(
+                text, whole=bool(reading.perturbation and not reading.transform)
+            )
         if reading.by_line(span.file):
             return formats.text_lines(text)
         return (formats.text_files if reading.documents == "file" else formats.text_paragraphs)(text)

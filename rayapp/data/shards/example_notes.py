@@ -10,9 +10,6 @@ from rayapp.data.chat.reply_spans import LeftOut
 from rayapp.data.shards.corpus import Rows
 
 TOO_LONG = "too long"
-RAW_NOTE = "are plain strings, which do not go through the model's chat template."
-RENDERED_REMEDY = "Give the turns as 'messages', or name the markers in data.special_tokens."
-TOKEN_REMEDY = "To keep one a token, name it in data.special_tokens."
 _REASONS = {
     Dropped.NO_REPLY: "no reply",
     Dropped.EQUAL_SIDES: "equal sides",
@@ -60,11 +57,14 @@ _NOTES = {
     "passage": ("Warning: data.sequence_length cuts off the end of the passage in $.", ""),
     "rendered": (
         "Warning: $ look already rendered by a chat template, and their turn markers are read as ordinary text.",
-        RENDERED_REMEDY,
+        "Give the turns as 'messages', or name the markers in data.special_tokens.",
     ),
-    "token": ("Note: the spelling of a special token is read as text: $.", TOKEN_REMEDY),
+    "token": (
+        "Note: the spelling of a special token is read as text: $.",
+        "To keep one a token, name it in data.special_tokens.",
+    ),
     "raw": (
-        f"Note: $ {RAW_NOTE}",
+        "Note: $ are plain strings, which do not go through the model's chat template.",
         "To make turns of them, map the prompt with the source's 'columns', as in {instruction: prompt}.",
     ),
 }

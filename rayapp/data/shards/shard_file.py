@@ -67,7 +67,7 @@ def shard_name(shard_id: str) -> str:
 
 
 class ShardWriter:
-    """Tokens go straight to the file, so memory does not grow with the piece."""
+    """Writes a shard. Tokens go straight to the file, so memory does not grow with the piece."""
 
     def __init__(self, file: IO[bytes], name: str, dtype: np.dtype, examples: bool) -> None:
         self._file, self._name, self._dtype, self._examples = file, name, dtype, examples

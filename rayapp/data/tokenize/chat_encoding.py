@@ -37,7 +37,7 @@ class ChatEncoder:
     def __init__(self, tokenizer: StoredTokenizer, tokens_folder: str) -> None:
         self.tokenizer, self.reference = tokenizer, reference(tokenizer, tokens_folder)
         added = self.reference.added
-        self._unprefixed = without_prefix_space(tokenizer, tokens_folder)
+        self._unprefixed = _without_prefix_space(tokenizer, tokens_folder)
         self._prefix_after = functools.cache(self._probe_prefix_after)
         kept = tokenizer.special_tokens
         is_special = {one.content: one.special or one.content in kept for one in added.values()}
@@ -165,7 +165,11 @@ class ChatEncoder:
                     kind, strip = _AS_USUAL if self._prefix_after(spelling) else _UNPREFIXED, token.rstrip
 
     def _probe_prefix_after(self, token: str) -> bool:
-        return not self._unprefixed or has_prefix_space_after(token, self.reference, self._unprefixed)
+        """Whether text after this added token gets a prefix space. That differs by tokenizer and by token."""
+        if not self._unprefixed:
+            return True
+        encode = self.reference.as_spelled
+        return encode(f"{token}the")[len(encode(token)) :] != self._unprefixed(["the"]).ids.tolist()
 
 
 def _with_headers_spaces(text: str, spans: Spans) -> Spans:
@@ -179,7 +183,7 @@ def chat_encoder(tokenizer: StoredTokenizer, tokens_folder: str) -> ChatEncoder:
     return ChatEncoder(tokenizer, tokens_folder)
 
 
-def without_prefix_space(tokenizer: StoredTokenizer, tokens_folder: str) -> Encode | None:
+def _without_prefix_space(tokenizer: StoredTokenizer, tokens_folder: str) -> Encode | None:
     """An encoder that adds no prefix space. None if the tokenizer adds none anyway, or cannot do without it."""
     usual = reference(tokenizer, tokens_folder)
     if not tokenizer.standalone:
@@ -193,12 +197,8 @@ def without_prefix_space(tokenizer: StoredTokenizer, tokens_folder: str) -> Enco
     return unprefixed if unprefixed(["a the"]).ids[-1] == usual(["a the"]).ids[-1] else None
 
 
-def has_prefix_space_after(token: str, usual: Reference, unprefixed: Encode) -> bool:
-    """Whether text after this added token gets a prefix space. That differs by tokenizer and by token."""
-    return usual.as_spelled(f"{token}the")[len(usual.as_spelled(token)) :] != unprefixed(["the"]).ids.tolist()
-
-
 def _edited(step: Any) -> Any:
+    """A normalizer or pre-tokenizer of tokenizer.json, with its prefix space turned off."""
     if isinstance(step, list):
         return [_edited(one) for one in step]
     if not isinstance(step, dict):
@@ -213,15 +213,12 @@ def _edited(step: Any) -> Any:
 
 
 def _after_a_line_break(usual: Reference) -> Encode | None:
-    """For a tokenizer that cannot be edited: let a line break take the mark, and leave its ids out."""
+    """For a tokenizer that cannot be edited: put a line break before each text, and leave its ids out."""
     lead = usual(["\n"]).ids
 
     def one(text: str) -> np.ndarray:
         ids = usual([f"\n{text}"]).ids
         return ids[len(lead) :] if np.array_equal(ids[: len(lead)], lead) else usual([text]).ids
 
-    def encode(texts: list[str]) -> Encoded:
-        each = list(map(one, texts))
-        return Encoded(np.concatenate(each), np.array(list(map(len, each)), np.int64))
-
-    return None if np.array_equal(one("the"), usual(["the"]).ids) else encode
+    adds_no_prefix = np.array_equal(one("the"), usual(["the"]).ids)
+    return None if adds_no_prefix else lambda texts: Encoded.joined(list(map(one, texts)))

@@ -49,14 +49,14 @@ def with_chat(
         return tokenizer
     settings = storage.read_json(storage.join(folder, "tokenizer_config.json"))
     named = {key: one for key, one in settings.items() if key.endswith("_token") and isinstance(one, str)}
-    truth = reference(tokenizer, tokens_folder)
-    ids = {token.content: number for number, token in truth.added.items()}
+    encoder = reference(tokenizer, tokens_folder)
+    ids = {token.content: number for number, token in encoder.added.items()}
     variables = json.dumps(named | (arguments or {}), sort_keys=True, default=str)
     template = _defaults(variables, arguments or {}) + template
     chat = Chat(template, variables, end_of_turn, named.get("bos_token", "") if opening else "", ())
     turn_ends = _turn_ends(replace(tokenizer, chat=chat), tokens_folder)
 
-    eos = truth.decode([tokenizer.end_id])
+    eos = encoder.decode([tokenizer.end_id])
     stated = end_of_turn in turn_ends.replies
     if end_of_turn and not stated:
         real = turn_ends.lookalike or next(iter(turn_ends.replies), eos)

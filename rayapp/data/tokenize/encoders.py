@@ -14,7 +14,6 @@ from rayapp import storage
 from rayapp.data.chat.template import any_of
 from rayapp.data.tokenize.tokenizer import StoredTokenizer, load_pretrained
 
-Input = TypeVar("Input")
 Output = TypeVar("Output")
 
 _SAMPLE_DOCUMENTS = 4
@@ -30,6 +29,11 @@ class Encoded(NamedTuple):
     ids: np.ndarray
     """The ids of all the texts, end to end."""
     lengths: np.ndarray
+
+    @classmethod
+    def joined(cls, sequences: Sequence[Any]) -> "Encoded":
+        lengths = np.array(list(map(len, sequences)), np.int64)
+        return cls(np.concatenate([np.zeros(0, np.int64), *sequences]), lengths)
 
 
 Encode = Callable[[list[str]], Encoded]
@@ -97,7 +101,7 @@ class Reference:
         return self._plain()(text, add_special_tokens=False)
 
     def wrapping(self) -> tuple[list[int], list[int]]:
-        """What the tokenizer's own template puts before a text, and after it."""
+        """The ids that the tokenizer's own template puts before a text, and after it."""
         bare, wrapped = self.as_spelled("a"), self._plain()("a", add_special_tokens=True)
         start = wrapped.index(bare[0])
         return wrapped[:start], wrapped[start + len(bare) :]
@@ -190,18 +194,18 @@ def _fast_encoder(name: str, tokenizer: StoredTokenizer, tokens_folder: str) -> 
     # A library that knows no special tokens cannot find one inside a document.
     definition["added_tokens"] = [token for token in definition["added_tokens"] if not token["special"]]
     definition |= {"truncation": None, "padding": None, "post_processor": None}
-    truth = reference(tokenizer, tokens_folder)
+    trusted = reference(tokenizer, tokens_folder)
     if (unchecked := _attempt(FAST_LIBRARIES[name], json.dumps(definition))) is None:
         return None
 
     def encode(texts: list[str], sample: Callable[[list[str]], Sequence[int]] = _sample) -> Encoded:
         # Refusing a text, such as one with a byte that the vocabulary lacks, is no reason for distrust.
         if (encoded := _attempt(unchecked, texts)) is None:
-            return truth(texts)
-        _compare(texts, encoded, sample(texts), truth)
+            return trusted(texts)
+        _compare(texts, encoded, sample(texts), trusted)
         return encoded
 
-    spellings = [f"a {token.content} b{token.content}c" for token in list(truth.added.values())[:2048]]
+    spellings = [f"a {token.content} b{token.content}c" for token in list(trusted.added.values())[:2048]]
     try:
         for probes in filter(None, [*([text] for text in _AWKWARD_TEXTS), spellings]):
             encode(probes, sample=lambda texts: range(len(texts)))
@@ -210,7 +214,8 @@ def _fast_encoder(name: str, tokenizer: StoredTokenizer, tokens_folder: str) -> 
     return encode
 
 
-def _attempt(call: Callable[[Input], Output], argument: Input) -> Output | None:
+def _attempt(call: Callable[[Any], Output], argument: Any) -> Output | None:
+    """Call a fast library. None if it fails."""
     try:
         return call(argument)
     except (KeyboardInterrupt, SystemExit):
@@ -225,13 +230,13 @@ def _sample(texts: list[str]) -> Sequence[int]:
     return sorted({*spread, next((index for index, text in enumerate(texts) if not text.isascii()), 0)})
 
 
-def _compare(texts: list[str], encoded: Encoded, sample: Sequence[int], truth: Reference) -> None:
+def _compare(texts: list[str], encoded: Encoded, sample: Sequence[int], trusted: Reference) -> None:
     if len(encoded.lengths) != len(texts):
         raise Disagreement
     ends = np.cumsum(encoded.lengths)
     for index in sample:
         ids = encoded.ids[ends[index] - encoded.lengths[index] : ends[index]]
-        expected = truth([texts[index][:_SAMPLE_CHARS]]).ids
+        expected = trusted([texts[index][:_SAMPLE_CHARS]]).ids
         if len(texts[index]) > _SAMPLE_CHARS:  # Ids near the cut rightly differ.
             expected = expected[: len(expected) * 3 // 4]
             ids = ids[: len(expected)]

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import xxhash
+from pydantic import ConfigDict, TypeAdapter, with_config
 
 from rayapp import storage
 from rayapp.data.adapter_folders import find_file, tokenizer_location
@@ -46,6 +47,7 @@ class Chat:
     stop_ids: tuple[int, ...]
 
 
+@with_config(ConfigDict(extra="forbid"))
 @dataclass(frozen=True)
 class StoredTokenizer:
     folder: str
@@ -75,11 +77,7 @@ class StoredTokenizer:
 
     @classmethod
     def from_json(cls, content: dict[str, Any]) -> "StoredTokenizer":
-        if chat := content.get("chat"):
-            chat = Chat(**chat | {"stop_ids": tuple(chat["stop_ids"])})
-        markers = tuple(map(tuple, content.get("markers", ())))
-        tuples = {key: tuple(content.get(key, ())) for key in ("prefix_ids", "special_tokens")}
-        return cls(**{**content, **tuples, "chat": chat, "markers": markers})
+        return TypeAdapter(cls).validate_python(content)
 
 
 def load_pretrained(name: str, trust_remote_code: bool) -> Any:
