@@ -31,7 +31,7 @@ def require_language(name: str) -> str:
     try:
         return known_language(name)
     except ValueError as error:
-        raise UserError(f"T{str(error)[1:]}") from None
+        raise UserError(str(error).replace("there is", "There is", 1)) from None
 
 
 LanguageName = Annotated[str, AfterValidator(known_language), names_or_pattern(LANGUAGES, ":")]

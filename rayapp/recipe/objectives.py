@@ -1,4 +1,4 @@
-"""What an objective needs and how it behaves, without torch. Other code asks this, and never goes by its name."""
+"""What an objective needs and how it behaves, without torch. No other code branches on an objective's name."""
 
 import re
 from collections.abc import Callable

@@ -151,7 +151,7 @@ def _run(flag: Flag, experiment: str = "experiment") -> None:
 
 
 def _saved_model(flag: Flag) -> None:
-    """Scripts abbreviate it to --model, so no other flag of these verbs may begin with that."""
+    """Scripts abbreviate --model_path to --model, so no other flag of these verbs may begin with that."""
     flag("-m", "--model_path", required=True, metavar="FOLDER")
 
 

@@ -6,9 +6,6 @@ import functools
 from rayapp.compat.megatron.preprocess import TOKENIZER_TYPES, preprocess
 from rayapp.pipeline.command import command
 
-_IGNORED_NUMBERS = "--workers", "--log-interval"
-_IGNORED_SWITCHES = "--tokenizer-hf-use-fast", "--tokenizer-hf-no-use-fast"
-
 
 def main(arguments: list[str]) -> None:
     options = _parser().parse_args(arguments)
@@ -40,8 +37,8 @@ def _parser() -> argparse.ArgumentParser:
     flag("--partitions", type=int, default=1, help="Distribute the documents over parts, and join those.")
     flag("--keep-sequential-samples", action="store_true", help="Keep the order with several partitions.")
     flag("--local", action="store_true", help="Work in this process, without Ray.")
-    for name in _IGNORED_NUMBERS:
+    for name in "--workers", "--log-interval":
         flag(name, type=int, help="Has no effect.")
-    for name in _IGNORED_SWITCHES:
+    for name in "--tokenizer-hf-use-fast", "--tokenizer-hf-no-use-fast":
         flag(name, action="store_true", help="Has no effect.")
     return parser

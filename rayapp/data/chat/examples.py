@@ -70,10 +70,6 @@ def is_plain_text(record: Any, options: ExampleOptions) -> bool:
     return not _is_conversation(record)
 
 
-def is_squad(record: Any, options: ExampleOptions) -> bool:
-    return isinstance(record, dict) and bool(standard_fields(record, options).question)
-
-
 def _is_conversation(record: Any) -> bool:
     return isinstance(record, list) and bool(record) and isinstance(record[0], dict)
 

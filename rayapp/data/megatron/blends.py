@@ -46,7 +46,7 @@ class BlendPlan(NamedTuple):
     def indices(self, counts: Sequence[int], names: Sequence[str], length: int) -> BlendIndices:
         if self.weights is None and 0 in counts:
             raise UserError(f"{names[counts.index(0)]} is too short for one sample, so it cannot be blended.")
-        indices = greedy(normalised(list(counts) if self.weights is None else self._shares()), length)
+        indices = greedy(normalised(counts if self.weights is None else normalised(self.weights)), length)
         for name, count, taken in zip(names, counts, np.bincount(indices.sources).tolist(), strict=False):
             if taken > count:
                 raise UserError(
@@ -55,13 +55,10 @@ class BlendPlan(NamedTuple):
                 )
         return indices
 
-    def _shares(self) -> np.ndarray:
-        return normalised(list(self.weights or ()))
-
     def _quotas(self) -> list[int]:
         if self.size is None:
             raise UserError("A blend with weights needs a size.")
-        return [math.ceil(self.size * share) for share in self._shares().tolist()]
+        return [math.ceil(self.size * share) for share in normalised(self.weights or ()).tolist()]
 
 
 def greedy(weights_K: np.ndarray, length: int) -> BlendIndices:

@@ -109,7 +109,7 @@ class IndexedOrder:
 
     @property
     def identity(self) -> object:
-        """Runs with the same identity begin with the same rows."""
+        """What decides the order. Runs with the same identity begin with the same rows."""
         return [part.identity for part in self._parts], self._blend.weights, self._seed
 
     def rows_by_source(self) -> Counter[str]:

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -49,7 +50,7 @@ def split_ranges(split: str, sequences: int) -> list[range | None]:
     ]
 
 
-def normalised(numbers: np.ndarray | list[float] | list[int]) -> np.ndarray:
+def normalised(numbers: np.ndarray | Sequence[float]) -> np.ndarray:
     array = np.array(numbers, np.float64)
     return array / array.sum()
 

@@ -14,7 +14,7 @@ Weights = dict[str, int]
 
 
 def whole_number_phases(phases: Mapping[int, Mapping[str, float]]) -> dict[int, Weights]:
-    """The same schedule in its one canonical form: 3:1 is 0.75:0.25, and a phase that changes nothing is none."""
+    """Reduces the weights to lowest terms, so that 0.75:0.25 equals 3:1, and drops phases that change nothing."""
     canonical: dict[int, Weights] = {}
     previous = None
     for start, weights in sorted(phases.items()):
@@ -28,7 +28,7 @@ def whole_number_phases(phases: Mapping[int, Mapping[str, float]]) -> dict[int, 
 
 
 class Blend:
-    """Deals rows to sources by phases of weights, each phase keyed by its first row."""
+    """Assigns rows to sources by weight. `phases` maps a row to the weights that apply from it on."""
 
     def __init__(self, phases: Mapping[int, Mapping[str, float]], seed: int) -> None:
         canonical = whole_number_phases(phases)
@@ -51,7 +51,7 @@ class Blend:
 
 
 class _Node:
-    """Halves its sources and floors the left half's share, which errs by under one row at each level."""
+    """A binary tree of sources. The left half's share is rounded down, so each level is off by under one row."""
 
     def __init__(self, weights: list[tuple[str, int]], key: int) -> None:
         self._name = weights[0][0]

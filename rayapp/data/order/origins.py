@@ -1,4 +1,4 @@
-"""From a row back to the files and lines that its text came from."""
+"""Finds the files and lines that a row's text came from."""
 
 import functools
 from collections.abc import Iterator

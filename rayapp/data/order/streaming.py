@@ -83,7 +83,7 @@ class TextSource:
         self.validation_tokens = self.validation_rows * self._length
 
     def train_row(self, taken: int, seed: int) -> Row:
-        """The row that follows `taken` others from this source."""
+        """The source's next row, once `taken` of its rows have been used."""
         return self._split_row(_shuffled(taken, self.train_rows, seed, self._name))
 
     def validation_row(self, index: int) -> Row:

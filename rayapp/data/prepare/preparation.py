@@ -1,4 +1,4 @@
-"""From the files of some sources to their shards: what is there already, and what is left to do."""
+"""Finds which shards of some sources are stored already, and makes a task for each of the others."""
 
 from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -19,7 +19,7 @@ _CACHE_FORMAT = 2
 
 
 class Preparation:
-    """Holds the tasks that are still to run, and lists the sources' shards when none are."""
+    """Holds the pending tokenizing tasks. Once they have run, `finish` lists each source's shards."""
 
     def __init__(
         self,
@@ -38,7 +38,7 @@ class Preparation:
         self._cache = FooterCache(tokens_folder, [tokenizer.fingerprint, sorted(pieces)], stored)
         finished = [task for shard_id, task in unique.items() if shard_file.shard_name(shard_id) in stored]
         footers = self._cache.read([task.shard_id for task in finished])
-        # A shard that skipped records does not serve a recipe that wants to hear of them.
+        # A shard that skipped bad records is not reused by a recipe for which they are errors.
         self._footers = {
             task.shard_id: footer
             for task, footer in zip(finished, footers, strict=True)
@@ -108,7 +108,7 @@ def _rebuilding(
 
 
 def _require_same_rules(task: ShardTask) -> None:
-    """A checksum shows whether a shard was made again as it was. Without one, only the same name does."""
+    """Refuses to rebuild a shard that has no checksum, unless its unchanged id shows that it will be the same."""
     if task.rebuilds and not task.rebuilds.checksum:
         lost = f"shards of {task.source}", task.tokens_folder, task.uri
         if task.piece.reading.examples:

@@ -5,9 +5,9 @@ from dataclasses import replace
 from typing import Any
 
 from rayapp import storage
-from rayapp.data.chat.examples import is_plain_text, is_squad, parse_record
+from rayapp.data.chat.examples import is_plain_text, parse_record
+from rayapp.data.chat.record_shapes import standard_fields
 from rayapp.data.languages import rules as languages
-from rayapp.data.languages.rules import language
 from rayapp.data.read.file_types import DELIMITED
 from rayapp.data.read.files import SourceFiles, identity
 from rayapp.data.read.fingerprints import fingerprint_files
@@ -48,9 +48,8 @@ def cut_sources(
                 f"data.sources.{name}.header names the columns of CSV or TSV files, and the source has none. "
                 "Set its 'format' to csv or tsv."
             )
-        reading = replace(
-            reading, examples=example_options or _example_options(recipe, source, found, reading)
-        )
+        examples = example_options or _example_options(recipe, source, found, reading)
+        reading = replace(reading, examples=examples)
         for part, patterns in ("train", source.path), ("validation", source.validation):
             listed = getattr(found, part)
             if source.perturbation:  # A running generator meets the files in this order.
@@ -81,7 +80,7 @@ def _example_options(
     readers = (SpanReader(Span(file, file.size), replace(reading, examples=options)) for file in listed)
     first = next((one.value for reader in readers for one in reader if isinstance(one, Fields)), "")
     with suppress(Unreadable):  # It is reported with its line when it is read.
-        if is_squad(first, options):
+        if isinstance(first, dict) and standard_fields(first, options).question:
             return replace(options, question_tokens=recipe.data.sequence_length)
         if is_plain_text(first, options):
             return None
@@ -106,7 +105,8 @@ def _try_first_record(name: str, pieces: list[Piece]) -> None:
         if reading.examples:
             return parse_record(record, reading.examples)
         if reading.perturbation:
-            return sentences_in(record, reading.column, True, not language(reading.perturbation).rule)
+            needs_tags = not languages.language(reading.perturbation).rule
+            return sentences_in(record, reading.column, True, needs_tags)
         return record
 
     readers = (SpanReader(span, reading, interpret) for piece in pieces for span in piece.spans)

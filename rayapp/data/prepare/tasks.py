@@ -1,4 +1,4 @@
-"""The work of one task: a piece of input becomes one shard."""
+"""The tokenizing task, which turns one piece of input into one shard."""
 
 import functools
 import gc
@@ -156,7 +156,7 @@ def _write_with(task: ShardTask, backend: str, encode: Encode) -> shard_file.Foo
 
 
 def cannot_rebuild(what: str, tokens_folder: str, uri: str, cause: str = "") -> UserError:
-    """`uri` is the first of the lost files."""
+    """The error for a begun run's lost files. `uri` is the first of them."""
     return UserError(
         f"{tokens_folder} no longer holds the {what} that this run began with: {uri} is missing or damaged, and "
         f"{cause or 'cannot be rebuilt from the input as it is now'}. Restore it, or choose another name to start afresh."

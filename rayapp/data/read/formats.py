@@ -318,7 +318,7 @@ class _JsonWindow:
         return bool(pattern.match(self._text, self._position, self._position + self._GLANCE_CHARS))
 
     def members(self, closing: str) -> Iterator[None]:
-        """Stops at each member of the array or object that has been opened, for the caller to read it."""
+        """Yields once for each member of the array or object that has been opened, for the caller to read it."""
         while not self.take(closing):
             yield
             if not self.take(",") and self.peek() != closing:

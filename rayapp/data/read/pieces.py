@@ -7,10 +7,11 @@ from typing import Any
 import xxhash
 
 from rayapp import storage
+from rayapp.data.read.columnar import parquet_file
 from rayapp.data.read.file_types import DELIMITED
 from rayapp.data.read.files import InputFile
 from rayapp.data.read.formats import MAX_DOCUMENT_CHARS, BadRecord
-from rayapp.data.read.reader import ReadOptions, Span, SpanReader, row_group_sizes
+from rayapp.data.read.reader import ReadOptions, Span, SpanReader, opened
 
 PIECE_BYTES = 32 << 20
 # A byte of a conversation is this much more work than a byte of text.
@@ -83,7 +84,9 @@ def _split(file: InputFile, piece_bytes: int) -> Iterator[Span]:
             end = min(start + piece_bytes, file.size)
             yield Span(file, end - start, start, end)
     elif file.compression is None and file.format == "parquet":
-        sizes = row_group_sizes(file)
+        with opened(file) as raw:
+            metadata = parquet_file(raw).metadata
+        sizes = [metadata.row_group(index).total_byte_size for index in range(metadata.num_row_groups)]
         total = max(1, sum(sizes))
         start = size = 0
         for end, group_size in enumerate(sizes, 1):

@@ -234,12 +234,6 @@ class SpanReader:
             lines.detach()
 
 
-def row_group_sizes(file: InputFile) -> list[int]:
-    with opened(file) as raw:
-        metadata = columnar.parquet_file(raw).metadata
-        return [metadata.row_group(index).total_byte_size for index in range(metadata.num_row_groups)]
-
-
 def first_bytes(file: InputFile) -> bytes:
     """The first bytes of a file's decompressed content, or none if it cannot be read."""
     with suppress(OSError, ValueError), file_types.open_for_head(file.uri) as raw:

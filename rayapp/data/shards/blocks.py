@@ -71,7 +71,7 @@ def read_checked(folder: str, ranges: Sequence[Range]) -> list[bytes]:
 
 
 def read_unchecked(folder: str, ranges: Sequence[Range]) -> list[bytes]:
-    """The bytes as they are stored. None of the ranges may be short."""
+    """Reads ranges as they are stored, without checksums. A range past the end of its file is damage."""
     try:
         contents = storage.read_ranges(folder, ranges)
     except FileNotFoundError:

@@ -38,7 +38,7 @@ class TokenSequence:
         return TokenSequence(self.ids[:end], self.trained[:end])
 
     def runs(self) -> list[tuple[list[int], bool]]:
-        """Its stretches of trained and of untrained tokens."""
+        """The consecutive spans of trained and of untrained tokens, each with whether it is trained."""
         edges = np.flatnonzero(np.diff(self.trained)) + 1
         parts = zip(np.split(self.ids, edges), np.split(self.trained, edges), strict=True)
         return [(ids.tolist(), bool(trained[0])) for ids, trained in parts]

@@ -84,7 +84,7 @@ class Reference:
         self.added: dict[int, Any] = added
         special = {number: token.content for number, token in added.items() if token.special}
         self.reserved = {n: one for n, one in special.items() if one not in tokenizer.special_tokens}
-        """The special tokens that no text gives."""
+        """The special tokens that are never produced by encoding a text."""
         self._special_ids = set(self.reserved)
         self._special_spelling = any_of(self.reserved.values())
 

@@ -167,7 +167,7 @@ def with_markers(stored: StoredTokenizer, markers: list[str], tokens_folder: str
 
 
 def with_special_tokens(stored: StoredTokenizer, names: Sequence[str], tokens_folder: str) -> StoredTokenizer:
-    """Let text spell these special tokens, besides any that it already may. The vocabulary stays as it is."""
+    """Encode these special tokens as tokens wherever a text spells them. The vocabulary stays as it is."""
     if set(names) <= set(stored.special_tokens):
         return stored
     with _copy_of(stored, tokens_folder) as folder:
