@@ -9,7 +9,6 @@ from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
-from pydantic import ConfigDict, TypeAdapter, with_config
 
 from rayapp import storage
 from rayapp.data.read import mock
@@ -18,6 +17,8 @@ from rayapp.data.shards import blocks, shard_file
 from rayapp.data.shards.megatron_files import TokenFiles
 from rayapp.data.tokenize.tokenizer import StoredTokenizer
 from rayapp.errors import UserError
+
+_PARTS = "train", "validation"
 
 
 @dataclass(frozen=True)
@@ -79,7 +80,6 @@ class SourceShards:
     """Warnings from a sample of its text."""
 
 
-@with_config(ConfigDict(extra="forbid"))
 @dataclass(frozen=True)
 class Corpus:
     tokenizer: StoredTokenizer
@@ -87,7 +87,7 @@ class Corpus:
 
     def to_json(self) -> dict[str, Any]:
         sources = {  # Not through asdict, whose deep copies of a million shards take a minute.
-            name: {part: list(map(vars, getattr(source, part))) for part in ("train", "validation")}
+            name: {part: list(map(vars, getattr(source, part))) for part in _PARTS}
             | ({"rows": vars(source.rows)} if source.rows else {})
             | ({"splits": vars(source.splits)} if source.splits else {})
             | ({"notes": source.notes} if source.notes else {})
@@ -97,7 +97,16 @@ class Corpus:
 
     @classmethod
     def from_json(cls, content: dict[str, Any]) -> "Corpus":
-        return TypeAdapter(cls).validate_python(content)
+        sources = {
+            name: SourceShards(
+                **{part: [Shard(**shard) for shard in source[part]] for part in _PARTS},
+                rows=Rows(**source["rows"]) if "rows" in source else None,
+                splits=Splits(**source["splits"]) if "splits" in source else None,
+                notes=tuple(source.get("notes", ())),
+            )
+            for name, source in content["sources"].items()
+        }
+        return cls(StoredTokenizer.from_json(content["tokenizer"]), sources)
 
 
 class Slice(NamedTuple):
