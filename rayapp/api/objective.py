@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, Literal
 
 from rayapp.errors import UserError
+from rayapp.recipe.functions import require_arguments
 from rayapp.recipe.objectives import ObjectiveSpec
 from rayapp.recipe.section import Section
 
@@ -24,4 +25,9 @@ def objective(
         raise UserError('write @rayapp.objective("pairs") or @rayapp.objective("conversations").')
     if not (isinstance(settings, type) and issubclass(settings, Section)):
         raise UserError("an objective's settings are a subclass of rayapp.Settings.")
-    return lambda loss: ObjectiveSpec(records, loss, settings, learning_rate, reference)
+
+    def decorate(loss: Callable[[Any, Any], Any]) -> ObjectiveSpec:
+        require_arguments(loss, "pairs" if records == "pairs" else "tokens", "settings")
+        return ObjectiveSpec(records, loss, settings, learning_rate, reference)
+
+    return decorate

@@ -85,8 +85,9 @@ def train(recipe: Recipe, overrides: Overrides = None, local: Local = False) -> 
         say(table(["source", "held-out loss"], [[name, f"{loss:.3f}"] for name, loss in losses.items()]))
     if metrics := headline(result.validation_metrics):
         say(f"Held out:{metrics}")
-    for results in result.scores.values():
-        say("\n" + table(*score_rows(results)))
+    for name, results in result.scores.items():
+        header, rows = score_rows(results)
+        say("\n" + table([name, *header[1:]], rows))
 
 
 @app.command()

@@ -12,12 +12,13 @@ import numpy as np
 from rayapp import storage
 from rayapp.data.read.files import find_files
 from rayapp.data.read.reader import ReadOptions
+from rayapp.data.read.transforms import Transform
 from rayapp.errors import UserError, brief
 from rayapp.evaluation.bootstrap import Ratio
 from rayapp.evaluation.reading import read_records
 from rayapp.evaluation.task import ModelInfo, Predictor, Task, TaskResult
 from rayapp.recipe.evaluation import CustomEvaluation
-from rayapp.recipe.functions import load_object, raised_where
+from rayapp.recipe.functions import load_object, raised_where, require_arguments, source_digest
 from rayapp.recipe.loading import checked
 from rayapp.recipe.section import Section
 
@@ -31,10 +32,7 @@ class Evaluator:
     """What `@rayapp.evaluator` makes of a function."""
 
     def __init__(self, function: ScoreFunction, settings: type[Section]) -> None:
-        try:
-            inspect.signature(function).bind("model", "examples", "settings")
-        except TypeError:
-            raise UserError("an evaluator is a function of (model, examples, settings).") from None
+        require_arguments(function, "model", "examples", "settings")
         self.function, self.settings, self.source = function, settings, ""
         # Read as it is imported, since the file may be edited while this code is in use.
         with suppress(OSError, TypeError):
@@ -59,7 +57,8 @@ class CustomTask(Task):
     def __init__(self, settings: CustomEvaluation) -> None:
         super().__init__(settings)
         _load(settings)
-        records = read_records(find_files(settings.path), ReadOptions(documents="line", fields=True))
+        reading = ReadOptions(documents="line", fields=True, transform=_transform(settings))
+        records = read_records(find_files(settings.path), reading)
         self._examples = [
             _Example(number, f"{file.name}:{line}", {"text": record} if isinstance(record, str) else record)
             for number, (file, line, record) in enumerate(records)
@@ -67,7 +66,13 @@ class CustomTask(Task):
 
     @classmethod
     def fingerprint(cls, settings: CustomEvaluation) -> dict[str, Any]:
-        return settings.model_dump() | {"source": storage.digest(_load(settings)[0].source)}
+        transform = _transform(settings)
+        code = (
+            _load(settings)[0].source,
+            source_digest(settings.function),
+            transform.digest if transform else None,
+        )
+        return settings.model_dump() | {"source": storage.digest(*code)}
 
     def batches(self, info: ModelInfo, tokenizer: Any, note: Callable[[str], None]) -> list[list[_Example]]:
         size = self.settings.batch_size
@@ -87,15 +92,18 @@ class CustomTask(Task):
             records = copy.deepcopy([one.record for one in batch])  # The next model gets them unchanged.
             try:
                 results = evaluator.function(wrapped, records, own_settings)
-            except Exception as error:  # The user's code.
+            except (Exception, SystemExit) as error:  # The user's code.
                 raise UserError(
                     f"The evaluator {name} raised {raised_where(error)}, "
                     f"on the batch that begins at {batch[0].place}: {brief(error)}"
                 ) from None
             if not (isinstance(results, list | tuple) and len(results) == len(batch)):
+                found = (
+                    f"{len(results):,} results" if isinstance(results, list | tuple) else f"{results!r:.80}"
+                )
                 raise UserError(
-                    f"The evaluator {name} returned {results!r:.80} for {len(batch):,} examples. "
-                    "It should return a list with a dict of scores for each."
+                    f"The evaluator {name} returned {found} for {len(batch):,} examples. "
+                    "It should return a list with a dict of scores for each. To leave examples out, use a 'transform'."
                 )
             return [_checked_scores(name, *pair) for pair in zip(batch, results, strict=True)]
 
@@ -120,6 +128,10 @@ def _load(settings: CustomEvaluation) -> tuple[Evaluator, Section]:
     if not isinstance(evaluator := load_object(name := settings.function, "evaluator"), Evaluator):
         raise UserError(f"evaluate.custom: {name} is no evaluator. Decorate it with @rayapp.evaluator.")
     return evaluator, checked(evaluator.settings, settings.settings, f"evaluate.custom: settings of {name}")
+
+
+def _transform(settings: CustomEvaluation) -> Transform | None:
+    return Transform.named(settings.transform) if settings.transform else None
 
 
 def _checked_scores(evaluator: str, example: _Example, result: Any) -> _Scored:

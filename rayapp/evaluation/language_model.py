@@ -35,7 +35,7 @@ class LanguageModel:
         max_new_tokens: int = 100,
         temperature: float = 0.0,
         top_p: float = 1.0,
-        stop: str | Sequence[str] = (),
+        stop: str | Sequence[str] | None = (),
         seed: int = 0,
     ) -> list[str]:
         """The text that follows each prompt, up to the first `stop` string. A temperature of 0 is greedy."""
@@ -44,7 +44,7 @@ class LanguageModel:
         for text in map(repr, prompts):  # A repeated prompt gets another sample.
             repeats[text] += 1
             seeds.append(key_of(seed, "evaluator", text, repeats[text]))
-        stops = [stop] if isinstance(stop, str) else stop
+        stops = list(filter(None, [stop] if isinstance(stop, str) else stop or ()))
         return generator.generate(prompts, seeds, max_new_tokens, temperature, top_p, stops)
 
     def log_probs(self, prompts: Sequence[Prompt], completions: Sequence[str]) -> list[float]:
@@ -52,6 +52,8 @@ class LanguageModel:
         generator = self._generator_for(prompts)
         if isinstance(completions, str) or len(completions) != len(prompts):
             raise UserError("log_probs takes a list of prompts, and a list with one completion for each.")
+        for odd in (one for one in completions if not isinstance(one, str)):
+            raise UserError(f"log_probs takes each completion as a string, not {odd!r:.60}.")
         sequences = list(map(generator.encode, prompts, completions))
         windows = [Window(number, 0, one.ids, one.prompt_length) for number, one in enumerate(sequences)]
         windows.sort(key=lambda one: -len(one.ids))

@@ -18,7 +18,7 @@ class Pairs(NamedTuple):
     """The number of those tokens."""
     rejected_length: Tensor
     reference_chosen: Tensor
-    """The same sum under the reference model, or 0 without one."""
+    """The same sum under the reference model, or None without one."""
     reference_rejected: Tensor
 
 
@@ -27,4 +27,4 @@ class Tokens(NamedTuple):
 
     log_probs: Tensor
     reference_log_probs: Tensor
-    """The same under the reference model, or 0 without one."""
+    """The same under the reference model, or None without one."""

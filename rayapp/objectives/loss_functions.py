@@ -28,7 +28,7 @@ def create_objective(model: Any, dtype: torch.dtype, recipe: Recipe) -> Language
     if isinstance(loss, type):
         return loss(model, dtype, settings)
     kind = TokenObjective if spec.takes_conversations else PairObjective
-    return kind(model, dtype, _checked(name, loss, settings))
+    return kind(model, dtype, _checked(name, loss, settings, recipe.train.has_reference))
 
 
 class PairObjective(SequenceObjective):
@@ -82,20 +82,34 @@ class TokenObjective(SequenceObjective):
         return loss.sum()
 
 
-def _checked(name: str, function: Callable[..., Any], settings: Any) -> Loss:
+def _checked(name: str, function: Callable[..., Any], settings: Any, has_reference: bool) -> Loss:
     def loss(given: Pairs | Tokens) -> Sequence[Tensor]:
+        # Copies, since the metrics need the values that the function may change in place.
+        fields: dict[str, Any] = {
+            key: tensor.clone() if has_reference or not key.startswith("reference") else None
+            for key, tensor in given._asdict().items()
+        }
         try:
-            result = function(given, settings)
-        except Exception as error:
+            result = function(type(given)(**fields), settings)
+        except (Exception, SystemExit) as error:
             fake = type(given[0]) is not Tensor  # Errors of fake tensors or of the device are not the user's.
             if fake or isinstance(error, torch.OutOfMemoryError | torch.AcceleratorError):
                 raise
-            raise UserError(f"The objective {name} raised {raised_where(error)}: {brief(error)}") from None
+            advice = f" Its first argument has {', '.join(fields)}." * isinstance(error, AttributeError)
+            if "NoneType" in str(error) and not has_reference:
+                advice = " To get the reference's log-probabilities, add reference=True to @rayapp.objective."
+            cause = f"{raised_where(error)}: {brief(error).rstrip('.')}"
+            raise UserError(f"The objective {name} raised {cause}.{advice}") from None
         unit, counts = ("pair", (1, 3)) if isinstance(given, Pairs) else ("token", (1,))
         parts = result if isinstance(result, tuple) else (result,)
         if len(parts) not in counts or any(getattr(one, "shape", None) != given[0].shape for one in parts):
+            found = ", ".join(
+                str(list(one.shape)) if isinstance(one, Tensor) else type(one).__name__ for one in parts
+            )
+            rewards = ", or a tuple of that, the chosen rewards and the rejected rewards" * (unit == "pair")
             raise UserError(
-                f"The objective {name} should return a tensor with one loss for each {unit}. rayapp takes their mean."
+                f"The objective {name} should return a tensor of shape {list(given[0].shape)}, with one loss for each "
+                f"{unit}{rewards}. It returned: {found}. rayapp takes the mean itself."
             )
         if given[0].requires_grad and not parts[0].requires_grad:
             raise UserError(

@@ -11,7 +11,7 @@ from pathlib import PurePath
 import yaml
 
 from rayapp import storage
-from rayapp.data.prepare.source_warnings import HELD_OUT_NAME, TRAINING_NAME
+from rayapp.data.prepare.source_warnings import HELD_OUT_NAME, TRAINING_NAME, below_common_folder
 from rayapp.data.read.files import InputFile, find_files
 from rayapp.errors import UserError, brief, first_few
 from rayapp.pipeline.survey import KIND_NAMES, Sample, sample_files
@@ -94,7 +94,8 @@ def _summary(files: list[InputFile], samples: list[Sample]) -> str:
 def _sources(files: dict[str, list[InputFile]], samples: list[Sample]) -> list[_Source]:
     """Group the paths by their text column. Beside files named for training, those named `test` are held out."""
     by_uri, by_format = {one.file.uri: one for one in samples}, {one.file.format: one for one in samples}
-    has_training = any(TRAINING_NAME.search(PurePath(path).name) for path in files)
+    names = below_common_folder(list(files))
+    has_training = any(map(TRAINING_NAME.search, names.values()))
     sources: dict[str, _Source] = {}
     for path, found in files.items():
         own = [by_uri[file.uri] for file in found if file.uri in by_uri]
@@ -106,8 +107,7 @@ def _sources(files: dict[str, list[InputFile]], samples: list[Sample]) -> list[_
                 f"{first_few(list(map(repr, columns)))}. Name the files of each apart, or with globs."
             )
         source = sources.setdefault(columns[0], _Source(columns[0]))
-        name = PurePath(path).name
-        if has_training and HELD_OUT_NAME.search(name) and not TRAINING_NAME.search(name):
+        if has_training and HELD_OUT_NAME.search(names[path]) and not TRAINING_NAME.search(names[path]):
             source.validation.append(path)
             continue
         source.path.append(path)
@@ -209,7 +209,7 @@ def _post_training_lines(
         yield _line(f"  steps: {_EXAMPLE_STEPS}", "a first try; remove this to train for one epoch")
     else:
         yield "  # It trains for one epoch. Set `steps` or `epochs` for more."
-    yield _line(f"  batch_size: {_EXAMPLE_BATCH}", "rows in a step")
+    yield _line(f"  batch_size: {_EXAMPLE_BATCH}", f"{'pairs' if kind == 'pairs' else 'rows'} in a step")
     yield _line(f"  learning_rate: {_LEARNING_RATES[kind]}", "larger models need less")
     yield _line("  eval_rows: 16", "held-out rows that are scored")
     if kind == "prompts":

@@ -39,6 +39,7 @@ from rayapp.runs.start import Start
 @repairing
 def train(recipe: Recipe, local: bool, progress: Progress) -> RunResult:
     run = RunFolder.of(recipe)
+    _warn_if_objective_edited(run, recipe, progress)
     # A finished and intact run needs no lease, so it may be in storage that is read-only.
     with suppress(Damaged):
         if run.result() and (result := _finished(recipe, Start.of(recipe))):
@@ -56,6 +57,16 @@ def train(recipe: Recipe, local: bool, progress: Progress) -> RunResult:
             result = _train(recipe, start, lease, progress, local)
         repair_metrics(run, result.steps, progress)
         return Stages(recipe, run, result).complete(local, progress)
+
+
+def _warn_if_objective_edited(run: RunFolder, recipe: Recipe, progress: Progress) -> None:
+    with suppress(Damaged):  # A new run has no run.json.
+        now = recipe.train.objective_traits
+        if now and (before := run.frozen().recipe.train.objective_traits) and before.source != now.source:
+            progress.note(
+                f"Warning: the module of {recipe.train.objective} has been edited since this run last trained. "
+                "Its steps so far are kept. To start afresh, choose another name."
+            )
 
 
 def _finished(recipe: Recipe, start: Start) -> RunResult | None:

@@ -109,6 +109,8 @@ class CustomEvaluation(Section):
     """A function decorated with `@rayapp.evaluator`, as `module:name`."""
     path: Annotated[Paths, Field(min_length=1)]
     """The examples: a file, folder or glob, or a list of them."""
+    transform: FunctionName | None = None
+    """A function that reshapes or leaves out each record first, as a source's `transform` does."""
     settings: Annotated[dict[str, Any], NULL_IS_EMPTY] = {}
     """The keys of the function's own settings class."""
     batch_size: PositiveInt = 32

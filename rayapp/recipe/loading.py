@@ -18,6 +18,7 @@ from pydantic_core import ErrorDetails
 from rayapp import storage
 from rayapp.errors import UserError, brief
 from rayapp.recipe.blend_strings import named_blend
+from rayapp.recipe.functions import source_digest
 from rayapp.recipe.hints import hint
 from rayapp.recipe.objectives import ObjectiveTraits, is_users_own, load_objective
 from rayapp.recipe.schema import Recipe
@@ -107,9 +108,10 @@ class Draft:
         if not is_users_own(train.get("objective")):
             return {key: value for key, value in train.items() if key != "objective_traits"}
         spec, origin = load_objective(train["objective"]), f"{self.origin}: train.objective_settings"
-        settings = checked(spec.settings, train.get("objective_settings"), origin).model_dump(mode="json")
+        # The settings are kept as they were written: a validator may change a value each time that it runs.
+        checked(spec.settings, train.get("objective_settings"), origin)
         traits = {key: getattr(spec, key) for key in ObjectiveTraits.model_fields}
-        return train | {"objective_settings": settings, "objective_traits": traits}
+        return train | {"objective_traits": traits | {"source": source_digest(train["objective"])}}
 
 
 def _with_inherited(path: str, files_read: Iterator[int]) -> dict[str, Any]:

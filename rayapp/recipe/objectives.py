@@ -36,6 +36,8 @@ class ObjectiveSpec:
     """Whether the model gives a score in place of logits."""
     compares_rows: bool = False
     """Whether each step also runs both models on every prompt with another row's reply."""
+    source: str = ""
+    """A hash of the file of a user's objective."""
 
     @property
     def takes_examples(self) -> bool:
@@ -86,6 +88,8 @@ class ObjectiveTraits(Section):
     """Whether it has a reference model."""
     learning_rate: PositiveFloat
     """Its default rate for a pretrained model."""
+    source: str
+    """A hash of its module's file."""
 
 
 def is_users_own(name: object) -> bool:
@@ -95,7 +99,12 @@ def is_users_own(name: object) -> bool:
 def _known_objective(name: str) -> str:
     if name not in BUILT_IN and not is_users_own(name):
         known = f"{', '.join(BUILT_IN)}, or module:name for your own"
-        raise ValueError(f"must be one of {known}, not {name!r}.{suggestion(name, BUILT_IN)}")
+        advice = (
+            " For IPO, choose dpo and set train.dpo.loss=ipo."
+            if name == "ipo"
+            else suggestion(name, BUILT_IN)
+        )
+        raise ValueError(f"must be one of {known}, not {name!r}.{advice}")
     return name
 
 
@@ -112,6 +121,6 @@ def load_objective(name: str) -> ObjectiveSpec:
     spec = BUILT_IN.get(name) or load_object(name, "objective")
     if not isinstance(spec, ObjectiveSpec):
         raise UserError(
-            f"train.objective: {name} is no objective. Decorate its function with @rayapp.objective."
+            f"train.objective: {name} is no objective. Decorate its function, as in @rayapp.objective('pairs')."
         )
     return spec

@@ -97,9 +97,10 @@ class Section(BaseModel):
     def _only_known_keys(cls, content: Any) -> Any:
         if content is None:  # A heading with nothing under it.
             return {}
+        known = [field.alias or name for name, field in cls.model_fields.items()]
         for key in content if isinstance(content, dict) else ():
-            if key not in cls.model_fields:
-                raise ValueError(unknown_key(str(key), cls.model_fields, cls.__name__.lower(), content[key]))
+            if key not in known:
+                raise ValueError(unknown_key(str(key), known, cls.__name__.lower(), content[key]))
         return content
 
     @model_validator(mode="after")

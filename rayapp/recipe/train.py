@@ -88,7 +88,10 @@ class Train(Section):
             yield "give 'steps' or 'epochs', not both (train.steps=null removes one)."
         for key in self._changed(Train.model_fields):
             if key in objectives.BUILT_IN and key != self.objective:
-                yield f"{key!r} has settings, but 'objective' is {self.objective}."
+                own = " Its settings go in 'objective_settings'." * (
+                    self.objective not in objectives.BUILT_IN
+                )
+                yield f"{key!r} has settings, but 'objective' is {self.objective}.{own}"
             if key == "objective_settings" and self.objective in objectives.BUILT_IN:
                 yield f"{key!r} are for an objective of your own, and not for {self.objective}."
         if self.spec.compares_rows and self.batch_size < 2:

@@ -33,6 +33,7 @@ _FREE_TO_CHANGE = (
     "train.eval_rows",
     "train.grpo.log_every",
     "train.objective_traits.learning_rate",
+    "train.objective_traits.source",
 )
 _MODEL = (
     "model",
@@ -139,5 +140,5 @@ def _refusal(change: Change, recipe: Recipe, taken: int) -> UserError:
     return UserError(
         f"Changing {key} from {before!r:.80} to {after!r:.80} would alter the {taken:,} steps that the run "
         f"{recipe.name!r} has taken. Choose another name to start afresh, and add "
-        f"train.init_from={recipe.name}@{taken} to branch from there."
+        f"train.init_from={recipe.name}@{taken} to branch from there, with train.steps above {taken:,}."
     )

@@ -23,7 +23,9 @@ from tests.helpers import ROOT, WORDS
 MANUAL = (ROOT / "docs/evaluation.md").read_text("utf-8").partition("## Your own evaluation")[2]
 MODULE, SECTION = re.findall(r"```\w+\n(.*?)```", MANUAL, re.DOTALL)[:2]
 OTHERS = """
+import functools
 import random
+import sys
 import numpy as np
 import torch
 
@@ -37,6 +39,9 @@ def chance(model, examples, settings):
 echo = rayapp.evaluator(lambda _, examples, __: [example["result"] for example in examples])
 whole = rayapp.evaluator(lambda _, examples, __: {"accuracy": 1})
 shown = rayapp.evaluator(lambda _, examples, __: [{"n": 1, "prediction": repr(one)} for one in examples])
+quits = rayapp.evaluator(lambda *_: sys.exit())
+partly = rayapp.evaluator(functools.partial(lambda k, _, examples, __: [{"k": k}] * len(examples), 1))
+first_two = lambda record: record if len(record["question"].split()) < 3 else None
 undecorated = lambda model, examples, settings: []
 """
 QUIZ = [{"question": f"{word} " * (1 + n), "answer": WORDS[n + 1]} for n, word in enumerate(WORDS[:5])]
@@ -235,3 +240,30 @@ def test_generating(model, chat_model):
 def test_a_wrong_call_of_the_model(model, call, message):
     with refused(message):
         call(model)
+
+
+def test_an_evaluator_that_exits_is_an_error(model):
+    with refused("raised SystemExit"):
+        run(model, "quits")
+
+
+@pytest.mark.parametrize("completion", [None, 4])
+def test_a_completion_that_is_no_string_has_no_score(model, completion):
+    with refused("each completion as a string"):
+        model.log_probs(["the"], [completion])
+
+
+def test_an_edit_is_noticed_when_the_function_is_defined_elsewhere(tmp_path):
+    settings = CustomEvaluation(function="my_evals:partly", path="capitals.jsonl")
+    before = CustomTask.fingerprint(settings)
+    (tmp_path / "my_evals.py").write_text(MODULE + OTHERS.replace("len(examples), 1", "len(examples), 20"))
+    del sys.modules["my_evals"]
+    assert CustomTask.fingerprint(settings) != before
+
+
+def test_a_transform_leaves_examples_out():
+    settings = CustomEvaluation(
+        function="my_evals:shown", path="capitals.jsonl", transform="my_evals:first_two"
+    )
+    (batch,) = CustomTask(settings).batches(None, None, print)
+    assert [example.record for example in batch] == QUIZ[:2]

@@ -215,3 +215,16 @@ def test_data_that_gets_no_recipe(files, message):
     with pytest.raises(rayapp.UserError, match=message):
         rayapp.init(*paths)
     assert not Path("recipe.yaml").exists()
+
+
+def test_a_folder_named_test_is_held_out(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    paths = ["e/train/data.jsonl", "e/test/data.jsonl"]
+    for seed, path in enumerate(map(Path, paths)):
+        path.parent.mkdir(parents=True)
+        path.write_text(jsonl(sentences(50, seed)))
+    rayapp.init(*paths, output="r.yaml")
+    (source,) = yaml.safe_load(Path("r.yaml").read_text())["data"]["sources"].values()
+    assert [source["path"], source["validation"]] == paths
+    rayapp.prepare("r.yaml", {"data.sources": {"both": paths}}, local=True)
+    assert "named as held-out data, but are trained on: e/test/data.jsonl" in capsys.readouterr().out

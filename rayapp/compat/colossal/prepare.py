@@ -35,7 +35,7 @@ _SETTINGS = "chat_template", "system_message", "end_of_assistant"
 # The reader's messages give advice for recipes, which is replaced by advice for this command.
 _ADVICE = {
     ". To skip and count bad records, set data.on_bad_record=skip": "",
-    ". If they go by other names, map them with the source's 'columns'": "",
+    ". If they go by other names, map them with the source's 'columns', or reshape the record with its 'transform'": "",
     "in data.chat_template, such as chatml": "as chat_template in --conversation_template_config",
     "data.chat_template: chatml, a model's name, or a file": "chat_template in --conversation_template_config",
     f"data.sources.{_SOURCE}.path": "The input",

@@ -83,7 +83,7 @@ def _parse(record: RecordFields) -> list[Parsed]:
     if not (examples := kind.build(record)):
         raise MissingField(
             f"{record.options.objective} needs {kind.wanted} {found_names(record.original)}. "
-            "If they go by other names, map them with the source's 'columns'"
+            "If they go by other names, map them with the source's 'columns', or reshape the record with its 'transform'"
         )
     examples = [Dropped.NO_QUESTION] if _has_blank_question(record) else examples
     first, sides = examples[0], [side for one in examples if isinstance(one, Example) for side in one.sides]

@@ -89,6 +89,8 @@ class Preparation:
         if first_skipped:
             count = sum(shard.skipped for shard in listed)
             self.skip_notes.append(f"{name}: skipped {count:,} bad records. The first: {first_skipped}")
+        if filtered := sum(self._footers[shard.id].notes.get("filtered", 0) for shard in listed):
+            self.skip_notes.append(f"{name}: the transform left out {filtered:,} records.")
         if listed and not any(shard.documents for shard in listed):
             key = "validation" if part == "validation" else "path"
             message = f"data.sources.{name}.{key} is empty: its files hold no text. {first_skipped or ''}"

@@ -111,9 +111,18 @@ def warning_of_strays(files: list[InputFile], use: str) -> str | None:
     return warning if names and len(files) > 1 else None
 
 
+def below_common_folder(paths: list[str]) -> dict[str, str]:
+    """Each path without the folders that all of them share, whose names say nothing of a split."""
+    parents = zip(*(path.rstrip("/").split("/")[:-1] for path in paths), strict=False)
+    start = sum(
+        len(names[0]) + 1 for names in itertools.takewhile(lambda names: len(set(names)) == 1, parents)
+    )
+    return {path: path[start:] for path in paths}
+
+
 def _held_out(files: list[InputFile]) -> list[str]:
     """Files named as held-out data beside others named for training. Source code has such names innocently."""
-    paths = {one.name: one.inner_path for one in files if one.format != "text" or ".txt" in one.name}
+    paths = below_common_folder([one.name for one in files if one.format != "text" or ".txt" in one.name])
     others = [name for name, path in paths.items() if not TRAINING_NAME.search(path)]
     return [name for name in others if HELD_OUT_NAME.search(paths[name])] if len(others) < len(paths) else []
 

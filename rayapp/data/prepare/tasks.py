@@ -149,6 +149,7 @@ def _write_with(task: ShardTask, backend: str, encode: Encode) -> shard_file.Foo
                 files, lines, _, sentences, _ = map(list, zip(*kept, strict=True))
                 shard.add(*_delimit(Encoded.joined(sentences), tokenizer), files, lines)
         notes = dict(examples.notes) if examples else {}
+        notes |= {"filtered": batches.filtered} if batches.filtered else {}
         footer = shard.finish(batches.lines, batches.skipped, batches.first_skipped, backend, notes)
         if task.rebuilds and _CONTENT(task.rebuilds) != _CONTENT(footer):
             raise cannot_rebuild(f"shards of {task.source}", task.tokens_folder, task.uri)

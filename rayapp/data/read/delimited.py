@@ -11,9 +11,11 @@ from typing import IO, Any
 from rayapp.data.read import formats
 from rayapp.data.read.formats import BadFile, BadRecord, Document, Records, WrongFieldCount
 
+HEADER_KEY = "the source's 'header'"
+QUOTES_ADVICE = "If this file never quotes its fields, set the source's 'quotes' to false"
 HEADER_ADVICE = (
     "The first line must be the header: remove any title above it or, if the file has no header, "
-    "name its columns with the source's 'header'"
+    f"name its columns with {HEADER_KEY}"
 )
 _DELIMITERS = (",", ";", "\t", "|")
 # Excel's way of naming the delimiter. Saving the file again may pad the line.
@@ -69,7 +71,7 @@ def table_rows(
             if (may_repeat or (header and number == start)) and _is_header(row, names):
                 pass  # The first part of a table may have the header that the other parts lack.
             elif header and number == start and _is_header(_in_order(row), _in_order(names)):
-                cause = "this line names the columns in another order than the source's 'header'"
+                cause = f"this line names the columns in another order than {HEADER_KEY}"
                 raise BadFile(number, f"{cause}. Correct that, or remove it")
             elif len(row) >= len(names) and not any(cell.strip() for cell in row[len(names) :]):
                 if index is not None:
@@ -77,12 +79,12 @@ def table_rows(
                 elif any(cell.strip() for cell in row) or (keep_quoted_empty and row == [""]):
                     yield formats.checked(formats.field(number, dict(zip(names, row, strict=False)), column))
             elif any(cell.strip() for cell in row):
-                has = "the source's 'header' names" if header else "the header has"
+                has = f"{HEADER_KEY} names" if header else "the header has"
                 cause = f"this row has {len(row)} fields and {has} {len(names)}"
                 yield WrongFieldCount(number, f"{cause}. Quote text that holds {dialect['delimiter']!r}")
             number = start + reader.line_num
     except csv.Error as error:
-        stray = "a quotation mark is out of place. If this file never quotes its fields, set the source's 'quotes' to false"
+        stray = f"a quotation mark is out of place. {QUOTES_ADVICE}"
         raise BadFile(number, formats.TOO_LONG if "field limit" in str(error) else stray) from None
 
 

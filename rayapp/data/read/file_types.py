@@ -8,7 +8,7 @@ from typing import IO, NamedTuple
 
 from rayapp import storage
 from rayapp.data.read import compression
-from rayapp.data.read.formats import MAX_RECORD_CHARS
+from rayapp.data.read.formats import MAX_RECORD_CHARS, OR_EXCLUDE
 
 COLUMNAR = ("parquet", "arrow")
 DELIMITED = ("csv", "tsv")
@@ -33,7 +33,6 @@ _OWN_SIGNATURES = {
 }
 _LFS_POINTER = b"version https://git-lfs"
 _UNPACK = "Unpack it, and name the files inside"
-_OR_EXCLUDE = "or leave it out with 'exclude'"
 _AS_TEXT = "Extract its text"
 _AS_RECORDS = "Export its records as JSON Lines, CSV or Parquet"
 _FOREIGN = [
@@ -131,14 +130,14 @@ def binary_cause(head: bytes) -> str | None:
         return f"this is {format.title()}, and not text. End its name in .{format}"
     if format or not _is_binary(head):
         return None
-    return foreign_cause(head) or f"this is a binary file, and not text. Move it away, {_OR_EXCLUDE}"
+    return foreign_cause(head) or f"this is a binary file, and not text. Move it away, {OR_EXCLUDE}"
 
 
 def foreign_cause(head: bytes) -> str | None:
     """Name the format and the remedy, if `head` has the signature of a format that is not read."""
     for signature, description, remedy in _FOREIGN:
         if re.match(signature, head, re.DOTALL):
-            return f"this is {description}, which rayapp does not read. {remedy}, {_OR_EXCLUDE}"
+            return f"this is {description}, which rayapp does not read. {remedy}, {OR_EXCLUDE}"
     return None
 
 

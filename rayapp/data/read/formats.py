@@ -16,7 +16,10 @@ MAX_RECORD_CHARS = 32 << 20
 MAX_DOCUMENT_CHARS = 4 << 20
 
 TOO_LONG = f"this record is longer than the limit of {MAX_RECORD_CHARS:,} characters"
-NOT_TEXT = "this is not UTF-8 text, or holds a NUL. Save the file as UTF-8, or leave it out with 'exclude'"
+# Remedies that name a recipe's keys are constants, since `tabular` replaces them with its flags.
+OR_EXCLUDE = "or leave it out with 'exclude'"
+SET_JSON = "set the source's 'format' to json"
+NOT_TEXT = f"this is not UTF-8 text, or holds a NUL. Save the file as UTF-8, {OR_EXCLUDE}"
 COPY_AGAIN = "Copy or download it again or, if it is a part that was cut by size, join the parts with `cat`"
 _SQUAD = re.compile(r'\{[^\[]*"data"\s*:\s*\[\s*\{.*?"paragraphs"\s*:', re.DOTALL)
 _BAD_ARTICLE = "a SQuAD article has 'paragraphs', each with 'context' and a list of 'qas'"
@@ -122,7 +125,7 @@ def json_lines(stream: IO[str], column: str | None) -> Records:
             except (ValueError, TypeError) as error:
                 cause = "not valid JSON ({})".format(re.sub(r"line \d+ ", "", brief(error)))
                 if line.strip() in ("[", "{"):
-                    cause += ". For JSON that is spread over lines, set the source's 'format' to json"
+                    cause += f". For JSON that is spread over lines, {SET_JSON}"
                 yield NotText(number, NOT_TEXT) if binary_at(line) >= 0 else NotJson(number, cause)
 
 

@@ -108,7 +108,7 @@ class RecordChunks:
         characters: Callable[[Any], int] = len,
     ) -> None:
         self._piece, self._interpreter, self._characters = piece, interpreter, characters
-        self.lines = self.skipped = 0
+        self.lines = self.skipped = self.filtered = 0
         self.first_skipped: tuple[int, int, str] | None = None
 
     def __iter__(self) -> Iterator[tuple[list[Any], list[int], list[int]]]:
@@ -128,5 +128,6 @@ class RecordChunks:
                     yield values, files, lines
                     values, files, lines, chars = [], [], [], 0
             self.lines = reader.lines
+            self.filtered += reader.filtered
         if values:
             yield values, files, lines

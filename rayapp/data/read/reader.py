@@ -105,6 +105,8 @@ class SpanReader:
     ) -> None:
         """Each record's value is passed through `interpret`, which may raise Unreadable."""
         self._span, self._file, self._reading, self._interpret = span, span.file, reading, interpret
+        self.filtered = 0
+        """The records for which the transform returned nothing."""
         self.lines = 0
         """After reading a byte range, its number of lines, by which the next range's are offset."""
 
@@ -161,6 +163,7 @@ class SpanReader:
         except Unreadable as error:
             yield error.at(source.line)
             return
+        self.filtered += not made
         for one in made:
             record = formats.checked(formats.field(source.line, one, column))
             if sum(map(len, texts_in(record[1]))) > formats.MAX_RECORD_CHARS:

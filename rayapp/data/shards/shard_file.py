@@ -39,7 +39,7 @@ class Footer:
     examples: bool = False
     """Whether it holds examples. Then `tokens` counts 32-bit words, and `documents` examples."""
     notes: dict[str, int] = field(default_factory=dict)
-    """What was noticed in the examples, and in how many."""
+    """What was noticed in the records, and in how many."""
     checksum: str = ""
     """The hash of the tokens and the table. Formats 1 and 2 have none."""
 

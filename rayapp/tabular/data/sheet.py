@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from rayapp.data.read import columnar, delimited
+from rayapp.data.read import columnar, delimited, formats
 from rayapp.data.read.field_paths import first_steps, value_at
 from rayapp.data.read.file_types import COLUMNAR
 from rayapp.data.read.files import InputFile, find_files
@@ -30,9 +30,10 @@ CACHE_MARK = b"rayapp"
 
 _ADVICE = {
     f"{delimited.HEADER_ADVICE}.": HEADER_ADVICE,
-    ", or leave it out with 'exclude'": "",
-    "set the source's 'format' to json": "give --data_format json",
-    "the source's 'header'": "--header",
+    f" {delimited.QUOTES_ADVICE}.": "",
+    f", {formats.OR_EXCLUDE}": "",
+    formats.SET_JSON: "give --data_format json",
+    delimited.HEADER_KEY: "--header",
 }
 _BLOCK_ROWS = 20_000
 _TEXT = pa.large_string()
@@ -183,7 +184,7 @@ def _with_advice_for_flags() -> Iterator[None]:
     try:
         yield
     except UserError as error:
-        message = str(error).partition(" If this file never quotes")[0]
+        message = str(error)
         for advice, ours in _ADVICE.items():
             message = message.replace(advice, ours)
         raise UserError(message) from None
