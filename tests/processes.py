@@ -12,6 +12,9 @@ import psutil
 
 from tests.helpers import ROOT, environment, wait_for
 
+# For a command whose stderr is checked: Ray logs to the terminal if it was imported before the command began.
+UNFORKED = {"RAYAPP_TEST_FORK_SERVER": ""}
+
 
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as server:

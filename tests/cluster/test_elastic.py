@@ -25,7 +25,7 @@ from tests.helpers import (
     trial_rows,
     wait_for,
 )
-from tests.processes import started
+from tests.processes import UNFORKED, started
 
 pytestmark = pytest.mark.ray
 LONG = [
@@ -276,7 +276,7 @@ def test_a_sweep_leaves_out_an_unfit_node(nodes, reference, recipe, tmp_path):
 
 
 def test_a_storage_that_other_nodes_do_not_see(nodes, recipe):
-    done = cli("train", recipe, "storage=memory://runs", **nodes.variables)
+    done = cli("train", recipe, "storage=memory://runs", **nodes.variables | UNFORKED)
     assert (done.returncode, len(done.stderr.splitlines())) == (2, 1), done.stderr
     assert "the storage is not shared" in done.stderr
 

@@ -35,7 +35,7 @@ from tests.helpers import (
 )
 from tests.languages.corpora import study_recipe
 from tests.megatrons import random_documents, write_corpus
-from tests.processes import ray_head, started
+from tests.processes import UNFORKED, ray_head, started
 from tests.squads import paragraphs, write_squad
 
 pytestmark = pytest.mark.ray
@@ -286,10 +286,7 @@ def test_sigkill_while_ray_tokenizes_then_one_worker(head, reference, recipe, tm
 )
 def test_a_mistake_found_on_the_cluster_is_one_line(head, reference, recipe, tmp_path, override, message):
     (tmp_path / "bad.jsonl").write_text(jsonl(sentences(40)) + "{oops\n", "utf-8")
-    unforked = head | {
-        "RAYAPP_TEST_FORK_SERVER": ""
-    }  # What reaches the terminal depends on the order of imports.
-    done = cli("train", recipe, f"tokenizer={reference}", override, cwd=tmp_path, **unforked)
+    done = cli("train", recipe, f"tokenizer={reference}", override, cwd=tmp_path, **head | UNFORKED)
     assert (done.returncode, len(done.stderr.splitlines())) == (2, 1), done.stderr
     assert message in done.stderr
 
