@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup demo test test-models lint
+.PHONY: setup demo test quick test-models lint
 
 setup: .venv/installed
 
@@ -15,9 +15,10 @@ demo: setup
 	$(BIN)/rayapp train configs/demo.yaml
 	$(BIN)/rayapp generate runs/demo --prompt 'The "for" statement' --max-new-tokens 60
 
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder
+
 test: setup
-	OMP_NUM_THREADS=1 $(BIN)/pytest -m "not ray" --numprocesses 2 --dist loadfile
-	$(BIN)/pytest -m ray
+	$(PYTEST)
 
 test-models: setup
 	$(BIN)/python tests/download_models.py

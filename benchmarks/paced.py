@@ -12,7 +12,8 @@ from typing import Any
 from rayapp.cli import main
 from rayapp.pipeline import fitting, trials
 from rayapp.runs.events import Event, StepDone
-from rayapp.training.job import TrainingJob, work
+from rayapp.training.job import TrainingJob
+from rayapp.training.main import train_on_worker
 
 
 class Pace:
@@ -49,12 +50,12 @@ if __name__ == "__main__":
                 pace.pause(Path(job.run.uri).name, event.step)
 
         worker.post = post_and_pause
-        return work(job, worker)
+        return train_on_worker(job, worker)
 
     def paced_trial(*arguments: Any) -> Any:
         """This runs in the trial's own process, which needs the same replacement."""
-        fitting.work = paced
+        fitting.train_on_worker = paced
         return fitting.fit(*arguments)
 
-    fitting.work, trials.fit = paced, paced_trial
+    fitting.train_on_worker, trials.fit = paced, paced_trial
     main()

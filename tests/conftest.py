@@ -1,3 +1,4 @@
+import compileall
 import gc
 import shutil
 from pathlib import Path
@@ -5,7 +6,27 @@ from pathlib import Path
 import pytest
 
 import rayapp
-from tests.helpers import make_project
+from tests.helpers import ROOT, make_project
+
+
+def pytest_configure(config):
+    if not hasattr(config, "workerinput"):
+        compileall.compile_dir(
+            ROOT / "rayapp", quiet=1
+        )  # PYTHONDONTWRITEBYTECODE would make each process do it.
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """With `--dist loadgroup`, one process runs all tests that start Ray, and any other file stays in one process."""
+    for item in items:
+        item.add_marker(
+            pytest.mark.xdist_group(
+                "ray" if item.get_closest_marker("ray") else item.nodeid.partition("::")[0]
+            )
+        )
+    # The longest groups go first, so that both processes end together.
+    items.sort(key=lambda item: (not item.get_closest_marker("ray"), item.path.parent.name != "training"))
 
 
 def pytest_collection_finish():

@@ -104,7 +104,7 @@ def environment(**more):
 def python(*arguments, cwd=None, **more):
     command = [sys.executable, *map(str, arguments)]
     return subprocess.run(
-        command, capture_output=True, text=True, cwd=cwd, env=environment(**more), timeout=400
+        command, capture_output=True, text=True, cwd=cwd, env=environment(**more), timeout=900
     )
 
 

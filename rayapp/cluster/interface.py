@@ -10,7 +10,7 @@ from rayapp.training.cards import Card
 from rayapp.training.worker import Worker
 
 Item = TypeVar("Item")
-Job = Callable[[Fitter, EventHandler, threading.Event], Any]
+TrialFunction = Callable[[Fitter, EventHandler, threading.Event], Any]
 """A trial's work. It is given its part of the cluster, a handler for its events, and a request to stop."""
 
 POLL_SECONDS = 0.5
@@ -37,10 +37,10 @@ class Search(Protocol):
 
     def next(self) -> str | None: ...
 
-    def begin(self, name: str) -> Job:
+    def begin(self, name: str) -> TrialFunction:
         """Called once the trial has its resources."""
 
-    def hear(self, name: str, event: Event) -> None: ...
+    def handle_event(self, name: str, event: Event) -> None: ...
 
     def must_stop(self, name: str) -> bool: ...
 

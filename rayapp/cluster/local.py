@@ -75,7 +75,7 @@ class LocalCluster(Cluster):
         def on_event(event: Event) -> None:
             with lock:  # Checkpoints are announced from another thread.
                 try:
-                    search.hear(name, event)
+                    search.handle_event(name, event)
                 except Exception as error:
                     search_errors.append(error)
                     raise
@@ -116,11 +116,11 @@ def run_here(
 ) -> Any:
     """Run the function with this process as its only worker."""
     with ExitStack() as cleanup:
-        return function(OnlyWorker(device, threads, on_event, stop, cleanup))
+        return function(LocalWorker(device, threads, on_event, stop, cleanup))
 
 
 @dataclass
-class OnlyWorker:
+class LocalWorker:
     device: str
     threads: int | None
     on_event: EventHandler

@@ -93,7 +93,7 @@ def _run(
     prepared = WithCredentials(function)
 
     def task(block: pyarrow.Table) -> pyarrow.Table:
-        storage.wait_out_faults()
+        storage.enable_retries()
         outcomes: list[Result | Exception] = []
         for item in block["item"].to_pylist():
             try:

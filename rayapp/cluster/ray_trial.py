@@ -18,7 +18,7 @@ from ray._private.state import state
 from rayapp import storage
 from rayapp.cluster.devices import number_as_nvml_does, threads_for
 from rayapp.cluster.fitter import Fitter, Result, Runner, WorkerFunction
-from rayapp.cluster.interface import POLL_SECONDS, Failure, Job
+from rayapp.cluster.interface import POLL_SECONDS, Failure, TrialFunction
 from rayapp.cluster.local import run_here
 from rayapp.cluster.nodes import this_node
 from rayapp.cluster.placement import Placement, TrialSlots
@@ -45,7 +45,7 @@ class TrialActor(ray.tune.Trainable):
 
     def setup(self, config: dict[str, Any]) -> None:
         number_as_nvml_does()
-        storage.wait_out_faults()
+        storage.enable_retries()
         table = ray.util.placement_group_table(ray.util.get_current_placement_group())
         self._nodes = tuple(node for _, node in sorted(table["bundles_to_node_id"].items()))
         self._stop, self._urgent = threading.Event(), threading.Event()
@@ -59,7 +59,7 @@ class TrialActor(ray.tune.Trainable):
     def reset_config(self, new_config: dict[str, Any]) -> bool:
         return True
 
-    def begin(self, job: Job, slots: TrialSlots, storage_check: StorageCheck) -> None:
+    def begin(self, job: TrialFunction, slots: TrialSlots, storage_check: StorageCheck) -> None:
         self._stop.clear()
         placement = Placement(self._nodes, slots.kind, slots.per_worker)
         fitter = self._fitter = self._fitter or _TrialFitter(placement, storage_check, self.logdir)
@@ -89,7 +89,7 @@ class TrialActor(ray.tune.Trainable):
         update = pickle.dumps(TrialUpdate(self._sent, ended, result, failure))
         return {"update": update, "done": ended and not self._retired}
 
-    def _run(self, job: Job, fitter: "_TrialFitter") -> tuple[Any, Failure | None]:
+    def _run(self, job: TrialFunction, fitter: "_TrialFitter") -> tuple[Any, Failure | None]:
         gc.collect()  # Frees the previous trial's model.
         try:
             return job(fitter, self._post, self._stop), None

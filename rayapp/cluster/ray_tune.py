@@ -147,7 +147,7 @@ class _Relay(tune.Callback, tune.Stopper):
         name = self._names[trial.trial_id]
         update: TrialUpdate = pickle.loads(result["update"])
         for event in update.events:
-            self.search.hear(name, event)
+            self.search.handle_event(name, event)
         if update.ended:
             self._end(trial, update.result, update.failure)
         elif self.search.must_stop(name):

@@ -47,7 +47,7 @@ def run_worker(
 ) -> None:
     """Run the function, and post its result or failure. Without `ray_data`, batches are read by a thread."""
     number_as_nvml_does()
-    storage.wait_out_faults()
+    storage.enable_retries()
     with ExitStack() as cleanup:
         worker = _RayWorker(placement, mailbox, attempt, ray_data, cleanup)
         try:
@@ -75,7 +75,7 @@ def failure_of(error: Exception, node: str) -> Failure:
         return Failure(UnfitNode(cause), retryable=False, node=node)
     of_gpu = any(map(_GPU_ERROR.search, foreign))
     of_ray = isinstance(error, ray.exceptions.RayError) and not isinstance(error, ray.exceptions.RayTaskError)
-    retryable = of_gpu or of_ray or storage.is_passing(error) or any(map(_NETWORK_ERROR.search, foreign))
+    retryable = of_gpu or of_ray or storage.is_transient(error) or any(map(_NETWORK_ERROR.search, foreign))
     blamed = node if of_gpu or isinstance(error, UnfitNode) else None
     if isinstance(error, UserError | OSError):
         return Failure(error, retryable, blamed)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import IO
 
 from rayapp import storage
-from rayapp.cluster import connect_to_map
+from rayapp.cluster import connect
 from rayapp.data.languages.hops import unmarkable_verbs, warning_of_unmarkable
 from rayapp.data.languages.perturbing import Perturber, sentence_batches
 from rayapp.data.languages.rules import language
@@ -48,7 +48,7 @@ def perturb(
     with command() as progress, storage.scratch_folder(root) as scratch:
         genres = _by_genre(find_files(listed(paths)))
         plain = preflight_tokenizer(locate_model(tokenizer), False, scratch)
-        with connect_to_map(scratch, local, progress.note) as cluster:
+        with connect(scratch, local, progress.note) as cluster:
             for name, own in markers.items():
                 reading = ReadOptions(column, perturbation=name, may_skip=False)
                 pieces = [one for file in genres.values() for one in cut_into_pieces([file], [""], reading)]

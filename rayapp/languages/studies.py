@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from rayapp import storage
-from rayapp.cluster import connect, connect_pool
+from rayapp.cluster import connect
 from rayapp.data.languages import rules
 from rayapp.data.megatron.samples import split_ranges
 from rayapp.data.read import files
@@ -119,7 +119,7 @@ def _test_sets(
     _require_same_rules(names, sweep_folder)
     test_files = {files.identity(file.uri) for file in files.find_files(settings.test)}
     frozen = sweep_folder.frozen().corpora if sweep_folder.exists() and sweep_folder.trials() else {}
-    with connect(space.base, folder.path("logs"), local, progress.note) as cluster:
+    with connect(folder.path("logs"), local, progress.note, space.base.cluster) as cluster:
         for name in names:
             recipe = space.recipe(values := {_language_key(source): name})
             known = frozen.get(identity(values))
@@ -166,7 +166,9 @@ def _score(tasks: list[ScoringTask], base: Recipe, progress: Progress, local: bo
         return
     progress.note(f"Scoring {len(pending):,} checkpoints")
     start = functools.partial(start_scoring, base.cluster.gpu_memory_limit)
-    with connect_pool(base.cluster.model_copy(update={"workers": "auto"}), local, progress.note) as pool:
+    with connect(
+        None, local, progress.note, base.cluster.model_copy(update={"workers": "auto"}), runs=1
+    ) as pool:
         progress.begin("checkpoint", len(pending))
         for done, _ in enumerate(pool.map_on_devices(start, pending, [pending[0].checkpoint.uri]), 1):
             progress.advance(done)

@@ -56,7 +56,7 @@ class Objective(torch.nn.Module):
         self.model = model
         self.adapted = hasattr(model, "peft_config")
         self.metrics = MetricAccumulator(self.METRICS)
-        self.kept: dict[str, Tensor] = {}
+        self.extra_state: dict[str, Tensor] = {}
         """Extra state that checkpoints save, and restore if they have it."""
         self.samples: list[dict[str, Any]] = []
         """The last step's generated samples, for the log."""

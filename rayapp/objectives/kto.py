@@ -23,7 +23,7 @@ class Kto(SequenceObjective):
 
     def use_reference(self, reference: Scorer, sources: dict[str, Rows]) -> None:
         self.reference, self._cache = reference, ScoreCache(reference, sources, sides=1)
-        self.kept |= self._cache.tensors
+        self.extra_state |= self._cache.tensors
 
     def plan(self, batch: ExampleBatch, step: int | None, micro_batching: MicroBatching) -> StepPlan:
         baseline = self._baseline(batch, micro_batching)

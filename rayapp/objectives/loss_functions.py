@@ -41,7 +41,7 @@ class PairObjective(SequenceObjective):
 
     def use_reference(self, reference: Scorer, sources: dict[str, Rows]) -> None:
         self._cache = ScoreCache(reference, sources, sides=2)
-        self.kept |= self._cache.tensors
+        self.extra_state |= self._cache.tensors
 
     def plan(self, batch: ExampleBatch, step: int | None, micro_batching: MicroBatching) -> StepPlan:
         rows = self._cache.attach(batch.rows, micro_batching) if self._cache else batch.rows

@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from rayapp import storage
-from rayapp.cluster import Cluster, connect_with
+from rayapp.cluster import Cluster, connect
 from rayapp.cluster.storage_check import StorageCheck
 from rayapp.diagnostics import outliers
 from rayapp.diagnostics.reports import WorkerReport
@@ -36,7 +36,7 @@ class Check:
 
 def check_nodes(recipe: Recipe, progress: Progress, local: bool) -> Check:
     recipe, logs = with_located_model(recipe), RunFolder.of(recipe).path("logs")
-    with connect_with(recipe.cluster, _MAX_WORKERS, logs, local, progress.note, runs=1) as cluster:
+    with connect(logs, local, progress.note, recipe.cluster, runs=1, batch_size=_MAX_WORKERS) as cluster:
         progress.note("Testing each worker's device, compiler and storage.")
         reports, problems = _check_workers(cluster, recipe, logs)
         if len(reports) > 1 and not problems and all(one.flops for one in reports):

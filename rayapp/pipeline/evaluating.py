@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from rayapp import storage
-from rayapp.cluster import Devices, Pool, connect_pool
+from rayapp.cluster import Devices, Pool, connect
 from rayapp.data.tokenize.tokenizer import load_pretrained
 from rayapp.errors import TooFewGpus, UserError, causes
 from rayapp.evaluation.bootstrap import paired_difference
@@ -76,7 +76,7 @@ def evaluate(
     if folder:  # Now, and not after hours of work.
         storage.write_bytes(storage.join(folder, ".writable"), b"")
         storage.remove(storage.join(folder, ".writable"))
-    with connect_pool(cluster, local, progress.note) as pool:
+    with connect(None, local, progress.note, cluster, runs=1) as pool:
         results = [_run_task(task, info, pool, cluster, progress) for info in models]
     scores: list[Scores] = []
     for info, result in zip(models, results, strict=True):

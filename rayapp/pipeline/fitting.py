@@ -1,13 +1,13 @@
 """Run training on the cluster, with a smaller micro-batch after running out of memory, or an older checkpoint after damage."""
 
 import functools
-import gc
 import threading
 from collections.abc import Callable
 from dataclasses import replace
 
 from rayapp import storage
 from rayapp.cluster import Fitter
+from rayapp.cluster.fitter import WorkerFunction
 from rayapp.data.order.example_batches import reader_of
 from rayapp.data.shards.corpus import Corpus
 from rayapp.errors import OutOfMemory, UserError
@@ -19,10 +19,11 @@ from rayapp.runs.folder import RunResult
 from rayapp.runs.lease import Claim
 from rayapp.runs.metrics import inherit_metrics
 from rayapp.runs.start import Start
-from rayapp.training.job import TrainingJob, work
+from rayapp.training.job import TrainingJob
+from rayapp.training.main import train_on_worker
 
 
-def assign(recipe: Recipe, corpus: Corpus, start: Start, claim: Claim) -> TrainingJob:
+def create_job(recipe: Recipe, corpus: Corpus, start: Start, claim: Claim) -> TrainingJob:
     """Record the recipe and the shards in the run's folder, and return the job for the workers."""
     run, recipe = start.run, recipe.continuing(start.frozen.recipe) if start.frozen else recipe
     reader = reader_of(recipe, corpus, run.tokens_folder)
@@ -47,25 +48,18 @@ def fit(job: TrainingJob, cluster: Fitter, on_event: EventHandler, stop: threadi
             rows = event.micro_batch_size
         on_event(event)
 
-    while True:
-        try:
-            return cluster.fit(
-                functools.partial(work, job),
-                watch,
-                stop,
-                inputs_of(job.recipe, job.branch_point) + job.reader.files_in_place,
-            )
-        except OutOfMemory as error:
-            rows = rows if error.rows is None else error.rows
-            if rows < 2 or job.recipe.train.micro_batch_size != "auto":
-                raise OutOfMemory(rows) from None
-            on_event(
-                f"Out of memory with micro-batches of {rows} rows. Going on from the last checkpoint with fewer."
-            )
-            job = replace(job, max_micro_batch=rows // 2)
-        except DamagedCheckpoint as error:
+    def recover(error: UserError) -> WorkerFunction[RunResult]:
+        nonlocal job
+        if isinstance(error, OutOfMemory):
+            job = _with_smaller_micro_batch(job, rows if error.rows is None else error.rows, on_event)
+        elif isinstance(error, DamagedCheckpoint):
             _fall_back(job, error, on_event)
-        gc.collect()  # With `--local`, the failed attempt's tensors are in this process.
+        else:
+            raise error
+        return functools.partial(train_on_worker, job)
+
+    inputs = inputs_of(job.recipe, job.branch_point) + job.reader.files_in_place
+    return cluster.fit(functools.partial(train_on_worker, job), watch, stop, inputs, recover)
 
 
 def inputs_of(recipe: Recipe, branch_point: Checkpoint | None) -> list[str]:
@@ -82,6 +76,13 @@ def inputs_of(recipe: Recipe, branch_point: Checkpoint | None) -> list[str]:
         )
         if uri and storage.exists(uri)
     ]
+
+
+def _with_smaller_micro_batch(job: TrainingJob, rows: int, note: Callable[[str], None]) -> TrainingJob:
+    if rows < 2 or job.recipe.train.micro_batch_size != "auto":
+        raise OutOfMemory(rows) from None
+    note(f"Out of memory with micro-batches of {rows} rows. Going on from the last checkpoint with fewer.")
+    return replace(job, max_micro_batch=rows // 2)
 
 
 def _fall_back(job: TrainingJob, error: DamagedCheckpoint, note: Callable[[str], None]) -> None:

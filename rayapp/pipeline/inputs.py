@@ -191,7 +191,7 @@ def preview_corpus(
     """The corpus for `plan` and `peek`. Ray is started only if much is left to tokenize."""
     inputs = Inputs(recipe, start, progress, needs_weights, listed)
     local = local or inputs.pending_bytes <= _PREVIEW_IN_PROCESS_BYTES
-    with connect(recipe, start.run.path("logs"), local, progress.note) as cluster:
+    with connect(start.run.path("logs"), local, progress.note, recipe.cluster) as cluster:
         return inputs.corpus(cluster)
 
 

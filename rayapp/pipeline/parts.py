@@ -39,7 +39,7 @@ def write_parts(
     return [parts[number] for number in range(len(tasks))]
 
 
-@storage.patient
+@storage.retrying
 def _write_part(
     write: PartWriter[Result], outputs: int, job: tuple[int, ShardTask]
 ) -> tuple[int, Part[Result]]:

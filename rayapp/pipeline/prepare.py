@@ -25,7 +25,7 @@ class PreparedSource:
 def prepare(recipe: Recipe, local: bool, progress: Progress) -> dict[str, PreparedSource]:
     start = Start.of(recipe)
     inputs = Inputs(recipe, start, progress)
-    with connect(recipe, start.run.path("logs"), local, progress.note) as cluster:
+    with connect(start.run.path("logs"), local, progress.note, recipe.cluster) as cluster:
         corpus = inputs.corpus(cluster)
     return {name: _counted(source) for name, source in corpus.sources.items()}
 

@@ -77,7 +77,14 @@ def run_trials(
     inputs, shared = _inputs(space, frozen, folder, progress)
     progress.note(f"Sweep folder: {where(folder)}")
 
-    with connect(base, folder.path("logs"), local, progress.note, most_at_once) as cluster:
+    with connect(
+        folder.path("logs"),
+        local,
+        progress.note,
+        base.cluster,
+        runs=most_at_once,
+        batch_size=base.train.batch_size,
+    ) as cluster:
         if any(one.pending_shards for one in inputs.values()):
             cluster.check_capacity()
         corpora = frozen.corpora | {key: one.corpus(cluster) for key, one in inputs.items()}

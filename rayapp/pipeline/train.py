@@ -14,7 +14,7 @@ from rayapp.pipeline.finished import (
     require_harmless_restart,
     set_changed_exports_aside,
 )
-from rayapp.pipeline.fitting import assign, fit
+from rayapp.pipeline.fitting import create_job, fit
 from rayapp.pipeline.inputs import (
     Inputs,
     require_reward_functions,
@@ -96,7 +96,9 @@ def _train(recipe: Recipe, start: Start, lease: Lease, progress: Progress, local
     inputs = Inputs(recipe, start, progress)
     progress.note(f"Run folder: {where(run)}")
 
-    with connect(recipe, run.path("logs"), local, progress.note, runs=1) as cluster:
+    with connect(
+        run.path("logs"), local, progress.note, recipe.cluster, runs=1, batch_size=recipe.train.batch_size
+    ) as cluster:
         memory = MemoryCheck(with_located_model(recipe), inputs.tokenizer, cluster.capacity(), progress.note)
         memory.require_fit()
         cluster.check_capacity()
@@ -106,7 +108,7 @@ def _train(recipe: Recipe, start: Start, lease: Lease, progress: Progress, local
         if not start.owner:
             require_harmless_restart(run, recipe, corpus)
         set_changed_exports_aside(run, recipe, progress)
-        job = assign(recipe, corpus, start, lease.claim)
+        job = create_job(recipe, corpus, start, lease.claim)
         with stop_on_signals(progress, threading.Event()) as stop, Trackers(progress.note) as trackers:
             tracked = trackers.open(recipe, run)
 

@@ -3,9 +3,9 @@
 import functools
 from dataclasses import replace
 
-from rayapp.cluster import Failure, Job
+from rayapp.cluster import Failure, TrialFunction
 from rayapp.errors import UserError
-from rayapp.pipeline.fitting import assign, fit
+from rayapp.pipeline.fitting import create_job, fit
 from rayapp.recipe import Recipe
 from rayapp.reporting.leaderboard import leaderboard
 from rayapp.reporting.progress import Progress
@@ -42,7 +42,7 @@ class RecipeSearch(RecipeScheduler):
         self._lease.require_held()
         return super().next()
 
-    def begin(self, name: str) -> Job:
+    def begin(self, name: str) -> TrialFunction:
         self._lease.require_held()
         if self.halted:
             return functools.partial(_return, None)
@@ -53,16 +53,16 @@ class RecipeSearch(RecipeScheduler):
             return functools.partial(_return, result)
         try:
             recipe = plan.recipe.continuing(self._first_recipe)
-            job = assign(recipe, plan.corpus, Start.of(recipe, run), self._lease.claim)
+            job = create_job(recipe, plan.corpus, Start.of(recipe, run), self._lease.claim)
         except UserError as error:  # It fails this trial, and not the sweep.
             return functools.partial(_raise, error)
         keeps_all = plan.recipe.train.keep_checkpoints == "all"
         abandoned = None if keeps_all else functools.partial(self.folder.has_ended, name)
         return functools.partial(fit, replace(job, also_validate=tuple(plan.rungs), abandoned=abandoned))
 
-    def hear(self, name: str, event: Event) -> None:
+    def handle_event(self, name: str, event: Event) -> None:
         self._lease.require_held()
-        super().hear(name, event)
+        super().handle_event(name, event)
         self._tracked[name].add(event)
         if isinstance(event, str):
             self._progress.note(f"{name}: {event}")

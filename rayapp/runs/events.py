@@ -48,16 +48,16 @@ class EpochDone:
 
     epoch: int
     step: int
-    figures: dict[str, dict[str, dict[str, float]]]
+    metrics: dict[str, dict[str, dict[str, float]]]
     """By split, output and metric."""
 
     @property
     def scalars(self) -> dict[str, float]:
         return {
-            f"{split}/{output}/{metric}": figure
-            for split, outputs in self.figures.items()
+            f"{split}/{output}/{metric}": value
+            for split, outputs in self.metrics.items()
             for output, metrics in outputs.items()
-            for metric, figure in metrics.items()
+            for metric, value in metrics.items()
         }
 
 
@@ -67,5 +67,5 @@ EventHandler = Callable[[Event], None]
 
 
 def mean_loss(by_source: dict[str, float] | None) -> float | None:
-    """Every source counts alike, so that the figure does not move with the blend."""
+    """Every source counts alike, so that the mean does not move with the blend."""
     return fmean(by_source.values()) if by_source else None

@@ -44,7 +44,7 @@ class MetricsLog:
             merge_metrics(self._run, self._saved_steps, "".join(self._unsaved))
 
 
-@storage.patient
+@storage.retrying
 def merge_metrics(run: RunFolder, taken: int, unsaved: str = "") -> None:
     """Writes metrics.jsonl and any damaged segment anew. If a step has no intact copy, it leaves metrics.jsonl."""
     with storage.atomic_writer(run.path(MERGED)) as merged:

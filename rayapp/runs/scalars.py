@@ -1,10 +1,10 @@
-"""A step's figures under the names that TensorBoard, MLflow and Weights & Biases show."""
+"""A step's metrics under the names that TensorBoard, MLflow and Weights & Biases show."""
 
 from rayapp.runs.events import StepDone
 
 
 def scalars(done: StepDone) -> dict[str, float]:
-    figures = {
+    metrics = {
         "train/loss": done.loss,
         "train/learning_rate": done.learning_rate,
         "train/grad_norm": done.grad_norm,
@@ -19,4 +19,4 @@ def scalars(done: StepDone) -> dict[str, float]:
             for name, loss in (done.validation_loss_by_source or {}).items()
         },
     }
-    return {name: figure for name, figure in figures.items() if figure is not None}
+    return {name: value for name, value in metrics.items() if value is not None}

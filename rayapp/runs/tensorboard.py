@@ -28,10 +28,10 @@ class TensorBoard:
         self._write(taken + 1, session_log=SessionLog(status=SessionLog.START))
 
     def add(self, done: StepDone) -> None:
-        self.add_figures(done.step, scalars(done))
+        self.add_scalars(done.step, scalars(done))
 
-    def add_figures(self, step: int, figures: dict[str, float]) -> None:
-        values = [Summary.Value(tag=tag, simple_value=figure) for tag, figure in figures.items()]
+    def add_scalars(self, step: int, metrics: dict[str, float]) -> None:
+        values = [Summary.Value(tag=tag, simple_value=value) for tag, value in metrics.items()]
         self._write(step, summary=Summary(value=values))
 
     def flush(self) -> None:

@@ -1,7 +1,7 @@
 """Local paths and URIs behind one set of functions, through fsspec."""
 
 from rayapp.storage.checked_json import parsing, read_checked_json, write_checked_json
-from rayapp.storage.faults import is_full, is_passing, patient, wait_out_faults
+from rayapp.storage.faults import enable_retries, is_full, is_transient, retrying
 from rayapp.storage.files import (
     atomic_writer,
     create,

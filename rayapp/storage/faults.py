@@ -15,7 +15,7 @@ from rayapp.errors import brief, causes
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
-PATIENCE_SECONDS = 120
+RETRY_SECONDS = 120
 _LONGEST_PAUSE_SECONDS = 8
 # By name, since the clients of S3, GCS and the hub share no base class and need not be installed.
 _TRANSIENT_TYPES = re.compile(
@@ -33,13 +33,13 @@ _answered = threading.Event()
 logging.getLogger("gcsfs").addHandler(logging.NullHandler())
 
 
-def wait_out_faults() -> None:
+def enable_retries() -> None:
     """Call once a store has answered. Until then a fault more likely means a wrong address, and is raised."""
     _answered.set()
 
 
-def is_passing(error: BaseException) -> bool:
-    return any(map(_is_transient, causes(error)))
+def is_transient(error: BaseException) -> bool:
+    return any(map(_has_transient_sign, causes(error)))
 
 
 def is_full(error: BaseException) -> bool:
@@ -50,7 +50,7 @@ def is_full(error: BaseException) -> bool:
     )
 
 
-def _is_transient(error: BaseException) -> bool:
+def _has_transient_sign(error: BaseException) -> bool:
     status = _http_status(error)
     return (
         status in _TRANSIENT_STATUSES
@@ -73,21 +73,21 @@ def _http_status(error: BaseException) -> int | None:
     return int(status) if isinstance(status, int | str) and str(status).isdecimal() else None
 
 
-def patient(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+def retrying(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     """Retry an idempotent function after transient errors, for as long as an outage usually lasts."""
 
     @functools.wraps(function)
-    def retrying(*arguments: Arguments.args, **options: Arguments.kwargs) -> Result:
-        deadline, pause = time.monotonic() + PATIENCE_SECONDS, 0.25
+    def wrapper(*arguments: Arguments.args, **options: Arguments.kwargs) -> Result:
+        deadline, pause = time.monotonic() + RETRY_SECONDS, 0.25
         while True:
             try:
                 return function(*arguments, **options)
             except Exception as error:
-                if not (is_passing(error) and _answered.is_set() and time.monotonic() < deadline):
+                if not (is_transient(error) and _answered.is_set() and time.monotonic() < deadline):
                     if type(error).__module__.startswith(("botocore", "aiohttp", "gcsfs", "google")):
-                        raise (ConnectionError if is_passing(error) else OSError)(brief(error)) from error
+                        raise (ConnectionError if is_transient(error) else OSError)(brief(error)) from error
                     raise
             time.sleep(pause * random.uniform(0.5, 1))  # So that a thousand workers do not return at once.
             pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
 
-    return retrying
+    return wrapper

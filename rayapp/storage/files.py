@@ -16,7 +16,7 @@ from typing import IO, Any
 from fsspec.utils import merge_offset_ranges
 
 from rayapp.errors import Damaged, UserError, brief
-from rayapp.storage.faults import patient, wait_out_faults
+from rayapp.storage.faults import enable_retries, retrying
 from rayapp.storage.paths import absolute, filesystem, is_local, join, lasting
 
 # A request to an object store takes about as long as receiving this much more.
@@ -24,7 +24,7 @@ _MERGED_GAP_BYTES = 256 << 10
 _MERGED_BYTES = 16 << 20
 
 
-@patient
+@retrying
 def exists(uri: str) -> bool:
     fs, path = filesystem(uri)
     fs.invalidate_cache(path)
@@ -34,7 +34,7 @@ def exists(uri: str) -> bool:
     except (FileNotFoundError, NotADirectoryError):
         found = False
     if not is_local(uri):
-        wait_out_faults()
+        enable_retries()
     return found
 
 
@@ -43,7 +43,7 @@ def find(name: str) -> str | None:
     return next(filter(exists, (place(name).rstrip("/") for place in (absolute, lasting))), None)
 
 
-@patient
+@retrying
 def entries(folder: str, detail: bool) -> list[Any]:
     fs, path = filesystem(folder)
     fs.invalidate_cache(path)
@@ -60,7 +60,7 @@ def list_names(folder: str) -> list[str]:
     return sorted(map(_last_part, entries(folder, detail=False)))
 
 
-@patient
+@retrying
 def file_size(uri: str) -> int:
     fs, path = filesystem(uri)
     fs.invalidate_cache(path)
@@ -76,14 +76,14 @@ def _last_part(path: str) -> str:
     return path.rstrip("/").rpartition("/")[2]
 
 
-@patient
+@retrying
 def remove(uri: str) -> None:
     fs, path = filesystem(uri)
     with suppress(FileNotFoundError):
         fs.rm_file(path)
 
 
-@patient
+@retrying
 def remove_folder(uri: str) -> None:
     fs, path = filesystem(uri)
     fs.invalidate_cache(path)
@@ -97,13 +97,13 @@ def remove_folder(uri: str) -> None:
             fs.rm_file(f"{path}/")
 
 
-@patient
+@retrying
 def open_file(uri: str) -> IO[bytes]:
     fs, path = filesystem(uri)
     return fs.open(path, "rb")
 
 
-@patient
+@retrying
 def read_bytes(uri: str, start: int | None = None, end: int | None = None) -> bytes:
     """Read a file or a slice of it. Negative positions count from the end."""
     fs, path = filesystem(uri)
@@ -127,7 +127,7 @@ def read_ranges(folder: str, ranges: Sequence[tuple[str, int, int]]) -> list[byt
     return [cut(*one) for one in ranges]
 
 
-@patient
+@retrying
 def _read_locally(folder: str, ranges: Sequence[tuple[str, int, int]]) -> list[bytes]:
     """fsspec opens a file for each range, and a step of short sentences has tens of thousands."""
     contents = []
@@ -139,7 +139,7 @@ def _read_locally(folder: str, ranges: Sequence[tuple[str, int, int]]) -> list[b
     return contents
 
 
-@patient
+@retrying
 def _request(folder: str, ranges: Sequence[tuple[str, int, int]]) -> list[bytes]:
     fs, path = filesystem(folder)
     names, starts, ends = zip(*ranges, strict=True)
@@ -195,7 +195,7 @@ def atomic_writer(uri: str) -> Iterator[IO[bytes]]:
         partial.unlink(missing_ok=True)
 
 
-@patient
+@retrying
 def write_bytes(uri: str, content: bytes) -> None:
     if is_local(uri):
         with atomic_writer(uri) as file:
@@ -209,7 +209,7 @@ def write_json(uri: str, content: Any, *, indent: int | None = None) -> None:
     write_bytes(uri, json.dumps(content, indent=indent).encode() + b"\n")
 
 
-@patient
+@retrying
 def create(uri: str, content: bytes) -> bool:
     """Writes a file unless it exists. Of several processes that try at once, one gets True."""
     fs, path = filesystem(uri)

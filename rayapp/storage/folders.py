@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from rayapp.errors import Damaged
-from rayapp.storage.faults import patient
+from rayapp.storage.faults import retrying
 from rayapp.storage.files import atomic_writer, entries, open_file, remove_folder
 from rayapp.storage.manifests import MANIFEST, check_folder, is_read, write_manifest
 from rayapp.storage.paths import digest, filesystem, is_local, join
@@ -34,7 +34,7 @@ def upload_model(local_folder: str, uri: str) -> None:
 
 def download_folder(uri: str, target: Path) -> None:
     fs, path = filesystem(uri)
-    for file in patient(fs.find)(path):
+    for file in retrying(fs.find)(path):
         inner = file[len(path.rstrip("/")) + 1 :]
         copy_file(join(uri, inner), str(target / inner))
 
@@ -53,7 +53,7 @@ def local_copy(uri: str, weights: bool = True) -> str:
     }
     if MANIFEST in found:  # It may list files in folders.
         fs, path = filesystem(uri)
-        inside = patient(fs.find)(path, detail=True)
+        inside = retrying(fs.find)(path, detail=True)
         found = {name.removeprefix(join(path, "")): info for name, info in inside.items()}
     files = {
         name: [info["size"], *(str(info.get(key)) for key in _VERSION_KEYS)] for name, info in found.items()
@@ -93,8 +93,8 @@ def move_folder(source: str, target: str) -> None:
     if is_local(source):
         os.rename(path, new_path)
         return
-    for file in patient(fs.find)(path):
-        patient(fs.cp_file)(file, new_path + file.removeprefix(path))
+    for file in retrying(fs.find)(path):
+        retrying(fs.cp_file)(file, new_path + file.removeprefix(path))
     remove_folder(source)
 
 
@@ -102,7 +102,7 @@ def copy_file(source: str, target: str) -> None:
     concatenate([source], target)
 
 
-@patient
+@retrying
 def concatenate(sources: Sequence[str], target: str) -> None:
     with atomic_writer(target) as writer:
         for source in sources:

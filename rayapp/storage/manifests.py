@@ -14,7 +14,7 @@ import xxhash
 
 from rayapp.errors import Damaged
 from rayapp.storage.checked_json import parsing, read_checked_json, write_checked_json
-from rayapp.storage.faults import patient
+from rayapp.storage.faults import retrying
 from rayapp.storage.files import exists, file_size, open_file, read_bytes
 from rayapp.storage.paths import absolute, is_local, join
 
@@ -136,7 +136,7 @@ def _remembered_checksum(path: str, *version: int) -> str:
     return _checksum(path)
 
 
-@patient
+@retrying
 def _checksum(uri: str) -> str:
     with open_file(uri) as stream:
         return hashlib.file_digest(stream, xxhash.xxh3_128).hexdigest()  # type: ignore[call-overload]

@@ -38,7 +38,7 @@ class RecipeScheduler(Scheduler):
             self.plans[name] = self.planner.plan(self.in_flight[name])
         return name
 
-    def hear(self, name: str, event: Event) -> None:
+    def handle_event(self, name: str, event: Event) -> None:
         trial, plan = self.in_flight[name], self.plans[name]
         if isinstance(event, Started):
             trial.steps = event.taken

@@ -42,5 +42,5 @@ class Console(Progress):
 def epoch_summary(done: EpochDone, trainer: Any) -> str:
     """The validation metric on each split."""
     output, metric = trainer.validation_field, trainer.validation_metric
-    scores = (f"{split} {outputs[output][metric]:.4f}" for split, outputs in done.figures.items())
+    scores = (f"{split} {outputs[output][metric]:.4f}" for split, outputs in done.metrics.items())
     return f"{output} {metric}: {'  '.join(scores)}"

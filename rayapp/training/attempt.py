@@ -109,7 +109,7 @@ def _restore(
         state, objective = setup.trainer.state(), setup.trainer.objective
         for name in objective.saved_weights() if resume_from else ():  # `set_up` has loaded them.
             del state[name]
-        optional = objective.kept if resume_from else state
+        optional = objective.extra_state if resume_from else state
         return setup, load_over_base(checkpoint, state, optional, ", or choose another name to start afresh")
 
 

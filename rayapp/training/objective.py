@@ -76,7 +76,7 @@ def make_objective(
     if reader and recipe.train.has_reference:
         objective.use_reference(Scorer(frozen) if frozen else _base_scorer(objective), reader.example_rows)
     if lora or frozen:
-        objective.kept[FROZEN_SUM] = _frozen_sum(frozen or objective, parallel)
+        objective.extra_state[FROZEN_SUM] = _frozen_sum(frozen or objective, parallel)
     return objective
 
 
@@ -135,7 +135,7 @@ def add_balancer(objective: LanguageObjective, recipe: Recipe) -> None:
             return objective.infer(lambda: model_checks.run_on_a_few_tokens(objective.network))
 
     if balancer := make_balancer(objective.model, run, recipe):
-        objective.balancer, objective.kept[EXPERT_LOAD] = balancer, balancer.load
+        objective.balancer, objective.extra_state[EXPERT_LOAD] = balancer, balancer.load
 
 
 def _base_scorer(policy: Any) -> Scorer:

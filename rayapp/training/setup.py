@@ -84,7 +84,8 @@ def _describe(
         + f" ({trained / 1e6:,.2f}M trained)" * bool(recipe.model.lora),
         f"{group.size} {'CPU' if group.device.type == 'cpu' else 'GPU'} worker{'s' * (group.size > 1)}",
         str(dtype).removeprefix("torch."),
-        f"{micro_batching.tokens:,} tokens a pass" if ragged else f"{micro_batching.rows} rows a pass",
+        "micro-batches of "
+        + (f"{micro_batching.tokens:,} tokens" if ragged else f"{micro_batching.rows} rows"),
         group.mesh is not None and f"sharded over {group.shards.size}",
         not (objective.head or recipe.train.spec.reward_head) and "with the model's own logits",
         isinstance(objective, SequenceObjective) and not objective.packs and "unpacked",

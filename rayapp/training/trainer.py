@@ -56,7 +56,7 @@ class Trainer:
     def state(self) -> dict[str, torch.Tensor]:
         """The live tensors that a checkpoint saves and loads."""
         optimizer = {f"optimizer.{name}": tensor for name, tensor in self._optimizer.state().items()}
-        return self.objective.saved_weights() | optimizer | self.objective.kept
+        return self.objective.saved_weights() | optimizer | self.objective.extra_state
 
     def step(
         self, step: int, batch: WorkerBatch, learning_rate: float, flags: Callable[[], list[bool]]

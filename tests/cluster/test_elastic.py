@@ -284,7 +284,7 @@ def test_a_storage_that_other_nodes_do_not_see(nodes, recipe):
 ON_TWO_GPUS = """
 import json, os, sys, threading
 from rayapp.cluster import connect
-from rayapp.recipe import load_recipe
+from rayapp.recipe.schema import Cluster
 
 def tell(worker):
     index = int(worker.device.removeprefix("cuda:"))
@@ -293,7 +293,7 @@ def tell(worker):
     return True
 
 events = []
-with connect(load_recipe(sys.argv[1], ["cluster.workers=2"]), sys.argv[2], False, print, runs=1) as cluster:
+with connect(sys.argv[1], False, print, Cluster(workers=2), runs=1) as cluster:
     cluster.fit(tell, events.append, threading.Event())
 print(json.dumps(events))
 """
@@ -317,14 +317,14 @@ def devices_and_tokens(done):
     return told
 
 
-def test_each_worker_gets_a_gpu_of_its_own_and_the_drivers_token(nodes, recipe, tmp_path):
+def test_each_worker_gets_a_gpu_of_its_own_and_the_drivers_token(nodes, tmp_path):
     gpu_node = nodes.add(num_gpus=2, num_cpus=0)
-    done = python("-c", ON_TWO_GPUS, recipe, tmp_path / "logs", HF_TOKEN="hf_x", **nodes.variables)
+    done = python("-c", ON_TWO_GPUS, tmp_path / "logs", HF_TOKEN="hf_x", **nodes.variables)
     nodes.kill(gpu_node)
     assert devices_and_tokens(done) == [["0", "hf_x"], ["1", "hf_x"]]
 
 
-def test_an_embedded_ray_takes_the_least_used_visible_gpus(recipe, tmp_path):
+def test_an_embedded_ray_takes_the_least_used_visible_gpus(tmp_path):
     """Its workers are not forked, as Ray reads CUDA_VISIBLE_DEVICES when it is imported."""
-    done = python("-c", MOCK_NVML + ON_TWO_GPUS, recipe, tmp_path / "logs", CUDA_VISIBLE_DEVICES="0,1,2,3")
+    done = python("-c", MOCK_NVML + ON_TWO_GPUS, tmp_path / "logs", CUDA_VISIBLE_DEVICES="0,1,2,3")
     assert [device for device, _ in devices_and_tokens(done)] == ["1", "3"]

@@ -139,7 +139,7 @@ def test_an_automatic_micro_batch_shrinks_until_it_fits(recipe, unbroken, room_f
     assert_same_steps(
         rayapp.train(recipe, {"cluster.parallelism": parallelism}, local=True).folder, unbroken.folder
     )
-    assert ", 2 rows a pass" in capsys.readouterr().out
+    assert ", micro-batches of 2 rows" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

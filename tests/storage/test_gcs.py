@@ -93,13 +93,13 @@ def test_a_refusal_is_raised_at_once_and_prints_nothing(gcs, status, monkeypatch
     gcs.status = status
     with pytest.raises(OSError, match="As told") as raised:
         storage.read_bytes(URI)
-    assert not gcs.pauses and not storage.is_passing(raised.value)
+    assert not gcs.pauses and not storage.is_transient(raised.value)
     assert capsys.readouterr().err == ""
 
 
 def test_after_a_longer_outage_the_workers_are_started_again(gcs, monkeypatch):
     assert storage.exists(URI)
-    monkeypatch.setattr(faults, "PATIENCE_SECONDS", 0)
+    monkeypatch.setattr(faults, "RETRY_SECONDS", 0)
     gcs.status = 503
     with pytest.raises(ConnectionError, match="As told") as raised:
         storage.read_bytes(URI)
@@ -124,7 +124,7 @@ def test_faults_of_the_grpc_api(error, passing):
 
     with pytest.raises(api.RetryError if passing else api.PermissionDenied) as raised:
         asyncio.run(get_storage_control_retry_config(timeout=0)(call)())
-    assert (storage.is_passing(raised.value), storage.is_passing(error)) == (passing, passing)
+    assert (storage.is_transient(raised.value), storage.is_transient(error)) == (passing, passing)
 
 
 @pytest.mark.parametrize(
@@ -140,9 +140,9 @@ def test_faults_in_renewing_a_token(error, passing):
     credentials.credentials = Mock(valid=False, refresh=Mock(side_effect=error))
     with pytest.raises((HttpError, auth.TransportError)) as raised:
         credentials.maybe_refresh()
-    assert storage.is_passing(raised.value) == passing
+    assert storage.is_transient(raised.value) == passing
 
 
 @pytest.mark.parametrize("error", [ChecksumError(), HttpError({"code": "503"})])
 def test_what_else_gcsfs_retries(error):
-    assert storage.is_passing(error)
+    assert storage.is_transient(error)

@@ -46,7 +46,7 @@ def start(scheduler):
 
 
 def validate(scheduler, trial, step, loss):
-    scheduler.hear(
+    scheduler.handle_event(
         trial.name, StepDone(step, 5.0, 0.1, 1, 1.0, "", 1.0, 0.0, 0, None, {"a": loss, "b": loss})
     )
 
@@ -140,7 +140,7 @@ def test_machine_failures_are_retried_while_checkpoints_keep_coming(make_schedul
     for saved in (False, True, False):
         trial = start(scheduler)
         if saved:
-            scheduler.hear(trial.name, Saved(10))
+            scheduler.handle_event(trial.name, Saved(10))
         scheduler.end(trial.name, None, Failure(RuntimeError("a worker's process died"), True))
         statuses.append(trial.status)
     assert statuses == ["paused", "paused", "failed"]

@@ -12,7 +12,7 @@ from contextlib import ExitStack, nullcontext
 from datetime import timedelta
 
 import rayapp
-from rayapp.cluster.local import LocalCluster, OnlyWorker
+from rayapp.cluster.local import LocalCluster, LocalWorker
 from rayapp.imports import quick_imports
 from rayapp.pipeline import train as verb
 from rayapp.recipe.schema import Cluster
@@ -32,7 +32,7 @@ class ForkedCluster(LocalCluster):
         super().__init__(Cluster())
         self.workers, self.scenario = workers, scenario
 
-    def fit(self, function, on_event, stop, inputs):
+    def fit(self, function, on_event, stop, inputs, recover):
         rendezvous = [FORK.Queue() for _ in range(self.workers)]
         processes = [
             FORK.Process(target=self.work, args=(function, rank, rendezvous)) for rank in range(self.workers)
@@ -57,7 +57,7 @@ class ForkedCluster(LocalCluster):
                 queue.put(value)
             return rendezvous[rank].get()
 
-        worker = OnlyWorker("cpu", 1, on_event, stop, ExitStack())
+        worker = LocalWorker("cpu", 1, on_event, stop, ExitStack())
         worker.rank, worker.workers, worker.broadcast = rank, self.workers, broadcast
         worker.workers_on_node = self.scenario.get("on_node", self.workers)
         if "gradients" in self.scenario:

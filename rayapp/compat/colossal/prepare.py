@@ -65,7 +65,7 @@ def prepare(options: argparse.Namespace, progress: Progress) -> None:
         example_options = ExampleOptions(records, system=system, carried=("category",), objective=objective)
         pieces = cut_sources(recipe, find_sources(recipe.data, [_SOURCE], cache), cache, example_options)
         preparation = Preparation(pieces, tokenizer, cache, {})
-        with connect(recipe, storage.join(cache, "logs"), options.local, progress.note) as cluster:
+        with connect(storage.join(cache, "logs"), options.local, progress.note, recipe.cluster) as cluster:
             written = cluster.map(write_shard, preparation.pending, preparation.sample_files)
             shards = preparation.finish(written)[_SOURCE].train
             names = [shard_name(shard.id) for shard in shards]

@@ -5,7 +5,7 @@ from argparse import Namespace
 from dataclasses import replace
 
 from rayapp import storage
-from rayapp.cluster import connect_with
+from rayapp.cluster import connect
 from rayapp.compat.ludwig import run_folder, settings
 from rayapp.compat.ludwig.training import RunStopped
 from rayapp.errors import UserError
@@ -52,7 +52,7 @@ def hyperopt(options: Namespace, console: Console) -> None:
 
     with (
         Lease(folder, console.note),
-        connect_with(machines, 1, folder.path("logs"), local, console.note, at_once) as cluster,
+        connect(folder.path("logs"), local, console.note, machines, runs=at_once) as cluster,
     ):
         base = settings.table_job(options, config, ModelFolder(folder.uri), loaded, None, cluster, console)
         base = base if local else replace(base, threads=cpus)

@@ -4,7 +4,7 @@ from argparse import Namespace
 from typing import Any
 
 from rayapp import storage
-from rayapp.cluster import Pool, connect_pool
+from rayapp.cluster import Pool, connect
 from rayapp.compat.ludwig import settings
 from rayapp.compat.ludwig.outputs import write_predictions, write_statistics
 from rayapp.recipe.loading import checked, parse_yaml
@@ -56,7 +56,7 @@ def _predict_dataset(options: Namespace, folder: ModelFolder, console: Console, 
         console.warn(warning)
     request = Request(folder, options.batch_size, generation, options.threads, options.gpu_memory_limit)
     machines = settings.cluster_settings(options, config, console)
-    with connect_pool(machines, settings.is_local(options, config), console.note) as pool:
+    with connect(None, settings.is_local(options, config), console.note, machines, runs=1) as pool:
         return predict_with_progress(request, rows, pool, console)
 
 

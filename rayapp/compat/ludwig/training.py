@@ -7,7 +7,7 @@ import threading
 from argparse import Namespace
 
 from rayapp import storage
-from rayapp.cluster import Cluster, connect_to_map, connect_with
+from rayapp.cluster import Cluster, connect
 from rayapp.compat.ludwig import run_folder, settings
 from rayapp.compat.ludwig.outputs import write_predictions, write_statistics
 from rayapp.compat.ludwig.predicting import predict_with_progress
@@ -40,7 +40,7 @@ def preprocess(options: Namespace, console: Console) -> None:
     cache = Cache(*inputs)
     with (
         storage.scratch_folder(os.path.dirname(storage.absolute(cache.metadata_uri))) as logs,
-        connect_to_map(logs, settings.is_local(options, config), console.note) as cluster,
+        connect(logs, settings.is_local(options, config), console.note) as cluster,
     ):
         data = load_data(*inputs, cluster.map, console, use_cache=False)
     cache.write(data)
@@ -60,7 +60,9 @@ def train(options: Namespace, console: Console) -> None:
 
     with run_folder.claimed(options, resumed, console) as folder:
         run = run_folder.run_of(folder)
-        with connect_with(machines, rows, storage.join(run, "logs"), local, console.note, runs=1) as cluster:
+        with connect(
+            storage.join(run, "logs"), local, console.note, machines, runs=1, batch_size=rows
+        ) as cluster:
             job = settings.table_job(options, config, folder, loaded, resumed, cluster, console)
             _fit(options, job, cluster, console, 1 if local else str(machines.workers))
             if options.verb == "experiment":

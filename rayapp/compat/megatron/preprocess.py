@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from rayapp import storage
-from rayapp.cluster import connect_to_map
+from rayapp.cluster import connect
 from rayapp.compat.megatron.encoding import Counts, Punkt, Settings, write_piece
 from rayapp.data.megatron.samples import concatenated_ranges
 from rayapp.data.prepare.tasks import tasks_for
@@ -51,7 +51,7 @@ def preprocess(options: argparse.Namespace, progress: Progress) -> None:
     with storage.scratch_folder(prefix.rpartition("/")[0]) as scratch:
         tokenizer = _tokenizer(options, scratch)
         write, tasks = functools.partial(write_piece, settings), tasks_for(pieces, tokenizer, scratch)
-        with connect_to_map(scratch, options.local or len(tasks) == 1, progress.note) as cluster:
+        with connect(scratch, options.local or len(tasks) == 1, progress.note) as cluster:
             parts = write_parts(write, len(settings.keys), tasks, cluster, progress)
         for number, key in enumerate(settings.keys):
             output = f"{prefix}_{key}_{'sentence' if punkt else 'document'}"

@@ -74,7 +74,7 @@ def file_name(identity: object, rows: int) -> str:
     return f"{storage.digest(_RULES, identity, rows)}.order"
 
 
-@storage.patient
+@storage.retrying
 def _write(uri: str, make: Callable[[], Chunks]) -> None:
     counts = [np.zeros(1, np.uint32)]
     with storage.atomic_writer(uri) as file:

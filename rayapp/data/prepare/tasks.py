@@ -107,13 +107,13 @@ def with_generators(tasks: list[ShardTask], map: Map) -> list[ShardTask]:
     return [replace(task, generator=state) for task, state in zip(tasks, states, strict=True)]
 
 
-@storage.patient
+@storage.retrying
 def _lengths(numbered: tuple[int, ShardTask]) -> tuple[int, np.ndarray]:
     number, task = numbered
     return number, task.run(lambda _, encode: perturbing.sentence_lengths(task.piece, encode))
 
 
-@storage.patient
+@storage.retrying
 def write_shard(task: ShardTask) -> tuple[str, shard_file.Footer]:
     return task.shard_id, task.run(functools.partial(_write_with, task))
 

@@ -96,7 +96,7 @@ def open_for_head(uri: str) -> IO[bytes]:
     return fs.open(path, "rb", block_size=HEAD_BYTES)
 
 
-@storage.patient
+@storage.retrying
 def type_by_content(uri: str, path: str) -> FileType:
     with open_for_head(uri) as raw:
         head, named = raw.read(HEAD_BYTES), type_by_name(path)
@@ -114,7 +114,7 @@ def type_by_content(uri: str, path: str) -> FileType:
                 return FileType("json", packed)
             return FileType("jsonl" if _is_json_lines(head, stream, 2 if lettered else 1) else "text", packed)
         except (OSError, ValueError) as error:
-            if storage.is_passing(error):
+            if storage.is_transient(error):
                 raise
             return FileType("text", packed)  # The damage is reported when it is read.
 

@@ -88,7 +88,7 @@ def _version(file: InputFile) -> str:
     return f"{info['size']}/{info.get('mtime')}/{info.get('created')}/"
 
 
-@storage.patient
+@storage.retrying
 def _info(file: InputFile) -> dict[str, object]:
     fs, path = storage.filesystem(file.uri)
     fs.invalidate_cache(path)

@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from rayapp import storage
-from rayapp.cluster import Failure, Fitter, Job
+from rayapp.cluster import Failure, Fitter, TrialFunction
 from rayapp.cluster.local import LocalCluster
 from rayapp.recipe.schema import Cluster as Settings
 from rayapp.runs.events import EpochDone, Event, EventHandler, Started
@@ -57,7 +57,7 @@ class TableSearch(Scheduler):
         self._results: dict[str, dict[str, Any]] = {}
         self.models: dict[str, ModelFolder] = {}
 
-    def begin(self, name: str) -> Job:
+    def begin(self, name: str) -> TrialFunction:
         config = self._space.config(self.in_flight[name].values)
         # Trials share their encoded data until one differs in its preprocessing.
         if encoding_settings(config) != encoding_settings(self._base.config):
@@ -70,12 +70,12 @@ class TableSearch(Scheduler):
         job = replace(self._base, config=config, folder=self.models[name])
         return functools.partial(_train_and_evaluate, job, self._settings.split, self._machines)
 
-    def hear(self, name: str, event: Event) -> None:
+    def handle_event(self, name: str, event: Event) -> None:
         self._console.training |= isinstance(event, Started)
         if not isinstance(event, EpochDone):
             return
         trial, rules = self.in_flight[name], self._settings.executor.scheduler
-        score = self._ranking_metric(event.figures)
+        score = self._ranking_metric(event.metrics)
         if self._verbosity == 3:
             self._console.note(f"{name}  epoch {event.epoch}  {self._settings.metric} {score:.4f}")
         if rules.type == "fifo" or trial.status != "running":

@@ -42,7 +42,7 @@ def _train(job: TableJob, worker: Worker, group: WorkerGroup) -> bool:
     reporter = EpochReporter(job, network, worker, group)
 
     objective = TableLoss(network, job.eval_batch_size, reporter.observe)
-    objective.kept |= reporter.best
+    objective.extra_state |= reporter.best
     parallel = Replicated(group)
     parallel.take(objective)
     objective.train()

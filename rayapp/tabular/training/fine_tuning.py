@@ -17,7 +17,7 @@ from rayapp.data.shards.corpus import Corpus
 from rayapp.data.shards.example_notes import describe_losses
 from rayapp.errors import UserError
 from rayapp.imports import quick_imports
-from rayapp.pipeline.fitting import assign, fit
+from rayapp.pipeline.fitting import create_job, fit
 from rayapp.pipeline.inputs import Inputs, with_located_model
 from rayapp.recipe import Model, Recipe, load_recipe
 from rayapp.reporting.progress import Progress
@@ -48,7 +48,7 @@ def fine_tune(job: TableJob, fitter: Fitter, on_event: EventHandler, stop: threa
         try:
             corpus = _tokenize(job, recipe, start, on_event)
             if not history.finished:
-                fit(assign(recipe, corpus, start, lease.claim), fitter, monitor.on_event, monitor.stop)
+                fit(create_job(recipe, corpus, start, lease.claim), fitter, monitor.on_event, monitor.stop)
             if history.epochs:
                 _export(job, history.best.step)
                 _write_tensorboard(job, history)
@@ -185,7 +185,7 @@ def _write_tensorboard(job: TableJob, history: EpochHistory) -> None:
     if job.saves_logs:
         with closing(TensorBoard(job.folder.path("logs"), 0)) as tensorboard:
             for one in history.epochs:
-                tensorboard.add_figures(one.step, one.scalars)
+                tensorboard.add_scalars(one.step, one.scalars)
             tensorboard.flush()
 
 

@@ -22,11 +22,11 @@ class EpochHistory:
     @property
     def best(self) -> EpochDone:
         """The earliest epoch with the best validation metric. Without validation rows, the last."""
-        if "validation" not in self.epochs[-1].figures:
+        if "validation" not in self.epochs[-1].metrics:
             return self.epochs[-1]
         output, metric = self._trainer.validation_field, self._trainer.validation_metric
         choose = min if is_lower_better(metric) else max
-        return choose(self.epochs, key=lambda one: one.figures["validation"][output][metric])
+        return choose(self.epochs, key=lambda one: one.metrics["validation"][output][metric])
 
     @property
     def stops_early(self) -> bool:
@@ -49,7 +49,7 @@ class EpochHistory:
         """A value for each epoch, by split, output and metric: the content of training_statistics.json."""
         curves: dict[str, Any] = {split: {} for split in SPLITS}
         for one in self.epochs:
-            for split, outputs in one.figures.items():
+            for split, outputs in one.metrics.items():
                 for output, metrics in outputs.items():
                     for metric, value in metrics.items():
                         curves[split].setdefault(output, {}).setdefault(metric, []).append(value)

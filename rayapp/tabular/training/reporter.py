@@ -94,6 +94,6 @@ class EpochReporter(Reporter):
                 self._network.save(self._job.folder)
                 self._wrote_weights = True
         if self._tensorboard:
-            self._tensorboard.add_figures(step, done.scalars)
+            self._tensorboard.add_scalars(step, done.scalars)
         if self._group.rank == 0:
             self._worker.post(done)

@@ -1,0 +1,28 @@
+"""The entry point of each training worker. Importing it does not import torch."""
+
+import functools
+
+from rayapp.imports import quick_imports
+from rayapp.runs.folder import RunResult
+from rayapp.training.job import TrainingJob
+from rayapp.training.worker import Worker
+
+_TOKENS_PER_READ = 1 << 19
+_MAX_STEPS_PER_READ = 128
+
+
+def train_on_worker(job: TrainingJob, worker: Worker) -> RunResult | None:
+    """Train from the newest complete checkpoint. Returns None if the workers were asked to stop before the end."""
+    recipe, reader = job.recipe, job.reader
+    newest = worker.broadcast(job.run.checkpoints().newest() if worker.rank == 0 else None)
+    checkpoint = newest or job.branch_point
+    step_tokens = -(-recipe.train.batch_size // worker.workers) * recipe.data.sequence_length
+    batches = worker.stream(
+        functools.partial(reader.read_steps, rank=worker.rank, workers=worker.workers),
+        range(checkpoint.step + 1 if checkpoint else 1, reader.order.steps + 1),
+        min(_MAX_STEPS_PER_READ, -(-_TOKENS_PER_READ // step_tokens)),
+    )
+    # Imported only now, so that the stream starts up meanwhile and the driver never pays for torch.
+    with quick_imports():
+        from rayapp.training.attempt import attempt
+    return attempt(job, worker, checkpoint, batches)
