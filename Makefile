@@ -20,6 +20,10 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadgroup --no
 test: setup
 	$(PYTEST)
 
+quick: setup
+	$(PYTEST) -m "not ray" tests/recipe tests/data tests/runs tests/sweeps tests/cluster/test_supervisor.py \
+		tests/objectives/test_own_objectives.py tests/pipeline/test_train.py tests/pipeline/test_resume.py tests/test_stored_formats.py
+
 test-models: setup
 	$(BIN)/python tests/download_models.py
 
