@@ -195,6 +195,27 @@ def test_workers_import_a_reward_from_the_working_folder(head, chat_model, tmp_p
     assert all(line["reward/short"] < 0 for line in metrics(tmp_path / "runs/grpo"))
 
 
+def test_workers_import_a_loss_and_an_evaluator_from_the_working_folder(
+    head, chat_model, tmp_path, monkeypatch
+):
+    evaluator = "ray_score = rayapp.evaluator(lambda m, e, _: [{'p': m.log_probs(['the'], [x['chosen']])[0]} for x in e])\n"
+    (tmp_path / "ray_own.py").write_text((ROOT / "jobs/my_losses.py").read_text() + evaluator)
+    write_records(tmp_path / "quiz.jsonl", [{"chosen": f" cat {n}"} for n in range(5)])
+    recipe = chat_recipe(tmp_path, chat_model, pairs(8), "dpo") | {"name": "own"}
+    recipe["train"] |= {"objective": "ray_own:simpo", "steps": 2}
+    recipe["evaluate"] = {
+        "custom": {"quiz": {"function": "ray_own:ray_score", "path": "quiz.jsonl", "batch_size": 2}}
+    }
+    (tmp_path / "own.yaml").write_text(yaml.safe_dump(recipe))
+    done = cli("train", "own.yaml", "cluster.workers=2", cwd=tmp_path, **head)
+    assert done.returncode == 0, done.stderr
+    monkeypatch.chdir(tmp_path)
+    on_ray, local = (rayapp.train("own.yaml", {"name": name}, local=True) for name in ("own", "local"))
+    assert set(metrics(on_ray.folder, "workers")) == {(2,)}
+    assert_same_steps(on_ray.folder, local.folder)
+    assert on_ray.scores["quiz"][0].scores == pytest.approx(local.scores["quiz"][0].scores, abs=1e-3)
+
+
 def test_colossal_parts_are_the_same_on_ray(head, chat_model, tmp_path, monkeypatch):
     for name in "abc":
         write_records(tmp_path / f"{name}.jsonl", pairs(30, seed=ord(name)))

@@ -15,7 +15,6 @@ from rayapp.cli.commands import app
 from rayapp.data.order.batches import BatchReader
 from rayapp.data.prepare import tasks
 from rayapp.data.shards import shard_file
-from rayapp.training import job as worker
 from tests.chats import chat_recipe, pairs, write_records
 from tests.helpers import ROOT, curve, metrics
 
@@ -72,7 +71,7 @@ def test_a_shard_that_is_deleted_in_the_middle_of_a_run(
             doomed.pop().unlink()
         return read(self, steps, **options)
 
-    monkeypatch.setattr(worker, "_MAX_STEPS_PER_READ", 1)
+    monkeypatch.setattr("rayapp.training.main._MAX_STEPS_PER_READ", 1)
     monkeypatch.setattr(BatchReader, "read_steps", deleting)
     if input_left:
         assert curve(rayapp.train(recipe, local=True).folder) == curve(unbroken.folder)

@@ -13,6 +13,7 @@ import yaml
 from matplotlib.figure import Figure
 
 import rayapp
+from benchmarks.paced import Pace
 from rayapp import UserError
 from rayapp.cli import main
 from rayapp.objectives.next_token import NextToken
@@ -115,7 +116,7 @@ def test_a_range_is_extended_after_a_warning_on_the_same_data(recipe, tmp_path, 
 
 
 def kill_in_the_third_trial(recipe, folder, *_):
-    (pace := recipe.parent / "pace").write_text("0.1")
+    Pace(pace := recipe.parent / "pace").set(0.1)
     with started(
         sys.executable, "-m", "benchmarks.paced", pace, "sweep", recipe, *FIVE, "--local"
     ) as process:
