@@ -64,22 +64,22 @@ def worker(folder: str, rank: int, size: int, settings: dict[str, Any]) -> dict[
     idle = psutil.Process().memory_info().rss
     with join(rank, size, device, "127.0.0.1", broadcast, settings["fsdp"]) as group:
         group = group.sharded(size) if settings["fsdp"] else group
-        learner = set_up(recipe, load_config(recipe), None, group, rows, None, print).learner
+        trainer = set_up(recipe, load_config(recipe), None, group, rows, None, print).trainer
 
         def step() -> float:
             began = time.monotonic()
-            learner.step(1, batch, 1e-4, list)
+            trainer.step(1, batch, 1e-4, list)
             return time.monotonic() - began
 
         step(), step()
-        storages = [local(tensor).untyped_storage() for tensor in learner.state().values()]
+        storages = [local(tensor).untyped_storage() for tensor in trainer.state().values()]
         answer: dict[str, Any] = {
             "state": sum({one.data_ptr(): one.nbytes() for one in storages}.values()),
             "peak": hardware.peak_memory_bytes(torch.device("cpu")) - idle,
         }
         if settings["saves"]:
             done = Done()
-            saver = Saver(learner.state, group, Checkpoints(folder, keep=1), done)
+            saver = Saver(trainer.state, group, Checkpoints(folder, keep=1), done)
             answer |= {"blocking": [], "stall": [], "lost": []}
             for number in range(settings["saves"] + 1):
                 usual = statistics.median(step() for _ in range(3))

@@ -31,9 +31,9 @@ class RoundedBytes(TorchDispatchMode):
 
 
 def test_no_rounded_copy_of_the_whole_model_is_kept(recipe, monkeypatch):
-    def measured(learner, *arguments):
+    def measured(trainer, *arguments):
         with RoundedBytes() as rounded:
-            totals = step(learner, *arguments)
+            totals = step(trainer, *arguments)
         blocks.append(rounded.peak / BLOCK_BYTES)
         return totals
 
