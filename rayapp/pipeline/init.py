@@ -11,7 +11,7 @@ from pathlib import PurePath
 import yaml
 
 from rayapp import storage
-from rayapp.data.prepare.source_warnings import HELD_OUT_NAME, TRAINING_NAME, below_common_folder
+from rayapp.data.prepare.source_warnings import named_as_held_out
 from rayapp.data.read.files import InputFile, find_files
 from rayapp.errors import UserError, brief, first_few
 from rayapp.pipeline.survey import KIND_NAMES, Sample, sample_files
@@ -94,8 +94,7 @@ def _summary(files: list[InputFile], samples: list[Sample]) -> str:
 def _sources(files: dict[str, list[InputFile]], samples: list[Sample]) -> list[_Source]:
     """Group the paths by their text column. Beside files named for training, those named `test` are held out."""
     by_uri, by_format = {one.file.uri: one for one in samples}, {one.file.format: one for one in samples}
-    names = below_common_folder(list(files))
-    has_training = any(map(TRAINING_NAME.search, names.values()))
+    held_out = set(named_as_held_out(list(files)))
     sources: dict[str, _Source] = {}
     for path, found in files.items():
         own = [by_uri[file.uri] for file in found if file.uri in by_uri]
@@ -107,7 +106,7 @@ def _sources(files: dict[str, list[InputFile]], samples: list[Sample]) -> list[_
                 f"{first_few(list(map(repr, columns)))}. Name the files of each apart, or with globs."
             )
         source = sources.setdefault(columns[0], _Source(columns[0]))
-        if has_training and HELD_OUT_NAME.search(names[path]) and not TRAINING_NAME.search(names[path]):
+        if path in held_out:
             source.validation.append(path)
             continue
         source.path.append(path)

@@ -33,8 +33,8 @@ _BYPRODUCT = re.compile(
     r"|dataset_infos?\.json|dataset_dict\.json"
 )
 _DESCRIPTION = re.compile(r"(readme|licen[cs]e|copying|citation|notice|manifest)(\.\w+)?")
-TRAINING_NAME = re.compile(r"(?<![a-z])train(ing)?(?![a-z])", re.I)
-HELD_OUT_NAME = re.compile(r"(?<![a-z])(test|testing|validation|valid|val|dev|eval)(?![a-z])", re.I)
+_TRAINING_NAME = re.compile(r"(?<![a-z])train(ing)?(?![a-z])", re.I)
+_HELD_OUT_NAME = re.compile(r"(?<![a-z])(test|testing|validation|valid|val|dev|eval)(?![a-z])", re.I)
 _JSON = re.compile(rb'(\xef\xbb\xbf)?\s*(\[\s*)?\{\s*"[^\n]*?"\s*:')
 _HEADER = re.compile(rb'(\xef\xbb\xbf)?"?[a-zA-Z_]\w*+"?(?P<delimiter>[,;|\t])("?[a-zA-Z_]\w*+"?\2?)+\r?\n')
 _SAMPLED_ROWS = 20
@@ -68,7 +68,9 @@ def _warnings(source: Source, files: SourceFiles) -> Iterator[str]:
     for listed, use in ((files.train, "trained on"), (files.validation, "validated on")):
         if warning := warning_of_strays(listed, use):
             yield f"{warning} Leave them out with 'exclude'."
-    if held_out := _held_out(files.train):
+    # Source code has such names innocently.
+    data_files = [one.name for one in files.train if one.format != "text" or ".txt" in one.name]
+    if held_out := named_as_held_out(data_files):
         yield (
             f"these files are named as held-out data, but are trained on: {first_few(held_out)}. "
             "Name them in 'validation', or leave them out with 'exclude'."
@@ -111,20 +113,15 @@ def warning_of_strays(files: list[InputFile], use: str) -> str | None:
     return warning if names and len(files) > 1 else None
 
 
-def below_common_folder(paths: list[str]) -> dict[str, str]:
-    """Each path without the folders that all of them share, whose names say nothing of a split."""
+def named_as_held_out(paths: list[str]) -> list[str]:
+    """The paths named as held-out data, if others are named for training. Folders that all share do not count."""
     parents = zip(*(path.rstrip("/").split("/")[:-1] for path in paths), strict=False)
-    start = sum(
-        len(names[0]) + 1 for names in itertools.takewhile(lambda names: len(set(names)) == 1, parents)
-    )
-    return {path: path[start:] for path in paths}
-
-
-def _held_out(files: list[InputFile]) -> list[str]:
-    """Files named as held-out data beside others named for training. Source code has such names innocently."""
-    paths = below_common_folder([one.name for one in files if one.format != "text" or ".txt" in one.name])
-    others = [name for name, path in paths.items() if not TRAINING_NAME.search(path)]
-    return [name for name in others if HELD_OUT_NAME.search(paths[name])] if len(others) < len(paths) else []
+    shared = itertools.takewhile(lambda names: len(set(names)) == 1, parents)
+    start = sum(len(names[0]) + 1 for names in shared)
+    others = [path for path in paths if not _TRAINING_NAME.search(path[start:])]
+    if len(others) == len(paths):
+        return []
+    return [path for path in dict.fromkeys(others) if _HELD_OUT_NAME.search(path[start:])]
 
 
 def _also_unpacked(files: list[InputFile]) -> list[str]:
