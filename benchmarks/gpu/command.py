@@ -18,7 +18,7 @@ from benchmarks.gpu.bench import Bench, Check, Result
 from benchmarks.gpu.worker import Worker, WorkerFailed
 from rayapp.cluster import devices
 from rayapp.diagnostics.reports import package_versions
-from rayapp.recipe.schema import Cluster
+from rayapp.recipe.cluster import Cluster
 
 # In the order in which they run. The profiler may slow what follows it in the process, so races come first.
 PARTS: dict[str, dict[str, Check]] = {

@@ -4,10 +4,11 @@ from typing import Any
 
 from rayapp.evaluation.squad import SquadTask
 from rayapp.pipeline.command import command
-from rayapp.pipeline.evaluating import PathLike, Paths, Scores, evaluate, inspect_models
+from rayapp.pipeline.evaluating import PathLike, Paths, evaluate, inspect_models
+from rayapp.recipe.cluster import Cluster
 from rayapp.recipe.evaluation import Squad
 from rayapp.recipe.loading import load_section
-from rayapp.recipe.schema import Cluster
+from rayapp.runs.results import Scores
 
 
 def eval_squad(

@@ -1,15 +1,11 @@
 """`export`: write a checkpoint or a model as a folder to take elsewhere."""
 
-import importlib.util
 import os
-from typing import get_args
 
 from rayapp import storage
-from rayapp.errors import UserError
 from rayapp.pipeline.command import command
 from rayapp.pipeline.evaluating import PathLike
 from rayapp.pipeline.export import export_model
-from rayapp.recipe.schema import ExportType
 
 
 def export(
@@ -28,12 +24,6 @@ def export(
     a model stays as it is stored, and a checkpoint follows its recipe.
     """
     target = storage.lasting(os.fspath(output))
-    if format not in ("huggingface", "mlflow"):
-        raise UserError(f"The format is huggingface or mlflow, not {format!r}.")
-    if dtype not in (None, *get_args(ExportType)):
-        raise UserError(f"The dtype is one of {', '.join(get_args(ExportType))}, not {dtype!r}.")
-    if format == "mlflow" and not importlib.util.find_spec("mlflow"):
-        raise UserError("That format needs MLflow: install rayapp with its [mlflow] extra.")
     with command() as progress:
         export_model(os.fspath(run), target, step, format, dtype, overwrite, trust_remote_code, progress)
     return target

@@ -3,7 +3,7 @@
 from rayapp.pipeline import train as pipeline
 from rayapp.pipeline.command import command
 from rayapp.recipe import Overrides, RecipeLike, load_recipe
-from rayapp.runs.folder import RunResult
+from rayapp.runs.results import RunResult
 
 
 def train(recipe: RecipeLike, overrides: Overrides = (), *, local: bool = False) -> RunResult:

@@ -8,7 +8,7 @@ from rayapp.cluster.fitter import Fitter
 from rayapp.cluster.interface import Capacity, Cluster, Devices, Failure, Pool, TrialFunction
 from rayapp.cluster.local import LocalCluster
 from rayapp.cluster.ray_cluster import RayCluster
-from rayapp.recipe.schema import Cluster as Settings
+from rayapp.recipe.cluster import Cluster as Settings
 from rayapp.training.worker import Worker
 
 __all__ = [

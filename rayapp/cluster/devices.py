@@ -9,7 +9,7 @@ import pynvml
 
 from rayapp.cluster.interface import Capacity
 from rayapp.errors import UserError
-from rayapp.recipe.schema import Cluster as Settings
+from rayapp.recipe.cluster import Cluster as Settings
 from rayapp.training.cards import Card, card_found
 
 # More than a driver or a desktop takes.

@@ -15,7 +15,7 @@ from rayapp.cluster.devices import choose_gpus, visible_gpus
 from rayapp.cluster.environment import temporary_environment
 from rayapp.cluster.placement import too_many_workers
 from rayapp.errors import UserError, brief
-from rayapp.recipe.schema import Cluster as Settings
+from rayapp.recipe.cluster import Cluster as Settings
 
 # So that a recipe written for a few workers still runs on a laptop.
 _WORKERS_PER_CORE = 2

@@ -3,7 +3,7 @@
 import gc
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn, Protocol, TypeVar
+from typing import NoReturn, Protocol, TypeVar
 
 from rayapp.errors import UserError
 from rayapp.runs.events import EventHandler
@@ -12,8 +12,11 @@ from rayapp.training.worker import Worker
 Result = TypeVar("Result")
 WorkerFunction = Callable[[Worker], Result | None]
 """What every worker runs. It returns None if it was asked to stop before the end."""
-Runner = Callable[[WorkerFunction[Any]], Any]
-"""Runs a function once on a group of workers, and returns rank 0's result."""
+
+
+class Runner(Protocol):
+    def __call__(self, function: WorkerFunction[Result], /) -> Result | None:
+        """Run the function once on a group of workers, and return rank 0's result."""
 
 
 class Restart(Exception):

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import NamedTuple, Protocol, TypeVar
 
 from rayapp.cluster.fitter import Fitter, Result
 from rayapp.runs.events import Event, EventHandler
@@ -10,7 +10,7 @@ from rayapp.training.cards import Card
 from rayapp.training.worker import Worker
 
 Item = TypeVar("Item")
-TrialFunction = Callable[[Fitter, EventHandler, threading.Event], Any]
+TrialFunction = Callable[[Fitter, EventHandler, threading.Event], Result | None]
 """A trial's work. It is given its part of the cluster, a handler for its events, and a request to stop."""
 
 POLL_SECONDS = 0.5
@@ -24,7 +24,7 @@ class Failure(NamedTuple):
     """The node that caused it, if one did."""
 
 
-class Search(Protocol):
+class Search(Protocol[Result]):
     """Decides which trials run and which stop. Trials are known by name. It is called from one thread."""
 
     @property
@@ -37,14 +37,14 @@ class Search(Protocol):
 
     def next(self) -> str | None: ...
 
-    def begin(self, name: str) -> TrialFunction:
+    def begin(self, name: str) -> TrialFunction[Result]:
         """Called once the trial has its resources."""
 
     def handle_event(self, name: str, event: Event) -> None: ...
 
     def must_stop(self, name: str) -> bool: ...
 
-    def end(self, name: str, result: Any, failure: Failure | None) -> None: ...
+    def end(self, name: str, result: Result | None, failure: Failure | None) -> None: ...
 
 
 class Devices(NamedTuple):
@@ -98,6 +98,6 @@ class Cluster(Fitter, Pool, Protocol):
         """Run once on every free GPU, or else every node. Return each worker's node and result, and any problems."""
 
     def search(
-        self, search: Search, most_at_once: int, inputs: Sequence[str] = (), cpus_each: int = 1
+        self, search: Search[Result], most_at_once: int, inputs: Sequence[str] = (), cpus_each: int = 1
     ) -> None:
         """Run trials, as many at once as fit, until there are no more. A CPU worker gets `cpus_each` or more."""

@@ -7,7 +7,6 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Any
 
 from rayapp.cluster.devices import Gpu, least_used_first, number_as_nvml_does, this_machine, visible_gpus
 from rayapp.cluster.fitter import Result, Runner, WorkerFunction
@@ -15,7 +14,7 @@ from rayapp.cluster.interface import Capacity, Cluster, Devices, Failure, Item, 
 from rayapp.cluster.placement import require_gpus_on_a_node
 from rayapp.cluster.prefetch import chunks, prefetch
 from rayapp.errors import UserError
-from rayapp.recipe.schema import Cluster as Settings
+from rayapp.recipe.cluster import Cluster as Settings
 from rayapp.runs.events import Event, EventHandler
 from rayapp.training.worker import Worker
 
@@ -59,16 +58,17 @@ class LocalCluster(Cluster):
     def run_everywhere(
         self, function: Callable[[Worker], Result], seconds: float
     ) -> tuple[list[tuple[str, Result]], list[str]]:
-        return [("", run_here(self.devices()[0], None, print, threading.Event(), function))], []
+        result = run_here(self.devices()[0], None, print, threading.Event(), function)
+        return [] if result is None else [("", result)], []
 
     def search(
-        self, search: Search, most_at_once: int, inputs: Sequence[str] = (), cpus_each: int = 1
+        self, search: Search[Result], most_at_once: int, inputs: Sequence[str] = (), cpus_each: int = 1
     ) -> None:
         while name := search.next():
             self._run_trial(search, name)
             gc.collect()  # Frees the trial's model.
 
-    def _run_trial(self, search: Search, name: str) -> None:
+    def _run_trial(self, search: Search[Result], name: str) -> None:
         stop, job, lock = threading.Event(), search.begin(name), threading.Lock()
         search_errors: list[Exception] = []
 
@@ -112,8 +112,8 @@ def run_here(
     threads: int | None,
     on_event: EventHandler,
     stop: threading.Event,
-    function: WorkerFunction[Any],
-) -> Any:
+    function: WorkerFunction[Result],
+) -> Result | None:
     """Run the function with this process as its only worker."""
     with ExitStack() as cleanup:
         return function(LocalWorker(device, threads, on_event, stop, cleanup))

@@ -1,11 +1,12 @@
 """An actor that carries messages between the driver and its workers. `ray.train.report` would be a barrier."""
 
-from typing import Any, NamedTuple
+from typing import Generic, NamedTuple
 
 import ray
 from ray.actor import ActorHandle
 from ray.util.placement_group import PlacementGroup
 
+from rayapp.cluster.fitter import Result
 from rayapp.cluster.interface import Failure
 from rayapp.cluster.nodes import on_node, this_node
 from rayapp.runs.events import Event
@@ -18,13 +19,13 @@ class WorkerStarted(NamedTuple):
     placement_group: PlacementGroup
 
 
-class WorkerReturned(NamedTuple):
+class WorkerReturned(NamedTuple, Generic[Result]):
     rank: int
     node: str
-    result: Any
+    result: Result | None
 
 
-Message = Event | WorkerStarted | WorkerReturned | Failure
+Message = Event | WorkerStarted | WorkerReturned[object] | Failure
 
 
 class Mailbox:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from rayapp.errors import UserError
-from rayapp.recipe.schema import Cluster as Settings
+from rayapp.recipe.cluster import Cluster as Settings
 
 Resources = Mapping[str, float]
 _GPUS_TO_TRY_FOR = 64

@@ -33,7 +33,7 @@ from rayapp.cluster.storage_check import StorageCheck
 from rayapp.cluster.supervisor import Supervisor, wait_for_workers
 from rayapp.errors import UserError, brief
 from rayapp.imports import quick_imports
-from rayapp.recipe.schema import Cluster as Settings
+from rayapp.recipe.cluster import Cluster as Settings
 from rayapp.runs.events import EventHandler
 from rayapp.training.worker import Worker
 
@@ -133,10 +133,10 @@ class RayCluster(ExitStack, Cluster):
             problems = [f"{nodes.name(node)}: It gave no answer in {seconds:.0f} s." for node in missing]
         busy = [node for node in status.total if node not in placement.nodes]
         problems += [f"{nodes.name(node)}: It has no free {kind}, so it was not tried." for node in busy]
-        return [(nodes.name(answer.node), answer.result) for answer in answers], problems
+        return [(nodes.name(one.node), one.result) for one in answers if one.result is not None], problems
 
     def search(
-        self, search: Search, most_at_once: int, inputs: Sequence[str] = (), cpus_each: int = 1
+        self, search: Search[Result], most_at_once: int, inputs: Sequence[str] = (), cpus_each: int = 1
     ) -> None:
         nodes, storage_check = self._nodes, self._check_nodes(self._request.kind, inputs)
         slots = trial_slots(self._request, most_at_once, nodes.resources(), nodes.autoscaler, cpus_each)

@@ -4,7 +4,7 @@ import itertools
 import uuid
 from collections.abc import Callable
 from concurrent.futures import Future, wait
-from typing import Any
+from typing import Any, Generic, Protocol
 
 import ray
 import ray.train
@@ -14,7 +14,7 @@ from ray.train.v2._internal.execution.scaling_policy import FixedScalingPolicy
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
 from rayapp.cluster.environment import WithCredentials
-from rayapp.cluster.fitter import WorkerFunction
+from rayapp.cluster.fitter import Result, WorkerFunction
 from rayapp.cluster.interface import POLL_SECONDS, Failure
 from rayapp.cluster.mailbox import WorkerReturned, WorkerStarted
 from rayapp.cluster.nodes import on_node
@@ -24,7 +24,9 @@ from rayapp.errors import OutOfMemory, brief
 from rayapp.runs.events import Event
 from rayapp.threads import in_background
 
-Launcher = Callable[[WorkerFunction[Any], Placement], "Attempt"]
+
+class Launcher(Protocol):
+    def __call__(self, function: WorkerFunction[Result], placement: Placement, /) -> "Attempt[Result]": ...
 
 
 class _SharedGpus(Backend):
@@ -84,8 +86,8 @@ def start_group(
 
 
 def launch(
-    mailbox: ActorHandle, scratch_folder: str, function: WorkerFunction[Any], placement: Placement
-) -> "Attempt":
+    mailbox: ActorHandle, scratch_folder: str, function: WorkerFunction[Result], placement: Placement
+) -> "Attempt[Result]":
     name, prepared = uuid.uuid4().hex, WithCredentials(function)
     mailbox.serve.remote(name)
     group = start_group(
@@ -94,14 +96,14 @@ def launch(
     return Attempt(mailbox, placement, group)
 
 
-class Attempt:
+class Attempt(Generic[Result]):
     """One run of a function on a group of workers."""
 
     def __init__(self, mailbox: ActorHandle, placement: Placement, group: Future[Any]) -> None:
         self.ended = False
-        self.result: Any = None
+        self.result: Result | None = None
         self.failure: Failure | None = None
-        self.returned: dict[int, WorkerReturned] = {}
+        self.returned: dict[int, WorkerReturned[Result]] = {}
         self._mailbox, self._placement, self._group = mailbox, placement, group
         self._started: list[WorkerStarted] = []
 

@@ -9,7 +9,7 @@ import threading
 import traceback
 from collections.abc import Sequence
 from concurrent.futures import Future
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple
 
 import ray
 import ray.tune
@@ -30,10 +30,10 @@ from rayapp.threads import OneThread
 from rayapp.training.worker import Worker
 
 
-class TrialUpdate(NamedTuple):
+class TrialUpdate(NamedTuple, Generic[Result]):
     events: list[Event]
     ended: bool
-    result: Any
+    result: Result | None
     failure: Failure | None
 
 
@@ -59,12 +59,12 @@ class TrialActor(ray.tune.Trainable):
     def reset_config(self, new_config: dict[str, Any]) -> bool:
         return True
 
-    def begin(self, job: TrialFunction, slots: TrialSlots, storage_check: StorageCheck) -> None:
+    def begin(self, job: TrialFunction[object], slots: TrialSlots, storage_check: StorageCheck) -> None:
         self._stop.clear()
         placement = Placement(self._nodes, slots.kind, slots.per_worker)
         fitter = self._fitter = self._fitter or _TrialFitter(placement, storage_check, self.logdir)
         # The previous outcome's traceback may hold that trial's model.
-        self._outcome: Future[tuple[Any, Failure | None]] = Future()
+        self._outcome: Future[tuple[object, Failure | None]] = Future()
         self._outcome = self._thread.submit(lambda: self._run(job, fitter))
         self._outcome.add_done_callback(lambda _: self._urgent.set())
 
@@ -89,7 +89,9 @@ class TrialActor(ray.tune.Trainable):
         update = pickle.dumps(TrialUpdate(self._sent, ended, result, failure))
         return {"update": update, "done": ended and not self._retired}
 
-    def _run(self, job: TrialFunction, fitter: "_TrialFitter") -> tuple[Any, Failure | None]:
+    def _run(
+        self, job: TrialFunction[Result], fitter: "_TrialFitter"
+    ) -> tuple[Result | None, Failure | None]:
         gc.collect()  # Frees the previous trial's model.
         try:
             return job(fitter, self._post, self._stop), None

@@ -10,7 +10,7 @@ import time
 import uuid
 from collections.abc import Callable
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, Generic
 
 from ray import tune
 from ray.tune.execution import class_cache
@@ -19,6 +19,7 @@ from ray.tune.search import Searcher, SearchGenerator
 
 from rayapp.cluster.autoscaler import not_on_nodes
 from rayapp.cluster.environment import WithCredentials, temporary_environment
+from rayapp.cluster.fitter import Result
 from rayapp.cluster.interface import Failure, Search
 from rayapp.cluster.nodes import Nodes
 from rayapp.cluster.placement import TrialSlots, plural
@@ -32,7 +33,7 @@ _REMINDER_SECONDS = 60
 
 
 def run_trials(
-    search: Search,
+    search: Search[Result],
     slots: TrialSlots,
     nodes: Nodes,
     storage_check: StorageCheck,
@@ -91,7 +92,7 @@ def _keeping_errors(method: Callable[..., Any]) -> Callable[..., Any]:
     """Keep the search's first error, and do nothing after it. Tune would turn it into a traceback of its own."""
 
     @functools.wraps(method)
-    def guarded(relay: "_Relay", *arguments: Any, **options: Any) -> Any:
+    def guarded(relay: "_Relay[Result]", *arguments: Any, **options: Any) -> Any:
         try:
             return None if relay.error else method(relay, *arguments, **options)
         except Exception as error:
@@ -101,12 +102,12 @@ def _keeping_errors(method: Callable[..., Any]) -> Callable[..., Any]:
     return guarded
 
 
-class _Relay(tune.Callback, tune.Stopper):
+class _Relay(tune.Callback, tune.Stopper, Generic[Result]):
     """Connects Tune's trials to the search's. A trial that is tried again is a new one to Tune."""
 
     def __init__(
         self,
-        search: Search,
+        search: Search[Result],
         capacity: TrialCapacity,
         storage_check: StorageCheck,
         note: Callable[[str], None],
@@ -145,7 +146,7 @@ class _Relay(tune.Callback, tune.Stopper):
     @_keeping_errors
     def on_trial_result(self, trial: Trial, result: dict[str, Any], **_: Any) -> None:
         name = self._names[trial.trial_id]
-        update: TrialUpdate = pickle.loads(result["update"])
+        update: TrialUpdate[Result] = pickle.loads(result["update"])
         for event in update.events:
             self.search.handle_event(name, event)
         if update.ended:
@@ -169,14 +170,14 @@ class _Relay(tune.Callback, tune.Stopper):
                 f"Waiting for {plural(slots.workers * slots.per_worker, f'free {slots.kind}')} for a trial."
             )
 
-    def _end(self, trial: Trial, result: Any, failure: Failure | None) -> None:
+    def _end(self, trial: Trial, result: Result | None, failure: Failure | None) -> None:
         name = self._names.pop(trial.trial_id)
         self._running.discard(trial.trial_id)
         self.search.end(name, result, failure and self._capacity.record(failure, name, len(self._running)))
 
 
 class _Searcher(Searcher):
-    def __init__(self, relay: _Relay) -> None:
+    def __init__(self, relay: _Relay[Result]) -> None:
         super().__init__()
         self.relay = relay
 

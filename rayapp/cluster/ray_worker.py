@@ -19,6 +19,7 @@ from ray.util.placement_group import PlacementGroup
 from rayapp import storage
 from rayapp.cluster.devices import number_as_nvml_does, threads_for
 from rayapp.cluster.environment import WithCredentials
+from rayapp.cluster.fitter import Result
 from rayapp.cluster.interface import POLL_SECONDS, Failure, Item
 from rayapp.cluster.mailbox import Message, WorkerReturned, WorkerStarted
 from rayapp.cluster.network import choose_interface, explain_connection_error
@@ -39,7 +40,7 @@ _terminated = threading.Event()
 
 
 def run_worker(
-    function: WithCredentials[object],
+    function: WithCredentials[Result],
     placement: Placement,
     mailbox: ActorHandle,
     attempt: str,

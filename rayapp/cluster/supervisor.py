@@ -98,7 +98,7 @@ class Supervisor:
             self._handle_failure(attempt.failure, lost or self._lost_nodes(placement))
         raise Restart
 
-    def _watch(self, attempt: "Attempt", placement: Placement) -> set[str]:
+    def _watch(self, attempt: "Attempt[Result]", placement: Placement) -> set[str]:
         """Forward the attempt's events until it ends or loses nodes. Return those nodes."""
         began = last_event_at = reminded_at = time.monotonic()
         growth: _GrowthPolicy | None = None

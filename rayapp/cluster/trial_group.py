@@ -19,7 +19,7 @@ from ray.train.v2._internal.execution.worker_group import WorkerGroup
 from ray.train.v2._internal.execution.worker_group.placement_group_handle import DefaultPlacementGroupHandle
 
 from rayapp.cluster.environment import WithCredentials
-from rayapp.cluster.fitter import WorkerFunction
+from rayapp.cluster.fitter import Result, WorkerFunction
 from rayapp.cluster.interface import Failure
 from rayapp.cluster.mailbox import start_mailbox
 from rayapp.cluster.placement import Placement
@@ -70,14 +70,16 @@ class PersistentGroup:
         self._placement, self._scratch_folder, self._mailbox = placement, scratch_folder, start_mailbox()
         self._group: Future[Any] | None = None
 
-    def run_once(self, on_event: EventHandler, stop: threading.Event, function: WorkerFunction[Any]) -> Any:
+    def run_once(
+        self, on_event: EventHandler, stop: threading.Event, function: WorkerFunction[Result]
+    ) -> Result | None:
         placement, mailbox = self._placement, self._mailbox
         # As bytes, so that the mailbox need not import what the function needs.
         ray.get(mailbox.serve.remote(uuid.uuid4().hex, cloudpickle.dumps(WithCredentials(function))))
         self._group = self._group or start_group(
             lambda: _serve(placement, mailbox), placement, self._scratch_folder, _Trainer
         )
-        attempt = Attempt(mailbox, placement, self._group)
+        attempt = Attempt[Result](mailbox, placement, self._group)
         while not attempt.ended and len(attempt.returned) < len(placement.nodes):
             for event in attempt.poll(stop.is_set()):
                 on_event(event)

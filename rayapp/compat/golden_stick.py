@@ -10,11 +10,12 @@ from rayapp.data.read.field_paths import value_at
 from rayapp.errors import UserError
 from rayapp.evaluation.squad import SquadTask
 from rayapp.pipeline.command import storage_errors_explained
-from rayapp.pipeline.evaluating import Scores, evaluate, examine
+from rayapp.pipeline.evaluating import evaluate, examine
+from rayapp.recipe.cluster import Cluster
 from rayapp.recipe.evaluation import Squad
 from rayapp.recipe.loading import load_section, read_yaml
-from rayapp.recipe.schema import Cluster
 from rayapp.reporting.progress import Progress
+from rayapp.runs.results import Scores
 
 _LLAMAS = ("LlamaForCausalLM", "ParallelLlamaForCausalLM")
 _RENAMED_KEYS = {"batch_size": "batch_size", "seq_length": "sequence_length", "do_sample": "do_sample"}

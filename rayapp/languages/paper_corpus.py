@@ -22,7 +22,7 @@ from rayapp.pipeline.command import command
 from rayapp.pipeline.evaluating import PathLike, Paths, listed
 from rayapp.pipeline.parts import write_parts
 from rayapp.recipe.languages import LANGUAGES, PAPER_TOKENIZER, TRAIN_SETS, require_language
-from rayapp.runs.folder import locate_model
+from rayapp.runs.model_names import locate_model
 
 _SPLITS = (*TRAIN_SETS, "dev", "test")
 _KINDS = "unaffected", "affected", "unaffected_sents"

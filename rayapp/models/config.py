@@ -22,7 +22,7 @@ from rayapp.errors import UserError, brief
 from rayapp.models.kernels import without_hub_kernels
 from rayapp.models.metadata import adapter_shapes, layer_configs
 from rayapp.recipe import Model, Recipe
-from rayapp.recipe.schema import OWN_ATTENTIONS
+from rayapp.recipe.model import OWN_ATTENTIONS
 from rayapp.recipe.section import unknown_key
 
 _CONTEXT_KEYS = ("n_positions", "max_position_embeddings", "max_seq_len", "max_target_positions")

@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 
 from rayapp.errors import UserError
 from rayapp.models.patching import patched
-from rayapp.recipe.schema import TORCH_ATTENTIONS
+from rayapp.recipe.model import TORCH_ATTENTIONS
 
 _LOCAL_ATTENTIONS = (None, *TORCH_ATTENTIONS)
 _LOCAL_EXPERTS = (None, "auto", "eager", "grouped_mm", "batched_mm")

@@ -22,7 +22,7 @@ from rayapp.models.config import is_multimodal, is_reward_model
 from rayapp.models.files import save_tensors
 from rayapp.models.patching import patched
 from rayapp.models.state_dict import Weights, named_weights
-from rayapp.recipe.schema import Lora
+from rayapp.recipe.model import Lora
 from rayapp.recipe.section import suggestion
 
 ADAPTER = "default"

@@ -22,7 +22,7 @@ from rayapp.objectives.base import MetricAccumulator, MicroBatching, StepPlan
 from rayapp.objectives.reward_functions import Completion, reward_function_of
 from rayapp.objectives.sequences import SequenceObjective
 from rayapp.recipe import Recipe, objective_settings
-from rayapp.recipe.schema import Resets
+from rayapp.recipe.data import Resets
 
 # The KV cache holds this many tokens for each token of a micro-batch.
 CACHED_PER_TRAINED_TOKEN = 16

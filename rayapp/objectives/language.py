@@ -17,7 +17,7 @@ from rayapp.objectives.base import Collectives, Objective, StepPlan
 from rayapp.objectives.head import FusedHead
 from rayapp.objectives.packing import Inputs
 from rayapp.recipe import Recipe
-from rayapp.recipe.schema import Resets
+from rayapp.recipe.data import Resets
 
 
 class LanguageObjective(Objective):

@@ -9,7 +9,7 @@ from rayapp.errors import UserError
 from rayapp.objectives.attention import packed
 from rayapp.objectives.head import FusedHead, LogitTransform
 from rayapp.objectives.packing import reset_arguments
-from rayapp.recipe.schema import Resets
+from rayapp.recipe.data import Resets
 
 _TOKENS = 6
 # The document 4, 5, 6 after two different ones, and at the start of a row.

@@ -7,7 +7,7 @@ from rayapp.data.order.batches import Batch
 from rayapp.objectives.base import MicroBatching, StepPlan
 from rayapp.objectives.language import LanguageObjective
 from rayapp.objectives.packing import Inputs, assign_rows, pack_inputs, reset_arguments
-from rayapp.recipe.schema import Resets
+from rayapp.recipe.data import Resets
 
 
 class NextToken(LanguageObjective):

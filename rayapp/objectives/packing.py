@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from rayapp.data.shards.example_rows import pack
-from rayapp.recipe.schema import Resets
+from rayapp.recipe.data import Resets
 
 
 class Inputs(NamedTuple):

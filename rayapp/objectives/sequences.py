@@ -15,7 +15,7 @@ from rayapp.objectives import model_checks
 from rayapp.objectives.base import MicroBatching
 from rayapp.objectives.language import LanguageObjective
 from rayapp.objectives.packing import Inputs, assign_rows, pack_inputs
-from rayapp.recipe.schema import Resets
+from rayapp.recipe.data import Resets
 
 _SEGMENTED_WIDTH = 4096
 _MAX_OVERRUN = 1.125

@@ -4,7 +4,7 @@ from rayapp.data.tokenize.chat_setup import BUILT_IN, is_template_text, read_tem
 from rayapp.data.tokenize.tokenizer import StoredTokenizer
 from rayapp.recipe import Recipe
 from rayapp.reporting.progress import Progress
-from rayapp.runs.folder import locate_model
+from rayapp.runs.model_names import locate_model
 
 
 def with_recipes_chat(

@@ -5,7 +5,6 @@ import os
 import re
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from rayapp import storage
@@ -17,24 +16,16 @@ from rayapp.evaluation.task import ModelInfo, Task, TaskResult
 from rayapp.imports import quick_imports
 from rayapp.models.metadata import require_weights
 from rayapp.recipe import Model
+from rayapp.recipe.cluster import Cluster
 from rayapp.recipe.evaluation import Evaluation
-from rayapp.recipe.schema import Cluster
 from rayapp.reporting.progress import Progress
-from rayapp.runs.folder import locate_model
+from rayapp.runs.model_names import locate_model
+from rayapp.runs.results import Scores
 
 FORMAT = 2
 
 PathLike = str | os.PathLike[str]
 Paths = PathLike | Sequence[PathLike]
-
-
-@dataclass(frozen=True)
-class Scores:
-    model: str
-    scores: dict[str, Any]
-    differences: dict[str, dict[str, float | None]]
-    """For each score, its `difference` from the first model's, and the `low` and `high` of a 95% interval."""
-    predictions: dict[str, str]
 
 
 def listed(paths: Paths) -> list[str]:

@@ -1,10 +1,11 @@
 """The steps of `export`: choose the weights, write them, load them again to compare, and add a model card."""
 
+import importlib.util
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from rayapp import storage
 from rayapp.data.adapter_folders import base_of
@@ -15,10 +16,12 @@ from rayapp.pipeline.inputs import with_located_model
 from rayapp.pipeline.quantize import inputs_of
 from rayapp.pipeline.stages import scores_of
 from rayapp.recipe import Model
+from rayapp.recipe.outputs import ExportType
 from rayapp.reporting.card import model_card
 from rayapp.reporting.progress import Progress
 from rayapp.runs.checkpoints import Checkpoint
-from rayapp.runs.folder import RunFolder, find_run, locate_model, was_pretrained
+from rayapp.runs.folder import RunFolder
+from rayapp.runs.model_names import find_run, locate_model, was_pretrained
 
 
 def export_model(
@@ -31,6 +34,7 @@ def export_model(
     trust_remote_code: bool,
     progress: Progress,
 ) -> None:
+    _check_options(format, dtype)
     run = find_run(name)
     if step is not None and not run:
         raise UserError(f"{name} is no run, so it has no checkpoints to choose a step from.")
@@ -57,6 +61,15 @@ def export_model(
         progress.note(f"Loaded again, it gives the same logits, to within {gap:.1g}.")
         if run:
             (folder / "README.md").write_text(_card(run, checkpoint), "utf-8")
+
+
+def _check_options(format: str, dtype: str | None) -> None:
+    if format not in ("huggingface", "mlflow"):
+        raise UserError(f"The format is huggingface or mlflow, not {format!r}.")
+    if dtype not in (None, *get_args(ExportType)):
+        raise UserError(f"The dtype is one of {', '.join(get_args(ExportType))}, not {dtype!r}.")
+    if format == "mlflow" and not importlib.util.find_spec("mlflow"):
+        raise UserError("That format needs MLflow: install rayapp with its [mlflow] extra.")
 
 
 @contextmanager

@@ -15,9 +15,9 @@ from rayapp.pipeline.inputs import with_located_model
 from rayapp.recipe import Recipe
 from rayapp.runs.checkpoints import Checkpoint, DamagedCheckpoint
 from rayapp.runs.events import Event, EventHandler, Started
-from rayapp.runs.folder import RunResult
 from rayapp.runs.lease import Claim
 from rayapp.runs.metrics import inherit_metrics
+from rayapp.runs.results import RunResult
 from rayapp.runs.start import Start
 from rayapp.training.job import TrainingJob
 from rayapp.training.main import train_on_worker

@@ -12,8 +12,8 @@ from rayapp.generation.request import require_valid_options
 from rayapp.imports import quick_imports
 from rayapp.pipeline.command import storage_errors_explained
 from rayapp.recipe import Model
-from rayapp.recipe.schema import Cluster
-from rayapp.runs.folder import locate_model, was_pretrained
+from rayapp.recipe.cluster import Cluster
+from rayapp.runs.model_names import locate_model, was_pretrained
 
 
 class Writer:

@@ -29,10 +29,11 @@ from rayapp.pipeline.chat import with_recipes_chat
 from rayapp.pipeline.repairs import damaged_files
 from rayapp.recipe import Recipe, TrainedTokenizer
 from rayapp.recipe.functions import load_function
-from rayapp.recipe.schema import NULL_TOKENIZER
+from rayapp.recipe.model import NULL_TOKENIZER
 from rayapp.reporting.progress import Progress
 from rayapp.runs.changes import model_change
-from rayapp.runs.folder import Frozen, RunFolder, locate_model
+from rayapp.runs.folder import Frozen, RunFolder
+from rayapp.runs.model_names import locate_model
 from rayapp.runs.start import Start
 
 # Starting Ray takes longer than tokenizing this much.

@@ -1,16 +1,21 @@
 """Checks that a model can be quantized, and writes its int8 copy."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 from rayapp import storage
 from rayapp.data.adapter_folders import bases_of
 from rayapp.errors import UserError
+from rayapp.evaluation.perplexity import PerplexityTask
 from rayapp.imports import quick_imports
-from rayapp.pipeline.evaluating import Scores
+from rayapp.pipeline.evaluating import evaluate, examine
 from rayapp.recipe import Model
-from rayapp.recipe.evaluation import Quantize
+from rayapp.recipe.cluster import Cluster
+from rayapp.recipe.evaluation import Perplexity, Quantize
+from rayapp.recipe.loading import load_section
 from rayapp.reporting.progress import Progress
-from rayapp.runs.folder import folders_needed_by
+from rayapp.runs.model_names import folders_needed_by, locate_model
+from rayapp.runs.results import Scores
 
 
 @dataclass(frozen=True)
@@ -24,6 +29,32 @@ class Quantized:
     layers_size: int
     perplexity: list[Scores]
     """The original's scores and the copy's, if text was given."""
+
+
+def quantize_model(
+    name: str,
+    output: str,
+    skip: Sequence[str],
+    texts: list[str],
+    overwrite: bool,
+    local: bool,
+    trust_remote_code: bool,
+    progress: Progress,
+) -> Quantized:
+    settings, folder, location = (
+        load_section(Quantize, {"skip": skip}),
+        storage.lasting(output),
+        locate_model(name),
+    )
+    source = Model(pretrained=location, trust_remote_code=trust_remote_code)
+    storage.require_free(folder, overwrite, [*inputs_of(name, location), *texts])
+    if not texts:
+        return write_int8(source, settings, folder, overwrite, progress)
+    original = examine(name, trust_remote_code)
+    task = PerplexityTask(load_section(Perplexity, {"path": texts}), [original])
+    result = write_int8(source, settings, folder, overwrite, progress)
+    models = [original, replace(original, name=output, location=folder)]
+    return replace(result, perplexity=evaluate(models, task, Cluster(), local, progress))
 
 
 def inputs_of(name: str, location: str) -> list[str]:

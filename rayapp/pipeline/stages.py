@@ -10,14 +10,15 @@ from rayapp.evaluation.perplexity import PerplexityTask
 from rayapp.evaluation.squad import SquadTask
 from rayapp.evaluation.task import Task
 from rayapp.imports import quick_imports
-from rayapp.pipeline.evaluating import Scores, evaluate, examine, read_scores
+from rayapp.pipeline.evaluating import evaluate, examine, read_scores
 from rayapp.pipeline.inputs import with_located_model
 from rayapp.pipeline.quantize import write_int8
 from rayapp.recipe import Model, Recipe
 from rayapp.recipe.evaluation import CustomEvaluation, Perplexity, Squad
 from rayapp.reporting.progress import Progress
 from rayapp.runs.exports import check_export
-from rayapp.runs.folder import RunFolder, RunResult
+from rayapp.runs.folder import RunFolder
+from rayapp.runs.results import RunResult, Scores
 
 FORMAT = 2
 TASKS: dict[type, type[Task]] = {Squad: SquadTask, Perplexity: PerplexityTask, CustomEvaluation: CustomTask}

@@ -30,9 +30,10 @@ from rayapp.reporting.progress import Progress
 from rayapp.reporting.tracking import Trackers, require_clients
 from rayapp.runs.changes import require_same_past
 from rayapp.runs.events import Event
-from rayapp.runs.folder import RunFolder, RunResult
+from rayapp.runs.folder import RunFolder
 from rayapp.runs.lease import Lease
 from rayapp.runs.metrics import metrics_faults
+from rayapp.runs.results import RunResult
 from rayapp.runs.start import Start
 
 

@@ -11,8 +11,8 @@ from rayapp.reporting.leaderboard import leaderboard
 from rayapp.reporting.progress import Progress
 from rayapp.reporting.tracking import TrackedRun, Trackers
 from rayapp.runs.events import Event, Started
-from rayapp.runs.folder import RunResult
 from rayapp.runs.lease import Lease
+from rayapp.runs.results import RunResult
 from rayapp.runs.start import Start
 from rayapp.sweeps.folder import UNFINISHED, SweepFolder, Trial
 from rayapp.sweeps.plans import TrialPlanner
@@ -42,7 +42,7 @@ class RecipeSearch(RecipeScheduler):
         self._lease.require_held()
         return super().next()
 
-    def begin(self, name: str) -> TrialFunction:
+    def begin(self, name: str) -> TrialFunction[RunResult]:
         self._lease.require_held()
         if self.halted:
             return functools.partial(_return, None)

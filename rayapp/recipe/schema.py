@@ -8,25 +8,20 @@ from pydantic import AfterValidator, NonNegativeInt
 
 from rayapp.recipe import objectives
 from rayapp.recipe.cluster import Cluster
-from rayapp.recipe.data import Data, Resets
+from rayapp.recipe.data import Data
 from rayapp.recipe.evaluation import Evaluate, Quantize
 from rayapp.recipe.model import (
     DEFAULT_VOCAB_SIZE,
     MIN_VOCAB_SIZE,
     NULL_TOKENIZER,
-    OWN_ATTENTIONS,
-    TORCH_ATTENTIONS,
-    Lora,
     Model,
     TokenizerTraining,
     TrainedTokenizer,
 )
-from rayapp.recipe.outputs import Export, ExportType, Tracking
-from rayapp.recipe.section import Beta, Section, Text, switchable
+from rayapp.recipe.outputs import Export, Tracking
+from rayapp.recipe.section import Section, Text, switchable
 from rayapp.recipe.sweep import Sweep
 from rayapp.recipe.train import Train
-
-__all__ = ["NULL_TOKENIZER", "OWN_ATTENTIONS", "TORCH_ATTENTIONS", "Beta", "Cluster", "ExportType", "Lora", "Recipe", "Resets", "Tracking"]  # fmt: skip
 
 DEFAULT_STEPS = 1000
 

@@ -10,8 +10,9 @@ from rayapp.data.order.streaming import order_of
 from rayapp.recipe import Recipe
 from rayapp.reporting.scores import score_rows
 from rayapp.reporting.text import printable
-from rayapp.runs.folder import RunFolder, RunResult
+from rayapp.runs.folder import RunFolder
 from rayapp.runs.metrics import read_metrics
+from rayapp.runs.results import RunResult
 
 # These say nothing about the model, and may be private.
 _HIDDEN_SECTIONS = {"storage", "cluster", "tracking", "sweep", "evaluate", "quantize"}

@@ -15,7 +15,7 @@ from rayapp import storage
 from rayapp.errors import UserError, brief
 from rayapp.recipe import Recipe
 from rayapp.recipe.loading import flat_keys
-from rayapp.recipe.schema import Tracking
+from rayapp.recipe.outputs import Tracking
 from rayapp.runs.events import Event, StepDone
 from rayapp.runs.folder import RunFolder
 from rayapp.runs.scalars import scalars

@@ -1,19 +1,17 @@
 """Where each part of a run lives. See docs/storage.md."""
 
-import functools
-import logging
-import os
 import re
 import uuid
-from dataclasses import asdict, dataclass, field
-from typing import Any, Literal, NamedTuple
+from dataclasses import asdict, dataclass
+from typing import ClassVar, Literal, NamedTuple
 
 from rayapp import storage
 from rayapp.data.shards.corpus import Corpus
-from rayapp.errors import Damaged, UserError
+from rayapp.errors import Damaged
 from rayapp.recipe import Recipe, dump_recipe
 from rayapp.runs.checkpoints import Checkpoints
-from rayapp.runs.exports import check_export, edited_message
+from rayapp.runs.exports import check_export
+from rayapp.runs.results import RunResult
 
 FORMAT = 2
 
@@ -26,24 +24,21 @@ class Frozen(NamedTuple):
 
 
 @dataclass(frozen=True)
-class RunResult:
-    """A finished run. Validation losses are the objective's: for pretraining and SFT, nats per token."""
+class TrainingFolder:
+    """What the folders of runs and of table models share: checkpoints, and a place for the lease."""
 
-    folder: str
-    steps: int
-    tokens: int
-    validation_loss: float | None
-    """The plain mean over sources; None if nothing was held out."""
-    validation_loss_by_source: dict[str, float]
-    validation_metrics: dict[str, float] = field(default_factory=dict)
-    """The objective's own, such as the accuracy, over the held-out rows of all sources."""
-    scores: dict[str, list[Any]] = field(default_factory=dict)
-    """For each evaluation in the recipe: the model's scores, then the quantized model's."""
+    uri: str
+    CHECKPOINTS: ClassVar[str] = "checkpoints"
+
+    def path(self, *names: str) -> str:
+        return storage.join(self.uri, *names)
+
+    def checkpoints(self, keep: int | Literal["all"] = "all") -> Checkpoints:
+        return Checkpoints(self.path(self.CHECKPOINTS), keep)
 
 
 @dataclass(frozen=True)
-class RunFolder:
-    uri: str
+class RunFolder(TrainingFolder):
     sweep: "RunFolder | None" = None
     """The sweep that this run is a trial of."""
 
@@ -69,9 +64,6 @@ class RunFolder:
     def tokens_folder(self) -> str:
         return storage.join(self.storage_root, "tokens")
 
-    def path(self, *names: str) -> str:
-        return storage.join(self.uri, *names)
-
     def freeze(self, recipe: Recipe, corpus: Corpus) -> None:
         if storage.exists(self.path("stages.json")):  # They were made of a model that will be replaced.
             storage.remove_folder(self.path("quantized"))
@@ -89,9 +81,6 @@ class RunFolder:
         state = storage.read_checked_json(uri, FORMAT, remedy)
         with storage.parsing(uri, remedy):
             return Frozen(Recipe.from_stored(state["recipe"]), Corpus.from_json(state["corpus"]))
-
-    def checkpoints(self, keep: int | Literal["all"] = "all") -> Checkpoints:
-        return Checkpoints(self.path("checkpoints"), keep)
 
     def finish(self, result: RunResult) -> None:
         summary = {key: value for key, value in asdict(result).items() if key not in ("folder", "scores")}
@@ -151,60 +140,3 @@ class RunFolder:
 def without_last_checkpoint(error: Damaged) -> Damaged:
     remedy = "The last checkpoint has been deleted, so it cannot be exported again."
     return Damaged(error.uri, error.cause, f"{remedy} {error.remedy or 'Restore it.'}")
-
-
-def find_run(name: str) -> RunFolder | None:
-    folder = storage.find(name)
-    return RunFolder.at(folder) if folder and storage.exists(storage.join(folder, "run.json")) else None
-
-
-def folders_needed_by(name: str) -> list[str]:
-    """The folders that no output may replace: a run's int8 model, and the models that it was trained from."""
-    if not (run := find_run(name)):
-        return []
-    model = run.frozen().recipe.model
-    origins = filter(None, (model.pretrained, model.initial_weights))
-    places = (place(origin) for origin in origins for place in (storage.absolute, storage.lasting))
-    return [
-        run.path("quantized"),
-        *(one for place in places for one in (place, storage.join(place, "model"))),
-    ]
-
-
-def was_pretrained(location: str) -> bool:
-    """Whether a model comes from a pretraining run. It may have a chat template, but has seen no conversation."""
-    run = RunFolder(re.sub("/(model|quantized)$", "", location))
-    return storage.exists(run.path("run.json")) and not run.frozen().recipe.train.spec.takes_examples
-
-
-def locate_model(name: str) -> str:
-    """Resolve a name to a run's exported model or a model's folder. A hub name is returned unchanged."""
-    if run := find_run(name):
-        if run.result() is None:
-            raise UserError(
-                f"The run {name} has not finished, so it has no model yet. Resume it first, or export a checkpoint."
-            )
-        if not storage.exists(run.path("model")):
-            remedy = "Run `rayapp train` again to have it exported from the last checkpoint."
-            raise Damaged(run.path("model"), "", remedy)
-        return noting_edits(run.path("model"))
-    if folder := storage.find(name):
-        return noting_edits(folder)
-    looks_like_hub_name = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name) and not os.path.isdir(
-        os.path.dirname(name)
-    )
-    if not looks_like_hub_name:
-        raise UserError(f"There is no folder {name}.")
-    return name
-
-
-def noting_edits(folder: str) -> str:
-    """Checks all of a model's files but its weights, and returns the folder."""
-    for name in storage.check_folder(folder, weights=False):
-        _warn_once(f"Warning: {edited_message(folder, name)}")
-    return folder
-
-
-@functools.cache
-def _warn_once(message: str) -> None:
-    logging.getLogger("rayapp").warning(message)

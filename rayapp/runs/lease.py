@@ -18,7 +18,7 @@ import psutil
 
 from rayapp import storage
 from rayapp.errors import UserError
-from rayapp.runs.folder import RunFolder
+from rayapp.runs.folder import TrainingFolder
 from rayapp.threads import in_background
 
 FORMAT = 1
@@ -32,7 +32,7 @@ _LONG_DEAD_SECONDS = 900
 class Claim:
     """One job's lease file. Workers check it too, since they go on while their driver is suspended."""
 
-    run: RunFolder
+    run: TrainingFolder
     number: int
     id: str
 
@@ -45,7 +45,7 @@ class Claim:
 class Lease:
     claim: Claim
 
-    def __init__(self, run: RunFolder, note: Callable[[str], None]) -> None:
+    def __init__(self, run: TrainingFolder, note: Callable[[str], None]) -> None:
         self._run, self._note = run, note
         self._released = threading.Event()
 
@@ -113,7 +113,7 @@ class Lease:
         return json.dumps({"format": FORMAT, **holder, "renewed": time.time()}).encode()
 
 
-def _read(run: RunFolder, number: int) -> dict[str, Any] | None:
+def _read(run: TrainingFolder, number: int) -> dict[str, Any] | None:
     try:
         content = storage.read_json(_uri(run, number))
     except FileNotFoundError:
@@ -126,12 +126,12 @@ def _read(run: RunFolder, number: int) -> dict[str, Any] | None:
     return {}
 
 
-def _numbers(run: RunFolder) -> list[int]:
+def _numbers(run: TrainingFolder) -> list[int]:
     stems = (name.removesuffix(".json") for name in storage.list_names(run.path("lease")))
     return sorted(int(stem) for stem in stems if stem.isdecimal())
 
 
-def _uri(run: RunFolder, number: int) -> str:
+def _uri(run: TrainingFolder, number: int) -> str:
     return run.path("lease", f"{number}.json")
 
 

@@ -7,7 +7,7 @@ from rayapp.cluster import Failure
 from rayapp.errors import Damaged, Diverged, UserError, brief
 from rayapp.runs.checkpoints import DamagedCheckpoint
 from rayapp.runs.events import Event, Saved, Started, StepDone
-from rayapp.runs.folder import RunResult
+from rayapp.runs.results import RunResult
 from rayapp.sweeps import asha
 from rayapp.sweeps.folder import RETRYABLE, UNFINISHED, SweepFolder, Trial
 from rayapp.sweeps.plans import TrialPlan, TrialPlanner

@@ -6,9 +6,9 @@ from typing import Any
 
 from rayapp import storage
 from rayapp.errors import UserError
-from rayapp.runs.checkpoints import Checkpoints
 from rayapp.runs.events import EpochDone
-from rayapp.runs.folder import RunFolder, noting_edits
+from rayapp.runs.folder import RunFolder, TrainingFolder
+from rayapp.runs.model_names import noting_edits
 from rayapp.tabular.config.schema import Config, read_config
 from rayapp.tabular.config.section import differences
 from rayapp.tabular.data.columns import Metadata
@@ -21,7 +21,6 @@ _CONFIG = "model_hyperparameters.json"
 _METADATA = "training_set_metadata.json"
 _WEIGHTS = "model_weights.safetensors"
 _PROGRESS = "training_progress.json"
-_CHECKPOINTS = "training_checkpoints"
 _EPOCH_KEYS = ("epoch", "step", "figures")
 START_FROM_WEIGHTS = "Start a new run from its weights with --model_load_path."
 # Another batch size is noticed with the data, which `auto` depends on.
@@ -31,13 +30,20 @@ _FREE_ON_RESUMING = (
 )
 
 
-class ModelFolder:
-    def __init__(self, uri: str) -> None:
-        self.uri = uri
-        self.weights = self.path(_WEIGHTS)
-        self.checkpoints = Checkpoints(self.path(_CHECKPOINTS), keep=1)
-        self.llm_weights = self.path("model_weights")
-        self.llm_run = RunFolder(self.path(_CHECKPOINTS, LLM_RUN))
+class ModelFolder(TrainingFolder):
+    CHECKPOINTS = "training_checkpoints"
+
+    @property
+    def llm_weights(self) -> str:
+        return self.path("model_weights")
+
+    @property
+    def llm_run(self) -> RunFolder:
+        return RunFolder(self.path(self.CHECKPOINTS, LLM_RUN))
+
+    @property
+    def weights(self) -> str:
+        return self.path(_WEIGHTS)
 
     @classmethod
     def find(cls, path: str) -> "ModelFolder":
@@ -47,9 +53,6 @@ class ModelFolder:
                 if folder.has_config():
                     return folder
         raise UserError(f"{path} is no model's folder: it has no {_CONFIG}.")
-
-    def path(self, *names: str) -> str:
-        return storage.join(self.uri, *names)
 
     def encoder(self, number: int) -> str:
         """The folder with the config and the tokenizer of that input's pretrained encoder."""
@@ -67,7 +70,7 @@ class ModelFolder:
         return storage.exists(self.weights) or storage.exists(self.llm_weights)
 
     def has_checkpoint(self) -> bool:
-        return bool(self.checkpoints.newest() or self.llm_run.checkpoints().newest())
+        return bool(self.checkpoints().newest() or self.llm_run.checkpoints().newest())
 
     def write_config(self, config: Config, metadata: Metadata, seed: int) -> None:
         storage.write_json(self.path(_METADATA), metadata, indent=2)
@@ -137,7 +140,7 @@ class ModelFolder:
 
     def remove_progress(self) -> None:
         storage.remove(self.path(_PROGRESS))
-        storage.remove_folder(self.path(_CHECKPOINTS))
+        storage.remove_folder(self.checkpoints().folder)
 
     def remove_model(self) -> None:
         for file in (storage.MANIFEST, _CONFIG, _METADATA, _WEIGHTS):

@@ -20,6 +20,6 @@ class TableChecker(Checker):
                     check_length(model.weights)
         encoders = (model.path("encoders", name) for name in storage.list_names(model.path("encoders")))
         self._each(storage.check_folder, [model.uri, model.llm_weights, *encoders])
-        for saved in (model.checkpoints, model.llm_run.checkpoints()):
+        for saved in (model.checkpoints(), model.llm_run.checkpoints()):
             self._checkpoints(saved, finished=False)
         return True

@@ -15,7 +15,7 @@ from rayapp.models.config import config_for_tokenizer
 from rayapp.models.export import export_trained
 from rayapp.runs.checkpoints import Checkpoint
 from rayapp.runs.events import Started, mean_loss
-from rayapp.runs.folder import RunResult
+from rayapp.runs.results import RunResult
 from rayapp.training import hardware, loop
 from rayapp.training.checkpoints import Position
 from rayapp.training.group import WorkerGroup, joined

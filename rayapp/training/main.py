@@ -3,7 +3,7 @@
 import functools
 
 from rayapp.imports import quick_imports
-from rayapp.runs.folder import RunResult
+from rayapp.runs.results import RunResult
 from rayapp.training.job import TrainingJob
 from rayapp.training.worker import Worker
 

@@ -22,7 +22,7 @@ from rayapp.objectives.loss_functions import create_objective
 from rayapp.objectives.reference import Scorer
 from rayapp.objectives.sequences import SequenceObjective
 from rayapp.recipe import Recipe
-from rayapp.recipe.schema import OWN_ATTENTIONS, TORCH_ATTENTIONS
+from rayapp.recipe.model import OWN_ATTENTIONS, TORCH_ATTENTIONS
 from rayapp.training import checkpoints
 from rayapp.training.parallel import Replicated
 from rayapp.training.restoring import FROZEN_SUM, frozen_sum

@@ -5,7 +5,7 @@ import pytest
 
 from rayapp import UserError
 from rayapp.cluster.devices import choose_gpus, visible_gpus
-from rayapp.recipe.schema import Cluster
+from rayapp.recipe.cluster import Cluster
 from rayapp.training.cards import card_found
 
 USED_GIB = [70, 0.6, 30, 0.4, 0.5]

@@ -284,7 +284,7 @@ def test_a_storage_that_other_nodes_do_not_see(nodes, recipe):
 ON_TWO_GPUS = """
 import json, os, sys, threading
 from rayapp.cluster import connect
-from rayapp.recipe.schema import Cluster
+from rayapp.recipe.cluster import Cluster
 
 def tell(worker):
     index = int(worker.device.removeprefix("cuda:"))

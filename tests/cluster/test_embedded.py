@@ -6,7 +6,7 @@ from unittest.mock import Mock
 import pytest
 
 from rayapp.cluster.embedded import embedded_ray
-from rayapp.recipe.schema import Cluster as Settings
+from rayapp.recipe.cluster import Cluster as Settings
 from tests.helpers import cli, python
 
 # Ray takes 30 seconds to give up on a raylet. Here it does so at once, with all its processes running.
@@ -14,7 +14,7 @@ FIRST_START_TIMES_OUT = """
 import json, subprocess, psutil, ray
 from ray._private import services
 from rayapp.cluster.embedded import embedded_ray
-from rayapp.recipe.schema import Cluster
+from rayapp.recipe.cluster import Cluster
 
 get_node, first, notes = services.get_node, [], []
 bystander = subprocess.Popen(["sleep", "300"])

@@ -2,7 +2,7 @@ import pytest
 
 from rayapp import UserError
 from rayapp.cluster.placement import Autoscaler, TrialSlots, place, trial_slots, worker_request
-from rayapp.recipe.schema import Cluster
+from rayapp.recipe.cluster import Cluster
 
 GPU_NODES = [{"CPU": 0}, {"CPU": 32, "GPU": 4}, {"CPU": 32, "GPU": 4}]
 ROWS = 32

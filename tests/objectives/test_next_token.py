@@ -7,7 +7,7 @@ from rayapp import UserError
 from rayapp.data.order.batches import Batch
 from rayapp.objectives import head
 from rayapp.objectives.next_token import NextToken
-from rayapp.recipe.schema import Resets
+from rayapp.recipe.data import Resets
 from tests.helpers import GPT2, LLAMA
 
 SMALL = LLAMA | {"num_key_value_heads": 2, "pad_token_id": None}

@@ -25,7 +25,7 @@ from rayapp.objectives.next_token import NextToken
 from rayapp.objectives.reward import RewardModel
 from rayapp.objectives.sft import Sft
 from rayapp.recipe import objective_settings
-from rayapp.recipe.schema import Resets
+from rayapp.recipe.data import Resets
 from rayapp.training.group import WorkerGroup
 
 SHAPE = {

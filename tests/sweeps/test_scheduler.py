@@ -13,7 +13,8 @@ from rayapp.recipe import Draft
 from rayapp.recipe.schedule import learning_rate
 from rayapp.recipe.sweep import Range, Sweep
 from rayapp.runs.events import Saved, StepDone
-from rayapp.runs.folder import RunFolder, RunResult
+from rayapp.runs.folder import RunFolder
+from rayapp.runs.results import RunResult
 from rayapp.sweeps import results
 from rayapp.sweeps import scheduler as module
 from rayapp.sweeps.asha import rung_steps

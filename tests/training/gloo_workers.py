@@ -15,7 +15,7 @@ import rayapp
 from rayapp.cluster.local import LocalCluster, LocalWorker
 from rayapp.imports import quick_imports
 from rayapp.pipeline import train as verb
-from rayapp.recipe.schema import Cluster
+from rayapp.recipe.cluster import Cluster
 from rayapp.training import attempt, group
 from rayapp.training.optimizer import Optimizer
 

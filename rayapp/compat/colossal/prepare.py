@@ -27,7 +27,7 @@ from rayapp.models.preflight import preflight_tokenizer
 from rayapp.recipe import load_recipe
 from rayapp.recipe.objectives import BUILT_IN
 from rayapp.reporting.progress import Progress
-from rayapp.runs.folder import locate_model
+from rayapp.runs.model_names import locate_model
 
 _MAX_PARTS = 99_999
 _SOURCE = "input"

@@ -10,7 +10,6 @@ from importlib.metadata import version
 from rayapp import storage
 from rayapp.compat.ludwig import settings
 from rayapp.errors import UserError
-from rayapp.runs.folder import RunFolder
 from rayapp.runs.lease import Lease
 from rayapp.tabular.console import Console
 from rayapp.tabular.data.sheet import locate
@@ -40,7 +39,7 @@ def claimed(options: Namespace, resumed: ModelFolder | None, console: Console) -
     """Hold the lease of a run's model folder. A new run that fails before it trains is removed."""
     folder = resumed or ModelFolder(storage.join(_create_next_free(options), "model"))
     try:
-        with Lease(RunFolder(folder.uri), console.note):
+        with Lease(folder, console.note):
             yield folder
     except BaseException:
         if not (resumed or folder.progress()):

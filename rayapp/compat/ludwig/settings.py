@@ -7,8 +7,8 @@ from rayapp import storage
 from rayapp.cluster import Cluster
 from rayapp.cluster.devices import visible_gpus
 from rayapp.errors import UserError
+from rayapp.recipe.cluster import Cluster as Settings
 from rayapp.recipe.loading import load_section, parse_yaml, read_yaml
-from rayapp.recipe.schema import Cluster as Settings
 from rayapp.tabular.config.schema import Config
 from rayapp.tabular.console import Console
 from rayapp.tabular.data.columns import Metadata

@@ -19,7 +19,7 @@ from rayapp.data.read.formats import Unreadable, read_ids
 from rayapp.data.shards.megatron_files import TokenFiles
 from rayapp.errors import UserError
 from rayapp.recipe.blend_strings import DEFAULT_SPLIT, Blend, read_blend
-from rayapp.recipe.schema import Resets
+from rayapp.recipe.data import Resets
 
 _SPLITS = "train", "valid", "test"
 

@@ -24,9 +24,9 @@ from rayapp.data.tokenize.tokenizer import StoredTokenizer
 from rayapp.errors import UserError
 from rayapp.models.preflight import preflight_tokenizer
 from rayapp.pipeline.parts import write_parts
-from rayapp.recipe.schema import NULL_TOKENIZER
+from rayapp.recipe.model import NULL_TOKENIZER
 from rayapp.reporting.progress import Progress
-from rayapp.runs.folder import locate_model
+from rayapp.runs.model_names import locate_model
 
 TOKENIZER_TYPES = _HUGGING_FACE, _GPT2, _NULL = "HuggingFaceTokenizer", "GPT2BPETokenizer", "NullTokenizer"
 

@@ -13,7 +13,7 @@ from rayapp.data.shards.blocks import DamagedTokens
 from rayapp.data.shards.corpus import Corpus, Slice, read_tokens
 from rayapp.data.shards.shard_file import shard_name
 from rayapp.recipe import Recipe
-from rayapp.recipe.schema import Resets
+from rayapp.recipe.data import Resets
 
 HASH_MODULUS = 1 << 64
 # Shuffled documents that are shorter than this are too many to fetch from a store one by one.

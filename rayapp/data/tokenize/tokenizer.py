@@ -21,7 +21,7 @@ from rayapp.data.read.pieces import Piece
 from rayapp.data.read.reader import ReadOptions, Span, SpanReader
 from rayapp.data.read.sentences import sentences_in
 from rayapp.errors import Damaged, UserError, brief, causes
-from rayapp.recipe.schema import NULL_TOKENIZER
+from rayapp.recipe.model import NULL_TOKENIZER
 from rayapp.recipe.section import suggestion
 
 END_OF_TEXT = "<|endoftext|>"

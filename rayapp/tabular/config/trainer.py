@@ -5,8 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveInt, field_validator, model_validator
 
-from rayapp.recipe.schema import Beta
-from rayapp.recipe.section import count_or
+from rayapp.recipe.section import Beta, count_or
 from rayapp.tabular.config.section import ConfigSection
 
 CountOrAuto = Annotated[int | Literal["auto"], count_or("auto")]

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from rayapp import storage
 from rayapp.cluster import Failure, Fitter, TrialFunction
 from rayapp.cluster.local import LocalCluster
-from rayapp.recipe.schema import Cluster as Settings
+from rayapp.recipe.cluster import Cluster as Settings
 from rayapp.runs.events import EpochDone, Event, EventHandler, Started
 from rayapp.sweeps.folder import Trial
 from rayapp.sweeps.results import describe
@@ -57,7 +57,7 @@ class TableSearch(Scheduler):
         self._results: dict[str, dict[str, Any]] = {}
         self.models: dict[str, ModelFolder] = {}
 
-    def begin(self, name: str) -> TrialFunction:
+    def begin(self, name: str) -> TrialFunction[Outcome]:
         config = self._space.config(self.in_flight[name].values)
         # Trials share their encoded data until one differs in its preprocessing.
         if encoding_settings(config) != encoding_settings(self._base.config):

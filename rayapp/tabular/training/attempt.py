@@ -35,7 +35,7 @@ def attempt(job: TableJob, worker: Worker) -> bool | None:
 
 
 def _train(job: TableJob, worker: Worker, group: WorkerGroup) -> bool:
-    config, splits, stored = job.config.trainer, job.data.splits, job.folder.checkpoints
+    config, splits, stored = job.config.trainer, job.data.splits, job.folder.checkpoints(keep=1)
     settings = Train.model_construct(**config.as_train_section(job.rows))  # A rate of 0 is allowed here.
     network = _initial_network(job)
     group.barrier("made")

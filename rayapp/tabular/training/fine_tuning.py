@@ -116,11 +116,11 @@ def _sft_recipe(job: TableJob) -> Recipe:
         "train": config.trainer.as_train_section(job.rows) | scoring | {"objective": "sft"},
         "cluster": {"gpu_memory_limit": job.gpu_memory_limit},
     }
-    return load_recipe(dict(sections, name=LLM_RUN, storage=job.folder.checkpoints.folder, seed=job.seed))
+    return load_recipe(dict(sections, name=LLM_RUN, storage=job.folder.checkpoints().folder, seed=job.seed))
 
 
 def _examples(job: TableJob, split: str) -> str:
-    return storage.join(job.folder.checkpoints.folder, f"{split}.jsonl")
+    return storage.join(job.folder.checkpoints().folder, f"{split}.jsonl")
 
 
 def _sequence_length(job: TableJob, base: str) -> int:

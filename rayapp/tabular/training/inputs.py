@@ -3,7 +3,7 @@
 from typing import Any
 
 from rayapp.errors import UserError, brief
-from rayapp.runs.folder import locate_model
+from rayapp.runs.model_names import locate_model
 from rayapp.tabular.config.features import UNTRAINABLE_TYPES
 from rayapp.tabular.config.schema import Config, LlmConfig, read_config
 from rayapp.tabular.console import Console

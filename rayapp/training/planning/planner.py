@@ -7,7 +7,7 @@ from rayapp.data.tokenize.tokenizer import StoredTokenizer, load_pretrained
 from rayapp.imports import quick_imports
 from rayapp.models.child_process import call_in_child
 from rayapp.recipe import Recipe, TrainedTokenizer
-from rayapp.recipe.schema import NULL_TOKENIZER, OWN_ATTENTIONS
+from rayapp.recipe.model import NULL_TOKENIZER, OWN_ATTENTIONS
 from rayapp.training.planning.estimate import Estimate
 from rayapp.training.planning.target import Target
 

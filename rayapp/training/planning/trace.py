@@ -25,7 +25,7 @@ from rayapp.objectives import attention, head, model_checks
 from rayapp.objectives.language import LanguageObjective
 from rayapp.objectives.sequences import SequenceObjective
 from rayapp.recipe import Recipe
-from rayapp.recipe.schema import OWN_ATTENTIONS
+from rayapp.recipe.model import OWN_ATTENTIONS
 from rayapp.training.compiling import BlockRunner
 from rayapp.training.group import WorkerGroup
 from rayapp.training.objective import add_balancer, assemble, wants_varlen

@@ -1,0 +1,29 @@
+"""What training and evaluating return."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Scores:
+    model: str
+    scores: dict[str, Any]
+    differences: dict[str, dict[str, float | None]]
+    """For each score, its `difference` from the first model's, and the `low` and `high` of a 95% interval."""
+    predictions: dict[str, str]
+
+
+@dataclass(frozen=True)
+class RunResult:
+    """A finished run. Validation losses are the objective's: for pretraining and SFT, nats per token."""
+
+    folder: str
+    steps: int
+    tokens: int
+    validation_loss: float | None
+    """The plain mean over sources; None if nothing was held out."""
+    validation_loss_by_source: dict[str, float]
+    validation_metrics: dict[str, float] = field(default_factory=dict)
+    """The objective's own, such as the accuracy, over the held-out rows of all sources."""
+    scores: dict[str, list[Scores]] = field(default_factory=dict)
+    """For each evaluation in the recipe: the model's scores, then the quantized model's."""
