@@ -34,14 +34,14 @@ def trainer_settings(recipe_path: Path, *overrides: str) -> dict[str, Any]:
     rows = recipe_path.parent / "rows.npz"
     np.savez(rows, train=np.concatenate([batch.input_ids_BT for batch in batches]), **validation)
     micro = recipe.train.micro_batch_size
-    rows_a_pass = recipe.train.batch_size if micro == "auto" else micro
+    rows_a_pass = recipe.train.max_batch_size if micro == "auto" else micro
     return {
         "rows": str(rows),
         "architecture": {"vocab_size": corpus.tokenizer.vocab_size, **(recipe.model.architecture or {})},
         "steps": reader.order.steps,
         "activation_checkpointing": recipe.train.activation_checkpointing,
         "batch_size": rows_a_pass,
-        "passes": recipe.train.batch_size // rows_a_pass,
+        "passes": recipe.train.max_batch_size // rows_a_pass,
         "gpu": recipe.cluster.accelerator == "gpu",
         "learning_rate": recipe.train.learning_rate,
     }

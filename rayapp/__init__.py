@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from rayapp.api.init import init
     from rayapp.api.objective import objective
     from rayapp.api.peek import peek
+    from rayapp.api.peek_spikes import peek_spikes
     from rayapp.api.plan import plan
     from rayapp.api.prepare import prepare
     from rayapp.api.quantize import quantize
@@ -43,6 +44,7 @@ __all__ = [
     "init",
     "objective",
     "peek",
+    "peek_spikes",
     "plan",
     "prepare",
     "quantize",

@@ -58,12 +58,13 @@ class OutOfMemory(UserError):
 class Diverged(UserError):
     """The loss or its gradient is NaN or infinite. `finding` says which, and at what step."""
 
-    def __init__(self, finding: str, remedy: str) -> None:
-        super().__init__(finding, remedy)
-        self.finding, self.remedy = finding, remedy
+    def __init__(self, finding: str, remedy: str = "", steps: range = range(0)) -> None:
+        """`steps` run from the last one that made an update to the one at which it showed."""
+        super().__init__(finding, remedy, steps)
+        self.finding, self.remedy, self.steps = finding, remedy, steps
 
     def __str__(self) -> str:
-        return f"{self.finding}: training diverged. {self.remedy}"
+        return f"{self.finding}: training diverged. {self.remedy}".rstrip()
 
 
 class ModelTooLarge(UserError):

@@ -17,18 +17,22 @@ def key_of(*parts: object) -> int:
     return int(storage.digest(*parts)[:16], 16)
 
 
-def permute(position: int, size: int, key: int) -> int:
+def permute(position: int, size: int, key: int, inverse: bool = False) -> int:
     """Where a keyed shuffle of range(size) sends `position`: a Feistel network with cycle walking."""
     if not 0 <= position < size:
         raise IndexError(f"{position} is outside range({size})")
     half_bits = max(_MIN_HALF_BITS, ((size - 1).bit_length() + 1) // 2)
     half_mask = (1 << half_bits) - 1
+    # The inverse takes the rounds backwards, with the halves swapped.
+    rounds = range(_ROUNDS, 0, -1) if inverse else range(1, _ROUNDS + 1)
+    left, right = position >> half_bits, position & half_mask
+    if inverse:
+        left, right = right, left
     while True:
-        left, right = position >> half_bits, position & half_mask
-        for round_number in range(1, _ROUNDS + 1):
+        for round_number in rounds:
             mixed = _mix(key + (right << 3 | round_number) * 0x9E3779B97F4A7C15)
             left, right = right, left ^ (mixed & half_mask)
-        position = left << half_bits | right
+        position = right << half_bits | left if inverse else left << half_bits | right
         if position < size:
             return position
 

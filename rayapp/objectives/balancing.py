@@ -86,6 +86,7 @@ class Balancer:
         scale = self._loss_weight * terms / self._tokens / len(self._layers)
         for layer, load_E in zip(self._layers, self._by_layer(self.load), strict=True):
             layer.cost_E.copy_(scale * layer.experts * load_E)
+            layer.counter_E.grad = None  # A skipped step leaves its counts.
 
     def begin_micro_batch(self, real_N: Tensor) -> dict[str, Any]:
         """Takes a mask of the tokens that are no padding, and returns extra arguments for the model."""

@@ -25,7 +25,9 @@ from rayapp.data.tokenize.tokenizer import (
 )
 from rayapp.errors import UserError
 from rayapp.models.preflight import preflight, preflight_all
+from rayapp.pipeline.branching import branch_notes, changed_input_notes, with_branch_point
 from rayapp.pipeline.chat import with_recipes_chat
+from rayapp.pipeline.held_out import ancestors, keeping_held_out
 from rayapp.pipeline.repairs import damaged_files
 from rayapp.recipe import Recipe, TrainedTokenizer
 from rayapp.recipe.functions import load_function
@@ -77,7 +79,7 @@ class Inputs:
         listed: dict[str, SourceFiles] | None = None,
     ) -> None:
         """`listed` are the sources' files, if the caller has listed them and warned about them already."""
-        self._recipe, self._progress = recipe, progress
+        self._recipe, self._start, self._progress = recipe, start, progress
         run, frozen = start.run, start.frozen
         if frozen and model_change(frozen.recipe, recipe):
             frozen = None
@@ -95,6 +97,9 @@ class Inputs:
             for warning in file_warnings(recipe.data, files):
                 progress.note(f"Warning: {warning}")
 
+        if frozen and start.branches:
+            for note in changed_input_notes(list(self._frozen), frozen, run):
+                progress.note(note)
         refuse_leaks(recipe.data, files, self._present)
         self._present |= {
             name: open_in_place(name, one, recipe) for name, one in files.items() if one.in_place
@@ -152,9 +157,20 @@ class Inputs:
         sources = self._preparation.finish(written) | self._frozen | self._present
         for note in self._preparation.skip_notes:
             self._progress.note(note)
-        return Corpus(
-            self.tokenizer, {name: self._in_rows(name, sources[name]) for name in self._recipe.data.sources}
-        )
+        return self._assembled(sources)
+
+    def _assembled(self, sources: dict[str, SourceShards]) -> Corpus:
+        recipe, start, note = self._recipe, self._start, self._progress.note
+        if new := [name for name in recipe.data.sources if start.branches or name not in self._frozen]:
+            earlier = ancestors(recipe, start)
+            sources |= {name: keeping_held_out(name, sources[name], recipe, earlier, note) for name in new}
+        in_rows = {name: self._in_rows(name, sources[name]) for name in recipe.data.sources}
+        corpus = Corpus(self.tokenizer, in_rows, start.frozen.corpus.branch if start.frozen else None)
+        if start.frozen and start.branches:
+            corpus = with_branch_point(corpus, start.frozen, start.taken)
+            for remark in branch_notes(recipe, corpus, start.frozen):
+                note(remark)
+        return corpus
 
     def _in_rows(self, name: str, source: SourceShards) -> SourceShards:
         if source.rows or name in self._preparation.of_examples:

@@ -47,7 +47,7 @@ def target_on_this_machine(recipe: Recipe) -> Target:
     """Assumes H100s if the recipe asks for GPUs and there are none here."""
     settings, capacity = recipe.cluster, this_machine(recipe.cluster)
     automatic = settings.workers == "auto"
-    workers = min(capacity.workers, recipe.train.batch_size) if automatic else settings.fewest_workers
+    workers = min(capacity.workers, recipe.train.max_batch_size) if automatic else settings.fewest_workers
     if capacity.kind == "CPU" and settings.accelerator == "gpu":
         return Target.of_gpus(workers, card_named("H100") or CARDS[0])
     if capacity.kind == "CPU":  # Several workers may be meant for as many machines like this one.

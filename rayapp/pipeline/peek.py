@@ -1,5 +1,6 @@
 """`peek`: reads and decodes the rows of one step, with no cluster."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -13,7 +14,11 @@ from rayapp.pipeline.inputs import preview_corpus
 from rayapp.pipeline.repairs import repairing
 from rayapp.recipe import Recipe
 from rayapp.reporting.progress import Progress
-from rayapp.runs.start import Start
+from rayapp.runs.folder import Frozen, RunFolder
+from rayapp.runs.metrics import read_metrics
+from rayapp.runs.model_names import find_run
+from rayapp.runs.spikes import worst_steps
+from rayapp.runs.start import Start, parent_of
 
 
 @dataclass(frozen=True)
@@ -46,12 +51,54 @@ class Peek:
     rows: list[PeekedRow]
 
 
+@dataclass(frozen=True)
+class PeekedSpike(Peek):
+    step: int
+    loss: float | None
+    grad_norm: float | None
+    """Either is None if it was NaN or infinite."""
+    skipped: bool
+
+
 @repairing
 def read_step(recipe: Recipe, step: int, progress: Progress, local: bool) -> Peek:
     if step < 1:
         raise UserError(f"Steps count from 1, so there is no step {step}.")
     start = Start.of(recipe)
-    corpus, folder = preview_corpus(recipe, start, progress, local), start.run.tokens_folder
+    return _read(start.run, Frozen(recipe, preview_corpus(recipe, start, progress, local)), step)
+
+
+@repairing
+def read_spikes(recipe: Recipe, count: int, progress: Progress, local: bool) -> list[PeekedSpike]:
+    if count < 1:
+        raise UserError(f"The number of steps to show is 1 or more, not {count}.")
+    start = Start.of(recipe)
+    if not (spikes := worst_steps(read_metrics(start.run), count, not recipe.train.spec.samples)):
+        raise UserError(f"{start.run.uri} has too few steps for any to stand out.")
+    # The steps were taken with the run's own recipe, whatever has been edited since.
+    frozen = start.run.frozen()
+    preview_corpus(recipe, start, progress, local)  # Rebuilds any shard that is missing.
+    return [
+        PeekedSpike(
+            **vars(_read(start.run, frozen, one.step)),
+            step=one.step,
+            loss=one.loss if math.isfinite(one.loss) else None,
+            grad_norm=one.grad_norm if math.isfinite(one.grad_norm) else None,
+            skipped=one.skipped,
+        )
+        for one in spikes
+    ]
+
+
+def _read(run: RunFolder, frozen: Frozen, step: int) -> Peek:
+    while step <= frozen.branch_step:  # Its parent took that step, perhaps with other data.
+        parent = parent_of(str(frozen.recipe.train.init_from), run.storage_root)
+        if not find_run(parent.uri) or parent.frozen().branch_step >= frozen.branch_step:
+            if not frozen.corpus.branch:  # It takes its batches as if it had run from step 1.
+                break
+            raise UserError(f"Step {step:,} was taken by {parent.uri}, which is no longer there.")
+        run, frozen = parent, parent.frozen()
+    (recipe, corpus), folder = frozen, run.tokens_folder
     reader = reader_of(recipe, corpus, folder)
     if step > reader.order.steps:
         raise UserError(f"This run has {reader.order.steps:,} steps, so there is no step {step:,}.")

@@ -14,6 +14,7 @@ from rayapp.pipeline.inputs import preview_corpus, with_located_tokenizer
 from rayapp.pipeline.memory_check import fits_without_trace, target_on_this_machine
 from rayapp.pipeline.repairs import repairing
 from rayapp.recipe import Draft, Overrides, Recipe
+from rayapp.recipe.schedule import BatchSchedule
 from rayapp.reporting.progress import Progress
 from rayapp.runs.start import Start
 from rayapp.training.planning.estimate import Estimate
@@ -108,8 +109,7 @@ def make_plan(
     request = Request(located, corpus.tokenizer if corpus else None, target, suggest=True)
     found = estimate(request, prefer_in_process=fits_without_trace(request))
     order = corpus and order_of(recipe, corpus)
-    steps = order.steps if order else recipe.train.steps
-    tokens = _tokens(order) if order else steps and steps * recipe.train.batch_size * recipe.tokens_per_row
+    steps, tokens = (order.steps, _tokens(order)) if order else _length_without_data(recipe)
     sources = _sources(recipe, corpus, order, files) if corpus and order else {}
     return Plan(
         sources=sources,
@@ -163,9 +163,18 @@ def _with_target(draft: Draft, overrides: Overrides, gpus: str | None) -> tuple[
     return recipe, Target.of_gpus(recipe.cluster.fewest_workers, card)
 
 
+def _length_without_data(recipe: Recipe) -> tuple[int | None, int | None]:
+    train, batches = recipe.train, BatchSchedule(recipe.train)
+    steps = batches.steps_for(-(-train.tokens // recipe.tokens_per_row)) if train.tokens else train.steps
+    if not steps or train.cooldown:
+        return None, None
+    return steps, batches.rows_after(steps) * recipe.tokens_per_row
+
+
 def _tokens(order: AnyOrder) -> int:
     rows = order.rows_by_source()
-    return sum(rows[name] * one.train_tokens // max(1, one.train_rows) for name, one in order.sources.items())
+    own = sum(rows[name] * one.train_tokens // max(1, one.train_rows) for name, one in order.sources.items())
+    return order.branch.tokens + own
 
 
 def _sources(
@@ -175,7 +184,7 @@ def _sources(
     return {
         name: SourcePlan(
             tokens=source.train_tokens,
-            share=rows[name] / order.total_rows,
+            share=rows[name] / max(1, rows.total()),
             repeats=repeats[name],
             validation_tokens=source.validation_tokens,
             examples=_examples(corpus.sources[name].rows, recipe),
@@ -211,7 +220,7 @@ def _gpu_hours(
     # The cost in forward passes. A backward pass costs two, or one without the weights' gradients.
     forwards = (2 if recipe.model.lora else 3) + recipe.train.has_reference + 2 * spec.compares_rows
     # A step lasts as long as its busiest worker.
-    occupied = target.rows(recipe) * target.workers / recipe.train.batch_size
+    occupied = target.rows(recipe) * target.workers / recipe.train.max_batch_size
     return occupied * tokens * found.flops_per_token * forwards / 3 / (share * peak) / 3600
 
 
@@ -222,7 +231,7 @@ def _warnings(
         yield f"It does not fit. {found.shortfall}"
     if found.trace_error:
         yield f"This model's step cannot be traced, so its activations are an upper bound. {found.trace_error}"
-    rows, workers = recipe.train.batch_size, max(target.workers, recipe.cluster.most_workers or 0)
+    rows, workers = recipe.train.max_batch_size, max(target.workers, recipe.cluster.most_workers or 0)
     if workers > rows:
         yield (
             f"There are more workers than rows: of {workers:,} workers, {workers - rows:,} would be idle in every "

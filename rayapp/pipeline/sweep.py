@@ -83,7 +83,7 @@ def run_trials(
         progress.note,
         base.cluster,
         runs=most_at_once,
-        batch_size=base.train.batch_size,
+        batch_size=base.train.max_batch_size,
     ) as cluster:
         if any(one.pending_shards for one in inputs.values()):
             cluster.check_capacity()

@@ -1,11 +1,13 @@
 """`train`: prepare what is missing, train or resume, and export."""
 
+import math
 import threading
 from contextlib import suppress
 
 from rayapp.cluster import connect
 from rayapp.data.order.streaming import order_of
-from rayapp.errors import Damaged, Stopped, UserError
+from rayapp.errors import Damaged, Diverged, Stopped, UserError
+from rayapp.pipeline.advice import closing_notes, refusal, with_remedy
 from rayapp.pipeline.finished import (
     check_exports,
     forget_damaged_summary,
@@ -28,9 +30,9 @@ from rayapp.pipeline.stages import Stages, require_inputs
 from rayapp.recipe import Recipe
 from rayapp.reporting.progress import Progress
 from rayapp.reporting.tracking import Trackers, require_clients
-from rayapp.runs.changes import require_same_past
+from rayapp.runs.changes import change_to_past
 from rayapp.runs.events import Event
-from rayapp.runs.folder import RunFolder
+from rayapp.runs.folder import Frozen, RunFolder
 from rayapp.runs.lease import Lease
 from rayapp.runs.metrics import metrics_faults
 from rayapp.runs.results import RunResult
@@ -74,14 +76,17 @@ def _finished(recipe: Recipe, start: Start) -> RunResult | None:
     """The run's result, if the recipe asks for no more. Refuses a recipe that may not continue the run."""
     if not (start.frozen and start.owner == start.run):
         return None
-    require_same_past(start.frozen, recipe, start.taken)
-    same_data = recipe.model_copy(update={"data": start.frozen.recipe.data})
-    if (result := start.run.result()) and result.steps == order_of(same_data, start.frozen.corpus).steps:
-        if recipe.export == start.frozen.recipe.export:
+    if change := change_to_past(start.frozen, recipe, start.taken):
+        raise refusal(change, start.run, start.frozen, recipe, start.taken)
+    old, result = start.frozen.recipe, start.run.result()
+    steps = order_of(recipe.model_copy(update={"data": old.data}), start.frozen.corpus).steps
+    more_patient = (recipe.train.early_stop or math.inf) > (old.train.early_stop or 0)
+    if result and (result.steps == steps or (result.stopped_early and not more_patient)):
+        if (recipe.export, recipe.train.keep_best) == (old.export, old.train.keep_best):
             return result
         if not start.checkpoint:
             raise UserError(
-                f"{start.run.uri} cannot be exported with another export.dtype: its last checkpoint has been deleted. "
+                f"{start.run.uri} cannot be exported with another export.dtype or train.keep_best: its last checkpoint has been deleted. "
                 "Use `rayapp export --dtype`."
             )
     if not start.checkpoint:
@@ -98,7 +103,7 @@ def _train(recipe: Recipe, start: Start, lease: Lease, progress: Progress, local
     progress.note(f"Run folder: {where(run)}")
 
     with connect(
-        run.path("logs"), local, progress.note, recipe.cluster, runs=1, batch_size=recipe.train.batch_size
+        run.path("logs"), local, progress.note, recipe.cluster, runs=1, batch_size=recipe.train.max_batch_size
     ) as cluster:
         memory = MemoryCheck(with_located_model(recipe), inputs.tokenizer, cluster.capacity(), progress.note)
         memory.require_fit()
@@ -118,9 +123,14 @@ def _train(recipe: Recipe, start: Start, lease: Lease, progress: Progress, local
                 progress.show(event)
                 tracked.add(event)
 
-            result = fit(job, cluster, on_event, stop)
+            try:
+                result = fit(job, cluster, on_event, stop)
+            except Diverged as error:
+                raise with_remedy(error, run, recipe) from None
             tracked.close("completed" if result else "paused")
     if result:
+        for note in closing_notes(run, Frozen(recipe, corpus), result):
+            progress.note(note)
         return result
     newest = run.checkpoints().newest()
     raise Stopped(newest.step if newest else start.taken)

@@ -26,6 +26,11 @@ class Resets(NamedTuple):
     loss: bool = False
 
 
+def shares_of(split: str) -> list[Fraction]:
+    shares = [Fraction(part) for part in split.split(",")]
+    return [share / sum(shares) for share in shares]
+
+
 class Data(Section):
     sources: Annotated[dict[Text, Source], Field(min_length=1)]
     """Each source by its name: its keys, or just its path. Or a Megatron blend, such as `0.3 web 0.7 books`."""
@@ -116,8 +121,7 @@ class Data(Section):
 
     @property
     def split_shares(self) -> list[Fraction]:
-        shares = [Fraction(part) for part in self.split.split(",")]
-        return [share / sum(shares) for share in shares]
+        return shares_of(self.split)
 
     @property
     def weighted(self) -> bool:

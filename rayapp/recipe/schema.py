@@ -132,7 +132,7 @@ class Recipe(Section):
             train["batch_size"] = objectives.EXAMPLE_BATCH_SIZE
             data = data.model_copy(update={"sequence_length": self._sequence_length})
         train = {key: value for key, value in train.items() if key not in self.train.model_fields_set}
-        if self.train.steps is None and self.train.epochs is None:
+        if not (self.train.steps or self.train.epochs or self.train.tokens):
             one_epoch = spec.takes_examples and not data.weighted
             train |= {"epochs": 1.0} if one_epoch else {"steps": DEFAULT_STEPS}
         embeddings = (self.model.architecture or {}).get("vocab_size", DEFAULT_VOCAB_SIZE)

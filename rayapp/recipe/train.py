@@ -7,10 +7,22 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 
 from rayapp.recipe import objective_settings as keys
 from rayapp.recipe import objectives
-from rayapp.recipe.section import NULL_IS_EMPTY, Beta, Section, Text, count_or, matching, switch_or
+from rayapp.recipe.section import (
+    NULL_IS_EMPTY,
+    Beta,
+    Section,
+    Text,
+    count_or,
+    matching,
+    switch_or,
+    switchable,
+)
+from rayapp.recipe.train_values import BatchSize, SkipSpikes, StepRanges, TokenCount
 
 Proportion = Annotated[float, Field(ge=0, le=1)]
-RunAtStep = Annotated[str, matching(r".+@\d+", "give a run and one of its checkpoints, as in 'stories@800'")]
+RunAtStep = Annotated[
+    str, matching(r".+@(\d+|best)", "give a run and one of its checkpoints, as in 'stories@800'")
+]
 
 
 class Train(Section):
@@ -20,8 +32,10 @@ class Train(Section):
     """Optimizer steps. Default: 1000, or one epoch in post-training without weights."""
     epochs: PositiveFloat | None = None
     """In place of `steps`, how many times to go through all rows. It may be fractional, and takes no weights."""
-    batch_size: Annotated[int, Field(gt=0, le=100_000_000)] = 32
-    """Rows in a step, over all workers. In post-training the default is 8."""
+    tokens: TokenCount | None = None
+    """In place of `steps`, how many tokens to pretrain on, such as `300M`, `2.5B` or `1T`."""
+    batch_size: BatchSize = 32
+    """Rows in a step, over all workers, or a schedule such as `{0: 32, 800: 64}`. In post-training the default is 8."""
     micro_batch_size: Annotated[PositiveInt | Literal["auto"], count_or("auto")] = "auto"
     """Rows that one worker runs at once. It sets the memory needed, and changes no batch."""
     optimizer: Literal["muon", "adamw"] = "muon"
@@ -40,6 +54,8 @@ class Train(Section):
     """Decoupled weight decay. It is not applied to gains and biases."""
     betas: tuple[Beta, Beta] = (0.9, 0.95)
     """AdamW's two decay rates."""
+    adam_epsilon: PositiveFloat = 1e-8
+    """What AdamW adds to the denominator of its update."""
     max_grad_norm: PositiveFloat | None = 1.0
     """Clips the whole gradient's norm. `null` turns it off."""
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
@@ -64,8 +80,18 @@ class Train(Section):
     """Steps between validations. The last step is always validated."""
     eval_rows: PositiveInt = 128
     """The most held-out rows that are scored for each source. They are always the same ones."""
+    keep_best: bool | Text = False
+    """Keep and export the checkpoint with the best validation loss, or the best value of a named metric or source."""
+    early_stop: PositiveInt | None = None
+    """End the run after this many validations without a gain in what `keep_best` names, or else in the loss."""
+    skip_steps: StepRanges = []
+    """Steps that make no update, as in `[54, [60, 65]]`. A range includes both ends."""
+    skip_spikes: Annotated[SkipSpikes | None, switchable(SkipSpikes)] = None
+    """Skip steps whose loss or gradient norm spikes, and go back after divergence. `true` takes the defaults."""
     init_from: RunAtStep | None = None
-    """`RUN@STEP`: branch from a checkpoint of another run."""
+    """`RUN@STEP` or `RUN@best`: branch from a checkpoint of another run."""
+    cooldown: PositiveInt | None = None
+    """In a branch, decay the learning rate from its value at that step over this many steps, and end."""
     dpo: keys.Dpo = keys.Dpo()
     """The settings of the objective `dpo`."""
     simpo: keys.Simpo = keys.Simpo()
@@ -84,8 +110,14 @@ class Train(Section):
     """What an objective of your own declares. rayapp fills it in, and ignores what you write here."""
 
     def _conflicts(self) -> Iterator[str]:
-        if self.steps is not None and self.epochs is not None:
-            yield "give 'steps' or 'epochs', not both (train.steps=null removes one)."
+        if len(lengths := self._changed(("steps", "epochs", "tokens"))) > 1:
+            yield f"give {lengths[0]!r} or {lengths[1]!r}, not both (train.{lengths[0]}=null removes one)."
+        if self.tokens and self.spec.takes_examples:
+            yield f"rows of {self.objective} vary in length, so give 'steps' or 'epochs', and not 'tokens'."
+        if self.cooldown and not self.init_from:
+            yield "'cooldown' is for a branch. Choose a new name, and add train.init_from=RUN@STEP."
+        if self.early_stop and not self.eval_every:
+            yield "'early_stop' counts validations, so it needs 'eval_every'."
         for key in self._changed(Train.model_fields):
             if key in objectives.BUILT_IN and key != self.objective:
                 own = " Its settings go in 'objective_settings'." * (
@@ -94,11 +126,24 @@ class Train(Section):
                 yield f"{key!r} has settings, but 'objective' is {self.objective}.{own}"
             if key == "objective_settings" and self.objective in objectives.BUILT_IN:
                 yield f"{key!r} are for an objective of your own, and not for {self.objective}."
-        if self.spec.compares_rows and self.batch_size < 2:
+        if self.spec.compares_rows and min(self.batch_sizes.values()) < 2:
             yield f"{self.objective} compares each row with the one before it, so 'batch_size' is 2 or more."
 
     def compiles_on(self, device_type: str) -> bool:
         return self.compile is True or (self.compile == "auto" and device_type == "cuda")
+
+    @property
+    def batch_sizes(self) -> dict[int, int]:
+        """Maps a number of steps taken to the batch size from then on."""
+        return self.batch_size if isinstance(self.batch_size, dict) else {0: self.batch_size}
+
+    @property
+    def max_batch_size(self) -> int:
+        return max(self.batch_sizes.values())
+
+    def batch_size_at(self, step: int) -> int:
+        sizes = self.batch_sizes
+        return sizes[max(start for start in sizes if start < step)]
 
     @property
     def spec(self) -> objectives.ObjectiveSpec:

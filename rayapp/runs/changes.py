@@ -1,14 +1,13 @@
 """Whether a recipe may continue a run: only if it would have taken the same steps so far."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
-from rayapp.data.megatron.order import IndexedOrder
 from rayapp.data.order.blend import whole_number_phases
-from rayapp.data.order.streaming import Order, order_of, weight_phases
-from rayapp.errors import UserError
+from rayapp.data.order.streaming import AnyOrder, Order, order_of, weight_phases
 from rayapp.recipe import Recipe
-from rayapp.recipe.schedule import learning_rate
+from rayapp.recipe.train_values import as_ranges
 from rayapp.runs.folder import Frozen
 
 _FREE_TO_CHANGE = (
@@ -29,6 +28,9 @@ _FREE_TO_CHANGE = (
     "train.checkpoint_every",
     "train.checkpoint_minutes",
     "train.keep_checkpoints",
+    "train.keep_best",
+    "train.early_stop",
+    "train.skip_spikes",
     "train.eval_every",
     "train.eval_rows",
     "train.grpo.log_every",
@@ -49,6 +51,9 @@ _MODEL = (
 _SCHEDULE = (
     "train.steps",
     "train.epochs",
+    "train.tokens",
+    "train.cooldown",
+    "train.batch_size",
     "train.schedule",
     "train.warmup_steps",
     "train.decay_fraction",
@@ -64,39 +69,59 @@ def changes(old: Recipe, new: Recipe) -> list[Change]:
     return [change for change in differences if not _under(change, _FREE_TO_CHANGE)]
 
 
-def require_same_past(frozen: Frozen, new: Recipe, taken: int) -> None:
+def change_to_past(frozen: Frozen, new: Recipe, taken: int) -> Change | None:
+    """A change that would have altered one of the first `taken` steps, or made their validations incomparable."""
     old = frozen.recipe
     changed = changes(old, new)
+
+    def first_under(*sections: str) -> Change:
+        return next(change for change in changed if _under(change, sections))
+
     for change in changed:
-        if not _under(change, (*_SCHEDULE, "data.sources")):
-            raise _refusal(change, new, taken)
+        if not _under(change, (*_SCHEDULE, "data.sources", "train.skip_steps")):
+            return change
     for name in old.data.sources.keys() & new.data.sources.keys():
         if not old.data.sources[name].reads_like(new.data.sources[name]):
             own = (change for change in changed if _under(change, (f"data.sources.{name}",)))
-            raise _refusal(next(change for change in own if not change[0].endswith(".weight")), new, taken)
-    if old.data.order != "rayapp":
-        _require_same_indices(frozen, new, changed, taken)
+            return next(change for change in own if not change[0].endswith(".weight"))
+    if first_skip_changed(old, new, frozen.branch_step) <= taken:
+        return first_under("train.skip_steps")
+    if (new.train.keep_best or new.train.early_stop) and old.train.eval_rows != new.train.eval_rows:
+        return "train.eval_rows", old.train.eval_rows, new.train.eval_rows
+
+    if old.data.order != "rayapp":  # Megatron's samples depend on the order of the sources too.
+        listed = [
+            [(name, one.weight) for name, one in r.data.sources.items() if one.path] for r in (old, new)
+        ]
+        if listed[0] != listed[1]:
+            return "data.sources", listed[0], listed[1]
     elif _past_blend(old, frozen, taken) != _past_blend(new, frozen, taken):
-        raise _refusal(next(change for change in changed if _under(change, ("data.sources",))), new, taken)
-    if not _same_past_schedule(frozen, new, taken):
-        raise _refusal(next(change for change in changed if _under(change, _SCHEDULE)), new, taken)
+        return first_under("data.sources")
+
+    before, after = (order_of(old.model_copy(update={"train": r.train}), frozen.corpus) for r in (old, new))
+    if before.batches.sizes_until(taken) != after.batches.sizes_until(taken):
+        return first_under("train.batch_size")
+    if _past_schedule(before, taken) != _past_schedule(after, taken):
+        return first_under(*_SCHEDULE)
+    return None
+
+
+def first_skip_changed(old: Recipe, new: Recipe, after: int) -> float:
+    """The first step after `after` that only one of the recipes skips."""
+    before, now = (
+        {
+            end
+            for one in as_ranges(r.train.skip_steps)
+            if one.stop > after + 1
+            for end in (max(one.start, after + 1), one.stop)
+        }
+        for r in (old, new)
+    )
+    return min(before ^ now, default=math.inf)
 
 
 def model_change(old: Recipe, new: Recipe) -> Change | None:
     return next((change for change in changes(old, new) if _under(change, _MODEL)), None)
-
-
-def _require_same_indices(frozen: Frozen, new: Recipe, changed: list[Change], taken: int) -> None:
-    """Megatron's samples depend on the order of the sources, and on the epochs that the run's length takes."""
-    old = frozen.recipe
-    before, after = (
-        [(name, one.weight) for name, one in r.data.sources.items() if one.path] for r in (old, new)
-    )
-    if before != after:
-        raise _refusal(("data.sources", before, after), new, taken)
-    longer = old.model_copy(update={"train": new.train})
-    if IndexedOrder(old, frozen.corpus).identity != IndexedOrder(longer, frozen.corpus).identity:
-        raise _refusal(next(change for change in changed if _under(change, _SCHEDULE)), new, taken)
 
 
 def _past_blend(recipe: Recipe, frozen: Frozen, taken: int) -> object:
@@ -108,24 +133,21 @@ def _past_blend(recipe: Recipe, frozen: Frozen, taken: int) -> object:
     return whole_number_phases({start: weights for start, weights in phases.items() if start < taken})
 
 
-def _same_past_schedule(frozen: Frozen, new: Recipe, taken: int) -> bool:
-    old = frozen.recipe
-    before, after = (
-        order_of(old.model_copy(update={"train": one.train}), frozen.corpus) for one in (old, new)
-    )
-    rows = taken * before.batch_size
+def _past_schedule(order: AnyOrder, taken: int) -> object:
+    first, schedule = order.branch.step + 1, order.schedule
     # The curves are smooth between a few corners, so a thousand points tell them apart.
-    steps = {*range(1, taken, taken // 1000 + 1), taken}
-    return min(rows, before.total_rows) == min(rows, after.total_rows) and all(
-        learning_rate(old.train, step, before.steps) == learning_rate(new.train, step, after.steps)
-        for step in steps
+    steps = (*range(first, taken, (taken - first) // 1000 + 1), taken) if taken <= order.steps else ()
+    return (
+        min(order.batches.rows_after(taken), order.total_rows),
+        order.blend_until(taken) if isinstance(order, Order) else order.identity,
+        list(map(schedule.learning_rate, steps)),
     )
 
 
 def _differences(prefix: str, old: dict[str, Any], new: dict[str, Any]) -> Iterator[Change]:
     for key in {**old, **new}:
         before, after = old.get(key), new.get(key)
-        if isinstance(before, dict) and isinstance(after, dict) and key != "weight":
+        if isinstance(before, dict) and isinstance(after, dict) and key not in ("weight", "batch_size"):
             yield from _differences(f"{prefix}{key}.", before, after)
         elif before != after:
             yield f"{prefix}{key}", before, after
@@ -133,12 +155,3 @@ def _differences(prefix: str, old: dict[str, Any], new: dict[str, Any]) -> Itera
 
 def _under(change: Change, sections: tuple[str, ...]) -> bool:
     return any(f"{change[0]}.".startswith(f"{section}.") for section in sections)
-
-
-def _refusal(change: Change, recipe: Recipe, taken: int) -> UserError:
-    key, before, after = change
-    return UserError(
-        f"Changing {key} from {before!r:.80} to {after!r:.80} would alter the {taken:,} steps that the run "
-        f"{recipe.name!r} has taken. Choose another name to start afresh, and add "
-        f"train.init_from={recipe.name}@{taken} to branch from there, with train.steps above {taken:,}."
-    )

@@ -3,7 +3,7 @@
 import math
 import re
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -12,7 +12,7 @@ import xxhash
 from rayapp import storage
 from rayapp.errors import Damaged, UserError
 
-FORMAT = 2
+FORMAT = 3
 MARKER = "checkpoint.json"
 _SET_ASIDE_MARKER = "damaged.json"
 _FOLDER_NAME = re.compile(r"step-(\d+)-\w+")
@@ -40,6 +40,8 @@ class DamagedCheckpoint(UserError):
 class Checkpoints:
     folder: str
     keep: int | Literal["all"]
+    pinned: Callable[[list[int]], Container[int]] = lambda steps: ()
+    """Given the steps of all checkpoints, newest first, it names those to keep besides the newest."""
 
     def new(self, step: int) -> str:
         """A new checkpoint's folder. It is unique, so that what a killed attempt left behind is never mixed in."""
@@ -62,13 +64,14 @@ class Checkpoints:
         """Delete old checkpoints, once that of step `saved` is complete."""
         if self.keep == "all":
             return
-        kept = 0
-        for checkpoint in self._newest_first():
-            if checkpoint.step > saved:
-                continue
-            if kept < self.keep and _is_complete(checkpoint):
-                kept += 1
-            elif checkpoint.step < saved:
+        earlier = [one for one in self._newest_first() if one.step <= saved]
+        complete = list(filter(_is_complete, earlier))
+        pinned = self.pinned([one.step for one in complete])
+        for checkpoint in earlier:
+            kept = checkpoint in complete[: self.keep] or (
+                checkpoint.step in pinned and checkpoint in complete
+            )
+            if checkpoint.step < saved and not kept:
                 _remove(checkpoint)
 
     def remove_all(self, but: Callable[[int], bool] = lambda step: False) -> None:

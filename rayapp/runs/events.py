@@ -1,5 +1,6 @@
 """What workers report to the driver. Plain values, so that a driver without torch can read them."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from statistics import fmean
@@ -31,10 +32,22 @@ class StepDone:
     """The objective's own, such as the accuracy."""
     validation_metrics: dict[str, float] = field(default_factory=dict)
     samples: list[dict[str, Any]] = field(default_factory=list)
+    tokens: int = 0
+    """Of all steps so far."""
+    skipped: bool = False
+    """Whether the step made no update. Only then may its loss and gradient norm be NaN or infinite."""
 
     @property
     def validation_loss(self) -> float | None:
         return mean_loss(self.validation_loss_by_source)
+
+    def record(self) -> dict[str, Any]:
+        """Its line in metrics.jsonl."""
+        record: dict[str, Any] = vars(self) | {"skipped": self.skipped or None}
+        record |= validation_record(self.validation_loss_by_source, record.pop("validation_metrics"))
+        record |= record.pop("metrics")
+        del record["samples"]
+        return {key: value for key, value in record.items() if is_reportable(value)}
 
 
 @dataclass(frozen=True)
@@ -61,6 +74,10 @@ class EpochDone:
         }
 
 
+class Fault(str):
+    """A message about something that went wrong, and that the run goes on from."""
+
+
 Event = Started | StepDone | Saved | EpochDone | str
 """A string is a message for the user."""
 EventHandler = Callable[[Event], None]
@@ -69,3 +86,15 @@ EventHandler = Callable[[Event], None]
 def mean_loss(by_source: dict[str, float] | None) -> float | None:
     """Every source counts alike, so that the mean does not move with the blend."""
     return fmean(by_source.values()) if by_source else None
+
+
+def validation_record(losses: dict[str, float] | None, metrics: dict[str, float]) -> dict[str, Any]:
+    values = {"loss_by_source": losses, "loss": mean_loss(losses)} | metrics
+    return {f"validation_{name}": value for name, value in values.items()}
+
+
+def is_reportable(value: object) -> bool:
+    """JSON has no NaN, and trackers refuse it."""
+    if isinstance(value, dict):
+        return bool(value) and all(map(is_reportable, value.values()))
+    return math.isfinite(value) if isinstance(value, float) else value is not None

@@ -13,7 +13,7 @@ from rayapp.runs.checkpoints import Checkpoints
 from rayapp.runs.exports import check_export
 from rayapp.runs.results import RunResult
 
-FORMAT = 2
+FORMAT = 3
 
 
 class Frozen(NamedTuple):
@@ -21,6 +21,14 @@ class Frozen(NamedTuple):
 
     recipe: Recipe
     corpus: Corpus
+
+    @property
+    def branch_step(self) -> int:
+        """How many of its steps another run took."""
+        if self.corpus.branch:
+            return self.corpus.branch.step
+        step = (self.recipe.train.init_from or "").rpartition("@")[2]
+        return int(step) if step.isdecimal() else 0
 
 
 @dataclass(frozen=True)

@@ -103,6 +103,12 @@ def read_starts(run: RunFolder) -> list[dict[str, Any]]:
     return starts
 
 
+def saved_metrics(run: RunFolder, taken: int) -> Iterator[dict[str, Any]]:
+    """The lines up to a checkpoint's step."""
+    for segment in Segments(run).until(taken):
+        yield from map(json.loads, segment.lines)
+
+
 def read_metrics(run: RunFolder) -> Iterator[dict[str, Any]]:
     """Also of a run that is being trained, whose latest steps are only in metrics.jsonl."""
     last, segments = 0, Segments(run)

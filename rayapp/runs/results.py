@@ -27,3 +27,14 @@ class RunResult:
     """The objective's own, such as the accuracy, over the held-out rows of all sources."""
     scores: dict[str, list[Scores]] = field(default_factory=dict)
     """For each evaluation in the recipe: the model's scores, then the quantized model's."""
+    initial_validation_loss: float | None = None
+    """Before the run's first step. None too if the run began with an earlier release."""
+    initial_validation_loss_by_source: dict[str, float] = field(default_factory=dict)
+    initial_validation_metrics: dict[str, float] = field(default_factory=dict)
+    best_step: int | None = None
+    """With `train.keep_best`, the step that the model and its validation are of."""
+    stopped_early: bool = False
+
+    @property
+    def model_step(self) -> int:
+        return self.best_step or self.steps

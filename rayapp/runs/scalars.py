@@ -1,6 +1,6 @@
 """A step's metrics under the names that TensorBoard, MLflow and Weights & Biases show."""
 
-from rayapp.runs.events import StepDone
+from rayapp.runs.events import StepDone, is_reportable
 
 
 def scalars(done: StepDone) -> dict[str, float]:
@@ -10,6 +10,7 @@ def scalars(done: StepDone) -> dict[str, float]:
         "train/grad_norm": done.grad_norm,
         "train/tokens_per_second": done.tokens_per_second,
         "train/peak_flops_share": done.peak_flops_share,
+        "train/skipped": 1.0 if done.skipped else None,
         "train/workers": done.workers,
         **{f"train/{name}": value for name, value in done.metrics.items()},
         "validation/loss": done.validation_loss,
@@ -19,4 +20,4 @@ def scalars(done: StepDone) -> dict[str, float]:
             for name, loss in (done.validation_loss_by_source or {}).items()
         },
     }
-    return {name: value for name, value in metrics.items() if value is not None}
+    return {name: value for name, value in metrics.items() if value is not None and is_reportable(value)}

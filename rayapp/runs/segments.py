@@ -77,6 +77,9 @@ class Segments:
     def count(self) -> int:
         return len(self._firsts)
 
+    def count_after(self, step: int) -> int:
+        return sum(first > step for first in self._firsts)
+
     @property
     def never_kept(self) -> bool:
         """True for a checkpoint that was copied elsewhere without its metrics."""

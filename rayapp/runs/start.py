@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from rayapp import storage
 from rayapp.errors import UserError
 from rayapp.recipe import Recipe
+from rayapp.runs.best import best_step
 from rayapp.runs.changes import model_change
 from rayapp.runs.checkpoints import Checkpoint
 from rayapp.runs.folder import Frozen, RunFolder
@@ -18,6 +19,11 @@ class Start:
     owner: RunFolder | None = None
     """The run that took those steps: this one, or the one that it branches from."""
     frozen: Frozen | None = None
+
+    @property
+    def branches(self) -> bool:
+        """Whether it begins from another run's checkpoint."""
+        return self.owner not in (None, self.run)
 
     @classmethod
     def of(cls, recipe: Recipe, run: RunFolder | None = None) -> "Start":
@@ -48,12 +54,21 @@ class Start:
         return cls(run)
 
 
+def parent_of(init_from: str, storage_root: str) -> RunFolder:
+    """The run in RUN@STEP, where RUN is a name in the same storage, or a run's folder."""
+    name = init_from.rpartition("@")[0]
+    return RunFolder.at(
+        storage.lasting(name).rstrip("/") if "/" in name else storage.join(storage_root, name)
+    )
+
+
 def _find_branch_point(init_from: str, storage_root: str) -> tuple[RunFolder, Checkpoint]:
-    """RUN@STEP, where RUN is a name in the same storage, or a run's folder."""
-    name, _, step = init_from.rpartition("@")
-    run = RunFolder(storage.lasting(name).rstrip("/") if "/" in name else storage.join(storage_root, name))
-    if checkpoint := run.checkpoints().at(int(step)):
+    run, wanted = parent_of(init_from, storage_root), init_from.rpartition("@")[2]
+    if not (steps := run.checkpoints().steps()):
+        raise UserError(f"train.init_from: {run.uri} has no checkpoint of step {wanted}. It has none at all.")
+    if (step := best_step(run) if wanted == "best" else int(wanted)) is None:
+        raise UserError(f"train.init_from: {run.uri} has no validation yet, and so no best step.")
+    if checkpoint := run.checkpoints().at(step):
         return run, checkpoint
-    newest = run.checkpoints().newest()
-    found = f"Its newest is of step {newest.step}" if newest else "It has none at all"
+    found = f"It has those of {', '.join(map(str, steps[-20:]))}"
     raise UserError(f"train.init_from: {run.uri} has no checkpoint of step {step}. {found}.")

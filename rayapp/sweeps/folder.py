@@ -12,7 +12,7 @@ from rayapp.errors import Damaged
 from rayapp.recipe import Recipe
 from rayapp.runs.folder import RunFolder
 
-FORMAT = 2
+FORMAT = 3
 
 Values = dict[str, Any]
 """The value of each swept key."""

@@ -10,6 +10,7 @@ from rayapp.data.shards.corpus import Corpus
 from rayapp.errors import UserError
 from rayapp.recipe import Recipe
 from rayapp.recipe.schedule import steps_before_decay, warmup_steps
+from rayapp.runs.folder import Frozen
 from rayapp.sweeps.asha import rung_steps
 from rayapp.sweeps.folder import Trial, Values, identity
 from rayapp.sweeps.space import Space
@@ -48,8 +49,8 @@ class TrialPlanner:
         name = f"{self.space.base.name:.180}-{trial.name}"
         recipe = self.space.recipe(trial.values | self.trial_overrides(trial.values) | {"name": name})
         order = order_of(recipe, corpus)
-        warmup = warmup_steps(recipe.train, order.steps)
-        rungs = rung_steps(settings, _branch_step(recipe), warmup, order.steps)
+        warmup = 0 if recipe.train.cooldown else warmup_steps(recipe.train, order.steps)
+        rungs = rung_steps(settings, Frozen(recipe, corpus).branch_step, warmup, order.steps)
         scale = {
             name: self._token_ratio(name, corpus) if recipe.train.spec.predicts_tokens else 1.0
             for name in self._scored(order)
@@ -60,8 +61,8 @@ class TrialPlanner:
         """The overrides that give the recipe a trial's length, with its schedules in proportion."""
         if not (steps := self.space.settings.steps):
             return {}
-        recipe = self.space.recipe(values)
-        first, full = _branch_step(recipe), order_of(recipe, self._corpus(values)).steps
+        recipe, corpus = self.space.recipe(values), self._corpus(values)
+        first, full = Frozen(recipe, corpus).branch_step, order_of(recipe, corpus).steps
 
         def scaled(step: int) -> int:
             if step <= first:
@@ -69,8 +70,11 @@ class TrialPlanner:
             return first + max(1, round((step - first) * (steps - first) / (full - first)))
 
         overrides: dict[str, Any] = {"train.steps": steps}
-        if recipe.train.epochs:
-            overrides["train.epochs"] = None
+        overrides |= {f"train.{key}": None for key in ("epochs", "tokens") if getattr(recipe.train, key)}
+        if recipe.train.cooldown:
+            overrides["train.cooldown"] = steps - first
+        if len(sizes := sorted(recipe.train.batch_sizes.items())) > 1:
+            overrides["train.batch_size"] = {scaled(step): size for step, size in sizes}
         if recipe.train.warmup_steps or first:
             overrides["train.warmup_steps"] = scaled(warmup_steps(recipe.train, full))
         if first and recipe.train.schedule == "constant_then_decay":
@@ -93,9 +97,15 @@ class TrialPlanner:
             order = order_of(recipe, self._corpus(values))
         except UserError as error:
             return str(error)
-        if min(order.steps, settings.steps or order.steps) <= (first := _branch_step(recipe)):
+        if min(order.steps, settings.steps or order.steps) <= (
+            first := Frozen(recipe, self._corpus(values)).branch_step
+        ):
             return f"train.steps and sweep.steps count from step 1, so a branch needs more than {first:,}."
-        if settings.steps and steps_before_decay(recipe.train, order.steps) < first:
+        if (
+            settings.steps
+            and not recipe.train.cooldown
+            and steps_before_decay(recipe.train, order.steps) < first
+        ):
             return (
                 f"The learning rate is already decaying at step {first:,}, so a shorter branch would have other "
                 "rates. Remove sweep.steps, or branch before the decay of constant_then_decay."
@@ -127,7 +137,3 @@ class TrialPlanner:
 
 def _most_repeated(order: AnyOrder) -> tuple[str, float]:
     return max(order.repeats().items(), key=lambda source: source[1])
-
-
-def _branch_step(recipe: Recipe) -> int:
-    return int(recipe.train.init_from.rpartition("@")[2]) if recipe.train.init_from else 0

@@ -46,7 +46,10 @@ class RecipeScheduler(Scheduler):
             self._failures[name] = 0
             self._save(trial)
         elif isinstance(event, StepDone):
-            trial.steps, trial.first_loss = event.step, trial.first_loss or event.loss
+            trial.steps, trial.first_loss = (
+                event.step,
+                trial.first_loss or (0 if event.skipped else event.loss),
+            )
             if event.validation_loss_by_source and trial.status == "running":
                 score = plan.score(event.validation_loss_by_source, event.validation_metrics)
                 self._on_validation(trial, plan, event.step, score)

@@ -4,22 +4,25 @@ import math
 from collections import deque
 from collections.abc import Iterator
 from contextlib import nullcontext
+from dataclasses import replace
 from datetime import timedelta
 from typing import Any
 
 import psutil
 
 from rayapp.data.order.batches import WorkerBatch
+from rayapp.errors import Diverged, UserError
 from rayapp.models import build
 from rayapp.models.config import config_for_tokenizer
 from rayapp.models.export import export_trained
 from rayapp.runs.checkpoints import Checkpoint
-from rayapp.runs.events import Started, mean_loss
+from rayapp.runs.events import Started, mean_loss, validation_record
 from rayapp.runs.results import RunResult
-from rayapp.training import hardware, loop
+from rayapp.training import checkpoints, hardware, loop
 from rayapp.training.checkpoints import Position
 from rayapp.training.group import WorkerGroup, joined
 from rayapp.training.job import TrainingJob
+from rayapp.training.monitoring import Monitor
 from rayapp.training.parallel import whole_weights
 from rayapp.training.planning.memory_limits import choose_micro_batch
 from rayapp.training.planning.target import Target
@@ -27,6 +30,7 @@ from rayapp.training.reporter import Reporter, RunReporter
 from rayapp.training.restoring import load_over_base
 from rayapp.training.saver import Saver
 from rayapp.training.setup import Setup, set_up
+from rayapp.training.trainer import Trainer, Validation
 from rayapp.training.worker import Worker
 
 _LONGEST_EXPORT = timedelta(days=2)
@@ -63,26 +67,72 @@ def _train(
         hardware.memory_errors_explained(trainer.micro_batch_size),
         RunReporter(worker, job, started) if group.rank == 0 else nullcontext(Reporter(worker)) as reporter,
     ):
-        saver = Saver(trainer.state, group, job.run.checkpoints(recipe.train.keep_checkpoints), reporter)
-        with saver.finishing_on_error():
-            position, scores = loop.train(
-                trainer,
-                batches,
-                validation,
-                reporter,
-                saver,
-                recipe.train,
-                position,
-                steps,
-                job.also_validate,
+        monitor = Monitor.of(job, worker, group, position.step)
+        if position.step == job.branch_step:
+            position = replace(
+                position, initial_validation=_validate_at_start(job, trainer, validation, monitor)
             )
-        if position.step < steps:
+        saved = replace(job.run.checkpoints(recipe.train.keep_checkpoints), pinned=monitor.pinned)
+        saver, scores = Saver(trainer.state, group, saved, reporter), None
+        if not monitor.validations.exhausted:
+            with saver.finishing_on_error():
+                position, scores = loop.train(
+                    trainer, batches, validation, reporter, saver, monitor, position, job.also_validate
+                )
+        if position.step < steps and not monitor.validations.exhausted:
             return None
+        best = monitor.validations.best_step() if recipe.train.keep_best else None
+        if best and best != position.step:
+            _load_weights(job, trainer, best)
+            scores = None
         scores = scores or trainer.evaluate(validation)  # An earlier attempt may have taken the last step.
 
-    result = RunResult(job.run.uri, steps, position.tokens, mean_loss(scores.losses), *scores)
+    initial = Validation(**position.initial_validation or {"losses": {}, "metrics": {}})
+    result = RunResult(
+        job.run.uri,
+        position.step,
+        position.tokens,
+        mean_loss(scores.losses),
+        *scores,
+        initial_validation_loss=mean_loss(initial.losses),
+        initial_validation_loss_by_source=initial.losses,
+        initial_validation_metrics=initial.metrics,
+        best_step=best,
+        stopped_early=position.step < steps,
+    )
     _export(job, model, group, result)
     return result
+
+
+def _validate_at_start(
+    job: TrainingJob, trainer: Trainer, validation: dict[str, WorkerBatch], monitor: Monitor
+) -> dict[str, dict[str, float]] | None:
+    """It also finds a wrong `train.keep_best` now, and not at the first validation."""
+    train = job.recipe.train
+    if not validation and (train.keep_best or train.early_stop):
+        raise UserError(
+            "train.keep_best and train.early_stop go by validation, and nothing is held out. "
+            "Give a source 'validation' files, or set data.split."
+        )
+    try:
+        scores = trainer.evaluate(validation)
+    except Diverged:  # The first step will say so.
+        return None
+    if scores.losses:
+        monitor.validations.cost(validation_record(*scores))
+    return scores._asdict()
+
+
+def _load_weights(job: TrainingJob, trainer: Trainer, step: int) -> None:
+    group = trainer.group
+    group.barrier("ended")  # Rank 0 may still be completing the last checkpoint.
+    checkpoint = group.broadcast(job.run.checkpoints().at(step) if group.rank == 0 else None)
+    if not checkpoint:
+        raise UserError(
+            f"The best checkpoint, of step {step:,}, has been deleted. Run again to export the next best."
+        )
+    checkpoints.load(checkpoint.uri, trainer.objective.saved_weights())
+    group.barrier("best")
 
 
 def _restore(

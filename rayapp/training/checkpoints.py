@@ -25,6 +25,8 @@ class Position:
 
     step: int = 0
     tokens: int = 0
+    initial_validation: dict[str, dict[str, float]] | None = None
+    """The `losses` and `metrics` before the run's first step."""
 
 
 @dataclass(frozen=True)
@@ -81,4 +83,4 @@ def load(uri: str, state: dict[str, Tensor], optional: Container[str] = ()) -> P
     from rayapp.training.resharding import read_into
 
     read_into(state, uri, marker)
-    return Position(marker["step"], marker["tokens"])
+    return Position(marker["step"], marker["tokens"], marker.get("initial_validation"))

@@ -18,6 +18,8 @@ class TrainingJob:
     claim: Claim
     branch_point: Checkpoint | None
     """Another run's checkpoint, to begin from while this one has none."""
+    branch_step: int = 0
+    """How many of its steps that run took."""
     also_validate: tuple[int, ...] = ()
     """Steps to validate at, besides those that the recipe names."""
     abandoned: Callable[[], bool] | None = None

@@ -3,13 +3,13 @@
 import math
 import time
 from collections.abc import Collection, Iterator, Mapping
+from dataclasses import replace
 
 from rayapp.data.order.batches import WorkerBatch
-from rayapp.recipe import Train
-from rayapp.recipe.schedule import learning_rate
 from rayapp.runs.events import StepDone
 from rayapp.training.checkpoints import Position
 from rayapp.training.hardware import peak_memory_bytes
+from rayapp.training.monitoring import Monitor
 from rayapp.training.reporter import Reporter
 from rayapp.training.saver import Saver, Unsaved
 from rayapp.training.trainer import Trainer, Validation
@@ -21,12 +21,12 @@ def train(
     validation: Mapping[str, WorkerBatch],
     reporter: Reporter,
     saver: Saver | Unsaved,
-    settings: Train,
+    monitor: Monitor,
     position: Position,
-    steps: int,
     also_validate: Collection[int] = (),
 ) -> tuple[Position, Validation | None]:
     """Train until the last step or a stop. Returns the position reached, and that step's validation if there was one."""
+    (settings, steps, _), skipper, validations = monitor.schedule, monitor.skipper, monitor.validations
     scores = None
     saved_at = time.monotonic()
 
@@ -41,40 +41,45 @@ def train(
         batch = next(batches)
         waited = time.monotonic() - began
 
-        rate = learning_rate(settings, step, steps)
-        totals = trainer.step(step, batch, rate, flags)
-        stop, abandoned, overdue = totals.flags
-        speed = totals.tokens / (time.monotonic() - began)
-        position = Position(step, position.tokens + totals.tokens)
-
+        rate = monitor.schedule.learning_rate(step)
         validate = step == steps or step in also_validate or _due(step, settings.eval_every)
-        scores = trainer.evaluate(validation) if validate else None
+        with skipper.blaming_last_update(step):
+            totals = trainer.step(step, batch, rate, flags, settings.batch_size_at(step), skipper.accepts)
+            stop, abandoned, overdue = totals.flags
+            speed = totals.tokens / (time.monotonic() - began)
+            skipper.check_model(step, batch, trainer, last=stop or step == steps)
+            scores = trainer.evaluate(validation) if validate else None
+        position = replace(position, step=step, tokens=position.tokens + totals.tokens)
+
         peak = trainer.peak_tokens_per_second
-        reporter.step_done(
-            StepDone(
-                step=step,
-                loss=totals.loss,
-                learning_rate=rate,
-                workers=trainer.group.size,
-                tokens_per_second=speed,
-                batch_hash=totals.batch_hash,
-                grad_norm=totals.grad_norm,
-                data_wait_seconds=waited,
-                peak_memory_bytes=peak_memory_bytes(trainer.group.device),
-                peak_flops_share=peak and speed / peak,
-                validation_loss_by_source=scores.losses if scores else None,
-                metrics=totals.metrics,
-                validation_metrics=scores.metrics if scores else {},
-                samples=totals.samples,
-            )
+        done = StepDone(
+            step=step,
+            loss=totals.loss,
+            learning_rate=rate,
+            workers=trainer.group.size,
+            tokens_per_second=speed,
+            batch_hash=totals.batch_hash,
+            grad_norm=totals.grad_norm,
+            data_wait_seconds=waited,
+            peak_memory_bytes=peak_memory_bytes(trainer.group.device),
+            peak_flops_share=peak and speed / peak,
+            validation_loss_by_source=scores.losses if scores else None,
+            metrics=totals.metrics,
+            validation_metrics=scores.metrics if scores else {},
+            samples=totals.samples,
+            tokens=position.tokens,
+            skipped=totals.skipped,
         )
-        ended = step == steps or reporter.converged()
+        reporter.step_done(done)
+        if scores:
+            validations.add(done.record())
+        ended = step == steps or (validate and validations.exhausted) or reporter.converged()
         if abandoned and not ended:
             saver.finish()
             break
         last = stop or ended
         saver.check()
-        if last or overdue or _due(step, settings.checkpoint_every):
+        if last or overdue or _due(step, settings.checkpoint_every) or monitor.must_save(step, validate):
             saver.save(position, wait=last)
             saved_at = time.monotonic()
         if last:

@@ -16,7 +16,7 @@ def train_on_worker(job: TrainingJob, worker: Worker) -> RunResult | None:
     recipe, reader = job.recipe, job.reader
     newest = worker.broadcast(job.run.checkpoints().newest() if worker.rank == 0 else None)
     checkpoint = newest or job.branch_point
-    step_tokens = -(-recipe.train.batch_size // worker.workers) * recipe.data.sequence_length
+    step_tokens = -(-recipe.train.max_batch_size // worker.workers) * recipe.data.sequence_length
     batches = worker.stream(
         functools.partial(reader.read_steps, rank=worker.rank, workers=worker.workers),
         range(checkpoint.step + 1 if checkpoint else 1, reader.order.steps + 1),

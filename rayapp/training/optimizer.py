@@ -27,7 +27,7 @@ class Optimizer:
         self._max_grad_norm, self._shards = train.max_grad_norm, group.shards
         for_muon = [weight for weight in matrices if train.optimizer == "muon" and weight.requires_grad]
         self._muon = Muon(for_muon, train.weight_decay, dtype, group)
-        self._betas, self._weight_decay = train.betas, train.weight_decay
+        self._betas, self._epsilon, self._weight_decay = train.betas, train.adam_epsilon, train.weight_decay
         # Made now, not at the first step, so that a checkpoint can be loaded into it.
         self._moments = {
             weight: {
@@ -63,6 +63,9 @@ class Optimizer:
         self._adamw([weight for weight in reached if weight.ndim >= 2], learning_rate, self._weight_decay)
         self._adamw([weight for weight in reached if weight.ndim < 2], learning_rate, 0.0)
         self._muon.step(learning_rate)
+        self.discard_gradients()
+
+    def discard_gradients(self) -> None:
         for weight in self._names:
             weight.grad = None
 
@@ -82,6 +85,6 @@ class Optimizer:
             beta2=self._betas[1],
             lr=learning_rate,
             weight_decay=weight_decay,
-            eps=1e-8,
+            eps=self._epsilon,
             maximize=False,
         )

@@ -2,8 +2,7 @@
 
 import time
 from contextlib import suppress
-from dataclasses import asdict
-from typing import Any, Self
+from typing import Self
 
 from rayapp.runs.events import Saved, Started, StepDone
 from rayapp.runs.metrics import MetricsLog, record_samples, record_start
@@ -66,13 +65,9 @@ class RunReporter(Reporter):
         return bool(self._job.abandoned and self._job.abandoned())
 
     def step_done(self, done: StepDone) -> None:
-        record: dict[str, Any] = asdict(done)
-        record |= {"validation_loss": done.validation_loss, "time": round(time.time(), 3)}
-        record |= record.pop("metrics")
-        record |= {f"validation_{name}": value for name, value in record.pop("validation_metrics").items()}
-        if samples := record.pop("samples"):
-            record_samples(self._job.run, done.step, samples)
-        self._metrics.add({key: value for key, value in record.items() if value not in (None, {})})
+        if done.samples:
+            record_samples(self._job.run, done.step, done.samples)
+        self._metrics.add(done.record() | {"time": round(time.time(), 3)})
         self._board.add(done)
         self._worker.post(done)
 

@@ -49,7 +49,7 @@ def set_up(
     if train.compiles_on(device.type):
         shapes = (
             recipe.data.sequence_length,
-            train.batch_size,
+            train.max_batch_size,
             micro_batch_size,
             train.activation_checkpointing,
         )
@@ -64,7 +64,7 @@ def set_up(
     peak_speed = peak and group.size * peak / flops_per_token(model, recipe.data.sequence_length)
     optimizer = Optimizer(objective, build.hidden_matrices(model), train, dtype, group)
     micro_batching = MicroBatching(
-        group, train.batch_size, micro_batch_size, micro_batch_size * recipe.tokens_per_row
+        group, train.max_batch_size, micro_batch_size, micro_batch_size * recipe.tokens_per_row
     )
     trainer = Trainer(objective, parallel, optimizer, micro_batching, recipe.seed, peak_speed)
     return Setup(trainer, model, _describe(recipe, objective, group, micro_batching, dtype))

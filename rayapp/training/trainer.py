@@ -29,6 +29,7 @@ class StepTotals:
     """Each is set if any worker set it."""
     metrics: dict[str, float]
     samples: list[dict[str, Any]]
+    skipped: bool
 
 
 class Validation(NamedTuple):
@@ -36,6 +37,18 @@ class Validation(NamedTuple):
     """By source."""
     metrics: dict[str, float]
     """Over the rows of all sources."""
+
+
+def require_finite(value: float, what: str) -> float:
+    if not math.isfinite(value):
+        raise Diverged(f"{what} is {'NaN' if math.isnan(value) else 'infinite'}")
+    return value
+
+
+def accept_if_finite(step: int, loss: float, grad_norm: float) -> bool:
+    require_finite(loss, f"The loss at step {step:,}")
+    require_finite(grad_norm, f"The gradient of the loss at step {step:,}")
+    return True
 
 
 class Trainer:
@@ -59,10 +72,22 @@ class Trainer:
         return self.objective.saved_weights() | optimizer | self.objective.extra_state
 
     def step(
-        self, step: int, batch: WorkerBatch, learning_rate: float, flags: Callable[[], list[bool]]
+        self,
+        step: int,
+        batch: WorkerBatch,
+        learning_rate: float,
+        flags: Callable[[], list[bool]],
+        batch_size: int | None = None,
+        accepts: Callable[[int, float, float], bool] = accept_if_finite,
     ) -> StepTotals:
-        """Take one optimizer step. `flags` is called as late as possible, and goes into the step's all-reduce."""
-        plan, metrics = self.objective.plan(batch, step, self._micro_batching), self.objective.metrics
+        """Take one optimizer step, if `accepts` its number, loss and gradient norm.
+
+        `flags` is called as late as possible, and goes into the step's all-reduce.
+        """
+        micro_batching = self._micro_batching._replace(
+            batch_size=batch_size or self._micro_batching.batch_size
+        )
+        plan, metrics = self.objective.plan(batch, step, micro_batching), self.objective.metrics
         self.objective.before_forward(plan, self.group)
         own_loss, metric_sums = self._accumulate_gradients(step, plan), metrics.drain()
         # The hash travels in halves, which float64 adds exactly.
@@ -78,17 +103,21 @@ class Trainer:
         terms = max(terms, 1)
         # The wrapper averaged the workers' sums; the mean over the step's terms is what is wanted.
         grad_norm = self._optimizer.scale_and_clip(self.group.size / terms)
-        require_finite(loss_sum / terms, f"The loss at step {step:,}")
-        require_finite(grad_norm, f"The gradient of the loss at step {step:,}")
-        self._optimizer.step(learning_rate)
+        means = metrics.means(rest[: len(metric_sums)])
+        if accepted := accepts(step, loss_sum / terms, grad_norm):
+            self._optimizer.step(learning_rate)
+            means |= self.objective.after_update(self.group)
+        else:
+            self._optimizer.discard_gradients()
         return StepTotals(
             loss=loss_sum / terms,
             grad_norm=grad_norm,
             tokens=int(tokens),
             batch_hash=format_hash((int(hash_high) << 32) + int(hash_low)),
             flags=[count > 0 for count in rest[len(metric_sums) :]],
-            metrics=metrics.means(rest[: len(metric_sums)]) | self.objective.after_update(self.group),
+            metrics=means,
             samples=self.objective.samples,
+            skipped=not accepted,
         )
 
     @torch.no_grad()
@@ -124,13 +153,3 @@ def _seed(device: torch.device, key: int) -> None:
 def _uncompiled() -> AbstractContextManager[Any]:
     """Validation is too little work to repay compiling its shapes. `set_stance` would import the compiler."""
     return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
-
-
-def require_finite(value: float, what: str) -> float:
-    if not math.isfinite(value):
-        raise Diverged(
-            f"{what} is {'NaN' if math.isnan(value) else 'infinite'}",
-            "Earlier checkpoints are kept. Lower train.learning_rate; "
-            "`rayapp peek RECIPE --step N` shows the text of a step.",
-        )
-    return value

@@ -125,7 +125,7 @@ def test_a_branch_continues_its_parent(recipe, interrupted, unbroken):
     )
     assert curve(other.folder)[:5] == curve(unbroken.folder)[:5]
     assert curve(other.folder)[5] != curve(unbroken.folder)[5]
-    with pytest.raises(UserError, match=r"no checkpoint of step 5\. Its newest is of step 8"):
+    with pytest.raises(UserError, match=r"no checkpoint of step 5\. It has those of 4, 8"):
         rayapp.train(recipe, ["name=none", "train.init_from=tiny@5"], local=True)
 
 

@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from rayapp import storage
+from rayapp.data.base_order import BaseOrder
 from rayapp.data.megatron.blends import BlendIndices, BlendPlan
 from rayapp.data.megatron.row_file import PIECE, Chunks, RowFile, file_name
 from rayapp.data.megatron.samples import (
@@ -21,6 +23,7 @@ from rayapp.data.megatron.sources import sequence_lengths
 from rayapp.data.shards.corpus import Corpus, Shard, Slice, SourceShards, TokenStream
 from rayapp.errors import UserError
 from rayapp.recipe import Recipe
+from rayapp.recipe.schedule import BatchSchedule
 
 _TOKENS_IN_A_CHUNK = 1 << 26
 
@@ -81,44 +84,81 @@ class IndexedSource:
         return _Split(self._name, self._source.train, self._splits.split, 0, sizes, self._format)
 
 
-class IndexedOrder:
+class IndexedOrder(BaseOrder):
     """Counts steps and rows without reading any file. `opened` gives the rows themselves."""
 
+    sources: dict[str, IndexedSource]
+
     def __init__(self, recipe: Recipe, corpus: Corpus) -> None:
-        data, train = recipe.data, recipe.train
-        self._seed, self.batch_size, self._eval_rows = recipe.seed, train.batch_size, train.eval_rows
+        super().__init__(recipe, corpus)
+        data, branch, self._eval_rows = recipe.data, self.branch, recipe.train.eval_rows
         format = SampleFormat(data.sequence_length, data.extra_tokens, cut_once=data.order == "documents")
         keep_tail = not data.drop_last_partial_validation_sequence
         self.sources = {
             name: IndexedSource(name, corpus.sources[name], format, keep_tail) for name in data.sources
         }
         trained = {name: source for name, source in data.sources.items() if source.path}
+        self.positions = {}
+        for name in trained:
+            order = storage.digest(self.sources[name].validation.split, format, self._seed)
+            self.positions[name] = branch.position(name, corpus.sources[name].content, order, 0)
         weights = [source.weight_after(0) for source in trained.values()] if data.weighted else None
-        size = train.steps * self.batch_size if train.steps else None
-        self._blend = BlendPlan(len(trained), weights, size, data.mid_level_dataset_surplus)
-        requests = zip(trained, self._blend.requests(), strict=True)
-        self._parts = [self.sources[name].train(request) for name, request in requests]
-        available = self._blend.length([part.sizes.samples for part in self._parts])
+        size = self._wanted_rows()
+        plan = BlendPlan(len(trained), weights, size, data.mid_level_dataset_surplus)
+
+        self._build(plan, first_row=0)
+        self.keeps_blend = not branch.step or storage.digest(self.identity) == branch.blend
+        if not self.keeps_blend:  # A blend of its own, which goes on in each source.
+            self._build(plan._replace(size=size and max(1, size - branch.rows)), branch.rows)
+        for name, built in self._built.items():
+            self.positions[name] = self.positions[name]._replace(built=built)
+
+        available = self._first_row + self._blend.length(self._counts)
         self.total_rows = size or available
         if available < max(1, self.total_rows):
             raise UserError(
                 f"A blend without weights goes through its sources once, which gives {available:,} rows, "
-                f"{available // self.batch_size:,} steps. Give weights, or fewer train.steps."
+                f"{self.batches.steps_for(available + 1) - 1:,} steps. Give weights, or fewer train.steps."
             )
-        self.steps = -(-self.total_rows // self.batch_size)
+
+    def _build(self, plan: BlendPlan, first_row: int) -> None:
+        """Decide how many samples each source is built with, for a blend that begins at `first_row`."""
+        self._first_row, self._built = first_row, {}
+        self._parts: list[_Split] = []
+        self._offsets: list[int] = []
+        self._counts: list[int] = []
+        for (name, position), request in zip(self.positions.items(), plan.requests(), strict=True):
+            source, taken = self.sources[name], position.taken if first_row else 0
+            # Megatron's shuffle changes with the number of samples, so a source that has begun keeps its own.
+            keeps = taken and not source.validation.format.cut_once
+            self._built[name] = position.built if keeps else taken + request if request else 0
+            part = source.train(self._built[name])
+            count = part.sizes.samples
+            if first_row:
+                count = plan.size if request and plan.size else source.train_rows - taken
+            if count > 0 or not first_row:
+                self._parts.append(part)
+                self._offsets.append(taken)
+                self._counts.append(count)
+        self._blend = plan._replace(sources=len(self._parts))
 
     @property
     def identity(self) -> object:
         """What decides the order. Runs with the same identity begin with the same rows."""
-        return [part.identity for part in self._parts], self._blend.weights, self._seed
+        branch = (self._first_row, self._offsets) if self._first_row else ()
+        return [part.identity for part in self._parts], self._blend.weights, self._seed, *branch
 
-    def rows_by_source(self) -> Counter[str]:
-        taken = np.bincount(self._indices().sources).tolist()
+    def _rows_taken(self, end: int) -> Counter[str]:
+        own = slice(self.branch.rows - self._first_row, end - self._first_row)
+        taken = np.bincount(self._indices().sources[own]).tolist() if end > self.branch.rows else []
         return Counter({part.source: count for part, count in zip(self._parts, taken, strict=False)})
 
-    def repeats(self) -> dict[str, float]:
-        rows = self.rows_by_source()
-        return {name: rows[name] / (source.train_rows or 1) for name, source in self.sources.items()}
+    def _blend_at(self, row: int) -> tuple[str, int]:
+        return storage.digest(self.identity), self._first_row
+
+    @property
+    def _stored_rows(self) -> int:
+        return self.total_rows - self._first_row
 
     def opened(self, tokens_folder: str) -> "IndexedRows":
         """Builds the indices if their rows are not stored yet."""
@@ -136,13 +176,13 @@ class IndexedOrder:
             part.source: stored([part], identity, rows, _in_order(rows))
             for part, identity, rows in self._held_out()
         }
-        train = stored(self._parts, self.identity, self.total_rows)
-        return IndexedRows(train, validation, self.batch_size, self.total_rows)
+        train = stored(self._parts, self.identity, self._stored_rows)
+        return IndexedRows(train, validation, self.batches, range(self._first_row, self.total_rows))
 
     def files(self) -> dict[str, int]:
         """The name of each file that `opened` stores, with its number of rows."""
         held_out = {file_name(identity, rows): rows for _, identity, rows in self._held_out()}
-        return {file_name(self.identity, self.total_rows): self.total_rows} | held_out
+        return {file_name(self.identity, self._stored_rows): self._stored_rows} | held_out
 
     def _held_out(self) -> Iterator[tuple[_Split, object, int]]:
         for source in self.sources.values():
@@ -150,10 +190,13 @@ class IndexedOrder:
                 yield source.validation, [source.validation.identity, self._seed], rows
 
     def _indices(self) -> BlendIndices:
-        if self._blend.is_single:
-            return _in_order(self.total_rows)
-        counts, names = zip(*((part.sizes.samples, part.source) for part in self._parts), strict=True)
-        return self._blend.indices(counts, names, self.total_rows)
+        names, rows = [part.source for part in self._parts], self._stored_rows
+        indices = _in_order(rows) if self._blend.is_single else self._blend.indices(self._counts, names, rows)
+        if not self._first_row:
+            return indices
+        # After its last sample, a source begins again with its first.
+        samples = np.array([part.sizes.samples for part in self._parts])[indices.sources]
+        return indices._replace(items=(indices.items + np.array(self._offsets)[indices.sources]) % samples)
 
 
 class _StoredRows(NamedTuple):
@@ -167,11 +210,13 @@ class _StoredRows(NamedTuple):
 class IndexedRows(NamedTuple):
     train: _StoredRows
     held_out: dict[str, _StoredRows]
-    batch_size: int
-    total_rows: int
+    batches: BatchSchedule
+    numbers: range
+    """The numbers in the run of the rows in `train`."""
 
     def rows(self, step: int, positions: range | None = None) -> list[Window]:
-        wanted = range(self.total_rows)[(step - 1) * self.batch_size :][: self.batch_size]
+        own, first = self.batches.rows_of(step), self.numbers.start
+        wanted = range(len(self.numbers))[own.start - first : own.stop - first]
         return self.train.read(wanted if positions is None else wanted[positions.start : positions.stop])
 
     def validation(self, name: str, indices: range) -> list[Window]:

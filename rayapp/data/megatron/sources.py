@@ -56,6 +56,7 @@ def with_splits(source: SourceShards, split: str, tokens_folder: str) -> SourceS
     if source.validation:
         totals = (sum(one.tokens for one in shards) for shards in (source.train, source.validation))
         return replace(source, splits=Splits("1", *totals))
+    split = source.held_out.split if source.held_out else split
     split = mock.SPLIT if source.train[0].prefix == mock.PATH else split
     if source.splits and source.splits.split == split:
         return source

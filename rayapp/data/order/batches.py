@@ -99,8 +99,10 @@ class BatchReader:
         self.example_rows = {name: source.rows for name, source in corpus.sources.items() if source.rows}
 
     def read_steps(self, steps: range, rank: int = 0, workers: int = 1) -> list[Any]:
-        share = worker_slice(self.order.batch_size, rank, workers)
-        return list(self._read([(share.start, self.rows.rows(step, share)) for step in steps]))
+        shares = {step: worker_slice(len(self.order.batches.rows_of(step)), rank, workers) for step in steps}
+        return list(
+            self._read([(share.start, self.rows.rows(step, share)) for step, share in shares.items()])
+        )
 
     def read_validation(self, rank: int = 0, workers: int = 1) -> dict[str, Any]:
         """A worker's slice of the scored rows of each source that holds any out."""

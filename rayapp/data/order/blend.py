@@ -31,7 +31,7 @@ class Blend:
     """Assigns rows to sources by weight. `phases` maps a row to the weights that apply from it on."""
 
     def __init__(self, phases: Mapping[int, Mapping[str, float]], seed: int) -> None:
-        canonical = whole_number_phases(phases)
+        self.phases = canonical = whole_number_phases(phases)
         self._starts = list(canonical)
         self._trees = [_Node(list(one.items()), key_of(seed, start)) for start, one in canonical.items()]
         self._taken_before: list[Counter[str]] = [Counter()]

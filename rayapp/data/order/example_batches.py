@@ -14,14 +14,13 @@ import xxhash
 from rayapp import storage
 from rayapp.data.megatron.order import Window
 from rayapp.data.order.batches import HASH_MODULUS, BatchReader
-from rayapp.data.order.streaming import NumberedRow, Row
+from rayapp.data.order.sources import NumberedRow, Row
+from rayapp.data.order.streaming import AnyRow
 from rayapp.data.shards import blocks, shard_file
 from rayapp.data.shards.corpus import Corpus, Rows
 from rayapp.data.shards.example_rows import file_name, read_entries
 from rayapp.data.shards.sequences import WORD, TokenSequence, from_bytes
 from rayapp.recipe import Recipe
-
-AnyRow = Row | NumberedRow | Window
 
 
 @dataclass(frozen=True)

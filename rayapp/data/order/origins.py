@@ -6,8 +6,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from rayapp import storage
-from rayapp.data.megatron.order import Window
-from rayapp.data.order.streaming import NumberedRow, Row
+from rayapp.data.order.sources import NumberedRow
+from rayapp.data.order.streaming import AnyRow
 from rayapp.data.shards import shard_file
 from rayapp.data.shards.corpus import Corpus, Slice, read_tokens, readable
 from rayapp.data.shards.example_rows import read_entries
@@ -21,7 +21,7 @@ class Origins:
         decode = reference(corpus.tokenizer, tokens_folder).decode
         self._line_breaks = functools.cache(lambda token: decode([token]).count("\n"))
 
-    def of(self, row: Row | NumberedRow | Window) -> Iterator[str]:
+    def of(self, row: AnyRow) -> Iterator[str]:
         """`file:line` for each document or example in a training row. In Megatron's files, a line is a sequence."""
         if isinstance(row, NumberedRow):
             for entry in read_entries(row.rows, [row.number], self._tokens_folder)[0]:

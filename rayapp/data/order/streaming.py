@@ -2,144 +2,90 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Mapping
 from fractions import Fraction
-from typing import NamedTuple
 
-from rayapp.data.megatron.order import IndexedOrder
-from rayapp.data.order.blend import Blend
+from rayapp import storage
+from rayapp.data.base_order import BaseOrder
+from rayapp.data.megatron.order import IndexedOrder, Window
+from rayapp.data.order.blend import Blend, Weights, whole_number_phases
+from rayapp.data.order.sources import ExampleSource, NumberedRow, Row, TextSource
 from rayapp.data.permutation import key_of, permute
-from rayapp.data.shards.corpus import Corpus, Rows, Slice, SourceShards, TokenStream
-from rayapp.errors import UserError
+from rayapp.data.shards.corpus import Corpus
 from rayapp.recipe import Data, Recipe
 
-# Not from the seed, so that runs with different seeds are scored on the same held-out rows.
-_SPLIT_KEY = key_of("split")
+AnyRow = Row | NumberedRow | Window
 
 
-class Row(NamedTuple):
-    source: str
-    stream: TokenStream
-    start: int
-    end: int
+class Order(BaseOrder):
+    sources: dict[str, TextSource | ExampleSource]
 
-    @property
-    def length(self) -> int:
-        return self.end - self.start
-
-    def slices(self) -> Iterator[Slice]:
-        return self.stream.slices(self.start, self.end)
-
-
-class NumberedRow(NamedTuple):
-    source: str
-    rows: Rows
-    number: int
-
-
-class ExampleSource:
-    """A source of examples, which were split and put into rows when it was prepared."""
-
-    def __init__(self, name: str, rows: Rows) -> None:
-        self._name, self.rows = name, rows
-        self.train_rows, self.validation_rows = rows.train, rows.validation
-        self.train_tokens, self.validation_tokens = rows.train_tokens, rows.validation_tokens
-
-    def train_row(self, taken: int, seed: int) -> NumberedRow:
-        return NumberedRow(self._name, self.rows, _shuffled(taken, self.train_rows, seed, self._name))
-
-    def validation_row(self, index: int) -> NumberedRow:
-        number = self.train_rows + permute(index, self.validation_rows, _SPLIT_KEY)
-        return NumberedRow(self._name, self.rows, number)
-
-
-def _shuffled(taken: int, rows: int, seed: int, source: str) -> int:
-    epoch, position = divmod(taken, rows)
-    return permute(position, rows, key_of(seed, source, epoch))
-
-
-class TextSource:
-    """A source cut into rows that do not overlap, each of them for training, validation or test."""
-
-    def __init__(self, name: str, shards: SourceShards, data: Data) -> None:
-        self._name, self._length = name, data.sequence_length
-        self._stream = TokenStream(shards.train)
-        self._own_validation = TokenStream(shards.validation) if shards.validation else None
-        self._rows = self._stream.tokens // self._length
-        if shards.train and not self._rows:
-            raise UserError(
-                f"data.sources.{name} holds {self._stream.tokens:,} tokens, less than one row of "
-                f"{self._length:,}. Add text or lower data.sequence_length."
-            )
-        if self._own_validation:
-            self.train_rows = self._rows
-            # A last, short row counts if it has a token to predict.
-            self.validation_rows = math.ceil(Fraction(self._own_validation.tokens - 1, self._length))
-        else:
-            _, validation, test = data.split_shares
-            self.validation_rows = min(math.ceil(validation * self._rows), self._rows - 1)
-            self.train_rows = max(1, self._rows - self.validation_rows - math.floor(test * self._rows))
-        self.train_tokens = self.train_rows * self._length
-        self.validation_tokens = self.validation_rows * self._length
-
-    def train_row(self, taken: int, seed: int) -> Row:
-        """The source's next row, once `taken` of its rows have been used."""
-        return self._split_row(_shuffled(taken, self.train_rows, seed, self._name))
-
-    def validation_row(self, index: int) -> Row:
-        if self._own_validation is None:
-            return self._split_row(self.train_rows + index)
-        start = permute(index, self.validation_rows, _SPLIT_KEY) * self._length
-        end = min(start + self._length, self._own_validation.tokens)
-        return Row(self._name, self._own_validation, start, end)
-
-    def _split_row(self, index: int) -> Row:
-        # Held-out rows are spread over the source, whose files are often sorted by topic or language.
-        start = permute(index, self._rows, _SPLIT_KEY) * self._length
-        return Row(self._name, self._stream, start, start + self._length)
-
-
-class Order:
     def __init__(self, recipe: Recipe, corpus: Corpus) -> None:
-        data, train = recipe.data, recipe.train
-        self._seed, self.batch_size = recipe.seed, train.batch_size
-        self.sources: dict[str, TextSource | ExampleSource] = {
-            name: ExampleSource(name, rows)
-            if (rows := corpus.sources[name].rows)
-            else TextSource(name, corpus.sources[name], data)
-            for name in data.sources
-        }
+        super().__init__(recipe, corpus)
+        data, branch = recipe.data, self.branch
+        self.sources, self.positions = {}, {}
+        for name in data.sources:
+            shards = corpus.sources[name]
+            source = ExampleSource(name, shards.rows) if shards.rows else TextSource(name, shards, data)
+            order = storage.digest(source.identity, self._seed)
+            self.sources[name] = source
+            self.positions[name] = branch.position(name, shards.content, order, source.train_rows)
+
         sizes = {name: source.train_rows for name, source in self.sources.items()}
         # Weighted by size, every sum(sizes) rows take exactly one epoch from every source.
-        phases = weight_phases(data) if data.weighted else {0: sizes}
-        self._blend = Blend({steps * self.batch_size: one for steps, one in phases.items()}, self._seed)
-        if train.steps:
-            self.total_rows = train.steps * self.batch_size
-        else:
-            self.total_rows = math.ceil(Fraction(str(train.epochs)) * sum(sizes.values()))
-        self.steps = -(-self.total_rows // self.batch_size)
+        phases: Mapping[int, Mapping[str, float]] = weight_phases(data) if data.weighted else {0: sizes}
+        first = phases[max(steps for steps in phases if steps <= branch.step)]
+        self.keeps_blend = not branch.step or self._digest(whole_number_phases({0: first})[0]) == branch.blend
+        if (wanted := self._wanted_rows()) is None:
+            epochs = Fraction(str(recipe.train.epochs))
+            left = {
+                name: epochs * size - round(self.positions[name].epochs * size)
+                for name, size in sizes.items()
+            }
+            if not self.keeps_blend:  # Some sources are further on than others.
+                left = {name: Fraction(max(0, math.ceil(rows))) for name, rows in left.items()}
+                first = {name: int(rows) for name, rows in left.items()} if any(left.values()) else first
+            wanted = branch.rows + math.ceil(sum(left.values()))
+        self.total_rows = wanted
 
-    def rows(self, step: int, positions: range | None = None) -> list[Row | NumberedRow]:
+        later = {self.batches.rows_after(steps): one for steps, one in phases.items() if steps > branch.step}
+        self._blend = Blend(
+            {branch.blend_start if self.keeps_blend else branch.rows: first} | later, self._seed
+        )
+        self._dealt_earlier = self._blend.counts(branch.rows)
+
+    def rows(self, step: int, positions: range | None = None) -> list[AnyRow]:
         """A step's rows, or those at some positions. Steps count from 1, and the last may lack rows."""
-        first = (step - 1) * self.batch_size
-        wanted = range(self.batch_size) if positions is None else positions
-        located = (self._blend.locate(first + one) for one in wanted if first + one < self.total_rows)
-        return [self.sources[name].train_row(taken, self._seed) for name, taken in located]
+        numbers = self.batches.rows_of(step)
+        wanted = numbers if positions is None else numbers[positions.start : positions.stop]
+        return [self._row(*self._blend.locate(number)) for number in wanted if number < self.total_rows]
 
-    def validation(self, name: str, indices: range) -> list[Row | NumberedRow]:
+    def validation(self, name: str, indices: range) -> list[AnyRow]:
         return [self.sources[name].validation_row(index) for index in indices]
 
     def opened(self, tokens_folder: str) -> "Order":
         """Unlike an indexed order, this one has no files to open."""
         return self
 
-    def rows_by_source(self) -> Counter[str]:
-        return self._blend.counts(self.total_rows)
+    def blend_until(self, steps: int) -> dict[int, Weights]:
+        rows = self.batches.rows_after(steps)
+        return {start: weights for start, weights in self._blend.phases.items() if start < rows}
 
-    def repeats(self) -> dict[str, float]:
-        """How many times the run goes through each source."""
-        rows = self.rows_by_source()
-        return {name: rows[name] / (source.train_rows or 1) for name, source in self.sources.items()}
+    def _row(self, name: str, dealt: int) -> AnyRow:
+        source, position = self.sources[name], self.positions[name]
+        epoch, index = divmod(position.taken + dealt - self._dealt_earlier[name], source.train_rows)
+        key = key_of(self._seed, position.shuffle_name, epoch)
+        return source.train_row(permute(index, source.train_rows, key))
+
+    def _rows_taken(self, end: int) -> Counter[str]:
+        return self._blend.counts(end) - self._dealt_earlier
+
+    def _blend_at(self, row: int) -> tuple[str, int]:
+        start = max(start for start in self._blend.phases if start <= row)
+        return self._digest(self._blend.phases[start]), start
+
+    def _digest(self, weights: Weights) -> str:
+        return storage.digest(weights, self._seed)
 
 
 def weight_phases(data: Data) -> dict[int, dict[str, float]]:

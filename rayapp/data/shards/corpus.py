@@ -14,6 +14,7 @@ from rayapp import storage
 from rayapp.data.read import mock
 from rayapp.data.read.mock import MockTokens
 from rayapp.data.shards import blocks, shard_file
+from rayapp.data.shards.branch_point import BranchPoint
 from rayapp.data.shards.megatron_files import TokenFiles
 from rayapp.data.tokenize.tokenizer import StoredTokenizer
 from rayapp.errors import UserError
@@ -70,6 +71,13 @@ class Rows:
     checksum: str = ""
 
 
+class HeldOut(NamedTuple):
+    """The settings that decide which of a source's tokens are held out."""
+
+    length: int
+    split: str
+
+
 @dataclass(frozen=True)
 class SourceShards:
     train: list[Shard]
@@ -78,12 +86,20 @@ class SourceShards:
     splits: Splits | None = None
     notes: tuple[str, ...] = ()
     """Warnings from a sample of its text."""
+    held_out: HeldOut | None = None
+    """Those of an earlier run that the model has been through, in place of the recipe's."""
+
+    @property
+    def content(self) -> str:
+        return storage.digest([shard.id for shard in self.train])
 
 
 @dataclass(frozen=True)
 class Corpus:
     tokenizer: StoredTokenizer
     sources: dict[str, SourceShards]
+    branch: BranchPoint | None = None
+    """A branch of a run folder before format 3 has none: it takes its batches as if it had run from step 1."""
 
     def to_json(self) -> dict[str, Any]:
         sources = {  # Not through asdict, whose deep copies of a million shards take a minute.
@@ -91,9 +107,11 @@ class Corpus:
             | ({"rows": vars(source.rows)} if source.rows else {})
             | ({"splits": vars(source.splits)} if source.splits else {})
             | ({"notes": source.notes} if source.notes else {})
+            | ({"held_out": source.held_out._asdict()} if source.held_out else {})
             for name, source in self.sources.items()
         }
-        return {"tokenizer": asdict(self.tokenizer), "sources": sources}
+        branch = {"branch": self.branch.to_json()} if self.branch else {}
+        return {"tokenizer": asdict(self.tokenizer), "sources": sources} | branch
 
     @classmethod
     def from_json(cls, content: dict[str, Any]) -> "Corpus":
@@ -103,10 +121,12 @@ class Corpus:
                 rows=Rows(**source["rows"]) if "rows" in source else None,
                 splits=Splits(**source["splits"]) if "splits" in source else None,
                 notes=tuple(source.get("notes", ())),
+                held_out=HeldOut(**source["held_out"]) if "held_out" in source else None,
             )
             for name, source in content["sources"].items()
         }
-        return cls(StoredTokenizer.from_json(content["tokenizer"]), sources)
+        branch = BranchPoint.from_json(content["branch"]) if "branch" in content else None
+        return cls(StoredTokenizer.from_json(content["tokenizer"]), sources, branch)
 
 
 class Slice(NamedTuple):

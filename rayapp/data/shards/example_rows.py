@@ -13,10 +13,11 @@ import xxhash
 
 from rayapp import storage
 from rayapp.data.shards import blocks, shard_file
-from rayapp.data.shards.corpus import Rows, Shard, SourceShards
+from rayapp.data.shards.corpus import HeldOut, Rows, Shard, SourceShards
 from rayapp.data.shards.example_notes import TOO_LONG, describe_notes, drop_counts, left_out_counts
 from rayapp.errors import UserError
-from rayapp.recipe import Data, Recipe
+from rayapp.recipe import Recipe
+from rayapp.recipe.data import shares_of
 
 FORMAT = 2
 _UNCHECKED_FORMAT = 1
@@ -33,7 +34,10 @@ def with_rows(
     data, train = recipe.data, recipe.train
     length = data.sequence_length - train.max_new_tokens
     packed = data.packing and train.spec.takes_conversations
-    rules = {"length": length, "packed": packed, "split": "1" if source.validation else data.split}
+    held_out = source.held_out or HeldOut(length, data.split)
+    rules = {"length": length, "packed": packed, "split": "1" if source.validation else held_out.split}
+    if held_out.length != length and not source.validation:
+        rules["split_length"] = held_out.length
     ids = [[shard.id for shard in listed] for listed in (source.train, source.validation)]
     checked = shard_file.has_checksums((source.train or source.validation)[0].id)
     version = FORMAT if checked else _UNCHECKED_FORMAT
@@ -47,7 +51,7 @@ def with_rows(
     if source.validation:
         for_training, for_validation = usable & (shard_of < len(ids[0])), usable & (shard_of >= len(ids[0]))
     else:
-        for_training, for_validation = _split(table["key"], usable, data)
+        for_training, for_validation = (usable & part for part in _split(table, held_out))
     dropped, left_out = drop_counts(table, usable), left_out_counts(table, notes)
     if not (for_training if source.train else for_validation).any():
         reasons = ", ".join(f"{count:,} {reason}" for reason, count in dropped.items())
@@ -130,14 +134,15 @@ def file_name(rows_id: str) -> str:
     return f"{rows_id}.rows"
 
 
-def _split(keys: np.ndarray, usable: np.ndarray, data: Data) -> tuple[np.ndarray, np.ndarray]:
+def _split(table: np.ndarray, held_out: HeldOut) -> tuple[np.ndarray, np.ndarray]:
     """Split by a hash of the content, so that repeats, and replies to one prompt, are never on both sides."""
-    distinct = np.unique(keys[usable])
-    _, validation_share, test_share = data.split_shares
+    keys = table["key"]
+    distinct = np.unique(keys[(table["dropped"] == 0) & (table["needs"] <= held_out.length)])
+    _, validation_share, test_share = shares_of(held_out.split)
     validation = min(math.ceil(validation_share * len(distinct)), len(distinct) - 1)
     test = min(math.floor(test_share * len(distinct)), len(distinct) - 1 - validation)
     rank = np.searchsorted(distinct, keys)
-    return usable & (rank >= validation + test), usable & (rank < validation)
+    return rank >= validation + test, rank < validation
 
 
 def _packed(chosen: np.ndarray, table: np.ndarray, lengths: np.ndarray, room: int) -> tuple[np.ndarray, ...]:

@@ -8,6 +8,7 @@ from rayapp.cluster import Worker
 from rayapp.data.permutation import key_of
 from rayapp.objectives.base import MicroBatching
 from rayapp.recipe import Train
+from rayapp.recipe.schedule import Schedule
 from rayapp.runs.events import Started
 from rayapp.tabular.data.batches import held_out_batches, training_batches
 from rayapp.tabular.model.network import Network
@@ -16,6 +17,7 @@ from rayapp.tabular.training.objective import TableLoss
 from rayapp.tabular.training.reporter import EpochReporter
 from rayapp.training import checkpoints, hardware, loop
 from rayapp.training.group import WorkerGroup, joined
+from rayapp.training.monitoring import Monitor
 from rayapp.training.optimizer import Optimizer
 from rayapp.training.parallel import Replicated
 from rayapp.training.saver import Saver, Unsaved
@@ -47,8 +49,8 @@ def _train(job: TableJob, worker: Worker, group: WorkerGroup) -> bool:
     parallel.take(objective)
     objective.train()
     optimizer = Optimizer(objective, [], settings, torch.float32, group)
-    rows = -(-settings.batch_size // group.size)
-    micro_batching = MicroBatching(group, settings.batch_size, rows, rows)
+    rows = -(-settings.max_batch_size // group.size)
+    micro_batching = MicroBatching(group, settings.max_batch_size, rows, rows)
     trainer = Trainer(objective, parallel, optimizer, micro_batching, job.seed, None)
 
     checkpoint = worker.broadcast(stored.newest() if worker.rank == 0 else None)
@@ -61,10 +63,11 @@ def _train(job: TableJob, worker: Worker, group: WorkerGroup) -> bool:
         worker.post(Started(position.step, steps, description, trainer.micro_batch_size))
 
     seed, share = job.seed if config.should_shuffle else None, (group.rank, group.size)
-    batches = training_batches(splits["training"], settings.batch_size, seed, position.step + 1, *share)
+    batches = training_batches(splits["training"], settings.max_batch_size, seed, position.step + 1, *share)
     held_out = held_out_batches(splits, *share)
     saver = Saver(trainer.state, group, stored, reporter) if job.saves_checkpoints else Unsaved()
-    position, _ = loop.train(trainer, batches, held_out, reporter, saver, settings, position, steps)
+    monitor = Monitor.without_history(Schedule(settings, steps), position.step)
+    position, _ = loop.train(trainer, batches, held_out, reporter, saver, monitor, position)
     reporter.finish()
     return position.step >= steps or reporter.converged()
 
@@ -84,4 +87,4 @@ def _initial_network(job: TableJob) -> Network:
 def _description(network: Network, group: WorkerGroup, settings: Train) -> str:
     trained = sum(weight.numel() for weight in network.parameters() if weight.requires_grad)
     workers = f"{group.size} {'GPU' if group.device.type == 'cuda' else 'CPU'} worker{'s' * (group.size > 1)}"
-    return f"{trained:,} parameters, {workers}, {settings.batch_size} rows a step"
+    return f"{trained:,} parameters, {workers}, {settings.max_batch_size} rows a step"

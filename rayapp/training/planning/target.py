@@ -43,7 +43,7 @@ class Target:
     def rows(self, recipe: Recipe) -> int:
         """The rows that the busiest worker trains on in a step."""
         completions = recipe.train.grpo.group_size if recipe.train.spec.samples else 1
-        return -(-recipe.train.batch_size // self.workers) * completions
+        return -(-recipe.train.max_batch_size // self.workers) * completions
 
     def limit_bytes(self, recipe: Recipe) -> int:
         return int(self.memory_bytes * ((self.card and recipe.cluster.gpu_memory_limit) or 1))
