@@ -2,16 +2,17 @@
 
 import io
 import itertools
+import re
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, LogLocator, MaxNLocator
 
-from rayapp.reporting.history import Attempt, Curve
+from rayapp.reporting.history import Attempt
 from rayapp.reporting.text import printable
 from rayapp.sweeps.folder import Trial
 from rayapp.sweeps.ranges import is_number
@@ -19,10 +20,11 @@ from rayapp.sweeps.results import as_text
 
 _COLOUR_BLIND_SAFE = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
 COLOURS = (*_COLOUR_BLIND_SAFE, "#7b3294", "#8c564b", "#6b8e23", "#000000")
-GREY = "#b4b8bd"
+_GREY = "#b4b8bd"
+_DASHES = (0, (3.5, 1.5))
+_MARGINS = {"left": 0.115, "right": 0.975, "bottom": 0.135, "top": 0.97}
 _STYLE: dict[Any, Any] = {
     "svg.fonttype": "none",
-    "svg.hashsalt": "rayapp",
     "text.parse_math": False,
     "text.usetex": False,
     "font.size": 9,
@@ -35,11 +37,38 @@ _STYLE: dict[Any, Any] = {
 }
 
 
+Scale = Literal["loss", "log", "count", "rate", "plain"]
+
+
+class Style(NamedTuple):
+    """How a run is drawn. Its shapes have the class `run-NUMBER`, by which the page highlights it."""
+
+    number: int
+
+    @property
+    def colour(self) -> str:
+        return COLOURS[self.number % len(COLOURS)] if self.number < 2 * len(COLOURS) else _GREY
+
+    @property
+    def dashed(self) -> bool:
+        return self.number // len(COLOURS) == 1
+
+    @property
+    def keywords(self) -> dict[str, Any]:
+        return {"color": self.colour, "gid": f"run-{self.number}"}
+
+    @property
+    def stroke(self) -> dict[str, Any]:
+        return self.keywords | {"linestyle": _DASHES if self.dashed else "-"}
+
+
 class Line(NamedTuple):
-    curve: Curve
-    colour: str
-    marks: Sequence[float] = ()
-    """Where the run restarted."""
+    style: Style
+    x: np.ndarray
+    y: np.ndarray
+    restarts: np.ndarray
+    skipped: np.ndarray
+    best: tuple[float, float] | None
 
 
 class Band(NamedTuple):
@@ -80,31 +109,67 @@ def panels(drawn: Sequence[Panel]) -> str:
     return _svg(draw, -(-len(drawn) // columns), columns, height=4.2)
 
 
-def lines(drawn: Sequence[Line], counts: bool = False) -> str:
-    """Draw curves with the first on top. With `counts`, the y axis starts at 0."""
+def lines(drawn: Sequence[Line], unit: str, scale: Scale, salt: str) -> str:
+    """Draw curves with the first on top. Charts that a page hides separately each need a `salt` of their own."""
 
     def draw(axes: Any) -> None:
-        dots = "o" if all(len(line.curve.x) < 30 for line in drawn) and not counts else ""
+        few = len(drawn) <= 5
+        dots = "o" if scale != "count" and all(len(line.x) < (30 if few else 2) for line in drawn) else ""
+        along_x = axes.get_xaxis_transform()
         for line in reversed(drawn):
-            axes.plot(*line.curve, color=line.colour, linewidth=1.3, marker=dots, markersize=3)
-            for mark in line.marks:
-                axes.axvline(mark, color=line.colour, linewidth=0.8, linestyle=":")
-        axes.set_xlabel("step")
+            own, stroke = line.style.keywords, line.style.stroke
+            axes.plot(line.x, line.y, linewidth=1.3 if few else 1, marker=dots, markersize=3, **stroke)
+            if len(line.restarts):
+                axes.vlines(line.restarts, 0, 1, transform=along_x, linewidth=0.8, linestyle=":", **own)
+            if len(line.skipped):
+                axes.plot(line.skipped, [0.03] * len(line.skipped), "x", ms=5, transform=along_x, **own)
+            if line.best:
+                axes.plot(*line.best, "*", markersize=11 if few else 8, zorder=3, **own)
+        axes.set_xlabel(unit)
         axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
-        if counts:
-            axes.set_ylim(bottom=0)
-            axes.yaxis.set_major_locator(MaxNLocator(5, integer=True))
-            axes.yaxis.set_major_formatter(EngFormatter(sep=""))
-        elif starts := [line.curve.y[0] for line in drawn if line.curve.y]:
-            # One run that blew up would flatten all the others.
-            lowest = min(min(line.curve.y) for line in drawn if line.curve.y)
-            if axes.get_ylim()[1] > (ceiling := 2 * min(starts)) > lowest:
-                axes.set_ylim(lowest - 0.05 * (ceiling - lowest), ceiling)
+        if axes.get_xlim()[1] >= 10_000:
+            axes.xaxis.set_major_formatter(_short_count)
+        _scale_y(axes, drawn, scale)
 
-    return _svg(draw)
+    return _svg(draw, salt=salt, margins=_MARGINS)
 
 
-def workers(runs: Sequence[tuple[Sequence[Attempt], str]], one_clock: bool) -> str:
+def _scale_y(axes: Any, drawn: Sequence[Line], scale: Scale) -> None:
+    lowest, highest = min(line.y.min() for line in drawn), max(line.y.max() for line in drawn)
+    if scale == "count":
+        axes.set_ylim(0, 1.05 * highest or 1)
+        axes.yaxis.set(major_locator=MaxNLocator(5, integer=True), major_formatter=_short_count)
+    elif scale == "rate":
+        peaks = [line.y.max() for line in drawn]
+        if highest > 20 * min(peaks):
+            _use_log_scale(axes, min(peaks) / 20, highest)
+        else:
+            axes.set_ylim(0, 1.05 * highest)
+            axes.yaxis.set_major_formatter("{x:g}")
+    elif scale == "log" and highest > 10 * lowest > 0:
+        _use_log_scale(axes, lowest, highest)
+    elif scale == "loss":
+        # One run that blew up would flatten all the others.
+        ceiling = 2 * np.median([line.y[0] for line in drawn])
+        if highest > ceiling > max(lowest, 0):
+            axes.set_ylim(lowest - 0.05 * (ceiling - lowest), ceiling)
+            for line in drawn:
+                above = line.x[line.y > ceiling]
+                axes.plot(above, [ceiling] * len(above), "^", ms=4, clip_on=False, **line.style.keywords)
+
+
+def _use_log_scale(axes: Any, lowest: float, highest: float) -> None:
+    axes.set(yscale="log", ylim=(lowest / 1.3, highest * 1.3))
+    axes.minorticks_off()
+    _set_log_ticks(axes.yaxis, (1, 3) if highest < 1000 * lowest else (1,))
+
+
+def _short_count(count: float, _position: int) -> str:
+    """As people write counts of tokens: 20B, and not 20G."""
+    return EngFormatter(sep="")(count).replace("G", "B")
+
+
+def workers(runs: Sequence[tuple[Sequence[Attempt], Style]], one_clock: bool) -> str:
     """Draw each run's workers over time: stacked on one clock, or else each from its own first start."""
     timed = [run for run in runs if any(one.began < one.ended for one in run[0])]
 
@@ -112,21 +177,21 @@ def workers(runs: Sequence[tuple[Sequence[Attempt], str]], one_clock: bool) -> s
         edges = np.unique([(one.began, one.ended) for attempts, _ in timed for one in attempts])
         starts = edges[:-1]
         below = np.zeros(len(starts))
-        for attempts, colour in timed:
+        for attempts, style in timed:
             own = sum(one.workers * ((one.began <= starts) & (starts < one.ended)) for one in attempts)
             if one_clock:
                 minutes = (edges - edges[0]) / 60
-                axes.stairs(below + own, minutes, baseline=below, fill=True, color=colour, linewidth=0)
+                axes.stairs(below + own, minutes, baseline=below, fill=True, linewidth=0, **style.keywords)
                 below = below + own
             else:
                 first, last = np.searchsorted(edges, [attempts[0].began, attempts[-1].ended])
                 minutes = (edges[first : last + 1] - edges[first]) / 60
-                axes.stairs(np.asarray(own)[first:last], minutes, color=colour, linewidth=1.3)
+                axes.stairs(np.asarray(own)[first:last], minutes, linewidth=1.3, **style.stroke)
         axes.set_xlabel("minutes")
         axes.set_ylim(0, 1.1 * max(1, axes.get_ylim()[1]))
         axes.yaxis.set_major_locator(MaxNLocator(5, integer=True))
 
-    return _svg(draw)
+    return _svg(draw, margins=_MARGINS)
 
 
 def scores(trials: Sequence[Trial], key: str, logarithmic: bool, best: Trial | None) -> str:
@@ -160,11 +225,21 @@ def _set_log_ticks(axis: Any, in_each_decade: Sequence[float]) -> None:
     axis.set(major_locator=LogLocator(subs=in_each_decade), major_formatter="{x:g}", minor_formatter="")
 
 
-def _svg(draw: Callable[[Any], None], rows: int = 1, columns: int = 1, height: float = 3.1) -> str:
+def _svg(
+    draw: Callable[[Any], None],
+    rows: int = 1,
+    columns: int = 1,
+    height: float = 3.1,
+    salt: str = "rayapp",
+    margins: dict[str, float] | None = None,
+) -> str:
+    """Fixed `margins` line charts up, and spare the layout's second pass."""
     text = io.StringIO()
     # It warns of glyphs that its own font lacks, though the browser draws the text.
-    with matplotlib.rc_context(_STYLE), warnings.catch_warnings(action="ignore"):
-        figure = Figure(figsize=(5.4 * columns, height * rows), layout="constrained")
-        draw(figure.subplots(rows, columns))
+    with matplotlib.rc_context(_STYLE | {"svg.hashsalt": salt}), warnings.catch_warnings(action="ignore"):
+        figure = Figure(figsize=(5.4 * columns, height * rows), layout="none" if margins else "constrained")
+        draw(figure.subplots(rows, columns, gridspec_kw=margins))
         figure.savefig(text, format="svg", metadata=dict.fromkeys(["Creator", "Date", "Format", "Type"]))
-    return text.getvalue()[text.getvalue().index("<svg") :]
+    svg = text.getvalue()[text.getvalue().index("<svg") :].replace('<g id="run-', '<g class="run run-')
+    # Six decimals of a point would make up half of the page.
+    return re.sub(r'<path d="[^"]*', lambda path: re.sub(r"(\.\d\d)\d+", r"\1", path[0]), svg)

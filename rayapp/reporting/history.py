@@ -1,31 +1,26 @@
-"""Read a run's curves, restarts and sample text from its folder, for the report."""
+"""Read a run's curves, restarts and totals from its folder, for the report."""
 
 import bisect
+import math
 from array import array
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from rayapp.data.megatron.order import IndexedSource
-from rayapp.data.order.example_batches import ExampleReader
-from rayapp.data.order.sources import Row
-from rayapp.data.shards.corpus import TokenStream
-from rayapp.data.tokenize.encoders import reference
-from rayapp.errors import UserError
+from rayapp.reporting.curves import MAX_POINTS, Curve, smoothed
+from rayapp.reporting.samples import read_replies
+from rayapp.reporting.sizes import count_parameters, tokens_so_far
+from rayapp.runs.best import best_step
 from rayapp.runs.folder import RunFolder
 from rayapp.runs.metrics import read_metrics, read_starts
 
-MAX_POINTS = 400
-_SAMPLE_TOKENS = 120
 OBJECTIVE_METRICS = [kind + name for name in ("accuracy", "margin", "reward") for kind in ("", "validation_")]
-
-
-class Curve(NamedTuple):
-    x: list[float]
-    y: list[float]
+_METRICS = {
+    *("loss", "validation_loss", "learning_rate", "grad_norm", "tokens_per_second", "expert_imbalance"),
+    *OBJECTIVE_METRICS,
+}
 
 
 class Attempt(NamedTuple):
@@ -38,33 +33,90 @@ class Attempt(NamedTuple):
 
 
 class History:
-    def __init__(self, run: RunFolder, label: str) -> None:
-        times = array("d")
+    def __init__(self, run: RunFolder, label: str, points: int = MAX_POINTS) -> None:
+        self.run, self.label, self.result = run, label, run.result()
+        self.recipe, self.corpus = run.frozen()
+        starts = read_starts(run)
+        self.branch_step = _branch_step(self.recipe.train.init_from, starts)
+        self.skipped: list[int] = []
+
+        steps, times, tokens = array("d"), array("d"), array("d")
         # Steps and values alternate in one array, which takes far less memory than a list of pairs.
-        metrics: dict[str, array[float]] = defaultdict(lambda: array("d"))
-        validation: dict[str, array[float]] = defaultdict(lambda: array("d"))
+        series: dict[str, array[float]] = defaultdict(lambda: array("d"))
         for record in read_metrics(run):
+            steps.append(step := record["step"])
             times.append(record.get("time", 0))
-            for name in record.keys() & {"loss", "tokens_per_second", *OBJECTIVE_METRICS}:
-                metrics[name].extend((record["step"], record[name]))
-            for source, loss in record.get("validation_loss_by_source", {}).items():
-                validation[source].extend((record["step"], loss))
-        self.label, self.steps = label, len(times)
-        self.recipe, self.result = run.frozen().recipe, run.result()
-        self.metrics = _curves(metrics)
-        self.validation = _curves(validation)
-        """The validation loss of each source."""
-        self.attempts = list(_attempts(read_starts(run), sorted(times)))
+            tokens.append(record.get("tokens", math.nan))
+            self.skipped += [step] * bool(record.get("skipped"))
+            for name, value in _values(record):
+                series[name].extend((step, value))
+        if self.result and self.result.initial_validation_loss is not None:
+            initial = {
+                "validation_loss": self.result.initial_validation_loss,
+                "validation_loss_by_source": self.result.initial_validation_loss_by_source,
+            }
+            for name, value in _values(initial):  # After the steps that a branch has from its parent.
+                index = 2 * bisect.bisect_right(series[name][::2], self.branch_step)
+                series[name][index:index] = array("d", (self.branch_step, value))
+
+        self.steps = int(steps[-1]) if steps else 0
+        self.metrics = {name: _curve(name, values, points) for name, values in series.items()}
+        """By the name in metrics.jsonl. A source's losses are `loss/SOURCE` and `validation_loss/SOURCE`."""
+        self._steps = np.array([0, *steps])
+        self._tokens = tokens_so_far(run, self.recipe, self.branch_step, self._steps, np.array([0, *tokens]))
+        self.tokens = self.result.tokens if self.result else _whole(self._tokens[-1])
+
+        losses = series.get("validation_loss", array("d"))
+        validated = dict(zip(losses[::2], losses[1::2], strict=True))
+        self.validation_loss = (
+            self.result.validation_loss if self.result else validated.get(max(validated, default=0))
+        )
+        self.best_step = best_step(run)
+        self.best_loss = None if self.best_step is None else validated.get(self.best_step)
+        self.parameters = count_parameters(run, self.recipe, starts)
+        self.replies = read_replies(run, self.steps)
+        self.attempts = list(_attempts(starts, sorted(times)))
         self.restarts = self.attempts[1:]
 
+    def tokens_at(self, steps: Sequence[float]) -> np.ndarray:
+        """The tokens trained on up to each of `steps`, or NaN where that is not known."""
+        return np.interp(steps, self._steps, self._tokens)
 
-def _curves(points_by_name: Mapping[str, Sequence[float]]) -> dict[str, Curve]:
-    """Average neighbouring steps, so that a page's size does not grow with the run."""
-    curves = {}
-    for name, points in points_by_name.items():
-        parts = np.array_split(np.reshape(points, (-1, 2)), min(len(points) // 2, MAX_POINTS))
-        curves[name] = Curve(*np.transpose([part.mean(axis=0) for part in parts]).tolist())
-    return curves
+    @property
+    def has_tokens(self) -> bool:
+        """Whether the tokens of every step are known."""
+        return bool(np.isfinite(self._tokens).all())
+
+    @property
+    def status(self) -> str:
+        if not self.result:
+            return "unfinished"
+        return "stopped early" if self.result.stopped_early else "finished"
+
+
+def _values(record: dict[str, Any]) -> Iterator[tuple[str, float]]:
+    yield from ((name, record[name]) for name in record.keys() & _METRICS)
+    for name in ("loss", "validation_loss"):
+        by_source = record.get(f"{name}_by_source", {})
+        yield from ((f"{name}/{source}", loss) for source, loss in by_source.items())
+    if "validation_loss" not in record and (losses := record.get("validation_loss_by_source")):
+        yield "validation_loss", sum(losses.values()) / len(losses)  # The first release did not record it.
+
+
+def _curve(name: str, steps_and_values: Sequence[float], points: int) -> Curve:
+    keep_spikes = name.partition("/")[0] in ("loss", "validation_loss", "grad_norm")
+    return smoothed(np.reshape(steps_and_values, (-1, 2)), points, keep_spikes)
+
+
+def _whole(count: float) -> int | None:
+    return int(count) if math.isfinite(count) else None
+
+
+def _branch_step(init_from: str | None, starts: list[dict[str, Any]]) -> int:
+    if not init_from:
+        return 0
+    step = init_from.rpartition("@")[2]
+    return int(step) if step.isdecimal() else starts[0]["step"] if starts else 0
 
 
 def _attempts(starts: list[dict[str, Any]], step_times: list[float]) -> Iterator[Attempt]:
@@ -72,24 +124,3 @@ def _attempts(starts: list[dict[str, Any]], step_times: list[float]) -> Iterator
         kept = bisect.bisect_left(step_times, following)
         end = max(start["time"], step_times[kept - 1] if kept else 0)
         yield Attempt(start["time"], end, start["step"], start["workers"])
-
-
-def read_samples(run: RunFolder) -> dict[str, str]:
-    """Decode the start of one row of each source. Empty if the shards are not there."""
-    recipe, corpus = run.frozen()
-    samples: dict[str, str] = {}
-    if not corpus.tokenizer.standalone:  # Decoding might run code that came with the folder.
-        return samples
-    with suppress(OSError, UserError):
-        reader = ExampleReader(recipe, corpus, run.tokens_folder)
-        for name, source in reader.order.sources.items():
-            if source.validation_rows:
-                row = reader.rows.validation(name, range(1))[0]
-            elif isinstance(source, IndexedSource):
-                stream = TokenStream(corpus.sources[name].train)
-                row = Row(name, stream, 0, min(stream.tokens, recipe.data.sequence_length))
-            else:
-                row = source.train_row(0)
-            ids = [token for one in reader.read_row(row).sequences for token in one.ids.tolist()]
-            samples[name] = reference(corpus.tokenizer, run.tokens_folder).decode(ids[:_SAMPLE_TOKENS])
-    return samples
