@@ -237,7 +237,7 @@ def _svg(
     text = io.StringIO()
     # It warns of glyphs that its own font lacks, though the browser draws the text.
     with matplotlib.rc_context(_STYLE | {"svg.hashsalt": salt}), warnings.catch_warnings(action="ignore"):
-        figure = Figure(figsize=(5.4 * columns, height * rows), layout="none" if margins else "constrained")
+        figure = Figure(figsize=(5.4 * columns, height * rows), layout=None if margins else "constrained")
         draw(figure.subplots(rows, columns, gridspec_kw=margins))
         figure.savefig(text, format="svg", metadata=dict.fromkeys(["Creator", "Date", "Format", "Type"]))
     svg = text.getvalue()[text.getvalue().index("<svg") :].replace('<g id="run-', '<g class="run run-')

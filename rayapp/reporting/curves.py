@@ -7,7 +7,6 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 MAX_POINTS = 400
 _NEIGHBOURS = 10
-_SPIKE_FACTOR = 2
 
 
 class Curve(NamedTuple):
@@ -27,7 +26,10 @@ def smoothed(points_N2: np.ndarray, limit: int = MAX_POINTS, keep_spikes: bool =
         rises = peaks[:, 1] - kept[:, 1]
         # Noise changes over a run, so a peak is compared with those of the groups around it.
         around = sliding_window_view(np.pad(rises, _NEIGHBOURS, "reflect"), 2 * _NEIGHBOURS + 1)
-        is_spike = rises > _SPIKE_FACTOR * np.median(around, axis=1)
+        factor = 2 + 6 / len(
+            groups[0]
+        )  # For normal noise, about five standard deviations in a group of any size.
+        is_spike = rises > factor * np.median(around, axis=1)
         is_spike[peaks[:, 1].argmax()] = rises[peaks[:, 1].argmax()] > 0
         kept = np.concatenate([kept, peaks[is_spike]])
     return Curve(*kept[kept[:, 0].argsort(kind="stable")].T.tolist())

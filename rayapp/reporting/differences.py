@@ -39,11 +39,11 @@ def compare(runs: Sequence[History]) -> tuple[dict[str, list[Any]], dict[str, An
     for key, values in columns.items():
         if key in shared or key.startswith(without_effect):
             continue
-        meanings = [keys.get(key) for keys in meant]
-        if _all_equal(meanings) or (key in shards[0] and _all_equal([own.get(key) for own in shards])):
-            continue
         # Runs that mean the same are shown with one spelling.
-        differing[key] = [values[meanings.index(meaning)] for meaning in meanings]
+        for meanings in ([keys.get(key) for keys in meant], [own.get(key, object()) for own in shards]):
+            values = [values[meanings.index(meaning)] for meaning in meanings]
+        if not _all_equal(values):
+            differing[key] = values
     return differing | dict(_changed_inputs(runs, differing)), shared
 
 
@@ -55,13 +55,14 @@ def _meanings(history: History, written: dict[str, Any]) -> dict[str, Any]:
     """What the keys that can be spelt in several ways come to."""
     recipe, run = history.recipe, history.run
     data, train, steps = recipe.data, recipe.train, order_of(recipe, history.corpus).steps
-    meant: dict[str, Any] = dict.fromkeys(("train.steps", "train.epochs", "train.tokens"), steps)
+    batch_size, sizes = _phases(train.batch_size), _source_tokens(history)
+    meant: dict[str, Any] = {"train.steps": steps, "train.batch_size": batch_size}
+    meant |= dict.fromkeys(("train.epochs", "train.tokens"), (steps, batch_size, data.sequence_length, sizes))
     meant |= dict.fromkeys(("tokenizer", "tokenizer.train.vocab_size"), history.corpus.tokenizer.fingerprint)
     resets = ("isolate_documents", "reset_position_ids", "reset_attention_mask", "eod_mask_loss")
     meant |= dict(zip((f"data.{key}" for key in resets), (all(data.resets), *data.resets), strict=True))
     meant["data.split"] = data.split_shares
     meant["train.warmup_steps"] = warmup_steps(train, steps)
-    meant["train.batch_size"] = _phases(train.batch_size)
     meant["cluster.workers"] = recipe.cluster.fewest_workers, recipe.cluster.most_workers
     for key in written.keys() & {"model.pretrained", "model.initial_weights"}:
         meant[key] = _place(written[key]).removesuffix("/model")
@@ -69,12 +70,11 @@ def _meanings(history: History, written: dict[str, Any]) -> dict[str, Any]:
         parent = train.init_from.rpartition("@")[0]
         folder = _place(parent) if "/" in parent else storage.join(run.storage_root, parent)
         meant["train.init_from"] = folder, history.branch_step
+    blend = data.weighted and _phases({start: _shares(one) for start, one in weight_phases(data).items()})
     for name, source in data.sources.items():
         meant[f"data.sources.{name}.path"] = list(map(_place, source.path))
         meant[f"data.sources.{name}.validation"] = list(map(_place, source.validation))
-        if data.weighted:
-            shares = {start: _share(name, weights) for start, weights in weight_phases(data).items()}
-            meant[f"data.sources.{name}.weight"] = _phases(shares)
+        meant[f"data.sources.{name}.weight"] = blend
     if recipe.model.architecture and history.result:  # The exported config states transformers' defaults.
         with suppress(FileNotFoundError, ValueError):
             config = json.loads(storage.read_bytes(run.path("model", "config.json")))
@@ -87,9 +87,10 @@ def _place(path: str) -> str:
     return storage.absolute(path).rstrip("/")
 
 
-def _share(name: str, weights: dict[str, float]) -> Fraction:
+def _shares(weights: dict[str, float]) -> dict[str, Fraction]:
     exact = {source: Fraction(str(weight)) for source, weight in weights.items()}
-    return exact[name] / sum(exact.values())
+    total = sum(exact.values())
+    return {source: weight / total for source, weight in exact.items() if weight}
 
 
 def _phases(schedule: Any) -> list[tuple[int, Any]]:
@@ -108,6 +109,10 @@ def _shards(history: History) -> dict[str, list[str]]:
     }
 
 
+def _source_tokens(history: History) -> dict[str, int]:
+    return {name: sum(shard.tokens for shard in one.train) for name, one in history.corpus.sources.items()}
+
+
 def _without_effect(runs: Sequence[History]) -> Iterator[str]:
     """An earlier release's run has values for newer keys that keep its behaviour. Most models ignore them."""
     yield "storage"
@@ -124,10 +129,11 @@ def _changed_inputs(runs: Sequence[History], differing: dict[str, Any]) -> Itera
     """The sizes of the sources whose files changed between runs that read them in the same way."""
     if not _all_equal([run.corpus.tokenizer for run in runs]) or "train.objective" in differing:
         return
-    for name in runs[0].corpus.sources:
+    sizes = list(map(_source_tokens, runs))
+    for name in sizes[0]:
         own = (key for key in differing if key.startswith(f"data.sources.{name}."))
         if all(key.endswith(".weight") for key in own):
-            tokens = [sum(shard.tokens for shard in run.corpus.sources[name].train) for run in runs]
+            tokens = [own.get(name) for own in sizes]
             if not _all_equal(tokens):
                 yield f"tokens in {name}", tokens
 
