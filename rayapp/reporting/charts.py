@@ -3,6 +3,7 @@
 import io
 import itertools
 import re
+import statistics
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
@@ -148,10 +149,11 @@ def _scale_y(axes: Any, drawn: Sequence[Line], scale: Scale) -> None:
             axes.yaxis.set_major_formatter("{x:g}")
     elif scale == "log" and highest > 10 * lowest > 0:
         _use_log_scale(axes, lowest, highest)
-    elif scale == "loss":
+    elif scale == "loss" and lowest > 0:
         # One run that blew up would flatten all the others.
-        ceiling = 2 * np.median([line.y[0] for line in drawn])
-        if highest > ceiling > max(lowest, 0):
+        levels = [max(line.y[0], np.median(line.y)) for line in drawn]
+        ceiling = 2 * max(level for level in levels if level <= 10 * statistics.median_low(levels))
+        if highest > ceiling:
             axes.set_ylim(lowest - 0.05 * (ceiling - lowest), ceiling)
             for line in drawn:
                 above = line.x[line.y > ceiling]
