@@ -13,7 +13,9 @@ from rayapp.recipe import Recipe
 from rayapp.recipe.loading import flat_keys
 from rayapp.recipe.objectives import BUILT_IN
 from rayapp.recipe.schedule import warmup_steps
+from rayapp.recipe.train_values import as_ranges
 from rayapp.reporting.history import History
+from rayapp.runs.start import parent_of
 
 _NAMES_LISTED = 4
 _EXPERT_KEYS = ("train.expert_", "model.lora.experts")
@@ -55,21 +57,20 @@ def _meanings(history: History, written: dict[str, Any]) -> dict[str, Any]:
     """What the keys that can be spelt in several ways come to."""
     recipe, run = history.recipe, history.run
     data, train, steps = recipe.data, recipe.train, order_of(recipe, history.corpus).steps
-    batch_size, sizes = _phases(train.batch_size), _source_tokens(history)
+    batch_size, sizes = _phases(train.batch_sizes), _source_tokens(history)
     meant: dict[str, Any] = {"train.steps": steps, "train.batch_size": batch_size}
     meant |= dict.fromkeys(("train.epochs", "train.tokens"), (steps, batch_size, data.sequence_length, sizes))
     meant |= dict.fromkeys(("tokenizer", "tokenizer.train.vocab_size"), history.corpus.tokenizer.fingerprint)
     resets = ("isolate_documents", "reset_position_ids", "reset_attention_mask", "eod_mask_loss")
     meant |= dict(zip((f"data.{key}" for key in resets), (all(data.resets), *data.resets), strict=True))
+    meant["train.skip_steps"] = as_ranges(train.skip_steps)
     meant["data.split"] = data.split_shares
     meant["train.warmup_steps"] = warmup_steps(train, steps)
     meant["cluster.workers"] = recipe.cluster.fewest_workers, recipe.cluster.most_workers
     for key in written.keys() & {"model.pretrained", "model.initial_weights"}:
         meant[key] = _place(written[key]).removesuffix("/model")
     if train.init_from:
-        parent = train.init_from.rpartition("@")[0]
-        folder = _place(parent) if "/" in parent else storage.join(run.storage_root, parent)
-        meant["train.init_from"] = folder, history.branch_step
+        meant["train.init_from"] = parent_of(train.init_from, run.storage_root).uri, history.branch_step
     blend = data.weighted and _phases({start: _shares(one) for start, one in weight_phases(data).items()})
     for name, source in data.sources.items():
         meant[f"data.sources.{name}.path"] = list(map(_place, source.path))
@@ -93,10 +94,9 @@ def _shares(weights: dict[str, float]) -> dict[str, Fraction]:
     return {source: weight / total for source, weight in exact.items() if weight}
 
 
-def _phases(schedule: Any) -> list[tuple[int, Any]]:
-    """The steps at which a number or a schedule takes a new value."""
-    steps = sorted(schedule.items()) if isinstance(schedule, dict) else [(0, schedule)]
-    return [next(same) for _, same in itertools.groupby(steps, key=lambda phase: phase[1])]
+def _phases(schedule: dict[int, Any]) -> list[tuple[int, Any]]:
+    """The steps at which a schedule takes a new value."""
+    return [next(same) for _, same in itertools.groupby(sorted(schedule.items()), key=lambda phase: phase[1])]
 
 
 def _shards(history: History) -> dict[str, list[str]]:

@@ -13,12 +13,13 @@ from rayapp.reporting.curves import MAX_POINTS, Curve, smoothed
 from rayapp.reporting.samples import read_replies
 from rayapp.reporting.sizes import count_parameters, tokens_so_far
 from rayapp.runs.best import best_step
+from rayapp.runs.events import mean_loss, validation_record
 from rayapp.runs.folder import RunFolder
 from rayapp.runs.metrics import read_metrics, read_starts
 
 OBJECTIVE_METRICS = [kind + name for name in ("accuracy", "margin", "reward") for kind in ("", "validation_")]
 _METRICS = {
-    *("loss", "validation_loss", "learning_rate", "grad_norm", "tokens_per_second", "expert_imbalance"),
+    *("loss", "learning_rate", "grad_norm", "tokens_per_second", "expert_imbalance"),
     *OBJECTIVE_METRICS,
 }
 
@@ -35,9 +36,8 @@ class Attempt(NamedTuple):
 class History:
     def __init__(self, run: RunFolder, label: str, points: int = MAX_POINTS) -> None:
         self.run, self.label, self.result = run, label, run.result()
-        self.recipe, self.corpus = run.frozen()
-        starts = read_starts(run)
-        self.branch_step = _branch_step(self.recipe.train.init_from, starts)
+        frozen, starts = run.frozen(), read_starts(run)
+        self.recipe, self.corpus, self.branch_step = frozen.recipe, frozen.corpus, frozen.branch_step
         self.skipped: list[int] = []
 
         steps, times, tokens = array("d"), array("d"), array("d")
@@ -50,11 +50,10 @@ class History:
             self.skipped += [step] * bool(record.get("skipped"))
             for name, value in _values(record):
                 series[name].extend((step, value))
-        if self.result and self.result.initial_validation_loss is not None:
-            initial = {
-                "validation_loss": self.result.initial_validation_loss,
-                "validation_loss_by_source": self.result.initial_validation_loss_by_source,
-            }
+        if result := self.result:
+            initial = validation_record(
+                result.initial_validation_loss_by_source, result.initial_validation_metrics
+            )
             for name, value in _values(initial):  # After the steps that a branch has from its parent.
                 index = 2 * bisect.bisect_right(series[name][::2], self.branch_step)
                 series[name][index:index] = array("d", (self.branch_step, value))
@@ -99,8 +98,8 @@ def _values(record: dict[str, Any]) -> Iterator[tuple[str, float]]:
     for name in ("loss", "validation_loss"):
         by_source = record.get(f"{name}_by_source", {})
         yield from ((f"{name}/{source}", loss) for source, loss in by_source.items())
-    if "validation_loss" not in record and (losses := record.get("validation_loss_by_source")):
-        yield "validation_loss", sum(losses.values()) / len(losses)  # The first release did not record it.
+    if (mean := mean_loss(record.get("validation_loss_by_source"))) is not None:
+        yield "validation_loss", mean
 
 
 def _curve(name: str, steps_and_values: Sequence[float], points: int) -> Curve:
@@ -110,13 +109,6 @@ def _curve(name: str, steps_and_values: Sequence[float], points: int) -> Curve:
 
 def _whole(count: float) -> int | None:
     return int(count) if math.isfinite(count) else None
-
-
-def _branch_step(init_from: str | None, starts: list[dict[str, Any]]) -> int:
-    if not init_from:
-        return 0
-    step = init_from.rpartition("@")[2]
-    return int(step) if step.isdecimal() else starts[0]["step"] if starts else 0
 
 
 def _attempts(starts: list[dict[str, Any]], step_times: list[float]) -> Iterator[Attempt]:

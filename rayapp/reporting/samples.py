@@ -10,7 +10,7 @@ import numpy as np
 from rayapp import storage
 from rayapp.data.megatron.order import IndexedSource
 from rayapp.data.order.example_batches import ExampleReader
-from rayapp.data.order.streaming import Row
+from rayapp.data.order.sources import Row
 from rayapp.data.shards.corpus import TokenStream
 from rayapp.data.tokenize.encoders import reference
 from rayapp.errors import UserError
@@ -75,7 +75,7 @@ def read_source_samples(run: RunFolder) -> dict[str, str]:
                 stream = TokenStream(corpus.sources[name].train)
                 row = Row(name, stream, 0, min(stream.tokens, recipe.data.sequence_length))
             else:
-                row = source.train_row(0, recipe.seed)
+                row = source.train_row(0)
             ids = [token for one in reader.read_row(row).sequences for token in one.ids.tolist()]
             samples[name] = reference(corpus.tokenizer, run.tokens_folder).decode(ids[:_SAMPLE_TOKENS])
     return samples

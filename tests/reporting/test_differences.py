@@ -56,6 +56,15 @@ def test_a_difference_is_listed_alone(base, override, values):
     assert compare([base, changed(base, override)])[0] == {override.partition("=")[0]: values}
 
 
+def test_a_schedule_is_one_value(base):
+    one, other = (
+        changed(base, "train.batch_size={0: 8, 4: 16}", skips)
+        for skips in ("train.skip_steps=[2, 3]", "train.skip_steps=[[2, 3]]")
+    )
+    assert compare([one, other])[0] == {}
+    assert compare([base, one])[0]["train.batch_size"] == [8, {0: 8, 4: 16}]
+
+
 def test_as_many_steps_of_larger_batches_are_more_tokens(base):
     small, large = (
         changed(base, "train.steps=null", f"train.tokens={384 * rows}", f"train.batch_size={rows}")
