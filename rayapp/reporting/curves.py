@@ -19,16 +19,15 @@ def smoothed(points_N2: np.ndarray, limit: int = MAX_POINTS, keep_spikes: bool =
 
     With `keep_spikes`, the highest value and every spike are also points of their own.
     """
-    groups = np.array_split(points_N2, min(len(points_N2), limit))
+    size = -(-len(points_N2) // limit)  # One size, or the noise would seem to change where the size does.
+    groups = np.array_split(points_N2, len(points_N2) // size)
     kept = np.array([group.mean(axis=0) for group in groups])
     if keep_spikes:
         peaks = np.array([group[group[:, 1].argmax()] for group in groups])
         rises = peaks[:, 1] - kept[:, 1]
         # Noise changes over a run, so a peak is compared with those of the groups around it.
         around = sliding_window_view(np.pad(rises, _NEIGHBOURS, "reflect"), 2 * _NEIGHBOURS + 1)
-        factor = 2 + 6 / len(
-            groups[0]
-        )  # For normal noise, about five standard deviations in a group of any size.
+        factor = 2 + 6 / size  # For normal noise, about five standard deviations in a group of any size.
         is_spike = rises > factor * np.median(around, axis=1)
         is_spike[peaks[:, 1].argmax()] = rises[peaks[:, 1].argmax()] > 0
         kept = np.concatenate([kept, peaks[is_spike]])

@@ -49,15 +49,15 @@ def test_two_runs_with_a_restart(recipe, interrupted, tmp_path):
     done = cli("report", interrupted, "runs/other/", cwd=tmp_path)
     assert done.stdout == f"Wrote {tmp_path}/report.html\n", done.stderr
     page = Page(tmp_path / "report.html")
-    assert page.charts == [
+    assert page.charts[:6] == [
         "Training loss",
         "Validation loss",
         "Gradient norm",
         "Learning rate",
         "Tokens a second",
         "Workers over time",
-        *(f"{kind} loss: {source}" for source in "ab" for kind in ("Training", "Validation")),
     ]
+    assert {"Validation loss: a", "Validation loss: b"} <= set(page.charts)
     assert page.tags.count("svg") == 2 * len(page.charts) - 1  # By steps and by tokens, but for the workers.
     assert page.has_row("other", "finished", "12", "3,072", f"{other.validation_loss:.4f}", "0")
     assert page.has_row("train.learning_rate", "0.003", "0.001")
@@ -126,12 +126,13 @@ def with_lines(run, lines):
     (run / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
 
 
-def test_skipped_steps_and_samples(unbroken, tmp_path):
+def test_skipped_steps_sources_and_samples(unbroken, tmp_path):
     run = shutil.copytree(unbroken.folder, tmp_path / "run")
     lines = metrics(run)
     for step in (3, 6, 7, 8):
         lines[step - 1]["skipped"] = True
     del lines[2]["loss"], lines[2]["grad_norm"]
+    lines[0]["loss_by_source"] = {"a": 5.0, "b": 6.0}
     with_lines(run, lines)
     (run / "samples").mkdir()
     for step in range(14):  # Step 13 was lost in a restart.
@@ -140,6 +141,7 @@ def test_skipped_steps_and_samples(unbroken, tmp_path):
     (run / "samples/step-00000010.jsonl").write_text('{"prompt": "2+2", "completion": "5", "reward": 0.25}\n')
     page = Page(rayapp.report(run))
     assert page.has_row("run", "3, 6 to 8")
+    assert page.charts[6:] == [f"{kind} loss: {name}" for name in "ab" for kind in ("Training", "Validation")]
     assert f"user: {SHOWN}" in page.texts and not {"script", "i"} & set(page.tags)
     assert [text for text in page.texts if text.startswith("<i>")] == [
         f"<i>{n}</i>" for n in (0, 3, 6, 9, 12)
@@ -181,7 +183,7 @@ def test_a_whole_storage(unbroken, tmp_path, caplog):
         rayapp.report(storage, storage / "run-20")
 
 
-def test_tokenizers_differ_by_what_they_do(recipe, tmp_path):
+def test_tokenizers_differ_by_what_they_do(recipe, tmp_path, caplog):
     base = rayapp.train(recipe, ["train.steps=2"], local=True).folder
     own = {"name": "tuned", "tokenizer": None, "model.architecture": None, "model.pretrained": base}
     tuned = rayapp.train(recipe, own | {"train.steps": 2}, local=True).folder
@@ -189,5 +191,5 @@ def test_tokenizers_differ_by_what_they_do(recipe, tmp_path):
     assert "tokenizers differ" not in Path(rayapp.report(base, tuned, output=tmp_path / "a.html")).read_text()
     (tmp_path / "a.jsonl").write_text(jsonl(["quite another text"] * 300))
     other = rayapp.train(recipe, ["name=other", "train.steps=2"], local=True).folder
-    done = cli("report", base, other, cwd=tmp_path)
-    assert done.returncode == 0 and done.stderr.startswith("Warning: The tokenizers differ")
+    rayapp.report(base, other, output=tmp_path / "b.html")
+    assert caplog.messages[-1].startswith("Warning: The tokenizers differ")
