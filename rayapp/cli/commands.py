@@ -100,10 +100,12 @@ def sweep(recipe: Recipe, overrides: Overrides = None, local: Local = False) -> 
 
 @app.command()
 def report(
-    runs: Annotated[list[str], typer.Argument(metavar="RUN...", help="Folders of runs or sweeps.")],
+    runs: Annotated[
+        list[str], typer.Argument(metavar="RUN...", help="Folders of runs or sweeps, or a storage.")
+    ],
     output: Annotated[
         str | None,
-        typer.Option("--output", "-o", help="Default: report.html, in the folder if there is only one."),
+        typer.Option("--output", "-o", help="Default: report.html, in the folder if only one is named."),
     ] = None,
 ) -> None:
     """Write one self-contained page about runs or sweeps."""

@@ -167,10 +167,10 @@ def dump_yaml(content: dict[str, Any]) -> str:
 
 
 def flat_keys(content: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Map each dotted key path to its value. A weight's schedule counts as one value."""
+    """Map each dotted key path to its value. A schedule counts as one value."""
     flat: dict[str, Any] = {}
     for key, value in content.items():
-        if isinstance(value, dict) and value and not (key == "weight" and 0 in value):
+        if isinstance(value, dict) and value and not (key in ("weight", "batch_size") and 0 in value):
             flat |= flat_keys(value, f"{prefix}{key}.")
         else:
             flat[f"{prefix}{key}"] = value

@@ -13,6 +13,8 @@ class Started:
     steps: int
     description: str
     micro_batch_size: int
+    parameters: tuple[int, int] = (0, 0)
+    """All, and the trained ones."""
 
 
 @dataclass(frozen=True)

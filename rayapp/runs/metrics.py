@@ -81,9 +81,10 @@ def inherit_metrics(parent: RunFolder, branch: RunFolder, taken: int) -> None:
             mark_lost(branch, first)
 
 
-def record_start(run: RunFolder, taken: int, workers: int) -> None:
+def record_start(run: RunFolder, taken: int, workers: int, parameters: tuple[int, int]) -> None:
     uri = run.path("starts.jsonl")
     start = {"time": round(time.time(), 3), "step": taken, "workers": workers}
+    start["parameters"], start["trained_parameters"] = parameters
     line = json.dumps(start | {"checksum": storage.digest(start)[:16]}) + "\n"
     storage.write_bytes(uri, (storage.read_bytes(uri) if storage.exists(uri) else b"") + line.encode())
 

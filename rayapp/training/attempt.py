@@ -14,6 +14,7 @@ from rayapp.data.order.batches import WorkerBatch
 from rayapp.errors import Diverged, UserError
 from rayapp.models import build
 from rayapp.models.config import config_for_tokenizer
+from rayapp.models.counting import count_parameters
 from rayapp.models.export import export_trained
 from rayapp.runs.checkpoints import Checkpoint
 from rayapp.runs.events import Started, mean_loss, validation_record
@@ -61,7 +62,7 @@ def _train(
     recipe, reader, steps = job.recipe, job.reader, job.reader.order.steps
     trainer, model, description = setup
     validation = reader.read_validation(worker.rank, worker.workers)
-    started = Started(position.step, steps, description, trainer.micro_batch_size)
+    started = Started(position.step, steps, description, trainer.micro_batch_size, count_parameters(model))
 
     with (
         hardware.memory_errors_explained(trainer.micro_batch_size),

@@ -46,7 +46,7 @@ class RunReporter(Reporter):
         job.claim.require_held()
         run.checkpoints().remove_unfinished()
         self._metrics = MetricsLog(run, started.taken)
-        record_start(run, started.taken, worker.workers)
+        record_start(run, started.taken, worker.workers, started.parameters)
         self._board = TensorBoard(run.path("tensorboard"), started.taken)
         worker.post(started)
 
