@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from rayapp.api.quantize import quantize
     from rayapp.api.report import report
     from rayapp.api.schema import schema
+    from rayapp.api.status import status
     from rayapp.api.sweep import sweep
     from rayapp.api.train import train
     from rayapp.api.verify import verify
@@ -50,6 +51,7 @@ __all__ = [
     "quantize",
     "report",
     "schema",
+    "status",
     "sweep",
     "train",
     "verify",

@@ -90,6 +90,16 @@ def _text(folder):
     return _resuming(make_project(folder), _SHORT)
 
 
+def _watched(folder):
+    resume = _text(folder)
+
+    def command():
+        status = rayapp.status(folder / _RUN)
+        return status.state, status.step, status.loss, status.last_checkpoint, resume()
+
+    return command
+
+
 def _indexed(folder):
     return _resuming(make_project(folder), _SHORT | {"data.order": "megatron", "data.sources.b.weight": 1})
 
@@ -184,6 +194,7 @@ KINDS = {
     "segment": Kind(_text, f"{_RUN}/metrics/*.jsonl", True, _RUN),
     "segment-checksum": Kind(_text, f"{_RUN}/metrics/*.json", True),
     "metrics": Kind(_text, f"{_RUN}/metrics.jsonl", True),
+    "status": Kind(_watched, f"{_RUN}/status.json", True),
     "order": Kind(_indexed, "runs/tokens/*.order", True, _RUN),
     "example-shard": Kind(_examples, "runs/tokens/*.shard", True, _RUN),
     "rows": Kind(_examples, "runs/tokens/*.rows", True, _RUN),
@@ -202,6 +213,7 @@ KINDS = {
     "int8": Kind(_models, "int8/[cmt]*", False, "int8"),
     "sweep": Kind(_sweep, f"{_RUN}/sweep.json", False, _RUN),
     "trial": Kind(_sweep, f"{_RUN}/trials/*/trial.json", False, _RUN),
+    "sweep-status": Kind(_sweep, f"{_RUN}/sweep-status.json", True),
     "table-cache": Kind(_table, "data.*.*", True),
     "table-model": Kind(_table, "one_run/model/model_*", False, "one_run"),
 }

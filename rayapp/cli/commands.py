@@ -13,7 +13,7 @@ import typer
 
 import rayapp
 from rayapp import storage
-from rayapp.cli import finishing, languages, planning
+from rayapp.cli import finishing, languages, planning, watching
 from rayapp.cli.options import Local, Model, Overrides, Recipe, Trust, say
 from rayapp.reporting.scores import score_rows
 from rayapp.reporting.text import headline, highlighted, printable, table
@@ -29,6 +29,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.add_typer(planning.app)
+app.add_typer(watching.app)
 app.add_typer(finishing.app)
 app.add_typer(languages.app, name="languages")
 

@@ -14,6 +14,7 @@ from rayapp.pipeline.inputs import (
     where,
     with_located_model,
 )
+from rayapp.pipeline.recording import SweepRecording
 from rayapp.pipeline.report import write_report
 from rayapp.pipeline.signals import stop_on_signals
 from rayapp.pipeline.trials import RecipeSearch
@@ -58,22 +59,23 @@ def run_sweep(space: Space, progress: Progress, local: bool) -> SweepResult:
     require_clients(space.base.tracking)
     require_reward_functions(space.base)
     sweep = SweepFolder(RunFolder.of(space.base))
-    with Lease(sweep.folder, progress.note) as lease:
+    with Lease(sweep.folder, progress.note) as lease, SweepRecording(lease, progress) as recording:
         if keys := space.keys_that_change_validation():
             progress.note(f"Held-out rows differ with {', '.join(keys)}, which adds noise to the scores.")
-        _, scheduler = run_trials(space, sweep, lease, progress, local)
+        _, scheduler = run_trials(space, sweep, lease, recording, progress, local)
         progress.end()
         return _write_results(scheduler, progress)
 
 
 def run_trials(
-    space: Space, sweep: SweepFolder, lease: Lease, progress: Progress, local: bool
+    space: Space, sweep: SweepFolder, lease: Lease, recording: SweepRecording, progress: Progress, local: bool
 ) -> tuple[TrialPlanner, RecipeScheduler]:
     """Tokenize what is missing, and run the trials that have not ended."""
     base, folder, most_at_once = space.base, sweep.folder, _most_at_once(space.settings)
     frozen = sweep.frozen() if sweep.trials() else FrozenSweep(base, {})
     space.require_comparable(frozen.recipe)
     space.require_valid_models(functools.partial(_model_errors, folder))
+    recording.begin()
     inputs, shared = _inputs(space, frozen, folder, progress)
     progress.note(f"Sweep folder: {where(folder)}")
 
@@ -90,12 +92,15 @@ def run_trials(
         corpora = frozen.corpora | {key: one.corpus(cluster) for key, one in inputs.items()}
         planner = TrialPlanner(space, corpora)
         with Trackers(progress.note) as trackers:
-            search = RecipeSearch(sweep, planner, frozen.recipe, lease, progress, trackers)
+            search = RecipeSearch(sweep, planner, frozen.recipe, lease, progress, trackers, recording.writer)
             lease.require_held()
             sweep.freeze(FrozenSweep(base.continuing(frozen.recipe), corpora))
             if search.has_more:
-                with stop_on_signals(progress, search.interrupted):
+                progress.status.enter("starting")
+                with stop_on_signals(progress, search.interrupted, search.resume_points):
                     cluster.search(search, min(most_at_once, search.left), shared)
+    if not search.interrupted.is_set():
+        progress.status.enter("finishing")
     return planner, search
 
 

@@ -10,10 +10,13 @@ from rayapp.recipe import Recipe
 from rayapp.reporting.leaderboard import leaderboard
 from rayapp.reporting.progress import Progress
 from rayapp.reporting.tracking import TrackedRun, Trackers
-from rayapp.runs.events import Event, Started
+from rayapp.runs.events import Event, Fault, Saved, Started
 from rayapp.runs.lease import Lease
 from rayapp.runs.results import RunResult
 from rayapp.runs.start import Start
+from rayapp.runs.status import RUN_FILE, TRIAL_STATES
+from rayapp.runs.status_tracker import StatusTracker
+from rayapp.runs.status_writer import StatusWriter
 from rayapp.sweeps.folder import UNFINISHED, SweepFolder, Trial
 from rayapp.sweeps.plans import TrialPlanner
 from rayapp.sweeps.recipe_scheduler import RecipeScheduler
@@ -31,12 +34,15 @@ class RecipeSearch(RecipeScheduler):
         lease: Lease,
         progress: Progress,
         trackers: Trackers,
+        status_writer: StatusWriter,
     ) -> None:
         """`first_recipe` is the one that the sweep began with."""
         super().__init__(folder, planner, self._show_end)
         self._first_recipe = first_recipe
         self._lease, self._progress, self._trackers = lease, progress, trackers
         self._tracked: dict[str, TrackedRun] = {}
+        self._status_writer = status_writer
+        self._statuses: dict[str, StatusTracker] = {}
 
     def next(self) -> str | None:
         self._lease.require_held()
@@ -53,7 +59,10 @@ class RecipeSearch(RecipeScheduler):
             return functools.partial(_return, result)
         try:
             recipe = plan.recipe.continuing(self._first_recipe)
-            job = create_job(recipe, plan.corpus, Start.of(recipe, run), self._lease.claim)
+            start = Start.of(recipe, run)
+            self._statuses[name] = self._status_writer.track(run.path(RUN_FILE), start.taken)
+            self._statuses[name].enter("starting")
+            job = create_job(recipe, plan.corpus, start, self._lease.claim)
         except UserError as error:  # It fails this trial, and not the sweep.
             return functools.partial(_raise, error)
         keeps_all = plan.recipe.train.keep_checkpoints == "all"
@@ -64,12 +73,16 @@ class RecipeSearch(RecipeScheduler):
         self._lease.require_held()
         super().handle_event(name, event)
         self._tracked[name].add(event)
+        self._statuses[name].add(event)
         if isinstance(event, str):
             self._progress.note(f"{name}: {event}")
         elif isinstance(event, Started):
             self._progress.training = True
+            self._progress.status.enter("training")
             resumed = f", from step {event.taken:,}" if event.taken else ""
             self._progress.note(f"{name} started: {describe(self.in_flight[name].values)}{resumed}")
+        elif isinstance(event, Saved) and self.interrupted.is_set():
+            self._progress.note(f"{name}: Saved the checkpoint of step {event.step:,}.")
         self._progress.show_live(self._live_table, self._log_line)
 
     def end(self, name: str, result: RunResult | None, failure: Failure | None) -> None:
@@ -78,8 +91,16 @@ class RecipeSearch(RecipeScheduler):
         super().end(name, result, failure)
         if tracked := self._tracked.pop(name, None):
             tracked.close(trial.status)
+        if status := self._statuses.pop(name, None):
+            if failure and trial.status == "paused":  # It will be tried again.
+                status.add(Fault(trial.reason))
+            status.end(TRIAL_STATES[trial.status], trial.reason)
         self._show_end(trial)
         write_table(self.folder, list(self.planner.space.parameters), self.trials)
+
+    def resume_points(self) -> str:
+        points = [status.resume_point(name) for name, status in self._statuses.copy().items()]
+        return ", ".join(points) or "the sweep resumes with its next trial"
 
     def _show_end(self, trial: Trial) -> None:
         score = "" if trial.score is None else f", score {trial.score:.4f}"

@@ -19,6 +19,7 @@ from rayapp.runs import checkpoints
 from rayapp.runs.exports import check_export, edited_message
 from rayapp.runs.folder import Frozen, RunFolder
 from rayapp.runs.metrics import metrics_faults, read_starts
+from rayapp.runs.status import RUN_FILE, SWEEP_FILE, read_record
 from rayapp.sweeps.folder import SweepFolder
 
 Item = TypeVar("Item")
@@ -101,6 +102,8 @@ class Checker:
         with self._collecting():
             for corpus in sweep_folder.frozen().corpora.values():
                 self._corpus(corpus, sweep_folder.folder.tokens_folder)
+        with self._collecting():
+            read_record(sweep_folder.folder.path(SWEEP_FILE))
         study_files = list(filter(storage.exists, [sweep_folder.folder.path("study.json")]))
         for name in sweep_folder.trial_names():
             with self._collecting():
@@ -128,6 +131,8 @@ class Checker:
             self.problems += [fault.finding for fault in metrics_faults(run, taken, bool(result))]
         with self._collecting():
             read_starts(run)
+        with self._collecting():
+            read_record(run.path(RUN_FILE))
         with self._collecting():
             if storage.exists(run.path("tracking-id")):
                 run.tracking_id()

@@ -1,5 +1,6 @@
 """A live bar on a terminal, and plain lines anywhere else."""
 
+import math
 import time
 from collections.abc import Callable
 from typing import IO, Self
@@ -11,7 +12,8 @@ from rich.progress import Progress as Bar
 from rich.text import Text
 
 from rayapp.reporting.text import duration, headline, printable
-from rayapp.runs.events import Event, Started, StepDone
+from rayapp.runs.events import Event, Saved, Started, StepDone
+from rayapp.runs.status_tracker import StatusTracker
 
 _SECONDS_BETWEEN_LINES = 30
 _SECONDS_BETWEEN_FRAMES = 0.25
@@ -27,6 +29,9 @@ class Progress:
         self._began = self._printed = self._drawn = 0.0
         self.training = False
         """Whether training has started, so that Ctrl-C has something to save."""
+        self.status = StatusTracker()
+        """It is told all that is shown."""
+        self.on_stopping: Callable[[], None] = lambda: None
 
     def __enter__(self) -> Self:
         return self
@@ -35,6 +40,7 @@ class Progress:
         self.end()
 
     def note(self, text: str) -> None:
+        self.status.add(text)
         if self._live:
             self._live.console.out(printable(text), highlight=False)
         else:
@@ -45,6 +51,9 @@ class Progress:
         self.end()
         self._title, self._total, self._first = title, total, done
         self._began = self._printed = time.monotonic()
+        if title == "shard":
+            self.status.enter("tokenizing")
+            self.status.add(f"{title} {done:,}/{total:,}")
         if self._stream.isatty():
             columns = TextColumn("{task.description}"), BarColumn(20), TextColumn("{task.fields[detail]}")
             self._bar = Bar(*columns)
@@ -57,6 +66,7 @@ class Progress:
         if (elapsed := now - self._began) >= _SECONDS_TO_ESTIMATE:
             left = elapsed / (done - self._first) * (self._total - done)
             detail = f"{detail}  {duration(left)} left".strip()
+        self.status.add(f"{count}  {detail}".strip())
         if self._bar:
             self._bar.update(self._bar.task_ids[0], description=count, completed=done, detail=detail)
         elif always_print or now - self._printed >= _SECONDS_BETWEEN_LINES:
@@ -75,9 +85,18 @@ class Progress:
                 self.note(log_line())
         elif now - self._drawn >= _SECONDS_BETWEEN_FRAMES:
             live = self._live or self._start_live(None)
-            text = printable(draw(max(4, live.console.height - 3)))
-            live.update(Text(text, no_wrap=True, overflow="ellipsis"), refresh=True)
+            self.redraw(draw(max(4, live.console.height - 3)))
             self._drawn = now
+
+    def redraw(self, text: str) -> None:
+        """Replace the text that was drawn before. Only for a terminal."""
+        live = self._live or self._start_live(None)
+        live.update(Text(printable(text), no_wrap=True, overflow="ellipsis"), refresh=True)
+
+    def stopping(self, message: str) -> None:
+        """The job may be killed in a moment, so its status cannot wait for the next turn."""
+        self.on_stopping()
+        self.note(message)
 
     def _start_live(self, bar: Bar | None) -> Live:
         console = Console(file=self._stream)
@@ -95,11 +114,16 @@ class Progress:
             self.begin("step", event.steps, event.taken)
         elif isinstance(event, StepDone):
             self._show_step(event)
+        elif isinstance(event, Saved) and self.status.record.phase == "stopping":
+            # At once, since the job may be killed while its workers end.
+            self.note(f"Saved the checkpoint of step {event.step:,}.")
+        self.status.add(event)
 
     def _show_step(self, event: StepDone) -> None:
         share = f" ({event.peak_flops_share:.0%} of peak)" if event.peak_flops_share else ""
         speed = f"{event.tokens_per_second:,.0f} tokens/s{share}"
-        detail = f"loss {event.loss:.3f}{headline(event.metrics)}  {speed}  {event.peak_memory_bytes / 2**30:.1f} GiB"
+        loss = f"loss {event.loss:.3f}" if math.isfinite(event.loss) else "skipped"
+        detail = f"{loss}{headline(event.metrics)}  {speed}  {event.peak_memory_bytes / 2**30:.1f} GiB"
         self.advance(event.step, detail, always_print=event.step in (self._first + 1, self._total))
         if event.validation_loss_by_source and event.step < self._total:
             losses = "  ".join(f"{name} {loss:.3f}" for name, loss in event.validation_loss_by_source.items())

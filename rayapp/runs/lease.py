@@ -26,6 +26,9 @@ RENEWAL_SECONDS = 2.0
 SILENCE_SECONDS = 30.0
 # Beyond any difference between two machines' clocks.
 _LONG_DEAD_SECONDS = 900
+# Beyond even a clock that is set to the wrong time zone.
+_NOT_WORTH_WATCHING_SECONDS = 24 * 3600
+_WATCHED_RENEWALS = 2.5
 
 
 @dataclass(frozen=True)
@@ -111,6 +114,50 @@ class Lease:
             "machine": _machine(),
         }
         return json.dumps({"format": FORMAT, **holder, "renewed": time.time()}).encode()
+
+
+@dataclass(frozen=True)
+class Holder:
+    id: str
+    host: str
+    renewed: float
+    """By its own clock."""
+    alive: bool
+
+
+class LeaseWatcher:
+    """Tells whether a run's job is alive, and writes nothing.
+
+    A lease that looks fresh is believed. One that does not may be from another clock, so it is watched for a change.
+    """
+
+    def __init__(self) -> None:
+        self._seen: dict[str, tuple[float, float]] = {}
+        """By the lease's id: its last renewal, and until when by our clock that shows its job to be alive."""
+
+    def holder(self, run: TrainingFolder) -> Holder | None:
+        while (numbers := _numbers(run)) and (lease := _read(run, numbers[-1])):
+            name, renewed, now = str(lease.get("id")), lease["renewed"], time.monotonic()
+            age, watching = time.time() - renewed, False
+            if name in self._seen:
+                if self._seen[name][0] != renewed:
+                    self._seen[name] = renewed, now + SILENCE_SECONDS
+            elif -RENEWAL_SECONDS <= age < SILENCE_SECONDS:
+                self._seen[name] = renewed, now + SILENCE_SECONDS - age
+            else:
+                self._seen[name], watching = (renewed, now), age < _NOT_WORTH_WATCHING_SECONDS
+            ended = lease.get("machine") == _machine() and _known_dead(lease)
+            if ended or not (watching and _changes(run, numbers[-1], lease)):
+                return Holder(name, str(lease.get("host")), renewed, not ended and now < self._seen[name][1])
+        return None
+
+
+def _changes(run: TrainingFolder, number: int, lease: dict[str, Any]) -> bool:
+    for _ in range(round(4 * _WATCHED_RENEWALS)):
+        time.sleep(RENEWAL_SECONDS / 4)
+        if _read(run, number) != lease:
+            return True
+    return False
 
 
 def _read(run: TrainingFolder, number: int) -> dict[str, Any] | None:

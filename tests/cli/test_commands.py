@@ -3,6 +3,7 @@ import shutil
 import subprocess
 import sys
 import tomllib
+from pathlib import Path
 
 import pytest
 import typer
@@ -122,3 +123,24 @@ def test_a_wheel_trains_the_demo_outside_the_checkout(tmp_path):
     assert {file.relative_to(target) for file in (target / "rayapp").rglob("*.py")} == sources
     assert "held-out loss\ndocs" in installed("train", ROOT / "configs/demo.yaml", "train.steps=2", "--local")
     assert installed("generate", "runs/demo", "--prompt", "def ", "--max-new-tokens", "5").startswith("def ")
+
+
+def test_status_needs_neither_ray_nor_torch_and_writes_nothing(unbroken):
+    def files():
+        return {file: file.stat().st_mtime_ns for file in Path(unbroken.folder).parent.rglob("*")}
+
+    before = files()
+    done = without_heavy_imports(["status", unbroken.folder, "--json", "--follow"])
+    assert done.returncode == 0
+    assert json.loads(done.stdout).items() >= {"state": "finished", "step": 12, "last_fault": None}.items()
+    assert files() == before
+
+
+def test_status_shows_the_default_storage(unbroken, monkeypatch):
+    monkeypatch.chdir(Path(unbroken.folder).parent.parent)
+    assert output("status").splitlines()[1].split()[:3] == ["tiny", "finished", "12/12"]
+    assert [one["name"] for one in json.loads(output("status", "--json"))] == ["tiny"]
+    assert "checkpoint 12" in output("status", "tiny")
+    for wrong in (".", "tinny"):
+        with pytest.raises(rayapp.UserError, match="folder"):
+            output("status", wrong)
