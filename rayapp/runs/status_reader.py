@@ -15,6 +15,7 @@ from rayapp.runs.folder import RunFolder
 from rayapp.runs.lease import Holder, LeaseWatcher
 from rayapp.runs.segments import MERGED, step_of
 from rayapp.runs.status import (
+    FELL_SILENT,
     RUN_FILE,
     SWEEP_FILE,
     Status,
@@ -81,6 +82,8 @@ def run_status(
         record = replace(record, steps=_planned_steps(run))
     if not recorded or record.state != "running":
         record = _with_last_metrics(run, record, saved)
+    if record.message == FELL_SILENT:  # It may have got further than its last record.
+        record = after_silence(replace(record, step=max(record.step, saved)))
     if finished and not (recorded and (record.state == "running" or record.phase == "finishing")):
         record = replace(record, state="finished", message=None)
     elif not finished and record.state == "finished":
