@@ -213,7 +213,7 @@ KINDS = {
     "int8": Kind(_models, "int8/[cmt]*", False, "int8"),
     "sweep": Kind(_sweep, f"{_RUN}/sweep.json", False, _RUN),
     "trial": Kind(_sweep, f"{_RUN}/trials/*/trial.json", False, _RUN),
-    "sweep-status": Kind(_sweep, f"{_RUN}/sweep-status.json", True),
+    "sweep-status": Kind(_sweep, f"{_RUN}/trials/sweep-status.json", True),
     "table-cache": Kind(_table, "data.*.*", True),
     "table-model": Kind(_table, "one_run/model/model_*", False, "one_run"),
 }

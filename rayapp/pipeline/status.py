@@ -30,7 +30,6 @@ FOLLOW_SECONDS = 2.0
 _ENDED_SECONDS = 60
 _AT_ONCE = 32
 _OF_A_RUN = {RUN_FILE, "run.json", "summary.json", MERGED}
-_OF_A_SWEEP = {SWEEP_FILE, "sweep.json"}
 
 Found = Status | list[Status]
 """A list for a storage."""
@@ -62,7 +61,9 @@ class StatusReader:
             and (run := RunFolder.at(uri)).sweep
         ):
             return self._trial(run, Jobs(run.sweep, self._leases))
-        if last == "trials" and storage.exists(storage.join(above, "sweep.json")):
+        if last == "trials" and any(
+            storage.exists(storage.join(above, one)) for one in (SWEEP_FILE, "sweep.json")
+        ):
             return self._sweep(Jobs(RunFolder(above), self._leases))
         if found := self._folder(uri, names):
             return max(found, key=lambda one: (one.state == "running", one.updated or 0))
@@ -112,9 +113,11 @@ class StatusReader:
             ]
 
     def _folder(self, uri: str, names: set[str]) -> list[Status]:
-        if not names & {"lease", *_OF_A_RUN, *_OF_A_SWEEP}:
+        if not names & {"lease", "trials", "sweep.json", *_OF_A_RUN}:
             return []
-        jobs, is_sweep = Jobs(RunFolder(uri), self._leases), bool(names & _OF_A_SWEEP)
+        jobs = Jobs(RunFolder(uri), self._leases)
+        is_sweep = "trials" in names and storage.exists(jobs.folder.path(SWEEP_FILE))
+        is_sweep |= "sweep.json" in names
         is_run = names & _OF_A_RUN or (jobs.holder and not is_sweep)
         runs = [run_status(jobs.folder, *jobs.of(RUN_FILE))] if is_run else []
         return runs + ([self._sweep(jobs)] if is_sweep else [])

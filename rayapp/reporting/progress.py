@@ -1,6 +1,5 @@
 """A live bar on a terminal, and plain lines anywhere else."""
 
-import math
 import time
 from collections.abc import Callable
 from typing import IO, Self
@@ -122,7 +121,7 @@ class Progress:
     def _show_step(self, event: StepDone) -> None:
         share = f" ({event.peak_flops_share:.0%} of peak)" if event.peak_flops_share else ""
         speed = f"{event.tokens_per_second:,.0f} tokens/s{share}"
-        loss = f"loss {event.loss:.3f}" if math.isfinite(event.loss) else "skipped"
+        loss = "skipped" if event.skipped else f"loss {event.loss:.3f}"
         detail = f"{loss}{headline(event.metrics)}  {speed}  {event.peak_memory_bytes / 2**30:.1f} GiB"
         self.advance(event.step, detail, always_print=event.step in (self._first + 1, self._total))
         if event.validation_loss_by_source and event.step < self._total:

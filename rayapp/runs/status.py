@@ -6,7 +6,7 @@ from typing import Literal
 from rayapp import storage
 
 FORMAT = 2
-RUN_FILE, SWEEP_FILE = "status.json", "sweep-status.json"
+RUN_FILE, SWEEP_FILE = "status.json", "trials/sweep-status.json"
 """A run and a sweep of the same name share a folder."""
 FELL_SILENT = "The job fell silent. It was killed or suspended, or has lost its machine or the storage."
 
@@ -98,6 +98,8 @@ def read_record(uri: str) -> StatusRecord | None:
 def after_silence(record: StatusRecord) -> StatusRecord:
     """The end of a job that could not record it."""
     if record.phase == "stopping":
-        return replace(record, state="stopped", message="The job was asked to stop, and killed before it had ended.")
+        return replace(
+            record, state="stopped", message="The job was asked to stop, and killed before it had ended."
+        )
     fault = LastFault(FELL_SILENT, record.step, record.updated)
     return replace(record, state="failed", message=FELL_SILENT, last_fault=fault)

@@ -50,7 +50,7 @@ def short_waits(monkeypatch):
 
 
 def step(number, loss=2.5):
-    return StepDone(number, loss, 0.1, 4, 1234.0, "", 1.0, 0.0, 0, None)
+    return StepDone(number, loss, 0.1, 4, 1234.0, "", 1.0, 0.0, 0, None, skipped=math.isnan(loss))
 
 
 @contextmanager
