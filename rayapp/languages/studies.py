@@ -17,6 +17,7 @@ from rayapp.languages.results import Curve, write_results
 from rayapp.languages.scoring import ScoringTask, start_scoring
 from rayapp.pipeline.command import command
 from rayapp.pipeline.inputs import Inputs
+from rayapp.pipeline.recording import SweepRecording
 from rayapp.pipeline.repairs import repairing
 from rayapp.pipeline.sweep import run_trials
 from rayapp.recipe import Draft, Overrides, Recipe, RecipeLike
@@ -53,9 +54,13 @@ def study(recipe: RecipeLike, overrides: Overrides = (), *, local: bool = False)
     space, source = as_sweep(draft, settings)
     base, sweep_folder = space.base, SweepFolder(RunFolder.of(space.base))
     require_clients(base.tracking)
-    with command() as progress, Lease(sweep_folder.folder, progress.note) as lease:
+    with (
+        command() as progress,
+        Lease(sweep_folder.folder, progress.note) as lease,
+        SweepRecording(lease, progress) as recording,
+    ):
         tests = _test_sets(space, source, settings, sweep_folder, progress, local)
-        _, scheduler = run_trials(space, sweep_folder, lease, progress, local)
+        _, scheduler = run_trials(space, sweep_folder, lease, recording, progress, local)
         progress.end()
         if scheduler.interrupted.is_set():
             raise SweepStopped(sum(trial.steps for trial in scheduler.trials))

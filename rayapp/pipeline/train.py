@@ -24,6 +24,7 @@ from rayapp.pipeline.inputs import (
     with_located_model,
 )
 from rayapp.pipeline.memory_check import MemoryCheck
+from rayapp.pipeline.recording import recording_run
 from rayapp.pipeline.repairs import repairing
 from rayapp.pipeline.signals import stop_on_signals
 from rayapp.pipeline.stages import Stages, require_inputs
@@ -54,12 +55,15 @@ def train(recipe: Recipe, local: bool, progress: Progress) -> RunResult:
     with Lease(run, progress.note) as lease:
         forget_damaged_summary(run, progress)
         start = Start.of(recipe)
-        if (result := _finished(recipe, start)) and not must_export_again(start, recipe, progress):
-            progress.note(f"The run in {run.uri} has finished already.")
-        else:
-            result = _train(recipe, start, lease, progress, local)
-        repair_metrics(run, result.steps, progress)
-        return Stages(recipe, run, result).complete(local, progress)
+        result = _finished(recipe, start)
+        with recording_run(start, lease, progress):
+            if result and not must_export_again(start, recipe, progress):
+                progress.note(f"The run in {run.uri} has finished already.")
+            else:
+                result = _train(recipe, start, lease, progress, local)
+            progress.status.enter("finishing")
+            repair_metrics(run, result.steps, progress)
+            return Stages(recipe, run, result).complete(local, progress)
 
 
 def _warn_if_objective_edited(run: RunFolder, recipe: Recipe, progress: Progress) -> None:
@@ -115,7 +119,11 @@ def _train(recipe: Recipe, start: Start, lease: Lease, progress: Progress, local
             require_harmless_restart(run, recipe, corpus)
         set_changed_exports_aside(run, recipe, progress)
         job = create_job(recipe, corpus, start, lease.claim)
-        with stop_on_signals(progress, threading.Event()) as stop, Trackers(progress.note) as trackers:
+        progress.status.enter("starting")
+        with (
+            stop_on_signals(progress, threading.Event(), progress.status.resume_point) as stop,
+            Trackers(progress.note) as trackers,
+        ):
             tracked = trackers.open(recipe, run)
 
             def on_event(event: Event) -> None:
