@@ -1,6 +1,5 @@
 """The cluster's verbs in this process, with one worker and no Ray."""
 
-import functools
 import gc
 import socket
 import threading
@@ -11,6 +10,7 @@ from dataclasses import dataclass
 from rayapp.cluster.devices import Gpu, least_used_first, number_as_nvml_does, this_machine, visible_gpus
 from rayapp.cluster.fitter import Result, Runner, WorkerFunction
 from rayapp.cluster.interface import Capacity, Cluster, Devices, Failure, Item, Search
+from rayapp.cluster.local_watch import watched_here
 from rayapp.cluster.placement import require_gpus_on_a_node
 from rayapp.cluster.prefetch import chunks, prefetch
 from rayapp.errors import UserError
@@ -53,7 +53,12 @@ class LocalCluster(Cluster):
         device = self.devices()[0]
         if self._chosen:
             on_event(f"{socket.gethostname()}: rank 0 on GPU {self._chosen[0].name}")
-        return functools.partial(run_here, device, None, on_event, stop)
+
+        def run_once(function: WorkerFunction[Result]) -> Result | None:
+            with watched_here(self._settings.hang_seconds, on_event):
+                return run_here(device, None, on_event, stop, function)
+
+        return run_once
 
     def run_everywhere(
         self, function: Callable[[Worker], Result], seconds: float

@@ -7,6 +7,7 @@ from ray.actor import ActorHandle
 from ray.util.placement_group import PlacementGroup
 
 from rayapp.cluster.fitter import Result
+from rayapp.cluster.heartbeat import Heartbeat
 from rayapp.cluster.interface import Failure
 from rayapp.cluster.nodes import on_node, this_node
 from rayapp.runs.events import Event
@@ -32,6 +33,7 @@ class Mailbox:
     """It serves one attempt at a time, and drops the messages of earlier attempts' workers."""
 
     def __init__(self) -> None:
+        self._beats: dict[str, dict[int, Heartbeat]] = {}
         self.serve(None)
 
     def serve(self, attempt: str | None, function: bytes = b"") -> None:
@@ -49,6 +51,18 @@ class Mailbox:
 
     def stop_requested(self, attempt: str) -> bool:
         return self._stop or attempt != self._attempt
+
+    def serves(self, attempt: str) -> bool:
+        return attempt == self._attempt
+
+    def beat(self, sender: str, *beats: Heartbeat) -> None:
+        """`sender` is an attempt or, in a sweep's own mailbox, a trial."""
+        self._beats.setdefault(sender, {}).update({beat.rank: beat for beat in beats})
+
+    def beats(self, senders: list[str]) -> list[dict[int, Heartbeat]]:
+        """Return each rank's latest, and forget those of other senders."""
+        self._beats = {sender: self._beats.get(sender, {}) for sender in senders}
+        return list(self._beats.values())
 
     def collect(self, stop: bool) -> list[Message]:
         self._stop = stop

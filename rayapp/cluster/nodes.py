@@ -44,6 +44,7 @@ class Nodes:
         self.training_began = False
         """Until then an unfit node is an error. Afterwards nobody may be watching, so it is left out."""
         self._excluded_until: dict[str, float] = {}
+        self._silent_links: dict[tuple[str, str], ray.ObjectRef] = {}
         self._unusable: set[str] = set()
         self._storage_check: StorageCheck | None = None
         self._checks: dict[str, _NodeCheck] = {}
@@ -62,6 +63,7 @@ class Nodes:
     def status(self, kind: str) -> NodeStatus:
         alive, draining = self._alive(), set(state.get_draining_nodes())
         excluded = {node for node in alive if time.monotonic() < self._excluded_until.get(node, 0)}
+        excluded |= self._cut_off(alive)
         total = {
             node: int(alive[node][kind])
             for node in alive.keys() - draining - excluded
@@ -76,6 +78,21 @@ class Nodes:
 
     def exclude(self, node: str) -> None:
         self._excluded_until[node] = time.monotonic() + _EXCLUDED_SECONDS
+
+    def exclude_until_linked(self, node: str, peer: str) -> None:
+        """Leave the node out for as long as it cannot reach the other."""
+        waiting = _wait_for_link.options(label_selector=on_node(node))
+        self._silent_links[node, peer] = waiting.remote(self._addresses[peer])
+
+    def _cut_off(self, alive: Collection[str]) -> set[str]:
+        for (node, peer), task in list(self._silent_links.items()):
+            if node not in alive or peer not in alive or ray.wait([task], timeout=0)[0]:
+                ray.cancel(self._silent_links.pop((node, peer)), force=True)
+        return {node for node, _ in self._silent_links}
+
+    def addresses(self, nodes: Collection[str]) -> dict[str, tuple[str, int]]:
+        """Of those that are alive."""
+        return {node: self._addresses[node] for node in self._alive() if node in nodes}
 
     def unreachable(self, nodes: Collection[str]) -> set[str]:
         """Return those that accept no connection. Ray itself needs up to a minute to declare a node dead."""
@@ -128,6 +145,12 @@ class Nodes:
             if error:
                 self._note(f"Going on without a node. {error}")
         return bool(check.passed)
+
+
+@ray.remote(num_cpus=0, max_retries=0)
+def _wait_for_link(address: tuple[str, int]) -> None:
+    while not accepts_connections(*address):
+        time.sleep(1)
 
 
 @ray.remote(num_cpus=0, max_retries=0)

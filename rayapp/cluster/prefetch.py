@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 
 from rayapp.cluster.interface import Item
+from rayapp.runs.activity import current_activity
 from rayapp.threads import in_background
 
 
@@ -17,8 +18,10 @@ def prefetch(reads: Iterator[list[Item]], ahead: int, cleanup: ExitStack) -> Ite
     """Yield the items of each read. A thread stays `ahead` reads in front, from now until `cleanup` closes."""
     ready: queue.SimpleQueue[list[Item] | None] = queue.SimpleQueue()
     free_slots, closed = threading.Semaphore(ahead), threading.Event()
+    activity = current_activity.get()
 
     def produce() -> None:
+        activity.reader = threading.get_ident()
         while free_slots.acquire() and not closed.is_set() and (items := next(reads, None)) is not None:
             ready.put(items)
 

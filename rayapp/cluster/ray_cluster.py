@@ -31,6 +31,7 @@ from rayapp.cluster.placement import (
 )
 from rayapp.cluster.storage_check import StorageCheck
 from rayapp.cluster.supervisor import Supervisor, wait_for_workers
+from rayapp.cluster.watchdog import Watchdog
 from rayapp.errors import UserError, brief
 from rayapp.imports import quick_imports
 from rayapp.recipe.cluster import Cluster as Settings
@@ -110,8 +111,8 @@ class RayCluster(ExitStack, Cluster):
 
     def runner(self, on_event: EventHandler, stop: threading.Event, inputs: Sequence[str]) -> Runner:
         self._check_nodes(self._request.kind, inputs)
-        max_failures = self._settings.max_failures
-        return Supervisor(self._request, self._nodes, self._launch, on_event, stop, max_failures).run_once
+        limits = self._settings.max_failures, self._watchdog(inputs, on_event)
+        return Supervisor(self._request, self._nodes, self._launch, on_event, stop, *limits).run_once
 
     def run_everywhere(
         self, function: Callable[[Worker], Result], seconds: float
@@ -144,7 +145,16 @@ class RayCluster(ExitStack, Cluster):
         self._note(f"Up to {slots}.")
         with quick_imports():
             from rayapp.cluster.ray_tune import run_trials
-        run_trials(search, slots, nodes, storage_check, self._temporary_folder(), self._note)
+        watchdog = functools.partial(self._watchdog, inputs)
+        run_trials(search, slots, nodes, storage_check, watchdog, self._temporary_folder(), self._note)
+
+    def _watchdog(self, inputs: Sequence[str], note: Callable[[str], None]) -> Watchdog:
+        from rayapp.cluster.examination import examine
+
+        object_store = not all(map(storage.is_local, [self._log_folder, *inputs]))
+        return Watchdog(
+            self._settings.hang_seconds, object_store, functools.partial(examine, self._nodes), note
+        )
 
     @functools.cached_property
     def _request(self) -> WorkerRequest:

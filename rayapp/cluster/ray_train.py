@@ -15,6 +15,7 @@ from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
 from rayapp.cluster.environment import WithCredentials
 from rayapp.cluster.fitter import Result, WorkerFunction
+from rayapp.cluster.heartbeat import Heartbeat
 from rayapp.cluster.interface import POLL_SECONDS, Failure
 from rayapp.cluster.mailbox import WorkerReturned, WorkerStarted
 from rayapp.cluster.nodes import on_node
@@ -93,25 +94,28 @@ def launch(
     group = start_group(
         lambda: run_worker(prepared, placement, mailbox, name, ray_data=True), placement, scratch_folder
     )
-    return Attempt(mailbox, placement, group)
+    return Attempt(mailbox, name, placement, group)
 
 
 class Attempt(Generic[Result]):
     """One run of a function on a group of workers."""
 
-    def __init__(self, mailbox: ActorHandle, placement: Placement, group: Future[Any]) -> None:
+    def __init__(self, mailbox: ActorHandle, name: str, placement: Placement, group: Future[Any]) -> None:
         self.ended = False
         self.result: Result | None = None
         self.failure: Failure | None = None
         self.returned: dict[int, WorkerReturned[Result]] = {}
-        self._mailbox, self._placement, self._group = mailbox, placement, group
+        self.beats: dict[int, Heartbeat] = {}
+        self._mailbox, self._name, self._placement, self._group = mailbox, name, placement, group
         self._started: list[WorkerStarted] = []
 
     def poll(self, stop: bool) -> list[Event]:
         """Wait briefly, and return what the workers have posted. `stop` asks them to save and return."""
         finished = bool(wait([self._group], POLL_SECONDS).done)
         events: list[Event] = []
-        for message in ray.get(self._mailbox.collect.remote(stop)):
+        requests = [self._mailbox.collect.remote(stop), self._mailbox.beats.remote([self._name])]
+        messages, (self.beats,) = ray.get(requests)
+        for message in messages:
             if isinstance(message, WorkerStarted):
                 self._started.append(message)
                 if len(self._started) == len(self._placement.nodes):

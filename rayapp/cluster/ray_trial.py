@@ -7,22 +7,24 @@ import queue
 import signal
 import threading
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Any, Generic, NamedTuple
 
 import ray
 import ray.tune
 from ray._private.state import state
+from ray.actor import ActorHandle
 
 from rayapp import storage
 from rayapp.cluster.devices import number_as_nvml_does, threads_for
 from rayapp.cluster.fitter import Fitter, Result, Runner, WorkerFunction
+from rayapp.cluster.heartbeat import heartbeats
 from rayapp.cluster.interface import POLL_SECONDS, Failure, TrialFunction
 from rayapp.cluster.local import run_here
 from rayapp.cluster.nodes import this_node
 from rayapp.cluster.placement import Placement, TrialSlots
-from rayapp.cluster.ray_worker import assigned_device, failure_of
+from rayapp.cluster.ray_worker import assigned_device, failure_of, host_name
 from rayapp.cluster.storage_check import StorageCheck, check_once
 from rayapp.cluster.trial_group import GroupFailed, PersistentGroup
 from rayapp.runs.events import EpochDone, Event, EventHandler, StepDone
@@ -59,10 +61,19 @@ class TrialActor(ray.tune.Trainable):
     def reset_config(self, new_config: dict[str, Any]) -> bool:
         return True
 
-    def begin(self, job: TrialFunction[object], slots: TrialSlots, storage_check: StorageCheck) -> None:
+    def begin(
+        self,
+        job: TrialFunction[object],
+        slots: TrialSlots,
+        storage_check: StorageCheck,
+        mailbox: ActorHandle,
+        trial_id: str,
+    ) -> None:
+        """The trial's heartbeats go to `mailbox`, since a frozen process takes none of Tune's steps."""
         self._stop.clear()
         placement = Placement(self._nodes, slots.kind, slots.per_worker)
         fitter = self._fitter = self._fitter or _TrialFitter(placement, storage_check, self.logdir)
+        fitter.send_beats = functools.partial(mailbox.beat.remote, trial_id)
         # The previous outcome's traceback may hold that trial's model.
         self._outcome: Future[tuple[object, Failure | None]] = Future()
         self._outcome = self._thread.submit(lambda: self._run(job, fitter))
@@ -112,17 +123,25 @@ class TrialActor(ray.tune.Trainable):
 class _TrialFitter(Fitter):
     """Trains on what Tune has reserved for a trial. A single worker needs no group, and is this process."""
 
+    send_beats: Callable[..., object]
+
     def __init__(self, placement: Placement, storage_check: StorageCheck, scratch_folder: str) -> None:
         self._placement, self._storage_check = placement, storage_check
         self._group = PersistentGroup(placement, scratch_folder) if len(placement.nodes) > 1 else None
 
     def runner(self, on_event: EventHandler, stop: threading.Event, inputs: Sequence[str]) -> Runner:
         if self._group:
-            run = functools.partial(self._group.run_once, on_event, stop)
+            run = functools.partial(self._group.run_once, on_event, self.send_beats, stop)
         else:
-            threads = threads_for(self._placement.kind, self._placement.per_worker, 1)
-            run = functools.partial(run_here, assigned_device(), threads, on_event, stop)
+            run = functools.partial(self._run_here, on_event, stop)
         return lambda function: run(functools.partial(_after_check, self._storage_check, function))
+
+    def _run_here(
+        self, on_event: EventHandler, stop: threading.Event, function: WorkerFunction[Result]
+    ) -> Result | None:
+        threads = threads_for(self._placement.kind, self._placement.per_worker, 1)
+        with heartbeats(self.send_beats, 0, 1, this_node(), host_name()):
+            return run_here(assigned_device(), threads, on_event, stop, function)
 
 
 def _after_check(

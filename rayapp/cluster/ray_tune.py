@@ -12,6 +12,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any, Generic
 
+import ray
 from ray import tune
 from ray.tune.execution import class_cache
 from ray.tune.experiment import Trial
@@ -20,16 +21,21 @@ from ray.tune.search import Searcher, SearchGenerator
 from rayapp.cluster.autoscaler import not_on_nodes
 from rayapp.cluster.environment import WithCredentials, temporary_environment
 from rayapp.cluster.fitter import Result
+from rayapp.cluster.hangs import Hang
+from rayapp.cluster.heartbeat import BEAT_SECONDS
 from rayapp.cluster.interface import Failure, Search
+from rayapp.cluster.mailbox import start_mailbox
 from rayapp.cluster.nodes import Nodes
 from rayapp.cluster.placement import TrialSlots, plural
 from rayapp.cluster.ray_train import crash_failure
 from rayapp.cluster.ray_trial import TrialActor, TrialUpdate
 from rayapp.cluster.storage_check import StorageCheck
 from rayapp.cluster.trial_capacity import TrialCapacity
+from rayapp.cluster.watchdog import Watchdog
 
 _FIRST_REMINDER_SECONDS = 20
 _REMINDER_SECONDS = 60
+WatchdogMaker = Callable[[Callable[[str], None]], Watchdog]
 
 
 def run_trials(
@@ -37,10 +43,11 @@ def run_trials(
     slots: TrialSlots,
     nodes: Nodes,
     storage_check: StorageCheck,
+    new_watchdog: WatchdogMaker,
     scratch: str,
     note: Callable[[str], None],
 ) -> None:
-    relay = _Relay(search, TrialCapacity(slots, nodes, note), storage_check, note)
+    relay = _Relay(search, TrialCapacity(slots, nodes, note), storage_check, new_watchdog, note)
     settings = {
         "TUNE_MAX_PENDING_TRIALS_PG": str(slots.count),
         "TUNE_DISABLE_SIGINT_HANDLER": "1",
@@ -110,12 +117,17 @@ class _Relay(tune.Callback, tune.Stopper, Generic[Result]):
         search: Search[Result],
         capacity: TrialCapacity,
         storage_check: StorageCheck,
+        new_watchdog: WatchdogMaker,
         note: Callable[[str], None],
     ) -> None:
         self.search, self._capacity, self._storage_check, self._note = search, capacity, storage_check, note
         self._slots = capacity.slots
         self._names: dict[str, str] = {}
-        self._running: set[str] = set()
+        self._running: dict[str, Trial] = {}
+        self._mailbox, self._new_watchdog, self._watched_at = start_mailbox(), new_watchdog, 0.0
+        self._watchdogs: dict[str, Watchdog] = {}
+        """By name, so that a trial that is tried again keeps its pace."""
+        self._hangs: dict[str, Hang] = {}
         self._remind_at = time.monotonic() + _FIRST_REMINDER_SECONDS
         self.error: Exception | None = None
 
@@ -139,9 +151,14 @@ class _Relay(tune.Callback, tune.Stopper, Generic[Result]):
 
     @_keeping_errors
     def on_trial_start(self, trial: Trial, **_: Any) -> None:
-        job = WithCredentials(self.search.begin(self._names[trial.trial_id]))
-        self._running.add(trial.trial_id)
-        trial.temporary_state.ray_actor.begin.remote(job, self._slots, self._storage_check)
+        name = self._names[trial.trial_id]
+        job = WithCredentials(self.search.begin(name))
+        self._running[trial.trial_id] = trial
+        if name not in self._watchdogs:
+            self._watchdogs[name] = self._new_watchdog(functools.partial(self.search.handle_event, name))
+        self._watchdogs[name].reset()
+        actor = trial.temporary_state.ray_actor
+        actor.begin.remote(job, self._slots, self._storage_check, self._mailbox, trial.trial_id)
 
     @_keeping_errors
     def on_trial_result(self, trial: Trial, result: dict[str, Any], **_: Any) -> None:
@@ -160,8 +177,12 @@ class _Relay(tune.Callback, tune.Stopper, Generic[Result]):
             with open(trial.error_file, encoding="utf-8") as file:
                 self._end(trial, None, crash_failure(RuntimeError(file.read()), self._slots.kind))
 
+    @_keeping_errors
     def on_step_begin(self, **_: Any) -> None:
         now, slots = time.monotonic(), self._slots
+        if self._running and now - self._watched_at >= BEAT_SECONDS:
+            self._watched_at = now
+            self._end_hung_trials(now)
         if self._running:
             self._remind_at = now + _FIRST_REMINDER_SECONDS
         elif now >= self._remind_at:
@@ -170,9 +191,20 @@ class _Relay(tune.Callback, tune.Stopper, Generic[Result]):
                 f"Waiting for {plural(slots.workers * slots.per_worker, f'free {slots.kind}')} for a trial."
             )
 
+    def _end_hung_trials(self, now: float) -> None:
+        """Tune reports each as an error, once its process has died."""
+        latest = ray.get(self._mailbox.beats.remote(list(self._running)))
+        for (trial_id, trial), beats in zip(self._running.items(), latest, strict=True):
+            watchdog = self._watchdogs[self._names[trial_id]]
+            if trial_id not in self._hangs and (hang := watchdog.check(beats, now)):
+                self._hangs[trial_id] = hang
+                ray.kill(trial.temporary_state.ray_actor)
+
     def _end(self, trial: Trial, result: Result | None, failure: Failure | None) -> None:
         name = self._names.pop(trial.trial_id)
-        self._running.discard(trial.trial_id)
+        self._running.pop(trial.trial_id, None)
+        if (hang := self._hangs.pop(trial.trial_id, None)) and result is None:
+            failure = Failure(hang, retryable=True, node=hang.link and hang.link[0])
         self.search.end(name, result, failure and self._capacity.record(failure, name, len(self._running)))
 
 

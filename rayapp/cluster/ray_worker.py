@@ -1,5 +1,6 @@
 """What runs in the process of a Ray Train worker."""
 
+import functools
 import os
 import re
 import signal
@@ -20,6 +21,7 @@ from rayapp import storage
 from rayapp.cluster.devices import number_as_nvml_does, threads_for
 from rayapp.cluster.environment import WithCredentials
 from rayapp.cluster.fitter import Result
+from rayapp.cluster.heartbeat import heartbeats
 from rayapp.cluster.interface import POLL_SECONDS, Failure, Item
 from rayapp.cluster.mailbox import Message, WorkerReturned, WorkerStarted
 from rayapp.cluster.network import choose_interface, explain_connection_error
@@ -35,6 +37,8 @@ _MAX_RAY_DATA_WORKERS = 64
 # torch raises most errors of a network or a GPU as plain RuntimeErrors.
 _GPU_ERROR = re.compile(r"CUDA (driver )?error|Triton Error \[CUDA\]|cuDNN error")
 _NETWORK_ERROR = re.compile(r"\bgloo\b|NCCL|^Dist\w*Error|Connection (closed|reset)|Errno 5\]")
+
+_UNCONFIRMED_SECONDS = 3
 
 _terminated = threading.Event()
 
@@ -84,6 +88,10 @@ def failure_of(error: Exception, node: str) -> Failure:
     return Failure(RuntimeError(text), retryable, blamed)
 
 
+def host_name() -> str:
+    return f"{socket.gethostname()} ({ray.util.get_node_ip_address()})"
+
+
 def assigned_device() -> str:
     """Return torch's name for the device that Ray gave this process."""
     if own := ray.get_gpu_ids():
@@ -112,11 +120,12 @@ class _RayWorker:
         self._mailbox, self._attempt, self._cleanup = mailbox, attempt, cleanup
         self._ray_data = ray_data and self.workers <= _MAX_RAY_DATA_WORKERS
 
+        send = functools.partial(mailbox.beat.remote, attempt)
+        cleanup.enter_context(heartbeats(send, self.rank, self.workers, this_node(), host_name()))
         group = ray.get(ray.get_runtime_context().current_actor.__ray_call__.remote(_in_main_thread))
         device = f"GPU {own[0]}" if own else plural(threads, "core")
-        self.post(WorkerStarted(self.rank, f"{socket.gethostname()} ({self.host})", device, group))
-        if not ray.get(self._latest_post):
-            raise RuntimeError("This group of workers has been replaced.")
+        self.post(WorkerStarted(self.rank, host_name(), device, group))
+        self._require_current(self._latest_post)
         self._stop = in_background(self._wait_for_stop) if self.rank == 0 else None
 
     def broadcast(self, value: Item) -> Item:
@@ -129,13 +138,22 @@ class _RayWorker:
         ray.wait([self._latest_post])
 
     def stop_requested(self) -> bool:
+        # Cut off from the driver but not from the storage, it would go on writing beside its successor.
+        if self._stop and time.monotonic() - self._confirmed_at > _UNCONFIRMED_SECONDS:
+            self._require_current(self._mailbox.serves.remote(self._attempt))
         if _terminated.is_set():
             self.post(f"Saving, as worker {self.rank} got SIGTERM.")
             return True
         return bool(self._stop and self._stop.done())  # Also by an error: the driver is gone.
 
+    def _require_current(self, answer: ray.ObjectRef) -> None:
+        if not ray.get(answer):
+            raise RuntimeError("This group of workers has been replaced.")
+        self._confirmed_at = time.monotonic()
+
     def _wait_for_stop(self) -> None:
         while not ray.get(self._mailbox.stop_requested.remote(self._attempt)):
+            self._confirmed_at = time.monotonic()
             time.sleep(POLL_SECONDS)
 
     def stream(

@@ -13,8 +13,10 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from rayapp.cluster.fitter import Restart, Result, WorkerFunction
+from rayapp.cluster.hangs import Hang
 from rayapp.cluster.interface import POLL_SECONDS, Failure
 from rayapp.cluster.placement import NodeStatus, Placement, WorkerRequest, count_workers, place, plural
+from rayapp.cluster.watchdog import Watchdog
 from rayapp.errors import TooFewWorkers, UserError, brief
 from rayapp.runs.events import EventHandler, Saved, Started
 
@@ -72,11 +74,14 @@ class Supervisor:
     on_event: EventHandler
     stop: threading.Event
     max_failures: int
+    watchdog: Watchdog
 
     def __post_init__(self) -> None:
         self._failures = 0
         """Since the last checkpoint. A lost node does not count: on spot machines it is routine."""
         self._failures_by_node: Counter[str] = Counter()
+        self._hangs_by_node: Counter[str] = Counter()
+        """Since the last checkpoint."""
         self._preempted: set[str] = set()
 
     def run_once(self, function: WorkerFunction[Result]) -> Result | None:
@@ -104,11 +109,13 @@ class Supervisor:
         growth: _GrowthPolicy | None = None
         missed: Counter[str] = Counter()
         restarting, own = False, set(placement.nodes)
+        self.watchdog.reset()
         while not attempt.ended:
             for event in attempt.poll(restarting or self.stop.is_set()):
                 last_event_at = time.monotonic()
                 if isinstance(event, Saved):
                     self._failures = 0
+                    self._hangs_by_node.clear()
                 if isinstance(event, Started):
                     self.nodes.training_began = True
                     growth = _GrowthPolicy(self.request, placement, last_event_at - began)
@@ -120,6 +127,9 @@ class Supervisor:
             missed = Counter({node: missed[node] + 1 for node in silent})
             if lost := (own - status.alive) | {node for node in own if missed[node] >= _MISSED_CONNECTIONS}:
                 return lost
+            if not attempt.ended and (hang := self.watchdog.check(attempt.beats, now)):
+                attempt.failure = Failure(hang, retryable=True)
+                break
             if not growth and now - reminded_at > _REMINDER_SECONDS:
                 reminded_at = now
                 self.on_event("The workers are starting and loading the model.")
@@ -164,16 +174,37 @@ class Supervisor:
         if lost:
             return
         assert failure
-        cause = brief(failure.error).rstrip(".")
+        hang = failure.error if isinstance(failure.error, Hang) else None
+        cause = (str(hang) if hang else brief(failure.error)).rstrip(".")
         if self._failures >= self.max_failures:
             raise UserError(
                 f"Giving up after {self._failures + 1} failures without a new checkpoint (cluster.max_failures). "
                 f"Running the same command again resumes. The last failure: {cause}."
+                + " If it was only slow, raise cluster.hang_seconds."
+                * bool(hang and not hang.link)
             )
         pause = _BACKOFF_SECONDS[min(self._failures, len(_BACKOFF_SECONDS) - 1)]
         self._failures += 1
-        self.on_event(f"The workers failed: {cause}. Trying again{f' in {pause} s' if pause else ''}.")
+        when = f" in {pause} s" if pause else ""
+        if hang:
+            self.on_event(f"{cause}. Replacing the workers{when}, and going on from the last checkpoint.")
+            self._avoid_cause(hang)
+        else:
+            self.on_event(f"The workers failed: {cause}. Trying again{when}.")
         self.stop.wait(pause)
+
+    def _avoid_cause(self, hang: Hang) -> None:
+        if hang.link:
+            self.on_event(f"Leaving out {self._names({hang.link[0]})} until its link is back.")
+            self.nodes.exclude_until_linked(*hang.link)
+        elif len(hang.nodes) == 1:
+            (node,) = hang.nodes
+            self._hangs_by_node[node] += 1
+            # The user's code may be the cause, so the run is never left waiting for want of this node.
+            others = self.nodes.status(self.request.kind).without({node}).total
+            if self._hangs_by_node[node] >= _FAILURES_TO_EXCLUDE_NODE and place(self.request, others):
+                self.on_event(f"Leaving out {self._names({node})} for now, as its workers keep hanging.")
+                self.nodes.exclude(node)
 
     def _names(self, nodes: set[str]) -> str:
         return f"the node{'s' * (len(nodes) > 1)} {', '.join(map(self.nodes.name, sorted(nodes)))}"

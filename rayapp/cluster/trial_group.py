@@ -8,6 +8,7 @@ import gc
 import threading
 import time
 import uuid
+from collections.abc import Callable
 from concurrent.futures import Future, wait
 from typing import Any
 
@@ -71,17 +72,23 @@ class PersistentGroup:
         self._group: Future[Any] | None = None
 
     def run_once(
-        self, on_event: EventHandler, stop: threading.Event, function: WorkerFunction[Result]
+        self,
+        on_event: EventHandler,
+        send_beats: Callable[..., object],
+        stop: threading.Event,
+        function: WorkerFunction[Result],
     ) -> Result | None:
-        placement, mailbox = self._placement, self._mailbox
+        placement, mailbox, name = self._placement, self._mailbox, uuid.uuid4().hex
         # As bytes, so that the mailbox need not import what the function needs.
-        ray.get(mailbox.serve.remote(uuid.uuid4().hex, cloudpickle.dumps(WithCredentials(function))))
+        ray.get(mailbox.serve.remote(name, cloudpickle.dumps(WithCredentials(function))))
         self._group = self._group or start_group(
             lambda: _serve(placement, mailbox), placement, self._scratch_folder, _Trainer
         )
-        attempt = Attempt[Result](mailbox, placement, self._group)
+        attempt = Attempt[Result](mailbox, name, placement, self._group)
         while not attempt.ended and len(attempt.returned) < len(placement.nodes):
-            for event in attempt.poll(stop.is_set()):
+            events = attempt.poll(stop.is_set())
+            send_beats(*attempt.beats.values())
+            for event in events:
                 on_event(event)
         result = None if attempt.ended else attempt.returned[0].result
         if attempt.ended or (result is None and not stop.is_set()):  # The latter after SIGTERM.

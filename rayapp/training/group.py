@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
+from rayapp.runs.activity import current_activity
 from rayapp.training import hardware
 from rayapp.training.worker import Worker
 
@@ -140,16 +141,25 @@ def join(
     store: dist.Store = dist.HashStore() if size == 1 else _rendezvous(rank, size, host, broadcast)
     backend = "nccl" if device.type == "cuda" else "gloo"
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
+    if size > 1:
+        current_activity.get().count_collectives = _count_collectives
     try:
         yield WorkerGroup(rank, size, device, store)
     except BaseException:
         if size == 1:  # With more, NCCL would wait for the other workers' pending operations.
             dist.destroy_process_group()
         raise
+    current_activity.get().count_collectives = int
     # DDP must be freed first. As the group's last owner it would hold the GIL while it waits for
     # gloo's threads, which need the GIL to end.
     gc.collect()
     dist.destroy_process_group()
+
+
+def _count_collectives() -> int:
+    """Those that this worker has begun in all its groups, DDP's and FSDP's included."""
+    groups: list[Any] = list(dist.distributed_c10d._world.pg_map)
+    return sum(group._get_sequence_number_for_group() for group in groups)
 
 
 def _rendezvous(rank: int, size: int, host: str, broadcast: Callable[[Any], Any]) -> dist.Store:

@@ -8,6 +8,8 @@ from torch import Tensor
 
 from rayapp.models.experts import routing_biases
 from rayapp.models.state_dict import Weights, is_sharded, named_weights
+from rayapp.runs.activity import mark_progress
+from rayapp.training.forward_timer import ForwardTimer
 from rayapp.training.group import WorkerGroup
 
 
@@ -20,6 +22,7 @@ class Replicated:
     def __init__(self, group: WorkerGroup) -> None:
         self.group = group
         self._root: Any = None
+        self._timer = ForwardTimer(group.device)
 
     def take_block(self, block: torch.nn.Module) -> None:
         """Place one block as the model is built, so that the whole model is never in one worker's memory."""
@@ -27,13 +30,18 @@ class Replicated:
             block.to(self.group.device)
 
     def take(self, objective: torch.nn.Module) -> None:
-        self._root = self.take_frozen(objective)
+        self._take_root(objective)
         if self.group.size > 1:
+            self._timer.leave_out_hooks_of(objective)
             # Looking for unused parameters also stops DDP from regrouping gradients after its first step.
             # That would change the order of the sums, and a resumed run would differ in the last bit.
             self._root = torch.nn.parallel.DistributedDataParallel(
                 objective, find_unused_parameters=True, gradient_as_bucket_view=True
             )
+
+    def _take_root(self, objective: torch.nn.Module) -> None:
+        self._root = self.take_frozen(objective)
+        objective.register_forward_pre_hook(lambda *_: mark_progress())  # In a validation too.
 
     def take_frozen(self, objective: torch.nn.Module) -> Any:
         """Move a frozen model to this worker's device. It needs no DDP wrapper."""
@@ -42,7 +50,8 @@ class Replicated:
     def backward(self, batch: Any, last: bool) -> Tensor:
         """Accumulate a micro-batch's gradients and return its loss. The last one also all-reduces them."""
         with self._accumulating(last):
-            loss = self._root(batch)
+            with self._timer.timing():
+                loss = self._root(batch)
             loss.backward()
         return loss.detach()
 
@@ -61,7 +70,7 @@ class Sharded(Replicated):
         self._shard(block)
 
     def take(self, objective: torch.nn.Module) -> None:
-        self._root = self.take_frozen(objective)
+        self._take_root(objective)
         # An expert may get no token on one worker. torch 2.11 has no such switch.
         if self.group.size > 1 and hasattr(self._root, "set_reduce_scatter_unused_params"):
             self._root.set_reduce_scatter_unused_params(True)
@@ -105,6 +114,8 @@ class Sharded(Replicated):
         policy = halved if self.gathers_halved else fsdp.MixedPrecisionPolicy()
         whole = _whole_parameters(module)
         fsdp.fully_shard(module, mesh=self.group.mesh, mp_policy=policy, ignored_params=whole, **options)
+        if self.group.size > 1:
+            self._timer.leave_out_hooks_of(module)
 
     def _accumulating(self, last: bool) -> AbstractContextManager[Any]:
         # Gradients are reduce-scattered after every micro-batch, as they would not fit whole, but cross nodes only once.

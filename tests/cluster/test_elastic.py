@@ -104,6 +104,26 @@ def test_three_workers_then_two_then_three_then_a_preemption(nodes, reference, r
     assert logged.count(b"train/loss") == 200 - attempts[1][1]
 
 
+def test_a_worker_that_holds_the_gil_and_a_frozen_one_are_replaced(nodes, unbroken, recipe, tmp_path, pace):
+    pace.set(HELD)
+    arguments = [recipe, f"tokenizer={unbroken.folder}", "cluster.workers=2", "cluster.hang_seconds=5"]
+    with paced(pace, *arguments, **nodes.variables) as job:
+        job.wait_for("step 1/")
+        pace.set(HELD, after=5)
+        wait_for(lambda: pace.has_paused_at(6))
+        pace.hang((stuck := nodes.trainer(nodes.workers[0])).pid, holding_gil=True)
+        pace.set(HELD, after=9)
+        wait_for(lambda: pace.has_paused_at(10))
+        (frozen := nodes.trainer(nodes.workers[1])).suspend()
+        pace.set(0)
+        assert job.wait(180) == 0, job.output()
+        shown = job.output()
+    assert re.search(r"Worker \d on .* hangs .* native code .* in hang_if_told \(paced.py", shown), shown
+    assert f"a signal has stopped its process {frozen.pid} in " in shown
+    assert not (stuck.is_running() or frozen.is_running())
+    assert_same_steps(tmp_path / "runs/tiny", unbroken.folder)
+
+
 def test_a_node_killed_while_it_tokenizes(nodes, reference, recipe, tmp_path):
     overrides = [f"tokenizer={reference}"]
     for number in range(40):

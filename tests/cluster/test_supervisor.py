@@ -10,11 +10,14 @@ import pytest
 from rayapp import UserError
 from rayapp.cluster import supervisor
 from rayapp.cluster.fitter import Fitter
+from rayapp.cluster.hangs import Findings
 from rayapp.cluster.interface import Failure
 from rayapp.cluster.placement import Autoscaler, NodeStatus, WorkerRequest
 from rayapp.cluster.ray_worker import failure_of
+from rayapp.cluster.watchdog import Watchdog
 from rayapp.errors import OutOfMemory, TooFewWorkers, UnfitNode
 from rayapp.runs.events import Saved, Started
+from tests.cluster.test_watchdog import SLEEPING, WAITING, beat
 
 FAULT = Failure(RuntimeError("NCCL error"), retryable=True)
 
@@ -24,7 +27,7 @@ class World(threading.Event, Fitter):
 
     def __init__(self, nodes, script):
         super().__init__()
-        self.training_began = False
+        self.training_began, self.links = False, []
         self.up, self.mute, self.draining, self.script = set(nodes), set(), set(), dict(script)
         self.now, self.attempts, self.told, self.asked, self.autoscaler = 0.0, [], [], [], None
 
@@ -38,7 +41,12 @@ class World(threading.Event, Fitter):
 
     def runner(self, on_event, stop, inputs):
         launch = functools.partial(Workers, self)
-        return supervisor.Supervisor(self.wanted, self, launch, on_event, stop, max_failures=2).run_once
+        watchdog = Watchdog(45, False, lambda *_: Findings(silent_links=self.links), on_event)
+        return supervisor.Supervisor(self.wanted, self, launch, on_event, stop, 2, watchdog).run_once
+
+    def exclude_until_linked(self, node, peer):
+        self.draining.add(node)
+        self.links = []
 
     def exclude(self, node):
         self.draining.add(node)
@@ -64,12 +72,19 @@ class Workers:
         self.function = function
         self.world, self.nodes, self.began = world, placement.nodes, world.now
         self.ended = self.closed = self.saved = False
-        self.result = self.failure = None
+        self.result = self.failure = self.stuck = None
+        self.beats, self.step = {}, 0
         self.pending = [Started(0, 9, "", 1)]
         world.attempts.append(self)
 
     def poll(self, stop):
         self.world.sleep(0.5)
+        self.step += not self.stuck
+        for rank, node in enumerate(self.nodes):
+            stall = self.stuck and (SLEEPING if node == self.stuck else WAITING)
+            self.beats[rank] = beat(
+                rank, self.world.now, self.step, stall=stall, workers=len(self.nodes), node=node
+            )
         self.saved = stop
         self.ended = stop or bool(self.result or self.failure)
         if self.world.now < self.began + 10 or self.world.mute & set(self.nodes):
@@ -168,6 +183,34 @@ def test_a_node_whose_gpu_keeps_failing_is_left_out(supervise):
     assert supervise("abc", {20: broken, 22: broken, 99: finish}).groups == ["abc", "abc", "ac"]
     with pytest.raises(UnfitNode):
         supervise("abc", {2: broken})
+
+
+def hang(node):
+    return lambda world: setattr(world.attempts[-1], "stuck", node)
+
+
+def test_a_node_whose_workers_keep_hanging_is_left_out_if_there_are_others(supervise):
+    script = {20: hang("b"), 99: hang("b"), 200: finish}
+    world = supervise("abc", script)
+    assert world.groups == ["abc", "abc", "ac"]
+    assert world.notes[0].startswith(
+        "Worker 1 on b hangs in step 39, with no progress for 45 s: it is in sleep."
+    )
+    assert supervise("abc", script, (3, 3)).groups == ["abc"] * 3
+
+
+def test_hangs_count_as_failures(supervise):
+    with pytest.raises(
+        UserError, match=r"Giving up after 3 failures.*Worker 0 on a hangs.*cluster.hang_seconds"
+    ):
+        supervise("a", dict.fromkeys([20, 99, 199], hang("a")))
+
+
+def test_one_end_of_a_silent_link_is_left_out(supervise):
+    cut = {19: lambda world: world.links.extend([("a", "b"), ("b", "a")]), 20: hang("nobody"), 99: finish}
+    world = supervise("abc", cut)
+    assert world.groups == ["abc", "ac"]
+    assert "the network link from b to a has gone silent" in world.notes[0]
 
 
 def test_a_model_too_large_for_the_first_nodes_waits_for_more(supervise):
