@@ -24,10 +24,11 @@ class Nodes:
         self.variables = variables | {"RAY_USAGE_STATS_ENABLED": "0", "RAY_AUTH_TOKEN": _TOKEN}
         """The environment of the nodes, and of any driver that is to join them."""
         self._patch = patch.dict(os.environ, self.variables)
+        self._head: dict[str, Any] = _SMALL | {"num_cpus": 0, "include_dashboard": False}
 
     def __enter__(self) -> Self:
         self._patch.start()
-        self._cluster = Cluster(True, head_node_args=_SMALL | {"num_cpus": 0, "include_dashboard": False})
+        self._cluster = Cluster(True, head_node_args=self._head)
         self.variables["RAY_ADDRESS"] = self._cluster.address
         self.logs = self._cluster.head_node.get_logs_dir_path()
         self.workers: list[Any] = []

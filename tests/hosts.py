@@ -1,4 +1,4 @@
-"""Two hosts on this machine: network namespaces joined by a cable, with no route out."""
+"""Hosts on this machine: network namespaces joined by cables, with no route out."""
 
 import contextlib
 import shutil
@@ -28,23 +28,41 @@ class Host(NamedTuple):
     def ip(self, words):
         subprocess.run([*self.shell, "ip", *words.split()], check=True)
 
+    def plug_in(self):
+        self.ip(f"address add {self.address}/24 dev {self.interface}")
+        self.ip(f"link set {self.interface} up")
+
 
 @contextlib.contextmanager
-def two_hosts(folder):
-    unshare = ["unshare", "--net", "--uts", "--mount"]
+def new_host(folder, number):
+    """It has no cable yet."""
+    unshare, name = ["unshare", "--net", "--uts", "--mount"], f"host{number}"
     if not all(map(shutil.which, ["ip", "nsenter", "unshare"])):
         missing("network namespaces need Linux, with iproute2 and util-linux")
     if subprocess.run([*unshare, "true"], capture_output=True).returncode:
         missing("network namespaces need root")
-    with contextlib.ExitStack() as stack:
-        hosts = []
-        for number in (1, 2):
-            name = f"host{number}"
-            process = stack.enter_context(started(*unshare, "sh", "-c", _BOOT, name, folder / name))
-            process.wait_for("booted")
-            hosts.append(Host(process.pid, f"10.77.0.{number}", f"cable{number}"))
-        hosts[0].ip(f"link add cable1 type veth peer name cable2 netns {hosts[1].pid}")
-        for host in hosts:
-            host.ip(f"address add {host.address}/24 dev {host.interface}")
-            host.ip(f"link set {host.interface} up")
-        yield hosts
+    with started(*unshare, "sh", "-c", _BOOT, name, folder / name) as process:
+        process.wait_for("booted")
+        yield Host(process.pid, f"10.77.0.{number}", f"cable{number}")
+
+
+@contextlib.contextmanager
+def two_hosts(folder):
+    with new_host(folder, 1) as first, new_host(folder, 2) as second:
+        first.ip(f"link add cable1 type veth peer name cable2 netns {second.pid}")
+        first.plug_in()
+        second.plug_in()
+        yield [first, second]
+
+
+@contextlib.contextmanager
+def silent_link(one, other):
+    """Packets between the two vanish with no error, as they go to a hardware address that nobody has."""
+    ends = [(one, other), (other, one)]
+    for here, there in ends:
+        here.ip(f"neighbour replace {there.address} dev {here.interface} lladdr 02:00:00:00:00:00")
+    try:
+        yield
+    finally:
+        for here, there in ends:
+            here.ip(f"neighbour delete {there.address} dev {here.interface}")

@@ -18,7 +18,7 @@ from rayapp.cluster.ray_worker import failure_of
 from rayapp.errors import brief
 from tests.helpers import assert_same_steps, environment
 from tests.hosts import two_hosts
-from tests.processes import fork_server, started
+from tests.processes import started
 
 GLOO, NCCL, FAMILY = NAMES = "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME", "NCCL_SOCKET_FAMILY"
 
@@ -30,7 +30,7 @@ def hosts(tmp_path):
 
 
 @pytest.mark.ray
-def test_a_run_on_two_hosts_whose_names_mean_loopback(hosts, recipe, tmp_path, unbroken):
+def test_a_run_on_two_hosts_whose_names_mean_loopback(hosts, forking, recipe, tmp_path, unbroken):
     head, other = hosts
     variables = {
         "RAY_ADDRESS": f"{head.address}:6379",
@@ -46,7 +46,6 @@ def test_a_run_on_two_hosts_whose_names_mean_loopback(hosts, recipe, tmp_path, u
         }
         for host, role in roles.items():
             command = ["ray", "start", "--block", "--num-cpus=1", f"--node-ip-address={host.address}", *role]
-            forking = stack.enter_context(fork_server(*host.shell))
             node = stack.enter_context(started(*host.shell, *command, **variables, **forking))
             node.wait_for("Ray runtime started")
         arguments = [recipe, f"tokenizer={unbroken.folder}", "cluster.workers=2", "cluster.max_failures=0"]

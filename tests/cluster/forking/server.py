@@ -5,6 +5,7 @@ sitecustomize.py on its path, such a process only asks for a fork and waits. Whe
 """
 
 import atexit
+import ctypes
 import fcntl
 import importlib
 import json
@@ -13,6 +14,7 @@ import pkgutil
 import runpy
 import signal
 import socket
+import struct
 import sys
 import traceback
 
@@ -61,9 +63,21 @@ def serve(path):
             connection.close()
 
 
+def join_host_of(connection):
+    """The process that asked may be on one of the hosts of tests/hosts.py."""
+    if sys.platform != "linux":
+        return
+    pid, _, _ = struct.unpack("3i", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+    for kind in ("net", "uts", "mnt"):
+        if os.readlink(theirs := f"/proc/{pid}/ns/{kind}") != os.readlink(f"/proc/self/ns/{kind}"):
+            with open(theirs) as namespace:
+                assert ctypes.CDLL(None).setns(namespace.fileno(), 0) == 0
+
+
 def take_the_place_of(connection):
     """Adopts the streams, folder and environment of the process that asked. Returns its command."""
     _, streams, _, _ = socket.recv_fds(connection, 1, 3)
+    join_host_of(connection)
     command, sys.path[:], folder, variables = json.loads(connection.makefile().readline())
     for number, stream in enumerate(streams):
         os.dup2(stream, number)
