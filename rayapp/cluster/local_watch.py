@@ -13,6 +13,7 @@ from rayapp.cluster.hangs import Findings, during
 from rayapp.cluster.heartbeat import Heartbeat, heartbeats
 from rayapp.cluster.watchdog import Watchdog
 from rayapp.runs.activity import Phase
+from rayapp.runs.events import Fault
 
 _REMEDY = (
     "With --local nothing can replace it. If it does not go on, end the command and run it again: "
@@ -31,7 +32,7 @@ def watched_here(hang_seconds: float | None, note: Callable[[str], None]) -> Ite
         # Once for each place. Its silence cannot be seen from here, as this thread would be silent too.
         if beat.progress != named_at and (hang := watchdog.check({0: beat}, time.monotonic())):
             named_at = beat.progress
-            note(f"{hang} {_REMEDY}")
+            note(Fault(f"{hang} {_REMEDY}"))
         if hang_seconds and beat.phase != Phase.STARTING and sys.platform == "linux":
             with suppress(OSError):  # Training does not depend on it.
                 pipe = pipe or cleanup.enter_context(_gil_watch(beat))

@@ -18,7 +18,7 @@ from rayapp.cluster.interface import POLL_SECONDS, Failure
 from rayapp.cluster.placement import NodeStatus, Placement, WorkerRequest, count_workers, place, plural
 from rayapp.cluster.watchdog import Watchdog
 from rayapp.errors import TooFewWorkers, UserError, brief
-from rayapp.runs.events import EventHandler, Saved, Started
+from rayapp.runs.events import EventHandler, Fault, Saved, Started
 
 if TYPE_CHECKING:
     from rayapp.cluster.nodes import Nodes
@@ -170,7 +170,7 @@ class Supervisor:
         if failure and not failure.retryable and (isinstance(failure.error, UserError) or not lost):
             raise failure.error
         if unannounced := lost - self._preempted:
-            self.on_event(f"Lost {self._names(unannounced)}. Going on from the last checkpoint.")
+            self.on_event(Fault(f"Lost {self._names(unannounced)}. Going on from the last checkpoint."))
         if lost:
             return
         assert failure
@@ -187,10 +187,12 @@ class Supervisor:
         self._failures += 1
         when = f" in {pause} s" if pause else ""
         if hang:
-            self.on_event(f"{cause}. Replacing the workers{when}, and going on from the last checkpoint.")
+            self.on_event(
+                Fault(f"{cause}. Replacing the workers{when}, and going on from the last checkpoint.")
+            )
             self._avoid_cause(hang)
         else:
-            self.on_event(f"The workers failed: {cause}. Trying again{when}.")
+            self.on_event(Fault(f"The workers failed: {cause}. Trying again{when}."))
         self.stop.wait(pause)
 
     def _avoid_cause(self, hang: Hang) -> None:
