@@ -9,6 +9,7 @@ from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from rayapp.generation.decoding import Decoder, padded_right
 from rayapp.generation.request import Sampling
+from rayapp.runs.activity import mark_progress
 
 # Below it, a logit divided by the temperature may overflow.
 _MIN_TEMPERATURE = 1e-20
@@ -34,6 +35,7 @@ def decode(
             break
         decoder.keep(np.flatnonzero(~done))
         before_forward()
+        mark_progress()
         decoder.advance(tokens[~done])
     return [row[:length] for row, length in zip(tokens_RT, lengths_R, strict=True)]
 

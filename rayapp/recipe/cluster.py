@@ -21,6 +21,8 @@ class Cluster(Section):
     """The share of its GPU's memory that a worker may take."""
     max_failures: NonNegativeInt = 5
     """The failures that are retried without a new checkpoint between them. Lost nodes do not count."""
+    hang_seconds: Annotated[float, Field(ge=5, allow_inf_nan=False)] | None = 45
+    """The least time without progress after which workers count as hung. Slow steps get longer. `null`: never."""
     memory_check: bool = True
     """`false` starts a run even if it seems far too large for the memory."""
 

@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 
 from rayapp.data.order.batches import WorkerBatch
+from rayapp.runs.activity import Phase, begin_phase
 from rayapp.runs.events import StepDone
 from rayapp.training.checkpoints import Position
 from rayapp.training.hardware import peak_memory_bytes
@@ -37,6 +38,7 @@ def train(
         return [stop, stop and reporter.abandoned(), minutes >= (settings.checkpoint_minutes or math.inf)]
 
     for step in range(position.step + 1, steps + 1):
+        begin_phase(Phase.STEP, step)
         began = time.monotonic()
         batch = next(batches)
         waited = time.monotonic() - began
@@ -48,6 +50,8 @@ def train(
             stop, abandoned, overdue = totals.flags
             speed = totals.tokens / (time.monotonic() - began)
             skipper.check_model(step, batch, trainer, last=stop or step == steps)
+            if validate:
+                begin_phase(Phase.VALIDATION, step)
             scores = trainer.evaluate(validation) if validate else None
         position = replace(position, step=step, tokens=position.tokens + totals.tokens)
 
@@ -75,15 +79,18 @@ def train(
             validations.add(done.record())
         ended = step == steps or (validate and validations.exhausted) or reporter.converged()
         if abandoned and not ended:
+            begin_phase(Phase.CHECKPOINT, step)
             saver.finish()
             break
         last = stop or ended
         saver.check()
         if last or overdue or _due(step, settings.checkpoint_every) or monitor.must_save(step, validate):
+            begin_phase(Phase.CHECKPOINT, step)
             saver.save(position, wait=last)
             saved_at = time.monotonic()
         if last:
             break
+    begin_phase(Phase.FINISHING, position.step)
     return position, scores
 
 

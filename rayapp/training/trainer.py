@@ -13,6 +13,7 @@ from rayapp.data.order.batches import WorkerBatch, format_hash
 from rayapp.data.permutation import key_of
 from rayapp.errors import Diverged
 from rayapp.objectives.base import MicroBatching, Objective, StepPlan
+from rayapp.runs.activity import current_activity
 from rayapp.training.optimizer import Optimizer
 from rayapp.training.parallel import Replicated
 
@@ -140,6 +141,7 @@ class Trainer:
         for micro_batch in plan.parts:
             _seed(self.group.device, key_of(self._seed, step, micro_batch.first_row))
             total += self._parallel.backward(micro_batch, last=micro_batch is plan.parts[-1])
+        current_activity.get().tokens += plan.tokens
         return total.item()
 
 
