@@ -30,6 +30,8 @@ class Stopped(Exception):
         self.step = step
 
     def __str__(self) -> str:
+        if not self.step:
+            return "Stopped before the first step. Run the same command again to begin."
         return f"Stopped after step {self.step}, which is saved. Run the same command again to resume."
 
 

@@ -5,7 +5,6 @@ import pkgutil
 import shlex
 import sys
 from contextlib import suppress
-from dataclasses import asdict
 from importlib.metadata import version
 from typing import TYPE_CHECKING, Annotated
 
@@ -13,10 +12,10 @@ import typer
 
 import rayapp
 from rayapp import storage
-from rayapp.cli import finishing, languages, planning, watching
+from rayapp.cli import finishing, languages, peeking, planning, watching
 from rayapp.cli.options import Local, Model, Overrides, Recipe, Trust, say
 from rayapp.reporting.scores import score_rows
-from rayapp.reporting.text import headline, highlighted, printable, table
+from rayapp.reporting.text import headline, table
 
 if TYPE_CHECKING:
     from rayapp.pipeline.generate import Writer
@@ -138,30 +137,7 @@ def prepare(recipe: Recipe, overrides: Overrides = None, local: Local = False) -
     say(table(["source", "tokens", "documents", "shards", "skipped"], rows))
 
 
-@app.command()
-def peek(
-    recipe: Recipe,
-    overrides: Overrides = None,
-    step: Annotated[int, typer.Option(help="Counted from 1.")] = 1,
-    as_json: Annotated[bool, typer.Option("--json", help="Print token ids too, as JSON.")] = False,
-    local: Local = False,
-) -> None:
-    """Show the text of a step, with its files and lines."""
-    batch = rayapp.peek(recipe, overrides or (), step=step, local=local)
-    if as_json:
-        print(json.dumps(asdict(batch)))
-        return
-    say(f"step {step:,}, batch_hash {batch.batch_hash}")
-    colour = sys.stdout.isatty()
-    for number, row in enumerate(batch.rows, 1):
-        more = f" and {len(row.origins) - 4} more" if len(row.origins) > 4 else ""
-        say(f"\n--- row {number}, {row.source}: {', '.join(row.origins[:4])}{more}")
-        if not row.passages:
-            say(row.text)
-        for passage in row.passages:
-            parts = ((printable(text), trained) for text, trained in passage.parts)
-            print(f"[{passage.kind}, {passage.tokens:,} tokens]")
-            print("".join(highlighted(text, colour) if trained else text for text, trained in parts))
+app.command()(peeking.peek)
 
 
 @app.command()

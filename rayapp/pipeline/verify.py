@@ -19,6 +19,7 @@ from rayapp.runs import checkpoints
 from rayapp.runs.exports import check_export, edited_message
 from rayapp.runs.folder import Frozen, RunFolder
 from rayapp.runs.metrics import metrics_faults, read_starts
+from rayapp.runs.skips import Skips
 from rayapp.runs.status import RUN_FILE, SWEEP_FILE, read_record
 from rayapp.sweeps.folder import SweepFolder
 
@@ -131,6 +132,8 @@ class Checker:
             self.problems += [fault.finding for fault in metrics_faults(run, taken, bool(result))]
         with self._collecting():
             read_starts(run)
+        with self._collecting():
+            Skips.read(run)
         with self._collecting():
             read_record(run.path(RUN_FILE))
         with self._collecting():
