@@ -1,39 +1,40 @@
 """Continue texts, or reply to conversations, with the tokens that training would give them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
-from rayapp.data.chat.turns import Conversation, RawText, read_turns, turn, with_calls_linked
 from rayapp.data.read.formats import Unreadable
 from rayapp.data.shards.sequences import TokenSequence
 from rayapp.data.tokenize.chat_encoding import ChatEncoder
 from rayapp.errors import UserError
 from rayapp.generation.generator import Generator
+from rayapp.generation.prompts import Prompt, encode_prompt
 from rayapp.generation.request import Request, Sampling
 from rayapp.models import build
 from rayapp.models.config import context_length
-
-Prompt = str | Sequence[Mapping[str, Any]]
 
 # For a model without a limit of its own.
 _MAX_CONTEXT = 1 << 22
 
 
 class TextGenerator:
-    def __init__(self, model: Any, encoder: ChatEncoder, system: str | None = None) -> None:
-        self._model, self._encoder, self._generator = model, encoder, Generator(model)
-        self._opening = [turn("system", system)] if system else []
+    def __init__(
+        self, model: Any, encoder: ChatEncoder, system: str | None = None, in_training: bool = False
+    ) -> None:
+        """A model `in_training` must not be left with tensors of inference mode, such as FSDP's gathered weights."""
+        self._in_training = in_training
+        self._model, self._encoder, self._system = model, encoder, system
+        self.generator = Generator(model)
         self._context = context_length(model.config)[1] or _MAX_CONTEXT
         self.stop_ids = build.stop_ids(model, encoder.tokenizer.stop_ids)
 
     def encode(self, prompt: Prompt, reply: str | None = None) -> TokenSequence:
-        """A string goes through no template. A reply ends with a stop token, as in training."""
+        """Refuses what the model cannot read."""
         try:
-            side = RawText(prompt, reply) if isinstance(prompt, str) else self._dialogue(list(prompt), reply)
-            sequence = TokenSequence.of(self._encoder.encode([self._encoder.mark(side)])[0])
+            sequence = encode_prompt(self._encoder, prompt, reply, self._system)
         except Unreadable as error:
             raise UserError(f"Cannot reply to this prompt: {error}.") from None
         if len(sequence) + (reply is None) > self._context:
@@ -44,7 +45,6 @@ class TextGenerator:
         build.require_embedded(self._model, int(sequence.ids.max()), self._encoder.reference.decode)
         return sequence
 
-    @torch.inference_mode()
     def generate(
         self,
         prompts: Sequence[Prompt],
@@ -53,8 +53,13 @@ class TextGenerator:
         temperature: float,
         top_p: float,
         stop: Sequence[str] = (),
+        batch_size: int | None = None,
+        any_worker: Callable[[bool], bool] = bool,
     ) -> list[str]:
-        """Each prompt's new text, up to a stop token, a `stop` string, the limit or the context's end."""
+        """Each prompt's new text, up to a stop token, a `stop` string, the limit or the context's end.
+
+        The last two arguments are those of `Generator.generate`.
+        """
         encoder = self._encoder
         requests = [
             Request(one.ids, min(max_new_tokens, self._context - len(one)), seed)
@@ -74,11 +79,8 @@ class TextGenerator:
             return min((text.partition(one)[0] for one in stop), key=len, default=text)
 
         sampling = Sampling(self.stop_ids, encoder.tokenizer.vocab_size, float(temperature), top_p=top_p)
-        completions = self._generator.generate(requests, sampling, is_done=has_stop if stop else None)
+        with torch.inference_mode(not self._in_training):
+            completions = self.generator.generate(
+                requests, sampling, batch_size, has_stop if stop else None, any_worker
+            )
         return list(map(text_of, prompts, requests, completions))
-
-    def _dialogue(self, messages: list[Any], reply: str | None) -> Conversation:
-        if not messages:
-            raise Unreadable("it has no message")
-        turns = with_calls_linked(self._opening + read_turns(messages, "prompt"))
-        return Conversation(turns + ([] if reply is None else [turn("assistant", reply)]), len(turns), None)

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 import torch
 from torch import Tensor
 
+from rayapp.objectives.source_losses import SourceLosses
+
 Value = TypeVar("Value")
 PAIR_METRICS = ("accuracy", "chosen_reward", "rejected_reward")
 
@@ -56,6 +58,7 @@ class Objective(torch.nn.Module):
         self.model = model
         self.adapted = hasattr(model, "peft_config")
         self.metrics = MetricAccumulator(self.METRICS)
+        self.source_losses = SourceLosses()
         self.extra_state: dict[str, Tensor] = {}
         """Extra state that checkpoints save, and restore if they have it."""
         self.samples: list[dict[str, Any]] = []

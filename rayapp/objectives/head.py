@@ -6,13 +6,15 @@ N: trained positions, C: positions in a chunk, H: hidden width, V: vocabulary.
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 _CPU_CHUNK_POSITIONS = 256
 _GPU_CHUNK_LOGITS = 1 << 30
+
+ChunkLoss = Callable[..., tuple[Tensor, Tensor | None]]
 
 
 def chunk_positions(device_type: str, vocab_size: int) -> int:
@@ -36,10 +38,34 @@ class LogitTransform:
         return LogitTransform(self.scale / temperature, self.cap and self.cap / temperature)
 
 
+class CrossEntropy(NamedTuple):
+    total: Tensor
+    """Summed over positions. Its gradient includes that of the z-loss, and its value does not."""
+    losses_N: Tensor
+    """Each position's, without a gradient."""
+    z_losses_N: Tensor
+    """The weight times each position's squared log-partition (Chowdhery et al., 2022). Empty at a weight of 0."""
+
+
+def unfused_loss(logits_NV: Tensor, targets_N: Tensor, z_weight: float) -> CrossEntropy:
+    """`FusedHead.loss` from whole logits."""
+    log_probs_NV = logits_NV.log_softmax(1)
+    total = torch.nn.functional.nll_loss(log_probs_NV, targets_N, reduction="sum")
+    losses_N = -log_probs_NV.detach().gather(1, targets_N[:, None])[:, 0]
+    if not z_weight:
+        return CrossEntropy(total, losses_N, losses_N[:0])
+    z_losses_N = z_weight * logits_NV.logsumexp(1).square()
+    return CrossEntropy(total + (z_losses_N - z_losses_N.detach()).sum(), losses_N, z_losses_N.detach())
+
+
 def chunk_loss(
-    logits_CV: Tensor, targets_C: Tensor, transform: LogitTransform, want_gradient: bool
-) -> Tensor:
-    """Each position's loss. Overwrites the logits, with their gradient if that is wanted."""
+    logits_CV: Tensor,
+    targets_C: Tensor,
+    transform: LogitTransform,
+    want_gradient: bool,
+    z_weight: float = 0.0,
+) -> tuple[Tensor, Tensor | None]:
+    """Each position's cross-entropy and any z-loss. Overwrites the logits, with the gradient of both if wanted."""
     work_CV = logits_CV.float()
     slope: Tensor | float = transform.scale
     if transform.cap:
@@ -48,20 +74,32 @@ def chunk_loss(
         work_CV.mul_(transform.cap)
     elif transform.scale != 1:
         work_CV.mul_(transform.scale)
+    score_C1 = work_CV.gather(1, targets_C[:, None]) if z_weight else None
     torch.log_softmax(work_CV, 1, out=work_CV)
     picked_C1 = work_CV.gather(1, targets_C[:, None])
+    normaliser_C1 = None if score_C1 is None else score_C1 - picked_C1
     if want_gradient:
-        work_CV.exp_().scatter_(1, targets_C[:, None], picked_C1.expm1())
+        work_CV.exp_()
+        at_target_C1 = picked_C1.expm1()
+        if normaliser_C1 is not None:  # The gradient of the log-partition is the softmax.
+            factor_C1 = 2 * z_weight * normaliser_C1
+            work_CV.mul_(1 + factor_C1)
+            at_target_C1 += factor_C1 * picked_C1.exp()
+        work_CV.scatter_(1, targets_C[:, None], at_target_C1)
         if transform.cap or transform.scale != 1:
             work_CV.mul_(slope)
         if logits_CV.dtype != torch.float32:
             logits_CV.copy_(work_CV)
-    return -picked_C1[:, 0]
+    return -picked_C1[:, 0], None if normaliser_C1 is None else z_weight * normaliser_C1[:, 0].square()
 
 
 def chunk_loss_to_compile(
-    logits_CV: Tensor, targets_C: Tensor, transform: LogitTransform, want_gradient: bool
-) -> Tensor:
+    logits_CV: Tensor,
+    targets_C: Tensor,
+    transform: LogitTransform,
+    want_gradient: bool,
+    z_weight: float = 0.0,
+) -> tuple[Tensor, Tensor | None]:
     """`chunk_loss` without gathers and scatters, so that it becomes one kernel and no float32 copy is made."""
     scores_CV = transform(logits_CV.float())
     is_target_CV = torch.arange(logits_CV.shape[1], device=logits_CV.device) == targets_C[:, None]
@@ -70,20 +108,26 @@ def chunk_loss_to_compile(
     normaliser_C1 = (scores_CV - largest_C1).exp().sum(1, keepdim=True).log() + largest_C1
     if want_gradient:
         slope = transform.scale * (1 - (scores_CV / transform.cap).square() if transform.cap else 1)
-        logits_CV.copy_(((scores_CV - normaliser_C1).exp() - is_target_CV.float()) * slope)
-    return normaliser_C1[:, 0] - picked_C
+        softmax_CV = (scores_CV - normaliser_C1).exp()
+        if z_weight:
+            softmax_CV = softmax_CV * (1 + 2 * z_weight * normaliser_C1)
+        logits_CV.copy_((softmax_CV - is_target_CV.float()) * slope)
+    return normaliser_C1[:, 0] - picked_C, z_weight * normaliser_C1[:, 0].square() if z_weight else None
 
 
 class FusedHead:
     def __init__(self, layer: torch.nn.Linear, transform: LogitTransform) -> None:
         self.layer, self.transform = layer, transform
-        self.chunk_loss: Callable[..., Tensor] = chunk_loss
+        self.chunk_loss: ChunkLoss = chunk_loss
         self.chunk_positions = chunk_positions(layer.weight.device.type, layer.out_features)
 
-    def loss(self, hidden_NH: Tensor, targets_N: Tensor, dtype: torch.dtype) -> Tensor:
-        """The loss summed over positions. Matrix products run in `dtype`, the softmax and sums in float32."""
-        chunks = _Chunks(self.chunk_loss, self.chunk_positions, self.transform, dtype, targets_N)
-        return _Loss.apply(hidden_NH, self.layer.weight, self.layer.bias, chunks, torch.is_grad_enabled())
+    def loss(
+        self, hidden_NH: Tensor, targets_N: Tensor, dtype: torch.dtype, z_weight: float = 0.0
+    ) -> CrossEntropy:
+        """Matrix products run in `dtype`, the softmax and sums in float32."""
+        chunks = _Chunks(self.chunk_loss, self.chunk_positions, self.transform, dtype, targets_N, z_weight)
+        inputs = hidden_NH, self.layer.weight, self.layer.bias
+        return CrossEntropy(*_Loss.apply(*inputs, chunks, torch.is_grad_enabled()))
 
     def log_probs(
         self, hidden_NH: Tensor, targets_N: Tensor, dtype: torch.dtype, temperature: float
@@ -95,19 +139,20 @@ class FusedHead:
 
 @dataclass(frozen=True)
 class _Chunks:
-    chunk_loss: Callable[..., Tensor]
+    chunk_loss: ChunkLoss
     size: int
     transform: LogitTransform
     dtype: torch.dtype
     targets_N: Tensor
+    z_weight: float = 0.0
 
     def losses(
         self,
         inputs: Sequence[Any],
         gradients: Sequence[Tensor | None] = (None,) * 3,
         weights_N: Tensor | None = None,
-    ) -> Iterator[Tensor]:
-        """Yields each chunk's losses, and adds the gradients of their weighted sum to `gradients`.
+    ) -> Iterator[tuple[Tensor, Tensor | None]]:
+        """Yields each chunk's losses and z-losses, and adds the gradients of their weighted sum to `gradients`.
 
         `inputs` and `gradients` each hold the hidden states, the layer's weight and its bias.
         """
@@ -121,7 +166,7 @@ class _Chunks:
             logits_CV = torch.mm(hidden_CH, weight_VH.T, out=buffer_CV[: len(hidden_CH)])
             if bias_V is not None:
                 logits_CV += bias_V
-            yield self.chunk_loss(logits_CV, self.targets_N[chunk], self.transform, wanted)
+            yield self.chunk_loss(logits_CV, self.targets_N[chunk], self.transform, wanted, self.z_weight)
             d_logits_CV = logits_CV if weights_N is None else logits_CV.mul_(weights_N[chunk, None])
             if d_hidden_NH is not None:
                 d_hidden_NH[chunk] = d_logits_CV @ weight_VH
@@ -148,16 +193,23 @@ class _Loss(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, hidden_NH: Tensor, weight_VH: Tensor, bias_V: Any, chunks: _Chunks, training: bool
-    ) -> Tensor:
+    ) -> tuple[Tensor, Tensor, Tensor]:
         inputs = hidden_NH, weight_VH, bias_V
         ctx.gradients = _zeros_for(inputs, [training and needed for needed in ctx.needs_input_grad])
         total = hidden_NH.new_zeros((), dtype=torch.float32)
-        for losses_C in chunks.losses(inputs, ctx.gradients):
+        losses, z_losses = [total.new_zeros(0)], [total.new_zeros(0)]
+        for losses_C, z_losses_C in chunks.losses(inputs, ctx.gradients):
             total += losses_C.sum()
-        return total
+            losses.append(losses_C)
+            if z_losses_C is not None:
+                z_losses.append(z_losses_C)
+        losses_N, z_losses_N = torch.cat(losses), torch.cat(z_losses)
+        ctx.mark_non_differentiable(losses_N, z_losses_N)
+        ctx.set_materialize_grads(False)
+        return total, losses_N, z_losses_N
 
     @staticmethod
-    def backward(ctx: Any, d_total: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, d_total: Tensor, *_: None) -> tuple[Tensor | None, ...]:
         # Handed over, not kept: autograd then takes the weight's gradient without copying it.
         gradients = ctx.gradients
         del ctx.gradients
@@ -172,7 +224,9 @@ class _LogProbs(torch.autograd.Function):
         ctx.save_for_backward(hidden_NH, weight_VH, bias_V)
         ctx.chunks = chunks
         none = hidden_NH.new_zeros(0, dtype=torch.float32)
-        return -torch.cat([none, *chunks.losses((hidden_NH, weight_VH, bias_V))])
+        return -torch.cat(
+            [none, *(losses_C for losses_C, _ in chunks.losses((hidden_NH, weight_VH, bias_V)))]
+        )
 
     @staticmethod
     def backward(ctx: Any, d_log_probs_N: Tensor) -> tuple[Tensor | None, ...]:

@@ -49,7 +49,9 @@ class Kto(SequenceObjective):
             kl=baseline_R,
         )
         weight_R = torch.where(desirable_R, settings.desirable_weight, settings.undesirable_weight)
-        return (weight_R * torch.sigmoid(-settings.beta * margin_R)).sum()
+        loss_R = weight_R * torch.sigmoid(-settings.beta * margin_R)
+        self._add_row_losses(part, loss_R)
+        return loss_R.sum()
 
     def _baseline(self, batch: ExampleBatch, micro_batching: MicroBatching) -> float:
         """KTO's KL estimate: the mean log-ratio on each prompt paired with the previous row's reply."""

@@ -1,5 +1,6 @@
 """The base of every language-model objective: checks the model and runs it. N: trained positions."""
 
+from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -13,8 +14,8 @@ from rayapp.errors import UserError, brief
 from rayapp.models.positions import ScaledRotary, max_shared_row_length
 from rayapp.objectives import attention, model_checks
 from rayapp.objectives.balancing import Balancer
-from rayapp.objectives.base import Collectives, Objective, StepPlan
-from rayapp.objectives.head import FusedHead
+from rayapp.objectives.base import Collectives, MetricAccumulator, Objective, StepPlan
+from rayapp.objectives.head import FusedHead, unfused_loss
 from rayapp.objectives.packing import Inputs
 from rayapp.recipe import Recipe
 from rayapp.recipe.data import Resets
@@ -27,6 +28,7 @@ class LanguageObjective(Objective):
         self.head: FusedHead | None = None
         self.balancer: Balancer | None = None
         self.reference: Any = None
+        self._z_weight = 0.0
         self.segmented = False
         """Whether packed rows are attended to by segments, and not under a mask."""
         self.varlen = False
@@ -40,6 +42,10 @@ class LanguageObjective(Objective):
     def use_reference(self, reference: Any, sources: dict[str, Rows]) -> None:
         """Takes the reference model's `Scorer`, if the objective's spec asks for one."""
         self.reference = reference
+
+    def use_z_loss(self, weight: float) -> None:
+        """For an objective that predicts tokens. It changes the gradients, and not the loss that is returned."""
+        self._z_weight, self.metrics = weight, MetricAccumulator([*self.METRICS, "z_loss"])
 
     @property
     def network(self) -> Any:
@@ -105,17 +111,28 @@ class LanguageObjective(Objective):
 
     def _next_token_loss(
         self, inputs: Inputs, trained: np.ndarray, targets: np.ndarray | None = None
-    ) -> Tensor:
-        """The summed cross-entropy. `trained` counts through all rows. `targets` default to the inputs there."""
+    ) -> tuple[Tensor, Tensor]:
+        """The summed cross-entropy, and each token's without a gradient.
+
+        `trained` counts through all rows. `targets` default to the inputs there.
+        """
         output, values_N_, targets_N = self._before_targets(inputs, trained, targets)
+        z_weight = self._z_weight if self.training else 0.0
         if self.head is None:
-            loss = torch.nn.functional.cross_entropy(values_N_, targets_N, reduction="sum")
+            loss, losses_N, z_losses_N = unfused_loss(values_N_, targets_N, z_weight)
         else:
-            loss = self.head.loss(values_N_, targets_N, self._dtype)
+            loss, losses_N, z_losses_N = self.head.loss(values_N_, targets_N, self._dtype, z_weight)
+        if z_weight:
+            self.metrics.add(z_loss=z_losses_N)
         # transformers' own balancing loss, if the config asks for it and ours is off.
         if self.training and isinstance(balance := getattr(output, "aux_loss", None), Tensor):
-            loss = loss + getattr(self.model, "router_aux_loss_coef", 0.0) * len(trained) * balance
-        return loss
+            weight = getattr(self.model, "router_aux_loss_coef", 0.0)
+            loss, losses_N = loss + weight * len(trained) * balance, losses_N + weight * balance.detach()
+        return loss, losses_N
+
+    def _add_by_source(self, losses_N: Tensor, sources: Sequence[str], counts: Iterable[int]) -> None:
+        if self.training:
+            self.source_losses.add(losses_N, sources, counts)
 
     def _log_probs(self, inputs: Inputs, trained: np.ndarray, temperature: float) -> Tensor:
         _, values_N_, targets_N = self._before_targets(inputs, trained)

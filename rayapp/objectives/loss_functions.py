@@ -6,14 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rayapp.data.order.example_batches import ExampleBatch, ExampleRow
+from rayapp.data.order.example_batches import ExampleBatch
 from rayapp.data.shards.corpus import Rows
 from rayapp.errors import UserError, brief
 from rayapp.objectives.base import PAIR_METRICS, MetricAccumulator, MicroBatching, StepPlan
 from rayapp.objectives.language import LanguageObjective
 from rayapp.objectives.log_probs import Pairs, Tokens
 from rayapp.objectives.reference import ScoreCache, Scorer
-from rayapp.objectives.sequences import SequenceObjective
+from rayapp.objectives.sequences import SequenceObjective, unpacked
 from rayapp.recipe import Recipe
 from rayapp.recipe.functions import load_function, raised_where
 from rayapp.recipe.objectives import load_objective
@@ -57,6 +57,7 @@ class PairObjective(SequenceObjective):
         log_ratios = pairs.chosen - pairs.reference_chosen, pairs.rejected - pairs.reference_rejected
         chosen, rejected = rewards or log_ratios
         self.metrics.add(accuracy=chosen > rejected, chosen_reward=chosen, rejected_reward=rejected)
+        self._add_row_losses(part, loss)
         return loss.sum()
 
 
@@ -68,7 +69,7 @@ class TokenObjective(SequenceObjective):
         self._loss, self.metrics = loss, MetricAccumulator(["cross_entropy"])
 
     def plan(self, batch: ExampleBatch, step: int | None, micro_batching: MicroBatching) -> StepPlan:
-        rows = [ExampleRow([sequence]) for sequence in batch.sequences]
+        rows = unpacked(batch.rows)
         if self.reference:
             rows = self.reference.attach_token_log_probs(rows, micro_batching)
         trained = sum(int(sequence.trained.sum()) for sequence in batch.sequences)
@@ -79,6 +80,7 @@ class TokenObjective(SequenceObjective):
         self.metrics.add(cross_entropy=-log_probs)
         scored = [row.metadata["reference"] for row in part.rows] if self.reference else []
         (loss,) = self._loss(Tokens(log_probs, torch.cat(scored) if scored else torch.zeros_like(log_probs)))
+        self._add_token_losses(part, loss)
         return loss.sum()
 
 

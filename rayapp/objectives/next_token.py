@@ -33,7 +33,9 @@ class NextToken(LanguageObjective):
                 trained_N = places[trained_N - 1] + 1
             else:
                 inputs = self._with_resets(inputs, positions_BT, resets)
-        return self._next_token_loss(inputs, trained_N, batch.input_ids_BT[rows_N, columns_N])
+        loss, losses_N = self._next_token_loss(inputs, trained_N, batch.input_ids_BT[rows_N, columns_N])
+        self._add_by_source(losses_N, batch.sources, batch.trained_BT.sum(1))
+        return loss
 
     def _with_resets(self, inputs: Inputs, positions_BT: np.ndarray, resets: Resets) -> Inputs:
         starts_S = np.flatnonzero(positions_BT == 0)

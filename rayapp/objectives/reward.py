@@ -44,4 +44,6 @@ class RewardModel(SequenceObjective):
         margin_P = self.tensor([row.metadata.get("margin", 0) for row in part.rows])
         self.metrics.add(accuracy=chosen_P > rejected_P, chosen_reward=chosen_P, rejected_reward=rejected_P)
         ranking_P = -torch.nn.functional.logsigmoid(chosen_P - rejected_P - margin_P)
-        return (ranking_P + self._settings.centering * (chosen_P + rejected_P).square()).sum()
+        loss_P = ranking_P + self._settings.centering * (chosen_P + rejected_P).square()
+        self._add_row_losses(part, loss_P)
+        return loss_P.sum()

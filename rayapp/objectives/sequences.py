@@ -1,4 +1,4 @@
-"""Runs a model on sequences of any lengths, each as if it were alone. S: sequences, N: trained tokens."""
+"""Runs a model on sequences of any lengths, each as if it were alone. R: rows, S: sequences, N: trained tokens."""
 
 import sys
 from collections.abc import Callable, Sequence
@@ -28,6 +28,11 @@ class Layout(NamedTuple):
     """Where each sequence starts. This and `trained_N` count through all rows."""
     trained_N: np.ndarray
     lengths_S: np.ndarray
+
+
+def unpacked(rows: Sequence[ExampleRow]) -> list[ExampleRow]:
+    """A row for each sequence."""
+    return [ExampleRow([sequence], source=row.source) for row in rows for sequence in row.sequences]
 
 
 class SequenceObjective(LanguageObjective):
@@ -89,6 +94,13 @@ class SequenceObjective(LanguageObjective):
         inputs = inputs._replace(real_BT=inputs.real_BT & bool(sequences))
         trained = [start + np.flatnonzero(one.trained) for start, one in zip(starts, placed, strict=True)]
         return Layout(inputs, starts[: len(sequences)], np.concatenate(trained), lengths_S[: len(sequences)])
+
+    def _add_row_losses(self, part: ExampleBatch, losses_R: Tensor) -> None:
+        self._add_by_source(losses_R, [row.source for row in part.rows], [1] * len(part))
+
+    def _add_token_losses(self, part: ExampleBatch, losses_N: Tensor) -> None:
+        counts = (sum(int(one.trained.sum()) for one in row.sequences) for row in part.rows)
+        self._add_by_source(losses_N, [row.source for row in part.rows], counts)
 
     def _run_packed(self, sequences: Sequence[TokenSequence], run: Callable[[Layout], Tensor]) -> Tensor:
         if not self.unbatched:

@@ -21,6 +21,7 @@ from rayapp.objectives.language import LanguageObjective
 from rayapp.objectives.loss_functions import create_objective
 from rayapp.objectives.reference import Scorer
 from rayapp.objectives.sequences import SequenceObjective
+from rayapp.objectives.source_losses import SourceLosses
 from rayapp.recipe import Recipe
 from rayapp.recipe.model import OWN_ATTENTIONS, TORCH_ATTENTIONS
 from rayapp.training import checkpoints
@@ -73,6 +74,7 @@ def make_objective(
     add_balancer(objective, recipe)
     if reader:
         objective.prepare(recipe, reader)
+        objective.source_losses = SourceLosses(recipe.data.sources)
     if reader and recipe.train.has_reference:
         objective.use_reference(Scorer(frozen) if frozen else _base_scorer(objective), reader.example_rows)
     if lora or frozen:
@@ -95,6 +97,8 @@ def assemble(
     if not recipe.train.spec.predicts_tokens:
         build.remove_dropout(model)
     objective, frozen = create_objective(model, dtype, recipe), None
+    if recipe.train.z_loss:
+        objective.use_z_loss(recipe.train.z_loss)
     if recipe.train.has_reference and not lora:
         frozen = SequenceObjective(make_model(True, torch.float32).requires_grad_(False), dtype)
     for one in filter(None, (objective, frozen)):

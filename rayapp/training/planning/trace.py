@@ -177,7 +177,7 @@ class TracedStep:
             objective.head = head.FusedHead(layer, head.LogitTransform(cap=cap))
             objective.head.chunk_positions = head.chunk_positions(device_type, layer.out_features)
             if recipe.train.compiles_on(device_type):  # Its softmax then makes no copy of the logits.
-                objective.head.chunk_loss = lambda logits_CV, *_: torch.empty(len(logits_CV))
+                objective.head.chunk_loss = lambda logits_CV, *_: (torch.empty(len(logits_CV)), None)
         packs = isinstance(objective, SequenceObjective) or recipe.data.resets.attention
         if packs and recipe.model.attention in OWN_ATTENTIONS:
             runs = functools.partial(model_checks.runs_on_segments, objective.network)
