@@ -1,5 +1,6 @@
 """From prompts to the tokens that training would give them. It imports no torch, so the driver can check them."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -41,6 +42,11 @@ def sample_prompts(samples: Samples, encoder: ChatEncoder, sequence_length: int)
                 f"train.samples: prompt {number} is a list of messages, and this run uses no chat template. "
                 "Give a text to continue."
             )
+        if encoder.tokenizer.decimal and not _is_ids(str(prompt), encoder.tokenizer.end_id):
+            raise UserError(
+                f"train.samples: with the null tokenizer, prompt {number} must be token ids between spaces, "
+                f"from 0 to {encoder.tokenizer.end_id}."
+            )
         try:
             length = len(encode_prompt(encoder, prompt))
         except Unreadable as error:
@@ -51,3 +57,8 @@ def sample_prompts(samples: Samples, encoder: ChatEncoder, sequence_length: int)
                 f"the {sequence_length:,} of data.sequence_length. Shorten it."
             )
     return prompts
+
+
+def _is_ids(text: str, end_id: int) -> bool:
+    """The null tokenizer would read any other word as the end of a document."""
+    return all(re.fullmatch("0|[1-9][0-9]{0,6}", word) and int(word) <= end_id for word in text.split())

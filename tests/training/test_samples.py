@@ -33,8 +33,8 @@ def test_replies_come_at_each_validation_and_change_no_loss(recipe, capsys):
 
 def test_a_run_on_conversations_applies_its_template(tmp_path, chat_model):
     prompts = ["the cat", [user("the cat")], [{"role": "system", "content": "old"}, user("a dog")]]
-    settings = {"prompts": prompts, "every": 2, "max_new_tokens": 9}
-    overrides = {"train.steps": 3, "train.samples": settings, "model.lora": True}
+    settings = {"train.samples.every": 2, "train.samples.max_new_tokens": 9}
+    overrides = {"train.steps": 3, "model.lora": True, "train.samples": prompts} | settings
     run = rayapp.train(chat_recipe(tmp_path, chat_model, pairs(12)), overrides, local=True)
     found = replies(run.folder)
     assert list(found) == [0, 2, 3]
@@ -108,6 +108,13 @@ def test_prompts_are_refused_before_anything_is_tokenized(recipe, samples, messa
     with refused(message):
         rayapp.train(recipe, {"train.samples": samples}, local=True)
     assert not list(recipe.parent.glob("runs/*/run.json"))
+
+
+def test_the_null_tokenizer_takes_only_its_ids(recipe):
+    (ids := recipe.with_name("ids.txt")).write_text("1 2 3 " * 99)
+    overrides = {"tokenizer": "null:9", "data.sources": {"a": str(ids)}, "train.samples": ["0 9", "3 10"]}
+    with refused("prompt 2 must be token ids"):
+        rayapp.train(recipe, overrides, local=True)
 
 
 @pytest.mark.parametrize(
