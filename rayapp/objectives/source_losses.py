@@ -34,6 +34,6 @@ class SourceLosses:
         return totals.ravel().tolist()
 
     def means(self, totals: Sequence[float]) -> dict[str, float]:
-        """For the sources that have a term in the step."""
+        """For the sources that have a term in the step. In a skipped step, some may lack a finite loss."""
         sums = zip(self._numbers, totals[::2], totals[1::2], strict=True)
-        return {name: total / count for name, total, count in sums if count}
+        return {name: total / count for name, total, count in sums if count and np.isfinite(total)}

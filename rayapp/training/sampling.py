@@ -1,6 +1,5 @@
 """Generates the replies to `train.samples` between steps."""
 
-import functools
 from collections.abc import Callable
 
 from rayapp.data.order.batches import worker_slice
@@ -9,63 +8,58 @@ from rayapp.data.tokenize.chat_encoding import chat_encoder
 from rayapp.generation.prompts import sample_prompts
 from rayapp.generation.text import TextGenerator
 from rayapp.objectives.language import LanguageObjective
-from rayapp.recipe.samples import Samples
 from rayapp.runs.replies import record_replies
-from rayapp.training.group import WorkerGroup
 from rayapp.training.job import TrainingJob
+from rayapp.training.trainer import Trainer
 
 
 class Sampler:
     """Every worker has one, and takes a share of the prompts. It uses none of torch's random numbers."""
 
-    def __init__(
-        self,
-        settings: Samples,
-        job: TrainingJob,
-        objective: LanguageObjective,
-        group: WorkerGroup,
-        micro_batch_size: int,
-        note: Callable[[str], None],
-    ) -> None:
-        self._settings, self._run, self._objective, self._group = settings, job.run, objective, group
-        self._note, recipe = note, job.recipe
+    def __init__(self, job: TrainingJob, trainer: Trainer, note: Callable[[str], None]) -> None:
+        recipe, self._group = job.recipe, trainer.group
+        assert recipe.train.samples and isinstance(trainer.objective, LanguageObjective)
+        self._settings, self._objective = recipe.train.samples, trainer.objective
+        self._run, self._note = job.run, note
         encoder = chat_encoder(job.reader.tokenizer, job.reader.tokens_folder)
-        self._texts = TextGenerator(objective.model, encoder, in_training=True)
-        prompts = sample_prompts(settings, encoder, recipe.data.sequence_length)
-        longest = max(len(self._texts.encode(prompt)) for prompt in prompts) + settings.max_new_tokens
-        own = worker_slice(len(prompts), group.rank, group.size)
-        self._generate = functools.partial(
-            self._texts.generate,
-            prompts[own.start : own.stop],
-            # The same at every step, so that a reply changes only because the model has.
-            [key_of(recipe.seed, "replies", number) for number in own],
-            settings.max_new_tokens,
-            settings.temperature,
-            top_p=1.0,
-            batch_size=max(
-                1, micro_batch_size * recipe.tokens_per_row // longest
-            ),  # Memory was planned for it.
-            any_worker=(lambda going: group.sum([going])[0] > 0) if group.shards_weights else bool,
-        )
+        self._texts = TextGenerator(self._objective.model, encoder, in_training=True)
+        prompts = sample_prompts(self._settings, encoder, recipe.data.sequence_length)
+        own = worker_slice(len(prompts), self._group.rank, self._group.size)
+        self._prompts = prompts[own.start : own.stop]
+        # The same at every step, so that a reply changes only because the model has.
+        self._seeds = [key_of(recipe.seed, "replies", number) for number in own]
+        longest = max(len(self._texts.encode(prompt)) for prompt in prompts) + self._settings.max_new_tokens
+        # Memory was planned for the tokens of one micro-batch.
+        self._batch_size = max(1, trainer.micro_batch_size * recipe.tokens_per_row // longest)
 
     def after_step(self, step: int, validated: bool, last: bool) -> None:
-        """Writes the replies if they are due. Step 0 is the model before training."""
         every = self._settings.every
-        if not (last or (step % every == 0 if every else validated)):
-            return
+        if last or (step % every == 0 if every else validated):
+            self.sample(step)
+
+    def sample(self, step: int) -> None:
+        """Writes the replies of the model as it is after `step` steps, and shows the first."""
         with self._objective.autocast():
-            completions = [
-                one for some in self._group.gather(self._objective.infer(self._reply)) for one in some
-            ]
+            own = self._objective.infer(self._generate)
+        completions = [one for some in self._group.gather(own) for one in some]
         if self._group.rank == 0:
             prompts = self._settings.prompts
             record_replies(self._run, step, prompts, completions)
             asked = prompts[0] if isinstance(prompts[0], str) else prompts[0][-1].get("content", "")
             self._note(f"step {step:,}  reply to {_shortened(asked, 60)}: {_shortened(completions[0], 200)}")
 
-    def _reply(self) -> list[str]:
+    def _generate(self) -> list[str]:
+        group, settings = self._group, self._settings
         self._texts.generator.padded_columns  # noqa: B018 (its probe needs all workers at once)
-        return self._generate()
+        return self._texts.generate(
+            self._prompts,
+            self._seeds,
+            settings.max_new_tokens,
+            settings.temperature,
+            top_p=1.0,
+            batch_size=self._batch_size,
+            any_worker=(lambda going: group.sum([going])[0] > 0) if group.shards_weights else bool,
+        )
 
 
 def _shortened(value: object, length: int) -> str:

@@ -6,6 +6,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import rayapp
+from rayapp.objectives.source_losses import SourceLosses
 from tests.chats import chat_recipe, pairs, write_records
 from tests.helpers import MIXTRAL, metrics, sentences
 
@@ -76,6 +77,13 @@ def test_each_source_has_the_loss_of_its_own_tokens(tmp_path, chat_model, packin
 @pytest.mark.parametrize("objective", ["simpo", "kto", "reward"])
 def test_where_a_row_has_a_loss_the_mean_is_over_rows(tmp_path, chat_model, objective):
     assert_weighted_mean_is_the_loss(two_sources(tmp_path, chat_model, objective), {}, lambda row: 1)
+
+
+def test_a_loss_that_is_not_finite_is_left_out_and_spoils_no_other():
+    losses = SourceLosses("abc")
+    losses.add(torch.tensor([1.0, torch.nan, 2.0, 6.0]), ["a", "b", "c", "a"], [1, 1, 0, 2])
+    assert losses.means(losses.drain()) == {"a": 3.0}
+    assert losses.means(losses.drain()) == {}
 
 
 def test_tensorboard_gets_it(recipe):
