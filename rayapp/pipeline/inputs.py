@@ -16,6 +16,7 @@ from rayapp.data.shards.example_notes import describe_rows
 from rayapp.data.shards.example_rows import with_rows
 from rayapp.data.shards.sequences import WORD
 from rayapp.data.shards.shard_file import body_bytes, shard_name, token_dtype
+from rayapp.data.tokenize.chat_encoding import chat_encoder
 from rayapp.data.tokenize.tokenizer import (
     StoredTokenizer,
     is_intact,
@@ -24,6 +25,7 @@ from rayapp.data.tokenize.tokenizer import (
     with_special_tokens,
 )
 from rayapp.errors import UserError
+from rayapp.generation.prompts import sample_prompts
 from rayapp.models.preflight import preflight, preflight_all
 from rayapp.pipeline.branching import branch_notes, changed_input_notes, with_branch_point
 from rayapp.pipeline.chat import with_recipes_chat
@@ -116,6 +118,8 @@ class Inputs:
             samples = [some for (_, part), some in pieces.items() if part == "train" and some]
             tokenizer = store_trained(samples, recipe.tokenizer.train.vocab_size, run.tokens_folder)
         tokenizer = _completed_tokenizer(tokenizer, bool(inherited), recipe, run, frozen, progress)
+        if prompts := recipe.train.samples:
+            sample_prompts(prompts, chat_encoder(tokenizer, run.tokens_folder), recipe.data.sequence_length)
         self._run, self.tokenizer, self._stored = run, tokenizer, stored
         self._notes = notes_on_text(recipe, pieces, tokenizer, run.tokens_folder)
         begun = {name: source for name, source in self._frozen.items() if (name, "train") in pieces}

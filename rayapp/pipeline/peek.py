@@ -1,7 +1,7 @@
 """`peek`: reads and decodes the rows of one step, with no cluster."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass
 
 from rayapp.data.order.batches import Batch, format_hash
@@ -104,7 +104,7 @@ def _read(run: RunFolder, frozen: Frozen, step: int) -> Peek:
         raise UserError(f"This run has {reader.order.steps:,} steps, so there is no step {step:,}.")
     (batch,) = reader.read_steps(range(step, step + 1))
     origins, decode = Origins(corpus, folder), reference(corpus.tokenizer, folder).decode
-    contents = _contents(batch, recipe.train.spec.records, decode)
+    contents = _contents(batch, recipe.train.spec.records, reader.example_rows, decode)
     rows = [
         PeekedRow(row.source, list(origins.of(row)), ids, trained, decode(ids), sequences)
         for row, (ids, trained, sequences) in zip(reader.rows.rows(step), contents, strict=True)
@@ -113,7 +113,7 @@ def _read(run: RunFolder, frozen: Frozen, step: int) -> Peek:
 
 
 def _contents(
-    batch: Batch | ExampleBatch, records: str, decode: Callable[[list[int]], str]
+    batch: Batch | ExampleBatch, records: str, of_examples: Container[str], decode: Callable[[list[int]], str]
 ) -> Iterator[tuple[list[int], list[bool], list[PeekedSequence]]]:
     if isinstance(batch, Batch):
         for ids, trained in zip(batch.input_ids_BT.tolist(), batch.trained_BT.tolist(), strict=True):
@@ -131,7 +131,7 @@ def _contents(
 
     for row in batch.rows:
         kinds = {
-            "conversations": ["example" if row.source else "text"] * len(row.sequences),
+            "conversations": ["example" if row.source in of_examples else "text"] * len(row.sequences),
             "labelled": ["desirable" if row.metadata.get("label") else "undesirable"],
             "prompts": ["prompt"],
         }.get(records, ["chosen", "rejected"])

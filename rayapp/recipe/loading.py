@@ -241,6 +241,8 @@ def _assign(content: dict[str, Any], key: str, value: Any) -> None:
         child = content.get(name)
         if parents[:depth] == ["data", "sources"] and isinstance(child, str | list):
             child = {"path": child}
+        if parents[: depth + 1] == ["train", "samples"] and isinstance(child, str | list):
+            child = {"prompts": child}
         if not isinstance(child, dict | None):
             remedy = hint({last: None}) or f" Set {name} whole."
             raise UserError(f"Cannot set {key}: {name} is {child!r}, which has no keys.{remedy}")

@@ -7,6 +7,7 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 
 from rayapp.recipe import objective_settings as keys
 from rayapp.recipe import objectives
+from rayapp.recipe.samples import SamplesOrPrompts
 from rayapp.recipe.section import (
     NULL_IS_EMPTY,
     Beta,
@@ -58,6 +59,8 @@ class Train(Section):
     """What AdamW adds to the denominator of its update."""
     max_grad_norm: PositiveFloat | None = 1.0
     """Clips the whole gradient's norm. `null` turns it off."""
+    z_loss: NonNegativeFloat = 0.0
+    """In pretraining and SFT, the weight of the mean squared log-partition of the logits. PaLM's is 1e-4."""
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
     """The type that the model computes in. `auto` chooses by the hardware."""
     compile: Literal["auto", True, False] = "auto"
@@ -80,6 +83,8 @@ class Train(Section):
     """Steps between validations. The last step is always validated."""
     eval_rows: PositiveInt = 128
     """The most held-out rows that are scored for each source. They are always the same ones."""
+    samples: SamplesOrPrompts = None
+    """Prompts that the model replies to as it trains: a list, or a section with `prompts`."""
     keep_best: bool | Text = False
     """Keep and export the checkpoint with the best validation loss, or the best value of a named metric or source."""
     early_stop: PositiveInt | None = None
@@ -126,6 +131,10 @@ class Train(Section):
                 yield f"{key!r} has settings, but 'objective' is {self.objective}.{own}"
             if key == "objective_settings" and self.objective in objectives.BUILT_IN:
                 yield f"{key!r} are for an objective of your own, and not for {self.objective}."
+        if self.z_loss and not self.spec.predicts_tokens:
+            yield f"'z_loss' is for pretrain and sft, and 'objective' is {self.objective}. Set train.z_loss=0."
+        if self.samples and self.spec.reward_head:
+            yield "'samples' are a model's replies, and a reward model writes no text. Set train.samples=null."
         if self.spec.compares_rows and min(self.batch_sizes.values()) < 2:
             yield f"{self.objective} compares each row with the one before it, so 'batch_size' is 2 or more."
 

@@ -33,6 +33,7 @@ _FREE_TO_CHANGE = (
     "train.skip_spikes",
     "train.eval_every",
     "train.eval_rows",
+    "train.samples",
     "train.grpo.log_every",
     "train.objective_traits.learning_rate",
     "train.objective_traits.source",

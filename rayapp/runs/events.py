@@ -38,6 +38,7 @@ class StepDone:
     """Of all steps so far."""
     skipped: bool = False
     """Whether the step made no update. Only then may its loss and gradient norm be NaN or infinite."""
+    loss_by_source: dict[str, float] = field(default_factory=dict)
 
     @property
     def validation_loss(self) -> float | None:

@@ -13,6 +13,7 @@ def scalars(done: StepDone) -> dict[str, float]:
         "train/skipped": 1.0 if done.skipped else None,
         "train/workers": done.workers,
         **{f"train/{name}": value for name, value in done.metrics.items()},
+        **{f"train_by_source/{name}": loss for name, loss in done.loss_by_source.items()},
         "validation/loss": done.validation_loss,
         **{f"validation/{name}": value for name, value in done.validation_metrics.items()},
         **{

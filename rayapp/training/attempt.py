@@ -29,6 +29,7 @@ from rayapp.training.planning.memory_limits import choose_micro_batch
 from rayapp.training.planning.target import Target
 from rayapp.training.reporter import Reporter, RunReporter
 from rayapp.training.restoring import load_over_base
+from rayapp.training.sampling import Sampler
 from rayapp.training.saver import Saver
 from rayapp.training.setup import Setup, set_up
 from rayapp.training.trainer import Trainer, Validation
@@ -69,16 +70,28 @@ def _train(
         RunReporter(worker, job, started) if group.rank == 0 else nullcontext(Reporter(worker)) as reporter,
     ):
         monitor = Monitor.of(job, worker, group, position.step)
+        sampler = Sampler(job, trainer, worker.post) if recipe.train.samples else None
         if position.step == job.branch_step:
             position = replace(
                 position, initial_validation=_validate_at_start(job, trainer, validation, monitor)
             )
+            if sampler:
+                sampler.sample(position.step)
+        sample = sampler.after_step if sampler else None
         saved = replace(job.run.checkpoints(recipe.train.keep_checkpoints), pinned=monitor.pinned)
         saver, scores = Saver(trainer.state, group, saved, reporter), None
         if not monitor.validations.exhausted:
             with saver.finishing_on_error():
                 position, scores = loop.train(
-                    trainer, batches, validation, reporter, saver, monitor, position, job.also_validate
+                    trainer,
+                    batches,
+                    validation,
+                    reporter,
+                    saver,
+                    monitor,
+                    position,
+                    job.also_validate,
+                    sample,
                 )
         if position.step < steps and not monitor.validations.exhausted:
             return None

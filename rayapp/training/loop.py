@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import replace
 
 from rayapp.data.order.batches import WorkerBatch
@@ -25,8 +25,12 @@ def train(
     monitor: Monitor,
     position: Position,
     also_validate: Collection[int] = (),
+    sample: Callable[[int, bool, bool], None] | None = None,
 ) -> tuple[Position, Validation | None]:
-    """Train until the last step or a stop. Returns the position reached, and that step's validation if there was one."""
+    """Train until the last step or a stop. Returns the position reached, and that step's validation if there was one.
+
+    `sample` is given each step, whether it was validated, and whether it ends the run.
+    """
     (settings, steps, _), skipper, validations = monitor.schedule, monitor.skipper, monitor.validations
     scores = None
     saved_at = time.monotonic()
@@ -71,6 +75,7 @@ def train(
             metrics=totals.metrics,
             validation_metrics=scores.metrics if scores else {},
             samples=totals.samples,
+            loss_by_source=totals.loss_by_source,
             tokens=position.tokens,
             skipped=totals.skipped,
         )
@@ -78,6 +83,8 @@ def train(
         if scores:
             validations.add(done.record())
         ended = step == steps or (validate and validations.exhausted) or reporter.converged()
+        if sample:  # Before the checkpoint, so that no saved step lacks its replies.
+            sample(step, validate, ended)
         if abandoned and not ended:
             begin_phase(Phase.CHECKPOINT, step)
             saver.finish()

@@ -6,6 +6,7 @@ from typing import Self
 
 from rayapp.runs.events import Saved, Started, StepDone
 from rayapp.runs.metrics import MetricsLog, record_samples, record_start
+from rayapp.runs.replies import remove_replies
 from rayapp.runs.tensorboard import TensorBoard
 from rayapp.training.job import TrainingJob
 from rayapp.training.worker import Worker
@@ -46,6 +47,7 @@ class RunReporter(Reporter):
         job.claim.require_held()
         run.checkpoints().remove_unfinished()
         self._metrics = MetricsLog(run, started.taken)
+        remove_replies(run, started.taken)
         record_start(run, started.taken, worker.workers, started.parameters)
         self._board = TensorBoard(run.path("tensorboard"), started.taken)
         worker.post(started)

@@ -31,6 +31,7 @@ class StepTotals:
     metrics: dict[str, float]
     samples: list[dict[str, Any]]
     skipped: bool
+    loss_by_source: dict[str, float]
 
 
 class Validation(NamedTuple):
@@ -91,16 +92,19 @@ class Trainer:
         plan, metrics = self.objective.plan(batch, step, micro_batching), self.objective.metrics
         self.objective.before_forward(plan, self.group)
         own_loss, metric_sums = self._accumulate_gradients(step, plan), metrics.drain()
+        source_sums = self.objective.source_losses.drain()
         # The hash travels in halves, which float64 adds exactly.
         own = [
             own_loss,
             plan.terms,
             plan.tokens,
             *divmod(batch.row_hash_sum(), 1 << 32),
+            *source_sums,
             *metric_sums,
             *flags(),
         ]
         loss_sum, terms, tokens, hash_high, hash_low, *rest = self.group.sum(own)
+        source_sums, rest = rest[: len(source_sums)], rest[len(source_sums) :]
         terms = max(terms, 1)
         # The wrapper averaged the workers' sums; the mean over the step's terms is what is wanted.
         grad_norm = self._optimizer.scale_and_clip(self.group.size / terms)
@@ -119,6 +123,7 @@ class Trainer:
             metrics=means,
             samples=self.objective.samples,
             skipped=not accepted,
+            loss_by_source=self.objective.source_losses.means(source_sums),
         )
 
     @torch.no_grad()

@@ -52,7 +52,7 @@ def cases(folder, model):
     int8 = functools.cache(lambda: rayapp.quantize(model, folder / "int8", local=True).folder)
     judged = {"train.grpo.beta": 0.1, "train.grpo.rewards.judge": {"model": f"{folder}/runs/reward"}}
     return {
-        "pretrain": pretrain("plain"),
+        "pretrain": pretrain("plain", **{"train.z_loss": 0.01, "train.samples": ["a", "the cat"]}),
         "documents": pretrain(
             "apart", **{"data.isolate_documents": True, "train.activation_checkpointing": True}
         ),

@@ -44,6 +44,8 @@ class Batch:
     resets: Resets = Resets(True, True, True)
     extra_tokens: int = 0
     """The number of tokens at the end of each row that are predicted, but not given to the model."""
+    sources: Sequence[str] = ()
+    """Each row's source. It is no part of the hash."""
 
     def __len__(self) -> int:
         return len(self.input_ids_BT)
@@ -64,8 +66,8 @@ class Batch:
         rows = slice(start, end)
         ids_BT, trained_BT, lengths_B = self.input_ids_BT[rows], self.trained_BT[rows], self.lengths_B[rows]
         positions_BT = None if self.position_ids_BT is None else self.position_ids_BT[rows]
-        first_row = self.first_row + start
-        return Batch(first_row, ids_BT, trained_BT, lengths_B, positions_BT, self.resets, self.extra_tokens)
+        arrays = ids_BT, trained_BT, lengths_B, positions_BT
+        return Batch(self.first_row + start, *arrays, self.resets, self.extra_tokens, self.sources[rows])
 
     def row_hash_sum(self) -> int:
         """The sum of the rows' hashes. It adds up over workers to one number however the rows are divided."""
@@ -119,7 +121,7 @@ class BatchReader:
         for first_row, rows in groups:
             lengths_B = np.array([row.length for row in rows], np.int64)
             own, tokens = np.split(tokens, [lengths_B.sum()])
-            yield self._assemble(first_row, own, lengths_B)
+            yield self._assemble(first_row, own, lengths_B, [row.source for row in rows])
 
     def _read_tokens(self, slices: list[Slice]) -> np.ndarray:
         if self._copies_shards:
@@ -132,7 +134,9 @@ class BatchReader:
                 pass
         return read_tokens(slices, self.tokenizer, self.tokens_folder)
 
-    def _assemble(self, first_row: int, tokens: np.ndarray, lengths_B: np.ndarray) -> Batch:
+    def _assemble(
+        self, first_row: int, tokens: np.ndarray, lengths_B: np.ndarray, sources: list[str]
+    ) -> Batch:
         data, tokenizer = self._recipe.data, self.tokenizer
         resets, extra, pad_id = data.resets, data.extra_tokens, None
         if data.order == "megatron":
@@ -143,7 +147,7 @@ class BatchReader:
         )
         restarted_BT = positions_BT if resets.positions or resets.attention else None
         ids_BT = ids_BT.astype(tokens.dtype)
-        return Batch(first_row, ids_BT, trained_BT, lengths_B - extra, restarted_BT, resets, extra)
+        return Batch(first_row, ids_BT, trained_BT, lengths_B - extra, restarted_BT, resets, extra, sources)
 
 
 def mask(

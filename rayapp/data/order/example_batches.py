@@ -92,7 +92,8 @@ class ExampleReader(BatchReader):
         for index, length in enumerate(batch.lengths_B):
             ids, trained = batch.input_ids_BT[index, :length], batch.trained_BT[index, :length]
             starts = np.flatnonzero(~trained)[1:]  # Where isolated documents begin.
-            yield ExampleRow(list(map(TokenSequence, np.split(ids, starts), np.split(trained, starts))))
+            sequences = list(map(TokenSequence, np.split(ids, starts), np.split(trained, starts)))
+            yield ExampleRow(sequences, source=batch.sources[index])
 
     def _read_examples(self, rows: list[NumberedRow]) -> Iterator[ExampleRow]:
         names, length = self._shard_names[rows[0].source], self._recipe.data.sequence_length
