@@ -2,9 +2,12 @@
 
 import contextlib
 import json
+import re
 import shutil
 import socket
+import urllib.request
 import uuid
+from collections import Counter
 
 import s3fs
 
@@ -22,6 +25,7 @@ class Seaweed(contextlib.ExitStack):
             missing("SeaweedFS's `weed` is not on the PATH")
         parts = ("master", "volume", "filer", "s3")
         self.ports = {f"{part}.port{kind}": free_port() for part in parts for kind in ("", ".grpc")}
+        self.ports["metricsPort"] = free_port()
         self.variables = {
             "AWS_ENDPOINT_URL": f"http://127.0.0.1:{self.ports['s3.port']}",
             "AWS_ACCESS_KEY_ID": KEY,
@@ -51,6 +55,20 @@ class Seaweed(contextlib.ExitStack):
         self.close()
         yield
         self.start()
+
+    def traffic(self, bucket):
+        """The server's own counts for a bucket: `requests`, those of each kind such as `GET`, and `bytes` sent."""
+        with urllib.request.urlopen(f"http://127.0.0.1:{self.ports['metricsPort']}/metrics") as answer:
+            lines = answer.read().decode().splitlines()
+        counts = Counter()
+        for line in lines:
+            if f'bucket="{bucket.removeprefix("s3://")}"' in line:
+                count = float(line.rpartition(" ")[2])
+                if kind := re.match(r'SeaweedFS_s3_request_total\{.*type="(\w+)"', line):
+                    counts.update({"requests": int(count), kind[1]: int(count)})
+                elif line.startswith("SeaweedFS_s3_bucket_traffic_sent_bytes_total"):
+                    counts["bytes"] += int(count)
+        return counts
 
     def new_bucket(self):
         name = f"bucket-{uuid.uuid4().hex[:8]}"

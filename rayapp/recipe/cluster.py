@@ -1,9 +1,10 @@
 """The `cluster` section."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, NonNegativeInt, PositiveInt, field_validator
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, ValidationError, field_validator
 
 from rayapp.recipe.section import Paths, Section
 
@@ -25,6 +26,8 @@ class Cluster(Section):
     """The least time without progress after which workers count as hung. Slow steps get longer. `null`: never."""
     memory_check: bool = True
     """`false` starts a run even if it seems far too large for the memory."""
+    cache_gb: NonNegativeFloat | Literal["auto"] = "auto"
+    """The disk that each node may fill with tokens from a bucket. `auto` is half of what is free, and 0 is none."""
 
     @field_validator("workers", mode="before")
     @classmethod
@@ -34,6 +37,14 @@ class Cluster(Section):
         if workers != "auto" and not (whole and 0 < ends[0] <= ends[1]):
             raise ValueError(f"must be 'auto', a whole number above 0, or [min, max], not {workers!r}.")
         return workers
+
+    @field_validator("cache_gb", mode="wrap")
+    @classmethod
+    def _gigabytes(cls, size: Any, parse: Callable[[Any], Any]) -> Any:
+        if not isinstance(size, bool):
+            with suppress(ValidationError):
+                return parse(size)
+        raise ValueError(f"must be 'auto', a number of gigabytes, or 0 for no cache, not {size!r}.")
 
     @field_validator("devices", mode="before", json_schema_input_type=Paths | None)
     @classmethod

@@ -1,8 +1,10 @@
 """Local paths and URIs behind one set of functions, through fsspec."""
 
 from rayapp.storage.checked_json import parsing, read_checked_json, write_checked_json
+from rayapp.storage.chunk_cache import ChunkCache, read_through_cache
 from rayapp.storage.faults import enable_retries, is_full, is_transient, retrying
 from rayapp.storage.files import (
+    REQUEST_COST_BYTES,
     atomic_writer,
     create,
     exists,

@@ -20,8 +20,10 @@ from rayapp.storage.faults import enable_retries, retrying
 from rayapp.storage.paths import absolute, filesystem, is_local, join, lasting
 
 # A request to an object store takes about as long as receiving this much more.
-_MERGED_GAP_BYTES = 256 << 10
+REQUEST_COST_BYTES = 256 << 10
 _MERGED_BYTES = 16 << 20
+VERSION_KEYS = ("ETag", "etag", "blob_id", "created", "mtime")
+"""What the stores call the parts of a file's information that change when it is replaced."""
 
 
 @retrying
@@ -65,6 +67,13 @@ def file_size(uri: str) -> int:
     fs, path = filesystem(uri)
     fs.invalidate_cache(path)
     return fs.size(path)
+
+
+@retrying
+def file_info(uri: str) -> dict[str, Any]:
+    fs, path = filesystem(uri)
+    fs.invalidate_cache(path)
+    return fs.info(path)
 
 
 def file_sizes(folder: str) -> dict[str, int]:
@@ -116,7 +125,7 @@ def read_ranges(folder: str, ranges: Sequence[tuple[str, int, int]]) -> list[byt
         return _read_locally(absolute(folder), ranges)
     names, starts, ends = map(list, zip(*sorted(set(ranges)), strict=True))
     merged = sorted(
-        zip(*merge_offset_ranges(names, starts, ends, _MERGED_GAP_BYTES, _MERGED_BYTES), strict=True)
+        zip(*merge_offset_ranges(names, starts, ends, REQUEST_COST_BYTES, _MERGED_BYTES), strict=True)
     )
     blocks = _request(folder, merged)
 

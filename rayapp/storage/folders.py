@@ -9,14 +9,13 @@ from pathlib import Path
 
 from rayapp.errors import Damaged
 from rayapp.storage.faults import retrying
-from rayapp.storage.files import atomic_writer, entries, open_file, remove_folder
+from rayapp.storage.files import VERSION_KEYS, atomic_writer, entries, open_file, remove_folder
 from rayapp.storage.manifests import MANIFEST, check_folder, is_read, write_manifest
-from rayapp.storage.paths import digest, filesystem, is_local, join
+from rayapp.storage.paths import cache_folder, digest, filesystem, is_local, join
 
 # Loaders look for one of these, so in a store it is written last and removed first.
 MARKERS = ("config.json", "MLmodel")
 _BLOCK_BYTES = 8 << 20
-_VERSION_KEYS = ("ETag", "etag", "blob_id", "created", "mtime")
 
 
 def upload_folder(local_folder: str | Path, uri: str) -> None:
@@ -56,7 +55,7 @@ def local_copy(uri: str, weights: bool = True) -> str:
         inside = retrying(fs.find)(path, detail=True)
         found = {name.removeprefix(join(path, "")): info for name, info in inside.items()}
     files = {
-        name: [info["size"], *(str(info.get(key)) for key in _VERSION_KEYS)] for name, info in found.items()
+        name: [info["size"], *(str(info.get(key)) for key in VERSION_KEYS)] for name, info in found.items()
     }
     names = [name for name in files if is_read(name, weights)]
     copy, fetched_again = cached_files(uri, names, files), set()
@@ -73,11 +72,10 @@ def local_copy(uri: str, weights: bool = True) -> str:
 
 
 def cached_files(uri: str, names: Iterable[str], version: object = None) -> str:
-    """Download files to this node's cache, once for each `version`, and return their folder."""
+    """Download a model's files to this node, once for each `version`, and return their folder."""
     from filelock import FileLock
 
-    cache = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-    copy = Path(cache, "rayapp", digest(uri, version))
+    copy = Path(cache_folder(), digest(uri, version))
     copy.mkdir(parents=True, exist_ok=True)
     with FileLock(f"{copy}.lock"):
         for name in names:

@@ -32,6 +32,11 @@ def lasting(uri: str) -> str:
     return absolute(uri)
 
 
+def cache_folder() -> str:
+    """Where this node keeps its copies of what is in a store."""
+    return os.path.join(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "rayapp")
+
+
 def join(uri: str, *names: str) -> str:
     return "/".join([uri.rstrip("/"), *names])
 

@@ -97,7 +97,8 @@ class TokenFiles:
     def read(self, spans: Sequence[tuple[int, int]]) -> np.ndarray:
         """Returns the tokens of the (start, end) spans, concatenated."""
         (folder, _, name), size = f"{self.prefix}.bin".rpartition("/"), self._itemsize
-        content = b"".join(storage.read_ranges(folder, [(name, a * size, b * size) for a, b in spans]))
+        ranges = [(name, start * size, end * size) for start, end in spans]
+        content = b"".join(storage.read_through_cache(folder, ranges))
         if len(content) != size * sum(end - start for start, end in spans):
             raise UserError(f"{self.prefix}.bin has become shorter than its index says.")
         return np.frombuffer(content, self.dtype).astype(np.int64)
