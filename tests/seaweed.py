@@ -23,6 +23,7 @@ class Seaweed(contextlib.ExitStack):
         self.folder, self.program = folder, shutil.which("weed")
         if not self.program:
             missing("SeaweedFS's `weed` is not on the PATH")
+        self._shared = None
         parts = ("master", "volume", "filer", "s3")
         self.ports = {f"{part}.port{kind}": free_port() for part in parts for kind in ("", ".grpc")}
         self.ports["metricsPort"] = free_port()
@@ -56,19 +57,28 @@ class Seaweed(contextlib.ExitStack):
         yield
         self.start()
 
-    def traffic(self, bucket):
-        """The server's own counts for a bucket: `requests`, those of each kind such as `GET`, and `bytes` sent."""
-        with urllib.request.urlopen(f"http://127.0.0.1:{self.ports['metricsPort']}/metrics") as answer:
-            lines = answer.read().decode().splitlines()
+    def traffic(self, uri):
+        """The server's own counts for a URI's bucket: `requests`, those of each kind such as `GET`, and `bytes` sent."""
+        # It counts a request after it has answered.
+        wait_for(lambda: not re.search(r"^SeaweedFS_s3_in_flight_requests\S* [1-9]", self._metrics(), re.M))
         counts = Counter()
-        for line in lines:
-            if f'bucket="{bucket.removeprefix("s3://")}"' in line:
+        for line in self._metrics().splitlines():
+            if f'bucket="{uri.split("/")[2]}"' in line:
                 count = float(line.rpartition(" ")[2])
                 if kind := re.match(r'SeaweedFS_s3_request_total\{.*type="(\w+)"', line):
                     counts.update({"requests": int(count), kind[1]: int(count)})
                 elif line.startswith("SeaweedFS_s3_bucket_traffic_sent_bytes_total"):
                     counts["bytes"] += int(count)
         return counts
+
+    def _metrics(self):
+        with urllib.request.urlopen(f"http://127.0.0.1:{self.ports['metricsPort']}/metrics") as answer:
+            return answer.read().decode()
+
+    def new_folder(self):
+        """In a bucket that tests share, as each new bucket takes several of the server's volumes."""
+        self._shared = self._shared or self.new_bucket()
+        return f"{self._shared}/{uuid.uuid4().hex[:8]}"
 
     def new_bucket(self):
         name = f"bucket-{uuid.uuid4().hex[:8]}"

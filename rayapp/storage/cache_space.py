@@ -28,8 +28,6 @@ class CacheSpace:
     @classmethod
     def open(cls, folder: Path, bound: int | None, since: float) -> "CacheSpace":
         """Without a bound, it is half of what the disk would have free if the folder were empty."""
-        for name in ("files", "locks"):
-            (folder / name).mkdir(mode=0o700, parents=True, exist_ok=True)
         space = cls(folder, bound or 0, since)
         with space._lock("space"):
             if bound is None:
@@ -104,4 +102,7 @@ class CacheSpace:
     def _lock(self, name: str, seconds: float = LOCK_SECONDS) -> AbstractContextManager[Any]:
         from filelock import FileLock
 
+        self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # Each time, as a user may delete it.
+        for inner in ("files", "locks"):
+            (self.folder / inner).mkdir(exist_ok=True)
         return FileLock(self.folder / "locks" / name, timeout=seconds)

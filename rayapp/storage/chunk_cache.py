@@ -149,7 +149,7 @@ class _Read:
                 if not (copy and self._is_confirmed(copy)):
                     copy = self._renew(chunk, spans, copy)
                 return copy.contents if copy else None
-        except TimeoutError:
+        except (TimeoutError, FileNotFoundError):  # Another process holds the lock, or evicted the file.
             pass
         except (NoRoom, OSError) as error:
             first = self._cache not in _paused_until
