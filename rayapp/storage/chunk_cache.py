@@ -12,7 +12,7 @@ import uuid
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
@@ -37,8 +37,9 @@ _HEADER = struct.Struct("<Q32sQ")  # Format, the file's version, the chunk's byt
 
 _log = logging.getLogger(__name__)
 _reading: ContextVar["_Read | None"] = ContextVar("reading", default=None)
+# These two are kept by the process, since each Ray Data task gets a new copy of the cache.
 _paused_until: dict["ChunkCache", float] = {}
-"""Kept by the process, since each Ray Data task gets a new copy of the cache."""
+_waited_in_vain: set["_Chunk"] = set()
 
 
 @dataclass(frozen=True)
@@ -144,12 +145,18 @@ class _Read:
         try:
             if not (self._may_download() or self._space.path(chunk.name).exists()):
                 return None
-            with self._space.lock_file(chunk.name, max(0, self._deadline - time.monotonic())):
+            with ExitStack() as held:
+                seconds = 0 if chunk in _waited_in_vain else max(0, self._deadline - time.monotonic())
+                try:
+                    held.enter_context(self._space.lock_file(chunk.name, seconds))
+                except TimeoutError:
+                    _waited_in_vain.add(chunk)
+                    return None
                 copy = self._copy(chunk, spans)
                 if not (copy and self._is_confirmed(copy)):
                     copy = self._renew(chunk, spans, copy)
                 return copy.contents if copy else None
-        except (TimeoutError, FileNotFoundError):  # Another process holds the lock, or evicted the file.
+        except FileNotFoundError:  # Another run evicted it meanwhile.
             pass
         except (NoRoom, OSError) as error:
             first = self._cache not in _paused_until

@@ -187,6 +187,10 @@ def test_a_frozen_download_holds_up_no_one(read, bucket, monkeypatch):
     cache = ChunkCache.open(ROOMY)
     with cache.space.lock_file(chunk_cache._Chunk(f"{bucket}/a", 0).name, 1), ThreadPoolExecutor(1) as pool:
         assert pool.submit(read, cache, EVERY_CHUNK[:1]).result()["bytes"] == 45
+        monkeypatch.setattr(chunk_cache, "LOCK_SECONDS", 60)  # It is not waited for a second time.
+        assert pool.submit(read, cache, EVERY_CHUNK[:1]).result(30)["bytes"] == 45
+    read(cache)
+    assert not read(cache)
 
 
 def test_the_folder_may_be_deleted_during_a_run(read):
