@@ -2,9 +2,12 @@
 
 import contextlib
 import json
+import re
 import shutil
 import socket
+import urllib.request
 import uuid
+from collections import Counter
 
 import s3fs
 
@@ -20,8 +23,10 @@ class Seaweed(contextlib.ExitStack):
         self.folder, self.program = folder, shutil.which("weed")
         if not self.program:
             missing("SeaweedFS's `weed` is not on the PATH")
+        self._shared = None
         parts = ("master", "volume", "filer", "s3")
         self.ports = {f"{part}.port{kind}": free_port() for part in parts for kind in ("", ".grpc")}
+        self.ports["metricsPort"] = free_port()
         self.variables = {
             "AWS_ENDPOINT_URL": f"http://127.0.0.1:{self.ports['s3.port']}",
             "AWS_ACCESS_KEY_ID": KEY,
@@ -51,6 +56,29 @@ class Seaweed(contextlib.ExitStack):
         self.close()
         yield
         self.start()
+
+    def traffic(self, uri):
+        """The server's own counts for a URI's bucket: `requests`, those of each kind such as `GET`, and `bytes` sent."""
+        # It counts a request after it has answered.
+        wait_for(lambda: not re.search(r"^SeaweedFS_s3_in_flight_requests\S* [1-9]", self._metrics(), re.M))
+        counts = Counter()
+        for line in self._metrics().splitlines():
+            if f'bucket="{uri.split("/")[2]}"' in line:
+                count = float(line.rpartition(" ")[2])
+                if kind := re.match(r'SeaweedFS_s3_request_total\{.*type="(\w+)"', line):
+                    counts.update({"requests": int(count), kind[1]: int(count)})
+                elif line.startswith("SeaweedFS_s3_bucket_traffic_sent_bytes_total"):
+                    counts["bytes"] += int(count)
+        return counts
+
+    def _metrics(self):
+        with urllib.request.urlopen(f"http://127.0.0.1:{self.ports['metricsPort']}/metrics") as answer:
+            return answer.read().decode()
+
+    def new_folder(self):
+        """In a bucket that tests share, as each new bucket takes several of the server's volumes."""
+        self._shared = self._shared or self.new_bucket()
+        return f"{self._shared}/{uuid.uuid4().hex[:8]}"
 
     def new_bucket(self):
         name = f"bucket-{uuid.uuid4().hex[:8]}"
