@@ -16,6 +16,7 @@ def train_on_worker(job: TrainingJob, worker: Worker) -> RunResult | None:
     recipe, reader = job.recipe, job.reader
     newest = worker.broadcast(job.run.checkpoints().newest() if worker.rank == 0 else None)
     checkpoint = newest or job.branch_point
+    reader.use_cache(checkpoint.step if checkpoint else 0, worker.workers)
     step_tokens = -(-recipe.train.max_batch_size // worker.workers) * recipe.data.sequence_length
     batches = worker.stream(
         functools.partial(reader.read_steps, rank=worker.rank, workers=worker.workers),

@@ -188,7 +188,7 @@ def test_token_files_in_a_bucket(recipe, blend, s3, tmp_path):
     (tmp_path / "short.txt").write_text("1 2 3\n4 5\n" * 500)
     short = {"data.sources": {"short": {"path": str(tmp_path / "short.txt"), "format": "ids"}}}
     assert rayapp.peek(remote, short).batch_hash == rayapp.peek(recipe, short).batch_hash
-    assert len(list(tmp_path.glob("cache/rayapp/*/*.shard"))) == 1
+    assert not list(tmp_path.glob("cache/rayapp/*"))  # Only training fills the cache.
 
 
 @pytest.mark.parametrize(

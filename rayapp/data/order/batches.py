@@ -1,6 +1,6 @@
 """Rows as arrays: what one worker consumes in one step. B: rows, T: tokens per row."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -9,15 +9,12 @@ import xxhash
 
 from rayapp import storage
 from rayapp.data.order.streaming import order_of
-from rayapp.data.shards.blocks import DamagedTokens
-from rayapp.data.shards.corpus import Corpus, Slice, read_tokens
-from rayapp.data.shards.shard_file import shard_name
+from rayapp.data.shards.caching import RemoteTokens
+from rayapp.data.shards.corpus import Corpus, read_tokens
 from rayapp.recipe import Recipe
 from rayapp.recipe.data import Resets
 
 HASH_MODULUS = 1 << 64
-# Shuffled documents that are shorter than this are too many to fetch from a store one by one.
-_SHORT_DOCUMENT_TOKENS = 200
 NO_PAD = -1
 
 
@@ -95,19 +92,32 @@ class BatchReader:
         self.files_in_place = [f"{part[0].prefix}.bin" for part in parts if part and part[0].dtype]
         """Some of Megatron's token files, for checking that another node sees them."""
         self._recipe, self.tokens_folder = recipe, tokens_folder
-        own = [shard for one in corpus.sources.values() for shard in one.train if not shard.prefix]
-        short = sum(one.tokens for one in own) < _SHORT_DOCUMENT_TOKENS * sum(one.documents for one in own)
-        self._copies_shards = short and recipe.data.order != "rayapp" and not storage.is_local(tokens_folder)
+        self._remote = RemoteTokens.of(recipe, corpus, tokens_folder)
+        self._cache: storage.ChunkCache | None = None
         self.example_rows = {name: source.rows for name, source in corpus.sources.items() if source.rows}
 
+    def use_cache(self, steps_taken: int, workers: int) -> None:
+        """Call it on a training worker. From then on, what lies in a store is read through the node's cache."""
+        rows_left = self.order.total_rows * (1 - steps_taken / self.order.steps)
+        self._cache = self._remote.open_cache(self._recipe, rows_left, workers)
+
     def read_steps(self, steps: range, rank: int = 0, workers: int = 1) -> list[Any]:
+        return self._cached(lambda: self._read_steps(steps, rank, workers))
+
+    def read_validation(self, rank: int = 0, workers: int = 1) -> dict[str, Any]:
+        """A worker's slice of the scored rows of each source that holds any out."""
+        return self._cached(lambda: self._read_validation(rank, workers))
+
+    def _cached(self, read: Callable[[], Any]) -> Any:
+        return self._cache.serve(read) if self._cache else read()
+
+    def _read_steps(self, steps: range, rank: int, workers: int) -> list[Any]:
         shares = {step: worker_slice(len(self.order.batches.rows_of(step)), rank, workers) for step in steps}
         return list(
             self._read([(share.start, self.rows.rows(step, share)) for step, share in shares.items()])
         )
 
-    def read_validation(self, rank: int = 0, workers: int = 1) -> dict[str, Any]:
-        """A worker's slice of the scored rows of each source that holds any out."""
+    def _read_validation(self, rank: int, workers: int) -> dict[str, Any]:
         groups = {}
         for name, source in self.order.sources.items():
             if rows := min(source.validation_rows, self._recipe.train.eval_rows):
@@ -117,22 +127,11 @@ class BatchReader:
 
     def _read(self, groups: Sequence[tuple[int, Sequence[Any]]]) -> Iterator[Any]:
         slices = [part for _, rows in groups for row in rows for part in row.slices()]
-        tokens = self._read_tokens(slices)
+        tokens = read_tokens(slices, self.tokenizer, self.tokens_folder)
         for first_row, rows in groups:
             lengths_B = np.array([row.length for row in rows], np.int64)
             own, tokens = np.split(tokens, [lengths_B.sum()])
             yield self._assemble(first_row, own, lengths_B, [row.source for row in rows])
-
-    def _read_tokens(self, slices: list[Slice]) -> np.ndarray:
-        if self._copies_shards:
-            names = {shard_name(one.shard_id) for one in slices if not one.files}
-            try:
-                return read_tokens(slices, self.tokenizer, storage.cached_files(self.tokens_folder, names))
-            except DamagedTokens as error:  # Perhaps only this node's copy is.
-                storage.remove(error.uri)
-            except FileNotFoundError:  # Reading from the store names the shard.
-                pass
-        return read_tokens(slices, self.tokenizer, self.tokens_folder)
 
     def _assemble(
         self, first_row: int, tokens: np.ndarray, lengths_B: np.ndarray, sources: list[str]
