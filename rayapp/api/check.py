@@ -2,7 +2,8 @@
 
 from rayapp.pipeline.check import DEFAULT_RECIPE, Check, check_nodes
 from rayapp.pipeline.command import command
-from rayapp.recipe import Overrides, RecipeLike, load_recipe
+from rayapp.pipeline.stored_recipes import read_recipe
+from rayapp.recipe import Overrides, RecipeLike
 
 
 def check(recipe: RecipeLike | None = None, overrides: Overrides = (), *, local: bool = False) -> Check:
@@ -10,6 +11,6 @@ def check(recipe: RecipeLike | None = None, overrides: Overrides = (), *, local:
 
     A recipe names the storage, and the fewest workers to wait for.
     """
-    checked = load_recipe(DEFAULT_RECIPE if recipe is None else recipe, overrides)
     with command() as progress:
+        checked = read_recipe(DEFAULT_RECIPE if recipe is None else recipe, overrides)
         return check_nodes(checked, progress, local)

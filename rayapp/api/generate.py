@@ -19,7 +19,7 @@ def generate(
     chat: bool | None = None,
     system: str | None = None,
 ) -> str:
-    """Return the text that follows the prompt. `model` is a run's folder, a model's folder or a hub name.
+    """Return the text that follows the prompt. `model` is a run, `RUN@STEP`, a model's folder or a hub name.
 
     A model with a chat template replies to the prompt, which may be a list of messages, unless `chat` is
     False or it is a run of pretraining. A temperature of 0 always takes the likeliest token.

@@ -2,7 +2,8 @@
 
 from rayapp.pipeline.command import command
 from rayapp.pipeline.plan import Plan, make_plan
-from rayapp.recipe import Draft, Overrides, RecipeLike
+from rayapp.pipeline.stored_recipes import read_draft
+from rayapp.recipe import Overrides, RecipeLike
 
 
 def plan(
@@ -20,4 +21,4 @@ def plan(
     `share_of_peak` is the share of the card's peak FLOPs that the GPU-hours assume.
     """
     with command() as progress:
-        return make_plan(Draft.read(recipe), overrides, local, gpus, data, share_of_peak, progress)
+        return make_plan(read_draft(recipe, overrides), overrides, local, gpus, data, share_of_peak, progress)

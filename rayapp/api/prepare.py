@@ -2,7 +2,8 @@
 
 from rayapp.pipeline import prepare as pipeline
 from rayapp.pipeline.command import command
-from rayapp.recipe import Overrides, RecipeLike, load_recipe
+from rayapp.pipeline.stored_recipes import read_recipe
+from rayapp.recipe import Overrides, RecipeLike
 
 
 def prepare(
@@ -10,4 +11,4 @@ def prepare(
 ) -> dict[str, pipeline.PreparedSource]:
     """Tokenize whatever has no shard yet, and count what each source holds."""
     with command() as progress:
-        return pipeline.prepare(load_recipe(recipe, overrides), local, progress)
+        return pipeline.prepare(read_recipe(recipe, overrides), local, progress)

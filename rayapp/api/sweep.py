@@ -2,8 +2,9 @@
 
 from rayapp.pipeline.command import command
 from rayapp.pipeline.repairs import repairing
+from rayapp.pipeline.stored_recipes import read_draft
 from rayapp.pipeline.sweep import SweepResult, run_sweep
-from rayapp.recipe import Draft, Overrides, RecipeLike
+from rayapp.recipe import Overrides, RecipeLike
 from rayapp.sweeps.space import Space
 
 
@@ -14,6 +15,6 @@ def sweep(recipe: RecipeLike, overrides: Overrides = (), *, local: bool = False)
     With `local`, trials run one after another in this process and Ray is not started.
     Raises UserError for a mistake, and Stopped after Ctrl-C or SIGTERM.
     """
-    space = Space(Draft.read(recipe).overridden(overrides))
     with command() as progress:
+        space = Space(read_draft(recipe, overrides, "sweep").overridden(overrides))
         return run_sweep(space, progress, local)

@@ -1,5 +1,6 @@
 """The commands for a trained model: eval, quantize and export."""
 
+import re
 from typing import Annotated, Any
 
 import typer
@@ -15,7 +16,7 @@ evaluations = typer.Typer(help="Measure models, and compare them.", no_args_is_h
 app.add_typer(evaluations, name="eval")
 
 Models = Annotated[
-    list[str] | None, typer.Argument(metavar="MODEL...", help="Folders of runs or models, or hub names.")
+    list[str] | None, typer.Argument(metavar="MODEL...", help="Runs, RUN@STEP, models' folders or hub names.")
 ]
 ScoresFolder = Annotated[str | None, typer.Option("--output", "-o", help="A folder for scores.json.")]
 NewFolder = Annotated[str, typer.Option("--output", "-o", help="The folder to make.")]
@@ -154,10 +155,13 @@ def quantize(
 def export(
     context: typer.Context,
     run: Annotated[
-        str, typer.Argument(metavar="RUN", help="A run's folder, a model's folder or a hub name.")
+        str, typer.Argument(metavar="RUN", help="A run, RUN@STEP, RUN@best, a model's folder or a hub name.")
     ],
     output: NewFolder,
     step: Annotated[int | None, typer.Option(help="A checkpoint's step. Default: the last.")] = None,
+    average: Annotated[
+        list[str] | None, typer.Option(metavar="STEPS", help="Average these checkpoints, as in 40,50,60.")
+    ] = None,
     format: Annotated[str, typer.Option(help="huggingface or mlflow.")] = "huggingface",
     dtype: Annotated[
         str | None, typer.Option(help="float32, bfloat16, float16, or auto for the base's.")
@@ -166,4 +170,10 @@ def export(
     trust_remote_code: Trust = False,
 ) -> None:
     """Write a model with its card, to take elsewhere."""
-    say(f"The model is in {rayapp.export(**_given(context))}")
+    steps = [step.strip() for some in average or () for step in some.split(",")]
+    if wrong := [step for step in steps if not re.fullmatch("[0-9]{1,18}", step)]:
+        raise UserError(
+            f"--average takes steps with commas between them, as in 40,50,60, and not {wrong[0]!r:.40}."
+        )
+    folder = rayapp.export(**_given(context, "average"), average=list(map(int, steps)) or None)
+    say(f"The model is in {folder}")

@@ -1,12 +1,13 @@
 """Loads a recipe's model config and checks it against the tokenizer and the data. Needs no torch."""
 
+import copy
 import difflib
 import inspect
 import re
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoConfig
+from transformers import AutoConfig, PreTrainedConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as CAUSAL_MODELS
 from transformers.models.auto.modeling_auto import (
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES as IMAGE_MODELS,
@@ -19,6 +20,7 @@ from rayapp import storage
 from rayapp.data.adapter_folders import INDEX, WEIGHTS, adapter_config, base_of
 from rayapp.data.tokenize.tokenizer import StoredTokenizer, explain_load_failure
 from rayapp.errors import UserError, brief
+from rayapp.models.config_keys import changed_config, text_keys
 from rayapp.models.kernels import without_hub_kernels
 from rayapp.models.metadata import adapter_shapes, layer_configs
 from rayapp.recipe import Model, Recipe
@@ -34,19 +36,25 @@ NO_POSITIONS = "rayapp_no_position_embeddings"
 _DERIVED_KEYS = {"rope_theta", "rope_scaling", "torch_dtype", "attn_implementation"}
 
 
+def config_of(model: Model) -> Any:
+    return _from_architecture(model) if model.architecture else from_pretrained(model)
+
+
 def load_config(recipe: Recipe) -> Any:
     model, length = recipe.model, recipe.data.sequence_length
-    config = _from_architecture(model) if model.architecture else from_pretrained(model)
+    config = config_of(model)
     if is_quantized(config):
         raise UserError(
             f"{model.pretrained} is quantized and cannot be trained. Start from its float original."
         )
     key, context = context_length(config)
     if context and length > context:
-        limit = f"model.architecture.{key}" if model.architecture else f"{key} in a copy of its config.json"
+        section = "architecture" if model.architecture and key not in model.config else "config"
+        # Learnt position embeddings cannot grow.
+        can_grow = model.architecture or getattr(config.get_text_config(), "rope_parameters", None)
         raise UserError(
             f"data.sequence_length is {length:,}, but the model's context is {context:,} tokens. "
-            f"Lower it, or raise {limit}."
+            f"Lower it{f', or raise model.{section}.{key}' if can_grow else ''}."
         )
     window = min(getattr(layer, "sliding_window", None) or length for layer in layer_configs(config))
     if recipe.data.resets.attention and not recipe.data.resets.positions and window < length:
@@ -175,6 +183,8 @@ def from_pretrained(model: Model) -> Any:
         config = AutoConfig.from_pretrained(folder, trust_remote_code=model.trust_remote_code)
     except Exception as error:  # The hub, the file system and each config class fail in their own ways.
         raise UserError(f"Cannot load the model {model.pretrained}: {explain_load_failure(error)}") from None
+    if model.config:
+        config = _with_own_keys(config, PreTrainedConfig.get_config_dict(folder)[0], model)
     config = _with_attention(config if model.trust_remote_code else without_hub_kernels(config), model)
     if (other := getattr(config, "transformers_weights", WEIGHTS)) not in (None, WEIGHTS, INDEX):
         raise UserError(
@@ -215,6 +225,14 @@ def _apply_adapter(config: Any, adapter: str) -> Any:
     return config
 
 
+def _with_own_keys(config: Any, content: dict[str, Any], model: Model) -> Any:
+    keys, text = text_keys(model.config), config.get_text_config()
+    # A stored config may hold keys that its class never reads.
+    built_in = type(text).__module__.startswith("transformers.")
+    _refuse_unknown_keys(keys, type(text)() if built_in else text, "model.config")
+    return changed_config(config, content, keys)
+
+
 def _with_attention(config: Any, model: Model) -> Any:
     if model.attention not in OWN_ATTENTIONS:
         config._attn_implementation = model.attention
@@ -232,14 +250,14 @@ def _from_architecture(model: Model) -> Any:
         )
     try:
         default = AutoConfig.for_model(model_type)
-        _refuse_unknown_keys(settings, default)
-        config = AutoConfig.for_model(model_type, **settings)
+        _refuse_unknown_keys(settings, default, "model.architecture")
+        config = AutoConfig.for_model(model_type, **copy.deepcopy(settings))  # It fills in RoPE's mappings.
     except UserError:
         raise
     except Exception as error:
         raise UserError(f"model.architecture: {brief(error)}") from None
     _refuse_uneven_heads(config)
-    return _with_attention(config, model)
+    return _with_attention(_with_own_keys(config, settings, model) if model.config else config, model)
 
 
 def _refuse_uneven_heads(config: Any) -> None:
@@ -260,7 +278,7 @@ def _refuse_uneven_heads(config: Any) -> None:
         )
 
 
-def _refuse_unknown_keys(settings: dict[str, Any], default: Any) -> None:
+def _refuse_unknown_keys(settings: dict[str, Any], default: Any, section: str) -> None:
     """transformers accepts any key, so a misspelt width would silently give a model of 7B parameters."""
     known = {*default.to_dict(), *default.attribute_map, *_DERIVED_KEYS}
     for key in settings.keys() - known:
@@ -268,4 +286,4 @@ def _refuse_unknown_keys(settings: dict[str, Any], default: Any) -> None:
         folder = Path(inspect.getfile(type(default))).parent
         read_by_name = re.compile(rf"(getattr|hasattr|pop|get)\((\w+(\.\w+)?, )?\"{re.escape(key)}\"")
         if not any(read_by_name.search(file.read_text("utf-8")) for file in folder.glob("*.py")):
-            raise UserError(f"model.architecture: {unknown_key(key, known)}")
+            raise UserError(f"{section}: {unknown_key(key, known)}")

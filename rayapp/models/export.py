@@ -3,7 +3,6 @@
 import itertools
 import os
 import re
-import shutil
 import tempfile
 from collections import Counter
 from collections.abc import Iterator
@@ -59,9 +58,13 @@ def export_trained(
         with staged(adapter_uri) as folder:
             writer.write_side_files(folder, tokenizer, tokens_folder)
             (folder / "config.json").unlink()  # With it, transformers would look for the base here.
-            if plain != base:  # peft cannot stack adapters.
-                shutil.copytree(plain, folder / "base")
-            merger.write_adapter(base if plain == base else storage.join(adapter_uri, "base"), folder)
+            # peft cannot stack adapters, and takes the base's config as it is.
+            if has_own_base := plain != base or bool(settings.config):
+                (folder / "base").mkdir()
+                side_files.copy_model(plain, folder / "base")
+            if settings.config:
+                side_files.change_config(model, settings.config, folder / "base")
+            merger.write_adapter(storage.join(adapter_uri, "base") if has_own_base else base, folder)
 
 
 def dry_run_export(
@@ -72,7 +75,7 @@ def dry_run_export(
         writer = ModelWriter(model, settings, dtype)
         with tempfile.TemporaryDirectory(prefix="rayapp-") as folder:
             writer.write_side_files(Path(folder), tokenizer, tokens_folder)
-            from_pretrained(settings.model_copy(update={"pretrained": folder}))
+            from_pretrained(settings.model_copy(update={"pretrained": folder, "config": {}}))
         writer.require_round_trip()
         for name, weight in model.named_parameters() if dtype == "float16" else ():
             require_float16_range(name, local(weight))
@@ -130,7 +133,7 @@ class ModelWriter:
     """Writes one model into a local folder, in the key layout and dtypes of its base's files."""
 
     def __init__(self, model: Any, settings: Model, dtype: str) -> None:
-        self._model, self._base = model, settings.pretrained
+        self._model, self._base, self._changed_keys = model, settings.pretrained, settings.config
         self._full_base = self._base and full_model_location(self._base)
         self._meta_model = create(getattr(model, "original_config", model.config), settings, "meta")
         keys = files.stored_keys(self._full_base) if self._full_base else []
@@ -148,6 +151,8 @@ class ModelWriter:
             side_files.copy_side_files(self._base, folder)
         dtype = str(self._type).removeprefix("torch.")
         side_files.write_config(self._model, self._base, dtype, self._tied, folder)
+        if self._base and self._changed_keys:
+            side_files.change_config(self._model, self._changed_keys, folder)
         side_files.write_stop_tokens(self._model, self._base, tokenizer, folder)
         if tokenizer:
             side_files.write_tokenizer(tokenizer, tokens_folder, self._base, folder)

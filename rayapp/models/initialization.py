@@ -48,7 +48,7 @@ def initialize_model(
         copier = _WeightCopier(load_pretrained(source, trust, note=note), source) if source else None
         torch.manual_seed(seed or 0)
         # Vectors and buffers are made as usual, since some get their values only in a constructor.
-        with register_module_parameter_registration_hook(_matrix_to_meta):
+        with register_module_parameter_registration_hook(matrix_to_meta):
             model = build.create(config, settings, "cpu")
         _initialize_matrices(model, fresh, take_block, copier)
         if settings.pretrained and model.can_generate():
@@ -60,7 +60,7 @@ def initialize_model(
     return model
 
 
-def _matrix_to_meta(module: Any, name: str, weight: Any) -> Any:
+def matrix_to_meta(module: Any, name: str, weight: Any) -> Any:
     if weight is None or weight.ndim < 2 or weight.is_meta:
         return None
     return torch.nn.Parameter(weight.to("meta"), weight.requires_grad)

@@ -10,9 +10,10 @@ import sys
 
 from rayapp.data.tokenize.tokenizer import StoredTokenizer, load_pretrained, store_pretrained
 from rayapp.errors import UserError, brief
+from rayapp.imports import quick_imports
 from rayapp.models.child_process import call_in_child
 from rayapp.models.metadata import require_weights
-from rayapp.recipe import Recipe, TrainedTokenizer, load_recipe
+from rayapp.recipe import Model, Recipe, TrainedTokenizer, load_recipe
 
 Outcome = StoredTokenizer | str | None
 """A recipe's tokenizer, or its error message."""
@@ -21,6 +22,16 @@ Outcome = StoredTokenizer | str | None
 def preflight(recipe: Recipe, tokens_folder: str, needs_weights: bool = True) -> StoredTokenizer | None:
     """Returns the stored tokenizer, or None if it is still to be trained."""
     return _unwrap(preflight_all([recipe], tokens_folder, "all" if needs_weights else "config"))
+
+
+def preflight_branch(recipe: Recipe, parent: Model) -> None:
+    """Checks that a branch with another config can take its parent's weights."""
+    with quick_imports():
+        from rayapp.models.config import load_config
+        from rayapp.models.same_weights import require_same_weights
+    load_config(recipe)
+    before = recipe.model.model_copy(update={"architecture": parent.architecture, "config": parent.config})
+    require_same_weights(before, recipe.model)
 
 
 def preflight_tokenizer(name: str, trust_remote_code: bool, tokens_folder: str) -> StoredTokenizer:
@@ -40,7 +51,8 @@ def _unwrap(results: list[Outcome]) -> StoredTokenizer | None:
 
 def preflight_all(recipes: list[Recipe], tokens_folder: str, scope: str = "all") -> list[Outcome]:
     """`scope` is `all`, `config` to leave out the weights, or `tokenizer` to leave out the model."""
-    if "transformers" in sys.modules or any(recipe.model.trust_remote_code for recipe in recipes):
+    needs_torch = any(recipe.model.trust_remote_code or recipe.model.config for recipe in recipes)
+    if "transformers" in sys.modules or needs_torch:
         return [_try_check(recipe, tokens_folder, scope) for recipe in recipes]
     checks = functools.partial(_check_without_torch, recipes, tokens_folder, scope)
     return call_in_child(checks, "Checking the model")
@@ -67,6 +79,10 @@ def _check(recipe: Recipe, tokens_folder: str, needs_weights: bool) -> StoredTok
     from rayapp.models.config import load_config, load_reward_config, needed_embeddings, require_vocab_fits
 
     config = load_config(recipe)
+    if recipe.model.config:
+        from rayapp.models.same_weights import require_same_weights
+
+        require_same_weights(recipe.model.model_copy(update={"config": {}}), recipe.model)
     if needs_weights and (origin := recipe.model.pretrained or recipe.model.initial_weights):
         require_weights(origin)
     for name in recipe.train.reward_models:

@@ -35,6 +35,7 @@ from rayapp.data.tokenize.tokenizer import (
 from rayapp.errors import UserError
 from rayapp.models.build import stop_ids
 from rayapp.models.config import is_reward_model
+from rayapp.models.config_keys import text_keys, with_keys
 from rayapp.models.files import GENERATION_CONFIG, generation_settings, weight_files, write_json
 from rayapp.storage.files import entries
 
@@ -78,6 +79,13 @@ def copy_model(location: str, target: Path) -> None:
     beside = [files[0].with_name(name) for name in ["README.md"] + [INDEX] * (files[0].name != WEIGHTS)]
     for file in [*files, *filter(Path.is_file, beside)]:
         shutil.copyfile(file, target / file.name)
+
+
+def change_config(model: Any, keys: dict[str, Any], folder: Path) -> None:
+    """Sets the keys of `model.config` in the folder's config.json, which is that of the model's base."""
+    text = getattr(model, "original_config", model.config).get_text_config()
+    content, rope = json.loads((folder / "config.json").read_bytes()), getattr(text, "rope_parameters", None)
+    write_json(folder / "config.json", with_keys(content, text_keys(keys), text, rope or {}))
 
 
 def write_config(model: Any, base: str | None, dtype: str, tied: bool, folder: Path) -> None:

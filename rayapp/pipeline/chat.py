@@ -2,9 +2,9 @@
 
 from rayapp.data.tokenize.chat_setup import BUILT_IN, is_template_text, read_template, with_chat
 from rayapp.data.tokenize.tokenizer import StoredTokenizer
+from rayapp.pipeline.locating import tokenizer_in
 from rayapp.recipe import Recipe
 from rayapp.reporting.progress import Progress
-from rayapp.runs.model_names import locate_model
 
 
 def with_recipes_chat(
@@ -13,7 +13,7 @@ def with_recipes_chat(
     data, lora = recipe.data, recipe.model.lora
     if template := data.chat_template:
         by_name = template != BUILT_IN and not is_template_text(template)
-        template = read_template(locate_model(template) if by_name else template)
+        template = read_template(tokenizer_in(recipe, template) if by_name else template)
     made = with_chat(
         tokenizer, tokens_folder, progress.note, template, data.end_of_turn, data.template_arguments
     )

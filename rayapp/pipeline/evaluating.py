@@ -5,6 +5,7 @@ import os
 import re
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from rayapp import storage
@@ -15,11 +16,12 @@ from rayapp.evaluation.bootstrap import paired_difference
 from rayapp.evaluation.task import ModelInfo, Task, TaskResult
 from rayapp.imports import quick_imports
 from rayapp.models.metadata import require_weights
+from rayapp.pipeline.locating import resolve_model, resolve_tokenizer
+from rayapp.pipeline.scratch import current_scratch
 from rayapp.recipe import Model
 from rayapp.recipe.cluster import Cluster
 from rayapp.recipe.evaluation import Evaluation
 from rayapp.reporting.progress import Progress
-from rayapp.runs.model_names import locate_model
 from rayapp.runs.results import Scores
 
 FORMAT = 2
@@ -34,14 +36,14 @@ def listed(paths: Paths) -> list[str]:
 
 def examine(name: str, trust_remote_code: bool, tokenizer: str | None = None) -> ModelInfo:
     """Check that a model can be evaluated, without loading its weights."""
-    location = locate_model(name)
+    location = resolve_model(name, trust_remote_code)
     with quick_imports():
         from rayapp.models import build, config
     build.silence_transformers()
     settings = config.from_pretrained(Model(pretrained=location, trust_remote_code=trust_remote_code))
     config.require_generative(settings, name)
     require_weights(location)
-    tokenizer = locate_model(tokenizer) if tokenizer else location
+    tokenizer = resolve_tokenizer(tokenizer) if tokenizer else location
     loaded = load_pretrained(tokenizer, trust_remote_code)
     if not loaded.encode("a", add_special_tokens=False):
         raise UserError(f"{tokenizer} holds no tokenizer.")
@@ -67,6 +69,11 @@ def evaluate(
     if folder:  # Now, and not after hours of work.
         storage.write_bytes(storage.join(folder, ".writable"), b"")
         storage.remove(storage.join(folder, ".writable"))
+    if not local:
+        shared = current_scratch().for_all_nodes
+        models = [
+            replace(one, location=shared(one.location), tokenizer=shared(one.tokenizer)) for one in models
+        ]
     with connect(None, local, progress.note, cluster, runs=1) as pool:
         results = [_run_task(task, info, pool, cluster, progress) for info in models]
     scores: list[Scores] = []

@@ -2,8 +2,9 @@
 
 import importlib.util
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from numbers import Integral
 from pathlib import Path
 from typing import Any, get_args
 
@@ -12,22 +13,34 @@ from rayapp.data.adapter_folders import base_of
 from rayapp.errors import UserError
 from rayapp.imports import quick_imports
 from rayapp.models.metadata import stored_config
-from rayapp.pipeline.inputs import with_located_model
+from rayapp.pipeline.checkpoint_models import again_if_pruned, held, write_checkpoints
+from rayapp.pipeline.locating import recipe_for_export
 from rayapp.pipeline.quantize import inputs_of
 from rayapp.pipeline.stages import scores_of
 from rayapp.recipe import Model
 from rayapp.recipe.outputs import ExportType
-from rayapp.reporting.card import model_card
+from rayapp.reporting.card import listed_steps, model_card
 from rayapp.reporting.progress import Progress
 from rayapp.runs.checkpoints import Checkpoint
 from rayapp.runs.folder import RunFolder
-from rayapp.runs.model_names import find_run, locate_model, was_pretrained
+from rayapp.runs.model_names import (
+    Step,
+    find_run,
+    locate_model,
+    no_checkpoint,
+    require_run,
+    saved_step,
+    split_step,
+    was_pretrained,
+)
 
 
+@again_if_pruned
 def export_model(
     name: str,
     target: str,
     step: int | None,
+    average: Sequence[int] | None,
     format: str,
     dtype: str | None,
     overwrite: bool,
@@ -35,20 +48,27 @@ def export_model(
     progress: Progress,
 ) -> None:
     _check_options(format, dtype)
-    run = find_run(name)
-    if step is not None and not run:
-        raise UserError(f"{name} is no run, so it has no checkpoints to choose a step from.")
-    checkpoint = _choose_checkpoint(run, step, dtype) if run else None
+    named = split_step(name)
+    if (choices := sum(one is not None for one in (named, step, average))) > 1:
+        raise UserError("Choose the weights in one way: RUN@STEP, --step or --average.")
+    run = require_run(name) if choices else find_run(name)
+    steps, chosen = _choose(run, named.step if named else step, average, dtype) if run else ([], [])
     location = run.path("model") if run else locate_model(name)
     storage.require_free(target, overwrite, inputs_of(name, location))
-    with quick_imports():
-        from rayapp.models.inference import load_on_cpu
-        from rayapp.models.logits import logits_agree, sample_logits
-    with storage.model_folder(target, overwrite) as staged, _packaged(staged, format, location) as folder:
-        if run and checkpoint:
-            progress.note(f"Exporting the checkpoint of step {checkpoint.step:,}")
-            dtype = dtype or run.frozen().recipe.export.dtype
-            expected = _write_checkpoint(run, checkpoint, dtype, trust_remote_code, folder)
+    with (
+        held(run, chosen) if run else nullcontext(chosen) as checkpoints,
+        storage.model_folder(target, overwrite) as staged,
+        _packaged(staged, format, name) as folder,
+    ):
+        with quick_imports():
+            from rayapp.models.inference import load_on_cpu
+            from rayapp.models.logits import logits_agree, sample_logits
+        if run and checkpoints:
+            what = "checkpoint" if len(steps) == 1 else "average"
+            progress.note(f"Exporting the {what} of {listed_steps(steps)}")
+            recipe = recipe_for_export(run, trust_remote_code)
+            dtype = dtype or recipe.export.dtype
+            expected = write_checkpoints(run, recipe, checkpoints, dtype, folder)
         else:
             source = Model(pretrained=location, trust_remote_code=trust_remote_code)
             expected = _write_model(source, _resolve_dtype(run, dtype), folder, progress)
@@ -60,7 +80,7 @@ def export_model(
             )
         progress.note(f"Loaded again, it gives the same logits, to within {gap:.1g}.")
         if run:
-            (folder / "README.md").write_text(_card(run, checkpoint), "utf-8")
+            (folder / "README.md").write_text(_card(run, steps), "utf-8")
 
 
 def _check_options(format: str, dtype: str | None) -> None:
@@ -73,7 +93,7 @@ def _check_options(format: str, dtype: str | None) -> None:
 
 
 @contextmanager
-def _packaged(staged: Path, format: str, location: str) -> Iterator[Path]:
+def _packaged(staged: Path, format: str, name: str) -> Iterator[Path]:
     """Yields the folder for the Hugging Face files. MLflow's format then wraps them into `staged`."""
     if format == "huggingface":
         yield staged
@@ -83,37 +103,47 @@ def _packaged(staged: Path, format: str, location: str) -> Iterator[Path]:
     with tempfile.TemporaryDirectory(prefix=".rayapp-", dir=staged.parent) as scratch:
         (folder := Path(scratch, "model")).mkdir()
         yield folder
-        save_for_mlflow(folder, staged, chats=not was_pretrained(location))
+        save_for_mlflow(folder, staged, chats=not was_pretrained(name))
 
 
-def _choose_checkpoint(run: RunFolder, step: int | None, dtype: str | None) -> Checkpoint | None:
-    """Returns None if the run's finished `model/` is to be exported."""
-    result, saved = run.result(), run.checkpoints()
-    if result and step in (None, result.steps) and run.has_intact_model():
-        rounded = run.frozen().recipe.export.dtype != "float32"
-        return saved.at(result.steps) if dtype and (rounded or dtype == "auto") else None
-    if checkpoint := saved.newest() if step is None else saved.at(step):
-        return checkpoint
-    if not (steps := saved.steps()):
-        raise UserError(f"{run.uri} has no checkpoint.")
-    raise UserError(
-        f"{run.uri} has no checkpoint of step {step}, only of {', '.join(map(str, steps[-20:]))}."
-    )
+def _choose(
+    run: RunFolder, step: Step | None, average: Sequence[int] | None, dtype: str | None
+) -> tuple[list[int], list[Checkpoint]]:
+    """The steps and their checkpoints. There are no checkpoints if the run's `model/` is to be exported."""
+    if average is not None:
+        checkpoints = _to_average(run, average)
+        return [one.step for one in checkpoints], checkpoints
+    saved = saved_step(run, step)
+    rounded = run.frozen().recipe.export.dtype != "float32"
+    from_checkpoint = not saved.is_exported or (dtype and (rounded or dtype == "auto"))
+    return [saved.step], [saved.checkpoint] if saved.checkpoint and from_checkpoint else []
 
 
-def _card(run: RunFolder, checkpoint: Checkpoint | None) -> str:
-    """The run's results and scores describe only its last step."""
+def _to_average(run: RunFolder, steps: Sequence[int]) -> list[Checkpoint]:
+    steps = list(steps) if isinstance(steps, Iterable) and not isinstance(steps, str) else []
+    if not steps or not all(isinstance(step, Integral) for step in steps):
+        raise UserError("To average, list the steps of some checkpoints, as in [40, 50, 60].")
+    if len(set(steps)) < len(steps):
+        raise UserError(
+            f"Step {max(steps, key=steps.count)} is named twice. Each step of an average counts once."
+        )
+    saved = {one.step: one for one in reversed(run.checkpoints().complete())}
+    if missing := [step for step in steps if step not in saved]:
+        raise no_checkpoint(run, missing[0])
+    return sorted(saved[step] for step in steps)
+
+
+def _card(run: RunFolder, steps: list[int]) -> str:
+    """The run's scores describe only its `model/`."""
     result = run.result()
-    if result and (not checkpoint or checkpoint.step == result.steps):
-        return model_card(run, result.steps, result, scores_of(run))
-    return model_card(run, checkpoint.step if checkpoint else 0, None, {})
+    return model_card(run, steps, scores_of(run) if result and steps == [result.model_step] else {})
 
 
 def _resolve_dtype(run: RunFolder | None, dtype: str | None) -> str | None:
     """For a run's model, `auto` means the dtype of the model that the run started from."""
-    if not (run and dtype == "auto" and (base := run.frozen().recipe.model.pretrained)):
+    if not (run and dtype == "auto" and (base := recipe_for_export(run, False).model.pretrained)):
         return dtype
-    config = stored_config(locate_model(base))
+    config = stored_config(base)
     return config.get("dtype") or config.get("torch_dtype") or dtype
 
 
@@ -130,23 +160,3 @@ def _write_model(source: Model, dtype: str | None, folder: Path, progress: Progr
     else:
         side_files.copy_model(location, folder)
     return logits.sample_logits(model)
-
-
-def _write_checkpoint(
-    run: RunFolder, checkpoint: Checkpoint, dtype: str, trust_remote_code: bool, folder: Path
-) -> Any:
-    """Writes a checkpoint's model, and returns its sample logits from before any adapter is merged."""
-    from rayapp.models.export import export_trained
-    from rayapp.models.logits import sample_logits
-    from rayapp.training.parallel import whole_weights
-    from rayapp.training.restoring import model_at
-
-    recipe, corpus = run.frozen()
-    # Only the caller can trust remote code. The stored recipe's setting is ignored.
-    settings = recipe.model.model_copy(update={"trust_remote_code": trust_remote_code})
-    recipe = with_located_model(recipe.model_copy(update={"model": settings}))
-    model = model_at(checkpoint, recipe, corpus.tokenizer)
-    expected = sample_logits(model)
-    weights, tokenizer = whole_weights(model), corpus.tokenizer
-    export_trained(model, weights, recipe.model, tokenizer, run.tokens_folder, str(folder), dtype=dtype)
-    return expected

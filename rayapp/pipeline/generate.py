@@ -1,6 +1,7 @@
 """`generate`: load a trained model, and continue a text or chat with it."""
 
 import os
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,15 +12,19 @@ from rayapp.errors import TooFewGpus, UserError
 from rayapp.generation.request import require_valid_options
 from rayapp.imports import quick_imports
 from rayapp.pipeline.command import storage_errors_explained
+from rayapp.pipeline.locating import resolve_model
+from rayapp.pipeline.scratch import scratch_scope
 from rayapp.recipe import Model
 from rayapp.recipe.cluster import Cluster
-from rayapp.runs.model_names import locate_model, was_pretrained
+from rayapp.reporting.text import printable
+from rayapp.runs.model_names import was_pretrained
 
 
 class Writer:
     """A model that stays loaded for several prompts."""
 
     @storage_errors_explained()
+    @scratch_scope()
     def __init__(
         self,
         model: str | os.PathLike[str],
@@ -33,7 +38,7 @@ class Writer:
     ) -> None:
         require_valid_options(max_new_tokens, temperature, top_p)
         self._options = [key_of(seed, "generate")], max_new_tokens, temperature, top_p
-        location = locate_model(name := os.fspath(model))
+        location = resolve_model(name := os.fspath(model), trust_remote_code, _on_stderr)
         with quick_imports():
             from rayapp.generation.text import TextGenerator
             from rayapp.models import build, config
@@ -44,7 +49,7 @@ class Writer:
         if system and chat is False:
             raise UserError("A system message is for a chat, and not for a text to continue.")
         must_chat = bool(chat or system)
-        may_chat = must_chat or (chat is None and not was_pretrained(location))
+        may_chat = must_chat or (chat is None and not was_pretrained(name))
         encoder = load_encoder(location, trust_remote_code, may_chat)
         self.chats = bool(encoder.tokenizer.chat)
         if must_chat and not self.chats:
@@ -59,6 +64,10 @@ class Writer:
         if self.chats and isinstance(prompt, str):
             prompt = [{"role": "user", "content": prompt}]
         return self._generator.generate([prompt], *self._options)[0]
+
+
+def _on_stderr(message: str) -> None:
+    print(printable(message), file=sys.stderr)
 
 
 def _load(location: str, trust_remote_code: bool) -> Any:

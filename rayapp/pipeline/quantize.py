@@ -9,12 +9,13 @@ from rayapp.errors import UserError
 from rayapp.evaluation.perplexity import PerplexityTask
 from rayapp.imports import quick_imports
 from rayapp.pipeline.evaluating import evaluate, examine
+from rayapp.pipeline.locating import resolve_model
 from rayapp.recipe import Model
 from rayapp.recipe.cluster import Cluster
 from rayapp.recipe.evaluation import Perplexity, Quantize
 from rayapp.recipe.loading import load_section
 from rayapp.reporting.progress import Progress
-from rayapp.runs.model_names import folders_needed_by, locate_model
+from rayapp.runs.model_names import folders_needed_by
 from rayapp.runs.results import Scores
 
 
@@ -41,11 +42,8 @@ def quantize_model(
     trust_remote_code: bool,
     progress: Progress,
 ) -> Quantized:
-    settings, folder, location = (
-        load_section(Quantize, {"skip": skip}),
-        storage.lasting(output),
-        locate_model(name),
-    )
+    settings, folder = load_section(Quantize, {"skip": skip}), storage.lasting(output)
+    location = resolve_model(name, trust_remote_code, progress.note)
     source = Model(pretrained=location, trust_remote_code=trust_remote_code)
     storage.require_free(folder, overwrite, [*inputs_of(name, location), *texts])
     if not texts:

@@ -11,7 +11,7 @@ from rayapp.evaluation.squad import SquadTask
 from rayapp.evaluation.task import Task
 from rayapp.imports import quick_imports
 from rayapp.pipeline.evaluating import evaluate, examine, read_scores
-from rayapp.pipeline.inputs import with_located_model
+from rayapp.pipeline.locating import with_located_model
 from rayapp.pipeline.quantize import write_int8
 from rayapp.recipe import Model, Recipe
 from rayapp.recipe.evaluation import CustomEvaluation, Perplexity, Squad

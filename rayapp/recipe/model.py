@@ -1,11 +1,12 @@
 """The `tokenizer` and `model` sections."""
 
+import re
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, PositiveFloat, field_validator
 
-from rayapp.recipe.section import Beta, Paths, Section, Text, names_or_pattern, switchable
+from rayapp.recipe.section import NULL_IS_EMPTY, Beta, Paths, Section, Text, names_or_pattern, switchable
 
 DEFAULT_VOCAB_SIZE = 4096
 MIN_VOCAB_SIZE = 257  # Every byte, and the end of a text.
@@ -13,6 +14,19 @@ NULL_TOKENIZER = "null:"
 OWN_ATTENTIONS = ("auto", "segments")
 TORCH_ATTENTIONS = ("sdpa", "eager", "flex_attention")
 ATTENTIONS = (*OWN_ATTENTIONS, *TORCH_ATTENTIONS, *(f"flash_attention_{n}" for n in (2, 3, 4)))
+_DECIDES_WEIGHTS = re.compile(
+    r"model_type|architectures|auto_map|quantization_config|num_labels|id2label|label2id|tie_word_embeddings"
+    r"|hidden_size|n_embd|d_model|\w*intermediate_size|(num|n)_(hidden_)?layers?|\w*vocab_size\w*"
+    r"|(\w+_)?heads?(_\w+)?|multi_query|new_decoder_architecture|rope_interleaved?"
+)
+
+
+def decides_weights(key: str) -> bool:
+    """Whether a key of a Hugging Face config is known to decide the weights' shapes, or how they are read.
+
+    The number of heads changes no shape and still spoils every weight. For other keys, building the model tells.
+    """
+    return bool(_DECIDES_WEIGHTS.fullmatch(key))
 
 
 class TokenizerTraining(Section):
@@ -42,9 +56,11 @@ class Lora(Section):
 
 class Model(Section):
     pretrained: Text | None = None
-    """The model to start from: a hub name, a folder, a finished run or an adapter."""
+    """The model to start from: a hub name, a folder, a finished run, `RUN@STEP` or an adapter."""
     architecture: dict[str, Any] | None = None
     """In place of `pretrained`, a Hugging Face config with a `model_type`, to train from scratch."""
+    config: Annotated[dict[Text, Any], NULL_IS_EMPTY] = {}
+    """Keys of the model's Hugging Face config to change, such as `rope_theta`. No weight's shape may change."""
     trust_remote_code: bool = False
     """Run Python code that comes with the model or tokenizer, and kernels from the hub."""
     lora: Annotated[Lora | None, switchable(Lora)] = None

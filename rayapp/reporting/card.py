@@ -12,15 +12,14 @@ from rayapp.reporting.scores import score_rows
 from rayapp.reporting.text import printable
 from rayapp.runs.folder import RunFolder
 from rayapp.runs.metrics import read_metrics
-from rayapp.runs.results import RunResult
 
 # These say nothing about the model, and may be private.
 _HIDDEN_SECTIONS = {"storage", "cluster", "tracking", "sweep", "evaluate", "quantize"}
 _TITLES = {"perplexity": "Perplexity", "squad": "SQuAD"}
 
 
-def model_card(run: RunFolder, step: int, result: RunResult | None, scores: dict[str, list[Any]]) -> str:
-    """`result` is None unless the card is for the run's last step."""
+def model_card(run: RunFolder, steps: list[int], scores: dict[str, list[Any]]) -> str:
+    """The card for the weights after one step, or for the average of several."""
     recipe, corpus = run.frozen()
     order, base = order_of(recipe, corpus), recipe.model.pretrained
     task = "text-classification" if recipe.train.spec.reward_head else "text-generation"
@@ -41,15 +40,29 @@ def model_card(run: RunFolder, step: int, result: RunResult | None, scores: dict
         f"---\n{yaml.safe_dump(metadata, sort_keys=False)}---",
         f"# {_escaped(run.name)}",
         f"Trained with rayapp {origin}, with the objective `{recipe.train.objective}`. "
-        f"These are the weights after step {step:,} of {order.steps:,}.",
+        + _which_weights(run, steps, order.steps),
         f"## Data\n\nShares and repeats are of all {order.steps:,} steps.",
         _table(["source", "tokens", "share", "repeats"], sources),
         "## Scores",
-        _held_out(run, step, result),
+        _held_out(run, steps[0]) if len(steps) == 1 else "The average has not been scored.",
     ]
     for name, results in scores.items():
         parts += [f"### {_TITLES.get(name) or _escaped(name)}", _table(*score_rows(results))]
     return "\n\n".join([*parts, "## Recipe", _recipe(recipe)]) + "\n"
+
+
+def listed_steps(steps: list[int]) -> str:
+    if len(steps) == 1:
+        return f"step {steps[0]:,}"
+    return f"steps {', '.join(map(str, steps[:-1]))} and {steps[-1]}"  # Further commas would mislead.
+
+
+def _which_weights(run: RunFolder, steps: list[int], length: int) -> str:
+    what = "These are the weights" if len(steps) == 1 else "This is the average of the weights"
+    result = run.result()
+    best = ", which had the best validation" if result and steps == [result.best_step] else ""
+    early = f" The run stopped early, after step {result.steps:,}." if result and result.stopped_early else ""
+    return f"{what} after {listed_steps(steps)} of {length:,}{best}.{early}"
 
 
 def _is_a_folder(name: str, run: RunFolder) -> bool:
@@ -57,8 +70,8 @@ def _is_a_folder(name: str, run: RunFolder) -> bool:
     return storage.exists(name) or storage.exists(beside)
 
 
-def _held_out(run: RunFolder, step: int, result: RunResult | None) -> str:
-    if result:
+def _held_out(run: RunFolder, step: int) -> str:
+    if (result := run.result()) and step == result.model_step:
         losses, others = result.validation_loss_by_source, result.validation_metrics
     else:
         record = next((one for one in read_metrics(run) if one["step"] == step), {})

@@ -1,46 +1,141 @@
-"""Finds the model that a name stands for: a run, a folder, or a model on the hub."""
+"""Finds the model that a name stands for: a run, one of its steps, a folder, or a model on the hub."""
 
 import functools
 import logging
 import os
 import re
+from typing import Literal, NamedTuple
 
 from rayapp import storage
 from rayapp.errors import Damaged, UserError
+from rayapp.recipe import Recipe
+from rayapp.runs.best import best_step
+from rayapp.runs.checkpoints import Checkpoint
 from rayapp.runs.exports import edited_message
 from rayapp.runs.folder import RunFolder
 
+BASES = "bases"
+"""The folder in which a run keeps the models that its recipe names as RUN@STEP."""
+
+Step = int | Literal["best"]
+
+
+class RunAtStep(NamedTuple):
+    run: str
+    step: Step
+
+
+class SavedStep(NamedTuple):
+    """Where the weights of a step are: in a checkpoint, in the finished run's `model/`, or in both."""
+
+    step: int
+    checkpoint: Checkpoint | None
+    is_exported: bool
+
+
+def split_step(name: str) -> RunAtStep | None:
+    """The parts of RUN@STEP or RUN@best. None for any other name, and if a folder or file is really so called."""
+    if not (match := re.fullmatch(r"(.+)@([0-9]{1,18}|best)", name)) or storage.find(name):
+        return None
+    return RunAtStep(match[1], "best" if match[2] == "best" else int(match[2]))
+
 
 def find_run(name: str) -> RunFolder | None:
-    folder = storage.find(name)
+    """The run of RUN or of RUN@STEP."""
+    folder = storage.find(named.run if (named := split_step(name)) else name)
     return RunFolder.at(folder) if folder and storage.exists(storage.join(folder, "run.json")) else None
 
 
+def require_run(name: str) -> RunFolder:
+    if run := find_run(name):
+        return run
+    folder = named.run if (named := split_step(name)) else name
+    if named and not storage.find(folder):
+        raise UserError(f"There is no folder {name}, and no run {folder}.")
+    raise UserError(f"{folder} is no run, so it has no checkpoints to choose a step from.")
+
+
+def saved_step(run: RunFolder, step: Step | None) -> SavedStep:
+    """Without a step: that of the finished run's model, or else of its newest checkpoint."""
+    result, saved = run.result(), run.checkpoints()
+    number = best_step(run) if step == "best" else step
+    if step == "best" and number is None:
+        raise UserError(f"{run.uri} has had no validation, so it has no best step. {_saved_steps(run)}")
+    if result and number in (None, result.model_step):
+        number = result.model_step
+        if run.has_intact_model():
+            return SavedStep(number, saved.at(number), True)
+    if checkpoint := saved.newest() if number is None else saved.at(number):
+        return SavedStep(checkpoint.step, checkpoint, False)
+    if step == "best":
+        advice = (
+            "" if run.frozen().recipe.train.keep_best else " With train.keep_best=true, a run keeps its best."
+        )
+        raise UserError(
+            f"{run.uri} was best at step {number}, of which it has no checkpoint. {_saved_steps(run)}{advice}"
+        )
+    raise no_checkpoint(run, number)
+
+
+def no_checkpoint(run: RunFolder, step: int | None) -> UserError:
+    if not (steps := run.checkpoints().steps()):
+        return UserError(f"{run.uri} has no checkpoint.")
+    return UserError(
+        f"{run.uri} has no checkpoint of step {step}, only of {', '.join(map(str, steps[-20:]))}."
+    )
+
+
+def _saved_steps(run: RunFolder) -> str:
+    steps = ", ".join(map(str, run.checkpoints().steps()[-20:]))
+    return f"Name one of the saved steps: {steps}." if steps else "No step is saved."
+
+
+def models_named_in(recipe: Recipe) -> list[str]:
+    """The names of the models whose weights a recipe needs."""
+    names = recipe.model.pretrained, recipe.model.initial_weights, *recipe.train.reward_models
+    return list(dict.fromkeys(filter(None, names)))
+
+
+def kept_copy(run: RunFolder, name: str) -> str:
+    """Where a run keeps the model that its recipe calls `name`. A sweep keeps one for all its trials."""
+    readable = re.sub(r"[^\w.-]+", "-", name.rpartition("/")[2])[-60:].lstrip(".")
+    return (run.sweep or run).path(BASES, f"{readable}-{storage.digest(name)[:8]}")
+
+
 def folders_needed_by(name: str) -> list[str]:
-    """The folders that no output may replace: a run's int8 model, and the models that it was trained from."""
+    """The folders that no output may replace: a run's own models, and those that it was trained from."""
     if not (run := find_run(name)):
         return []
-    model = run.frozen().recipe.model
-    origins = filter(None, (model.pretrained, model.initial_weights))
+    recipe = run.frozen().recipe
+    origins = filter(None, (recipe.model.pretrained, recipe.model.initial_weights))
     places = (place(origin) for origin in origins for place in (storage.absolute, storage.lasting))
     return [
+        run.path("model"),
         run.path("quantized"),
+        *(kept_copy(run, one) for one in models_named_in(recipe)),
         *(one for place in places for one in (place, storage.join(place, "model"))),
     ]
 
 
-def was_pretrained(location: str) -> bool:
+def was_pretrained(name: str) -> bool:
     """Whether a model comes from a pretraining run. It may have a chat template, but has seen no conversation."""
-    run = RunFolder(re.sub("/(model|quantized)$", "", location))
-    return storage.exists(run.path("run.json")) and not run.frozen().recipe.train.spec.takes_examples
+    run = find_run(re.sub("/(model|quantized)$", "", storage.find(name) or name))
+    return run is not None and not run.frozen().recipe.train.spec.takes_examples
 
 
 def locate_model(name: str) -> str:
     """Resolve a name to a run's exported model or a model's folder. A hub name is returned unchanged."""
+    if split_step(name):
+        require_run(name)
+        raise UserError(
+            f"{name} must be a model's folder here. Make one with `rayapp export {name} -o FOLDER`."
+        )
     if run := find_run(name):
         if run.result() is None:
+            newest = run.checkpoints().newest()
+            other = f", or name a checkpoint, as in {name.rstrip('/')}@{newest.step}" if newest else ""
             raise UserError(
-                f"The run {name} has not finished, so it has no model yet. Resume it first, or export a checkpoint."
+                f"The run {name} has not finished, so it has no model yet. Resume it first{other}."
             )
         if not storage.exists(run.path("model")):
             remedy = "Run `rayapp train` again to have it exported from the last checkpoint."

@@ -1,7 +1,7 @@
-"""Loading a checkpoint over frozen base weights, which it leaves out and must find unchanged."""
+"""Loading checkpoints over frozen base weights, which they leave out and must find unchanged."""
 
 import math
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from rayapp.data.tokenize.tokenizer import StoredTokenizer
 from rayapp.errors import UserError
 from rayapp.models import build, initialization
 from rayapp.models.config import config_for_tokenizer
+from rayapp.models.state_dict import Weights, named_weights
 from rayapp.objectives.base import Objective
 from rayapp.recipe import Recipe
 from rayapp.runs.checkpoints import Checkpoint
@@ -32,7 +33,7 @@ def load_over_base(
     position = checkpoints.load(checkpoint.uri, state, optional)
     if not math.isclose(found, float(state.get(FROZEN_SUM, 0)), rel_tol=1e-10, abs_tol=1e-6):
         raise UserError(
-            f"The starting model no longer has the weights that {checkpoint.uri} was trained from. "
+            f"The starting model no longer has the weights that step {checkpoint.step:,} was trained from. "
             f"Restore model.pretrained{remedy}."
         )
     return position
@@ -40,6 +41,51 @@ def load_over_base(
 
 def model_at(checkpoint: Checkpoint, recipe: Recipe, tokenizer: StoredTokenizer) -> Any:
     """Load a checkpoint's whole model on the CPU, in float32."""
+    model, state = _model_and_state(recipe, tokenizer)
+    load_over_base(checkpoint, state)
+    return model
+
+
+@torch.no_grad()
+def averaged_model(checkpoints: Sequence[Checkpoint], recipe: Recipe, tokenizer: StoredTokenizer) -> Any:
+    """The model whose weights are the checkpoints' mean, with any adapter merged in."""
+    means = _mean_weights(checkpoints, recipe, tokenizer)
+    plain = recipe.model_copy(update={"model": recipe.model.model_copy(update={"lora": None})})
+    model, _ = _model_and_state(plain, tokenizer)
+    for names, weight in named_weights(model):
+        weight.copy_(means.pop(names[0]))
+    return model
+
+
+def _mean_weights(
+    checkpoints: Sequence[Checkpoint], recipe: Recipe, tokenizer: StoredTokenizer
+) -> dict[str, Tensor]:
+    """Holds one checkpoint beside the running mean, under which a weight that never changed stays exact."""
+    model, state = _model_and_state(recipe, tokenizer)
+    means: dict[str, Tensor] = {}
+    for count, checkpoint in enumerate(sorted(checkpoints), 1):
+        load_over_base(checkpoint, state)
+        for (name, *_), weight in _merged_weights(model) if recipe.model.lora else named_weights(model):
+            if (
+                not weight.is_floating_point()
+            ):  # Indices and counts have no mean, so they are the last step's.
+                means[name] = weight.clone()
+            elif count == 1:
+                means[name] = weight.to(torch.float32, copy=True)
+            elif not weight.equal(means[name]):  # A buffer may hold infinities.
+                means[name].lerp_(weight.float(), 1 / count)
+    return means
+
+
+def _merged_weights(model: Any) -> Weights:
+    """The mean of the products of LoRA's factors is not the product of their means."""
+    from rayapp.models.lora import LoraMerger
+
+    return LoraMerger(model, {}).merged(named_weights(model))
+
+
+def _model_and_state(recipe: Recipe, tokenizer: StoredTokenizer) -> tuple[Any, dict[str, Tensor]]:
+    """A model on the CPU in float32, and those of its tensors that a checkpoint fills."""
     build.silence_transformers()
     lora, config = recipe.model.lora, config_for_tokenizer(recipe, tokenizer)
     model = initialization.initialize_model(
@@ -51,5 +97,4 @@ def model_at(checkpoint: Checkpoint, recipe: Recipe, tokenizer: StoredTokenizer)
 
         add_lora(model, lora, recipe.seed)
         kept[FROZEN_SUM] = frozen_sum(weight for weight in model.parameters() if not weight.requires_grad)
-    load_over_base(checkpoint, Objective(model).saved_weights() | kept)
-    return model
+    return model, Objective(model).saved_weights() | kept
