@@ -114,6 +114,12 @@ def _examples(folder):
     return _resuming(_chats(folder), {})
 
 
+def _from_step(folder):
+    recipe = _chats(folder)
+    earlier = rayapp.train(recipe, {"name": "earlier"}, local=True).folder
+    return _resuming(recipe, {"model.pretrained": f"{earlier}@3", "model.lora": {"rank": 2}})
+
+
 def _prepared(folder):
     recipe, overrides = (
         make_project(folder),
@@ -198,6 +204,7 @@ KINDS = {
     "order": Kind(_indexed, "runs/tokens/*.order", True, _RUN),
     "example-shard": Kind(_examples, "runs/tokens/*.shard", True, _RUN),
     "rows": Kind(_examples, "runs/tokens/*.rows", True, _RUN),
+    "base": Kind(_from_step, f"{_RUN}/bases/*/[cm]*", False, _RUN),
     "demo": Kind(_prepared, "runs/tokens/demo/*", True),
     "footers": Kind(_prepared, "runs/tokens/footers/*", True),
     "fingerprints": Kind(_prepared, "runs/tokens/fingerprints/*", True),

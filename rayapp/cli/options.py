@@ -7,12 +7,12 @@ from typer.core import TyperCommand
 
 from rayapp.reporting.text import printable
 
-Recipe = Annotated[str, typer.Argument(metavar="RECIPE", help="A YAML file.")]
+Recipe = Annotated[str, typer.Argument(metavar="RECIPE", help="A YAML file, or a run's folder.")]
 Overrides = Annotated[
     list[str] | None, typer.Argument(metavar="[KEY.PATH=VALUE]...", help="Replace keys of the recipe.")
 ]
 Model = Annotated[
-    str, typer.Argument(metavar="MODEL", help="A run's folder, a model's folder or a hub name.")
+    str, typer.Argument(metavar="MODEL", help="A run, RUN@STEP, RUN@best, a model's folder or a hub name.")
 ]
 Local = Annotated[bool, typer.Option("--local", help="Work in this process, without Ray.")]
 Trust = Annotated[bool, typer.Option("--trust-remote-code", help="Run the model's own code.")]

@@ -72,6 +72,8 @@ def _declared_base(location: str) -> str | None:
     above = Path(location).absolute().parents if in_folder and storage.is_local(location) else ()
     # A run that started from an adapter keeps the merged base inside its own adapter folder.
     inside = [storage.join(location, "base")] if name.endswith("/adapter/base") else []
+    if "/bases/" in name and location.endswith("/adapter"):  # A run's copy of RUN@STEP moves with the run.
+        inside.append(f"{location.removesuffix('/adapter')}/bases/{name.rpartition('/')[2]}")
     for folder in (*inside, storage.absolute(name), *(str(parent / name) for parent in above)):
         if any(storage.exists(storage.join(folder, one)) for one in ("config.json", ADAPTER_CONFIG)):
             return folder

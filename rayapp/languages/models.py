@@ -12,7 +12,7 @@ from rayapp.data.shards.corpus import Shard, TokenStream, read_tokens
 from rayapp.data.tokenize.encoders import reference
 from rayapp.data.tokenize.tokenizer import StoredTokenizer
 from rayapp.languages.scoring import ScoredSequence, ScoringTask, with_and_without_marker
-from rayapp.pipeline.inputs import with_located_model
+from rayapp.pipeline.locating import with_located_model
 from rayapp.runs.folder import RunFolder
 
 Sentences = list[np.ndarray]
@@ -68,7 +68,7 @@ class TrainedModel:
     def __init__(self, language: str, run: RunFolder, tests: dict[str, TestSet], per_file: int) -> None:
         """`tests` are by language, and `per_file` sentences are drawn from each of their files."""
         frozen, own = run.frozen(), tests[language]
-        recipe, tokenizer = with_located_model(frozen.recipe), frozen.corpus.tokenizer
+        recipe, tokenizer = with_located_model(frozen.recipe, run), frozen.corpus.tokenizer
         length = recipe.data.sequence_length  # The model knows no later position.
         self.language, self.seed = language, recipe.seed
         self.position_embeddings = recipe.model.position_embeddings

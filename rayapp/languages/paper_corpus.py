@@ -20,9 +20,9 @@ from rayapp.errors import UserError
 from rayapp.models.preflight import preflight_tokenizer
 from rayapp.pipeline.command import command
 from rayapp.pipeline.evaluating import PathLike, Paths, listed
+from rayapp.pipeline.locating import resolve_tokenizer
 from rayapp.pipeline.parts import write_parts
 from rayapp.recipe.languages import LANGUAGES, PAPER_TOKENIZER, TRAIN_SETS, require_language
-from rayapp.runs.model_names import locate_model
 
 _SPLITS = (*TRAIN_SETS, "dev", "test")
 _KINDS = "unaffected", "affected", "unaffected_sents"
@@ -47,7 +47,7 @@ def perturb(
     root, kept = storage.lasting(os.fspath(output)), {}
     with command() as progress, storage.scratch_folder(root) as scratch:
         genres = _by_genre(find_files(listed(paths)))
-        plain = preflight_tokenizer(locate_model(tokenizer), False, scratch)
+        plain = preflight_tokenizer(resolve_tokenizer(tokenizer), False, scratch)
         with connect(scratch, local, progress.note) as cluster:
             for name, own in markers.items():
                 reading = ReadOptions(column, perturbation=name, may_skip=False)

@@ -12,7 +12,8 @@ from rayapp.diagnostics import outliers
 from rayapp.diagnostics.reports import WorkerReport
 from rayapp.diagnostics.worker import check_network, check_worker
 from rayapp.pipeline.fitting import inputs_of
-from rayapp.pipeline.inputs import with_located_model
+from rayapp.pipeline.locating import with_located_model
+from rayapp.pipeline.scratch import current_scratch
 from rayapp.recipe import Recipe
 from rayapp.reporting.progress import Progress
 from rayapp.runs.folder import RunFolder
@@ -58,7 +59,9 @@ def _check_workers(cluster: Cluster, recipe: Recipe, folder: str) -> tuple[list[
     probe_file = storage.join(folder, f".check-{uuid.uuid4().hex}")
     storage.write_bytes(probe_file, b"")
     try:
-        check_access = StorageCheck(probe_file, tuple(inputs_of(recipe, None))).check
+        check_access = StorageCheck(
+            probe_file, tuple(map(current_scratch().for_all_nodes, inputs_of(recipe, None)))
+        ).check
         check = functools.partial(check_worker, recipe.cluster.gpu_memory_limit, check_access, probe_file)
         answers, problems = cluster.run_everywhere(check, _DEVICE_SECONDS)
     finally:

@@ -6,12 +6,13 @@ from contextlib import contextmanager
 
 from rayapp import storage
 from rayapp.errors import Stopped, UserError, brief
+from rayapp.pipeline.scratch import scratch_scope
 from rayapp.reporting.progress import Progress
 
 
 @contextmanager
 def command() -> Iterator[Progress]:
-    with storage_errors_explained(), Progress(sys.stdout) as progress:
+    with storage_errors_explained(), scratch_scope(), Progress(sys.stdout) as progress:
         yield progress
 
 

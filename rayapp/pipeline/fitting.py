@@ -12,7 +12,7 @@ from rayapp.data.order.example_batches import reader_of
 from rayapp.data.order.streaming import order_of
 from rayapp.data.shards.corpus import Corpus
 from rayapp.errors import Diverged, OutOfMemory, UserError
-from rayapp.pipeline.inputs import with_located_model
+from rayapp.pipeline.locating import with_located_model
 from rayapp.pipeline.rollback import roll_back
 from rayapp.recipe import Recipe
 from rayapp.runs import skips
@@ -46,9 +46,10 @@ def create_job(recipe: Recipe, corpus: Corpus, start: Start, claim: Claim) -> Tr
     reader = reader_of(recipe, corpus, run.tokens_folder)
     if start.owner != run:  # An earlier start may have had another recipe.
         storage.remove(run.path(skips.FILE))
+    located = with_located_model(recipe, run)  # First, as it may go by the recipe that is stored.
     run.freeze(recipe, corpus)
     branch_point = start.checkpoint if start.branches else _branch_point_for_rollback(frozen, run)
-    return TrainingJob(with_located_model(recipe), reader, run, claim, branch_point, frozen.branch_step)
+    return TrainingJob(located, reader, run, claim, branch_point, frozen.branch_step)
 
 
 def _branch_point_for_rollback(frozen: Frozen, run: RunFolder) -> Checkpoint | None:

@@ -9,6 +9,7 @@ from rayapp.data.order.sources import NOTHING_HELD_OUT
 from rayapp.data.read.files import identity
 from rayapp.data.shards.corpus import HeldOut, Shard, SourceShards
 from rayapp.errors import UserError
+from rayapp.pipeline.locating import completed_name
 from rayapp.recipe import Recipe
 from rayapp.recipe.data import shares_of
 from rayapp.runs.folder import Frozen, RunFolder
@@ -33,7 +34,7 @@ def _previous(recipe: Recipe, run: RunFolder) -> RunFolder | None:
     if recipe.train.init_from:
         return parent_of(recipe.train.init_from, run.storage_root)
     origin = recipe.model.pretrained or recipe.model.initial_weights
-    return find_run(re.sub(r"(/model|/adapter|@\d+|@best)?/*$", "", origin)) if origin else None
+    return find_run(re.sub("(/model|/adapter)?/*$", "", completed_name(origin, recipe))) if origin else None
 
 
 def keeping_held_out(

@@ -26,47 +26,31 @@ from rayapp.data.tokenize.tokenizer import (
 )
 from rayapp.errors import UserError
 from rayapp.generation.prompts import sample_prompts
-from rayapp.models.preflight import preflight, preflight_all
+from rayapp.models.preflight import preflight, preflight_all, preflight_branch
 from rayapp.pipeline.branching import branch_notes, changed_input_notes, with_branch_point
 from rayapp.pipeline.chat import with_recipes_chat
 from rayapp.pipeline.held_out import ancestors, keeping_held_out
+from rayapp.pipeline.locating import with_located_model, with_located_tokenizer
 from rayapp.pipeline.repairs import damaged_files
 from rayapp.recipe import Recipe, TrainedTokenizer
 from rayapp.recipe.functions import load_function
-from rayapp.recipe.model import NULL_TOKENIZER
 from rayapp.reporting.progress import Progress
-from rayapp.runs.changes import model_change
+from rayapp.runs.changes import config_changes, model_change
 from rayapp.runs.folder import Frozen, RunFolder
-from rayapp.runs.model_names import locate_model
 from rayapp.runs.start import Start
 
 # Starting Ray takes longer than tokenizing this much.
 _PREVIEW_IN_PROCESS_BYTES = 128 << 20
 
 
-def with_located_model(recipe: Recipe) -> Recipe:
-    """Make the models' paths absolute, for processes that do not share this one's working folder."""
-    content = recipe.model_dump(exclude_unset=True)
-    if recipe.model.pretrained:
-        content["model"]["pretrained"] = locate_model(recipe.model.pretrained)
-    if recipe.model.initial_weights:
-        content["model"]["initial_weights"] = locate_model(recipe.model.initial_weights)
-    for name, reward in recipe.train.grpo.rewards.items():
-        if reward.model:
-            content["train"]["grpo"]["rewards"][name]["model"] = locate_model(reward.model)
-    return Recipe.model_validate(content)
-
-
-def with_located_tokenizer(recipe: Recipe) -> Recipe:
-    name = recipe.tokenizer
-    if isinstance(name, str) and not name.startswith(NULL_TOKENIZER):
-        name = locate_model(name)
-    return with_located_model(recipe).model_copy(update={"tokenizer": name})
-
-
 def model_refusals(recipes: list[Recipe], tokens_folder: str) -> list[str | None]:
     answers = preflight_all(list(map(with_located_tokenizer, recipes)), tokens_folder)
     return [answer if isinstance(answer, str) else None for answer in answers]
+
+
+def require_parents_weights_fit(recipe: Recipe, start: Start) -> None:
+    if start.frozen and start.branches and config_changes(start.frozen.recipe, recipe):
+        preflight_branch(with_located_model(recipe), start.frozen.recipe.model)
 
 
 class Inputs:
@@ -83,11 +67,14 @@ class Inputs:
         """`listed` are the sources' files, if the caller has listed them and warned about them already."""
         self._recipe, self._start, self._progress = recipe, start, progress
         run, frozen = start.run, start.frozen
+        require_parents_weights_fit(recipe, start)
         if frozen and model_change(frozen.recipe, recipe):
             frozen = None
         self._frozen = _unchanged_sources(frozen, recipe) if frozen else {}
         stored = _intact_files(run, frozen)
-        tokenizer = inherited = _inherited_tokenizer(frozen, start) if frozen else None
+        tokenizer = inherited = (
+            _inherited_tokenizer(frozen, start, recipe.model.trust_remote_code) if frozen else None
+        )
         retrains = not inherited and isinstance(recipe.tokenizer, TrainedTokenizer)  # On all of the text.
         self._present = {
             name: source for name, source in self._frozen.items() if not (retrains or _absent(source, stored))
@@ -252,9 +239,11 @@ def _completed_tokenizer(
     return tokenizer
 
 
-def _inherited_tokenizer(frozen: Frozen, start: Start) -> StoredTokenizer | None:
+def _inherited_tokenizer(frozen: Frozen, start: Start, trust_remote_code: bool) -> StoredTokenizer | None:
     """The run's stored tokenizer, or None if it is damaged. A branch in another storage gets a copy."""
     tokenizer = frozen.corpus.tokenizer
+    if not trust_remote_code:  # What is stored never runs code by itself.
+        tokenizer = replace(tokenizer, trust_remote_code=False)
     ours, theirs = start.run.tokens_folder, (start.owner or start.run).tokens_folder
     if is_intact(tokenizer.folder, ours):
         return tokenizer

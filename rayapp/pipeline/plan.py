@@ -10,7 +10,8 @@ from rayapp.data.read.files import SourceFiles, find_sources
 from rayapp.data.shards.corpus import Corpus, Rows
 from rayapp.errors import UserError
 from rayapp.models.metadata import require_weights
-from rayapp.pipeline.inputs import preview_corpus, with_located_tokenizer
+from rayapp.pipeline.inputs import preview_corpus
+from rayapp.pipeline.locating import with_located_tokenizer
 from rayapp.pipeline.memory_check import fits_without_trace, target_on_this_machine
 from rayapp.pipeline.repairs import repairing
 from rayapp.recipe import Draft, Overrides, Recipe

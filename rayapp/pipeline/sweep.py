@@ -10,10 +10,11 @@ from rayapp.pipeline.fitting import inputs_of
 from rayapp.pipeline.inputs import (
     Inputs,
     model_refusals,
+    require_parents_weights_fit,
     require_reward_functions,
     where,
-    with_located_model,
 )
+from rayapp.pipeline.locating import keep_models, with_located_model
 from rayapp.pipeline.recording import SweepRecording
 from rayapp.pipeline.report import write_report
 from rayapp.pipeline.signals import stop_on_signals
@@ -74,6 +75,7 @@ def run_trials(
     base, folder, most_at_once = space.base, sweep.folder, _most_at_once(space.settings)
     frozen = sweep.frozen() if sweep.trials() else FrozenSweep(base, {})
     space.require_comparable(frozen.recipe)
+    keep_models(space.recipe_for_each_value(), progress.note)
     space.require_valid_models(functools.partial(_model_errors, folder))
     recording.begin()
     inputs, shared = _inputs(space, frozen, folder, progress)
@@ -108,7 +110,7 @@ def _model_errors(folder: RunFolder, recipes: list[Recipe]) -> list[str | None]:
     errors = model_refusals(recipes, folder.tokens_folder)
     for number, recipe in enumerate(recipes):
         try:
-            Start.first(recipe, folder)
+            require_parents_weights_fit(recipe, Start.first(recipe, folder))
         except UserError as error:
             errors[number] = str(error)
     return errors

@@ -17,12 +17,8 @@ from rayapp.pipeline.finished import (
     set_changed_exports_aside,
 )
 from rayapp.pipeline.fitting import create_job, fit
-from rayapp.pipeline.inputs import (
-    Inputs,
-    require_reward_functions,
-    where,
-    with_located_model,
-)
+from rayapp.pipeline.inputs import Inputs, require_reward_functions, where
+from rayapp.pipeline.locating import keep_models, with_located_model
 from rayapp.pipeline.memory_check import MemoryCheck
 from rayapp.pipeline.recording import recording_run
 from rayapp.pipeline.repairs import repairing
@@ -102,6 +98,7 @@ def _train(recipe: Recipe, start: Start, lease: Lease, progress: Progress, local
     run = start.run
     require_clients(recipe.tracking)
     require_reward_functions(recipe)
+    keep_models([recipe], progress.note)
     require_inputs(recipe)
     inputs = Inputs(recipe, start, progress)
     progress.note(f"Run folder: {where(run)}")

@@ -19,6 +19,15 @@ from rayapp.runs import checkpoints
 from rayapp.runs.exports import check_export, edited_message
 from rayapp.runs.folder import Frozen, RunFolder
 from rayapp.runs.metrics import metrics_faults, read_starts
+from rayapp.runs.model_names import (
+    BASES,
+    Step,
+    kept_copy,
+    models_named_in,
+    require_run,
+    saved_step,
+    split_step,
+)
 from rayapp.runs.skips import Skips
 from rayapp.runs.status import RUN_FILE, SWEEP_FILE, read_record
 from rayapp.sweeps.folder import SweepFolder
@@ -40,9 +49,11 @@ class Verification:
 
 
 def verify(name: str, checker: "Checker") -> Verification:
-    if not (uri := storage.find(name)):
+    if named := split_step(name):
+        checker.check_step(require_run(name), named.step)
+    elif not (uri := storage.find(name)):
         raise UserError(f"There is no folder {name}.")
-    if not checker.check_folder(uri):
+    elif not checker.check_folder(uri):
         raise UserError(
             f"{name} is not the folder of a run or a sweep, or of a model with {storage.MANIFEST}."
         )
@@ -68,10 +79,26 @@ class Checker:
         names = set(storage.list_names(uri))
         if is_sweep := bool(names & {"sweep.json", "trials"}):
             self._sweep(SweepFolder(RunFolder(uri)))
+        for name in storage.list_names(storage.join(uri, BASES)):
+            if not name.startswith("."):
+                self._model(storage.join(uri, BASES, name))
         if names & _RUN_FILES:
             self._run(RunFolder.at(uri))
             return True
         return self.check_model([uri, storage.join(uri, "model")]) or is_sweep
+
+    def check_step(self, run: RunFolder, step: Step) -> None:
+        """Check what the model of RUN@STEP is made of."""
+        saved = saved_step(run, step)
+        with self._collecting():
+            recipe, corpus = run.frozen()
+            require_intact(corpus.tokenizer, run.tokens_folder)
+            if recipe.model.pretrained and split_step(recipe.model.pretrained):
+                self._model(kept_copy(run, recipe.model.pretrained))
+        if saved.checkpoint:
+            self._checkpoint(saved.checkpoint)
+        if (result := run.result()) and saved.step == result.model_step:
+            self._model(run.path("model"))
 
     def check_model(self, folders: list[str]) -> bool:
         """Check the first of the folders that holds a model. Returns False if none does."""
@@ -122,6 +149,8 @@ class Checker:
             frozen = run.frozen()
             self._corpus(frozen.corpus, run.tokens_folder)
             self._orders(frozen, run.tokens_folder)
+            copies = (kept_copy(run, name) for name in models_named_in(frozen.recipe) if split_step(name))
+            self.problems += [f"{copy} is missing." for copy in copies if not storage.exists(copy)]
         with self._collecting():
             if (result := run.result()) and frozen:
                 run.require_own_summary()
@@ -179,14 +208,20 @@ class Checker:
         self._each(check, checks.keys() - self._seen)
         self._seen.update(checks)
 
+    def _checkpoint(self, checkpoint: checkpoints.Checkpoint) -> None:
+        known = len(self.problems)
+        with self._collecting():
+            marker = checkpoints.read_marker(checkpoint.uri)
+            self._each(
+                functools.partial(checkpoints.read_file, checkpoint.uri, marker=marker), marker["checksums"]
+            )
+        if not storage.exists(storage.join(checkpoint.uri, checkpoints.MARKER)):
+            del self.problems[known:]
+            self.warnings.append(f"{checkpoint.uri} was pruned while it was being checked.")
+
     def _checkpoints(self, saved: checkpoints.Checkpoints, finished: bool) -> None:
         for checkpoint in saved.complete():
-            with self._collecting():
-                marker = checkpoints.read_marker(checkpoint.uri)
-                self._each(
-                    functools.partial(checkpoints.read_file, checkpoint.uri, marker=marker),
-                    marker["checksums"],
-                )
+            self._checkpoint(checkpoint)
         for checkpoint in saved.unfinished():
             missing = f"{storage.join(checkpoint.uri, checkpoints.MARKER)} is missing"
             if finished:

@@ -7,6 +7,7 @@ from typing import Any
 from rayapp.data.order.blend import whole_number_phases
 from rayapp.data.order.streaming import AnyOrder, Order, order_of, weight_phases
 from rayapp.recipe import Recipe
+from rayapp.recipe.model import decides_weights
 from rayapp.recipe.train_values import as_ranges
 from rayapp.runs.folder import Frozen
 
@@ -49,6 +50,7 @@ _MODEL = (
     "data.special_tokens",
     "data.markers",
 )
+_CONFIG = ("model.architecture", "model.config")
 _SCHEDULE = (
     "train.steps",
     "train.epochs",
@@ -122,7 +124,19 @@ def first_skip_changed(old: Recipe, new: Recipe, after: int) -> float:
 
 
 def model_change(old: Recipe, new: Recipe) -> Change | None:
-    return next((change for change in changes(old, new) if _under(change, _MODEL)), None)
+    """A change that no branch can make. With a reference, another config would change that model too."""
+    allowed = [] if old.train.has_reference else config_changes(old, new)
+    return next((one for one in changes(old, new) if _under(one, _MODEL) and one not in allowed), None)
+
+
+def config_changes(old: Recipe, new: Recipe) -> list[Change]:
+    """The changes to the model's config that may leave the weights as they are. Building the model tells."""
+    changed = (change for change in changes(old, new) if _under(change, _CONFIG))
+    return [
+        (key, before, after)
+        for key, before, after in changed
+        if key not in _CONFIG and not any(map(decides_weights, key.split(".")))
+    ]
 
 
 def _past_blend(recipe: Recipe, frozen: Frozen, taken: int) -> object:
@@ -152,6 +166,8 @@ def _differences(prefix: str, old: dict[str, Any], new: dict[str, Any]) -> Itera
             yield from _differences(f"{prefix}{key}.", before, after)
         elif before != after:
             yield f"{prefix}{key}", before, after
+        elif (key in old) != (key in new) and prefix.startswith(_CONFIG):  # There, null is not the default.
+            yield f"{prefix}{key}", old.get(key, "unset"), new.get(key, "unset")
 
 
 def _under(change: Change, sections: tuple[str, ...]) -> bool:

@@ -52,7 +52,7 @@ class RunFolder(TrainingFolder):
 
     @classmethod
     def of(cls, recipe: Recipe) -> "RunFolder":
-        return cls(storage.join(storage.lasting(recipe.storage), recipe.name))
+        return cls.at(storage.join(storage.lasting(recipe.storage), recipe.name))
 
     @classmethod
     def at(cls, uri: str) -> "RunFolder":

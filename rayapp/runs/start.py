@@ -6,7 +6,7 @@ from rayapp import storage
 from rayapp.errors import UserError
 from rayapp.recipe import Recipe
 from rayapp.runs.best import best_step
-from rayapp.runs.changes import model_change
+from rayapp.runs.changes import config_changes, model_change
 from rayapp.runs.checkpoints import Checkpoint
 from rayapp.runs.folder import Frozen, RunFolder
 
@@ -47,6 +47,8 @@ class Start:
                 remedy = " To go on from a finished run, name it in model.pretrained." * (
                     key == "train.objective"
                 )
+                if change in config_changes(frozen.recipe, recipe):
+                    remedy = " The reference model would change with it."
                 raise UserError(
                     f"train.init_from: {key} is {before!r:.80} there, and cannot become {after!r:.80}.{remedy}"
                 )

@@ -51,6 +51,10 @@ class Space:
         """The full-length recipe with these values, and without its `sweep` section."""
         return self._draft.overridden(values).check()
 
+    def recipe_for_each_value(self) -> list[Recipe]:
+        """Between them, these have each listed value and each end of a range."""
+        return [recipes[0] for uses in self._valid.values() for _, recipes in uses]
+
     def tokenization(self, values: Values) -> Values:
         """The values that decide which shards are read."""
         return {key: values[key] for key in self._token_keys}

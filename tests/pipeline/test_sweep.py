@@ -290,9 +290,9 @@ def test_a_sweep_beside_a_run_of_its_name_and_from_its_checkpoint(recipe, unbrok
     result = rayapp.sweep(recipe, branch, local=True)
     assert [(trial.status, trial.steps) for trial in result.trials] == [("completed", 18), ("stopped", 11)]
     assert curve(result.best.folder)[:8] == curve(unbroken.folder)[:8]
-    dropout = "sweep.parameters.model.architecture.attention_dropout={grid: [0.1]}"
-    with pytest.raises(UserError, match=r"0\.1 is impossible\. train\.init_from"):
-        rayapp.sweep(recipe, [*branch, dropout, "name=other"], local=True)
+    bias = "sweep.parameters.model.architecture.attention_bias={grid: [true]}"
+    with pytest.raises(UserError, match=r"True is impossible\. model\.architecture\.attention_bias"):
+        rayapp.sweep(recipe, [*branch, bias, "name=other"], local=True)
 
 
 def test_a_stopped_trial_writes_no_checkpoint_unless_all_are_kept(recipe, monkeypatch):

@@ -24,10 +24,10 @@ from rayapp.data.shards.shard_file import shard_name
 from rayapp.data.tokenize.chat_setup import read_settings, with_chat
 from rayapp.errors import UserError
 from rayapp.models.preflight import preflight_tokenizer
+from rayapp.pipeline.locating import resolve_tokenizer
 from rayapp.recipe import load_recipe
 from rayapp.recipe.objectives import BUILT_IN
 from rayapp.reporting.progress import Progress
-from rayapp.runs.model_names import locate_model
 
 _MAX_PARTS = 99_999
 _SOURCE = "input"
@@ -52,7 +52,7 @@ def prepare(options: argparse.Namespace, progress: Progress) -> None:
     cache, jsonl, arrow = folders = list(map(storage.lasting, outputs))
     with _removed_on_error(folders):
         tokenizer = with_chat(
-            preflight_tokenizer(locate_model(options.tokenizer_dir), options.trust_remote_code, cache),
+            preflight_tokenizer(resolve_tokenizer(options.tokenizer_dir), options.trust_remote_code, cache),
             cache,
             progress.note,
             settings.get("chat_template"),

@@ -23,10 +23,10 @@ from rayapp.data.shards.megatron_files import dtype_for, write_index
 from rayapp.data.tokenize.tokenizer import StoredTokenizer
 from rayapp.errors import UserError
 from rayapp.models.preflight import preflight_tokenizer
+from rayapp.pipeline.locating import resolve_tokenizer
 from rayapp.pipeline.parts import write_parts
 from rayapp.recipe.model import NULL_TOKENIZER
 from rayapp.reporting.progress import Progress
-from rayapp.runs.model_names import locate_model
 
 TOKENIZER_TYPES = _HUGGING_FACE, _GPT2, _NULL = "HuggingFaceTokenizer", "GPT2BPETokenizer", "NullTokenizer"
 
@@ -80,7 +80,7 @@ def _tokenizer(options: argparse.Namespace, scratch: str) -> StoredTokenizer:
         return str(value)
 
     if options.tokenizer_type == _HUGGING_FACE:
-        location = locate_model(needed("tokenizer-model"))
+        location = resolve_tokenizer(needed("tokenizer-model"))
         return preflight_tokenizer(location, options.trust_remote_code, scratch)
     if options.tokenizer_type == _NULL:
         return preflight_tokenizer(NULL_TOKENIZER + needed("vocab-size"), False, scratch)

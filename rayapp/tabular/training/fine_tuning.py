@@ -18,7 +18,8 @@ from rayapp.data.shards.example_notes import describe_losses
 from rayapp.errors import UserError
 from rayapp.imports import quick_imports
 from rayapp.pipeline.fitting import create_job, fit
-from rayapp.pipeline.inputs import Inputs, with_located_model
+from rayapp.pipeline.inputs import Inputs
+from rayapp.pipeline.locating import with_located_model
 from rayapp.recipe import Model, Recipe, load_recipe
 from rayapp.reporting.progress import Progress
 from rayapp.runs.events import EpochDone, Event, EventHandler, Saved, StepDone
