@@ -5,6 +5,7 @@ that has no effect is refused.
 """
 
 import copy
+from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any
 
@@ -21,6 +22,7 @@ _ROPE_KEYS = {
 }
 # The rest of RoPE's parameters belong to one kind of scaling.
 _UNSCALED_ROPE = ("rope_theta", "partial_rotary_factor", "mrope_section", "mrope_interleaved")
+_ORIGINAL = "original_max_position_embeddings"
 _WITH_ORIGINAL_LENGTH = ("yarn", "llama3", "longrope")
 _DECIDE_LAYER_TYPES = {"use_sliding_window", "max_window_layers", "sliding_window_pattern"}
 _SET_ELSEWHERE = {
@@ -71,7 +73,11 @@ def with_keys(
     if keys.keys() & _DECIDE_LAYER_TYPES:  # A stored list would overrule them.
         own.pop("layer_types", None)
     values = {text.attribute_map.get(key, key): value for key, value in keys.items()}
-    if rope and keys.keys() & _ROPE_KEYS:
+    # Unless it is written down, the original length would follow the new one.
+    moves_original = "max_position_embeddings" in values and any(
+        _ORIGINAL in one for one in _rope_layers(text)
+    )
+    if rope and (keys.keys() & _ROPE_KEYS or moves_original):
         values |= _rope_keys(rope, has_older_keys="rope_theta" in own and "rope_parameters" not in own)
     own |= copy.deepcopy(values)
     content |= {key: copy.deepcopy(value) for key, value in values.items() if key in content}
@@ -85,12 +91,21 @@ def require_effect(before: Any, after: Any, keys: dict[str, Any], section: str) 
     """Refuses those of the changed keys that transformers would accept and ignore."""
     text = after.get_text_config()
     for key in sorted(keys.keys() & _ROPE_KEYS):
-        if not (layers := _rope_layers(text)):
+        # Any config stores a `rope_scaling` that it is given, even that of a model without RoPE.
+        if not ((layers := _rope_layers(text)) and _rope_layers(before.get_text_config())):
             raise UserError(
                 f"{section}.{key}: this {text.model_type} model has no rope_parameters to change."
             )
-        if key == "rope_theta" and keys[key] not in (None, *(one.get(key) for one in layers)):
-            raise UserError(f"{section}.rope_theta is overruled by the one in rope_parameters. Set that.")
+        for theta in (one.get("rope_theta", 1) for one in layers):
+            if not (isinstance(theta, int | float) and theta > 0):
+                raise UserError(f"{section}.{key}: rope_theta is a positive number, not {theta!r:.40}.")
+    for key, parameter in _overruled(keys, text):
+        others = " or ".join(sorted({"rope_theta", "rope_scaling"} - {key}))
+        remedy = "Set it under model.config" if section == "model.architecture" else f"Set it in {others}"
+        if parameter == _ORIGINAL and hasattr(text, _ORIGINAL):
+            remedy = f"Set {section}.{_ORIGINAL}"
+        name = key if key == parameter else f"{key}.{parameter}"
+        raise UserError(f"{section}.{name} would be overruled by another key. {remedy}.")
     if named := sorted(keys.keys() & _ROPE_KEYS):
         for complaint in sorted(_rope_complaints(text) - _rope_complaints(before.get_text_config())):
             raise UserError(f"{section}: with {', '.join(named)} as given, transformers says: {complaint}")
@@ -102,6 +117,52 @@ def require_effect(before: Any, after: Any, keys: dict[str, Any], section: str) 
             )
             remedy = switches if hasattr(text, "use_sliding_window") else "sliding_attention in layer_types"
             raise UserError(f"{section}.{key}: no layer would have a window. That takes {remedy}.")
+
+
+def require_rest_of_rope_kept(before: Any, after: Any, old: dict[str, Any], new: dict[str, Any]) -> None:
+    """`old` and `new` are two values of `model.architecture`, which transformers reads without merging."""
+    was, text = before.get_text_config(), after.get_text_config()
+    for key, parameter in sorted(set(_overruled(new, text)) - set(_overruled(old, was))):
+        raise UserError(
+            f"model.architecture: this change would discard the {parameter} in {key}. "
+            "Make it under model.config, which keeps the rest of RoPE's parameters."
+        )
+
+
+def require_original_length_kept(before: Any, after: Any, written: object) -> None:
+    """Scaling goes by the context that the weights were trained at. `written` is all that the recipe states."""
+    was = before.get_text_config()
+    lengths = [one[_ORIGINAL] for one in _rope_layers(was) if _ORIGINAL in one]
+    lengths.append(getattr(was, "max_position_embeddings", None))
+    for one in _rope_layers(after.get_text_config()):
+        if one.get(_ORIGINAL, lengths[0]) not in lengths and _ORIGINAL not in repr(written):
+            raise UserError(
+                f"RoPE would be scaled as if the model had been trained at a context of {one[_ORIGINAL]}. "
+                f"Add {_ORIGINAL}: {lengths[0]} to the scaling."
+            )
+
+
+def frequency_settings(config: Any) -> list[tuple[Any, ...]]:
+    """Those of RoPE's parameters that change its frequencies at any length, in a model that reads them."""
+    return [
+        (
+            one.get("rope_theta"),
+            one.get("partial_rotary_factor") or 1,
+            one.get("factor") if one.get("rope_type") in ("linear", "yarn", "llama3") else 1,
+        )
+        for one in _rope_layers(config.get_text_config())
+    ]
+
+
+def _overruled(keys: dict[str, Any], text: Any) -> Iterator[tuple[str, str]]:
+    """Each key, and parameter of RoPE in it, whose value no layer has."""
+    layers = _rope_layers(text)
+    for key in sorted(keys.keys() & _ROPE_KEYS - {"rope_local_base_freq"}):
+        for parameter, value in (keys[key] if isinstance(keys[key], dict) else {key: keys[key]}).items():
+            # Some families rename a kind that is given as `type`.
+            is_plain = parameter != "type" and not isinstance(value, dict | None)
+            if is_plain and value not in (one.get(parameter) for one in layers):
+                yield key, parameter
 
 
 def _is_by_layer_type(rope: dict[str, Any]) -> bool:
@@ -138,7 +199,7 @@ def _merged_rope(rope: dict[str, Any], given: dict[str, Any], length: int | None
     if kind != rope["rope_type"]:
         rope = {key: rope[key] for key in _UNSCALED_ROPE if key in rope}
     # transformers would take the new `max_position_embeddings` for the length that the model was trained at.
-    original = {"original_max_position_embeddings": length} if kind in _WITH_ORIGINAL_LENGTH else {}
+    original = {_ORIGINAL: length} if kind in _WITH_ORIGINAL_LENGTH else {}
     return original | rope | given | {"rope_type": kind}
 
 

@@ -83,6 +83,10 @@ def test_an_export_also_has_the_older_keys_and_an_adapter_its_base(tmp_path, cha
         (LLAMA, {"rope_parameters": {"rope_thet": 5}}, "Unrecognized keys.*rope_thet"),
         (LLAMA, {"rope_scaling": {"rope_type": "yran", "factor": 2}}, "rope_scaling.*yran"),
         (LLAMA, {"rope_scaling": {"rope_type": "yarn"}}, "rope_scaling.*factor"),
+        (LLAMA, {"rope_theta": 0}, "rope_theta is a positive number"),
+        (LLAMA, {"rope_parameters": {"partial_rotary_factor": 0.5}}, "RoPE of no layer"),
+        (GEMMA | {"layer_types": ["sliding_attention"] * 2}, {"rope_theta": 5}, "RoPE of no layer"),
+        (LLAMA, {"rope_scaling": YARN, "rope_parameters": {"factor": 2.0}}, "factor would be overruled"),
         (LLAMA, {"rope_scaling": 4}, "rope_scaling is no mapping"),
         (LLAMA, {"sliding_window": 4}, "unknown key 'sliding_window'"),
         (LLAMA, {"hidden_size": 64}, "model.config.hidden_size is 32"),
@@ -92,6 +96,7 @@ def test_an_export_also_has_the_older_keys_and_an_adapter_its_base(tmp_path, cha
         (LLAMA, {"attention_dropout": "much"}, "attention_dropout"),
         (GPT2, {"max_position_embeddings": 128}, r"max_position_embeddings cannot change.*wpe.*\[128, 32\]"),
         (GPT2, {"rope_theta": 5}, "model.config.rope_theta: this gpt2 model has no rope"),
+        (GPT2, {"rope_scaling": {"rope_type": "linear", "factor": 2.0}}, "gpt2 model has no rope"),
         (QWEN, {"sliding_window": 4}, "model.config.sliding_window: no layer.*use_sliding_window"),
     ],
 )
@@ -109,6 +114,32 @@ def test_rope_by_kind_of_layer_changes_for_full_attention():
         for keys in ({}, {"rope_theta": 5})
     )
     assert after == before | {"full_attention": before["full_attention"] | {"rope_theta": 5}}
+
+
+def test_a_longer_context_keeps_the_length_that_scaling_goes_by():
+    config = config_of(
+        Model(architecture=GROUPED | {"rope_scaling": YARN}, config={"max_position_embeddings": 256})
+    )
+    assert config.rope_parameters["original_max_position_embeddings"] == 64
+
+
+@pytest.mark.parametrize(
+    ("parent", "config", "change", "message"),
+    [
+        ({"rope_parameters": {"rope_theta": 50.0}}, {}, {"rope_scaling": YARN}, "discard the rope_theta"),
+        ({"rope_scaling": YARN}, {}, {"rope_parameters": {"factor": 2.0}}, "factor would be overruled"),
+        ({}, {"rope_theta": 5}, {"rope_theta": 7}, "overruled"),
+        ({}, {"rms_norm_eps": 0.1}, {"rms_norm_eps": 0.2}, "overruled by model.config.rms_norm_eps"),
+        ({}, {}, {"rope_scaling": YARN, "max_position_embeddings": 256}, "Add original_max\\w+: 64"),
+    ],
+)
+def test_a_change_of_architecture_that_would_go_wrong_works_as_config(parent, config, change, message):
+    before = Model(architecture=GROUPED | parent, config=config)
+    with refused(message):
+        same_weights.require_same_weights(
+            before, Model(architecture=GROUPED | parent | change, config=config)
+        )
+    same_weights.require_same_weights(before, Model(architecture=GROUPED | parent, config=config | change))
 
 
 def test_a_buffer_that_loading_would_bring_back_is_refused(monkeypatch):
