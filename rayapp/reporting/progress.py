@@ -63,7 +63,10 @@ class Progress:
         now = time.monotonic()
         count = f"{self._title} {done:,}/{self._total:,}"
         if (elapsed := now - self._began) >= _SECONDS_TO_ESTIMATE:
-            left = elapsed / (done - self._first) * (self._total - done)
+            if self._title == "step" and (started := self.status.started):
+                left = started.seconds_left(elapsed, self._first, done)
+            else:
+                left = elapsed / (done - self._first) * (self._total - done)
             detail = f"{detail}  {duration(left)} left".strip()
         self.status.add(f"{count}  {detail}".strip())
         if self._bar:

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any
 
+from rayapp.recipe.schedule import BatchSchedule
+
 
 @dataclass(frozen=True)
 class Started:
@@ -15,6 +17,12 @@ class Started:
     micro_batch_size: int
     parameters: tuple[int, int] = (0, 0)
     """All, and the trained ones."""
+    batches: BatchSchedule | None = None
+
+    def seconds_left(self, seconds: float, first: int, last: int) -> float:
+        """If the steps after `first` up to `last` took `seconds`. A step's time follows its batch size."""
+        rows = self.batches.rows_after if self.batches else int
+        return seconds / (rows(last) - rows(first)) * (rows(self.steps) - rows(last))
 
 
 @dataclass(frozen=True)

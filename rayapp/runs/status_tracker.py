@@ -23,6 +23,7 @@ class StatusTracker:
         """The step that another job would resume from."""
         self.began_training = False
         self.record = StatusRecord(step=taken)
+        self.started: Started | None = None
         self._pace: deque[tuple[float, int]] = deque(maxlen=_PACE_SAMPLES)
         if previous:
             ended = after_silence(previous) if previous.state == "running" else previous
@@ -50,7 +51,7 @@ class StatusTracker:
             if event.taken != record.step:
                 record.loss = record.validation_loss = None
             self.saved, record.step, record.steps = event.taken, event.taken, event.steps
-            record.seconds_left = None
+            self.started, record.seconds_left = event, None
             self._pace.clear()
             self.enter("training")
         elif isinstance(event, Saved):
@@ -78,5 +79,5 @@ class StatusTracker:
         if not self._pace or now - self._pace[-1][0] >= 1:
             self._pace.append((now, done.step))
             since, first = self._pace[0]
-            if record.steps and done.step > first:
-                record.seconds_left = (now - since) / (done.step - first) * (record.steps - done.step)
+            if self.started and done.step > first:
+                record.seconds_left = self.started.seconds_left(now - since, first, done.step)

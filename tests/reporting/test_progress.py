@@ -3,6 +3,8 @@ from types import SimpleNamespace
 
 import pytest
 
+from rayapp.recipe import Train
+from rayapp.recipe.schedule import BatchSchedule
 from rayapp.reporting.leaderboard import leaderboard
 from rayapp.reporting.progress import Progress
 from rayapp.runs.events import Started, StepDone
@@ -48,6 +50,19 @@ def test_a_log_gets_a_few_plain_lines():
         "step 90/100  loss 2.500  1,234 tokens/s (40% of peak)  3.0 GiB  0:08 left",
         "step 100/100  loss 2.500  1,234 tokens/s (40% of peak)  3.0 GiB  0:00 left",
     ]
+
+
+def test_the_time_left_allows_for_a_batch_size_to_come(monkeypatch):
+    monkeypatch.setattr(
+        "rayapp.runs.status_tracker.time", SimpleNamespace(monotonic=clock.monotonic, time=float)
+    )
+    with Progress(log := io.StringIO()) as progress:
+        progress.show(Started(0, 10, "", 1, batches=BatchSchedule(Train(batch_size={0: 2, 4: 8}))))
+        for step in (1, 2):
+            clock.now += 30
+            progress.show(StepDone(step, 2.5, 0.1, 1, 1.0, "", 1.0, 0.0, 0, None))
+    assert progress.status.record.seconds_left == 2 * 30 + 6 * 120
+    assert log.getvalue().endswith("13:00 left\n")
 
 
 class Terminal(io.StringIO):
