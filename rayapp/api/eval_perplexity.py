@@ -29,5 +29,5 @@ def eval_perplexity(
     cluster = load_section(Cluster, {"workers": workers, "accelerator": accelerator})
     settings = load_section(Perplexity, {"path": listed(path), **options})
     with command() as progress:
-        inspected = inspect_models(models, trust_remote_code)
+        inspected = inspect_models(models, trust_remote_code, progress)
         return evaluate(inspected, PerplexityTask(settings, inspected), cluster, local, progress, output)

@@ -29,4 +29,6 @@ def eval_squad(
     cluster = load_section(Cluster, {"workers": workers, "accelerator": accelerator})
     with command() as progress:
         task = SquadTask(load_section(Squad, {"path": path, **options}))
-        return evaluate(inspect_models(models, trust_remote_code), task, cluster, local, progress, output)
+        return evaluate(
+            inspect_models(models, trust_remote_code, progress), task, cluster, local, progress, output
+        )

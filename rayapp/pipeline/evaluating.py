@@ -51,9 +51,11 @@ def examine(name: str, trust_remote_code: bool, tokenizer: str | None = None) ->
     return ModelInfo(name, location, tokenizer, trust_remote_code, config.context_length(settings)[1])
 
 
-def inspect_models(models: Paths, trust_remote_code: bool) -> list[ModelInfo]:
+def inspect_models(models: Paths, trust_remote_code: bool, progress: Progress) -> list[ModelInfo]:
     if not (names := listed(models)):
         raise UserError("Name a model to evaluate.")
+    for name in names:  # Says which step is the best.
+        resolve_model(name, trust_remote_code, progress.note)
     return [examine(name, trust_remote_code) for name in names]
 
 

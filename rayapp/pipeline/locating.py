@@ -31,6 +31,7 @@ from rayapp.runs.model_names import (
     require_run,
     saved_step,
     split_step,
+    warn_once,
 )
 from rayapp.runs.start import Start
 from rayapp.sweeps.folder import SweepFolder
@@ -118,6 +119,19 @@ def keep_models(recipes: Iterable[Recipe], note: Note) -> None:
                 _copy_model(earlier, folder)
 
 
+def exported_step(name: str, parent: str, note: Note) -> str:
+    """A lasting model of RUN@STEP in `parent`. It is named after the weights, so commands on the same ones share it."""
+    named, run = split_step(name), require_run(name)
+    assert named
+    saved = saved_step(run, named.step)
+    origin = saved.checkpoint.uri if saved.checkpoint else storage.read_json(run.path("summary.json"))
+    copy = storage.join(parent, f"{run.name}-{saved.step}-{storage.digest(origin)[:8]}")
+    if not _holds_model(copy):
+        _write_step(run, saved.step, False, copy)
+    note(f"{name} is step {saved.step:,}, which is kept in {copy}.")
+    return copy
+
+
 def found_above(path: str, run: RunFolder) -> list[str]:
     """Where a relative path exists in the folders above the run's storage, of which one was its working folder."""
     if not (storage.is_local(run.uri) and storage.is_local(path)) or path.startswith(("/", "~", "file:")):
@@ -135,20 +149,25 @@ def _keep(name: str, recipe: Recipe, copy: str, note: Note) -> None:
     named = split_step(name)
     assert named
     try:
-        with storage.model_folder(copy, overwrite=True) as folder:
-            run, trust = require_run(completed_name(name, recipe)), recipe.model.trust_remote_code
-            step, location = _model_of_step(run, named.step, trust, lambda: str(folder))
-            if location != str(folder):
-                _copy_model(location, folder)
-            (folder / "README.md").write_text(
-                f"The weights of the run {run.name} after step {step}.\n", "utf-8"
-            )
+        run = require_run(completed_name(name, recipe))
+        step = _write_step(run, named.step, recipe.model.trust_remote_code, copy)
     except UserError as error:
         if not _holds_model(copy):
             raise
         note(f"{error} Using the copy of {name} from this run's earlier start, in {copy}.")
     else:
         note(f"Step {step:,} of {run.uri} is copied to {copy}, where it stays for this run.")
+
+
+def _write_step(run: RunFolder, step: Step, trust_remote_code: bool, target: str) -> int:
+    with storage.model_folder(target, overwrite=True) as folder:
+        number, location = _model_of_step(run, step, trust_remote_code, lambda: str(folder))
+        if location != str(folder):
+            _copy_model(location, folder)
+        (folder / "README.md").write_text(
+            f"The weights of the run {run.name} after step {number}.\n", "utf-8"
+        )
+    return number
 
 
 @again_if_pruned
@@ -223,10 +242,18 @@ def completed_name(name: str, recipe: Recipe) -> str:
     above = next(filter(_holds_model, found_above(path, run)), None)
     if not above or above == here or not (earlier := _earlier(recipe)):
         return name
-    began_here = storage.lasting(earlier.recipe.storage) == earlier.run.storage_root
-    if (here and began_here) or name not in (*models_named_in(earlier.recipe), earlier.recipe.tokenizer):
+    if name not in (*models_named_in(earlier.recipe), earlier.recipe.tokenizer):
         return name
-    return above + ending
+    stored = earlier.recipe.storage
+    if not here or storage.lasting(stored) != earlier.run.storage_root:
+        return above + ending
+    # Only a relative storage shows that the run began in this working folder.
+    if stored.startswith(("/", "~", "file:")) and not os.path.samefile(here, above):
+        warn_once(
+            f"Warning: {path} is taken to be {here}, but {earlier.run.uri} may have begun with {above}. "
+            "If it did, stop now, and run the command from the folder in which it began."
+        )
+    return name
 
 
 def _holds_model(folder: str) -> bool:

@@ -16,6 +16,7 @@ from rayapp.recipe.functions import CODE_NAME
 from rayapp.recipe.loading import flat_keys
 from rayapp.recipe.sweep import Range
 from rayapp.runs.folder import RunFolder
+from rayapp.runs.model_names import find_run, split_step
 from rayapp.sweeps.folder import SweepFolder
 
 _NAMES_CODE = ("transform", "function", "objective")
@@ -63,11 +64,15 @@ def _find_folder(name: str) -> RunFolder | None:
         name.endswith((".yaml", ".yml")) and not os.path.isdir(name)
     ):
         return None
+    if (named := split_step(name)) and (run := find_run(name)):
+        raise UserError(
+            f"{name} names a model. The run's recipe is {named.run}, "
+            f"and to branch from that step, add: name=NAME train.init_from={run.uri}@{named.step}"
+        )
     if not (folder := storage.find(name)):
         return None
-    if os.path.islink(
-        folder
-    ):  # Such as `latest`. A run that was only moved to another disk keeps its storage.
+    # A link such as `latest`. A run that was only moved to another disk keeps its storage.
+    if os.path.islink(folder):
         target = os.path.realpath(folder)
         has_shards = storage.exists(RunFolder.at(target).tokens_folder)
         folder = target if has_shards else folder

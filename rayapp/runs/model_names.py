@@ -10,9 +10,10 @@ from rayapp import storage
 from rayapp.errors import Damaged, UserError
 from rayapp.recipe import Recipe
 from rayapp.runs.best import best_step
-from rayapp.runs.checkpoints import Checkpoint
+from rayapp.runs.checkpoints import MARKER, Checkpoint
 from rayapp.runs.exports import edited_message
 from rayapp.runs.folder import RunFolder
+from rayapp.runs.start import parent_of
 
 BASES = "bases"
 """The folder in which a run keeps the models that its recipe names as RUN@STEP."""
@@ -49,10 +50,21 @@ def find_run(name: str) -> RunFolder | None:
 def require_run(name: str) -> RunFolder:
     if run := find_run(name):
         return run
+    _refuse_misnamed_step(name)
     folder = named.run if (named := split_step(name)) else name
     if named and not storage.find(folder):
         raise UserError(f"There is no folder {name}, and no run {folder}.")
     raise UserError(f"{folder} is no run, so it has no checkpoints to choose a step from.")
+
+
+def _refuse_misnamed_step(name: str) -> None:
+    """Other tools take a checkpoint's folder as a model, or words such as `last` for a step."""
+    if folder := storage.find(name):
+        match = re.fullmatch(r"(.+)/checkpoints/step-0*([0-9]+)[^/]*", folder)
+        if match and storage.exists(storage.join(folder, MARKER)) and find_run(match[1]):
+            raise UserError(f"{name} is a checkpoint's folder. Name its model as {match[1]}@{match[2]}.")
+    elif (match := re.fullmatch("(.+)@[^/]*/?", name)) and (run := find_run(match[1])):
+        raise UserError(f"In {name}, @ must be followed by best or by digits alone. {_saved_steps(run)}")
 
 
 def saved_step(run: RunFolder, step: Step | None) -> SavedStep:
@@ -68,6 +80,8 @@ def saved_step(run: RunFolder, step: Step | None) -> SavedStep:
     if checkpoint := saved.newest() if number is None else saved.at(number):
         return SavedStep(checkpoint.step, checkpoint, False)
     if step == "best":
+        if best_step(run) != number:  # The run has saved a better step meanwhile, and pruned this one.
+            return saved_step(run, step)
         advice = (
             "" if run.frozen().recipe.train.keep_best else " With train.keep_best=true, a run keeps its best."
         )
@@ -78,11 +92,12 @@ def saved_step(run: RunFolder, step: Step | None) -> SavedStep:
 
 
 def no_checkpoint(run: RunFolder, step: int | None) -> UserError:
-    if not (steps := run.checkpoints().steps()):
-        return UserError(f"{run.uri} has no checkpoint.")
-    return UserError(
-        f"{run.uri} has no checkpoint of step {step}, only of {', '.join(map(str, steps[-20:]))}."
-    )
+    frozen, earlier = run.frozen(), ""
+    if step and step <= frozen.branch_step and (init_from := frozen.recipe.train.init_from):
+        earlier = f" Its steps up to {frozen.branch_step} are those of {parent_of(init_from, run.storage_root).uri}."
+    if not (steps := ", ".join(map(str, run.checkpoints().steps()[-20:]))):
+        return UserError(f"{run.uri} has no checkpoint.{earlier}")
+    return UserError(f"{run.uri} has no checkpoint of step {step}, only of {steps}.{earlier}")
 
 
 def _saved_steps(run: RunFolder) -> str:
@@ -141,6 +156,7 @@ def locate_model(name: str) -> str:
             remedy = "Run `rayapp train` again to have it exported from the last checkpoint."
             raise Damaged(run.path("model"), "", remedy)
         return noting_edits(run.path("model"))
+    _refuse_misnamed_step(name)
     if folder := storage.find(name):
         return noting_edits(folder)
     looks_like_hub_name = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name) and not os.path.isdir(
@@ -154,10 +170,10 @@ def locate_model(name: str) -> str:
 def noting_edits(folder: str) -> str:
     """Checks all of a model's files but its weights, and returns the folder."""
     for name in storage.check_folder(folder, weights=False):
-        _warn_once(f"Warning: {edited_message(folder, name)}")
+        warn_once(f"Warning: {edited_message(folder, name)}")
     return folder
 
 
 @functools.cache
-def _warn_once(message: str) -> None:
+def warn_once(message: str) -> None:
     logging.getLogger("rayapp").warning(message)

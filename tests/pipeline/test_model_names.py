@@ -14,8 +14,10 @@ from rayapp import storage
 from rayapp.cli.commands import app
 from rayapp.pipeline.evaluating import examine
 from rayapp.pipeline.scratch import scratch_scope
+from rayapp.runs import model_names
 from rayapp.runs.checkpoints import Checkpoints
 from rayapp.training import restoring
+from tests import tables
 from tests.chats import chat_recipe, make_model, pairs, refused
 from tests.helpers import GLM_MOE, curve, make_project, metrics, rates
 
@@ -72,10 +74,11 @@ def tuning(project, base, objective="dpo"):
     return recipe
 
 
-def test_every_command_takes_a_step(project):
+def test_every_command_takes_a_step(project, capsys):
     before = sorted(project.glob("runs/**/*"))
     models = ["runs/tiny@4", "step-4", "runs/tiny@best", "step-2", "runs/tiny/@6", "step-6"]
     scores = rayapp.eval_perplexity(models, "b.txt", local=True)
+    assert "runs/tiny@best is step 2." in capsys.readouterr().out
     losses = [one.scores["loss"] for one in scores]
     assert losses[::2] == losses[1::2] and len(set(losses)) == 3 and scores[0].model == "runs/tiny@4"
     assert rayapp.generate("runs/tiny@4", "the", temperature=2) == rayapp.generate(
@@ -101,6 +104,8 @@ def test_names_that_lead_nowhere(project):
         "runs/tiny@3": "no checkpoint of step 3, only of 2, 4, 6",
         "runs/tny@4": "no folder runs/tny@4, and no run runs/tny",
         "step-4@4": "step-4 is no run",
+        "runs/tiny@last": "followed by best or by digits alone.*2, 4, 6",
+        str(min(Path("runs/tiny/checkpoints").iterdir())): "checkpoint's folder.*runs/tiny@2",
     }.items():
         with refused(message):
             rayapp.generate(name)
@@ -119,6 +124,34 @@ def test_a_best_step_that_was_pruned_is_not_replaced_by_another(project):
     prune("runs/tiny", 2)
     with refused("best at step 2, of which it has no checkpoint.*4, 6.*keep_best"):
         rayapp.export("runs/tiny@best", "out")
+
+
+def test_a_best_step_that_is_replaced_while_it_is_looked_up(project, monkeypatch):
+    prune("runs/tiny", 2)
+    answers = iter([2, 4, 4])
+    monkeypatch.setattr(model_names, "best_step", lambda _: next(answers))
+    (project / "runs/tiny/summary.json").unlink()
+    assert_same_weights(rayapp.export("runs/tiny@best", "out"), "step-4")
+
+
+def test_a_step_as_a_recipe_is_told_how_to_branch(project):
+    with refused("names a model") as error:
+        rayapp.train("runs/tiny@4", local=True)
+    rayapp.train("runs/tiny", str(error.value).partition("add: ")[2].split(), local=True)
+    with refused("only of 6. Its steps up to 4 are those of .*runs/tiny"):
+        rayapp.export("runs/NAME", "out", average=[4, 6])
+
+
+def test_a_step_as_the_base_of_a_ludwig_model_outlasts_its_run(project):
+    config = tables.config_of(["note:text"], ["phrase:text"], model_type="llm", base_model="runs/tiny@4")
+    config |= {"generation": {"max_new_tokens": 2}}
+    data = tables.write_csv(project / "data.csv", tables.rows_of(12))
+    run = tables.trained(project, config, data=data)
+    shutil.rmtree("runs")
+    (base,) = run.parent.glob("bases/tiny-4-*")
+    assert_same_weights(base, "step-4")
+    tables.ludwig("predict", "-m", run / "model", "--dataset", data, "-od", project / "predicted")
+    assert list(project.glob("predicted/*"))
 
 
 def test_a_folder_with_such_a_name_stays_a_folder(project):

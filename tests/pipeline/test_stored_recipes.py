@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 import rayapp
+from rayapp.pipeline.locating import completed_name
 from rayapp.pipeline.stored_recipes import read_draft, read_recipe
 from rayapp.recipe import load_recipe
 from rayapp.runs.folder import RunFolder
@@ -47,7 +48,7 @@ def test_a_name_makes_a_branch_beside_the_run(finished, monkeypatch):
     assert_same_steps(branch.folder, finished)
 
 
-def test_the_base_and_evaluation_files_are_found_from_another_folder(tmp_path, monkeypatch):
+def test_the_base_and_evaluation_files_are_found_from_another_folder(tmp_path, monkeypatch, caplog):
     for name, seed in ("project", 0), ("other", 1):
         make_model(tmp_path / name / "base", seed=seed)
     monkeypatch.chdir(tmp_path / "project")
@@ -59,7 +60,10 @@ def test_the_base_and_evaluation_files_are_found_from_another_folder(tmp_path, m
     (run / "summary.json").unlink()
     monkeypatch.chdir(tmp_path / "other")
     losses = [one.scores["perplexity"][0].scores["loss"] for one in (first, rayapp.train(run, local=True))]
-    assert losses[0] == losses[1] and curve(run) == expected
+    assert losses[0] == losses[1] and curve(run) == expected and "taken to be" not in caplog.text
+    # That resume has stored the storage's whole path, which no longer tells where the run began.
+    completed_name("base", read_recipe(run, []))
+    assert f"taken to be {tmp_path}/other/base" in caplog.text and f"{tmp_path}/project/base" in caplog.text
 
 
 def test_a_stored_sweep_resumes_from_its_folder(elsewhere):

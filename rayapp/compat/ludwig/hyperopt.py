@@ -28,7 +28,8 @@ _TRIALS_SHOWN = 10
 def hyperopt(options: Namespace, console: Console) -> None:
     if options.model_resume_path:
         raise UserError("--model_resume_path is not supported for hyperopt.")
-    space = TableSpace(settings.config_content(options), settings.seed(options), console)
+    content = settings.with_exported_steps(settings.config_content(options), options, console)
+    space = TableSpace(content, settings.seed(options), console)
     config, executor, sources = space.base, space.settings.executor, settings.sources(options)
     folder = RunFolder(storage.join(storage.lasting(options.output_directory), options.experiment_name))
     loaded = settings.loaded_model(options)

@@ -7,8 +7,10 @@ from rayapp import storage
 from rayapp.cluster import Cluster
 from rayapp.cluster.devices import visible_gpus
 from rayapp.errors import UserError
+from rayapp.pipeline.locating import exported_step
 from rayapp.recipe.cluster import Cluster as Settings
 from rayapp.recipe.loading import load_section, parse_yaml, read_yaml
+from rayapp.runs.model_names import BASES, split_step
 from rayapp.tabular.config.schema import Config
 from rayapp.tabular.console import Console
 from rayapp.tabular.data.columns import Metadata
@@ -20,6 +22,7 @@ from rayapp.tabular.training.job import TableJob
 
 _DEFAULT_SEED = 42
 _KEYS = "'input_features' and 'output_features'"
+_NAMES_A_MODEL = ("base_model", "pretrained_model_name_or_path")
 _DATA_FLAGS = ("dataset", "training_set", "validation_set", "test_set")
 
 
@@ -34,6 +37,18 @@ def config_content(options: Namespace, default: ModelFolder | None = None) -> di
     if not isinstance(content := parse_yaml(options.config_str, "--config_str"), dict):
         raise UserError(f"--config_str: a config is a YAML mapping with at least {_KEYS}.")
     return content
+
+
+def with_exported_steps(value: Any, options: Namespace, console: Console, key: str = "") -> Any:
+    """A config with a folder for each RUN@STEP. A saved model may need its base long after the step is pruned."""
+    if isinstance(value, dict):
+        return {name: with_exported_steps(one, options, console, name) for name, one in value.items()}
+    if isinstance(value, list):
+        return [with_exported_steps(one, options, console, key) for one in value]
+    if key in _NAMES_A_MODEL and isinstance(value, str) and split_step(value):
+        output = storage.lasting(getattr(options, "output_directory", "results"))
+        return exported_step(value, storage.join(output, BASES), console.note)
+    return value
 
 
 def sources(options: Namespace) -> Sources:

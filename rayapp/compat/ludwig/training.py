@@ -34,7 +34,7 @@ class RunStopped(Stopped):
 
 
 def preprocess(options: Namespace, console: Console) -> None:
-    content = settings.config_content(options)
+    content = settings.with_exported_steps(settings.config_content(options), options, console)
     config = trainable_config({key: content[key] for key in content if key not in _TRAINING_SECTIONS})
     inputs = config, settings.sources(options), settings.seed(options), settings.metadata(options, config)
     cache = Cache(*inputs)
@@ -51,7 +51,8 @@ def train(options: Namespace, console: Console) -> None:
     """Run `train`, or `experiment`, which also evaluates the model."""
     settings.sources(options)  # Wrong flags are refused before a folder is made.
     resumed, loaded = run_folder.to_resume(options, console), settings.loaded_model(options)
-    config = trainable_config(settings.config_content(options, resumed or loaded))
+    content = settings.config_content(options, resumed or loaded)
+    config = trainable_config(settings.with_exported_steps(content, options, console))
     console.warn_of_ignored_keys(config)
     if resumed:
         config = resumed.config_to_resume(config, console.warn)
