@@ -20,6 +20,10 @@ _FLOAT32_TOLERANCE, _BFLOAT16_TOLERANCE = 2e-5, 3e-2
 _MOVED_TOLERANCE = 5e-4
 
 
+class NanOutputs(UserError):
+    """The weights are NaN, or so large that the outputs are."""
+
+
 def find_fused_head(model: Any) -> FusedHead | None:
     """Replaces the output layer's result with known values, to see how the model turns them into logits.
 
@@ -49,7 +53,7 @@ def find_fused_head(model: Any) -> FusedHead | None:
 def is_causal(model: Any) -> bool:
     first, second = _logits(model, [[1, 2, 3, 4, 5, 6], [1, 2, 3, 7, 8, 9]])[:, :3]
     if first.isnan().any():
-        raise UserError(
+        raise NanOutputs(
             f"This {type(model).__name__} gives values that are no numbers: its weights are damaged."
         )
     return _close(first, second)

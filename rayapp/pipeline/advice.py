@@ -1,5 +1,6 @@
 """What to do after a refused change or a divergence. Each piece of advice names overrides that are then accepted."""
 
+import bisect
 import itertools
 import json
 import math
@@ -9,6 +10,7 @@ from collections.abc import Iterator
 from rayapp import storage
 from rayapp.data.order.streaming import order_of
 from rayapp.errors import Diverged, UserError
+from rayapp.pipeline.branching import with_branch_point
 from rayapp.recipe import Recipe
 from rayapp.recipe.schedule import warmup_steps
 from rayapp.runs.best import Validations
@@ -37,35 +39,49 @@ def _way_on(key: str, run: RunFolder, frozen: Frozen, recipe: Recipe, taken: int
         fixed = recipe.model_copy(update={"train": recipe.train.model_copy(update={"warmup_steps": warmup})})
         if not change_to_past(frozen, fixed, taken):
             return f"To keep the warm-up that it had, add train.warmup_steps={warmup}."
+    if recipe.train.init_from:
+        afresh = f"Choose another name to branch from {recipe.train.init_from}"
+    if key == "train.init_from" or recipe.train.cooldown or model_change(frozen.recipe, recipe):
+        return f"{afresh}."
     latest, why = float(taken), ""
     if (first := first_skip_changed(frozen.recipe, recipe, frozen.branch_step)) <= taken:
         latest, why = first - 1, f" before step {first:,}"
     elif (constant := schedule.last_constant_step) and constant < taken and key in _LENGTHS:
         latest, why = constant, " before the decay"
-    if key == "train.cooldown" or model_change(frozen.recipe, recipe):
-        return f"{afresh}."
+
+    def has_steps_after(step: int) -> bool:
+        branched = with_branch_point(frozen.corpus, frozen, step)
+        return order_of(frozen.recipe.model_copy(update={"train": recipe.train}), branched).steps > step
+
     saved = run.checkpoints().steps()
+    if key in _LENGTHS and saved and not has_steps_after(saved[-1]):
+        saved = saved[: bisect.bisect_left(saved, True, key=lambda step: not has_steps_after(step))]
+        why = why or " before the new end"
     if not (usable := [step for step in saved if step <= latest]):
         if not saved or first <= taken:
             return f"{afresh}: it has no checkpoint{why} to branch from."
         usable, why = saved, ""  # The jump in the learning rate will be announced.
-    longer = f", with train.steps above {usable[-1]:,}" * (
-        key not in _LENGTHS and usable[-1] >= schedule.steps
-    )
-    return f"{afresh}, or branch from the last checkpoint{why}{longer}: {_branch(run, usable[-1])}"
+    if not has_steps_after(usable[-1]):
+        length = "tokens" if recipe.train.tokens else "epochs" if recipe.train.epochs else None
+        why += f", with a larger train.{length}" if length else f", with train.steps above {usable[-1]:,}"
+    return f"{afresh}, or branch from the last checkpoint{why}: {_branch(run, usable[-1])}"
 
 
 def with_remedy(error: Diverged, run: RunFolder, recipe: Recipe) -> Diverged:
     train, saved, step = recipe.train, run.checkpoints().steps(), error.steps.stop - 1
     remedies = []
-    if not train.skip_spikes and error.steps:
+    if not train.skip_spikes and step > max(saved, default=0):
         skipped = json.dumps([*train.skip_steps, step], separators=(",", ":"))
         remedies.append(
-            f"If that step's text is at fault (`rayapp peek RECIPE --step {step}` shows it), run again with "
-            f"{shlex.quote(f'train.skip_steps={skipped}')}, or with train.skip_spikes=true."
+            f"If that step's text is at fault (`rayapp peek {shlex.quote(run.uri)} --step {step}` shows it), "
+            f"run again with {shlex.quote(f'train.skip_steps={skipped}')}, or with train.skip_spikes=true."
         )
+    elif not train.skip_spikes and error.steps and len(saved) > 1:
+        remedies.append("To go back and skip the last steps, run again with train.skip_spikes=true.")
     sound = {step: rate for step, rate in _sound_steps(run) if step + 1 <= error.steps.start}
-    rate = f"train.learning_rate={sound.get(max(sound, default=0), train.learning_rate) / 2:.2g}"
+    # The key is the peak, which a warm-up may not have reached, and a parent's may be higher.
+    peak = min(train.learning_rate, max(sound.values(), default=math.inf))
+    rate = f"train.learning_rate={peak / 2:.2g}"
     if train.cooldown:
         remedies.append(
             "A cooldown takes its parent's learning rate: branch from an earlier step under another name."

@@ -11,6 +11,7 @@ from rayapp.data.read.files import find_sources
 from rayapp.data.shards.corpus import Corpus
 from rayapp.errors import UserError
 from rayapp.recipe import Recipe
+from rayapp.recipe.schedule import UNUSED_IN_COOLDOWN
 from rayapp.runs.changes import first_skip_changed
 from rayapp.runs.folder import Frozen, RunFolder
 
@@ -43,9 +44,11 @@ def branch_notes(recipe: Recipe, corpus: Corpus, parent: Frozen) -> Iterator[str
         )
     if train.cooldown:
         yield f"Cooling down from a learning rate of {branch.learning_rate:.3g}, until step {schedule.steps:,}."
-        if train.learning_rate != before.train.learning_rate:
-            yield "Warning: a cooldown begins at its parent's rate, so train.learning_rate has no effect."
-    if train.skip_steps and (step := first_skip_changed(before, recipe, 0)) <= branch.step:
+        for key in UNUSED_IN_COOLDOWN:
+            if getattr(train, key) not in (None, getattr(before.train, key)):
+                yield f"Warning: train.{key} has no effect in a cooldown. To use it, set train.cooldown=null."
+    both = train.model_copy(update={"skip_steps": [*before.train.skip_steps, *train.skip_steps]})
+    if (step := first_skip_changed(before, recipe.model_copy(update={"train": both}), 0)) <= branch.step:
         yield f"Warning: train.skip_steps cannot change step {step:,}, which {before.name} took. Branch earlier."
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 
+from rayapp import storage
 from rayapp.data.order.sources import NOTHING_HELD_OUT
 from rayapp.data.read.files import identity
 from rayapp.data.shards.corpus import HeldOut, Shard, SourceShards
@@ -35,6 +36,19 @@ def _previous(recipe: Recipe, run: RunFolder) -> RunFolder | None:
         return parent_of(recipe.train.init_from, run.storage_root)
     origin = recipe.model.pretrained or recipe.model.initial_weights
     return find_run(re.sub("(/model|/adapter)?/*$", "", completed_name(origin, recipe))) if origin else None
+
+
+def unknown_run_notes(recipe: Recipe, start: Start) -> Iterator[str]:
+    """A model that was exported or copied out of its run's folder does not say what it was trained on."""
+    origin, data = recipe.model.pretrained or recipe.model.initial_weights, recipe.data
+    splits_text = data.split_shares[1] and not all(one.validation for one in data.sources.values())
+    if not origin or start.owner or not splits_text or recipe.train.spec.takes_examples:
+        return
+    if storage.find(storage.join(origin, storage.MANIFEST)) and not _previous(recipe, start.run):
+        yield (
+            f"Warning: {origin} does not say what its run held out. If that run trained on the same files, the "
+            "validation loss may be too low. Name the run itself, or give the sources 'validation' files."
+        )
 
 
 def keeping_held_out(

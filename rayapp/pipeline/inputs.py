@@ -29,7 +29,7 @@ from rayapp.generation.prompts import sample_prompts
 from rayapp.models.preflight import preflight, preflight_all, preflight_branch
 from rayapp.pipeline.branching import branch_notes, changed_input_notes, with_branch_point
 from rayapp.pipeline.chat import with_recipes_chat
-from rayapp.pipeline.held_out import ancestors, keeping_held_out
+from rayapp.pipeline.held_out import ancestors, keeping_held_out, unknown_run_notes
 from rayapp.pipeline.locating import with_located_model, with_located_tokenizer
 from rayapp.pipeline.repairs import damaged_files
 from rayapp.recipe import Recipe, TrainedTokenizer
@@ -154,6 +154,8 @@ class Inputs:
         recipe, start, note = self._recipe, self._start, self._progress.note
         if new := [name for name in recipe.data.sources if start.branches or name not in self._frozen]:
             earlier = ancestors(recipe, start)
+            for remark in unknown_run_notes(recipe, start):
+                note(remark)
             sources |= {name: keeping_held_out(name, sources[name], recipe, earlier, note) for name in new}
         in_rows = {name: self._in_rows(name, sources[name]) for name in recipe.data.sources}
         corpus = Corpus(self.tokenizer, in_rows, start.frozen.corpus.branch if start.frozen else None)

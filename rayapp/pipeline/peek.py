@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Callable, Container, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from rayapp.data.megatron.sources import found_again
 from rayapp.data.order.batches import Batch, format_hash
 from rayapp.data.order.example_batches import ExampleBatch, reader_of
 from rayapp.data.order.origins import Origins
@@ -99,6 +100,7 @@ def _read(run: RunFolder, frozen: Frozen, step: int) -> Peek:
             raise UserError(f"Step {step:,} was taken by {parent.uri}, which is no longer there.")
         run, frozen = parent, parent.frozen()
     (recipe, corpus), folder = frozen, run.tokens_folder
+    corpus = replace(corpus, sources={name: found_again(one) for name, one in corpus.sources.items()})
     reader = reader_of(recipe, corpus, folder)
     if step > reader.order.steps:
         raise UserError(f"This run has {reader.order.steps:,} steps, so there is no step {step:,}.")

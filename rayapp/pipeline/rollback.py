@@ -2,7 +2,9 @@
 
 from collections.abc import Callable
 
+from rayapp import storage
 from rayapp.errors import Diverged
+from rayapp.runs.checkpoints import MARKER
 from rayapp.runs.events import Fault
 from rayapp.runs.segments import Segments
 from rayapp.runs.skips import Rollback, Skips
@@ -37,7 +39,8 @@ def roll_back(job: TrainingJob, error: Diverged, note: Callable[[str], None]) ->
         updates *= 4
     # The start serves too, unless checkpoints have been pruned since.
     young = Segments(job.run).count_after(job.branch_step) <= len(saved)
-    young &= bool(job.branch_point or not job.branch_step)
+    if job.branch_step:  # A parent that trains on deletes its old checkpoints.
+        young &= bool(job.branch_point and storage.exists(storage.join(job.branch_point.uri, MARKER)))
     if not (usable := [step for step in [job.branch_step] * young + saved if step < suspect]):
         raise giving_up("There is no checkpoint from before that to go back to.")
     target = max((step for step in usable if step <= suspect - updates), default=usable[0])

@@ -6,6 +6,16 @@ from typing import NamedTuple
 
 from rayapp.recipe.train import Train
 
+UNUSED_IN_COOLDOWN = (
+    "steps",
+    "epochs",
+    "tokens",
+    "learning_rate",
+    "schedule",
+    "warmup_steps",
+    "decay_fraction",
+)
+
 
 def warmup_steps(train: Train, steps: int) -> int:
     return min(100, steps // 10) if train.warmup_steps is None else train.warmup_steps

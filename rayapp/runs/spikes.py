@@ -12,8 +12,16 @@ WINDOW = 64
 _LEVEL_STEPS = 8
 # The median of |a - b|, for two draws from the standard normal distribution.
 _MEDIAN_DIFFERENCE = 0.954
+
+
+class Rise(NamedTuple):
+    loss: float
+    """As a share of the level."""
+    norm_factor: float
+
+
 # With large batches the noise is so low that a harmless rise is many standard deviations.
-_LEAST_LOSS_RISE, _LEAST_NORM_FACTOR = 0.1, 3
+CLEAR, SEVERE = Rise(loss=0.1, norm_factor=3), Rise(loss=0.5, norm_factor=30)
 
 
 class _Series:
@@ -50,19 +58,16 @@ class SpikeDetector:
         if grad_norm > 0:
             self._log_norms.add(math.log(grad_norm))
 
-    def deviations(self, loss: float, grad_norm: float, ignore_small: bool = True) -> float:
-        """The larger of the two rises, in standard deviations."""
+    def deviations(self, loss: float, grad_norm: float, least: Rise | None = CLEAR) -> float:
+        """The larger of the two rises, in standard deviations. One that is below `least` counts as 0."""
         if not math.isfinite(loss + grad_norm):
             return math.inf
         log_norm, level = math.log(grad_norm) if grad_norm > 0 else -math.inf, self._losses.level
-        rises = (
-            (self._losses.deviations(loss), loss >= level + _LEAST_LOSS_RISE * abs(level)),
-            (
-                self._log_norms.deviations(log_norm),
-                log_norm >= self._log_norms.level + math.log(_LEAST_NORM_FACTOR),
-            ),
-        )
-        return max(deviations if large or not ignore_small else 0.0 for deviations, large in rises)
+        if least and loss < level + least.loss * abs(level):
+            loss = -math.inf
+        if least and log_norm < self._log_norms.level + math.log(least.norm_factor):
+            log_norm = -math.inf
+        return max(self._losses.deviations(loss), self._log_norms.deviations(log_norm))
 
 
 class Spike(NamedTuple):
@@ -78,7 +83,7 @@ def worst_steps(records: Iterable[dict[str, Any]], count: int, uses_loss: bool) 
     detector, spikes = SpikeDetector(uses_loss), []
     for record in records:
         loss, norm = (record.get(key, math.nan) for key in ("loss", "grad_norm"))
-        if deviations := detector.deviations(loss, norm, ignore_small=False):
+        if deviations := detector.deviations(loss, norm, least=None):
             spikes.append(Spike(deviations, record["step"], loss, norm, record.get("skipped", False)))
         if not record.get("skipped"):
             detector.add(loss, norm)

@@ -10,6 +10,7 @@ from typing import Any
 from rayapp.errors import UserError
 from rayapp.recipe import Draft, Recipe
 from rayapp.recipe.loading import flat_keys, source_named_in
+from rayapp.recipe.schedule import UNUSED_IN_COOLDOWN
 from rayapp.recipe.section import suggestion
 from rayapp.recipe.sweep import Range, Sweep
 from rayapp.runs.changes import changes
@@ -24,6 +25,7 @@ _EXAMPLE_KEYS = (
     *("data.chat_template", "data.end_of_turn", "data.template_arguments", "data.special_tokens"),
     *("data.sequence_length", "data.split", "data.packing", "train.grpo.max_new_tokens"),
 )
+_LENGTHS = ("train.steps", "train.epochs", "train.tokens", "train.cooldown")
 _FIXED_ON_RESUMING = ("steps", "first_rung", "reduction", "rank_by", "max_repeats")
 
 
@@ -139,8 +141,15 @@ class Space:
         if key.startswith("data.sources.") and not source_named_in(self._draft.content, key):
             name = key.split(".")[2]
             return f"there is no source {name!r}.{suggestion(name, self.base.data.sources)}"
-        if self.settings.steps and key in ("train.steps", "train.epochs"):
+        if self.settings.steps and key in _LENGTHS:
             return "sweep.steps gives all trials one length. Remove one of the two."
+        swept = self.parameters.get("train.cooldown")
+        cools_down = all(points(swept, 2) if swept else [self.base.train.cooldown])
+        if cools_down and key.removeprefix("train.") in UNUSED_IN_COOLDOWN:
+            return (
+                "it has no effect in a cooldown, which begins at its parent's rate. "
+                "Sweep another key, such as train.cooldown or train.final_learning_rate_fraction."
+            )
         whole = next((other for other in self.parameters if key.startswith(f"{other}.")), None)
         return whole and f"it is a part of {whole}, which is swept too."
 

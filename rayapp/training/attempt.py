@@ -16,6 +16,7 @@ from rayapp.models import build
 from rayapp.models.config import config_for_tokenizer
 from rayapp.models.counting import count_parameters
 from rayapp.models.export import export_trained
+from rayapp.objectives.model_checks import NanOutputs
 from rayapp.runs.checkpoints import Checkpoint
 from rayapp.runs.events import Started, mean_loss, validation_record
 from rayapp.runs.results import RunResult
@@ -167,7 +168,13 @@ def _restore(
     # A branch may have another optimizer, or weights that its parent's checkpoint lacks.
     resume_from = checkpoint.uri if checkpoint and checkpoint != job.branch_point else None
     with hardware.memory_errors_explained(0):
-        setup = set_up(recipe, config, reader, group, size, resume_from, note)
+        try:
+            setup = set_up(recipe, config, reader, group, size, resume_from, note)
+        except NanOutputs:
+            if not (checkpoint and resume_from):
+                raise
+            step = checkpoint.step  # It was saved after a harmful update, before the next loss showed that.
+            raise Diverged(f"The checkpoint of step {step:,} gives NaN", "", range(step, step + 1)) from None
         if not checkpoint:
             return setup, Position()
         state, objective = setup.trainer.state(), setup.trainer.objective

@@ -53,7 +53,7 @@ def train(
             totals = trainer.step(step, batch, rate, flags, settings.batch_size_at(step), skipper.accepts)
             stop, abandoned, overdue = totals.flags
             speed = totals.tokens / (time.monotonic() - began)
-            skipper.check_model(step, batch, trainer, last=stop or step == steps)
+            skipper.check_model(step, batch, trainer, last=step == steps)
             if validate:
                 begin_phase(Phase.VALIDATION, step)
             scores = trainer.evaluate(validation) if validate else None

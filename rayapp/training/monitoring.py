@@ -3,6 +3,7 @@
 from collections import deque
 from typing import Any, NamedTuple
 
+from rayapp.data.order.batches import WorkerBatch
 from rayapp.recipe.schedule import Schedule
 from rayapp.runs.best import Validations
 from rayapp.runs.metrics import saved_metrics
@@ -35,11 +36,16 @@ class Monitor(NamedTuple):
                 skips.write(job.run)
                 worker.post(message)
 
+        def batch_of(step: int) -> WorkerBatch | None:
+            if step <= job.branch_step:
+                return None
+            return job.reader.read_steps(range(step, step + 1), worker.rank, worker.workers)[0]
+
         latest, skips, validations = group.broadcast(
             _history(job, taken) if group.rank == 0 else ([], None, None)
         )
         assert validations
-        return cls(schedule, Skipper(train, taken, latest, skips, on_spike), validations)
+        return cls(schedule, Skipper(train, taken, latest, skips, on_spike, batch_of), validations)
 
     def must_save(self, step: int, validated: bool) -> bool:
         is_best = validated and self.schedule.train.keep_best and self.validations.best_step() == step

@@ -11,10 +11,11 @@ from rayapp.errors import Diverged
 from rayapp.recipe import Train
 from rayapp.recipe.train_values import as_ranges
 from rayapp.runs.skips import Skips
-from rayapp.runs.spikes import SpikeDetector
+from rayapp.runs.spikes import CLEAR, SEVERE, SpikeDetector
 from rayapp.training.trainer import Trainer, accept_if_finite
 
 SPIKES_BEFORE_CHECK = 2
+_RECURRING_SPIKES, _RECURRING_WITHIN = 3, 200
 
 
 class Skipper:
@@ -27,8 +28,12 @@ class Skipper:
         records: Iterable[dict[str, Any]] = (),
         skips: Skips | None = None,
         on_spike: Callable[[Skips, str], None] = lambda skips, message: None,
+        batch_of: Callable[[int], WorkerBatch | None] = lambda step: None,
     ) -> None:
-        """`records` are the latest lines of metrics.jsonl, and `skips` the decisions of earlier attempts."""
+        """`records` are the latest lines of metrics.jsonl, and `skips` the decisions of earlier attempts.
+
+        `batch_of` reads this worker's rows of an earlier step again.
+        """
         self._settings, self._listed, self._uses_loss = (
             train.skip_spikes,
             as_ranges(train.skip_steps),
@@ -37,12 +42,12 @@ class Skipper:
         self._skips, self._on_spike = skips or Skips(), on_spike
         self._detector, self._in_a_row = SpikeDetector(self._uses_loss), 0
         self._last_update, self._last_spike = taken, 0
-        self._last_batch: WorkerBatch | None = None
         for record in records:
             if not record.get("skipped"):
                 self._accept(record["step"], record["loss"], record["grad_norm"])
             elif record["step"] in self._skips.spikes:
                 self._in_a_row += 1
+        self._last_batch = batch_of(self._last_update) if self._settings else None
 
     def accepts(self, step: int, loss: float, grad_norm: float) -> bool:
         place = bisect.bisect_right(self._listed, step, key=lambda one: one.start)
@@ -50,7 +55,7 @@ class Skipper:
             return False
         if self._settings and self._in_a_row < self._settings.max_in_a_row:
             decided = step in self._skips.spikes
-            if decided or self._detector.deviations(loss, grad_norm) >= self._settings.threshold:
+            if decided or self._deviations(step, loss, grad_norm) >= self._settings.threshold:
                 self._skips.spikes += [] if decided else [step]
                 self._in_a_row, self._last_spike = self._in_a_row + 1, step
                 message = f"Skipping step {step:,}, with a loss of {loss:.4g} and a gradient norm of {grad_norm:.4g}."
@@ -85,6 +90,15 @@ class Skipper:
             yield
         except Diverged as error:
             raise Diverged(error.finding, error.remedy, range(self._last_update, step + 1)) from None
+
+    def _deviations(self, step: int, loss: float, grad_norm: float) -> float:
+        """Mild spikes that keep coming are rare text. Were it always skipped, it would never be learnt."""
+        if not (deviations := self._detector.deviations(loss, grad_norm, CLEAR)):
+            return 0.0
+        recent = {one for one in self._skips.spikes if step - _RECURRING_WITHIN < one < self._last_update}
+        if sum(one - 1 not in recent for one in recent) < _RECURRING_SPIKES:
+            return deviations
+        return self._detector.deviations(loss, grad_norm, SEVERE)
 
     def _accept(self, step: int, loss: float, grad_norm: float) -> None:
         if self._settings and self._in_a_row >= self._settings.max_in_a_row:  # The level has moved.

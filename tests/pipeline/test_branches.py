@@ -14,7 +14,7 @@ from rayapp.data.order.example_batches import reader_of
 from rayapp.data.order.streaming import order_of
 from rayapp.runs.folder import RunFolder
 from tests.chats import chat_recipe, pairs
-from tests.helpers import curve, jsonl, metrics, sentences
+from tests.helpers import ROOT, curve, jsonl, metrics, sentences
 
 KEEP = ["train.keep_checkpoints=all"]
 CONSTANT = ["train.schedule=constant_then_decay", "train.warmup_steps=1", "train.decay_fraction=0.5"]
@@ -202,11 +202,11 @@ def test_a_cooldown_equals_a_run_that_was_planned_so(recipe, capsys):
         train(recipe, "name=alone", "train.cooldown=4")
 
 
-def test_a_cooldown_begins_at_a_rate_that_has_fallen(recipe):
+def test_a_cooldown_begins_at_a_rate_that_has_fallen(recipe, capsys):
     train(recipe)
-    rates = [
-        rate for (rate,) in metrics(branch(recipe, "train.cooldown=2", at="tiny@8").folder, "learning_rate")
-    ]
+    cooled = branch(recipe, "train.cooldown=2", "train.steps=30", at="tiny@8")
+    rates = [rate for (rate,) in metrics(cooled.folder, "learning_rate")]
+    assert "train.steps has no effect" in capsys.readouterr().out
     assert rates[7:] == pytest.approx([rates[7] * share for share in (1, 0.55, 0.1)])
 
 
@@ -231,6 +231,46 @@ def test_the_advice_after_a_refusal_works(recipe, change, capsys):
     assert run.folder.endswith("tiny-2")
     assert ("the learning rate jumps from" in capsys.readouterr().out) == ("skip" not in change)
     assert ("skip" in change) == any(line.get("skipped") for line in metrics(run.folder))
+
+
+def test_the_advice_fits_the_length_that_is_asked_for(recipe, capsys):
+    common = ["train.steps=null", "train.tokens=3K", "train.skip_steps=[2]"]
+    train(recipe, *common)
+    with pytest.raises(UserError, match=r"with a larger train\.tokens: "):
+        train(recipe, *common, "train.learning_rate=0.001")
+    with pytest.raises(UserError, match=r"before the new end: .*tiny@8") as error:
+        train(recipe, *common, "train.tokens=2.5K")
+    assert train(recipe, *common, "train.tokens=2.5K", *advised(error), "train.skip_steps=[9]").steps == 10
+    assert "cannot change" not in capsys.readouterr().out
+    with pytest.raises(UserError, match=r"Choose another name to branch from tiny@4\.$"):
+        train(recipe, *common, "train.init_from=tiny@4", "train.cooldown=2")
+
+
+@pytest.mark.parametrize(
+    ("swept", "cause"),
+    [
+        ([], "learning_rate: it has no effect in a cooldown"),
+        (["sweep.parameters.train.steps.grid=[8, 9]"], "steps: it has no effect in a cooldown"),
+        (["sweep.parameters.train.cooldown.grid=[4, 6]", "sweep.steps=7"], "one length"),
+    ],
+)
+def test_a_sweep_of_equal_cooldowns_is_refused(recipe, swept, cause):
+    with pytest.raises(UserError, match=cause):
+        rayapp.sweep(recipe, ["train.init_from=parent@4", "train.cooldown=4", *swept], local=True)
+
+
+def test_a_model_that_has_left_its_run_is_warned_of(recipe, unbroken, tmp_path, capsys):
+    copy = shutil.copytree(Path(unbroken.folder, "model"), tmp_path / "copy")
+    train(
+        recipe, f"model={{pretrained: {copy}}}", "tokenizer=null", "data.sequence_length=16", "train.steps=1"
+    )
+    assert "copy does not say what its run held out" in capsys.readouterr().out
+
+
+def test_a_branch_shows_its_parents_steps_from_token_files_that_have_moved(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(ROOT / "tests/stored/indexed-1", tmp_path / "copy"))
+    run = branch("runs/megatron", "train.cooldown=1", at="megatron@4")
+    assert rayapp.peek(run.folder, step=1).batch_hash == metrics(run.folder)[0]["batch_hash"]
 
 
 def test_no_branch_is_advised_that_would_be_refused(recipe, interrupted):

@@ -17,7 +17,9 @@ from rayapp.recipe import load_recipe
 from rayapp.recipe.schedule import learning_rate
 from rayapp.runs.best import best_step
 from rayapp.runs.folder import RunFolder
+from rayapp.runs.skips import Skips
 from rayapp.training.optimizer import Optimizer
+from rayapp.training.skipping import Skipper
 from tests.chats import chat_recipe, pairs
 from tests.helpers import GLM_MOE, jsonl, metrics, sentences
 
@@ -130,6 +132,45 @@ def test_a_lasting_rise_is_accepted(recipe, tmp_path):
     assert steps_of(train(recipe, *common)) == whole
 
 
+def test_rare_text_is_not_skipped_for_ever(recipe):
+    """In real text, each batch with a row in a rare script spiked, and the more so the longer it went unlearnt."""
+    settings, rng, skips, records = (
+        load_recipe(recipe, ["train.skip_spikes=true"]).train,
+        random.Random(0),
+        Skips(),
+        [],
+    )
+    unusual = dict.fromkeys(range(20, 260, 20), (4.7, 6)) | {
+        61: (4.7, 6),
+        90: (7, 6),
+        110: (4, 50),
+        130: (math.nan, 1),
+    }
+    whole = Skipper(settings, 0, skips=skips)
+    for step in range(1, 201):
+        loss, norm = unusual.get(step) or (rng.gauss(4, 0.05), rng.gauss(1, 0.03))
+        resumed = Skipper(settings, step - 1, records, Skips(list(skips.spikes)))
+        accepted = whole.accepts(step, loss, norm)
+        assert accepted == resumed.accepts(step, loss, norm)
+        records.append({"step": step, "loss": loss, "grad_norm": norm, "skipped": not accepted})
+    assert skips.spikes == [20, 40, 60, 61, 90, 110, 130]
+
+
+@pytest.mark.parametrize(("factor", "steps"), [(5, range(21, 27)), (math.nan, range(21, 25))])
+def test_a_harmful_update_that_was_saved_is_undone_on_resuming(recipe, harm, factor, steps):
+    harm([24], factor)
+    if math.isnan(factor):
+        for advice in (
+            r"peek \S+/tiny --step 25",
+            "gives NaN.*last steps, run again with train.skip_spikes=true",
+        ):
+            with pytest.raises(UserError, match=advice):
+                train(recipe, *LONG)
+    else:
+        lose_steps_after(train(recipe, *LONG, "train.keep_checkpoints=all"), 24)
+    assert skipped(train(recipe, *LONG, "train.skip_spikes=true")) == list(steps)
+
+
 @pytest.mark.parametrize("factor", [math.nan, 5])
 @pytest.mark.parametrize("step", [24, 39])
 def test_a_harmful_update_is_undone(recipe, harm, factor, step, capsys):
@@ -166,6 +207,7 @@ def test_the_advice_after_divergence_works(recipe, harm, step):
         if "=" in word
     ]
     assert ("train.init_from=tiny@20" in advice) == (step == 24)
+    assert "train.learning_rate=0.005" in advice or step == 2  # Half the peak, though the rate had decayed.
     assert train(recipe, *LONG, *advice, "train.warmup_steps=3").steps == 40
 
 
