@@ -57,6 +57,8 @@ def train(
             if validate:
                 begin_phase(Phase.VALIDATION, step)
             scores = trainer.evaluate(validation) if validate else None
+            if validate:
+                trainer.require_finite_weights(step)
         position = replace(position, step=step, tokens=position.tokens + totals.tokens)
 
         peak = trainer.peak_tokens_per_second

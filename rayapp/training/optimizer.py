@@ -58,6 +58,10 @@ class Optimizer:
         torch._foreach_mul_(gradients, scale)
         return norm
 
+    def own_weights_norm(self) -> float:
+        """Of the trained weights, or this worker's shards of them."""
+        return torch.nn.utils.get_total_norm([local(weight.detach()) for weight in self._names]).item()
+
     def step(self, learning_rate: float) -> None:
         reached = [weight for weight in self._moments if weight.grad is not None]
         self._adamw([weight for weight in reached if weight.ndim >= 2], learning_rate, self._weight_decay)

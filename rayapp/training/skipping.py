@@ -41,7 +41,7 @@ class Skipper:
         )
         self._skips, self._on_spike = skips or Skips(), on_spike
         self._detector, self._in_a_row = SpikeDetector(self._uses_loss), 0
-        self._last_update, self._last_spike = taken, 0
+        self._last_update, self._last_spike, self._spike_was_finite = taken, 0, True
         for record in records:
             if not record.get("skipped"):
                 self._accept(record["step"], record["loss"], record["grad_norm"])
@@ -58,6 +58,7 @@ class Skipper:
             if decided or self._deviations(step, loss, grad_norm) >= self._settings.threshold:
                 self._skips.spikes += [] if decided else [step]
                 self._in_a_row, self._last_spike = self._in_a_row + 1, step
+                self._spike_was_finite = math.isfinite(loss + grad_norm)
                 message = f"Skipping step {step:,}, with a loss of {loss:.4g} and a gradient norm of {grad_norm:.4g}."
                 self._on_spike(self._skips, message)
                 return False
@@ -71,6 +72,10 @@ class Skipper:
             self._last_batch = batch
         due = step == self._last_spike and (last or self._in_a_row == SPIKES_BEFORE_CHECK)
         if not (due and self._settings and self._last_batch is not None):
+            return
+        if not self._uses_loss:  # Scoring the batch again would give a reward, whatever the weights.
+            if not self._spike_was_finite:
+                raise Diverged(f"The gradient of the loss at step {step:,} is not finite")
             return
         try:
             (loss,) = trainer.evaluate({"": self._last_batch}).losses.values()

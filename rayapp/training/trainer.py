@@ -141,6 +141,11 @@ class Trainer:
         metric_sums = metrics.drain()
         return Validation(losses, metrics.means(metric_sums and self.group.sum(metric_sums)))
 
+    def require_finite_weights(self, step: int) -> None:
+        """A validation may not show it: a run may hold nothing out, and GRPO's rewards stay finite."""
+        (norm,) = self.group.sum([self._optimizer.own_weights_norm()])
+        require_finite(norm, f"The norm of the weights after step {step:,}")
+
     def _accumulate_gradients(self, step: int, plan: StepPlan) -> float:
         total = torch.zeros((), dtype=torch.float64, device=self.group.device)
         for micro_batch in plan.parts:

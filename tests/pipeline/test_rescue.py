@@ -1,5 +1,6 @@
 """Skipped steps, spikes, divergence, and the best checkpoint."""
 
+import itertools
 import json
 import math
 import random
@@ -183,6 +184,22 @@ def test_a_harmful_update_is_undone(recipe, harm, factor, step, capsys):
     assert steps_of(run) == steps_of(listed)
     assert same_weights(f"{run.folder}/model", f"{listed.folder}/model")
     assert rayapp.verify(run.folder).ok
+
+
+@pytest.mark.parametrize(("harmful", "steps"), [(9, [6, 7, 8, 9, 10, 11]), (12, [9, 10, 11, 12])])
+def test_rewards_do_not_hide_that_the_weights_are_nan(tmp_path, chat_model, monkeypatch, harmful, steps):
+    updates, update = itertools.count(1), Optimizer.step
+
+    def harmful_once(self, rate):
+        update(self, rate)
+        for weight in self._names if next(updates) == harmful else ():
+            weight.data.fill_(math.nan)
+
+    monkeypatch.setattr(Optimizer, "step", harmful_once)
+    recipe = chat_recipe(tmp_path, chat_model, pairs(24), "grpo")
+    run = train(recipe, "train.steps=12", "train.batch_size=2", "train.skip_spikes=true")
+    assert skipped(run) == steps
+    assert all(one.isfinite().all() for one in load_file(f"{run.folder}/model/model.safetensors").values())
 
 
 def test_going_back_is_bounded(recipe, harm):
