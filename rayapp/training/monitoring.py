@@ -68,10 +68,12 @@ class Monitor(NamedTuple):
 def _history(job: TrainingJob, taken: int) -> tuple[list[dict[str, Any]], Skips | None, Validations | None]:
     order, train = job.reader.order, job.recipe.train
     latest: deque[dict[str, Any]] = deque(maxlen=4 * WINDOW)
-    validated = []
+    validated, branch = [], order.branch
+    # Another blend has another loss, and a smaller batch a longer gradient.
+    like_parent = order.keeps_blend and train.batch_size_at(branch.step + 1) * branch.step >= branch.rows
     for record in saved_metrics(job.run, taken):
         own = record["step"] > job.branch_step
-        if own or order.keeps_blend:  # Another blend has another loss.
+        if own or like_parent:
             latest.append(record)
         if own and "validation_loss" in record:
             validated.append(record)

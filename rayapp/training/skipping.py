@@ -1,6 +1,7 @@
 """Which steps make no update: those that the recipe lists, and with `train.skip_spikes` those that spike."""
 
 import bisect
+import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -40,9 +41,12 @@ class Skipper:
             not train.spec.samples,
         )
         self._skips, self._on_spike = skips or Skips(), on_spike
+        sizes = itertools.pairwise(sorted(train.batch_sizes.items()))
+        self._smaller_batch_at = {start + 1 for (_, before), (start, size) in sizes if size < before}
         self._detector, self._in_a_row = SpikeDetector(self._uses_loss), 0
         self._last_update, self._last_spike, self._spike_was_finite = taken, 0, True
         for record in records:
+            self._begin(record["step"])
             if not record.get("skipped"):
                 self._accept(record["step"], record["loss"], record["grad_norm"])
             elif record["step"] in self._skips.spikes:
@@ -50,6 +54,7 @@ class Skipper:
         self._last_batch = batch_of(self._last_update) if self._settings else None
 
     def accepts(self, step: int, loss: float, grad_norm: float) -> bool:
+        self._begin(step)
         place = bisect.bisect_right(self._listed, step, key=lambda one: one.start)
         if (place and step in self._listed[place - 1]) or self._skips.rolled_past(step):
             return False
@@ -95,6 +100,10 @@ class Skipper:
             yield
         except Diverged as error:
             raise Diverged(error.finding, error.remedy, range(self._last_update, step + 1)) from None
+
+    def _begin(self, step: int) -> None:
+        if step in self._smaller_batch_at:  # Its gradient is longer, and its loss noisier.
+            self._detector = SpikeDetector(self._uses_loss)
 
     def _deviations(self, step: int, loss: float, grad_norm: float) -> float:
         """Mild spikes that keep coming are rare text. Were it always skipped, it would never be learnt."""

@@ -133,6 +133,12 @@ def test_a_lasting_rise_is_accepted(recipe, tmp_path):
     assert steps_of(train(recipe, *common)) == whole
 
 
+def test_a_smaller_batch_is_no_spike(recipe):
+    common = [*LONG, "train.skip_spikes=true", "train.steps=18", "train.optimizer=adamw"]
+    assert not skipped(train(recipe, *common, "train.batch_size={0: 64, 12: 1}"))
+    assert not skipped(train(recipe, *common, "train.batch_size=1", "name=b", "train.init_from=tiny@12"))
+
+
 def test_rare_text_is_not_skipped_for_ever(recipe):
     """In real text, each batch with a row in a rare script spiked, and the more so the longer it went unlearnt."""
     settings, rng, skips, records = (
