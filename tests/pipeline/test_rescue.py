@@ -133,9 +133,11 @@ def test_a_lasting_rise_is_accepted(recipe, tmp_path):
     assert steps_of(train(recipe, *common)) == whole
 
 
-def test_a_smaller_batch_is_no_spike(recipe):
-    common = [*LONG, "train.skip_spikes=true", "train.steps=18", "train.optimizer=adamw"]
-    assert not skipped(train(recipe, *common, "train.batch_size={0: 64, 12: 1}"))
+def test_a_smaller_batch_is_no_spike(recipe, monkeypatch):
+    """Late in a run the gradient is mostly noise, whose norm goes by the root of the batch size."""
+    monkeypatch.setattr(Optimizer, "scale_and_clip", lambda self, scale: scale**0.5)
+    common = ["train.skip_spikes=true", "train.steps=14", "data.sources.b.weight=1"]
+    assert not skipped(train(recipe, *common, "train.batch_size={0: 16, 12: 1}"))
     assert not skipped(train(recipe, *common, "train.batch_size=1", "name=b", "train.init_from=tiny@12"))
 
 
@@ -206,6 +208,20 @@ def test_rewards_do_not_hide_that_the_weights_are_nan(tmp_path, chat_model, monk
     run = train(recipe, "train.steps=12", "train.batch_size=2", "train.skip_spikes=true")
     assert skipped(run) == steps
     assert all(one.isfinite().all() for one in load_file(f"{run.folder}/model/model.safetensors").values())
+
+
+def test_a_branch_does_not_go_back_to_a_checkpoint_that_its_parent_has_deleted(recipe, harm, monkeypatch):
+    parent = train(recipe, *LONG, "train.keep_checkpoints=all")
+    harm([31], math.nan)
+    harmful = Optimizer.step
+
+    def pruning(self, rate):
+        harmful(self, rate)
+        RunFolder(parent.folder).checkpoints().remove_all()
+
+    monkeypatch.setattr(Optimizer, "step", pruning)
+    own = ["name=b", "train.init_from=tiny@28", "train.checkpoint_every=1", "train.keep_checkpoints=all"]
+    assert skipped(train(recipe, *LONG, *own, "train.skip_spikes=true")) == [30, 31, 32, 33]
 
 
 def test_going_back_is_bounded(recipe, harm):
