@@ -3,6 +3,7 @@
 from collections import deque
 from typing import Any, NamedTuple
 
+from rayapp.data.order.batches import WorkerBatch
 from rayapp.recipe.schedule import Schedule
 from rayapp.runs.best import Validations
 from rayapp.runs.metrics import saved_metrics
@@ -35,11 +36,16 @@ class Monitor(NamedTuple):
                 skips.write(job.run)
                 worker.post(message)
 
+        def batch_of(step: int) -> WorkerBatch | None:
+            if step <= job.branch_step:
+                return None
+            return job.reader.read_steps(range(step, step + 1), worker.rank, worker.workers)[0]
+
         latest, skips, validations = group.broadcast(
             _history(job, taken) if group.rank == 0 else ([], None, None)
         )
         assert validations
-        return cls(schedule, Skipper(train, taken, latest, skips, on_spike), validations)
+        return cls(schedule, Skipper(train, taken, latest, skips, on_spike, batch_of), validations)
 
     def must_save(self, step: int, validated: bool) -> bool:
         is_best = validated and self.schedule.train.keep_best and self.validations.best_step() == step
@@ -62,10 +68,12 @@ class Monitor(NamedTuple):
 def _history(job: TrainingJob, taken: int) -> tuple[list[dict[str, Any]], Skips | None, Validations | None]:
     order, train = job.reader.order, job.recipe.train
     latest: deque[dict[str, Any]] = deque(maxlen=4 * WINDOW)
-    validated = []
+    validated, branch = [], order.branch
+    # Another blend has another loss, and a smaller batch a longer gradient.
+    like_parent = order.keeps_blend and train.batch_size_at(branch.step + 1) * branch.step >= branch.rows
     for record in saved_metrics(job.run, taken):
         own = record["step"] > job.branch_step
-        if own or order.keeps_blend:  # Another blend has another loss.
+        if own or like_parent:
             latest.append(record)
         if own and "validation_loss" in record:
             validated.append(record)

@@ -1,5 +1,6 @@
 """Skipped steps, spikes, divergence, and the best checkpoint."""
 
+import itertools
 import json
 import math
 import random
@@ -17,7 +18,9 @@ from rayapp.recipe import load_recipe
 from rayapp.recipe.schedule import learning_rate
 from rayapp.runs.best import best_step
 from rayapp.runs.folder import RunFolder
+from rayapp.runs.skips import Skips
 from rayapp.training.optimizer import Optimizer
+from rayapp.training.skipping import Skipper
 from tests.chats import chat_recipe, pairs
 from tests.helpers import GLM_MOE, jsonl, metrics, sentences
 
@@ -130,6 +133,53 @@ def test_a_lasting_rise_is_accepted(recipe, tmp_path):
     assert steps_of(train(recipe, *common)) == whole
 
 
+def test_a_smaller_batch_is_no_spike(recipe, monkeypatch):
+    """Late in a run the gradient is mostly noise, whose norm goes by the root of the batch size."""
+    monkeypatch.setattr(Optimizer, "scale_and_clip", lambda self, scale: scale**0.5)
+    common = ["train.skip_spikes=true", "train.steps=14", "data.sources.b.weight=1"]
+    assert not skipped(train(recipe, *common, "train.batch_size={0: 16, 12: 1}"))
+    assert not skipped(train(recipe, *common, "train.batch_size=1", "name=b", "train.init_from=tiny@12"))
+
+
+def test_rare_text_is_not_skipped_for_ever(recipe):
+    """In real text, each batch with a row in a rare script spiked, and the more so the longer it went unlearnt."""
+    settings, rng, skips, records = (
+        load_recipe(recipe, ["train.skip_spikes=true"]).train,
+        random.Random(0),
+        Skips(),
+        [],
+    )
+    unusual = dict.fromkeys(range(20, 260, 20), (4.7, 6)) | {
+        61: (4.7, 6),
+        90: (7, 6),
+        110: (4, 50),
+        130: (math.nan, 1),
+    }
+    whole = Skipper(settings, 0, skips=skips)
+    for step in range(1, 201):
+        loss, norm = unusual.get(step) or (rng.gauss(4, 0.05), rng.gauss(1, 0.03))
+        resumed = Skipper(settings, step - 1, records, Skips(list(skips.spikes)))
+        accepted = whole.accepts(step, loss, norm)
+        assert accepted == resumed.accepts(step, loss, norm)
+        records.append({"step": step, "loss": loss, "grad_norm": norm, "skipped": not accepted})
+    assert skips.spikes == [20, 40, 60, 61, 90, 110, 130]
+
+
+@pytest.mark.parametrize(("factor", "steps"), [(5, range(21, 27)), (math.nan, range(21, 25))])
+def test_a_harmful_update_that_was_saved_is_undone_on_resuming(recipe, harm, factor, steps):
+    harm([24], factor)
+    if math.isnan(factor):
+        for advice in (
+            r"peek \S+/tiny --step 25",
+            "gives NaN.*last steps, run again with train.skip_spikes=true",
+        ):
+            with pytest.raises(UserError, match=advice):
+                train(recipe, *LONG)
+    else:
+        lose_steps_after(train(recipe, *LONG, "train.keep_checkpoints=all"), 24)
+    assert skipped(train(recipe, *LONG, "train.skip_spikes=true")) == list(steps)
+
+
 @pytest.mark.parametrize("factor", [math.nan, 5])
 @pytest.mark.parametrize("step", [24, 39])
 def test_a_harmful_update_is_undone(recipe, harm, factor, step, capsys):
@@ -142,6 +192,36 @@ def test_a_harmful_update_is_undone(recipe, harm, factor, step, capsys):
     assert steps_of(run) == steps_of(listed)
     assert same_weights(f"{run.folder}/model", f"{listed.folder}/model")
     assert rayapp.verify(run.folder).ok
+
+
+@pytest.mark.parametrize(("harmful", "steps"), [(9, [6, 7, 8, 9, 10, 11]), (12, [9, 10, 11, 12])])
+def test_rewards_do_not_hide_that_the_weights_are_nan(tmp_path, chat_model, monkeypatch, harmful, steps):
+    updates, update = itertools.count(1), Optimizer.step
+
+    def harmful_once(self, rate):
+        update(self, rate)
+        for weight in self._names if next(updates) == harmful else ():
+            weight.data.fill_(math.nan)
+
+    monkeypatch.setattr(Optimizer, "step", harmful_once)
+    recipe = chat_recipe(tmp_path, chat_model, pairs(24), "grpo")
+    run = train(recipe, "train.steps=12", "train.batch_size=2", "train.skip_spikes=true")
+    assert skipped(run) == steps
+    assert all(one.isfinite().all() for one in load_file(f"{run.folder}/model/model.safetensors").values())
+
+
+def test_a_branch_does_not_go_back_to_a_checkpoint_that_its_parent_has_deleted(recipe, harm, monkeypatch):
+    parent = train(recipe, *LONG, "train.keep_checkpoints=all")
+    harm([31], math.nan)
+    harmful = Optimizer.step
+
+    def pruning(self, rate):
+        harmful(self, rate)
+        RunFolder(parent.folder).checkpoints().remove_all()
+
+    monkeypatch.setattr(Optimizer, "step", pruning)
+    own = ["name=b", "train.init_from=tiny@28", "train.checkpoint_every=1", "train.keep_checkpoints=all"]
+    assert skipped(train(recipe, *LONG, *own, "train.skip_spikes=true")) == [30, 31, 32, 33]
 
 
 def test_going_back_is_bounded(recipe, harm):
@@ -166,6 +246,7 @@ def test_the_advice_after_divergence_works(recipe, harm, step):
         if "=" in word
     ]
     assert ("train.init_from=tiny@20" in advice) == (step == 24)
+    assert "train.learning_rate=0.005" in advice or step == 2  # Half the peak, though the rate had decayed.
     assert train(recipe, *LONG, *advice, "train.warmup_steps=3").steps == 40
 
 
