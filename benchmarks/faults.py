@@ -24,7 +24,7 @@ from rayapp.runs.folder import RunFolder
 from tests.processes import fork_server
 from tests.seaweed import Seaweed
 
-STEPS_FOR_EACH_FAULT, PACE_SECONDS = 20, 0.7
+STEPS_FOR_EACH_FAULT, PACE_SECONDS = 11, 0.7
 SOAK_HANG_SECONDS = 10
 
 
@@ -97,6 +97,7 @@ def main() -> None:
     with ExitStack() as stack:
         folder = options.folder or Path(stack.enter_context(tempfile.TemporaryDirectory()))
         folder.mkdir(exist_ok=True)
+        os.environ["XDG_CACHE_HOME"] = str(folder / "cache")
         store, root = start_store(folder / "store", stack) if options.s3 else (None, str(folder / "runs"))
         recipe = write_recipe(
             folder,

@@ -61,8 +61,8 @@ class NetworkedNodes(Nodes):
         host.plug_in()
         options = [f"--address={self._cluster.address}", f"--node-ip-address={host.address}", "--num-cpus=1"]
         options += ["--num-gpus=0", f"--object-store-memory={100 << 20}", "--block"]
-        running = ExitStack()
-        running.enter_context(started(*host.shell, "ray", "start", *options, **self.variables))
+        running, own = ExitStack(), {"XDG_CACHE_HOME": str(self._folder / f"cache{self._added}")}
+        running.enter_context(started(*host.shell, "ray", "start", *options, **self.variables | own))
         wait_for(lambda: host.address in self._alive())
         self.workers.append(Node(host, self._alive()[host.address], running))
         return self.workers[-1]

@@ -160,6 +160,8 @@ class Faults:
     def _damage(self, folder: str, ending: str) -> None:
         """Delete one such file, cut it, or change a bit."""
         names = [name for name in storage.list_names(folder) if name.endswith(ending) and name[0] != "."]
+        if not names:  # Deleted before, and not missed yet.
+            return
         uri, way = storage.join(folder, self._rng.choice(sorted(names))), self._rng.randrange(3)
         content = bytearray(storage.read_bytes(uri))
         print(f"    {uri} is {('deleted', 'changed', 'cut')[way]}", file=sys.stderr)

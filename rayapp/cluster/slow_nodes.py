@@ -10,7 +10,7 @@ from rayapp.runs.activity import Phase
 _WINDOW_SECONDS, _WINDOW_STEPS = 5, 3
 _WINDOWS = 3
 _SLOWER = 1.3
-_SHARE_OF_TIME = 0.03
+_SHARE_OF_TIME = 0.07
 
 
 class SlowNodes:
