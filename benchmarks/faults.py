@@ -24,7 +24,7 @@ from rayapp.runs.folder import RunFolder
 from tests.processes import fork_server
 from tests.seaweed import Seaweed
 
-STEPS_FOR_EACH_FAULT, PACE_SECONDS = 11, 0.7
+STEPS_FOR_EACH_FAULT, PACE_SECONDS = 14, 0.7
 SOAK_HANG_SECONDS = 10
 
 

@@ -1,11 +1,13 @@
 """`rayapp train` on a cluster, paced, and followed by what it prints."""
 
 import re
+import signal
 import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from os import environ
 from pathlib import Path
 from typing import TypeVar
@@ -33,6 +35,12 @@ class Job:
         self.process.wait(300)
         meanwhile()
         self._start()
+
+    @contextmanager
+    def suspended(self) -> Iterator[None]:
+        self.process.send_signal(signal.SIGSTOP)
+        yield
+        self.process.send_signal(signal.SIGCONT)
 
     def seconds_to_train_after(self, fault: Callable[[], object]) -> float:
         began, groups = time.monotonic(), len(self.first_steps)

@@ -6,7 +6,7 @@ import signal
 import sys
 import time
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 
 import psutil
@@ -55,9 +55,10 @@ class Faults:
             restarts["a node is preempted"] = self._preempt
         kinds = {name: partial(job.seconds_to_train_after, fault) for name, fault in restarts.items()}
         kinds |= self.hangs() | {"a node is cut off": self._cut_off}
+        kinds["the driver is suspended"] = partial(self._outage, job.suspended())
         if self._store:
-            kinds["the store breaks connections"] = partial(self._outage, silent=False)
-            kinds["the store is silent"] = partial(self._outage, silent=True)
+            kinds["the store breaks connections"] = partial(self._outage, self._store.outage(silent=False))
+            kinds["the store is silent"] = partial(self._outage, self._store.outage(silent=True))
         if rng.random() < (MOST_NODES - len(nodes.workers)) / 8:
             return "a node arrives", partial(job.seconds_to_train_after, nodes.add)
         return rng.choice(list(kinds.items()))
@@ -115,11 +116,10 @@ class Faults:
         time.sleep(3)
         return seconds
 
-    def _outage(self, silent: bool) -> float:
+    def _outage(self, outage: AbstractContextManager[None]) -> float:
         """Up to three times as long as a hang may last here, and no worker may be taken for hung."""
-        assert self._store
         job, began, shown = self._job, time.monotonic(), len(self._job.lines)
-        with self._store.outage(silent):
+        with outage:
             time.sleep(self._rng.uniform(3, 30))
         saved = self._run.checkpoints().newest()
         job.wait_until(lambda: self._run.checkpoints().newest() != saved)
