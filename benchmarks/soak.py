@@ -26,6 +26,7 @@ class Faults:
     ) -> None:
         self._job, self._nodes, self._run, self._store = job, nodes, run, store
         self._rng = random.Random(seed)
+        self._newest_at_faults: list[object] = []
 
     def hangs(self) -> dict[str, Callable[[], float]]:
         kinds = {
@@ -38,6 +39,9 @@ class Faults:
     def draw(self) -> tuple[str, Callable[[], float]]:
         self.settle()
         job, nodes, rng = self._job, self._nodes, self._rng
+        # A third failure without a checkpoint would only be followed by a long pause.
+        job.wait_until(lambda: self._newest_at_faults[-2:] != [self._run.checkpoints().newest()] * 2)
+        self._newest_at_faults.append(self._run.checkpoints().newest())
         time.sleep(rng.uniform(0, 2))
         restarts: dict[str, Callable[[], object]] = {
             "a worker is killed": partial(self._signal_worker, signal.SIGKILL),
