@@ -11,6 +11,8 @@ _WINDOW_SECONDS, _WINDOW_STEPS = 5, 3
 _WINDOWS = 3
 _SLOWER = 1.3
 _SHARE_OF_TIME = 0.07
+# Rank 0 loses a few milliseconds of each step to the threads that write its files.
+_LEAST_SECONDS = 0.02
 
 
 class SlowNodes:
@@ -68,5 +70,5 @@ def _slowdowns(first: Mapping[int, Heartbeat], last: Mapping[int, Heartbeat]) ->
     return {
         rank: ratio
         for rank, ratio in ratios.items()
-        if ratio >= _SLOWER and by_step[rank] - step >= _SHARE_OF_TIME * step_seconds
+        if ratio >= _SLOWER and by_step[rank] - step >= max(_LEAST_SECONDS, _SHARE_OF_TIME * step_seconds)
     }

@@ -173,7 +173,7 @@ def test_it_can_be_turned_off():
         ((0.2, 0.2, 0.5), (8, 8, 8), 9, False),  # For a moment.
         ((0.2, 0.2, 0.4), (8, 8, 16), 99, False),  # It has more rows.
         ((0.2, 0.2, 0.2), (8, 8, 4), 99, False),  # It holds nobody up.
-        ((0.002, 0.002, 0.005), (8, 8, 8), 99, False),  # Too little of the step to matter.
+        ((0.02, 0.02, 0.05), (8, 8, 8), 99, False),  # Too little of the step to matter.
     ],
 )
 def test_a_steadily_slow_node_is_named_once(seconds, tokens, until, named):
