@@ -6,7 +6,7 @@ import signal
 import sys
 import time
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 
 import psutil
@@ -26,6 +26,7 @@ class Faults:
     ) -> None:
         self._job, self._nodes, self._run, self._store = job, nodes, run, store
         self._rng = random.Random(seed)
+        self._newest_at_faults: list[object] = []
 
     def hangs(self) -> dict[str, Callable[[], float]]:
         kinds = {
@@ -38,6 +39,9 @@ class Faults:
     def draw(self) -> tuple[str, Callable[[], float]]:
         self.settle()
         job, nodes, rng = self._job, self._nodes, self._rng
+        # A third failure without a checkpoint would only be followed by a long pause.
+        job.wait_until(lambda: self._newest_at_faults[-2:] != [self._run.checkpoints().newest()] * 2)
+        self._newest_at_faults.append(self._run.checkpoints().newest())
         time.sleep(rng.uniform(0, 2))
         restarts: dict[str, Callable[[], object]] = {
             "a worker is killed": partial(self._signal_worker, signal.SIGKILL),
@@ -55,9 +59,10 @@ class Faults:
             restarts["a node is preempted"] = self._preempt
         kinds = {name: partial(job.seconds_to_train_after, fault) for name, fault in restarts.items()}
         kinds |= self.hangs() | {"a node is cut off": self._cut_off}
+        kinds["the driver is suspended"] = partial(self._outage, job.suspended())
         if self._store:
-            kinds["the store breaks connections"] = partial(self._outage, silent=False)
-            kinds["the store is silent"] = partial(self._outage, silent=True)
+            kinds["the store breaks connections"] = partial(self._outage, self._store.outage(silent=False))
+            kinds["the store is silent"] = partial(self._outage, self._store.outage(silent=True))
         if rng.random() < (MOST_NODES - len(nodes.workers)) / 8:
             return "a node arrives", partial(job.seconds_to_train_after, nodes.add)
         return rng.choice(list(kinds.items()))
@@ -115,11 +120,10 @@ class Faults:
         time.sleep(3)
         return seconds
 
-    def _outage(self, silent: bool) -> float:
+    def _outage(self, outage: AbstractContextManager[None]) -> float:
         """Up to three times as long as a hang may last here, and no worker may be taken for hung."""
-        assert self._store
         job, began, shown = self._job, time.monotonic(), len(self._job.lines)
-        with self._store.outage(silent):
+        with outage:
             time.sleep(self._rng.uniform(3, 30))
         saved = self._run.checkpoints().newest()
         job.wait_until(lambda: self._run.checkpoints().newest() != saved)
@@ -160,6 +164,8 @@ class Faults:
     def _damage(self, folder: str, ending: str) -> None:
         """Delete one such file, cut it, or change a bit."""
         names = [name for name in storage.list_names(folder) if name.endswith(ending) and name[0] != "."]
+        if not names:  # Deleted before, and not missed yet.
+            return
         uri, way = storage.join(folder, self._rng.choice(sorted(names))), self._rng.randrange(3)
         content = bytearray(storage.read_bytes(uri))
         print(f"    {uri} is {('deleted', 'changed', 'cut')[way]}", file=sys.stderr)
