@@ -125,3 +125,16 @@ def test_what_was_finished_with_checksums_is_intact_and_not_made_again(sample, t
     ludwig("evaluate", "-m", "table_run/model", "--dataset", "data.csv", "-s", "test", "-od", "again")
     found, expected = (numbers_in(stored(Path(one), "test_statistics")) for one in ("again", "table_run"))
     assert found == pytest.approx(expected, rel=1e-4, abs=1e-5)
+
+
+@samples("steering-*")
+def test_stored_branches_resume_and_a_sweep_of_them_is_intact(sample, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(shutil.copytree(sample, tmp_path / "copy"))
+    for name in ("branch", "indexed", "parent", "sweep"):
+        assert vars(rayapp.verify(f"runs/{name}")) == {"problems": [], "warnings": []}
+    assert [rayapp.status(f"runs/{name}").state for name in ("parent", "sweep")] == ["finished"] * 2
+    rayapp.sweep("sweep.yaml", local=True)
+    assert trial_rows("runs/sweep") == trial_rows(sample / "runs/sweep")
+    for name in ("branch", "indexed"):
+        assert_resumes(f"runs/{name}", f"expected/{name}", capsys)
+    assert [line["step"] for line in metrics("runs/branch") if line.get("skipped")] == [6, 34]

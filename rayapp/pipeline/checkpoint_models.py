@@ -1,8 +1,6 @@
-"""Writes the model of a checkpoint, or of several, while their run may be pruning them."""
+"""Reads checkpoints while their run may be pruning them: to write their model, or to branch from one."""
 
 import functools
-import os
-import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -16,6 +14,7 @@ from rayapp.pipeline.scratch import scratch_scope
 from rayapp.recipe import Recipe
 from rayapp.runs.checkpoints import MARKER, Checkpoint, DamagedCheckpoint
 from rayapp.runs.folder import RunFolder
+from rayapp.runs.start import Start
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -44,7 +43,7 @@ def held(run: RunFolder, checkpoints: list[Checkpoint]) -> Iterator[list[Checkpo
     """Yields the checkpoints to read. On a disk they are hard links, which outlast pruning and take no room."""
     with scratch_scope() as scratch:
         folder = scratch.folder_for(run) if checkpoints and storage.is_local(run.uri) else ""
-        linked = {_linked(one, folder) if folder else one: one for one in checkpoints}
+        linked = {_cloned(one, folder) if folder else one: one for one in checkpoints}
         try:
             yield list(linked)
         except (DamagedCheckpoint, FileNotFoundError) as error:
@@ -60,12 +59,33 @@ def held(run: RunFolder, checkpoints: list[Checkpoint]) -> Iterator[list[Checkpo
             raise
 
 
-def _linked(checkpoint: Checkpoint, folder: str) -> Checkpoint:
+def _cloned(checkpoint: Checkpoint, folder: str) -> Checkpoint:
     target = storage.join(folder, checkpoint.uri.rpartition("/")[2])
     try:
-        return checkpoint._replace(uri=shutil.copytree(checkpoint.uri, target, copy_function=os.link))
+        storage.clone_folder(checkpoint.uri, target)
     except OSError:  # Not every file system has links.
         return checkpoint
+    return checkpoint._replace(uri=target)
+
+
+@contextmanager
+def holding_parents_checkpoint(start: Start) -> Iterator[Start]:
+    """A parent that is still training may prune the checkpoint while its branch tokenizes or waits for nodes."""
+    folder = start.run.path("parent_checkpoint")
+    storage.remove_folder(folder)  # A killed job leaves it.
+    if not (start.branches and start.checkpoint):
+        yield start
+        return
+    try:
+        copy = _cloned(start.checkpoint, folder)
+        if not storage.exists(storage.join(start.checkpoint.uri, MARKER)):
+            raise Pruned(
+                f"train.init_from: {start.checkpoint.uri} has just been deleted. Branch from a later step."
+            )
+        yield replace(start, checkpoint=copy)
+    finally:
+        with suppress(OSError):
+            storage.remove_folder(folder)
 
 
 def write_checkpoints(

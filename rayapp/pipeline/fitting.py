@@ -115,7 +115,9 @@ def _with_smaller_micro_batch(job: TrainingJob, rows: int, note: Callable[[str],
 def _fall_back(job: TrainingJob, error: DamagedCheckpoint, note: Callable[[str], None]) -> None:
     file = storage.join(error.uri, error.file)
     if job.branch_point and error.uri == job.branch_point.uri:
-        raise UserError(f"train.init_from: {file} is damaged. Branch from another step.")
+        raise UserError(
+            f"train.init_from: {error.file} in {job.recipe.train.init_from} is damaged. Branch from another step."
+        )
     if (newest := job.run.checkpoints().newest()) and newest.uri != error.uri:
         raise UserError(
             f"{file}, of the best step, is damaged. Restore it, or delete its folder for the next best."

@@ -8,6 +8,7 @@ from rayapp.cluster import connect
 from rayapp.data.order.streaming import order_of
 from rayapp.errors import Damaged, Diverged, Stopped, UserError
 from rayapp.pipeline.advice import closing_notes, refusal, with_remedy
+from rayapp.pipeline.checkpoint_models import holding_parents_checkpoint
 from rayapp.pipeline.finished import (
     check_exports,
     forget_damaged_summary,
@@ -56,7 +57,8 @@ def train(recipe: Recipe, local: bool, progress: Progress) -> RunResult:
             if result and not must_export_again(start, recipe, progress):
                 progress.note(f"The run in {run.uri} has finished already.")
             else:
-                result = _train(recipe, start, lease, progress, local)
+                with holding_parents_checkpoint(start) as held:
+                    result = _train(recipe, held, lease, progress, local)
             progress.status.enter("finishing")
             repair_metrics(run, result.steps, progress)
             return Stages(recipe, run, result).complete(local, progress)

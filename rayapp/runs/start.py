@@ -72,5 +72,7 @@ def _find_branch_point(init_from: str, storage_root: str) -> tuple[RunFolder, Ch
         raise UserError(f"train.init_from: {run.uri} has no validation yet, and so no best step.")
     if checkpoint := run.checkpoints().at(step):
         return run, checkpoint
+    if wanted == "best" and best_step(run) != step:  # The run has saved a better step meanwhile.
+        return _find_branch_point(init_from, storage_root)
     found = f"It has those of {', '.join(map(str, steps[-20:]))}"
     raise UserError(f"train.init_from: {run.uri} has no checkpoint of step {step}. {found}.")

@@ -24,6 +24,7 @@ from rayapp.storage.files import (
 )
 from rayapp.storage.folders import (
     cached_files,
+    clone_folder,
     concatenate,
     download_folder,
     local_copy,

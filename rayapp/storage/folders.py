@@ -4,6 +4,7 @@ import os
 import shutil
 import uuid
 from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from rayapp.storage.paths import cache_folder, digest, filesystem, is_local, joi
 # Loaders look for one of these, so in a store it is written last and removed first.
 MARKERS = ("config.json", "MLmodel")
 _BLOCK_BYTES = 8 << 20
+_COPIES_AT_ONCE = 32
 
 
 def upload_folder(local_folder: str | Path, uri: str) -> None:
@@ -87,13 +89,24 @@ def cached_files(uri: str, names: Iterable[str], version: object = None) -> str:
 def move_folder(source: str, target: str) -> None:
     """Move a folder within one store, replacing the target."""
     remove_folder(target)
-    (fs, path), (_, new_path) = filesystem(source), filesystem(target)
     if is_local(source):
-        os.rename(path, new_path)
+        os.rename(filesystem(source)[1], filesystem(target)[1])
+    else:
+        clone_folder(source, target)
+        remove_folder(source)
+
+
+def clone_folder(source: str, target: str) -> None:
+    """Copy a folder without reading it: by hard links, or within a store. Raises OSError if that cannot be done."""
+    (fs, path), (other_fs, new_path) = filesystem(source), filesystem(target)
+    if fs.protocol != other_fs.protocol:
+        raise OSError(f"{source} and {target} are in different stores")
+    if is_local(source):
+        shutil.copytree(path, new_path, copy_function=os.link)
         return
-    for file in retrying(fs.find)(path):
-        retrying(fs.cp_file)(file, new_path + file.removeprefix(path))
-    remove_folder(source)
+    with ThreadPoolExecutor(_COPIES_AT_ONCE) as pool:
+        files = retrying(fs.find)(path)
+        list(pool.map(retrying(fs.cp_file), files, [new_path + file.removeprefix(path) for file in files]))
 
 
 def copy_file(source: str, target: str) -> None:

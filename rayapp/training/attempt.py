@@ -64,7 +64,14 @@ def _train(
     recipe, reader, steps = job.recipe, job.reader, job.reader.order.steps
     trainer, model, description = setup
     validation = reader.read_validation(worker.rank, worker.workers)
-    started = Started(position.step, steps, description, trainer.micro_batch_size, count_parameters(model))
+    started = Started(
+        position.step,
+        steps,
+        description,
+        trainer.micro_batch_size,
+        count_parameters(model),
+        reader.order.batches,
+    )
 
     with (
         hardware.memory_errors_explained(trainer.micro_batch_size),

@@ -12,6 +12,8 @@ import rayapp
 from rayapp import UserError
 from rayapp.data.order.example_batches import reader_of
 from rayapp.data.order.streaming import order_of
+from rayapp.pipeline.inputs import Inputs
+from rayapp.runs.checkpoints import Checkpoints
 from rayapp.runs.folder import RunFolder
 from tests.chats import chat_recipe, pairs
 from tests.helpers import ROOT, curve, jsonl, metrics, sentences
@@ -277,3 +279,18 @@ def test_no_branch_is_advised_that_would_be_refused(recipe, interrupted):
     with pytest.raises(UserError) as error:
         train(recipe, "model.architecture.hidden_size=64")
     assert "init_from" not in str(error.value)
+
+
+@pytest.mark.parametrize("in_bucket", [False, True])
+def test_the_parent_may_prune_the_checkpoint_while_its_branch_starts(recipe, monkeypatch, request, in_bucket):
+    place = [f"storage={request.getfixturevalue('s3').new_bucket()}/runs"] if in_bucket else []
+    parent, corpus = train(recipe, *place), Inputs.corpus
+
+    def pruning(self, cluster):
+        RunFolder(parent.folder).checkpoints().remove_all()
+        return corpus(self, cluster)
+
+    monkeypatch.setattr(Inputs, "corpus", pruning)
+    child = branch(recipe, *place)
+    assert child.validation_loss == parent.validation_loss
+    assert not Checkpoints(f"{child.folder}/parent_checkpoint", "all").steps()
