@@ -18,7 +18,7 @@ damaged_files: ContextVar[frozenset[str]] = ContextVar("damaged_files", default=
 
 
 def repairing(verb: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """Decorates a verb that can resume. Each file is rebuilt once, and damage to it after that is an error."""
+    """Decorates a verb that can resume. Damage to a rebuilt file is an error, unless training has saved since."""
 
     @functools.wraps(verb)
     def run(*arguments: Arguments.args, **options: Arguments.kwargs) -> Result:

@@ -81,6 +81,28 @@ def test_a_shard_that_is_deleted_in_the_middle_of_a_run(
             rayapp.train(recipe, local=True)
 
 
+@pytest.mark.parametrize("deleted_at", [[6, 11], [6, 6]])
+def test_a_shard_is_rebuilt_again_if_the_run_has_saved_since(
+    recipe, tmp_path, unbroken, monkeypatch, deleted_at
+):
+    read, due = BatchReader.read_steps, list(deleted_at)
+
+    def deleting(self, steps, **options):
+        if due and due[0] in steps:
+            due.pop(0)
+            max(tmp_path.glob("runs/tokens/*.shard"), key=lambda file: file.stat().st_size).unlink()
+        return read(self, steps, **options)
+
+    monkeypatch.setattr("rayapp.training.main._MAX_STEPS_PER_READ", 1)
+    monkeypatch.setattr(BatchReader, "read_steps", deleting)
+    if deleted_at[1] > deleted_at[0]:
+        assert curve(rayapp.train(recipe, local=True).folder) == curve(unbroken.folder)
+    else:
+        with pytest.raises(UserError, match="again to have it rebuilt"):
+            rayapp.train(recipe, local=True)
+    assert not due
+
+
 @pytest.mark.parametrize("same_tokens", [True, False])
 def test_new_rules_rebuild_a_shard_only_if_it_comes_out_the_same(
     tmp_path, chat_model, monkeypatch, same_tokens
