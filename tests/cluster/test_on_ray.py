@@ -335,7 +335,8 @@ def test_ctrl_c_on_an_embedded_ray_saves_and_leaves_no_process(recipe, tmp_path)
         shown = process.output()
     taken = len(metrics(run))
     assert f"Stopped after step {taken}" in shown
-    assert len(shown.splitlines()) < 12
+    # How many steps and checkpoints come before the stop depends on the machine.
+    assert len([line for line in shown.splitlines() if not line.startswith(("step ", "Saved "))]) < 11, shown
     assert "Started a local Ray instance" in (run / "logs/ray.log").read_text("utf-8")
 
     longer = [*steady, f"train.steps={taken + 5}"]
