@@ -41,7 +41,9 @@ def recovery(job: Job, nodes: NetworkedNodes, repeats: int) -> None:
 def hangs(faults: Faults) -> None:
     for kind, fault in faults.hangs().items():
         faults.settle()
-        time.sleep(3)
+        time.sleep(
+            10 * PACE_SECONDS
+        )  # A second hang within a few steps is given longer, as it may be a slow step.
         print(f"{kind}: {fault():.0f} s to the next step", flush=True)
 
 

@@ -29,6 +29,7 @@ from rayapp.recipe import load_recipe
 from rayapp.reporting.progress import Progress
 from rayapp.runs.start import Start
 from rayapp.training.group import join
+from rayapp.training.layout import ParallelLayout
 from rayapp.training.setup import set_up
 
 LENGTH, VOCABULARY, ALLOWED = 512, 8192, 0.1
@@ -131,7 +132,7 @@ def train_two_steps(
         return port.get() if rank else port.put(value) or value
 
     with join(rank, workers, torch.device("cpu"), "127.0.0.1", broadcast, always=sharded) as group:
-        group = group.sharded(workers) if sharded else group
+        group = group.laid_out(ParallelLayout.of(recipe.cluster, workers, workers))
         # The first time imports code and fills the libraries' caches, which are no tensors.
         for steps in (1, 2):
             gc.collect()

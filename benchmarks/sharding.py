@@ -23,6 +23,7 @@ from rayapp.runs.checkpoints import Checkpoints
 from rayapp.training import hardware
 from rayapp.training.checkpoints import Position
 from rayapp.training.group import join
+from rayapp.training.layout import ParallelLayout
 from rayapp.training.saver import Saver
 from rayapp.training.setup import set_up
 
@@ -63,7 +64,7 @@ def worker(folder: str, rank: int, size: int, settings: dict[str, Any]) -> dict[
     batch = Batch(rank * rows, ids, np.broadcast_to(np.arange(length) > 0, ids.shape), np.full(rows, length))
     idle = psutil.Process().memory_info().rss
     with join(rank, size, device, "127.0.0.1", broadcast, settings["fsdp"]) as group:
-        group = group.sharded(size) if settings["fsdp"] else group
+        group = group.laid_out(ParallelLayout(size, size if settings["fsdp"] else None))
         trainer = set_up(recipe, load_config(recipe), None, group, rows, None, print).trainer
 
         def step() -> float:

@@ -134,6 +134,8 @@ def _show_needs(run: "Plan") -> None:
         say(f"Training    {run.steps:,} steps, {run.tokens:,} tokens")
     say(f"Model       {run.parameters:,} parameters{adapted}, {run.precision}")
     say(f"Workers     {run.workers:,} on {run.gpu or 'CPU'}, with a micro-batch of {run.micro_batch_size}")
+    if run.layout:
+        say(f"Layout      {' '.join(run.layout)}: {run.layout_reason}")
     peak, fits = _size(run.memory_per_worker), "fits" if run.fits else "does not fit"
     say(f"Memory      {peak} for each worker, of {_size(run.memory_available)}: it {fits}")
     for part, size in run.memory_by_part.items():

@@ -1,5 +1,6 @@
 """How many workers to start, where, and what each reserves. Plain arithmetic on the cluster's resources."""
 
+import functools
 import heapq
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -43,6 +44,11 @@ class WorkerRequest:
     requested: int
     """How many an autoscaler is asked to make room for."""
     one_per_node: bool = False
+    """One group, if workers come in groups."""
+    group: int = 1
+    """The number of workers is a multiple of this."""
+    together: int = 1
+    """The number on each node is a multiple of this."""
 
 
 @dataclass(frozen=True)
@@ -65,6 +71,7 @@ class TrialSlots:
     workers: int
     kind: str
     per_worker: int
+    on_one_node: bool = False
 
     def __str__(self) -> str:
         device = "a GPU" if self.kind == "GPU" else plural(self.per_worker, "core")
@@ -108,19 +115,29 @@ def worker_request(
         raise too_many_workers(
             fewest, kind, f"the cluster {'can grow to' if autoscaler else 'has'} {most(kind)}"
         )
+    together = settings.tensor_parallel
+    types = [*nodes, *(autoscaler.node_types if autoscaler else ())]
+    if together > (largest := int(max((one.get(kind, 0) for one in types), default=0))) and not may_yet_grow:
+        raise UserError(
+            f"cluster.tensor_parallel: a group of {together} must lie within one node, and the largest has "
+            f"{plural(largest, kind)}. Lower it, or use cluster.context_parallel or cluster.parallelism=fsdp."
+        )
+    request = functools.partial(WorkerRequest, kind, fewest, group=settings.group_size, together=together)
     if wanted := settings.most_workers:
-        return WorkerRequest(kind, fewest, wanted, min(wanted, most(kind)) if limits else wanted)
+        return request(wanted, settings.whole_groups(min(wanted, most(kind))) if limits else wanted)
+    useful = settings.whole_groups(rows * together * settings.context_parallel)
     if gpus:
-        return WorkerRequest(kind, 1, rows, min(rows, most(kind) + (_GPUS_TO_TRY_FOR if may_yet_grow else 0)))
+        return request(
+            useful, settings.whole_groups(min(useful, most(kind) + _GPUS_TO_TRY_FOR * may_yet_grow))
+        )
     # One process with all of a node's cores beats several that must exchange gradients.
-    return WorkerRequest(kind, 1, rows, 1, one_per_node=True)
+    return request(useful, fewest, one_per_node=True)
 
 
 def count_workers(request: WorkerRequest, free: Mapping[str, int]) -> int:
     """`free` is what each node has of the wanted kind."""
-    return min(
-        request.max_workers, sum(min(1, units) if request.one_per_node else units for units in free.values())
-    )
+    workers = min(request.max_workers, sum(_room(request, units) for units in free.values()))
+    return workers - workers % request.group
 
 
 def place(request: WorkerRequest, free: Mapping[str, int]) -> Placement | None:
@@ -128,11 +145,20 @@ def place(request: WorkerRequest, free: Mapping[str, int]) -> Placement | None:
     workers = count_workers(request, free)
     if workers < request.min_workers:
         return None
+
+    def room(node: str, each: int) -> int:
+        return free[node] // each // request.together * request.together
+
     sizes = range(max(free.values()), 0, -1) if request.kind == "CPU" else [1]
-    each = next(size for size in sizes if sum(units // size for units in free.values()) >= workers)
+    each = next(size for size in sizes if sum(room(node, size) for node in free) >= workers)
     roomiest_first = sorted(free, key=lambda node: (-free[node], node))
-    slots = [node for node in roomiest_first for _ in range(free[node] // each)]
+    slots = [node for node in roomiest_first for _ in range(room(node, each))]
     return Placement(tuple(slots[:workers]), request.kind, each)
+
+
+def _room(request: WorkerRequest, units: int) -> int:
+    workers = min(request.group, units) if request.one_per_node else units
+    return workers - workers % request.together
 
 
 def place_everywhere(usual: Placement, free: Mapping[str, int]) -> Placement:
@@ -160,8 +186,16 @@ def trial_slots(
         1, min(trials, capacity // (request.min_workers * (cpus_each if request.kind == "CPU" else 1)))
     )
     workers = count * request.min_workers
-    fitting = place(WorkerRequest(request.kind, workers, workers, workers), present)
-    return TrialSlots(count, request.min_workers, request.kind, fitting.per_worker if fitting else 1)
+    fitting = place(
+        WorkerRequest(request.kind, workers, workers, workers, together=request.together), present
+    )
+    return TrialSlots(
+        count,
+        request.min_workers,
+        request.kind,
+        fitting.per_worker if fitting else 1,
+        1 < request.together == request.min_workers,
+    )
 
 
 def require_gpus_on_a_node(needed: int, most: int) -> None:

@@ -87,7 +87,7 @@ class RayCluster(ExitStack, Cluster):
         inputs: Sequence[str] = (),
         gpus: int = 1,
     ) -> Iterator[Result]:
-        nodes, request = self._nodes, self._request_for(len(items))
+        nodes, request = self._nodes, self._request_for(len(items), self._settings.undivided())
         storage_check = self._check_nodes(request.kind, inputs, writes=False)
         placement = self._wait_for(request)
         require_gpus_on_a_node(gpus, max(int(node.get("GPU", 0)) for node in nodes.resources()))
@@ -158,16 +158,16 @@ class RayCluster(ExitStack, Cluster):
 
     @functools.cached_property
     def _request(self) -> WorkerRequest:
-        return self._request_for(self._batch_size)
+        return self._request_for(self._batch_size, self._settings)
 
-    def _request_for(self, rows: int) -> WorkerRequest:
+    def _request_for(self, rows: int, settings: Settings) -> WorkerRequest:
         nodes = self._nodes
         if self._settings.devices and not self._embedded:
             raise UserError(
                 "cluster.devices names GPUs of one machine, but on a running cluster Ray hands them out. "
                 "Set cluster.devices=null, and CUDA_VISIBLE_DEVICES where `ray start` is run."
             )
-        return worker_request(self._settings, rows, nodes.resources(), nodes.autoscaler)
+        return worker_request(settings, rows, nodes.resources(), nodes.autoscaler)
 
     def _wait_for(self, request: WorkerRequest) -> Placement:
         placement = wait_for_workers(request, self._nodes, self._note, threading.Event())

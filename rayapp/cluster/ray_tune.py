@@ -91,6 +91,7 @@ def _reservation(slots: TrialSlots, avoided: list[str]) -> tune.PlacementGroupFa
     # With several workers the trial's own process reserves nothing, and Ray Train fills the bundles.
     return tune.PlacementGroupFactory(
         workers if slots.workers == 1 else [{}, *workers],
+        strategy="STRICT_PACK" if slots.on_one_node else "PACK",
         bundle_label_selector=[not_on_nodes(set(avoided))] * slots.workers if avoided else None,
     )
 

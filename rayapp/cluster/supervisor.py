@@ -98,7 +98,7 @@ class Supervisor:
         workers, error = len(placement.nodes), attempt.failure and attempt.failure.error
         if isinstance(error, TooFewWorkers) and workers < self.request.requested:
             self.on_event(f"The model is too large for {workers} workers.")
-            self.request = replace(self.request, min_workers=workers + 1)
+            self.request = replace(self.request, min_workers=workers + self.request.group)
         elif lost or error:
             self._handle_failure(attempt.failure, lost or self._lost_nodes(placement))
         raise Restart

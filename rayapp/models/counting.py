@@ -1,10 +1,14 @@
 """Counts a model's parameters and FLOPs from its shapes."""
 
+import math
 from statistics import fmean
 from typing import Any
 
-from rayapp.models.build import blocks, hidden_matrices
+import torch
+
+from rayapp.models.build import blocks, hidden_matrices, is_plain_linear
 from rayapp.models.experts import experts_per_token
+from rayapp.models.linear import features
 from rayapp.models.metadata import layer_configs
 
 
@@ -31,5 +35,10 @@ def attention_widths(config: Any) -> tuple[float, float]:
 
 def count_parameters(model: Any) -> tuple[int, int]:
     """Returns the number of all parameters and of the trainable ones."""
-    sizes = [(weight.numel(), weight.requires_grad) for weight in model.parameters()]
+    packed = {
+        layer.weight: math.prod(features(layer))
+        for layer in model.modules()
+        if is_plain_linear(layer) and layer.weight.dtype == torch.uint8
+    }
+    sizes = [(packed.get(weight, weight.numel()), weight.requires_grad) for weight in model.parameters()]
     return sum(size for size, _ in sizes), sum(size for size, trained in sizes if trained)

@@ -20,6 +20,7 @@ from rayapp.errors import UserError
 from rayapp.models.build import expert_stacks, is_plain_linear, linear_layers
 from rayapp.models.config import is_multimodal, is_reward_model
 from rayapp.models.files import save_tensors
+from rayapp.models.linear import features
 from rayapp.models.patching import patched
 from rayapp.models.state_dict import Weights, named_weights
 from rayapp.recipe.model import Lora
@@ -57,7 +58,7 @@ def add_lora(model: Any, settings: Lora, seed: int) -> None:
     )
     torch.manual_seed(seed)
     # peft would take these full names for those of transformers 4, and add the stacks to them.
-    with patched(_CONVERT_OLD_CONFIG, lambda *_, **__: None):
+    with patched(_CONVERT_OLD_CONFIG, lambda *_, **__: None), _with_full_shapes(layers.values()):
         peft.inject_adapter_in_model(config, model, ADAPTER)
     if stacks:
         _finish_expert_adapters(model, settings.dropout)
@@ -69,6 +70,17 @@ def add_lora(model: Any, settings: Lora, seed: int) -> None:
     for weight in model.parameters():
         if weight.requires_grad:
             weight.data = weight.data.float()
+
+
+@contextmanager
+def _with_full_shapes(layers: Iterable[Any]) -> Iterator[None]:
+    """peft reads a Conv1D's widths from its weight, which may be quantized, unless that has DeepSpeed's attribute."""
+    weights = {layer.weight: features(layer) for layer in layers if isinstance(layer, Conv1D)}
+    for weight, shape in weights.items():
+        weight.ds_shape = shape
+    yield
+    for weight in weights:
+        del weight.ds_shape
 
 
 def stacks_without_adapter(model: Any) -> list[str]:

@@ -17,6 +17,8 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from rayapp.models.build import blocks
+from rayapp.objectives.collectives import ProcessGroup
+from rayapp.objectives.context_parallel import OwnHeads, to_spans, to_whole_rows
 from rayapp.objectives.segments import Segments, attend_in_one_operator, attend_one_by_one
 
 
@@ -24,6 +26,7 @@ from rayapp.objectives.segments import Segments, attend_in_one_operator, attend_
 class Packing:
     lengths: Sequence[int]
     varlen: bool
+    context: ProcessGroup
     used: bool = False
     """Whether the model has asked for segments in place of a mask."""
 
@@ -32,9 +35,11 @@ _packing: ContextVar[Packing | None] = ContextVar("packing", default=None)
 
 
 @contextmanager
-def packed(lengths: Sequence[int] | None, varlen: bool = False) -> Iterator[Packing | None]:
+def packed(
+    lengths: Sequence[int] | None, varlen: bool = False, context: ProcessGroup = ProcessGroup()
+) -> Iterator[Packing | None]:
     """Forward passes within this context attend by segments of these lengths, counted through all rows."""
-    token = _packing.set(None if lengths is None else Packing(lengths, varlen))
+    token = _packing.set(None if lengths is None else Packing(lengths, varlen, context))
     try:
         yield _packing.get()
     finally:
@@ -73,7 +78,7 @@ def _mask(stock: Callable[..., Any], **given: Any) -> Any:
     if window and window == getattr(given.get("config"), "attention_chunk_size", None):
         lengths = [min(window, length - start) for length in lengths for start in range(0, length, window)]
         window = None
-    return Segments.of(lengths, window, packing.varlen, given["device"])
+    return Segments.of(lengths, window, packing.varlen, given["device"], packing.context)
 
 
 def _attend(
@@ -90,15 +95,23 @@ def _attend(
         return stock(module, query, key, value, attention_mask, *arguments, **options)
     segments, sdpa = attention_mask, stock is sdpa_attention_forward
     plain = sdpa and not arguments and not options.get("dropout") and options.get("position_bias") is None
+    divided = segments.context.size > 1
+    if divided:
+        query, key, value = to_whole_rows(query, key, value, segments.context)
     if plain and (segments.varlen or torch.compiler.is_compiling()):
-        return attend_in_one_operator(query, key, value, segments, options.get("scaling")), None
-    return _attend_eagerly(stock, module, (query, key, value), segments, arguments, options), None
+        output = attend_in_one_operator(query, key, value, segments, options.get("scaling"))
+    else:
+        output = _attend_eagerly(stock, module, (query, key, value), segments, arguments, options)
+    return to_spans(output, segments.context) if divided else output, None
 
 
 @torch.compiler.disable
 def _attend_eagerly(
     stock: Callable[..., Any], module: Any, qkv: Any, segments: Segments, arguments: Any, options: Any
 ) -> Tensor:
+    if segments.context.size > 1:
+        module = OwnHeads(module, qkv[0], qkv[1], segments.context)
+
     def attend(*tensors: Tensor | None) -> Any:
         return stock(module, *tensors, *arguments, **options)
 

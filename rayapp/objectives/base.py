@@ -13,7 +13,7 @@ PAIR_METRICS = ("accuracy", "chosen_reward", "rejected_reward")
 
 
 class Collectives(Protocol):
-    """Communication among all workers. Every worker must make each call."""
+    """Communication among the workers, of which those with the same rows count as one. All must make each call."""
 
     @property
     def size(self) -> int: ...
@@ -72,7 +72,7 @@ class Objective(torch.nn.Module):
         """Called before a training step's first micro-batch."""
 
     def after_update(self, workers: Collectives) -> dict[str, float]:
-        """Called after the optimizer step. Returns metrics of the whole step."""
+        """Called after the optimizer step, with every worker as a member. Returns metrics of the whole step."""
         return {}
 
     def saved_weights(self) -> dict[str, Tensor]:

@@ -1,6 +1,6 @@
-"""The base of every language-model objective: checks the model and runs it. N: trained positions."""
+"""The base of every language-model objective: checks the model and runs it. N: trained positions, M: those of this worker."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -17,8 +17,11 @@ from rayapp.objectives.balancing import Balancer
 from rayapp.objectives.base import Collectives, MetricAccumulator, Objective, StepPlan
 from rayapp.objectives.head import FusedHead, unfused_loss
 from rayapp.objectives.packing import Inputs
+from rayapp.objectives.row_split import RowSplit
 from rayapp.recipe import Recipe
 from rayapp.recipe.data import Resets
+
+Join = Callable[[Tensor], Tensor]
 
 
 class LanguageObjective(Objective):
@@ -29,6 +32,7 @@ class LanguageObjective(Objective):
         self.balancer: Balancer | None = None
         self.reference: Any = None
         self._z_weight = 0.0
+        self.split = RowSplit()
         self.segmented = False
         """Whether packed rows are attended to by segments, and not under a mask."""
         self.varlen = False
@@ -94,6 +98,15 @@ class LanguageObjective(Objective):
             raise UserError(f"model: {name} sees later tokens, so it cannot learn to predict them.")
         self.head = model_checks.find_fused_head(self.model)
         self._check_packing(resets, segments)
+        if self.split.context.size > 1 and not self._spans_agree(resets):
+            raise UserError(
+                f"cluster.context_parallel: {name} gives other results when a row is divided among workers. It can be only 1."
+            )
+
+    def _spans_agree(self, resets: Resets) -> bool:
+        """Spans are attended to by segments, whether or not the rows are packed."""
+        switched = self.segmented or (not resets.attention and self._try_segments(restarting=True))
+        return switched and not self.unbatched and model_checks.spans_agree(self.network, self.split)
 
     def _check_packing(self, resets: Resets, segments: bool) -> None:
         self.segmented = segments and resets.attention and self._try_segments(resets.positions)
@@ -116,39 +129,54 @@ class LanguageObjective(Objective):
 
         `trained` counts through all rows. `targets` default to the inputs there.
         """
-        output, values_N_, targets_N = self._before_targets(inputs, trained, targets)
+        output, values_M_, targets_M, join = self._before_targets(inputs, trained, targets)
         z_weight = self._z_weight if self.training else 0.0
         if self.head is None:
-            loss, losses_N, z_losses_N = unfused_loss(values_N_, targets_N, z_weight)
+            loss, losses_M, z_losses_M = unfused_loss(values_M_, targets_M, z_weight)
         else:
-            loss, losses_N, z_losses_N = self.head.loss(values_N_, targets_N, self._dtype, z_weight)
+            loss, losses_M, z_losses_M = self.head.loss(values_M_, targets_M, self._dtype, z_weight)
         if z_weight:
-            self.metrics.add(z_loss=z_losses_N)
+            self.metrics.add(z_loss=join(z_losses_M))
         # transformers' own balancing loss, if the config asks for it and ours is off.
         if self.training and isinstance(balance := getattr(output, "aux_loss", None), Tensor):
             weight = getattr(self.model, "router_aux_loss_coef", 0.0)
-            loss, losses_N = loss + weight * len(trained) * balance, losses_N + weight * balance.detach()
-        return loss, losses_N
+            loss, losses_M = loss + weight * len(targets_M) * balance, losses_M + weight * balance.detach()
+        return self.split.total(loss), join(losses_M)
 
     def _add_by_source(self, losses_N: Tensor, sources: Sequence[str], counts: Iterable[int]) -> None:
         if self.training:
             self.source_losses.add(losses_N, sources, counts)
 
     def _log_probs(self, inputs: Inputs, trained: np.ndarray, temperature: float) -> Tensor:
-        _, values_N_, targets_N = self._before_targets(inputs, trained)
+        _, values_M_, targets_M, join = self._before_targets(inputs, trained)
         if self.head is None:
-            return -torch.nn.functional.cross_entropy(values_N_ / temperature, targets_N, reduction="none")
-        return self.head.log_probs(values_N_, targets_N, self._dtype, temperature)
+            return join(
+                -torch.nn.functional.cross_entropy(values_M_ / temperature, targets_M, reduction="none")
+            )
+        return join(self.head.log_probs(values_M_, targets_M, self._dtype, temperature))
+
+    def _own_positions(self, inputs: Inputs, places_N: np.ndarray) -> tuple[np.ndarray, Tensor, Join]:
+        """Which of the places this worker takes, where they lie in its output, and how to join all workers' values."""
+        taken_M, places_M = self.split.own_positions(places_N, inputs.ids_BT.shape[1])
+
+        def join(values_M: Tensor) -> Tensor:
+            if self.split.members.size == 1:
+                return values_M
+            return self.split.total(
+                values_M.new_zeros(len(places_N)).index_copy(0, self._on_device(taken_M), values_M)
+            )
+
+        return taken_M, self._on_device(places_M), join
 
     def _before_targets(
         self, inputs: Inputs, trained: np.ndarray, targets: np.ndarray | None = None
-    ) -> tuple[Any, Tensor, Tensor]:
-        """Returns the model's output, the hidden states or logits before each trained token, and the tokens."""
-        before_N = self._on_device(trained - 1)
-        targets_N = self._on_device(inputs.ids_BT.ravel()[trained] if targets is None else targets)
+    ) -> tuple[Any, Tensor, Tensor, Join]:
+        """Returns the model's output, the hidden states or logits before this worker's tokens, and those tokens."""
+        taken_M, before_M, join = self._own_positions(inputs, trained - 1)
+        targets_M = self._on_device((inputs.ids_BT.ravel()[trained] if targets is None else targets)[taken_M])
         if self.head is None:
             output = self._run(inputs)
-            return output, output.logits.flatten(0, 1).index_select(0, before_N).float(), targets_N
+            return output, output.logits.flatten(0, 1).index_select(0, before_M).float(), targets_M, join
         captured = []
 
         def capture(_: Any, arguments: tuple[Tensor]) -> Tensor:
@@ -158,20 +186,22 @@ class LanguageObjective(Objective):
         # Runs the model's own forward pass, but gives its head only a single position.
         with self.head.layer.register_forward_pre_hook(capture):
             output = self._run(inputs)
-        return output, captured[0].flatten(0, 1).index_select(0, before_N), targets_N
+        return output, captured[0].flatten(0, 1).index_select(0, before_M), targets_M, join
 
     def _run(self, inputs: Inputs) -> Any:
+        inputs = self.split.own_inputs(inputs)
         options = {
             key: self._on_device(one) if isinstance(one, np.ndarray) else one
             for key, one in inputs.options.items()
         }
         if self.balancer and self.training:
-            real_N = inputs.real_BT.ravel()[: 1 if self.unbatched else None]
+            # Tensor workers route the same tokens, so one of them counts.
+            real_N = inputs.real_BT.ravel()[: 1 if self.unbatched else None] & (self.split.tensor.rank == 0)
             # A single flag broadcasts, so it also fits when activation checkpointing reruns another length.
             options |= self.balancer.begin_micro_batch(self._on_device(real_N))
         with (
             self.autocast(),
-            attention.packed(inputs.segments, self.varlen),
+            attention.packed(inputs.segments, self.varlen, self.split.context),
             self._rotary.of(inputs.lengths_BT),
         ):
             # With a cache, transformers ignores where positions restart.

@@ -2,16 +2,18 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from rayapp.errors import UserError
 from rayapp.objectives.attention import packed
 from rayapp.objectives.head import FusedHead, LogitTransform
-from rayapp.objectives.packing import reset_arguments
+from rayapp.objectives.packing import Inputs, reset_arguments
+from rayapp.objectives.row_split import RowSplit
 from rayapp.recipe.data import Resets
 
-_TOKENS = 6
+_TOKENS, _TOKENS_IN_SPAN = 6, 2
 # The document 4, 5, 6 after two different ones, and at the start of a row.
 _PACKED = [[1, 2, 3, 4, 5, 6], [7, 8, 9, 4, 5, 6], [4, 5, 6, 1, 2, 3]]
 _SEGMENTS = [3] * 6
@@ -90,6 +92,21 @@ def segments_isolate(model: Any, restarting: bool) -> bool:
         return False
     with packed(_SEGMENTS):
         return isolates_documents(model) if restarting else _ignores_previous(_logits(model, _PACKED))
+
+
+def spans_agree(model: Any, split: RowSplit) -> bool:
+    """Whether each context worker's span of a row gets the logits that it has in the whole row. All answer alike."""
+    width = _TOKENS_IN_SPAN * split.context.size
+    ids_1T = np.arange(width)[None] % 9 + 1
+    own = split.own_inputs(Inputs(ids_1T, ids_1T > 0, np.full_like(ids_1T, width), {}))
+    whole = _logits(model, ids_1T)
+    positions_1T = torch.tensor(own.options["position_ids"], device=model.device)
+    try:
+        with packed(own.segments, context=split.context):
+            found = _logits(model, own.ids_BT, position_ids=positions_1T)
+    except (TypeError, ValueError, RuntimeError, IndexError):
+        return False
+    return _close(whole, split.context.all_gather(found, 1), _MOVED_TOLERANCE)
 
 
 def supports_resets(model: Any, resets: Resets) -> bool:

@@ -46,6 +46,8 @@ class NextToken(LanguageObjective):
             if not resets.attention:  # The row is one sequence.
                 lengths_BT[:] = lengths_BT.max(1, keepdims=True)
             inputs = inputs._replace(lengths_BT=lengths_BT)
+        if self.split.context.size > 1 and not resets.attention:  # Spans take no mask.
+            return inputs._replace(options={"position_ids": positions_BT})
         if not self.segmented:
             return inputs._replace(options=reset_arguments(self.model, self._on_device(positions_BT), resets))
         return inputs._replace(

@@ -30,10 +30,12 @@ class RewardModel(SequenceObjective):
         return self._run_packed(sequences, self._scores)
 
     def _scores(self, layout: Layout) -> Tensor:
-        last_S = self._on_device(layout.starts_S + layout.lengths_S - 1)
+        _, last_S, join = self._own_positions(layout.inputs, layout.starts_S + layout.lengths_S - 1)
         hidden_SH = self._run(layout.inputs).last_hidden_state.flatten(0, 1).index_select(0, last_S)
         layer = self.model.score  # FSDP may have gathered it in bfloat16.
-        return hidden_SH.float() @ layer.weight[0].float() + (0 if layer.bias is None else layer.bias.float())
+        return join(
+            hidden_SH.float() @ layer.weight[0].float() + (0 if layer.bias is None else layer.bias.float())
+        )
 
     def plan(self, batch: ExampleBatch, step: int | None, micro_batching: MicroBatching) -> StepPlan:
         return StepPlan(self.parts(batch.first_row, batch.rows, micro_batching), len(batch), batch.tokens)

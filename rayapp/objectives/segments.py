@@ -16,6 +16,8 @@ from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
+from rayapp.objectives.collectives import ProcessGroup
+
 Attend = Callable[[Tensor, Tensor, Tensor, Tensor | None], tuple[Tensor, Any]]
 """An attention function of transformers, given queries, keys, values and a mask."""
 
@@ -39,15 +41,24 @@ class Segments:
     """The cumulative lengths, from 0: on the device for that kernel, and otherwise on the host."""
     longest: Tensor
     """An empty tensor whose first dimension is the longest segment's length."""
+    context: ProcessGroup
+    """The workers among whom the rows are divided."""
 
     @classmethod
-    def of(cls, lengths: Sequence[int], window: int | None, varlen: bool, device: torch.device) -> "Segments":
+    def of(
+        cls,
+        lengths: Sequence[int],
+        window: int | None,
+        varlen: bool,
+        device: torch.device,
+        context: ProcessGroup = ProcessGroup(),
+    ) -> "Segments":
         cu_seqlens = torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32)
         cu_seqlens = cu_seqlens.to(device, non_blocking=True) if varlen else cu_seqlens
         longest = torch.empty(max(2, *lengths), 0, device=device)
         for changing in (cu_seqlens, longest):
             torch._dynamo.maybe_mark_dynamic(changing, 0)
-        return cls(lengths, window, varlen, cu_seqlens, longest)
+        return cls(lengths, window, varlen, cu_seqlens, longest, context)
 
 
 def attend_one_by_one(

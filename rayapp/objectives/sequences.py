@@ -121,6 +121,9 @@ class SequenceObjective(LanguageObjective):
         rows, half = sorted(rows, key=lambda row: max(map(len, row.sequences))), len(rows) // 2
         return self._split_to_fit(rows[:half], tokens) + self._split_to_fit(rows[half:], tokens)
 
+    def _spans_agree(self, resets: Resets) -> bool:
+        return super()._spans_agree(resets._replace(attention=True))
+
     def _check_packing(self, resets: Resets, segments: bool) -> None:
         if self.unbatched:
             return

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from rayapp.data.order.streaming import AnyOrder, order_of
 from rayapp.data.prepare.source_warnings import file_warnings
@@ -12,7 +12,7 @@ from rayapp.errors import UserError
 from rayapp.models.metadata import require_weights
 from rayapp.pipeline.inputs import preview_corpus
 from rayapp.pipeline.locating import with_located_tokenizer
-from rayapp.pipeline.memory_check import fits_without_trace, target_on_this_machine
+from rayapp.pipeline.memory_check import fits_without_trace, require_extras, target_on_this_machine
 from rayapp.pipeline.repairs import repairing
 from rayapp.recipe import Draft, Overrides, Recipe
 from rayapp.recipe.schedule import BatchSchedule
@@ -20,7 +20,7 @@ from rayapp.reporting.progress import Progress
 from rayapp.runs.start import Start
 from rayapp.training.planning.estimate import Estimate
 from rayapp.training.planning.planner import Request, estimate
-from rayapp.training.planning.target import Target, parse_gpus
+from rayapp.training.planning.target import GPUS_PER_NODE, Target, parse_gpus
 
 # Past about 4 epochs repeated text is worth less, and past 16 little (Muennighoff et al., 2023).
 _MAX_REPEATS = 16
@@ -88,6 +88,9 @@ class Plan:
     share_of_peak: float
     """The share of the card's peak FLOPs that `gpu_hours` assumes."""
     warnings: list[str]
+    layout: list[str] = field(default_factory=list)
+    """The overrides that `cluster.parallelism: auto` stands for on these workers."""
+    layout_reason: str | None = None
 
 
 @repairing
@@ -103,12 +106,15 @@ def make_plan(
     if not 0 < share_of_peak <= 1:
         raise UserError(f"The share of peak is above 0 and up to 1, not {share_of_peak}.")
     recipe, target = _with_target(draft, overrides, gpus)
+    require_extras(recipe)
     # Tokenizing uses the machines at hand, not those that `gpus` names.
     here = draft.overridden(overrides)
     corpus, files, warnings = _read(here.check(), local, progress) if data else (None, {}, [])
     located = with_located_tokenizer(recipe)
     request = Request(located, corpus.tokenizer if corpus else None, target, suggest=True)
     found = estimate(request, prefer_in_process=fits_without_trace(request))
+    if choice := found.choice:
+        recipe, located = choice.applied_to(recipe), choice.applied_to(located)
     order = corpus and order_of(recipe, corpus)
     steps, tokens = (order.steps, _tokens(order)) if order else _length_without_data(recipe)
     sources = _sources(recipe, corpus, order, files) if corpus and order else {}
@@ -132,6 +138,8 @@ def make_plan(
         gpu_hours=_gpu_hours(recipe, target, found, tokens, share_of_peak),
         share_of_peak=share_of_peak,
         warnings=[*warnings, *_warnings(located, target, found, sources, data)],
+        layout=choice.overrides if choice else [],
+        layout_reason=choice and choice.reason,
     )
 
 
@@ -161,7 +169,9 @@ def _with_target(draft: Draft, overrides: Overrides, gpus: str | None) -> tuple[
     rented = {"cluster.accelerator": "gpu", "cluster.devices": None}
     workers = {"cluster.workers": count} if count else {}
     recipe = draft.overridden(rented | workers).overridden(overrides).check()
-    return recipe, Target.of_gpus(recipe.cluster.fewest_workers, card)
+    # The recipe says that its nodes have at least so many.
+    on_node = max(GPUS_PER_NODE, recipe.cluster.tensor_parallel)
+    return recipe, Target.of_gpus(recipe.cluster.fewest_workers, card, on_node)
 
 
 def _length_without_data(recipe: Recipe) -> tuple[int | None, int | None]:
@@ -216,12 +226,12 @@ def _gpu_hours(
 ) -> float | None:
     """Returns None if the objective spends its time sampling, or the data sheet's rate does not apply."""
     peak, spec = target.card and target.card.peak_flops, recipe.train.spec
-    if not (peak and tokens) or spec.samples or found.precision != "bfloat16":
+    if not (peak and tokens) or spec.samples or found.precision == "float32":
         return None
     # The cost in forward passes. A backward pass costs two, or one without the weights' gradients.
     forwards = (2 if recipe.model.lora else 3) + recipe.train.has_reference + 2 * spec.compares_rows
     # A step lasts as long as its busiest worker.
-    occupied = target.rows(recipe) * target.workers / recipe.train.max_batch_size
+    occupied = target.rows(recipe) * target.layout(recipe).data / recipe.train.max_batch_size
     return occupied * tokens * found.flops_per_token * forwards / 3 / (share * peak) / 3600
 
 
@@ -233,9 +243,9 @@ def _warnings(
     if found.trace_error:
         yield f"This model's step cannot be traced, so its activations are an upper bound. {found.trace_error}"
     rows, workers = recipe.train.max_batch_size, max(target.workers, recipe.cluster.most_workers or 0)
-    if workers > rows:
+    if (idle := workers - rows * target.layout(recipe).row_workers) > 0:
         yield (
-            f"There are more workers than rows: of {workers:,} workers, {workers - rows:,} would be idle in every "
+            f"There are more workers than rows: of {workers:,} workers, {idle:,} would be idle in every "
             f"step. Raise train.batch_size from {rows:,}."
         )
     for name, source in sources.items():

@@ -15,6 +15,7 @@ from rayapp.pipeline.inputs import (
     where,
 )
 from rayapp.pipeline.locating import keep_models, with_located_model
+from rayapp.pipeline.memory_check import require_extras
 from rayapp.pipeline.recording import SweepRecording
 from rayapp.pipeline.report import write_report
 from rayapp.pipeline.signals import stop_on_signals
@@ -58,6 +59,7 @@ class SweepResult:
 
 def run_sweep(space: Space, progress: Progress, local: bool) -> SweepResult:
     require_clients(space.base.tracking)
+    require_extras(space.base)
     require_reward_functions(space.base)
     sweep = SweepFolder(RunFolder.of(space.base))
     with Lease(sweep.folder, progress.note) as lease, SweepRecording(lease, progress) as recording:

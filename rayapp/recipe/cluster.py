@@ -1,5 +1,6 @@
 """The `cluster` section."""
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Annotated, Any, Literal
@@ -14,8 +15,16 @@ class Cluster(Section):
     """A number, or `[min, max]` for an elastic run. `auto` is one for each GPU or, without GPUs, each node."""
     accelerator: Literal["auto", "cpu", "gpu"] = "auto"
     """What to train on. `auto` takes GPUs if the cluster has or can add any."""
-    parallelism: Literal["ddp", "fsdp", "hybrid"] = "ddp"
-    """`ddp` copies the model to each worker, `fsdp` shards it over all, and `hybrid` within each node."""
+    parallelism: Literal["ddp", "fsdp", "hybrid", "auto"] = "ddp"
+    """`ddp` copies the model to each worker, `fsdp` shards it over all, `hybrid` within each node. `auto` picks a layout."""
+    tensor_parallel: PositiveInt = 1
+    """The workers of one node that divide each linear layer among them."""
+    context_parallel: PositiveInt = 1
+    """The workers that divide the tokens of each row among them."""
+    expert_parallel: PositiveInt = 1
+    """The workers that divide each layer's experts among them."""
+    offload: bool = False
+    """Keep the optimizer's state in host memory, and not on the GPU."""
     devices: list[NonNegativeInt] | None = None
     """This machine's GPUs to use, such as `[1, 3]`. Default: the least used. Not on a running cluster."""
     gpu_memory_limit: Annotated[float, Field(gt=0, le=1)] | None = None
@@ -60,13 +69,35 @@ class Cluster(Section):
             yield "'devices' names GPUs, but 'accelerator' is cpu."
         if self.devices and self.fewest_workers > len(self.devices):
             yield f"{self.fewest_workers} workers need a GPU each, but 'devices' names fewer."
+        if self.most_workers is not None and self.most_workers < self.fewest_workers:
+            given = " and ".join(f"{key}={degree}" for key, degree in self.degrees.items() if degree > 1)
+            near = " or ".join(map(str, filter(None, [self.most_workers, self.fewest_workers])))
+            yield f"with {given}, workers come in groups of {self.group_size}. 'workers' counts them all, so make it {near}."
+
+    @property
+    def degrees(self) -> dict[str, int]:
+        return {key: getattr(self, key) for key in ("tensor_parallel", "context_parallel", "expert_parallel")}
+
+    @property
+    def group_size(self) -> int:
+        """Workers come and go in such groups. Expert workers need none of their own, as each takes other tokens."""
+        return math.lcm(self.tensor_parallel * self.context_parallel, self.expert_parallel)
+
+    def undivided(self) -> "Cluster":
+        """For evaluations, where each worker has a model of its own."""
+        return self.model_copy(update=dict.fromkeys(self.degrees, 1))
+
+    def whole_groups(self, workers: int) -> int:
+        """The most of these workers that make whole groups, and at least one group."""
+        return max(1, workers // self.group_size) * self.group_size
 
     @property
     def fewest_workers(self) -> int:
-        return self.workers[0] if isinstance(self.workers, tuple) else self.most_workers or 1
+        fewest = self.workers[0] if isinstance(self.workers, tuple) else self.workers
+        return self.group_size if fewest == "auto" else fewest + -fewest % self.group_size
 
     @property
     def most_workers(self) -> int | None:
         """None for `auto`, which depends on the cluster."""
         most = self.workers[1] if isinstance(self.workers, tuple) else self.workers
-        return None if most == "auto" else most
+        return None if most == "auto" else most - most % self.group_size

@@ -65,6 +65,8 @@ class Model(Section):
     """Run Python code that comes with the model or tokenizer, and kernels from the hub."""
     lora: Annotated[Lora | None, switchable(Lora)] = None
     """Train LoRA adapters on a pretrained model. `true` takes the defaults."""
+    quantization: Literal["nf4", "int8"] | None = None
+    """Hold the frozen linear layers of a LoRA run in 4 or 8 bits (QLoRA). The export merges into the original weights."""
     initial_weights: Text | None = None
     """A stored model that an `architecture` starts from, even with another vocabulary."""
     position_embeddings: bool = True
@@ -90,6 +92,8 @@ class Model(Section):
             yield f"the kernel {self.attention} is code from the hub, which needs 'trust_remote_code'."
         if self.lora and self.architecture:
             yield "'lora' adapts a 'pretrained' model, and would leave random weights frozen."
+        if self.quantization and not self.lora:
+            yield "'quantization' is for the frozen base of a LoRA run. Set model.lora=true, or see 'quantize' for a trained model."
         if self.initial_weights and self.pretrained:
             yield "'initial_weights' are for an 'architecture'. A 'pretrained' model has its own."
         if not self.position_embeddings and (self.architecture or {}).get("model_type") != "gpt2":

@@ -14,6 +14,7 @@ from rayapp.recipe.model import (
     DEFAULT_VOCAB_SIZE,
     MIN_VOCAB_SIZE,
     NULL_TOKENIZER,
+    OWN_ATTENTIONS,
     Model,
     TokenizerTraining,
     TrainedTokenizer,
@@ -93,6 +94,15 @@ class Recipe(Section):
             yield "'evaluate' measures a language model, and a reward model writes no text."
         if self.train.max_new_tokens >= self._sequence_length:
             yield "data.sequence_length must hold a prompt besides train.grpo.max_new_tokens."
+        if self.train.spec.samples and self.cluster.tensor_parallel * self.cluster.context_parallel > 1:
+            yield (
+                f"{self.train.objective} samples its own rows, and takes no cluster.tensor_parallel or "
+                "cluster.context_parallel. Use cluster.parallelism=fsdp."
+            )
+        if self.cluster.context_parallel > 1 and self.model.attention not in OWN_ATTENTIONS:
+            yield f"cluster.context_parallel needs model.attention=auto, and not {self.model.attention}."
+        if self.model.quantization and self.train.precision == "float8":
+            yield "model.quantization and train.precision=float8 both replace the blocks' products. Choose one."
 
     @property
     def _sequence_length(self) -> int:

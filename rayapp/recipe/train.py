@@ -39,8 +39,8 @@ class Train(Section):
     """Rows in a step, over all workers, or a schedule such as `{0: 32, 800: 64}`. In post-training the default is 8."""
     micro_batch_size: Annotated[PositiveInt | Literal["auto"], count_or("auto")] = "auto"
     """Rows that one worker runs at once. It sets the memory needed, and changes no batch."""
-    optimizer: Literal["muon", "adamw"] = "muon"
-    """The optimizer. For a pretrained model the default is `adamw`."""
+    optimizer: Literal["muon", "adamw", "adamw8bit"] = "muon"
+    """The optimizer. `adamw8bit` keeps its moments in 8 bits. For a pretrained model the default is `adamw`."""
     learning_rate: PositiveFloat = 3e-3
     """The peak learning rate. For a pretrained model the default is the objective's, times 10 with LoRA."""
     schedule: Literal["cosine", "linear", "constant_then_decay"] = "cosine"
@@ -61,8 +61,8 @@ class Train(Section):
     """Clips the whole gradient's norm. `null` turns it off."""
     z_loss: NonNegativeFloat = 0.0
     """In pretraining and SFT, the weight of the mean squared log-partition of the logits. PaLM's is 1e-4."""
-    precision: Literal["auto", "float32", "bfloat16"] = "auto"
-    """The type that the model computes in. `auto` chooses by the hardware."""
+    precision: Literal["auto", "float32", "bfloat16", "float8"] = "auto"
+    """The type that the model computes in. `auto` chooses by the hardware. `float8` is bfloat16 with the blocks' products in float8."""
     compile: Literal["auto", True, False] = "auto"
     """Use `torch.compile` for each block and the head. `auto` means on GPUs."""
     activation_checkpointing: Annotated[bool | Literal["selective"], switch_or("selective")] = False

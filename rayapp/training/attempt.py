@@ -1,14 +1,11 @@
 """One attempt at a run, on one worker: load the checkpoint, run the loop, export the model."""
 
-import math
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from dataclasses import replace
 from datetime import timedelta
 from typing import Any
-
-import psutil
 
 from rayapp.data.order.batches import WorkerBatch
 from rayapp.errors import Diverged, UserError
@@ -26,13 +23,12 @@ from rayapp.training.group import WorkerGroup, joined
 from rayapp.training.job import TrainingJob
 from rayapp.training.monitoring import Monitor
 from rayapp.training.parallel import whole_weights
-from rayapp.training.planning.memory_limits import choose_micro_batch
-from rayapp.training.planning.target import Target
 from rayapp.training.reporter import Reporter, RunReporter
 from rayapp.training.restoring import load_over_base
 from rayapp.training.sampling import Sampler
 from rayapp.training.saver import Saver
 from rayapp.training.setup import Setup, set_up
+from rayapp.training.sizing import fit_to_workers
 from rayapp.training.trainer import Trainer, Validation
 from rayapp.training.worker import Worker
 
@@ -40,17 +36,27 @@ _LONGEST_EXPORT = timedelta(days=2)
 
 
 def attempt(
-    job: TrainingJob, worker: Worker, checkpoint: Checkpoint | None, batches: Iterator[WorkerBatch]
+    job: TrainingJob,
+    worker: Worker,
+    checkpoint: Checkpoint | None,
+    stream: Callable[[int, int], Iterator[WorkerBatch]],
 ) -> RunResult | None:
-    """Returns None if the workers were asked to stop before the last step."""
-    parallelism = job.recipe.cluster.parallelism
-    with joined(worker, job.recipe.cluster.gpu_memory_limit, sharded=parallelism != "ddp") as group:
-        # With `hybrid`, a copy of the model never spans two nodes.
-        per_node = math.gcd(*group.all_gather_int(worker.workers_on_node))
-        if parallelism != "ddp":
-            group = group.sharded(per_node if parallelism == "hybrid" else group.size)
+    """Returns None if the workers were asked to stop before the last step.
+
+    `stream` gives the batches of one part of the rows, given its number and the number of parts.
+    """
+    cluster = job.recipe.cluster
+    sharded = cluster.parallelism in ("fsdp", "hybrid") or (
+        cluster.parallelism == "auto" and worker.workers > 1
+    )
+    with joined(worker, cluster.gpu_memory_limit, sharded) as group:
+        build.silence_transformers()
+        config = config_for_tokenizer(job.recipe, job.reader.tokenizer)
+        recipe, layout, size = fit_to_workers(job, config, worker, group)
+        job, group = replace(job, recipe=recipe), group.laid_out(layout)
+        batches = stream(group.data.rank, group.data.size)
         # No local variable may hold the trainer: it must be freed before the group is destroyed.
-        return _train(job, worker, group, batches, *_restore(job, worker, group, per_node, checkpoint))
+        return _train(job, worker, group, batches, *_restore(job, config, worker, group, size, checkpoint))
 
 
 def _train(
@@ -63,7 +69,7 @@ def _train(
 ) -> RunResult | None:
     recipe, reader, steps = job.recipe, job.reader, job.reader.order.steps
     trainer, model, description = setup
-    validation = reader.read_validation(worker.rank, worker.workers)
+    validation = reader.read_validation(group.data.rank, group.data.size)
     started = Started(
         position.step,
         steps,
@@ -158,20 +164,16 @@ def _load_weights(job: TrainingJob, trainer: Trainer, step: int) -> None:
 
 
 def _restore(
-    job: TrainingJob, worker: Worker, group: WorkerGroup, per_node: int, checkpoint: Checkpoint | None
+    job: TrainingJob,
+    config: Any,
+    worker: Worker,
+    group: WorkerGroup,
+    size: int,
+    checkpoint: Checkpoint | None,
 ) -> tuple[Setup, Position]:
-    """Choose the micro-batch size, build the trainer, and load the checkpoint into it."""
+    """Build the trainer, with micro-batches of `size` rows, and load the checkpoint into it."""
     recipe, reader = job.recipe, job.reader
     note = worker.post if group.rank == 0 else lambda _: None
-    build.silence_transformers()
-    config = config_for_tokenizer(recipe, reader.tokenizer)
-    card = hardware.card_of(group.device)
-    memory = card.memory_bytes if card else psutil.virtual_memory().total // worker.workers_on_node
-    target = Target(worker.workers, per_node, memory, card)
-    size = choose_micro_batch(recipe, config.to_dict(), reader, target, job.max_micro_batch, note)
-    group.barrier("sized")
-    size = min(group.all_gather_int(size))  # All workers run as many micro-batches, whatever their devices.
-
     # A branch may have another optimizer, or weights that its parent's checkpoint lacks.
     resume_from = checkpoint.uri if checkpoint and checkpoint != job.branch_point else None
     with hardware.memory_errors_explained(0):
@@ -188,7 +190,9 @@ def _restore(
         for name in objective.saved_weights() if resume_from else ():  # `set_up` has loaded them.
             del state[name]
         optional = objective.extra_state if resume_from else state
-        return setup, load_over_base(checkpoint, state, optional, ", or choose another name to start afresh")
+        position = load_over_base(checkpoint, state, optional, ", or choose another name to start afresh")
+        setup.trainer.loaded(state)
+        return setup, position
 
 
 def _export(job: TrainingJob, model: Any, group: WorkerGroup, result: RunResult) -> None:

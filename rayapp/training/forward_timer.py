@@ -14,7 +14,8 @@ from rayapp.runs.activity import current_activity
 class ForwardTimer:
     """Hooks pause it around the collectives of DDP and FSDP. A backward pass overlaps them, and is not timed."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, enabled: bool = True) -> None:
+        self._enabled = enabled
         self._on_gpu, self._timing = device.type == "cuda", False
         self._began: Any = None
         self._spans: deque[tuple[Any, Any]] = deque()
@@ -26,7 +27,7 @@ class ForwardTimer:
 
     @contextmanager
     def timing(self) -> Iterator[None]:
-        self._timing = True
+        self._timing = self._enabled
         try:
             yield
             self._pause()

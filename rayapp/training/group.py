@@ -1,46 +1,38 @@
 """The workers' process group, and the collectives that rayapp calls outside DDP and FSDP."""
 
 import gc
-from collections.abc import Callable, Iterator, Sequence
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
+from rayapp.models.state_dict import is_sharded
+from rayapp.objectives.collectives import ProcessGroup
+from rayapp.objectives.row_split import RowSplit
 from rayapp.runs.activity import current_activity
 from rayapp.training import hardware
+from rayapp.training.layout import ParallelLayout
 from rayapp.training.worker import Worker
 
 Value = TypeVar("Value")
 SLOWEST_WORKER = timedelta(hours=2)
 
 
-@dataclass(frozen=True)
-class ProcessGroup:
-    """A subset of the workers that includes this one."""
+class Holding(NamedTuple):
+    """How the workers hold one kind of weight."""
 
-    rank: int = 0
-    size: int = 1
-    processes: dist.ProcessGroup | None = None
-    """None for all workers."""
-
-    def all_reduce_sum(self, tensor: Tensor) -> Tensor:
-        if self.size > 1:
-            dist.all_reduce(tensor, group=self.processes)
-        return tensor
-
-    def all_to_all(self, tensor: Tensor) -> Tensor:
-        """Sends `tensor[i]` to member i, and returns what each member sent here."""
-        if self.size == 1:
-            return tensor
-        received = torch.empty_like(tensor, memory_format=torch.contiguous_format)
-        dist.all_to_all_single(received, tensor.contiguous(), group=self.processes)
-        return received
+    holders: ProcessGroup
+    """The workers that hold one copy between them."""
+    replicas: ProcessGroup
+    """The workers that hold the same part of it."""
+    mesh: DeviceMesh | None = None
+    """FSDP's dimensions, and then that of the parts if there are any. None without FSDP."""
 
 
 @dataclass(frozen=True)
@@ -49,29 +41,27 @@ class WorkerGroup:
     size: int = 1
     device: torch.device = torch.device("cpu")  # noqa: RUF009 (immutable)
     store: dist.Store | None = None
-    mesh: DeviceMesh | None = None
-    """Set under FSDP only."""
+    layout: ParallelLayout = ParallelLayout()
+    split: RowSplit = RowSplit()
+    experts: ProcessGroup = ProcessGroup()
+    sharded: Mapping[str, Holding] | None = None
 
     @property
-    def shards(self) -> ProcessGroup:
-        """The workers that hold one copy of the model between them."""
-        return self._along("shard")
+    def holdings(self) -> Mapping[str, Holding]:
+        """By the kinds of `ParallelLayout.parts`."""
+        return self.sharded or {"whole": Holding(ProcessGroup(), ProcessGroup(self.rank, self.size))}
 
     @property
-    def replicas(self) -> ProcessGroup:
-        """The workers that hold the same part of it."""
-        return ProcessGroup(self.rank, self.size) if self.mesh is None else self._along("replicate")
+    def data(self) -> "DataGroup":
+        return DataGroup(self)
 
     @property
     def shards_weights(self) -> bool:
-        return self.shards.size > 1
+        return any(holding.holders.size > 1 for holding in self.holdings.values())
 
-    def _along(self, name: str) -> ProcessGroup:
-        mesh = self.mesh
-        if mesh is None or name not in (mesh.mesh_dim_names or ()):
-            return ProcessGroup()
-        processes = mesh.get_group(name)
-        return ProcessGroup(processes.rank(), processes.size(), processes)
+    def kind_of(self, weight: Any) -> str:
+        last = weight.device_mesh.mesh_dim_names[-1] if is_sharded(weight) else None
+        return last if last in ("tensor", "expert") else "whole"
 
     def sum(self, values: Sequence[float]) -> list[float]:
         """All-reduce numbers in float64, which adds whole numbers below 2**53 exactly."""
@@ -104,13 +94,59 @@ class WorkerGroup:
                 self.store.set(f"passed/{point}", "1")
             self.store.wait([f"passed/{point}"], timeout)
 
-    def sharded(self, shards: int) -> "WorkerGroup":
-        """Add the device mesh for FSDP, with each copy of the model sharded over `shards` workers."""
-        sizes = (
-            {"replicate": self.size // shards, "shard": shards} if shards < self.size else {"shard": shards}
-        )
+    def laid_out(self, layout: ParallelLayout) -> "WorkerGroup":
+        """Add the layout's process groups and device meshes."""
+        sharded = layout.shards and {
+            kind: self._holding(layout, kind)
+            for kind, parts in layout.parts.items()
+            if parts > 1 or kind == "whole"
+        }
+        context, tensor = self._groups(layout.context, layout.tensor)
+        split = RowSplit(context, tensor, *self._groups(layout.row_workers))
+        (experts,) = self._groups(layout.expert)
+        return replace(self, layout=layout, split=split, experts=experts, sharded=sharded or None)
+
+    def _holding(self, layout: ParallelLayout, kind: str) -> Holding:
+        holders, parts = layout.holders(kind), layout.parts[kind]
+        sizes = {"replicate": self.size // holders, "shard": holders // parts, kind: parts}
+        sizes = {name: size for name, size in sizes.items() if size > 1 or name == "shard"}
         mesh = init_device_mesh(self.device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
-        return replace(self, mesh=mesh)
+        replicas = _along(mesh, "replicate") if "replicate" in sizes else ProcessGroup()
+        return Holding(_along(mesh, "shard") if parts == 1 else self._groups(holders)[0], replicas, mesh)
+
+    def _groups(self, *sizes: int) -> list[ProcessGroup]:
+        """This worker's groups in a grid of neighbouring ranks, whose last dimension is the innermost."""
+        if math.prod(sizes) == 1:
+            return [ProcessGroup()] * len(sizes)
+        mesh = init_device_mesh(self.device.type, (self.size // math.prod(sizes), *sizes))
+        return [_along(mesh, dim) for dim in range(1, mesh.ndim)]
+
+
+def _along(mesh: DeviceMesh, dim: int | str) -> ProcessGroup:
+    processes = mesh.get_group(dim)
+    return ProcessGroup(processes.rank(), processes.size(), processes)
+
+
+class DataGroup:
+    """The workers as the rows are divided: those that take the same rows are one member, and the first speaks for it."""
+
+    def __init__(self, workers: WorkerGroup) -> None:
+        self._workers, self._each = workers, workers.layout.row_workers
+        self.rank, self.size = workers.rank // self._each, workers.size // self._each
+        self.shards_weights = workers.shards_weights
+
+    def counted_once(self, values: Sequence[float]) -> list[float]:
+        """This worker's terms of a sum over all workers."""
+        return [0] * len(values) if self._workers.rank % self._each else list(values)
+
+    def sum(self, values: Sequence[float]) -> list[float]:
+        return self._workers.sum(self.counted_once(values))
+
+    def all_gather_int(self, number: int) -> list[int]:
+        return self._workers.all_gather_int(number)[:: self._each]
+
+    def gather(self, value: Value) -> list[Value]:
+        return self._workers.gather(value)[:: self._each]
 
 
 def joined(
@@ -144,7 +180,7 @@ def join(
     if size > 1:
         current_activity.get().count_collectives = _count_collectives
     try:
-        yield WorkerGroup(rank, size, device, store)
+        yield WorkerGroup(rank, size, device, store, ParallelLayout(size))
     except BaseException:
         if size == 1:  # With more, NCCL would wait for the other workers' pending operations.
             dist.destroy_process_group()

@@ -73,7 +73,7 @@ def choose_kernels(dtype: torch.dtype, steady_shapes: bool) -> None:
 def compute_dtype(precision: str, device: torch.device) -> torch.dtype:
     """`auto` is bfloat16 only where it is native: emulated, it is slower than float32."""
     if precision != "auto":
-        return getattr(torch, precision)
+        return torch.float32 if precision == "float32" else torch.bfloat16
     if device.type == "cuda":
         native = torch.cuda.get_device_capability(device)[0] >= 8
     else:

@@ -14,6 +14,7 @@ from rayapp.models.export import dry_run_export
 from rayapp.models.metadata import stored_config
 from rayapp.models.positions import sparse_attention_top_k
 from rayapp.models.pretrained import Note
+from rayapp.models.quantized_base import quantizable_layers, quantize_layer
 from rayapp.models.state_dict import is_sharded, local
 from rayapp.objectives import model_checks, segments
 from rayapp.objectives.balancing import EXPERT_LOAD, make_balancer
@@ -25,6 +26,8 @@ from rayapp.objectives.source_losses import SourceLosses
 from rayapp.recipe import Recipe
 from rayapp.recipe.model import OWN_ATTENTIONS, TORCH_ATTENTIONS
 from rayapp.training import checkpoints
+from rayapp.training.float8 import require_float8, use_float8
+from rayapp.training.group import WorkerGroup
 from rayapp.training.parallel import Replicated
 from rayapp.training.restoring import FROZEN_SUM, frozen_sum
 
@@ -48,11 +51,22 @@ def make_objective(
     lora, attention, group = recipe.model.lora, recipe.model.attention, parallel.group
     if attention == "flex_attention" and group.device.type == "cpu":
         raise UserError("model.attention: torch cannot train with flex_attention on a CPU.")
+    if recipe.train.precision == "float8":
+        require_float8(group.device)
+    unquantized: list[torch.Tensor] = []
 
     def make_model(is_reference: bool, stored: torch.dtype) -> Any:
         seed = None if resume_from and not (lora or is_reference) else recipe.seed
         tell = (lambda _: None) if is_reference else note
-        return initialization.initialize_model(config, recipe.model, seed, parallel.take_block, stored, tell)
+        if not recipe.model.quantization:
+            return initialization.initialize_model(
+                config, recipe.model, seed, parallel.take_block, stored, tell
+            )
+        model = initialization.initialize_model(config, recipe.model, seed, lambda _: None, stored, tell)
+        unquantized.append(quantize_base(model, recipe.model.quantization, parallel))
+        if build.expert_stacks(model):
+            note("The experts are not quantized: model.quantization takes the linear layers.")
+        return model
 
     objective, frozen = assemble(recipe, make_model, dtype)
     group.barrier("made")
@@ -66,19 +80,23 @@ def make_objective(
         group.barrier("restored")
     needs_autocast = parallel.gathers_halved or attention not in _FLOAT32_ATTENTIONS
     for one in filter(None, (objective, frozen)):
+        one.split = group.split
         one.check_model(recipe.data.resets, attention in OWN_ATTENTIONS, needs_autocast)
     if objective.segmented and wants_varlen(recipe, dtype) and segments.has_varlen_kernel(group.device):
         objective.varlen = (frozen or objective).varlen = segments.varlen_kernel_agrees(group.device)
         if not objective.varlen:
             note("Warning: torch's variable-length attention fails here, so segments are taken one by one.")
     add_balancer(objective, recipe)
+    if recipe.train.precision == "float8":  # After the checks, whose tolerances it would exceed.
+        for one in filter(None, (objective, frozen)):
+            use_float8(one.model, group.device, group.layout.tensor)
     if reader:
         objective.prepare(recipe, reader)
         objective.source_losses = SourceLosses(recipe.data.sources)
     if reader and recipe.train.has_reference:
         objective.use_reference(Scorer(frozen) if frozen else _base_scorer(objective), reader.example_rows)
     if lora or frozen:
-        objective.extra_state[FROZEN_SUM] = _frozen_sum(frozen or objective, parallel)
+        objective.extra_state[FROZEN_SUM] = _frozen_sum(frozen or objective, group) + sum(unquantized)
     return objective
 
 
@@ -106,6 +124,21 @@ def assemble(
         if dtype != torch.float32:
             experts.autocast_experts(one.model)
     return objective.train(), frozen
+
+
+def quantize_base(model: Any, kind: str, parallel: Replicated) -> torch.Tensor:
+    """Quantizes and places one block at a time. Returns the checksum of the weights as they were."""
+    layers, sums = set(quantizable_layers(model)), []
+    if not layers:
+        raise UserError(
+            f"model.quantization: {type(model).__name__} has no linear layers that can be quantized."
+        )
+    for block in build.all_blocks(model):
+        for layer in filter(layers.__contains__, block.modules()):
+            sums.append(frozen_sum([layer.weight.detach()]))
+            quantize_layer(layer, kind, parallel.group.device)
+        parallel.take_block(block)
+    return torch.stack(sums).sum()
 
 
 def _check_before_training(reader: BatchReader, models: list[Any], recipe: Recipe, note: Note) -> None:
@@ -148,11 +181,12 @@ def _base_scorer(policy: Any) -> Scorer:
     return Scorer(policy, functools.partial(adapter_off, policy.model))
 
 
-def _frozen_sum(module: torch.nn.Module, parallel: Replicated) -> torch.Tensor:
-    shards = parallel.group.shards
-    frozen = (
-        local(weight)
-        for weight in module.parameters()
-        if not weight.requires_grad and (is_sharded(weight) or shards.rank == 0)
-    )
-    return shards.all_reduce_sum(frozen_sum(frozen)).cpu()
+def _frozen_sum(module: torch.nn.Module, group: WorkerGroup) -> torch.Tensor:
+    """Counts each part of a weight on one worker, and leaves out quantized weights."""
+
+    def counts_here(weight: torch.Tensor) -> bool:
+        copies = group.holdings[group.kind_of(weight)].replicas if is_sharded(weight) else group
+        return copies.rank == 0 and not weight.requires_grad and weight.dtype != torch.uint8
+
+    own = frozen_sum(local(weight) for weight in module.parameters() if counts_here(weight))
+    return torch.tensor(group.sum([own.item()])[0], dtype=torch.float64)

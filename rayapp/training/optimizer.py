@@ -1,15 +1,21 @@
 """AdamW for every weight, or Muon for the hidden matrices and AdamW for the rest."""
 
-from typing import Any
+from collections import defaultdict
 
 import torch
 from torch import Tensor
-from torch.optim.adamw import adamw
 
 from rayapp.models.state_dict import local
 from rayapp.recipe import Train
+from rayapp.training.adamw import AdamW, AdamW8bit, State
 from rayapp.training.group import WorkerGroup
 from rayapp.training.muon import Muon
+
+
+def eight_bit_weights(module: torch.nn.Module) -> list[torch.nn.Parameter]:
+    """Vectors are small, and the embeddings of rare tokens diverge in 8 bits, so both keep float32 moments."""
+    tables = {one.weight for one in module.modules() if isinstance(one, torch.nn.Embedding)}
+    return [one for one in module.parameters() if one.requires_grad and one.ndim > 1 and one not in tables]
 
 
 class Optimizer:
@@ -20,42 +26,57 @@ class Optimizer:
         train: Train,
         dtype: torch.dtype,
         group: WorkerGroup,
+        offload: bool = False,
     ) -> None:
         self._names: dict[Tensor, str] = {
             weight: name for name, weight in module.named_parameters() if weight.requires_grad
         }
-        self._max_grad_norm, self._shards = train.max_grad_norm, group.shards
-        for_muon = [weight for weight in matrices if train.optimizer == "muon" and weight.requires_grad]
-        self._muon = Muon(for_muon, train.weight_decay, dtype, group)
-        self._betas, self._epsilon, self._weight_decay = train.betas, train.adam_epsilon, train.weight_decay
-        # Made now, not at the first step, so that a checkpoint can be loaded into it.
-        self._moments = {
-            weight: {
-                "step": torch.zeros((), device=weight.device),
-                "exp_avg": torch.zeros_like(weight),
-                "exp_avg_sq": torch.zeros_like(weight),
-            }
-            for weight in self._names
-            if weight not in self._muon.state
-        }
+        self._max_grad_norm, self._group, others = train.max_grad_norm, group, []
+        self._updaters: list[AdamW | Muon] = []
+        if train.optimizer == "muon":
+            others = [weight for weight in matrices if weight.requires_grad]
+            self._updaters.append(Muon(others, train.weight_decay, dtype, group, offload))
+        elif train.optimizer == "adamw8bit":
+            others = eight_bit_weights(module)
+            self._updaters.append(AdamW8bit(others, train, offload, group.device))
+        taken = set(others)
+        self._updaters.insert(0, AdamW([one for one in self._names if one not in taken], train, offload))
 
     def state(self) -> dict[str, Tensor]:
-        """The live tensors, by weight name."""
+        """The tensors that a checkpoint saves and fills, by weight name. Call `loaded` with them afterwards."""
         return {
             f"{self._names[weight]}.{key}": tensor
-            for states in (self._moments, self._muon.state)
-            for weight, state in states.items()
+            for updater in self._updaters
+            for weight, state in updater.state().items()
             for key, tensor in state.items()
         }
 
+    def loaded(self, state: dict[str, Tensor]) -> None:
+        weights, by_weight = {name: weight for weight, name in self._names.items()}, State()
+        for name, tensor in state.items():
+            owner, _, key = name.rpartition(".")
+            by_weight.setdefault(weights[owner], {})[key] = tensor
+        for updater in self._updaters:
+            if isinstance(updater, AdamW8bit):
+                updater.loaded(by_weight)
+
     def scale_and_clip(self, scale: float) -> float:
         """Multiplies the gradients by `scale` and clips them. Returns the norm before clipping."""
-        gradients = [local(weight.grad) for weight in self._names if weight.grad is not None]
-        own_squares = torch.nn.utils.get_total_norm(gradients).double().square()
-        norm = scale * self._shards.all_reduce_sum(own_squares).sqrt().item()
+        by_kind = defaultdict(list)
+        for weight in self._names:
+            if weight.grad is not None:
+                by_kind[self._group.kind_of(weight)].append(local(weight.grad))
+        # FSDP averages over the workers that have the same part of a weight, and `scale` assumes all.
+        parts, squares = self._group.layout.parts, []
+        for kind, holding in self._group.holdings.items():
+            own = torch.nn.utils.get_total_norm(by_kind[kind]).to(self._group.device).double().square()
+            squares.append(holding.holders.all_reduce_sum(own) / parts[kind] ** 2)
+        norm = scale * torch.stack(squares).sum().sqrt().item()
         if self._max_grad_norm and norm > self._max_grad_norm:
             scale *= self._max_grad_norm / norm
-        torch._foreach_mul_(gradients, scale)
+        for kind, gradients in by_kind.items():
+            if gradients:
+                torch._foreach_mul_(gradients, scale / parts[kind])
         return norm
 
     def own_weights_norm(self) -> float:
@@ -63,32 +84,10 @@ class Optimizer:
         return torch.nn.utils.get_total_norm([local(weight.detach()) for weight in self._names]).item()
 
     def step(self, learning_rate: float) -> None:
-        reached = [weight for weight in self._moments if weight.grad is not None]
-        self._adamw([weight for weight in reached if weight.ndim >= 2], learning_rate, self._weight_decay)
-        self._adamw([weight for weight in reached if weight.ndim < 2], learning_rate, 0.0)
-        self._muon.step(learning_rate)
+        for updater in self._updaters:
+            updater.step(learning_rate)
         self.discard_gradients()
 
     def discard_gradients(self) -> None:
         for weight in self._names:
             weight.grad = None
-
-    @torch.no_grad()
-    def _adamw(self, weights: list[Any], learning_rate: float, weight_decay: float) -> None:
-        """Calls the function, since torch's AdamW class imports the compiler, which takes seconds."""
-        adamw(
-            [local(weight) for weight in weights],
-            [local(weight.grad) for weight in weights],
-            exp_avgs=[local(self._moments[weight]["exp_avg"]) for weight in weights],
-            exp_avg_sqs=[local(self._moments[weight]["exp_avg_sq"]) for weight in weights],
-            max_exp_avg_sqs=[],
-            state_steps=[self._moments[weight]["step"] for weight in weights],
-            fused=True,
-            amsgrad=False,
-            beta1=self._betas[0],
-            beta2=self._betas[1],
-            lr=learning_rate,
-            weight_decay=weight_decay,
-            eps=self._epsilon,
-            maximize=False,
-        )

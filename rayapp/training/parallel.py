@@ -22,7 +22,8 @@ class Replicated:
     def __init__(self, group: WorkerGroup) -> None:
         self.group = group
         self._root: Any = None
-        self._timer = ForwardTimer(group.device)
+        # Within such a forward pass, workers wait for those of other nodes.
+        self._timer = ForwardTimer(group.device, enabled=group.layout.context * group.layout.expert == 1)
 
     def take_block(self, block: torch.nn.Module) -> None:
         """Place one block as the model is built, so that the whole model is never in one worker's memory."""
@@ -113,7 +114,8 @@ class Sharded(Replicated):
         halved = fsdp.MixedPrecisionPolicy(self._dtype, torch.float32, cast_forward_inputs=False)
         policy = halved if self.gathers_halved else fsdp.MixedPrecisionPolicy()
         whole = _whole_parameters(module)
-        fsdp.fully_shard(module, mesh=self.group.mesh, mp_policy=policy, ignored_params=whole, **options)
+        mesh = self.group.holdings["whole"].mesh
+        fsdp.fully_shard(module, mesh=mesh, mp_policy=policy, ignored_params=whole, **options)
         if self.group.size > 1:
             self._timer.leave_out_hooks_of(module)
 

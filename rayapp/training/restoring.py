@@ -23,7 +23,8 @@ FROZEN_SUM = "frozen_sum"
 def frozen_sum(frozen: Iterable[Tensor]) -> Tensor:
     """A checksum of the frozen weights, which is saved in their place."""
     parts = (some for weight in frozen for some in weight.flatten().split(1 << 20))
-    return torch.stack([some.bfloat16().sum(dtype=torch.float64) for some in parts]).sum()
+    sums = [some.bfloat16().sum(dtype=torch.float64) for some in parts]
+    return torch.stack(sums).sum() if sums else torch.zeros((), dtype=torch.float64)
 
 
 def load_over_base(

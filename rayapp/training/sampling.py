@@ -24,7 +24,7 @@ class Sampler:
         encoder = chat_encoder(job.reader.tokenizer, job.reader.tokens_folder)
         self._texts = TextGenerator(self._objective.model, encoder, in_training=True)
         prompts = sample_prompts(self._settings, encoder, recipe.data.sequence_length)
-        own = worker_slice(len(prompts), self._group.rank, self._group.size)
+        own = worker_slice(len(prompts), self._group.data.rank, self._group.data.size)
         self._prompts = prompts[own.start : own.stop]
         # The same at every step, so that a reply changes only because the model has.
         self._seeds = [key_of(recipe.seed, "replies", number) for number in own]
@@ -41,7 +41,7 @@ class Sampler:
         """Writes the replies of the model as it is after `step` steps, and shows the first."""
         with self._objective.autocast():
             own = self._objective.infer(self._generate)
-        completions = [one for some in self._group.gather(own) for one in some]
+        completions = [one for some in self._group.data.gather(own) for one in some]
         if self._group.rank == 0:
             prompts = self._settings.prompts
             record_replies(self._run, step, prompts, completions)

@@ -15,10 +15,11 @@ from rayapp.objectives.sequences import SequenceObjective
 from rayapp.recipe import Recipe
 from rayapp.training import hardware
 from rayapp.training.compiling import BlockRunner
+from rayapp.training.divided import parallel_for
 from rayapp.training.group import WorkerGroup
 from rayapp.training.objective import make_objective
 from rayapp.training.optimizer import Optimizer
-from rayapp.training.parallel import Replicated, Sharded
+from rayapp.training.parallel_plan import plan_for
 from rayapp.training.trainer import Trainer
 
 
@@ -41,7 +42,7 @@ def set_up(
     train, device = recipe.train, group.device
     dtype, ragged = hardware.compute_dtype(train.precision, device), train.spec.takes_examples
     hardware.choose_kernels(dtype, steady_shapes=not (ragged or recipe.data.resets.attention))
-    parallel = Replicated(group) if group.mesh is None else Sharded(group, dtype)
+    parallel = parallel_for(group, dtype, plan_for(recipe, config, group.layout))
     objective = make_objective(recipe, config, reader, dtype, parallel, resume_from, note)
     model = objective.model
 
@@ -52,6 +53,9 @@ def set_up(
             train.max_batch_size,
             micro_batch_size,
             train.activation_checkpointing,
+            train.precision,
+            recipe.model.quantization,
+            group.layout,
         )
         _reset_compiler_if_changed(
             config.to_json_string(), dtype, recipe.data.resets, train.objective, *shapes
@@ -62,9 +66,11 @@ def set_up(
     card = hardware.card_of(device)
     peak = card.peak_flops if card and not ragged and not recipe.model.lora else None
     peak_speed = peak and group.size * peak / flops_per_token(model, recipe.data.sequence_length)
-    optimizer = Optimizer(objective, build.hidden_matrices(model), train, dtype, group)
+    optimizer = Optimizer(
+        objective, build.hidden_matrices(model), train, dtype, group, recipe.cluster.offload
+    )
     micro_batching = MicroBatching(
-        group, train.max_batch_size, micro_batch_size, micro_batch_size * recipe.tokens_per_row
+        group.data, train.max_batch_size, micro_batch_size, micro_batch_size * recipe.tokens_per_row
     )
     trainer = Trainer(objective, parallel, optimizer, micro_batching, recipe.seed, peak_speed)
     return Setup(trainer, model, _describe(recipe, objective, group, micro_batching, dtype))
@@ -84,9 +90,13 @@ def _describe(
         + f" ({trained / 1e6:,.2f}M trained)" * bool(recipe.model.lora),
         f"{group.size} {'CPU' if group.device.type == 'cpu' else 'GPU'} worker{'s' * (group.size > 1)}",
         str(dtype).removeprefix("torch."),
+        recipe.train.precision == "float8"
+        and "products in float8" + " (emulated)" * (group.device.type == "cpu"),
+        recipe.model.quantization and f"base in {recipe.model.quantization}",
         "micro-batches of "
         + (f"{micro_batching.tokens:,} tokens" if ragged else f"{micro_batching.rows} rows"),
-        group.mesh is not None and f"sharded over {group.shards.size}",
+        *group.layout.describe(),
+        recipe.cluster.offload and group.device.type != "cpu" and "optimizer state in host memory",
         not (objective.head or recipe.train.spec.reward_head) and "with the model's own logits",
         isinstance(objective, SequenceObjective) and not objective.packs and "unpacked",
         objective.varlen and "variable-length attention",

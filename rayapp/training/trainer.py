@@ -69,9 +69,13 @@ class Trainer:
         self._micro_batching, self._seed = micro_batching, seed
 
     def state(self) -> dict[str, torch.Tensor]:
-        """The live tensors that a checkpoint saves and loads."""
+        """The tensors that a checkpoint saves and fills. Call `loaded` with them afterwards."""
         optimizer = {f"optimizer.{name}": tensor for name, tensor in self._optimizer.state().items()}
         return self.objective.saved_weights() | optimizer | self.objective.extra_state
+
+    def loaded(self, state: dict[str, torch.Tensor]) -> None:
+        own = {name: tensor for name, tensor in state.items() if name.startswith("optimizer.")}
+        self._optimizer.loaded({name.removeprefix("optimizer."): tensor for name, tensor in own.items()})
 
     def step(
         self,
@@ -90,7 +94,7 @@ class Trainer:
             batch_size=batch_size or self._micro_batching.batch_size
         )
         plan, metrics = self.objective.plan(batch, step, micro_batching), self.objective.metrics
-        self.objective.before_forward(plan, self.group)
+        self.objective.before_forward(plan, self.group.data)
         own_loss, metric_sums = self._accumulate_gradients(step, plan), metrics.drain()
         source_sums = self.objective.source_losses.drain()
         # The hash travels in halves, which float64 adds exactly.
@@ -101,9 +105,10 @@ class Trainer:
             *divmod(batch.row_hash_sum(), 1 << 32),
             *source_sums,
             *metric_sums,
-            *flags(),
         ]
-        loss_sum, terms, tokens, hash_high, hash_low, *rest = self.group.sum(own)
+        loss_sum, terms, tokens, hash_high, hash_low, *rest = self.group.sum(
+            [*self.group.data.counted_once(own), *flags()]
+        )
         source_sums, rest = rest[: len(source_sums)], rest[len(source_sums) :]
         terms = max(terms, 1)
         # The wrapper averaged the workers' sums; the mean over the step's terms is what is wanted.
@@ -135,11 +140,11 @@ class Trainer:
             plan = self.objective.plan(batch, None, self._micro_batching)
             with _uncompiled():
                 own = sum(self.objective(micro_batch).double() for micro_batch in plan.parts)
-            loss_sum, terms = self.group.sum([plan.loss + float(own), plan.terms])
+            loss_sum, terms = self.group.data.sum([plan.loss + float(own), plan.terms])
             losses[name] = require_finite(loss_sum / max(terms, 1), f"The validation loss of {name}")
         self.objective.train()
         metric_sums = metrics.drain()
-        return Validation(losses, metrics.means(metric_sums and self.group.sum(metric_sums)))
+        return Validation(losses, metrics.means(metric_sums and self.group.data.sum(metric_sums)))
 
     def require_finite_weights(self, step: int) -> None:
         """A validation may not show it: a run may hold nothing out, and GRPO's rewards stay finite."""
@@ -149,7 +154,9 @@ class Trainer:
     def _accumulate_gradients(self, step: int, plan: StepPlan) -> float:
         total = torch.zeros((), dtype=torch.float64, device=self.group.device)
         for micro_batch in plan.parts:
-            _seed(self.group.device, key_of(self._seed, step, micro_batch.first_row))
+            # Tensor workers must drop the same values, and the spans of a row different ones.
+            span = [self.group.split.context.rank] * (self.group.layout.context > 1)
+            _seed(self.group.device, key_of(self._seed, step, micro_batch.first_row, *span))
             total += self._parallel.backward(micro_batch, last=micro_batch is plan.parts[-1])
         current_activity.get().tokens += plan.tokens
         return total.item()

@@ -2,11 +2,37 @@
 
 from dataclasses import dataclass, field
 
+from rayapp.recipe import Recipe
 from rayapp.training.cards import GIB
 
 MODEL_STATE_PARTS = ("weights", "gradients", "optimizer state")
 
 BytesByPart = dict[str, int]
+
+
+@dataclass(frozen=True)
+class Choice:
+    """What `cluster.parallelism: auto` has picked."""
+
+    cluster: tuple[tuple[str, str | int], ...]
+    """Keys of that section, with their values."""
+    activation_checkpointing: bool | str
+    reason: str = ""
+
+    def applied_to(self, recipe: Recipe) -> Recipe:
+        train = recipe.train.model_copy(update={"activation_checkpointing": self.activation_checkpointing})
+        return recipe.model_copy(
+            update={"cluster": recipe.cluster.model_copy(update=dict(self.cluster)), "train": train}
+        )
+
+    @property
+    def overrides(self) -> list[str]:
+        mode = self.activation_checkpointing
+        keys = [f"cluster.{key}={value}" for key, value in self.cluster if value != 1]
+        return keys + [f"train.activation_checkpointing={str(mode).lower()}"] * bool(mode)
+
+    def __str__(self) -> str:
+        return f"{' '.join(self.overrides)}: {self.reason}."
 
 
 @dataclass(frozen=True)
@@ -23,6 +49,7 @@ class Estimate:
     trace_error: str | None = None
     """Why the step could not be traced. The activations are then an upper bound."""
     suggestions: list[list[str]] = field(default_factory=list)
+    choice: Choice | None = None
 
     @property
     def peak_bytes(self) -> int:

@@ -3,8 +3,10 @@
 import bisect
 import functools
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
+import numpy as np
 import torch
 
 from rayapp.errors import UserError, brief
@@ -14,11 +16,13 @@ from rayapp.models.counting import attention_widths, count_parameters, flops_per
 from rayapp.objectives.grpo import CACHED_PER_TRAINED_TOKEN
 from rayapp.recipe import Recipe
 from rayapp.training.hardware import compute_dtype
+from rayapp.training.parallel_plan import ParallelPlan
 from rayapp.training.planning.estimate import MODEL_STATE_PARTS, BytesByPart, Estimate
 from rayapp.training.planning.target import Target
-from rayapp.training.planning.trace import traced
+from rayapp.training.planning.trace import TracedStep, traced
 from rayapp.training.planning.tracker import TooManyOperations
 from rayapp.training.planning.upper_bound import ModelShape, bound_fits, micro_batch_sizes
+from rayapp.training.planning.weights import Weight, describe_weights
 
 
 class MemoryEstimator:
@@ -26,10 +30,13 @@ class MemoryEstimator:
 
     def __init__(self, config: Any) -> None:
         self._config, self._meta_models, self._loops_over_tokens = config, dict[bool, Any](), False
+        self._plans: dict[Any, ParallelPlan] = {}
         self._shape = ModelShape.of(config.to_dict(), config.get_text_config().vocab_size)
 
     def estimate(self, recipe: Recipe, target: Target, max_micro_batch: int | None = None) -> Estimate:
-        model, dtype = self._meta_model_for(recipe), _dtype(recipe, target)
+        if (layout := target.layout(recipe)).divides_model and (problem := self.plan(recipe).problem(layout)):
+            raise UserError(problem)
+        model, dtype = self.meta_model(recipe), dtype_on(target, recipe)
         checkpoint = _checkpoint_bytes(model, recipe)
         available = target.available_bytes(recipe, checkpoint)
         sizes, trace_error = micro_batch_sizes(recipe, target, self._shape, max_micro_batch), None
@@ -47,7 +54,7 @@ class MemoryEstimator:
             *count_parameters(model),
             checkpoint_bytes=checkpoint,
             flops_per_token=flops_per_token(model, recipe.data.sequence_length),
-            precision=str(dtype).removeprefix("torch."),
+            precision="float8" if recipe.train.precision == "float8" else str(dtype).removeprefix("torch."),
             micro_batch_size=rows,
             parts=parts,
             available_bytes=available,
@@ -56,13 +63,29 @@ class MemoryEstimator:
 
     def model_state(self, recipe: Recipe, target: Target) -> BytesByPart:
         """One worker's weights, gradients and optimizer state, computed without a trace."""
-        model = self._meta_model_for(recipe)
-        parameters, trained = count_parameters(model)
-        frozen = _dtype(recipe, target).itemsize * (parameters - trained)
-        reference = 4 * parameters * (recipe.train.has_reference and not recipe.model.lora)
-        optimizer = _checkpoint_bytes(model, recipe) - 4 * trained
-        sizes = frozen + reference + 4 * trained, 4 * trained, optimizer
-        return dict(zip(MODEL_STATE_PARTS, (size // target.shards(recipe) for size in sizes), strict=True))
+        layout, optimizer = target.layout(recipe), recipe.train.optimizer
+        reference = 4 * (recipe.train.has_reference and not recipe.model.lora)
+        kept = not (recipe.cluster.offload and target.card)
+        sizes = np.zeros(3)
+        for one in self.weights(recipe, target):
+            moments = {"muon": 8 - 4 * one.matrix, "adamw": 8, "adamw8bit": 8 - 6 * one.eight_bit}[optimizer]
+            each = one.bytes_each + reference, 4 * one.trained, moments * one.trained * kept
+            sizes += np.array(each) * one.size / layout.holders(one.kind)
+        return dict(zip(MODEL_STATE_PARTS, map(int, sizes), strict=True))
+
+    def weights(self, recipe: Recipe, target: Target) -> list[Weight]:
+        model, dtype = self.meta_model(recipe), dtype_on(target, recipe)
+        return describe_weights(model, self.plan(recipe), target.layout(recipe), recipe, dtype)
+
+    def plan(self, recipe: Recipe) -> ParallelPlan:
+        key = recipe.model.quantization, recipe.data.sequence_length
+        if key not in self._plans:
+            self._plans[key] = ParallelPlan(build.create(self._config, recipe.model, "meta"), recipe)
+        return self._plans[key]
+
+    def traced(self, recipe: Recipe, target: Target) -> AbstractContextManager[TracedStep]:
+        plan = self.plan(recipe) if target.layout(recipe).divides_model else None
+        return traced(recipe, self._config, target, dtype_on(target, recipe), plan)
 
     def _trace(
         self, recipe: Recipe, target: Target, sizes: list[int], available: int
@@ -75,7 +98,7 @@ class MemoryEstimator:
             return self._with_sampling(parts, recipe, target, rows) | rewards
 
         try:
-            with traced(recipe, self._config, target, _dtype(recipe, target)) as step:
+            with self.traced(recipe, target) as step:
                 return _largest_fitting(sizes, available, peak)
         except TooManyOperations:
             if self._loops_over_tokens:
@@ -83,7 +106,7 @@ class MemoryEstimator:
         self._loops_over_tokens = True
         return self._trace(recipe, target, sizes, available)
 
-    def _meta_model_for(self, recipe: Recipe) -> Any:
+    def meta_model(self, recipe: Recipe) -> Any:
         """The model as it will be trained, on the meta device."""
         adapted = bool(recipe.model.lora)
         if adapted not in self._meta_models:
@@ -107,7 +130,7 @@ class MemoryEstimator:
         """Adds the sampling of completions. Its shapes depend on the tokens, so it is not traced."""
         if not recipe.train.spec.samples:
             return parts
-        text, dtype = self._config.get_text_config(), _dtype(recipe, target)
+        text, dtype = self._config.get_text_config(), dtype_on(target, recipe)
         length, width = recipe.data.sequence_length, round(attention_widths(self._config)[1])
         at_once = max(recipe.train.grpo.group_size, CACHED_PER_TRAINED_TOKEN * rows)
         completions = min(target.rows(recipe), at_once)
@@ -118,7 +141,7 @@ class MemoryEstimator:
         sampling["KV cache"] = cached_values * (4 if widened else 2)
         sampling["temporary"] = 12 * completions * text.vocab_size
         if widened and dtype != torch.float32:
-            sampling["temporary"] += 2 * count_parameters(self._meta_model_for(recipe))[0]
+            sampling["temporary"] += 2 * count_parameters(self.meta_model(recipe))[0]
         return max(parts, sampling, key=lambda one: sum(one.values()))
 
 
@@ -140,7 +163,7 @@ def _largest_fitting(
     return rows, parts(rows)
 
 
-def _dtype(recipe: Recipe, target: Target) -> torch.dtype:
+def dtype_on(target: Target, recipe: Recipe) -> torch.dtype:
     if target.card and recipe.train.precision == "auto":
         return torch.bfloat16 if target.card.bfloat16 else torch.float32
     return compute_dtype(recipe.train.precision, torch.device("cpu"))

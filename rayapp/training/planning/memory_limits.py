@@ -7,10 +7,33 @@ from rayapp.data.order.batches import BatchReader
 from rayapp.data.order.streaming import AnyOrder
 from rayapp.errors import ModelTooLarge, TooFewWorkers
 from rayapp.recipe import Recipe
-from rayapp.training.planning.estimate import Estimate
+from rayapp.training.planning.estimate import Choice, Estimate
 from rayapp.training.planning.planner import Request, estimate
 from rayapp.training.planning.target import Target
 from rayapp.training.planning.upper_bound import ModelShape, bound_fits, micro_batch_sizes
+
+
+def choose_layout(
+    recipe: Recipe,
+    config: Mapping[str, Any],
+    reader: BatchReader,
+    target: Target,
+    max_micro_batch: int | None,
+) -> tuple[Choice, Estimate | None]:
+    """For `cluster.parallelism: auto`. A run that surely fits needs no estimate."""
+    shape = ModelShape.of(config, reader.tokenizer.vocab_size)
+    sizes = micro_batch_sizes(recipe, target, shape, max_micro_batch)
+    if (
+        bound_fits(recipe, target, shape, sizes[-1])
+        and target.layout(recipe).data <= recipe.train.max_batch_size
+    ):
+        keys = ("parallelism", "ddp"), *recipe.cluster.degrees.items()
+        return Choice(
+            keys, recipe.train.activation_checkpointing, f"on {target} the model fits with room to spare"
+        ), None
+    found = estimate(Request(recipe, reader.tokenizer, target, max_micro_batch))
+    assert found.choice
+    return found.choice, found
 
 
 def choose_micro_batch(
@@ -20,13 +43,17 @@ def choose_micro_batch(
     target: Target,
     max_micro_batch: int | None,
     note: Callable[[str], None],
+    found: Estimate | None = None,
 ) -> int:
     """Returns the largest micro-batch size that fits. A worker calls it before building its model."""
-    shape = ModelShape.of(config, reader.tokenizer.vocab_size)
-    sizes = micro_batch_sizes(recipe, target, shape, max_micro_batch)
-    if bound_fits(recipe, target, shape, sizes[-1]) or (len(sizes) == 1 and not recipe.cluster.memory_check):
-        return sizes[-1]
-    found = estimate(Request(recipe, reader.tokenizer, target, max_micro_batch))
+    if not found:
+        shape = ModelShape.of(config, reader.tokenizer.vocab_size)
+        sizes = micro_batch_sizes(recipe, target, shape, max_micro_batch)
+        if bound_fits(recipe, target, shape, sizes[-1]) or (
+            len(sizes) == 1 and not recipe.cluster.memory_check
+        ):
+            return sizes[-1]
+        found = estimate(Request(recipe, reader.tokenizer, target, max_micro_batch))
     refuse_if_too_large(recipe, target, found, reader.order)
     if not (found.fits or found.trace_error):
         advice = "`rayapp plan` names settings that fit."
@@ -44,7 +71,7 @@ def refuse_if_too_large(recipe: Recipe, target: Target, found: Estimate, order: 
     remedy = (
         f"It fits with {' '.join(found.suggestions[0])}" if found.suggestions else "`rayapp plan` shows more"
     )
-    more_shards_help = recipe.cluster.parallelism != "ddp" and state > activations
+    more_shards_help = bool(found.choice) or (recipe.cluster.parallelism != "ddp" and state > activations)
     raise (TooFewWorkers if more_shards_help else ModelTooLarge)(
         f"This run of {found.parameters:,} parameters does not fit {target}. {found.shortfall} "
         f"{remedy}. To try all the same, set cluster.memory_check=false."

@@ -33,11 +33,30 @@ def estimate(request: Request, prefer_in_process: bool = False) -> Estimate:
     return call_in_child(work, "Estimating the model's memory", CUDA_VISIBLE_DEVICES="")
 
 
+def require_layout(request: Request) -> None:
+    """Refuses degrees of parallelism that the model cannot take. It makes no trace."""
+    if request.target.layout(request.recipe).divides_model:
+        call_in_child(
+            functools.partial(_require_layout, request), "Reading the model's plans", CUDA_VISIBLE_DEVICES=""
+        )
+
+
+def _require_layout(request: Request) -> None:
+    with quick_imports():
+        from rayapp.models.config import config_for_tokenizer
+        from rayapp.models.kernels import without_hub_kernels
+        from rayapp.training.parallel_plan import plan_for
+    recipe = request.recipe
+    config = config_for_tokenizer(recipe, request.tokenizer or _tokenizer_of_same_size(recipe))
+    plan_for(recipe, without_hub_kernels(config), request.target.layout(recipe))
+
+
 def _estimate_in_process(request: Request) -> Estimate:
     with quick_imports():
         from rayapp.models import build
         from rayapp.models.config import config_for_tokenizer
         from rayapp.models.kernels import without_hub_kernels
+        from rayapp.training.planning.automatic import choose
         from rayapp.training.planning.estimator import MemoryEstimator
         from rayapp.training.planning.suggestions import suggest
     build.silence_transformers()
@@ -47,7 +66,11 @@ def _estimate_in_process(request: Request) -> Estimate:
         recipe = recipe.model_copy(update={"model": recipe.model.model_copy(update={"attention": "auto"})})
     config = config_for_tokenizer(recipe, request.tokenizer or _tokenizer_of_same_size(recipe))
     estimator = MemoryEstimator(without_hub_kernels(config))
-    found = estimator.estimate(recipe, target, request.max_micro_batch)
+    if recipe.cluster.parallelism == "auto":
+        found = choose(estimator, recipe, target, request.max_micro_batch)
+        recipe = found.choice.applied_to(recipe) if found.choice else recipe
+    else:
+        found = estimator.estimate(recipe, target, request.max_micro_batch)
     if request.suggest and not found.fits:
         return replace(found, suggestions=suggest(estimator, recipe, target, found))
     return found

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from rayapp.errors import UserError
 from rayapp.recipe import Recipe
 from rayapp.training.cards import CARDS, GIB, Card, card_named
+from rayapp.training.layout import ParallelLayout
 
-_GPUS_PER_NODE = 8
+GPUS_PER_NODE = 8
 # Fragmentation keeps the allocator from using all memory.
 _USABLE_SHARE = 0.9
 # Memory outside tensors: Python and torch on a CPU, and CUDA's context and NCCL's buffers on a GPU.
@@ -18,14 +19,14 @@ _RUNTIME_BYTES = {"cpu": GIB, "cuda": 3 * GIB // 2}
 class Target:
     workers: int
     hybrid_shards: int
-    """The number of workers over which `hybrid` shards one copy of the model."""
+    """The most neighbouring workers that always share a node. `hybrid` shards one copy of the model over them."""
     memory_bytes: int
     """One worker's memory."""
     card: Card | None
     """None for CPUs."""
 
     @classmethod
-    def of_gpus(cls, workers: int, card: Card, on_node: int = _GPUS_PER_NODE) -> "Target":
+    def of_gpus(cls, workers: int, card: Card, on_node: int = GPUS_PER_NODE) -> "Target":
         shards = next(size for size in range(min(workers, on_node), 0, -1) if workers % size == 0)
         return cls(workers, shards, card.memory_bytes, card)
 
@@ -37,13 +38,16 @@ class Target:
     def device_type(self) -> str:
         return "cuda" if self.card else "cpu"
 
+    def layout(self, recipe: Recipe) -> ParallelLayout:
+        return ParallelLayout.of(recipe.cluster, self.workers, self.hybrid_shards)
+
     def shards(self, recipe: Recipe) -> int:
-        return {"ddp": 1, "fsdp": self.workers, "hybrid": self.hybrid_shards}[recipe.cluster.parallelism]
+        return self.layout(recipe).shards or 1
 
     def rows(self, recipe: Recipe) -> int:
         """The rows that the busiest worker trains on in a step."""
         completions = recipe.train.grpo.group_size if recipe.train.spec.samples else 1
-        return -(-recipe.train.max_batch_size // self.workers) * completions
+        return -(-recipe.train.max_batch_size // self.layout(recipe).data) * completions
 
     def limit_bytes(self, recipe: Recipe) -> int:
         return int(self.memory_bytes * ((self.card and recipe.cluster.gpu_memory_limit) or 1))

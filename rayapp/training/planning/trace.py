@@ -21,16 +21,19 @@ from rayapp.data.order.example_batches import ExampleBatch, ExampleRow
 from rayapp.data.shards.sequences import TokenSequence
 from rayapp.models import build
 from rayapp.models.patching import patched
+from rayapp.models.state_dict import local
 from rayapp.objectives import attention, head, model_checks
 from rayapp.objectives.language import LanguageObjective
 from rayapp.objectives.sequences import SequenceObjective
 from rayapp.recipe import Recipe
 from rayapp.recipe.model import OWN_ATTENTIONS
 from rayapp.training.compiling import BlockRunner
+from rayapp.training.divided import parallel_for
 from rayapp.training.group import WorkerGroup
-from rayapp.training.objective import add_balancer, assemble, wants_varlen
+from rayapp.training.objective import add_balancer, assemble, quantize_base, wants_varlen
 from rayapp.training.optimizer import Optimizer
-from rayapp.training.parallel import Replicated, Sharded
+from rayapp.training.parallel import Replicated
+from rayapp.training.parallel_plan import ParallelPlan
 from rayapp.training.planning.estimate import BytesByPart
 from rayapp.training.planning.stub_blocks import BlockStubs
 from rayapp.training.planning.target import Target
@@ -42,17 +45,21 @@ _SHORT_ROW = 64
 
 
 @contextmanager
-def traced(recipe: Recipe, config: Any, target: Target, dtype: torch.dtype) -> Iterator["TracedStep"]:
+def traced(
+    recipe: Recipe, config: Any, target: Target, dtype: torch.dtype, plan: ParallelPlan | None = None
+) -> Iterator["TracedStep"]:
     """This patches torch and may make a process group, so nothing else may use torch meanwhile."""
     with ExitStack() as stack:
-        group, sharded = WorkerGroup(0, target.workers), recipe.cluster.parallelism != "ddp"
-        if sharded or target.workers > 1:
+        layout = target.layout(recipe)
+        if layout.shards or target.workers > 1:
             from torch.testing._internal.distributed.fake_pg import FakeStore
 
             dist.init_process_group("fake", rank=0, world_size=target.workers, store=FakeStore())
             stack.callback(dist.destroy_process_group)
-        if sharded:
-            group = group.sharded(target.shards(recipe))
+        group = WorkerGroup(0, target.workers).laid_out(layout)
+        # Without FSDP this leaves out DDP's wrapper, whose buckets the step counts itself.
+        parallel = parallel_for(group if group.sharded else WorkerGroup(), dtype, plan)
+        stack.enter_context(patched("rayapp.training.expert_parallel.split_sizes", _even_load))
         if target.card:
             on_a_gpu = functools.partial(_attend_as_on_a_gpu, functional.scaled_dot_product_attention)
             stack.enter_context(patched("torch.nn.functional.scaled_dot_product_attention", on_a_gpu))
@@ -60,7 +67,7 @@ def traced(recipe: Recipe, config: Any, target: Target, dtype: torch.dtype) -> I
         stack.enter_context(patched("torch.utils.swap_tensors", _take_data))
         fake_mode = stack.enter_context(FakeTensorMode(allow_non_fake_inputs=True))
         tracker = stack.enter_context(MemoryTracker(fake_mode))
-        yield TracedStep(recipe, config, target, dtype, group, tracker)
+        yield TracedStep(recipe, config, target, dtype, group, parallel, tracker)
 
 
 class TracedStep:
@@ -71,11 +78,11 @@ class TracedStep:
         target: Target,
         dtype: torch.dtype,
         group: WorkerGroup,
+        parallel: Replicated,
         tracker: MemoryTracker,
     ) -> None:
         self._recipe, self._config, self._target, self._tracker = recipe, config, target, tracker
-        # Without a mesh this leaves out DDP's wrapper, whose buckets are counted below.
-        self._parallel = Replicated(WorkerGroup()) if group.mesh is None else Sharded(group, dtype)
+        self._parallel = parallel
         self._stubs: list[BlockStubs] = []
         self._objective, self._reference = assemble(recipe, self._make_model, dtype)
         self._stubs[0].add_weights(adapters=True)
@@ -85,6 +92,7 @@ class TracedStep:
         for stubs in self._stubs:
             stubs.add_weights(adapters=False)
         self._stubs[0].add_hooks()
+        self._objective.split = group.split
         self._assume_probes(self._objective, dtype)
         add_balancer(self._objective, recipe)
         BlockRunner(recipe.train.activation_checkpointing, print).take(self._objective.model)
@@ -93,7 +101,7 @@ class TracedStep:
         self._optimizer = Optimizer(self._objective, matrices, recipe.train, dtype, group)
         self._trained = [weight for weight in self._objective.parameters() if weight.requires_grad]
         # DDP keeps a bucket for every gradient.
-        tracker.part, replicated = "gradients", group.mesh is None and group.size > 1
+        tracker.part, replicated = "gradients", not group.sharded and group.size > 1
         self._buckets = [torch.empty_like(weight) if replicated else None for weight in self._trained]
         self._update: BytesByPart | None = None
 
@@ -112,7 +120,7 @@ class TracedStep:
         if short_rows and isinstance(self._objective, SequenceObjective):
             self._objective.packs = False  # A recurrent model cannot pack them.
         self._forward_backward(self._largest_batch(rows * pieces, -(-length // pieces)))
-        backward = self._tracker.peak_since(start)
+        backward = self._on_device(self._tracker.peak_since(start))
         if sum(backward.values()) > 2 * self._target.memory_bytes:
             return backward  # Tracing Muon's update would take long, and the run would still not fit.
         self._update = self._update or self._trace_update()
@@ -135,7 +143,13 @@ class TracedStep:
             weight.grad = weight.grad if bucket is None else bucket
         start, self._tracker.part = self._tracker.now(), "temporary"
         self._optimizer.step(0.0)
-        return self._tracker.peak_since(start)
+        return self._on_device(self._tracker.peak_since(start), updating=True)
+
+    def _on_device(self, parts: BytesByPart, updating: bool = False) -> BytesByPart:
+        """With `cluster.offload`, only the state of the weight that is being updated is on a GPU."""
+        if self._recipe.cluster.offload and self._target.card:
+            parts["optimizer state"] = updating * 8 * max(local(weight).numel() for weight in self._trained)
+        return parts
 
     def _largest_batch(self, rows: int, length: int) -> Batch | ExampleBatch:
         """Every row is full, holds one document, and is trained throughout."""
@@ -165,8 +179,11 @@ class TracedStep:
                 setattr(module, name, fakes[weight])
             for name, buffer in module.named_buffers(recurse=False):
                 setattr(module, name, torch.empty(buffer.shape, dtype=buffer.dtype))
-        for block in build.all_blocks(model):
-            self._parallel.take_block(block)
+        if self._recipe.model.quantization:
+            quantize_base(model, self._recipe.model.quantization, self._parallel)
+        else:
+            for block in build.all_blocks(model):
+                self._parallel.take_block(block)
         return model
 
     def _assume_probes(self, objective: LanguageObjective, dtype: torch.dtype) -> None:
@@ -179,13 +196,17 @@ class TracedStep:
             if recipe.train.compiles_on(device_type):  # Its softmax then makes no copy of the logits.
                 objective.head.chunk_loss = lambda logits_CV, *_: (torch.empty(len(logits_CV)), None)
         packs = isinstance(objective, SequenceObjective) or recipe.data.resets.attention
-        if packs and recipe.model.attention in OWN_ATTENTIONS:
+        if (packs or objective.split.context.size > 1) and recipe.model.attention in OWN_ATTENTIONS:
             runs = functools.partial(model_checks.runs_on_segments, objective.network)
             with objective.autocast():
-                objective.segmented = objective.infer(lambda: attention.use_segments(model, runs))
+                objective.segmented = objective.infer(lambda: attention.use_segments(model, runs)) and packs
         objective.varlen = objective.segmented and wants_varlen(recipe, dtype) and bool(self._target.card)
         if isinstance(objective, SequenceObjective):
             objective.packs = objective.segmented
+
+
+def _even_load(sent_E: Tensor, received_E: Tensor, workers: int, pairs: int) -> list[list[int]]:
+    return [[len(part) for part in np.array_split(np.empty(pairs, bool), workers)]] * 2
 
 
 def _take_data(weight: Tensor, other: Tensor) -> None:

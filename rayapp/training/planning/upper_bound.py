@@ -88,6 +88,7 @@ def micro_batch_sizes(
     tokens = _ENOUGH_TOKENS[target.device_type]
     if shape and not target.card:
         tokens = min(tokens, shape.enough_cpu_tokens(recipe))
+    tokens *= target.layout(recipe).context
     most = max(1, min(rows, tokens // recipe.tokens_per_row, max_micro_batch or rows))
     return sorted({-(-rows // -(-rows // limit)) for limit in range(1, most + 1)})
 
