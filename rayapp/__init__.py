@@ -3,7 +3,10 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from rayapp import imports
 from rayapp.errors import Stopped, UserError
+
+imports.hide_torchao_warnings()
 
 if TYPE_CHECKING:
     from rayapp.api.check import check

@@ -1,6 +1,7 @@
-"""Importing large libraries faster."""
+"""Importing large libraries faster, and without their noise."""
 
 import gc
+import logging
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,3 +19,11 @@ def quick_imports() -> Iterator[None]:
             gc.freeze()
         if was_enabled:
             gc.enable()
+
+
+def hide_torchao_warnings() -> None:
+    """transformers imports torchao if it is installed, which then complains of kernels that rayapp never uses."""
+    logging.getLogger("torchao").addFilter(lambda record: record.levelno > logging.WARNING)
+    logging.getLogger("torch.utils._pytree").addFilter(
+        lambda record: "is an Enum subclass" not in record.getMessage()
+    )

@@ -1,7 +1,6 @@
 """The blocks' matrix products in float8, with torchao. Everything else computes as in bfloat16."""
 
 import functools
-import logging
 from dataclasses import replace
 from typing import Any
 
@@ -27,7 +26,6 @@ def require_float8(device: torch.device) -> None:
 
 def use_float8(model: Any, device: torch.device, tensor_workers: int) -> None:
     """Scales each row by itself. With one scale for a micro-batch, a token would depend on all the others."""
-    logging.getLogger("torchao").setLevel(logging.ERROR)  # It names each kernel that it cannot load.
     from torchao.float8 import Float8LinearConfig
     from torchao.float8.float8_linear import Float8Linear, matmul_with_hp_or_float8_args
 

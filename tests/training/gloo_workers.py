@@ -22,7 +22,10 @@ from rayapp.training.optimizer import Optimizer
 # Imported before forking, so only once.
 PRELOADED = [
     *("peft", "torch.distributed.fsdp", "rayapp.training.resharding", "huggingface_hub.hf_file_system"),
-    *(f"transformers.models.{name}.modeling_{name}" for name in ("llama", "gpt2", "mixtral", "qwen3", "qwen3_moe")),
+    *(
+        f"transformers.models.{name}.modeling_{name}"
+        for name in ("llama", "gpt2", "mixtral", "qwen3", "qwen3_moe")
+    ),
 ]
 FORK = multiprocessing.get_context("fork")
 

@@ -1,12 +1,13 @@
-"""`cluster.parallelism: auto`: ranks the layouts by a rough time for a step, and traces them until one fits."""
+"""`cluster.parallelism: auto`: ranks the layouts by a rough time for a step, and traces the best until one stays the best."""
 
 import itertools
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 
 from rayapp.errors import UserError
 from rayapp.models import build
-from rayapp.models.counting import flops_per_token
+from rayapp.models.experts import experts_per_token
 from rayapp.recipe import Recipe
 from rayapp.recipe.model import OWN_ATTENTIONS
 from rayapp.training.cards import GIB
@@ -14,6 +15,7 @@ from rayapp.training.planning.estimate import Choice, Estimate
 from rayapp.training.planning.estimator import MemoryEstimator, dtype_on
 from rayapp.training.planning.target import Target
 from rayapp.training.planning.traffic import activation_traffic, weight_traffic
+from rayapp.training.planning.upper_bound import micro_batch_sizes
 
 # None of these is measured. They only rank the layouts.
 _FLOPS = {"cpu": 5e10, "cuda": 4e14}
@@ -23,44 +25,42 @@ _WORK = {False: 1.0, "selective": 1.1, True: 4 / 3}
 _WORK_FOR_EACH_DIVISION = 1.1
 _UNHIDDEN_SHARE = 0.25
 """Of the traffic of weights and gradients, which mostly runs beside the computation."""
-_MICRO_BATCH_TOKENS = 16384
 _MAX_TRACES = 8
+_SURELY_KEPT = 0.8
+"""Of the products' inputs and outputs, some of which are the same tensor."""
 
 
 def choose(
     estimator: MemoryEstimator, recipe: Recipe, target: Target, max_micro_batch: int | None
 ) -> Estimate:
-    """Returns the estimate of the first layout that fits, or else of the one that comes nearest."""
-    candidates = {one: one.applied_to(recipe) for one in _candidates(estimator, recipe, target)}
-    ranked = sorted(candidates, key=lambda one: _seconds(estimator, candidates[one], target))
-    least = {one: _least_bytes(estimator, candidates[one], target) for one in ranked}
-    leanest, tried = min(ranked, key=least.__getitem__), dict[Choice, Estimate]()
-    room = target.available_bytes(recipe, 0)
-    for choice in ranked:
-        # The bounds of one mode of checkpointing fall short of the trace by similar amounts.
-        failed = (
-            least[one] for one in tried if one.activation_checkpointing == choice.activation_checkpointing
-        )
-        if least[choice] >= min([room, *failed]):
-            continue
-        if len(tried) == _MAX_TRACES:
-            break
-        found = tried[choice] = estimator.estimate(candidates[choice], target, max_micro_batch)
-        if found.fits:
-            return _explained(found, choice, ranked.index(choice), target)
-    found = tried.get(leanest) or estimator.estimate(candidates[leanest], target, max_micro_batch)
-    return _explained(found, leanest, ranked.index(leanest), target)
+    """Returns the estimate of the fastest layout that fits, or else of the one that comes nearest.
 
-
-def _explained(found: Estimate, choice: Choice, faster: int, target: Target) -> Estimate:
-    needs = f"needs {found.peak_bytes / GIB:,.1f} of {found.available_bytes / GIB:,.1f} GiB"
-    if not found.fits:
-        reason = f"no layout fits {target}, and this one, the leanest, {needs}"
-    elif faster:
-        reason = f"on {target} it {needs}, and the {faster} that should be faster seem too large"
-    else:
-        reason = f"on {target} it should be the fastest, and {needs}"
-    return replace(found, choice=replace(choice, reason=reason))
+    A layout's time assumes the largest micro-batch that could fit, until its trace tells the real one.
+    """
+    recipes = {one: one.applied_to(recipe) for one in _candidates(estimator, recipe, target)}
+    least = {one: _least_bytes(estimator, recipes[one], target) for one in recipes}
+    room, seconds = target.available_bytes(recipe, 0), {}
+    for choice, (state, row) in least.items():
+        if (rows := int(min((room - state) // row, max_micro_batch or math.inf))) >= 1:
+            seconds[choice] = _seconds(estimator, recipes[choice], target, rows)
+    traced: dict[Choice, Estimate] = {}
+    while seconds and (best := min(seconds, key=seconds.__getitem__)) not in traced:
+        if len(traced) < _MAX_TRACES:
+            traced[best] = estimator.estimate(recipes[best], target, max_micro_batch)
+        if best in traced and traced[best].fits:
+            seconds[best] = _seconds(estimator, recipes[best], target, traced[best].micro_batch_size)
+        else:
+            del seconds[best]
+    if not seconds:
+        best = min(least, key=lambda one: sum(least[one]))
+    found = traced.get(best) or estimator.estimate(recipes[best], target, max_micro_batch)
+    needs = f"{found.peak_bytes / GIB:,.1f} of {found.available_bytes / GIB:,.1f} GiB"
+    reason = (
+        f"it should be the fastest that fits {target}, in {needs}"
+        if found.fits
+        else f"no layout fits {target}, and this one, the leanest, needs {needs}"
+    )
+    return replace(found, choice=replace(best, reason=reason))
 
 
 def _candidates(estimator: MemoryEstimator, recipe: Recipe, target: Target) -> Iterator[Choice]:
@@ -95,10 +95,10 @@ def _candidates(estimator: MemoryEstimator, recipe: Recipe, target: Target) -> I
         raise UserError(problems[0])
 
 
-def _seconds(estimator: MemoryEstimator, recipe: Recipe, target: Target) -> float:
+def _seconds(estimator: MemoryEstimator, recipe: Recipe, target: Target, micro_batch: int) -> float:
     model, layout, rows = estimator.meta_model(recipe), target.layout(recipe), target.rows(recipe)
     itemsize, tokens = dtype_on(target, recipe).itemsize, rows * recipe.tokens_per_row / layout.context
-    micro_batches = min(rows, -int(-tokens // _MICRO_BATCH_TOKENS))
+    micro_batches = -(-rows // min(micro_batch, micro_batch_sizes(recipe, target, None, None)[-1]))
     sent = weight_traffic(estimator.weights(recipe, target), layout, itemsize, micro_batches)
     sent.update(activation_traffic(model, estimator.plan(recipe), layout, recipe, itemsize))
     spans = {
@@ -116,7 +116,7 @@ def _seconds(estimator: MemoryEstimator, recipe: Recipe, target: Target) -> floa
     work = _WORK[recipe.train.activation_checkpointing] * _WORK_FOR_EACH_DIVISION ** sum(
         degree > 1 for degree in recipe.cluster.degrees.values()
     )
-    flops = tokens / layout.tensor * flops_per_token(model, recipe.data.sequence_length)
+    flops = tokens / layout.tensor * estimator.flops_per_token(recipe)
     computing, hidden = (
         work * flops / _FLOPS[target.device_type],
         seconds.pop("shards") + seconds.pop("replicas"),
@@ -124,14 +124,16 @@ def _seconds(estimator: MemoryEstimator, recipe: Recipe, target: Target) -> floa
     return max(computing, hidden) + _UNHIDDEN_SHARE * min(computing, hidden) + sum(seconds.values())
 
 
-def _least_bytes(estimator: MemoryEstimator, recipe: Recipe, target: Target) -> float:
-    """The weights and their state, and what the blocks must keep of one row."""
-    model, layout, mode = (
-        estimator.meta_model(recipe),
-        target.layout(recipe),
-        recipe.train.activation_checkpointing,
-    )
-    width = model.get_input_embeddings().weight.shape[1]
-    values = {True: 1, "selective": 2 + 4 / layout.tensor, False: 4 + 6 / layout.tensor}[mode] * width
-    kept = len(build.blocks(model)) * values * dtype_on(target, recipe).itemsize * recipe.tokens_per_row
-    return sum(estimator.model_state(recipe, target).values()) + kept / layout.context
+def _least_bytes(estimator: MemoryEstimator, recipe: Recipe, target: Target) -> tuple[int, float]:
+    """The weights with their state, and about the least that the blocks keep of one row."""
+    model, layout = estimator.meta_model(recipe), target.layout(recipe)
+    mode, chosen = recipe.train.activation_checkpointing, experts_per_token(model.config)
+    values = float(len(build.blocks(model)) * model.get_input_embeddings().weight.shape[1])
+    for one in estimator.weights(recipe, target) if mode is not True else ():
+        if one.matrix and len(one.shape) > 2:
+            values += _SURELY_KEPT * chosen * min(one.shape[1:]) / layout.tensor
+        elif one.matrix:  # `selective` keeps a product's output, and a frozen weight needs no input.
+            kept = one.shape[0] + one.shape[1] * (one.trained and not mode)
+            values += _SURELY_KEPT * kept / layout.parts[one.kind]
+    row = values * dtype_on(target, recipe).itemsize * recipe.tokens_per_row / layout.context
+    return sum(estimator.model_state(recipe, target).values()), row

@@ -30,6 +30,8 @@ class MemoryEstimator:
 
     def __init__(self, config: Any) -> None:
         self._config, self._meta_models, self._loops_over_tokens = config, dict[bool, Any](), False
+        self._flops = functools.cache(flops_per_token)
+        self._weights: dict[Any, list[Weight]] = {}
         self._plans: dict[Any, ParallelPlan] = {}
         self._shape = ModelShape.of(config.to_dict(), config.get_text_config().vocab_size)
 
@@ -53,7 +55,7 @@ class MemoryEstimator:
         return Estimate(
             *count_parameters(model),
             checkpoint_bytes=checkpoint,
-            flops_per_token=flops_per_token(model, recipe.data.sequence_length),
+            flops_per_token=self.flops_per_token(recipe),
             precision="float8" if recipe.train.precision == "float8" else str(dtype).removeprefix("torch."),
             micro_batch_size=rows,
             parts=parts,
@@ -74,8 +76,16 @@ class MemoryEstimator:
         return dict(zip(MODEL_STATE_PARTS, map(int, sizes), strict=True))
 
     def weights(self, recipe: Recipe, target: Target) -> list[Weight]:
-        model, dtype = self.meta_model(recipe), dtype_on(target, recipe)
-        return describe_weights(model, self.plan(recipe), target.layout(recipe), recipe, dtype)
+        layout, dtype = target.layout(recipe), dtype_on(target, recipe)
+        key = layout.tensor > 1, layout.expert > 1, bool(recipe.model.lora), recipe.model.quantization, dtype
+        if key not in self._weights:
+            self._weights[key] = describe_weights(
+                self.meta_model(recipe), self.plan(recipe), layout, recipe, dtype
+            )
+        return self._weights[key]
+
+    def flops_per_token(self, recipe: Recipe) -> float:
+        return self._flops(self.meta_model(recipe), recipe.data.sequence_length)
 
     def plan(self, recipe: Recipe) -> ParallelPlan:
         key = recipe.model.quantization, recipe.data.sequence_length

@@ -3,10 +3,12 @@
 import itertools
 from collections.abc import Iterator
 from dataclasses import replace
+from importlib.util import find_spec
 
 from rayapp.errors import UserError
 from rayapp.recipe import Recipe, load_recipe
-from rayapp.training.planning.estimate import Estimate
+from rayapp.training.planning.automatic import choose
+from rayapp.training.planning.estimate import Choice, Estimate
 from rayapp.training.planning.estimator import MemoryEstimator
 from rayapp.training.planning.target import Target
 
@@ -45,10 +47,20 @@ class _Search:
 
     def same_training(self) -> Iterator[Overrides]:
         """Yields each layout with the least activation checkpointing that fits."""
+        found = False
         for layout in self._layouts:
             candidates = (self._micro_batch + layout + mode for mode in self._checkpointing)
             if fitting := next((one for one in candidates if one and self._fits(one)), None):
                 yield fitting
+                found = True
+        if not found and self._target.workers > 1 and (choice := self._automatic()):
+            yield self._micro_batch + choice.overrides
+
+    def _automatic(self) -> Choice | None:
+        """What `auto` would pick, if that fits. It also tries dividing the layers and the rows."""
+        recipe = load_recipe(self._recipe.model_dump(exclude_unset=True), self._micro_batch)
+        found = choose(self._estimator, recipe, self._target, max_micro_batch=1)
+        return found.choice if found.fits else None
 
     def other_training(self) -> Iterator[Overrides]:
         """Yields bfloat16 if that is enough, and otherwise LoRA, more workers and shorter rows."""
@@ -61,6 +73,10 @@ class _Search:
                 return
         if recipe.model.pretrained and not recipe.model.lora and self._fits([*leanest, "model.lora=true"]):
             yield [*leanest, "model.lora=true"]
+        elif recipe.model.pretrained and not recipe.model.quantization and find_spec("bitsandbytes"):
+            quantized = [*leanest, *["model.lora=true"] * (not recipe.model.lora), "model.quantization=nf4"]
+            if self._fits(quantized):
+                yield quantized
         workers, sharded = 2 * target.workers, list(dict.fromkeys(leanest + self._fsdp))
         while target.card and workers <= _MAX_WORKERS:
             overrides = [*sharded, f"cluster.workers={workers}"]

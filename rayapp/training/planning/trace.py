@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.distributed.device_mesh import DeviceMesh
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import _disable_current_modes
@@ -63,6 +64,9 @@ def traced(
         if target.card:
             on_a_gpu = functools.partial(_attend_as_on_a_gpu, functional.scaled_dot_product_attention)
             stack.enter_context(patched("torch.nn.functional.scaled_dot_product_attention", on_a_gpu))
+        # FSDP joins its mesh to that of a divided weight, for which it needs real ranks.
+        joining = staticmethod(_disable_current_modes()(DeviceMesh._concatenate))
+        stack.enter_context(patched("torch.distributed.device_mesh.DeviceMesh._concatenate", joining))
         # `Module.to` swaps fake weights, which torch then refuses to do.
         stack.enter_context(patched("torch.utils.swap_tensors", _take_data))
         fake_mode = stack.enter_context(FakeTensorMode(allow_non_fake_inputs=True))
@@ -119,14 +123,14 @@ class TracedStep:
         pieces = -(-length // _SHORT_ROW) if short_rows else 1
         if short_rows and isinstance(self._objective, SequenceObjective):
             self._objective.packs = False  # A recurrent model cannot pack them.
-        self._forward_backward(self._largest_batch(rows * pieces, -(-length // pieces)))
+        self.forward_backward(self.largest_batch(rows * pieces, -(-length // pieces)))
         backward = self._on_device(self._tracker.peak_since(start))
         if sum(backward.values()) > 2 * self._target.memory_bytes:
             return backward  # Tracing Muon's update would take long, and the run would still not fit.
         self._update = self._update or self._trace_update()
         return max(backward, self._update, key=lambda parts: sum(parts.values()))
 
-    def _forward_backward(self, batch: Batch | ExampleBatch) -> None:
+    def forward_backward(self, batch: Batch | ExampleBatch) -> None:
         self._tracker.operations_left = _MAX_OPERATIONS
         self._tracker.part, objective = "activations", self._objective
         masked = self._recipe.data.resets.attention and not objective.segmented
@@ -151,7 +155,7 @@ class TracedStep:
             parts["optimizer state"] = updating * 8 * max(local(weight).numel() for weight in self._trained)
         return parts
 
-    def _largest_batch(self, rows: int, length: int) -> Batch | ExampleBatch:
+    def largest_batch(self, rows: int, length: int) -> Batch | ExampleBatch:
         """Every row is full, holds one document, and is trained throughout."""
         data, trained_T = self._recipe.data, np.arange(length) > 0
         if not self._recipe.train.spec.takes_examples:

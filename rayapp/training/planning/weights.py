@@ -13,7 +13,7 @@ from rayapp.training.parallel_plan import ParallelPlan
 
 
 class Weight(NamedTuple):
-    size: int
+    shape: torch.Size
     kind: str
     """A key of `ParallelLayout.parts`."""
     trained: bool
@@ -23,6 +23,10 @@ class Weight(NamedTuple):
     """Whether Muon would take it."""
     eight_bit: bool
     """Whether `adamw8bit` would keep its moments in 8 bits."""
+
+    @property
+    def size(self) -> int:
+        return self.shape.numel()
 
 
 def describe_weights(
@@ -44,7 +48,7 @@ def describe_weights(
     matrices, eight_bit = set(build.hidden_matrices(model)), set(eight_bit_weights(model))
     return [
         Weight(
-            weight.numel(),
+            weight.shape,
             kinds.get(weight, "whole"),
             weight.requires_grad,
             4 if weight.requires_grad else quantized.get(weight, dtype.itemsize),

@@ -1,0 +1,1 @@
+"""Parallel layouts and small budgets: what they hold, what they send, and whether they agree with one worker."""
