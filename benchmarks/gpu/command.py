@@ -13,7 +13,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from benchmarks import gpu
-from benchmarks.gpu import experts, inference, memory, node, pretraining, profiling, racing, tuning
+from benchmarks.gpu import budgets, experts, inference, memory, node, pretraining, profiling, racing, tuning
 from benchmarks.gpu.bench import Bench, Check, Result
 from benchmarks.gpu.worker import Worker, WorkerFailed
 from rayapp.cluster import devices
@@ -26,6 +26,7 @@ PARTS: dict[str, dict[str, Check]] = {
     "pretraining": pretraining.CHECKS,
     "tuning": tuning.CHECKS,
     "experts": experts.CHECKS,
+    "budgets": budgets.CHECKS,
     "inference": inference.CHECKS,
     "gpt2": {"race": functools.partial(racing.race, name="gpt2")},
     "llama": {"race": functools.partial(racing.race, name="llama")},

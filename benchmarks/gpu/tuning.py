@@ -12,7 +12,7 @@ _MOST_FIRST_KL = 1e-3
 
 
 def tuned(bench: Bench, result: Result, objective: str, more: Settings) -> None:
-    require_varlen(bench, result, check_fast(bench, result, _settings(bench, objective) | more))
+    require_varlen(bench, result, check_fast(bench, result, tuning_settings(bench, objective) | more))
 
 
 def lora(bench: Bench, result: Result) -> None:
@@ -26,7 +26,7 @@ def lora(bench: Bench, result: Result) -> None:
 
 def grpo(bench: Bench, result: Result) -> None:
     """Rounding changes which tokens are sampled, so the runs part ways. They must learn about as much."""
-    settings = _settings(bench, "grpo") | {
+    settings = tuning_settings(bench, "grpo") | {
         "train.learning_rate": 1e-3,
         "train.grpo": {
             "max_new_tokens": 8,
@@ -54,7 +54,7 @@ def share_of_even_characters(completion: str, record: dict[str, Any]) -> float:
     return sum(ord(character) % 2 == 0 for character in completion) / max(1, len(completion))
 
 
-def _settings(bench: Bench, objective: str) -> Settings:
+def tuning_settings(bench: Bench, objective: str) -> Settings:
     records = [_record(text, objective) for text in bench.passages if text[len(text) // 3 :].strip()]
     return bench.from_base_model | {
         "data.sources.text.path": bench.write_records(objective, records),

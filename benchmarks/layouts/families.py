@@ -55,12 +55,14 @@ def _compare(types: list[str], group: WorkerGroup) -> None:
                 agrees = all(
                     abs(one / other - 1) < TOLERANCE for one, other in zip(values, expected, strict=True)
                 )
-                outcome = "agree" if agrees else "DIFFER"
+                outcome = "agrees" if agrees else "DIFFERS"
             except UserError:
-                outcome = "are refused"
+                outcome = "is refused"
             except Exception as error:
-                outcome = f"FAIL with {error!r:.80}"
+                outcome = f"FAILS with {error!r:.80}"
             found[f"{kind}: {outcome}"].append(name)
+            if group.rank == 0:
+                print(f"{name}, {kind}: {outcome}", flush=True)
     for outcome, names in sorted(found.items()) if group.rank == 0 else ():
         print(f"{outcome} ({len(names)}): {' '.join(names)}", flush=True)
     if any("DIFFER" in outcome or "FAIL" in outcome for outcome in found):

@@ -117,7 +117,8 @@ def worker_request(
         )
     together = settings.tensor_parallel
     types = [*nodes, *(autoscaler.node_types if autoscaler else ())]
-    if together > (largest := int(max((one.get(kind, 0) for one in types), default=0))) and not may_yet_grow:
+    largest = int(max((one.get(kind, 0) for one in types), default=0))
+    if 0 < largest < together and not may_yet_grow:
         raise UserError(
             f"cluster.tensor_parallel: a group of {together} must lie within one node, and the largest has "
             f"{plural(largest, kind)}. Lower it, or use cluster.context_parallel or cluster.parallelism=fsdp."

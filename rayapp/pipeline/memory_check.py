@@ -1,7 +1,7 @@
 """The driver's memory check: which workers a recipe would get, and whether the run can fit on them."""
 
-import importlib.util
 from collections.abc import Callable
+from importlib.util import find_spec
 
 from rayapp.cluster import Capacity, this_machine
 from rayapp.data.order.streaming import AnyOrder
@@ -45,7 +45,7 @@ def require_extras(recipe: Recipe) -> None:
         "train.precision=float8": recipe.train.precision == "float8" and "torchao",
     }
     for key, package in wanted.items():
-        if package and not importlib.util.find_spec(package):
+        if package and not find_spec(package):
             raise UserError(f"{key} needs {package}: install rayapp with its [{package}] extra.")
 
 

@@ -1,7 +1,6 @@
 """The workers' process group, and the collectives that rayapp calls outside DDP and FSDP."""
 
 import gc
-import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
@@ -101,9 +100,12 @@ class WorkerGroup:
             for kind, parts in layout.parts.items()
             if parts > 1 or kind == "whole"
         }
-        context, tensor = self._groups(layout.context, layout.tensor)
-        split = RowSplit(context, tensor, *self._groups(layout.row_workers))
-        (experts,) = self._groups(layout.expert)
+        split = RowSplit(
+            self._group(layout.context, layout.tensor),
+            self._group(layout.tensor),
+            self._group(layout.row_workers),
+        )
+        experts = self._group(layout.expert)
         return replace(self, layout=layout, split=split, experts=experts, sharded=sharded or None)
 
     def _holding(self, layout: ParallelLayout, kind: str) -> Holding:
@@ -112,17 +114,23 @@ class WorkerGroup:
         sizes = {name: size for name, size in sizes.items() if size > 1 or name == "shard"}
         mesh = init_device_mesh(self.device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
         replicas = _along(mesh, "replicate") if "replicate" in sizes else ProcessGroup()
-        return Holding(_along(mesh, "shard") if parts == 1 else self._groups(holders)[0], replicas, mesh)
+        return Holding(_along(mesh, "shard") if parts == 1 else self._group(holders), replicas, mesh)
 
-    def _groups(self, *sizes: int) -> list[ProcessGroup]:
-        """This worker's groups in a grid of neighbouring ranks, whose last dimension is the innermost."""
-        if math.prod(sizes) == 1:
-            return [ProcessGroup()] * len(sizes)
-        mesh = init_device_mesh(self.device.type, (self.size // math.prod(sizes), *sizes))
-        return [_along(mesh, dim) for dim in range(1, mesh.ndim)]
+    def _group(self, size: int, stride: int = 1) -> ProcessGroup:
+        """This worker's group of `size` ranks that lie `stride` apart."""
+        if size in (1, self.size):
+            return ProcessGroup(self.rank % size, size, dist.group.WORLD if size > 1 else None)
+        blocks = range(0, self.size, size * stride)
+        groups = [
+            list(range(start + offset, start + size * stride, stride))
+            for start in blocks
+            for offset in range(stride)
+        ]
+        processes, _ = dist.new_subgroups_by_enumeration(groups)
+        return ProcessGroup(processes.rank(), size, processes)
 
 
-def _along(mesh: DeviceMesh, dim: int | str) -> ProcessGroup:
+def _along(mesh: DeviceMesh, dim: str) -> ProcessGroup:
     processes = mesh.get_group(dim)
     return ProcessGroup(processes.rank(), processes.size(), processes)
 

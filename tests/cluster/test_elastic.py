@@ -14,6 +14,7 @@ from benchmarks.nodes import Nodes
 from benchmarks.paced import Pace
 from rayapp import storage
 from tests.helpers import (
+    MIXTRAL,
     assert_same_steps,
     cli,
     jsonl,
@@ -102,6 +103,30 @@ def test_three_workers_then_two_then_three_then_a_preemption(nodes, reference, r
     assert attempts[1][1] % 10 == 0
     logged = b"".join(file.read_bytes() for file in run.glob("tensorboard/*") if not file.name.endswith(".0"))
     assert logged.count(b"train/loss") == 200 - attempts[1][1]
+
+
+def test_divided_layers_go_on_in_whole_groups_after_a_node_is_killed(nodes, recipe, tmp_path, pace):
+    model = MIXTRAL | {"num_key_value_heads": 2}
+    same = ["train.steps=50", "train.learning_rate=1e-3", f"model.architecture={json.dumps(model)}"]
+    layout = [
+        "cluster.workers=[2, 4]",
+        "cluster.parallelism=fsdp",
+        "cluster.tensor_parallel=2",
+        "cluster.expert_parallel=2",
+    ]
+    run, doomed = tmp_path / "runs/tiny", nodes.add(num_cpus=2)
+    nodes.add(num_cpus=2)
+    pace.set(SLOW, after=14)
+    with paced(pace, recipe, *same, *layout, **nodes.variables) as job:
+        job.wait_for("step 1/")
+        wait_for(lambda: len(metrics(run)) > 14)
+        nodes.kill(doomed)
+        job.wait_for("2 CPU workers")
+        pace.set(0)
+        assert job.wait(180) == 0, job.output()
+    # The two nodes of one CPU each could not hold a tensor group.
+    assert [count for (count,), _ in itertools.groupby(metrics(run, "workers"))] == [4, 2]
+    assert_same_steps(run, rayapp.train(recipe, [*same, "name=alone"], local=True).folder)
 
 
 def test_a_worker_that_holds_the_gil_and_a_frozen_one_are_replaced(nodes, unbroken, recipe, tmp_path, pace):

@@ -76,3 +76,30 @@ def test_a_range_waits_for_nodes_that_are_added_by_hand():
 def test_trials_fill_the_cluster_and_no_more(workers, trials, nodes, autoscaler, expected):
     request = worker_request(Cluster(workers=workers), ROWS, nodes, autoscaler)
     assert trial_slots(request, trials, nodes, autoscaler) == TrialSlots(*expected)
+
+
+@pytest.mark.parametrize(
+    ("settings", "free", "on_nodes"),
+    [
+        ({"workers": [1, 99], "tensor_parallel": 4}, [8, 7, 3], [8, 4]),
+        ({"workers": [1, 99], "tensor_parallel": 2, "context_parallel": 4}, [8, 7, 3], [8, 6, 2]),
+        ({"workers": [1, 99], "expert_parallel": 8}, [8, 7], [8]),
+        ({"workers": [1, 7], "context_parallel": 2}, [3, 3, 3], [3, 3]),
+        ({"workers": [3, 99], "tensor_parallel": 2}, [3, 1, 1], None),
+        ({"tensor_parallel": 8, "context_parallel": 2}, [8] * 80, [8] * 64),
+    ],
+)
+def test_workers_come_in_whole_groups_and_tensor_groups_share_a_node(settings, free, on_nodes):
+    request = worker_request(Cluster(**settings), ROWS, [{"GPU": 8}] * 80, None)
+    placement = place(request, {f"{number:02}": count for number, count in enumerate(free)})
+    assert (placement and list(placement.reserved.values())) == on_nodes
+
+
+def test_one_machine_of_cpus_gets_one_group():
+    request = worker_request(Cluster(tensor_parallel=2, context_parallel=2), ROWS, [{"CPU": 9}], None)
+    assert place(request, {"a": 9}).reserved == {"a": 8}
+
+
+def test_a_tensor_group_that_no_node_can_hold():
+    with pytest.raises(UserError, match="a group of 8 must lie within one node, and the largest has 4 GPUs"):
+        worker_request(Cluster(workers=8, tensor_parallel=8), ROWS, GPU_NODES, None)

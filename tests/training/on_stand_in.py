@@ -13,6 +13,7 @@ import rayapp
 from rayapp.cluster.local import LocalCluster
 from rayapp.objectives.sft import Sft
 from rayapp.training import hardware
+from rayapp.training.optimizer import Optimizer
 from tests import stand_in_device
 from tests.chats import chat_recipe, make_model, pairs
 from tests.helpers import GLM_MOE, MIXTRAL, make_project, metrics
@@ -20,6 +21,8 @@ from tests.squads import write_squad
 from tests.tables import EVERY_TYPE, numbers_in, stored, trained
 
 PRODUCTS = ("mm", "addmm", "linear", "matmul")
+DEVICES = set()
+"""Those that hold an optimizer's state."""
 
 
 def cases(folder, model):
@@ -36,8 +39,8 @@ def cases(folder, model):
         recipe = chat_recipe(folder, model, pairs(20), objective)
         return lambda: train(recipe, {"name": name, "data.split": "80,20"} | (overrides or {}))
 
-    def resume():
-        longer = {"name": "resumed", "train.warmup_steps": 0, "train.final_learning_rate_fraction": 1}
+    def resume(name="resumed", **more):
+        longer = more | {"name": name, "train.warmup_steps": 0, "train.final_learning_rate_fraction": 1}
         return train(text, longer) + train(text, longer | {"train.steps": 5})
 
     def table():
@@ -62,6 +65,13 @@ def cases(folder, model):
         ),
         "bias": pretrain("bias", **{"model.architecture": GLM_MOE}),
         "resume": resume,
+        **{
+            f"offload-{name}": functools.partial(
+                resume, name, **{"cluster.offload": True, "train.optimizer": name}
+            )
+            for name in ("muon", "adamw8bit")
+        },
+        "qlora": tune("qlora", "sft", {"model.lora": True, "model.quantization": "nf4"}),
         **{objective: tune(objective, objective) for objective in ("sft", "dpo", "kto", "reward")},
         "lora": tune("lora", "dpo", {"model.lora": True}),
         "grpo": tune("grpo", "grpo", judged),
@@ -78,11 +88,13 @@ def results(folder, model):
     found = {}
     for name, case in cases(folder, model).items():
         stand_in_device.CALLS.clear()
+        DEVICES.clear()
         try:
             values = case()
         except Exception:
             values = traceback.format_exc()
         found[name] = {"values": values, "products": sum(stand_in_device.CALLS[one] for one in PRODUCTS)}
+        found[name]["state"] = sorted(DEVICES)
     return found
 
 
@@ -90,6 +102,14 @@ def use_stand_in():
     device = torch.device(stand_in_device.NAME, 0)
     LocalCluster.devices = lambda self: [str(device)]
     hardware.claim = lambda *_, **__: device
+    state = Optimizer.state
+
+    def noting_devices(self):
+        found = state(self)
+        DEVICES.update(one.device.type for one in found.values() if one.ndim)
+        return found
+
+    Optimizer.state = noting_devices
     torch.cuda.mem_get_info = lambda _: (1 << 40, 1 << 40)
 
 

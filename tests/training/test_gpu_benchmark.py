@@ -22,6 +22,7 @@ from tests.helpers import ROOT, python
 CHOSEN = [
     "node.check",
     *("pretraining.bfloat16-resumed", "pretraining.documents", "tuning.lora", "tuning.grpo", "experts.bias"),
+    *("budgets.nf4", "budgets.float8"),
     *("inference.perplexity", "inference.int8", "gpt2.race", "profile.llama", "memory.llama"),
 ]
 

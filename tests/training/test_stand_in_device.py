@@ -7,8 +7,8 @@ import pytest
 
 from tests.helpers import python
 
-PRETRAINING = ["pretrain", "documents", "mask", "loss", "bias", "resume"]
-POST_TRAINING = ["sft", "dpo", "kto", "reward", "lora", "grpo"]
+PRETRAINING = ["pretrain", "documents", "mask", "loss", "bias", "resume", "offload-muon", "offload-adamw8bit"]
+POST_TRAINING = ["sft", "dpo", "kto", "reward", "lora", "qlora", "grpo"]
 CASES = [*PRETRAINING, *POST_TRAINING, "perplexity", "squad", "generate", "int8", "table"]
 
 
@@ -29,3 +29,8 @@ def test_the_device_gives_what_the_cpu_gives(results, case):
 
 def test_a_tensor_that_is_left_on_the_cpu_is_noticed(results):
     assert "left on the CPU" in results["stray"]
+
+
+def test_offloaded_state_lies_on_the_host(results):
+    places = [results["device"][case]["state"] for case in ("resume", "offload-muon", "offload-adamw8bit")]
+    assert places == [["standin"], ["cpu"], ["cpu"]]
