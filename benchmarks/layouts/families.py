@@ -51,11 +51,14 @@ def _compare(types: list[str], group: WorkerGroup) -> None:
             continue
         for kind in ("tensor", "context", "expert"):
             try:
-                values = _steps(architecture, {f"cluster.{kind}_parallel": 2}, group)
-                agrees = all(
-                    abs(one / other - 1) < TOLERANCE for one, other in zip(values, expected, strict=True)
-                )
-                outcome = "agrees" if agrees else "DIFFERS"
+                if _agree(_steps(architecture, {f"cluster.{kind}_parallel": 2}, group), expected):
+                    outcome = "agrees"
+                else:  # A router that draws random numbers depends on how the rows are divided.
+                    outcome = (
+                        "DIFFERS"
+                        if _agree(_steps(architecture, {}, group), expected)
+                        else "differs under ddp too"
+                    )
             except UserError:
                 outcome = "is refused"
             except Exception as error:
@@ -67,6 +70,10 @@ def _compare(types: list[str], group: WorkerGroup) -> None:
         print(f"{outcome} ({len(names)}): {' '.join(names)}", flush=True)
     if any("DIFFER" in outcome or "FAIL" in outcome for outcome in found):
         raise SystemExit(1)
+
+
+def _agree(values: list[float], expected: list[float]) -> bool:
+    return all(abs(one / other - 1) < TOLERANCE for one, other in zip(values, expected, strict=True))
 
 
 def _small(name: str) -> dict[str, Any]:

@@ -52,6 +52,8 @@ class ForkedCluster(LocalCluster):
         stop = threading.Event()
 
         def on_event(event):
+            if text := event if isinstance(event, str) else getattr(event, "description", None):
+                print(text, flush=True)
             if getattr(event, "step", 0) + 1 == self.scenario.get("stop_at"):
                 stop.set()
 

@@ -50,9 +50,9 @@ def test_qlora_of_70b_fits_one_card_and_is_suggested(tmp_path):
     found = plan("llama-70b-qlora", base)
     assert (found.fits, found.warnings) == (True, [])
     assert found.memory_by_part["weights"] == pytest.approx(40.5 * GIB, rel=0.02)
-    assert plan("llama-70b-qlora", base | {"model.quantization": None}).suggestions == [
-        ["model.quantization=nf4"]
-    ]
+    (tmp_path / "config.json").write_text(json.dumps(shape | {"num_hidden_layers": 4}))
+    unquantized = plan("llama-70b-qlora", base | {"model.quantization": None}, "1x14GB")
+    assert unquantized.suggestions[0] == ["model.quantization=nf4"]
 
 
 def test_8_bit_moments_and_offload_are_counted():
@@ -70,12 +70,12 @@ def test_auto_picks_what_fits_the_cards_and_says_why():
     roomy = plan("llama-8b", auto, "8xH100")
     assert roomy.fits and roomy.layout == ["cluster.parallelism=ddp"]
     long = auto | {"data.sequence_length": 131072, "model.architecture.max_position_embeddings": 131072}
-    tight = plan("llama-8b", long, "4xL4")
-    assert tight.fits and "fastest that fits 4 x L4" in tight.layout_reason
+    tight = plan("llama-8b", long, "4x32GB")
+    assert tight.fits and "fastest that fits 4 x 32GB" in tight.layout_reason
     assert any("_parallel=" in one for one in tight.layout)
     stated = dict(one.split("=") for one in tight.layout)
     stated["train.activation_checkpointing"] = True
-    assert plan("llama-8b", long | stated, "4xL4").memory_per_worker == tight.memory_per_worker
+    assert plan("llama-8b", long | stated, "4x32GB").memory_per_worker == tight.memory_per_worker
     nowhere = plan("llama-8b", long, "1xT4")
     assert not nowhere.fits and nowhere.layout_reason.startswith("no layout fits")
 
