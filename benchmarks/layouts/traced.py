@@ -21,7 +21,17 @@ from rayapp.training.planning.traffic import activation_traffic, weight_traffic
 
 CONFIGS = Path(__file__).parents[2] / "configs"
 _WHOLE_ARGUMENT = {"_allgather_base_": 0, "_reduce_scatter_base_": 1, "alltoall_base_": 1}
+_FLOPS = 0.4 * 989e12
 _NO_CONTEXT = {"cluster.context_parallel": 1, "data.sequence_length": 8192}
+_LLAMA_405B = {
+    **{
+        f"model.architecture.{key}": size
+        for key, size in dict(
+            hidden_size=16384, intermediate_size=53248, num_hidden_layers=126, num_attention_heads=128
+        ).items()
+    },
+    **{"name": "llama-405b", "cluster.tensor_parallel": 8, "train.batch_size": 2048},
+}
 CASES: list[tuple[str, dict[str, Any]]] = [
     ("llama-70b-32k", {}),
     ("llama-70b-32k", {"cluster.tensor_parallel": 8, "cluster.context_parallel": 2}),
@@ -32,6 +42,12 @@ CASES: list[tuple[str, dict[str, Any]]] = [
     ("qwen3-30b-a3b", {"cluster.parallelism": "hybrid"}),
     ("qwen3-30b-a3b", {"cluster.expert_parallel": 1}),
     ("llama-70b-qlora", {}),
+    (
+        "llama-70b-32k",
+        _NO_CONTEXT | {"cluster.tensor_parallel": 8, "cluster.workers": 1024, "train.batch_size": 2048},
+    ),
+    ("llama-70b-32k", _LLAMA_405B | _NO_CONTEXT | {"cluster.workers": 1024}),
+    ("llama-70b-32k", _LLAMA_405B | _NO_CONTEXT | {"cluster.workers": 16384}),
 ]
 
 
@@ -69,8 +85,9 @@ def main(options: argparse.Namespace) -> None:
             found = estimator.estimate(recipe, target)
             rows, layout = found.micro_batch_size, ", ".join(target.layout(recipe).describe())
             print(
-                f"{name}, rows of {recipe.data.sequence_length:,}, {target}, {layout}: {found.peak_bytes / GIB:.1f} of "
-                f"{found.available_bytes / GIB:.1f} GiB with a micro-batch of {rows}{found.trace_error or ''}"
+                f"{recipe.name}, rows of {recipe.data.sequence_length:,}, {target}, {layout}: {found.peak_bytes / GIB:.1f} of "
+                f"{found.available_bytes / GIB:.1f} GiB with a micro-batch of {rows}{found.trace_error or ''}; "
+                f"{target.rows(recipe) * recipe.tokens_per_row / target.layout(recipe).row_workers * found.flops_per_token / _FLOPS:.1f} s a step at 40% of peak"
             )
             if target.workers > 1:
                 parts = formula(estimator, recipe, target, rows)

@@ -8,7 +8,6 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from rayapp.models.linear import LinearForward
-from rayapp.models.state_dict import is_sharded
 from rayapp.objectives.collectives import ProcessGroup
 from rayapp.training.parallel_plan import Style
 
@@ -25,13 +24,13 @@ def divide_weight(module: torch.nn.Module, name: str, dim: int, mesh: DeviceMesh
 def divide_layer(layer: Any, style: Style, mesh: DeviceMesh, group: ProcessGroup) -> None:
     """The bias is small, and stays whole."""
     divide_weight(layer, "weight", style.dim, mesh)
-    LinearForward.of(layer).select = functools.partial(_own_weights, style.dim, group)
+    LinearForward.of(layer).select = functools.partial(_own_weights, style.dim, group, True)
 
 
 def connect_layer(layer: Any, style: Style, group: ProcessGroup) -> None:
     """Adds the collectives around a divided layer, or around its LoRA wrapper, whose adapter stays whole."""
     for factor in getattr(layer, "lora_A" if style.dim else "lora_B", {}).values():
-        LinearForward.of(factor).select = functools.partial(_own_weights, style.dim, group)
+        LinearForward.of(factor).select = functools.partial(_own_weights, style.dim, group, False)
     if style.dim and style.whole_activations:
         layer.register_forward_pre_hook(lambda _, inputs: group.own_part(inputs[0], -1))
     if style.dim:
@@ -41,9 +40,9 @@ def connect_layer(layer: Any, style: Style, group: ProcessGroup) -> None:
 
 
 def _own_weights(
-    dim: int, group: ProcessGroup, weight: Any, bias: Tensor | None
+    dim: int, group: ProcessGroup, divided: bool, weight: Any, bias: Tensor | None
 ) -> tuple[Tensor, Tensor | None]:
-    own = weight.to_local() if is_sharded(weight) else group.own_part(weight, dim)
+    own = weight.to_local() if divided else group.own_part(weight, dim)
     if bias is None:
         return own, None
     # The outputs of a row-wise layer are summed, so one worker adds the bias.

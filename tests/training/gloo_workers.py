@@ -16,7 +16,7 @@ from rayapp.cluster.local import LocalCluster, LocalWorker
 from rayapp.imports import quick_imports
 from rayapp.pipeline import train as verb
 from rayapp.recipe.cluster import Cluster
-from rayapp.training import attempt, group
+from rayapp.training import attempt, compiling, group
 from rayapp.training.optimizer import Optimizer
 
 # Imported before forking, so only once.
@@ -67,6 +67,7 @@ class ForkedCluster(LocalCluster):
         worker.workers_on_node = self.scenario.get("on_node", self.workers)
         if "gradients" in self.scenario:
             keep_first_gradients(self.scenario["gradients"], rank)
+        compiling.BACKEND = "eager"  # The graph is captured, and no code is generated.
         if "collective_seconds" in self.scenario:
             export_slowly(self.scenario["collective_seconds"])
         function(worker)

@@ -49,6 +49,7 @@ PRETRAINING = {
         {"train.samples": ["the cat", "a"]},
         layout(2, "ddp", tensor=2),
     ),
+    "compiled": (QWEN, {"train.compile": True, "train.steps": 2}, layout(2, "ddp", tensor=2)),
     "automatic": (HEADS, {"train.batch_size": 1}, layout(2, "auto")),
 }
 TUNING = {
@@ -151,6 +152,7 @@ def test_a_layout_equals_one_worker(folder, name):
 def test_the_log_names_the_layout_and_why_it_was_picked(folder):
     log = (folder / "log").read_text()
     assert "sharded over 4, tensor parallel over 2, context parallel over 2" in log
+    assert "cannot be compiled" not in log
     # One row would leave the second worker idle.
     assert "_parallel=2: it should be the fastest that fits 2 CPU workers" in log
 
