@@ -138,3 +138,10 @@ def test_stored_branches_resume_and_a_sweep_of_them_is_intact(sample, tmp_path, 
     for name in ("branch", "indexed"):
         assert_resumes(f"runs/{name}", f"expected/{name}", capsys)
     assert [line["step"] for line in metrics("runs/branch") if line.get("skipped")] == [6, 34]
+
+
+@samples("layouts-*")
+@pytest.mark.parametrize("name", ["divided", "moments", "qlora"])
+def test_a_stored_run_with_divided_or_quantized_state_resumes(sample, name, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(shutil.copytree(sample, tmp_path / "copy"))
+    assert_resumes(f"runs/{name}", f"expected/{name}", capsys)

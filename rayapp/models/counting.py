@@ -1,15 +1,12 @@
 """Counts a model's parameters and FLOPs from its shapes."""
 
-import math
 from statistics import fmean
 from typing import Any
 
-import torch
-
-from rayapp.models.build import blocks, hidden_matrices, is_plain_linear
+from rayapp.models.build import blocks, hidden_matrices
 from rayapp.models.experts import experts_per_token
-from rayapp.models.linear import features
 from rayapp.models.metadata import layer_configs
+from rayapp.models.quantized_base import quantized_weights
 
 
 def flops_per_token(model: Any, length: int) -> float:
@@ -35,10 +32,6 @@ def attention_widths(config: Any) -> tuple[float, float]:
 
 def count_parameters(model: Any) -> tuple[int, int]:
     """Returns the number of all parameters and of the trainable ones."""
-    packed = {
-        layer.weight: math.prod(features(layer))
-        for layer in model.modules()
-        if is_plain_linear(layer) and layer.weight.dtype == torch.uint8
-    }
+    packed = quantized_weights(model)
     sizes = [(packed.get(weight, weight.numel()), weight.requires_grad) for weight in model.parameters()]
     return sum(size for size, _ in sizes), sum(size for size, trained in sizes if trained)

@@ -24,6 +24,7 @@ from rayapp.models.config import from_pretrained, is_reward_model
 from rayapp.models.experts import is_routing_bias
 from rayapp.models.key_mapping import map_keys, save_in_layout_of
 from rayapp.models.pretrained import Note, load_pretrained, stored_weights
+from rayapp.models.quantized_base import quantized_weights
 from rayapp.models.state_dict import Weights, local, named_weights
 from rayapp.recipe import Model
 
@@ -77,8 +78,10 @@ def dry_run_export(
             writer.write_side_files(Path(folder), tokenizer, tokens_folder)
             from_pretrained(settings.model_copy(update={"pretrained": folder, "config": {}}))
         writer.require_round_trip()
+        quantized = quantized_weights(model)
         for name, weight in model.named_parameters() if dtype == "float16" else ():
-            require_float16_range(name, local(weight))
+            if weight not in quantized:
+                require_float16_range(name, local(weight))
     except (ValueError, TypeError, KeyError, RuntimeError) as error:
         raise UserError(f"model: this {type(model).__name__} could not be exported: {brief(error)}") from None
 

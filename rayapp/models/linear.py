@@ -15,6 +15,7 @@ class LinearForward:
         """Given the weight and the bias, returns the parts that this worker multiplies by."""
         self.multiply: Callable[[Tensor, Tensor, Tensor | None], Tensor] = torch.nn.functional.linear
         self.transposed = isinstance(layer, Conv1D)
+        self.quantized = False
 
     @classmethod
     def of(cls, layer: Any) -> "LinearForward":

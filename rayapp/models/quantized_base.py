@@ -1,10 +1,12 @@
 """Holds the frozen linear layers of a LoRA run in NF4 or int8 (QLoRA, Dettmers et al., 2023), with bitsandbytes.
 
 A weight becomes one matrix of bytes. Each row is a run of blocks, and each block its codes and then its scale, so
-FSDP and tensor parallelism divide it like any other. O: outputs, I: inputs, K: blocks, Y: bytes.
+FSDP and tensor parallelism divide it like any other. The bytes are viewed as the run's float type, since some models
+cast their activations to a weight's type. O: outputs, I: inputs, K: blocks, Y: bytes.
 """
 
 import functools
+import math
 from typing import Any
 
 import torch
@@ -35,13 +37,20 @@ def quantizable_layers(model: Any) -> list[Any]:
     return [layer for layer in product_layers(model) if layer not in read_directly]
 
 
+def quantized_weights(model: Any) -> dict[Tensor, int]:
+    """Each with the number of parameters that it stands for."""
+    layers = (layer for layer in model.modules() if getattr(layer.forward, "quantized", False))
+    return {layer.weight: math.prod(features(layer)) for layer in layers}
+
+
 def quantized_bytes(layer: Any, kind: str) -> int:
     inputs, outputs = features(layer)
     return outputs * -(-inputs // BLOCK) * (_CODE_BYTES[kind] + _SCALE_BYTES)
 
 
 @torch.no_grad()
-def quantize_layer(layer: Any, kind: str, device: torch.device) -> None:
+def quantize_layer(layer: Any, kind: str, device: torch.device, dtype: torch.dtype) -> None:
+    """`dtype` must be the one that FSDP gathers in, or it would round the bytes."""
     import bitsandbytes  # noqa: F401 (registers its operators)
 
     forward = LinearForward.of(layer)
@@ -54,13 +63,16 @@ def quantize_layer(layer: Any, kind: str, device: torch.device) -> None:
     else:
         codes, scales_K, _ = torch.ops.bitsandbytes.int8_vectorwise_quant(blocks.half())
     parts = [one.contiguous().view(torch.uint8).view(len(blocks), -1) for one in (codes, scales_K.float())]
-    layer.weight = torch.nn.Parameter(torch.cat(parts, 1).view(len(weight_OI), -1), requires_grad=False)
+    layer.weight = torch.nn.Parameter(
+        torch.cat(parts, 1).view(len(weight_OI), -1).view(dtype), requires_grad=False
+    )
     forward.multiply, forward.transposed = functools.partial(_multiply, kind), False
+    forward.quantized = True
 
 
 def dequantized(packed_OY: Tensor, kind: str, inputs: int, dtype: torch.dtype) -> Tensor:
     size = _CODE_BYTES[kind]
-    blocks_KY = packed_OY.view(-1, size + _SCALE_BYTES)
+    blocks_KY = packed_OY.view(torch.uint8).view(-1, size + _SCALE_BYTES)
     codes_KY, scales_K = (
         blocks_KY[:, :size].contiguous(),
         blocks_KY[:, size:].flatten().clone().view(torch.float32),

@@ -93,7 +93,10 @@ class LanguageObjective(Objective):
                 with self.autocast():
                     model_checks.run_on_a_few_tokens(self.network)
         except (RuntimeError, ValueError, IndexError, TypeError) as error:
-            raise UserError(f"model: {name} does not run with these settings: {brief(error)}") from None
+            divided = " and cluster.tensor_parallel" * (self.split.tensor.size > 1)
+            raise UserError(
+                f"model: {name} does not run with these settings{divided}: {brief(error)}"
+            ) from None
         if not causal:
             raise UserError(f"model: {name} sees later tokens, so it cannot learn to predict them.")
         self.head = model_checks.find_fused_head(self.model)

@@ -1,5 +1,6 @@
 """The workers' process group, and the collectives that rayapp calls outside DDP and FSDP."""
 
+import functools
 import gc
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -95,28 +96,31 @@ class WorkerGroup:
 
     def laid_out(self, layout: ParallelLayout) -> "WorkerGroup":
         """Add the layout's process groups and device meshes."""
+        group = functools.cache(self._group)  # On a GPU, each has buffers of its own.
         sharded = layout.shards and {
-            kind: self._holding(layout, kind)
+            kind: self._holding(layout, kind, group)
             for kind, parts in layout.parts.items()
             if parts > 1 or kind == "whole"
         }
         split = RowSplit(
-            self._group(layout.context, layout.tensor),
-            self._group(layout.tensor),
-            self._group(layout.row_workers),
+            group(layout.context, layout.tensor),
+            group(layout.tensor, 1),
+            group(layout.row_workers, 1),
         )
-        experts = self._group(layout.expert)
+        experts = group(layout.expert, 1)
         return replace(self, layout=layout, split=split, experts=experts, sharded=sharded or None)
 
-    def _holding(self, layout: ParallelLayout, kind: str) -> Holding:
+    def _holding(
+        self, layout: ParallelLayout, kind: str, group: Callable[[int, int], ProcessGroup]
+    ) -> Holding:
         holders, parts = layout.holders(kind), layout.parts[kind]
         sizes = {"replicate": self.size // holders, "shard": holders // parts, kind: parts}
         sizes = {name: size for name, size in sizes.items() if size > 1 or name == "shard"}
         mesh = init_device_mesh(self.device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
         replicas = _along(mesh, "replicate") if "replicate" in sizes else ProcessGroup()
-        return Holding(_along(mesh, "shard") if parts == 1 else self._group(holders), replicas, mesh)
+        return Holding(_along(mesh, "shard") if parts == 1 else group(holders, 1), replicas, mesh)
 
-    def _group(self, size: int, stride: int = 1) -> ProcessGroup:
+    def _group(self, size: int, stride: int) -> ProcessGroup:
         """This worker's group of `size` ranks that lie `stride` apart."""
         if size in (1, self.size):
             return ProcessGroup(self.rank % size, size, dist.group.WORLD if size > 1 else None)

@@ -14,7 +14,7 @@ from rayapp.models.export import dry_run_export
 from rayapp.models.metadata import stored_config
 from rayapp.models.positions import sparse_attention_top_k
 from rayapp.models.pretrained import Note
-from rayapp.models.quantized_base import quantizable_layers, quantize_layer
+from rayapp.models.quantized_base import quantizable_layers, quantize_layer, quantized_weights
 from rayapp.models.state_dict import is_sharded, local
 from rayapp.objectives import model_checks, segments
 from rayapp.objectives.balancing import EXPERT_LOAD, make_balancer
@@ -63,7 +63,7 @@ def make_objective(
                 config, recipe.model, seed, parallel.take_block, stored, tell
             )
         model = initialization.initialize_model(config, recipe.model, seed, lambda _: None, stored, tell)
-        unquantized.append(quantize_base(model, recipe.model.quantization, parallel))
+        unquantized.append(quantize_base(model, recipe.model.quantization, parallel, stored))
         if build.expert_stacks(model):
             note("The experts are not quantized: model.quantization takes the linear layers.")
         return model
@@ -126,7 +126,7 @@ def assemble(
     return objective.train(), frozen
 
 
-def quantize_base(model: Any, kind: str, parallel: Replicated) -> torch.Tensor:
+def quantize_base(model: Any, kind: str, parallel: Replicated, dtype: torch.dtype) -> torch.Tensor:
     """Quantizes and places one block at a time. Returns the checksum of the weights as they were."""
     layers, sums = set(quantizable_layers(model)), []
     if not layers:
@@ -136,7 +136,7 @@ def quantize_base(model: Any, kind: str, parallel: Replicated) -> torch.Tensor:
     for block in build.all_blocks(model):
         for layer in filter(layers.__contains__, block.modules()):
             sums.append(frozen_sum([layer.weight.detach()]))
-            quantize_layer(layer, kind, parallel.group.device)
+            quantize_layer(layer, kind, parallel.group.device, dtype)
         parallel.take_block(block)
     return torch.stack(sums).sum()
 
@@ -183,10 +183,11 @@ def _base_scorer(policy: Any) -> Scorer:
 
 def _frozen_sum(module: torch.nn.Module, group: WorkerGroup) -> torch.Tensor:
     """Counts each part of a weight on one worker, and leaves out quantized weights."""
+    quantized = quantized_weights(module)
 
     def counts_here(weight: torch.Tensor) -> bool:
         copies = group.holdings[group.kind_of(weight)].replicas if is_sharded(weight) else group
-        return copies.rank == 0 and not weight.requires_grad and weight.dtype != torch.uint8
+        return copies.rank == 0 and not weight.requires_grad and weight not in quantized
 
     own = frozen_sum(local(weight) for weight in module.parameters() if counts_here(weight))
     return torch.tensor(group.sum([own.item()])[0], dtype=torch.float64)

@@ -96,6 +96,11 @@ class ParallelPlan:
                     return Limit(
                         1, f"the tensor plan of {self._name} divides {name}, which is no linear layer"
                     )
+                siblings = block.get_submodule(name.rpartition(".")[0]).named_parameters()
+                if any("norm" in key and one.ndim > 1 for key, one in siblings):
+                    return Limit(
+                        1, f"this {self._name} has a norm for each head, which its plan does not divide"
+                    )
                 width = layer.weight.shape[style.dim]
                 if quantized and style.dim:
                     width = 1 if width % BLOCK else width // BLOCK
@@ -112,6 +117,8 @@ class ParallelPlan:
         kinds = getattr(model.config.get_text_config(), "layer_types", None) or ()
         if not heads or set(kinds) - _ATTENTION_LAYERS:
             return Limit(1, f"{self._name} mixes tokens by other means than attention")
+        if not model._supports_attention_backend:
+            return Limit(1, f"{self._name} takes no other attention function than its own")
         if (longest := max_shared_row_length(model.config)) < length:
             return Limit(1, f"in rows of over {longest:,} tokens, {self._name} goes by a token's column")
         return Limit(heads, f"this model has {heads} attention heads")

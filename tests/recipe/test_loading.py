@@ -69,7 +69,7 @@ def test_an_override_changes_one_use_of_an_anchor(load):
         ),
         ("train.steps=-1", "train.steps: should be greater than 0, not -1"),
         ("train.learning_rate=.nan", "train.learning_rate: should be a finite number"),
-        ("train.optimizer=sgd", "train.optimizer: should be 'muon' or 'adamw', not 'sgd'"),
+        ("train.optimizer=sgd", "train.optimizer: should be 'muon', 'adamw' or 'adamw8bit', not 'sgd'"),
         ("train={steps: 1, epochs: 1}", "not both"),
         ("cluster.workers=many", "cluster.workers: must be 'auto', a whole number"),
         ("cluster.workers=[3, 2]", "or [min, max], not [3, 2]"),

@@ -38,6 +38,12 @@ CONVOLUTIONS = LLAMA | {
         (GPT_OSS, {"tensor": 2}, "gpt_oss has no plan that divides its blocks"),
         (LLAMA, {"expert": 2}, "llama has no plan for experts"),
         (MIXTRAL, {"expert": 3}, "4 experts in a layer. It can be 1, 2 or 4."),
+        (
+            {"model_type": "bloom", "hidden_size": 32, "n_layer": 1, "n_head": 2},
+            {"context": 2},
+            "no other attention function",
+        ),
+        (LLAMA | {"model_type": "cohere", "use_qk_norm": True}, {"tensor": 2}, "a norm for each head"),
         (CONVOLUTIONS, {"context": 2}, "mixes tokens by other means than attention"),
     ],
 )

@@ -36,14 +36,16 @@ def test_a_quantized_layer_is_small_and_keeps_no_weight_for_its_backward_pass(ki
     torch.manual_seed(0)
     layer, inputs = torch.nn.Linear(128, 48), torch.randn(3, 5, 128, requires_grad=True)
     original = layer.weight.detach().clone()
-    quantize_layer(layer, kind, CPU)
+    quantize_layer(layer, kind, CPU, torch.float32)
     rounded = dequantized(layer.weight, kind, 128, torch.float32)
     assert layer.weight.nbytes == share * original.bfloat16().nbytes
     assert 0 < (rounded - original).norm() < error * original.norm()
     kept = []
-    with torch.autograd.graph.saved_tensors_hooks(lambda one: kept.append(one.dtype) or one, lambda one: one):
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda one: kept.append(one.nbytes) or one, lambda one: one
+    ):
         found = layer(inputs)
-    assert kept == [torch.uint8]
+    assert kept == [layer.weight.nbytes]
     expected = torch.nn.functional.linear(inputs, rounded, layer.bias)
     torch.testing.assert_close(found, expected)
     torch.testing.assert_close(
@@ -91,6 +93,28 @@ def test_qlora_resumes_and_merges_into_the_original_weights(tmp_path, model, kin
     make_model(tmp_path / "base", model, seed=1)
     with refused("no longer has the weights"):
         rayapp.train(recipe, quantized, local=True)
+
+
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+def test_a_model_may_cast_its_activations_to_a_quantized_weights_type(
+    tmp_path, chat_model, monkeypatch, precision
+):
+    """DeepSeek-V3.2's indexer does."""
+    from transformers.models.llama.modeling_llama import LlamaMLP
+
+    recipe = chat_recipe(tmp_path, chat_model, pairs(8))
+    settings = [
+        "model.lora=true",
+        "model.quantization=int8",
+        "train.steps=1",
+        f"train.precision={precision}",
+        "export.dtype=float16",
+    ]
+    expected, forward = losses(rayapp.train(recipe, settings, local=True)), LlamaMLP.forward
+    monkeypatch.setattr(LlamaMLP, "forward", lambda self, x: forward(self, x.to(self.up_proj.weight.dtype)))
+    assert losses(rayapp.train(recipe, [*settings, "name=casting"], local=True)) == pytest.approx(
+        expected, abs=1e-3
+    )
 
 
 def test_moments_in_8_bits_learn_alike_and_resume_exactly(recipe):

@@ -47,7 +47,11 @@ def choose(
     while seconds and (best := min(seconds, key=seconds.__getitem__)) not in traced:
         if len(traced) < _MAX_TRACES:
             traced[best] = estimator.estimate(recipes[best], target, max_micro_batch)
-        if best in traced and traced[best].fits:
+        # A step that fails when it is divided would fail on the workers too.
+        failed = best not in traced or (
+            traced[best].trace_error and target.layout(recipes[best]).divides_model
+        )
+        if not failed and traced[best].fits:
             seconds[best] = _seconds(estimator, recipes[best], target, traced[best].micro_batch_size)
         else:
             del seconds[best]

@@ -184,7 +184,7 @@ class TracedStep:
             for name, buffer in module.named_buffers(recurse=False):
                 setattr(module, name, torch.empty(buffer.shape, dtype=buffer.dtype))
         if self._recipe.model.quantization:
-            quantize_base(model, self._recipe.model.quantization, self._parallel)
+            quantize_base(model, self._recipe.model.quantization, self._parallel, dtype)
         else:
             for block in build.all_blocks(model):
                 self._parallel.take_block(block)
