@@ -139,7 +139,7 @@ def make_plan(
         share_of_peak=share_of_peak,
         warnings=[*warnings, *_warnings(located, target, found, sources, data)],
         layout=choice.overrides if choice else [],
-        layout_reason=choice and choice.reason,
+        layout_reason=choice.reason if choice else None,
     )
 
 

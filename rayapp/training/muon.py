@@ -98,7 +98,7 @@ class Muon:
                 weight.add_(update[: len(weight)], alpha=-learning_rate * size)
 
     def _stacks(self) -> Iterator[tuple[_Kind, list[_Matrix]]]:
-        by_kind = defaultdict(list)
+        by_kind: dict[_Kind, list[_Matrix]] = defaultdict(list)
         for weight, momentum in self._momenta.items():
             if weight.grad is not None:
                 kind, tensors = self._kind_of(weight), (local(weight), local(weight.grad), momentum)

@@ -128,12 +128,13 @@ def assemble(
 
 def quantize_base(model: Any, kind: str, parallel: Replicated, dtype: torch.dtype) -> torch.Tensor:
     """Quantizes and places one block at a time. Returns the checksum of the weights as they were."""
-    layers, sums = set(quantizable_layers(model)), []
+    layers, sums = set(quantizable_layers(model)), list[torch.Tensor]()
     if not layers:
         raise UserError(
             f"model.quantization: {type(model).__name__} has no linear layers that can be quantized."
         )
     for block in build.all_blocks(model):
+        layer: Any
         for layer in filter(layers.__contains__, block.modules()):
             sums.append(frozen_sum([layer.weight.detach()]))
             quantize_layer(layer, kind, parallel.group.device, dtype)

@@ -21,7 +21,7 @@ from rayapp.training.planning.upper_bound import micro_batch_sizes
 _FLOPS = {"cpu": 5e10, "cuda": 4e14}
 _BYTES_A_SECOND = {"cpu": (2e9, 1e9), "cuda": (2e11, 2.5e10)}
 """Within a node, and between nodes."""
-_WORK = {False: 1.0, "selective": 1.1, True: 4 / 3}
+_WORK: dict[bool | str, float] = {False: 1.0, "selective": 1.1, True: 4 / 3}
 _WORK_FOR_EACH_DIVISION = 1.1
 _UNHIDDEN_SHARE = 0.25
 """Of the traffic of weights and gradients, which mostly runs beside the computation."""

@@ -27,7 +27,7 @@ def choose_layout(
         bound_fits(recipe, target, shape, sizes[-1])
         and target.layout(recipe).data <= recipe.train.max_batch_size
     ):
-        keys = ("parallelism", "ddp"), *recipe.cluster.degrees.items()
+        keys: Any = ("parallelism", "ddp"), *recipe.cluster.degrees.items()
         return Choice(
             keys, recipe.train.activation_checkpointing, f"on {target} the model fits with room to spare"
         ), None
