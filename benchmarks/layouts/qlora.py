@@ -8,6 +8,7 @@ from unittest.mock import patch
 
 import rayapp
 from rayapp.models import build
+from rayapp.models.quantized_base import quantized_weights
 from rayapp.training import attempt
 from rayapp.training.setup import Setup
 
@@ -27,7 +28,9 @@ def main(options: argparse.Namespace) -> None:
         frozen = (
             one for block in build.blocks(setup.model) for one in block.parameters() if not one.requires_grad
         )
-        held.append(sum(one.nbytes if not one.is_floating_point() else 2 * one.numel() for one in frozen))
+        held.append(
+            sum(one.nbytes if one in quantized_weights(setup.model) else 2 * one.numel() for one in frozen)
+        )
         return setup
 
     with tempfile.TemporaryDirectory() as folder, patch.object(attempt, "set_up", set_up):

@@ -180,8 +180,8 @@ class RayCluster(ExitStack, Cluster):
 
         mailbox = start_mailbox()  # It starts during the next import.
         with quick_imports():
-            from rayapp.cluster.ray_train import launch
-        return functools.partial(launch, mailbox, self._temporary_folder())
+            from rayapp.cluster.ray_train import GroupLauncher
+        return self.enter_context(closing(GroupLauncher(mailbox, self._temporary_folder())))
 
     def _check_nodes(self, kind: str, inputs: Sequence[str] = (), writes: bool = True) -> StorageCheck:
         """Require every node with this resource to see the inputs and, if the work `writes`, the storage."""

@@ -1,5 +1,6 @@
 """One Ray Train group of a fixed size, as the driver sees it."""
 
+import functools
 import itertools
 import uuid
 from collections.abc import Callable
@@ -10,6 +11,8 @@ import ray
 import ray.train
 from ray.actor import ActorHandle
 from ray.train.backend import Backend, BackendConfig
+from ray.train.v2._internal.constants import get_env_vars_to_propagate
+from ray.train.v2._internal.execution.controller import TrainController
 from ray.train.v2._internal.execution.scaling_policy import FixedScalingPolicy
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
@@ -18,12 +21,14 @@ from rayapp.cluster.fitter import Result, WorkerFunction
 from rayapp.cluster.heartbeat import Heartbeat
 from rayapp.cluster.interface import POLL_SECONDS, Failure
 from rayapp.cluster.mailbox import WorkerReturned, WorkerStarted
-from rayapp.cluster.nodes import on_node
+from rayapp.cluster.nodes import on_node, this_node
 from rayapp.cluster.placement import Placement
 from rayapp.cluster.ray_worker import run_worker
 from rayapp.errors import OutOfMemory, brief
 from rayapp.runs.events import Event
 from rayapp.threads import in_background
+
+_CLOSING_SECONDS = 5
 
 
 class Launcher(Protocol):
@@ -49,11 +54,20 @@ class _AlreadyPlaced(FixedScalingPolicy):
 
 
 class GroupTrainer(DataParallelTrainer):
+    controller: ActorHandle | None = None
+
     def _initialize_and_run_controller(self, **options: Any) -> Any:
         return self.run_controller(**options | {"scaling_policy": _AlreadyPlaced(self.scaling_config)})
 
     def run_controller(self, **options: Any) -> Any:
-        return super()._initialize_and_run_controller(**options)
+        """As Ray Train does it, but keeping the handle by which the controller can be ended."""
+        variables = {"RAY_WARN_BLOCKING_GET_INSIDE_ASYNC": "0"} | get_env_vars_to_propagate()
+        actor = ray.remote(
+            num_cpus=0, label_selector=on_node(this_node()), runtime_env={"env_vars": variables}
+        )
+        self.controller = controller = actor(TrainController).remote(**options)
+        ray.get(controller.run.remote())
+        return ray.get(controller.get_result.remote())
 
     def _create_default_callbacks(self) -> list[Any]:
         """Leave out the process that frees a dead controller's workers: `close` does, and Ray when the job ends."""
@@ -61,13 +75,13 @@ class GroupTrainer(DataParallelTrainer):
         return [one for one in callbacks if type(one).__name__ != "PlacementGroupCleanerCallback"]
 
 
-def start_group(
+def group_trainer(
     work: Callable[[], Any],
     placement: Placement,
     scratch_folder: str,
     trainer_class: type[GroupTrainer] = GroupTrainer,
-) -> Future[Any]:
-    trainer = trainer_class(
+) -> GroupTrainer:
+    return trainer_class(
         work,
         backend_config=_NoTorchConfig(),
         scaling_config=ray.train.ScalingConfig(
@@ -82,19 +96,33 @@ def start_group(
             failure_config=ray.train.FailureConfig(controller_failure_limit=0, max_preemption_failures=0),
         ),
     )
-    # In the main thread, Ray Train would answer Ctrl-C by killing the workers before they save.
-    return in_background(trainer.fit)
 
 
-def launch(
-    mailbox: ActorHandle, scratch_folder: str, function: WorkerFunction[Result], placement: Placement
-) -> "Attempt[Result]":
-    name, prepared = uuid.uuid4().hex, WithCredentials(function)
-    mailbox.serve.remote(name)
-    group = start_group(
-        lambda: run_worker(prepared, placement, mailbox, name, ray_data=True), placement, scratch_folder
-    )
-    return Attempt(mailbox, name, placement, group)
+class GroupLauncher:
+    def __init__(self, mailbox: ActorHandle, scratch_folder: str) -> None:
+        self._mailbox, self._scratch_folder = mailbox, scratch_folder
+        self._groups: dict[Future[Any], GroupTrainer] = {}
+
+    def __call__(self, function: WorkerFunction[Result], placement: Placement) -> "Attempt[Result]":
+        name, prepared, mailbox = uuid.uuid4().hex, WithCredentials(function), self._mailbox
+        mailbox.serve.remote(name)
+        trainer = group_trainer(
+            lambda: run_worker(prepared, placement, mailbox, name, ray_data=True),
+            placement,
+            self._scratch_folder,
+        )
+        group = in_background(trainer.fit)
+        self._groups[group] = trainer
+        group.add_done_callback(self._groups.pop)
+        return Attempt(mailbox, name, placement, group)
+
+    def close(self) -> None:
+        """Call before leaving Ray. A thread that still waits for a controller would crash this process afterwards."""
+        groups = self._groups.copy()
+        for trainer in groups.values():
+            if trainer.controller:  # In the background, since the head may be gone.
+                in_background(functools.partial(ray.kill, trainer.controller))
+        wait(groups, _CLOSING_SECONDS)
 
 
 class Attempt(Generic[Result]):

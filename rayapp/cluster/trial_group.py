@@ -24,9 +24,10 @@ from rayapp.cluster.fitter import Result, WorkerFunction
 from rayapp.cluster.interface import Failure
 from rayapp.cluster.mailbox import start_mailbox
 from rayapp.cluster.placement import Placement
-from rayapp.cluster.ray_train import Attempt, GroupTrainer, start_group
+from rayapp.cluster.ray_train import Attempt, GroupTrainer, group_trainer
 from rayapp.cluster.ray_worker import run_worker
 from rayapp.runs.events import EventHandler
+from rayapp.threads import in_background
 
 _IDLE_SECONDS = 0.1
 _SHUTDOWN_SECONDS = 30
@@ -57,6 +58,10 @@ class _Trainer(GroupTrainer):
         return asyncio.run(run())
 
 
+def start_group(work: Callable[[], None], placement: Placement, scratch_folder: str) -> Future[Any]:
+    return in_background(group_trainer(work, placement, scratch_folder, _Trainer).fit)
+
+
 class GroupFailed(Exception):
     """The machines caused it, so the sweep decides where the trial runs again."""
 
@@ -82,7 +87,7 @@ class PersistentGroup:
         # As bytes, so that the mailbox need not import what the function needs.
         ray.get(mailbox.serve.remote(name, cloudpickle.dumps(WithCredentials(function))))
         self._group = self._group or start_group(
-            lambda: _serve(placement, mailbox), placement, self._scratch_folder, _Trainer
+            lambda: _serve(placement, mailbox), placement, self._scratch_folder
         )
         attempt = Attempt[Result](mailbox, name, placement, self._group)
         while not attempt.ended and len(attempt.returned) < len(placement.nodes):

@@ -344,3 +344,31 @@ def test_ctrl_c_on_an_embedded_ray_saves_and_leaves_no_process(recipe, tmp_path)
     unbroken = rayapp.train(recipe, [*longer, "name=unbroken"], local=True).folder
     assert metrics(run, "batch_hash") == metrics(unbroken, "batch_hash")
     assert curve(run)[-1][1] == pytest.approx(curve(unbroken)[-1][1], abs=1e-4)
+
+
+def test_no_thread_waits_in_ray_after_a_group_is_given_up(head):
+    """It would crash the driver once that connects again, as it does to rebuild a shard."""
+    program = """
+import sys, tempfile, threading, time, traceback
+from rayapp import UserError
+from rayapp.cluster import connect
+
+def interrupt(event):
+    if event == "began":
+        raise UserError("given up")
+
+def waiting():
+    frames = sys._current_frames().values()
+    return sum("/ray/train/" in one.filename or "ray_train" in one.filename for top in frames for one in traceback.extract_stack(top))
+
+try:
+    with connect(tempfile.mkdtemp(), False, print, runs=1) as cluster:
+        try:
+            cluster.fit(lambda worker: worker.post("began") or time.sleep(600), interrupt, threading.Event())
+        finally:
+            before = waiting()
+except UserError:
+    print("waiting:", before > 0, waiting())
+"""
+    done = python("-c", program, **head)
+    assert "waiting: True 0" in done.stdout, done.stdout + done.stderr
