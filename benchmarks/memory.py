@@ -57,7 +57,14 @@ MODELS: dict[str, dict[str, Any]] = {
         }
     },
 }
-LAYOUTS = {"one": (1, "ddp"), "ddp": (2, "ddp"), "fsdp": (2, "fsdp")}
+LAYOUTS: dict[str, dict[str, Any]] = {
+    "one": {"cluster.workers": 1},
+    **{kind: {"cluster.workers": 2, "cluster.parallelism": kind} for kind in ("ddp", "fsdp")},
+    **{
+        kind: {"cluster.workers": 2, f"cluster.{kind}_parallel": 2}
+        for kind in ("tensor", "context", "expert")
+    },
+}
 
 
 class _Mallinfo(ctypes.Structure):
@@ -126,13 +133,14 @@ def train_two_steps(
         reader_of(recipe, corpus, start.run.tokens_folder),
         config_for_tokenizer(recipe, corpus.tokenizer),
     )
-    batches = reader.read_steps(range(1, 3), rank, workers)
+    layout = ParallelLayout.of(recipe.cluster, workers, workers)
+    batches = reader.read_steps(range(1, 3), rank // layout.row_workers, layout.data)
 
     def broadcast(value: Any) -> Any:
         return port.get() if rank else port.put(value) or value
 
     with join(rank, workers, torch.device("cpu"), "127.0.0.1", broadcast, always=sharded) as group:
-        group = group.laid_out(ParallelLayout.of(recipe.cluster, workers, workers))
+        group = group.laid_out(layout)
         # The first time imports code and fills the libraries' caches, which are no tensors.
         for steps in (1, 2):
             gc.collect()
@@ -181,9 +189,7 @@ def main() -> None:
         for model, layout, checkpointing in itertools.product(
             options.models, options.layouts, options.activation_checkpointing
         ):
-            overrides = MODELS[model] | dict(
-                zip(["cluster.workers", "cluster.parallelism"], LAYOUTS[layout], strict=True)
-            )
+            overrides = MODELS[model] | LAYOUTS[layout]
             overrides |= {
                 "data.sources": {"text": f"{folder}/{overrides.get('train.objective', 'pretrain')}.jsonl"},
                 "train.activation_checkpointing": checkpointing,
@@ -194,7 +200,7 @@ def main() -> None:
             real = measure(content, overrides)
             worst = max(worst, abs(traced / real - 1))
             print(
-                f"{model:<8}{layout:<5}checkpointing {checkpointing:<10}traced {traced / 1e6:6,.0f} MB, "
+                f"{model:<8}{layout:<8}checkpointing {checkpointing:<10}traced {traced / 1e6:6,.0f} MB, "
                 f"real {real / 1e6:6,.0f} MB, {traced / real - 1:+.1%}",
                 flush=True,
             )

@@ -12,7 +12,7 @@ from benchmarks.memory import EXPERTS, LLAMA, HeapPeak
 from rayapp.models.state_dict import local
 from rayapp.training.group import WorkerGroup
 
-TARGET, LENGTH = 0.6, 1024
+LENGTH = 1024
 MIXTURE = LLAMA | EXPERTS | {"model_type": "qwen3_moe"}
 
 
@@ -24,9 +24,7 @@ def _measure(group: WorkerGroup) -> None:
     def report(what: str, own: int, alone: int) -> None:
         most = max(group.all_gather_int(own))
         if group.rank == 0:
-            print(
-                f"{what}: {most / 1e6:,.0f} of {alone / 1e6:,.0f} MB, {most / alone:.1%} (target {TARGET:.0%})"
-            )
+            print(f"{what}: {most / 1e6:,.0f} of {alone / 1e6:,.0f} MB, {most / alone:.1%}")
 
     for kind, architecture in (("tensor", LLAMA), ("expert", MIXTURE)):
         divided, whole = (
