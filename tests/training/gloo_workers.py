@@ -107,6 +107,9 @@ if __name__ == "__main__":
     with quick_imports():
         for name in PRELOADED:
             importlib.import_module(name)
+        from transformers.conversion_mapping import get_checkpoint_conversion_mapping
+
+        get_checkpoint_conversion_mapping("llama")  # The first call builds the table of all families.
     for scenario in json.loads(sys.argv[2]):
         cluster = ForkedCluster(scenario["workers"], scenario)
         verb.connect = lambda *_, cluster=cluster, **__: nullcontext(cluster)
