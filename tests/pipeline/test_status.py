@@ -178,6 +178,7 @@ def test_a_killed_job_has_failed_and_its_resumed_run_remembers(recipe, interrupt
 
 
 def test_the_log_of_a_stopped_job_says_where_it_resumes(recipe, tmp_path, monkeypatch, capsys):
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # An earlier test's Ray node leaves its own handler.
     rarely = ["train.checkpoint_every=100"]
     with monkeypatch.context() as patch, pytest.raises(rayapp.Stopped):
         signalling_at(patch, 2)
