@@ -10,6 +10,7 @@ imports.hide_torchao_warnings()
 
 if TYPE_CHECKING:
     from rayapp.api.check import check
+    from rayapp.api.curate import curate
     from rayapp.api.eval_perplexity import eval_perplexity
     from rayapp.api.eval_squad import eval_squad
     from rayapp.api.evaluator import evaluator
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     from rayapp.api.init import init
     from rayapp.api.objective import objective
     from rayapp.api.peek import peek
+    from rayapp.api.peek_dropped import peek_dropped
     from rayapp.api.peek_spikes import peek_spikes
     from rayapp.api.plan import plan
     from rayapp.api.prepare import prepare
@@ -40,6 +42,7 @@ __all__ = [
     "Tokens",
     "UserError",
     "check",
+    "curate",
     "eval_perplexity",
     "eval_squad",
     "evaluator",
@@ -48,6 +51,7 @@ __all__ = [
     "init",
     "objective",
     "peek",
+    "peek_dropped",
     "peek_spikes",
     "plan",
     "prepare",

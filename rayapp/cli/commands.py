@@ -137,7 +137,30 @@ def prepare(recipe: Recipe, overrides: Overrides = None, local: Local = False) -
     say(table(["source", "tokens", "documents", "shards", "skipped"], rows))
 
 
-app.command()(peeking.peek)
+@app.command()
+def curate(
+    recipe: Recipe,
+    output: Annotated[str, typer.Option("--output", "-o", metavar="DIR", help="It gets kept/ and dropped/.")],
+    overrides: Overrides = None,
+    format: Annotated[str, typer.Option(help="jsonl or parquet.")] = "jsonl",
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", help="Replace what other rules wrote there.")
+    ] = False,
+    local: Local = False,
+) -> None:
+    """Write the records that the recipe's rules keep, and those that they drop, for other tools."""
+    sources = rayapp.curate(
+        recipe, overrides or (), output=output, format=format, overwrite=overwrite, local=local
+    )
+    rows = [
+        [name, *(f"{count:,}" for count in (one.kept, sum(one.dropped.values()), one.skipped_records))]
+        for name, one in sources.items()
+    ]
+    say(table(["source", "kept", "dropped", "skipped"], rows))
+    say(f"The records are in {storage.lasting(output)}")
+
+
+app.command(cls=peeking.OptionalRule)(peeking.peek)
 
 
 @app.command()

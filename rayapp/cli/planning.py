@@ -12,6 +12,7 @@ import typer
 
 import rayapp
 from rayapp.cli.options import Local, Overrides, Recipe, say
+from rayapp.reporting.curation import HEADER, rule_rows
 from rayapp.reporting.text import table
 
 if TYPE_CHECKING:
@@ -118,6 +119,10 @@ def _show_sources(run: "Plan") -> None:
     ]
     if files:
         say(table(["source", "format", "files", "bytes"], files) + "\n")
+    for name, curation in ((name, one.curation) for name, one in run.sources.items() if one.curation):
+        say(table([f"{name}: rule", *HEADER[1:]], rule_rows(curation)) + "\n")
+        if matches := [[file, f"{count:,}"] for file, count in curation.contaminated.items()]:
+            say(table([f"{name}: shares words with", "documents"], matches) + "\n")
     if counted := [[name, *_counts(one.examples)] for name, one in run.sources.items() if one.examples]:
         say(table(["examples", "kept", "cut", "dropped", "packing efficiency"], counted) + "\n")
 

@@ -30,7 +30,7 @@ def permute(position: int, size: int, key: int, inverse: bool = False) -> int:
         left, right = right, left
     while True:
         for round_number in rounds:
-            mixed = _mix(key + (right << 3 | round_number) * 0x9E3779B97F4A7C15)
+            mixed = mix(key + (right << 3 | round_number) * 0x9E3779B97F4A7C15)
             left, right = right, left ^ (mixed & half_mask)
         position = right << half_bits | left if inverse else left << half_bits | right
         if position < size:
@@ -39,7 +39,7 @@ def permute(position: int, size: int, key: int, inverse: bool = False) -> int:
 
 def scrambled(numbers: np.ndarray, key: int) -> np.ndarray:
     """64 bits for each number. Sorted, they give a shuffle that no version of NumPy can change."""
-    return _mix((numbers.astype(np.uint64) + 1) * 0x9E3779B97F4A7C15 + key)
+    return mix((numbers.astype(np.uint64) + 1) * 0x9E3779B97F4A7C15 + key)
 
 
 def shuffled(size: int, key: int) -> np.ndarray:
@@ -47,7 +47,7 @@ def shuffled(size: int, key: int) -> np.ndarray:
     return np.argsort(scrambled(np.arange(size), key))
 
 
-def _mix(value: Any) -> Any:
+def mix(value: Any) -> Any:
     """SplitMix64's finaliser, of a number or an array."""
     value = value & _MASK
     value = (value ^ value >> 30) * 0xBF58476D1CE4E5B9 & _MASK

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from rayapp.data.order.streaming import order_of
-from rayapp.data.prepare.sources import cut_sources
+from rayapp.data.prepare.sources import cut_sources, to_tokenize
 from rayapp.data.prepare.tasks import tasks_for
 from rayapp.data.read.files import find_sources
 from rayapp.data.shards.corpus import Corpus
@@ -31,9 +31,8 @@ def branch_notes(recipe: Recipe, corpus: Corpus, parent: Frozen) -> Iterator[str
             and earlier.epochs
             and (earlier.content, earlier.order) != (position.content, position.order)
         ):
-            cause = (
-                "its files have" if earlier.content != position.content else "its rows or their order have"
-            )
+            changed = "its kept documents have" if corpus.sources[name].curation else "its files have"
+            cause = changed if earlier.content != position.content else "its rows or their order have"
             yield f"{name} begins a new epoch, as {cause} changed. It may repeat text that {before.name} has seen."
     if schedule.steps <= branch.step:
         return
@@ -68,7 +67,9 @@ def changed_input_notes(names: list[str], parent: Frozen, run: RunFolder) -> Ite
         except UserError:
             yield f"The input of {name} cannot be read now. The branch keeps the shards of {recipe.name}."
             continue
-        for part, shards in ("train", source.train), ("validation", source.validation):
+        pieces = to_tokenize(recipe.data, pieces, [name] if source.curation else [])
+        parts = [("train", source.train), ("validation", source.validation)]
+        for part, shards in parts if recipe.data.sources[name].validation else parts[:1]:
             tasks = tasks_for(pieces[name, part], corpus.tokenizer, run.tokens_folder)
             if len(tasks) != len(shards) or any(
                 # Examples from before checksums have ids that cannot be worked out again.

@@ -82,6 +82,8 @@ def keeping_held_out(
     scored = source.validation or (source.train if shares_of((kept or own).split)[1] else [])
     for run, shards, held_out in trained:
         safe = not source.validation and held_out == kept and any(shards is one for _, one, _ in alike)
+        if source.curation and shards.curation and source.splits_documents:
+            safe = source.curation.held_out_below <= shards.curation.held_out_below
         if not safe and (file := _shared_file(shards.train, scored)):
             note(
                 f"Warning: the run {run.recipe.name} has trained this model on {file}, so the validation loss of "
@@ -109,9 +111,9 @@ def _held_out(source: SourceShards, recipe: Recipe) -> HeldOut:
 def _same_tokens(first: list[Shard], second: list[Shard]) -> bool:
     """A tokenizer that was exported and loaded again gives shards of other names."""
     return len(first) == len(second) > 0 and all(
-        one.id == other.id
+        one.used.id == other.used.id
         or (
-            (one.tokens, one.documents) == (other.tokens, other.documents)
+            (one.used.tokens, one.used.documents) == (other.used.tokens, other.used.documents)
             and _files([one]) == _files([other])
         )
         for one, other in zip(first, second, strict=True)

@@ -1,5 +1,7 @@
 """What every verb that reads a recipe does first: check the recipe, get the shards."""
 
+from collections.abc import Collection
+from contextlib import AbstractContextManager
 from dataclasses import replace
 
 from rayapp import storage
@@ -8,14 +10,14 @@ from rayapp.data.languages.rules import markers_of
 from rayapp.data.megatron.sources import found_again, open_in_place, with_splits
 from rayapp.data.prepare.preparation import FooterCache, Preparation
 from rayapp.data.prepare.source_warnings import file_warnings, notes_on_text
-from rayapp.data.prepare.sources import cut_sources, refuse_leaks
+from rayapp.data.prepare.sources import curatable, cut_sources, refuse_leaks, to_tokenize
 from rayapp.data.prepare.tasks import cannot_rebuild, write_shard
 from rayapp.data.read.files import SourceFiles, find_sources
 from rayapp.data.shards.corpus import Corpus, SourceShards
 from rayapp.data.shards.example_notes import describe_rows
 from rayapp.data.shards.example_rows import with_rows
 from rayapp.data.shards.sequences import WORD
-from rayapp.data.shards.shard_file import body_bytes, shard_name, token_dtype
+from rayapp.data.shards.shard_file import Footer, body_bytes, shard_name, token_dtype
 from rayapp.data.tokenize.chat_encoding import chat_encoder
 from rayapp.data.tokenize.tokenizer import (
     StoredTokenizer,
@@ -31,9 +33,12 @@ from rayapp.pipeline.branching import branch_notes, changed_input_notes, with_br
 from rayapp.pipeline.chat import with_recipes_chat
 from rayapp.pipeline.held_out import ancestors, keeping_held_out, unknown_run_notes
 from rayapp.pipeline.locating import with_located_model, with_located_tokenizer
-from rayapp.pipeline.repairs import damaged_files
+from rayapp.pipeline.measuring import Measuring, measure
+from rayapp.pipeline.selecting import Selecting
+from rayapp.pipeline.stored_tasks import intact_files, with_progress
 from rayapp.recipe import Recipe, TrainedTokenizer
 from rayapp.recipe.functions import load_function
+from rayapp.reporting.curation import curation_notes
 from rayapp.reporting.progress import Progress
 from rayapp.runs.changes import config_changes, model_change
 from rayapp.runs.folder import Frozen, RunFolder
@@ -41,6 +46,9 @@ from rayapp.runs.start import Start
 
 # Starting Ray takes longer than tokenizing this much.
 _PREVIEW_IN_PROCESS_BYTES = 128 << 20
+# Measuring a byte takes about this many times as long.
+_MEASURING_COST = 4
+_ANY_ROWS = 1 << 20
 
 
 def model_refusals(recipes: list[Recipe], tokens_folder: str) -> list[str | None]:
@@ -63,14 +71,18 @@ class Inputs:
         progress: Progress,
         needs_weights: bool = True,
         listed: dict[str, SourceFiles] | None = None,
+        also_curated: Collection[str] = (),
     ) -> None:
-        """`listed` are the sources' files, if the caller has listed them and warned about them already."""
+        """`listed` are the sources' files, if the caller has listed them, and gives the warnings itself.
+
+        The sources in `also_curated` are held out as curated ones are, even if they have no rule.
+        """
         self._recipe, self._start, self._progress = recipe, start, progress
-        run, frozen = start.run, start.frozen
+        run, frozen, self._warns = start.run, start.frozen, not listed
         require_parents_weights_fit(recipe, start)
         if frozen and model_change(frozen.recipe, recipe):
             frozen = None
-        self._frozen = _unchanged_sources(frozen, recipe) if frozen else {}
+        self._frozen = _unchanged_sources(frozen, recipe, start.branches, also_curated) if frozen else {}
         stored = _intact_files(run, frozen)
         tokenizer = inherited = (
             _inherited_tokenizer(frozen, start, recipe.model.trust_remote_code) if frozen else None
@@ -79,6 +91,13 @@ class Inputs:
         self._present = {
             name: source for name, source in self._frozen.items() if not (retrains or _absent(source, stored))
         }
+        curated = {
+            *recipe.data.curated,
+            *also_curated,
+            *(name for name, one in self._frozen.items() if one.curation),
+        }
+        if recipe.data.deduplicate and curated - self._present.keys():  # Copies are found among all sources.
+            self._present = {}
         if listed:
             files = {name: one for name, one in listed.items() if name not in self._present}
         else:
@@ -99,6 +118,10 @@ class Inputs:
         pieces = cut_sources(
             recipe, {name: one for name, one in files.items() if not one.in_place}, run.tokens_folder
         )
+        # A begun run's sources come first, as they have kept their copies already.
+        names = [name for name in self._frozen | recipe.data.sources if name in curated and name in files]
+        names = curatable(recipe.data, names, files, progress.note)
+        self.measuring = Measuring(recipe, names, pieces, run.tokens_folder) if names else None
         if tokenizer is None:
             _require_text(recipe)
             assert isinstance(recipe.tokenizer, TrainedTokenizer)
@@ -110,7 +133,9 @@ class Inputs:
         self._run, self.tokenizer, self._stored = run, tokenizer, stored
         self._notes = notes_on_text(recipe, pieces, tokenizer, run.tokens_folder)
         begun = {name: source for name, source in self._frozen.items() if (name, "train") in pieces}
-        self._preparation = Preparation(pieces, tokenizer, run.tokens_folder, stored, begun)
+        self._preparation = Preparation(
+            to_tokenize(recipe.data, pieces, names), tokenizer, run.tokens_folder, stored, begun
+        )
         self.pending_shards = len(self._preparation.pending)
         self.pending_bytes = sum(task.piece.size for task in self._preparation.pending)
 
@@ -131,24 +156,39 @@ class Inputs:
                     raise cannot_rebuild(f"shards of {name}", run.tokens_folder, uri, cause) from None
             raise _lost_tokenizer(frozen, run, cause) from None
 
-    def corpus(self, cluster: Cluster) -> Corpus:
-        """Tokenizes what is missing."""
-        written = []
-        if self.pending_shards:
-            self._progress.note(
-                f"Tokenizing {self.pending_bytes / 1e6:,.1f} MB into {self._run.tokens_folder}"
-            )
-            self._progress.begin("shard", self.pending_shards)
-            for shard in cluster.map(
-                write_shard, self._preparation.ready(cluster.map), self._preparation.sample_files
-            ):
-                written.append(shard)
-                self._progress.advance(len(written))
-            self._progress.end()
-        sources = self._preparation.finish(written) | self._frozen | self._present
-        for note in self._preparation.skip_notes:
+    def corpus(self, cluster: Cluster, written: dict[str, Footer] | None = None) -> Corpus:
+        """Tokenizes and curates what is missing. The recipes of a sweep share `written`, the shards so far."""
+        sources = self.shards(cluster, written)
+        if self.measuring:
+            measure([self.measuring], cluster, self._progress)
+            for outcome, curation in Selecting(self.measuring, cluster, self._progress).outcomes(sources):
+                sources[outcome.name] = outcome.selected(sources[outcome.name], curation)
+                if outcome.name in self._frozen:
+                    self._require_same_selections(outcome.name, sources[outcome.name])
+        return self._assembled(sources | self._frozen | self._present)
+
+    def shards(self, cluster: Cluster, written: dict[str, Footer] | None = None) -> dict[str, SourceShards]:
+        """The shards of the sources that were listed, before any is curated."""
+        preparation, written = self._preparation, {} if written is None else written
+        preparation.leave_out(written)
+        new = []
+        if pending := preparation.pending:
+            size = sum(task.piece.size for task in pending)
+            self._progress.note(f"Tokenizing {size / 1e6:,.1f} MB into {self._run.tokens_folder}")
+            self._progress.status.enter("tokenizing")
+            made = cluster.map(write_shard, preparation.ready(cluster.map), preparation.sample_files)
+            new = with_progress(made, "shard", len(pending), self._progress)
+        written.update(new)
+        sources = preparation.finish(new)
+        for note in preparation.skip_notes:
             self._progress.note(note)
-        return self._assembled(sources)
+        return sources
+
+    def _require_same_selections(self, name: str, now: SourceShards) -> None:
+        rebuilt, folder = set(now.selections), self._run.tokens_folder
+        for selection in self._frozen[name].selections:
+            if not (selection in rebuilt or selection.is_in(self._stored)):
+                raise cannot_rebuild(f"selection of {name}", folder, storage.join(folder, selection.file))
 
     def _assembled(self, sources: dict[str, SourceShards]) -> Corpus:
         recipe, start, note = self._recipe, self._start, self._progress.note
@@ -173,7 +213,10 @@ class Inputs:
         for remark in describe_rows(source.rows) if source.rows else ():
             self._progress.note(f"{name}: {remark}")
         source = replace(source, notes=self._notes.get(name, source.notes))
-        for note in source.notes:
+        for note in (
+            *source.notes,
+            *(curation_notes(source.curation, self._warns) if source.curation else ()),
+        ):
             self._progress.note(f"{name}: {note}")
         return source
 
@@ -200,9 +243,32 @@ def preview_corpus(
 ) -> Corpus:
     """The corpus for `plan` and `peek`. Ray is started only if much is left to tokenize."""
     inputs = Inputs(recipe, start, progress, needs_weights, listed)
-    local = local or inputs.pending_bytes <= _PREVIEW_IN_PROCESS_BYTES
-    with connect(start.run.path("logs"), local, progress.note, recipe.cluster) as cluster:
+    local = local or is_little_work(
+        inputs.pending_bytes, inputs.measuring.pending_bytes if inputs.measuring else 0
+    )
+    with connect_for_data(recipe, start.run, local, progress) as cluster:
         return inputs.corpus(cluster)
+
+
+def is_little_work(bytes_to_tokenize: int, bytes_to_measure: int) -> bool:
+    return bytes_to_tokenize + _MEASURING_COST * bytes_to_measure <= _PREVIEW_IN_PROCESS_BYTES
+
+
+def connect_for_data(
+    recipe: Recipe, run: RunFolder, local: bool, progress: Progress
+) -> AbstractContextManager[Cluster]:
+    """Nothing is trained, so an embedded Ray takes GPUs only for a classifier."""
+    classifies = any(
+        one.classifier for source in recipe.data.sources.values() for one in source.scores.values()
+    )
+    return connect(
+        run.path("logs"),
+        local,
+        progress.note,
+        recipe.cluster,
+        runs=int(classifies),
+        batch_size=_ANY_ROWS if classifies else 1,
+    )
 
 
 def where(run: RunFolder) -> str:
@@ -211,9 +277,12 @@ def where(run: RunFolder) -> str:
 
 def _intact_files(run: RunFolder, frozen: Frozen | None) -> dict[str, int]:
     """The sizes of the files in the shards' folder, without those that must be rebuilt."""
-    stored, damaged = storage.file_sizes(run.tokens_folder), set(damaged_files.get())
-    if frozen:
-        damaged.update(_cut_shards(frozen.corpus, stored), _miscounted_shards(frozen.corpus, run, stored))
+    stored = intact_files(run.tokens_folder)
+    damaged = (
+        {*_cut_shards(frozen.corpus, stored), *_miscounted_shards(frozen.corpus, run, stored)}
+        if frozen
+        else ()
+    )
     return {name: size for name, size in stored.items() if name not in damaged}
 
 
@@ -256,19 +325,29 @@ def _inherited_tokenizer(frozen: Frozen, start: Start, trust_remote_code: bool) 
     return tokenizer
 
 
-def _unchanged_sources(frozen: Frozen, recipe: Recipe) -> dict[str, SourceShards]:
-    before = frozen.recipe.data.sources
-    return {
-        name: found_again(frozen.corpus.sources[name])
-        for name, source in recipe.data.sources.items()
-        if name in before and before[name].reads_like(source)
-    }
+def _unchanged_sources(
+    frozen: Frozen, recipe: Recipe, branches: bool, also_curated: Collection[str]
+) -> dict[str, SourceShards]:
+    old, new, shards = frozen.recipe.data, recipe.data, frozen.corpus.sources
+    names = [
+        name for name, one in new.sources.items() if name in old.sources and old.sources[name].reads_like(one)
+    ]
+    if branches:
+        other_copies = new.deduplicate and not names == list(old.sources) == list(new.sources)
+        if other_copies or (old.deduplicate, old.decontaminate) != (new.deduplicate, new.decontaminate):
+            return {}
+        names = [name for name in names if shards[name].curation or name not in also_curated]
+    return {name: found_again(shards[name]) for name in names}
 
 
 def _absent(source: SourceShards, stored: dict[str, int]) -> str | None:
-    """The name of the source's first missing shard."""
+    """The name of the source's first missing shard or selection."""
     names = (shard_name(one.id) for one in (*source.train, *source.validation) if not one.prefix)
-    return next((name for name in names if name not in stored), None)
+    lost = [
+        *(name for name in names if name not in stored),
+        *(one.file for one in source.selections if not one.is_in(stored)),
+    ]
+    return next(iter(lost), None)
 
 
 def _cut_shards(corpus: Corpus, stored: dict[str, int]) -> list[str]:

@@ -8,6 +8,7 @@ from rayapp.data.order.streaming import AnyOrder, order_of
 from rayapp.data.prepare.source_warnings import file_warnings
 from rayapp.data.read.files import SourceFiles, find_sources
 from rayapp.data.shards.corpus import Corpus, Rows
+from rayapp.data.shards.curation import Curation
 from rayapp.errors import UserError
 from rayapp.models.metadata import require_weights
 from rayapp.pipeline.inputs import preview_corpus
@@ -57,6 +58,8 @@ class SourcePlan:
     """None for plain text."""
     files: dict[str, Files]
     """By format, such as `jsonl` or `jsonl+gzip`. Empty if a begun run's input is gone."""
+    curation: Curation | None = None
+    """The documents and tokens left after each rule. None for a source that no rule applies to."""
 
 
 @dataclass(frozen=True)
@@ -200,6 +203,7 @@ def _sources(
             validation_tokens=source.validation_tokens,
             examples=_examples(corpus.sources[name].rows, recipe),
             files=_by_format(files[name]) if name in files else {},
+            curation=corpus.sources[name].curation,
         )
         for name, source in order.sources.items()
     }
@@ -249,6 +253,7 @@ def _warnings(
             f"step. Raise train.batch_size from {rows:,}."
         )
     for name, source in sources.items():
+        yield from (f"{name}: {warning}" for warning in (source.curation.warnings if source.curation else ()))
         if source.repeats > _MAX_REPEATS:
             yield (
                 f"The run repeats {name} {source.repeats:,.0f} times, so the model may learn it by heart. "

@@ -2,9 +2,8 @@
 
 from dataclasses import dataclass
 
-from rayapp.cluster import connect
 from rayapp.data.shards.corpus import SourceShards
-from rayapp.pipeline.inputs import Inputs
+from rayapp.pipeline.inputs import Inputs, connect_for_data
 from rayapp.pipeline.repairs import repairing
 from rayapp.recipe import Recipe
 from rayapp.reporting.progress import Progress
@@ -13,7 +12,7 @@ from rayapp.runs.start import Start
 
 @dataclass(frozen=True)
 class PreparedSource:
-    """Counts include the source's validation files."""
+    """Counts include the source's validation files, and leave out what curation drops."""
 
     tokens: int
     documents: int
@@ -25,16 +24,19 @@ class PreparedSource:
 def prepare(recipe: Recipe, local: bool, progress: Progress) -> dict[str, PreparedSource]:
     start = Start.of(recipe)
     inputs = Inputs(recipe, start, progress)
-    with connect(start.run.path("logs"), local, progress.note, recipe.cluster) as cluster:
+    with connect_for_data(recipe, start.run, local, progress) as cluster:
         corpus = inputs.corpus(cluster)
     return {name: _counted(source) for name, source in corpus.sources.items()}
 
 
 def _counted(source: SourceShards) -> PreparedSource:
     listed, rows = [*source.train, *source.validation], source.rows
+    distinct = source.train if source.splits_documents else listed
     return PreparedSource(
-        tokens=rows.train_tokens + rows.validation_tokens if rows else sum(shard.tokens for shard in listed),
-        documents=rows.kept if rows else sum(shard.documents for shard in listed),
-        shards=len(listed),
-        skipped_records=sum(shard.skipped for shard in listed),
+        tokens=rows.train_tokens + rows.validation_tokens
+        if rows
+        else sum(shard.used.tokens for shard in listed),
+        documents=rows.kept if rows else sum(shard.used.documents for shard in listed),
+        shards=len(distinct),
+        skipped_records=sum(shard.skipped for shard in distinct),
     )

@@ -19,7 +19,7 @@ from rayapp.runs.folder import RunFolder
 from rayapp.runs.model_names import find_run, split_step
 from rayapp.sweeps.folder import SweepFolder
 
-_NAMES_CODE = ("transform", "function", "objective")
+_NAMES_CODE = ("transform", "function", "functions", "filters", "objective")
 _STORED_CODE = "\0code that only the stored recipe names"
 # Their defaults depend on keys that can be swept.
 _DERIVED = ("tokenizer", "train.optimizer", "train.learning_rate", "train.steps", "train.epochs")
@@ -156,7 +156,7 @@ def _with_found_files(value: Any, run: RunFolder, key: str = "") -> Any:
     if isinstance(value, list):
         return [_with_found_files(one, run, key) for one in value]
     if (
-        key in ("path", "validation", "shots_from")
+        key in ("path", "validation", "shots_from", "files", "classifier")
         and isinstance(value, str)
         and (above := found_above(value, run))
         and not storage.find(value)

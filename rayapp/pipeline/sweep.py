@@ -1,10 +1,16 @@
 """Run a sweep: tokenize once, run the trials, and write the best recipe."""
 
 import functools
+from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from rayapp.cluster import connect
+from rayapp.cluster import Cluster, connect
+from rayapp.cluster.local import LocalCluster
+from rayapp.data.curate.outcome import NothingLeft
+from rayapp.data.shards.corpus import Corpus
+from rayapp.data.shards.shard_file import Footer
 from rayapp.errors import Damaged, SweepStopped, UserError
 from rayapp.pipeline.fitting import inputs_of
 from rayapp.pipeline.inputs import (
@@ -15,6 +21,7 @@ from rayapp.pipeline.inputs import (
     where,
 )
 from rayapp.pipeline.locating import keep_models, with_located_model
+from rayapp.pipeline.measuring import measure
 from rayapp.pipeline.memory_check import require_extras
 from rayapp.pipeline.recording import SweepRecording
 from rayapp.pipeline.report import write_report
@@ -30,7 +37,7 @@ from rayapp.runs.folder import Frozen, RunFolder
 from rayapp.runs.lease import Lease
 from rayapp.runs.start import Start
 from rayapp.sweeps import results
-from rayapp.sweeps.folder import UNFINISHED, FrozenSweep, SweepFolder, identity
+from rayapp.sweeps.folder import UNFINISHED, FrozenSweep, SweepFolder, Values, identity
 from rayapp.sweeps.plans import TrialPlanner
 from rayapp.sweeps.recipe_scheduler import RecipeScheduler
 from rayapp.sweeps.samplers import DEFAULT_TRIALS
@@ -93,8 +100,20 @@ def run_trials(
     ) as cluster:
         if any(one.pending_shards for one in inputs.values()):
             cluster.check_capacity()
-        corpora = frozen.corpora | {key: one.corpus(cluster) for key, one in inputs.items()}
-        planner = TrialPlanner(space, corpora)
+        corpora = frozen.corpora | _corpora(inputs, bool(base.data.split_shares[1]), cluster, progress)
+
+        def select(values: Values) -> Corpus:
+            """On the driver, since the trials hold the cluster. The signals are stored, so no text is read."""
+            recipe = space.recipe(values)
+            own = Inputs(recipe, Start.first(recipe, folder), progress, also_curated=space.curated_sources())
+            corpus = own.corpus(LocalCluster(base.cluster))
+            if sweep.exists():
+                sweep.freeze(
+                    FrozenSweep(base.continuing(frozen.recipe), corpora | {identity(values): corpus})
+                )
+            return corpus
+
+        planner = TrialPlanner(space, corpora, select if space.curated_sources() else None)
         with Trackers(progress.note) as trackers:
             search = RecipeSearch(sweep, planner, frozen.recipe, lease, progress, trackers, recording.writer)
             lease.require_held()
@@ -139,8 +158,30 @@ def _inputs(
         shared += inputs_of(with_located_model(recipe), start.checkpoint)
         if corpus := frozen.corpora.get(identity(values)):
             start = Start(folder, frozen=Frozen(recipe, corpus))
-        inputs[identity(values)] = Inputs(recipe, start, progress)
+        inputs[identity(values)] = Inputs(recipe, start, progress, also_curated=space.curated_sources())
     return inputs, shared
+
+
+def _corpora(
+    inputs: dict[str, Inputs], splits: bool, cluster: Cluster, progress: Progress
+) -> dict[str, Corpus]:
+    """The text is measured once for all trials, and a shard that several share is tokenized once."""
+    measure([one.measuring for one in inputs.values() if one.measuring], cluster, progress)
+    corpora, written = {}, dict[str, Footer]()
+    for key, one in inputs.items():
+        with suppress(NothingLeft):  # Its trials are skipped, with that reason.
+            corpora[key] = one.corpus(cluster, written)
+    curated = [
+        source for corpus in corpora.values() for source in corpus.sources.items() if source[1].curation
+    ]
+    by_rows = Counter(
+        name for name, _ in {(name, one.content) for name, one in curated if not one.validation}
+    )
+    for name in (name for name, selections in by_rows.items() if selections > 1 and splits):
+        progress.note(
+            f"Warning: {name} has too few documents to hold one out, so its held-out rows differ between trials."
+        )
+    return corpora
 
 
 def _write_results(scheduler: RecipeScheduler, progress: Progress) -> SweepResult:

@@ -186,6 +186,8 @@ class Checker:
                 found_again(source)  # Megatron's token files.
             for shard in (one for one in (*source.train, *source.validation) if not one.prefix):
                 checks[f"{shard.id}.shard"] = functools.partial(verifying.check_shard, shard, folder)
+            for selection in source.selections:
+                checks[selection.file] = functools.partial(verifying.check_selection, selection, folder)
             if source.rows:
                 checks[f"{source.rows.id}.rows"] = functools.partial(
                     verifying.check_rows, source.rows, folder

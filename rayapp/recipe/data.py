@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 from pydantic import Field, field_validator, model_validator
 
 from rayapp.recipe.blend_strings import with_named_sources
+from rayapp.recipe.curation import DecontaminateKey, DeduplicateKey
 from rayapp.recipe.section import Paths, Section, Text
 from rayapp.recipe.source import Source
 
@@ -42,6 +43,10 @@ class Data(Section):
     """Documents that share a row do not attend to each other, and each starts at position 0."""
     on_bad_record: Literal["error", "skip"] = "error"
     """`skip` counts bad records and goes on."""
+    deduplicate: DeduplicateKey = None
+    """`exact` or `near`: train on one copy of each document, in all sources together."""
+    decontaminate: DecontaminateKey = None
+    """Files of benchmarks. Documents that share a long run of words with one are dropped."""
     packing: bool = True
     """For SFT, fill each row with whole examples. `false` gives each example its own row."""
     chat_template: Text | None = None
@@ -109,6 +114,12 @@ class Data(Section):
         """The keys that are set and apply only to pretraining."""
         perturbed = [f"sources.{name}.perturbation" for name, one in self.sources.items() if one.perturbation]
         return self._changed(("order", *_RESET_KEYS)) + perturbed
+
+    @property
+    def curated(self) -> list[str]:
+        """The sources that a rule applies to."""
+        everywhere = self.deduplicate or self.decontaminate
+        return [name for name, one in self.sources.items() if everywhere or one.has_rules]
 
     @property
     def extra_tokens(self) -> int:

@@ -18,6 +18,13 @@ from pydantic_core import ErrorDetails
 from rayapp import storage
 from rayapp.errors import UserError, brief
 from rayapp.recipe.blend_strings import named_blend
+from rayapp.recipe.curation import (
+    Condition,
+    conditions_by_name,
+    decontaminate_keys,
+    deduplicate_keys,
+    filters_by_name,
+)
 from rayapp.recipe.functions import source_digest
 from rayapp.recipe.hints import hint
 from rayapp.recipe.objectives import ObjectiveTraits, is_users_own, load_objective
@@ -238,11 +245,7 @@ def _assign(content: dict[str, Any], key: str, value: Any) -> None:
     if parents[:2] == ["sweep", "parameters"] and len(parents) == 3:  # A range has one kind.
         *parents, last, value = *parents, {last: value}
     for depth, name in enumerate(parents):
-        child = content.get(name)
-        if parents[:depth] == ["data", "sources"] and isinstance(child, str | list):
-            child = {"path": child}
-        if parents[: depth + 1] == ["train", "samples"] and isinstance(child, str | list):
-            child = {"prompts": child}
+        child = _spelt_out(parents[: depth + 1], content.get(name))
         if not isinstance(child, dict | None):
             remedy = hint({last: None}) or f" Set {name} whole."
             raise UserError(f"Cannot set {key}: {name} is {child!r}, which has no keys.{remedy}")
@@ -252,13 +255,38 @@ def _assign(content: dict[str, Any], key: str, value: Any) -> None:
         del content[last]
 
 
+def _spelt_out(path: list[str], value: Any) -> Any:
+    """The keys that a short form stands for, so that an override can set one of them."""
+    with suppress(ValueError):  # A wrong short form stays, and is refused as one that has no keys.
+        match path:
+            case ["data", "sources", _] if isinstance(value, str | list):
+                return {"path": value}
+            case ["train", "samples"] if isinstance(value, str | list):
+                return {"prompts": value}
+            case ["data", "sources", _, "filters"]:
+                return filters_by_name(value)
+            case ["data", "sources", _, "filters", _] if value is True:
+                return {}
+            case ["data", "sources", _, "keep"]:
+                return conditions_by_name(value)
+            case ["data", "deduplicate"]:
+                return deduplicate_keys(value)
+            case ["data", "decontaminate"]:
+                return decontaminate_keys(value)
+    return value
+
+
 def _path(content: dict[str, Any], key: str) -> list[str]:
-    """Split a dotted key into names. Swept keys and the names of sources may hold dots themselves."""
+    """Split a dotted key into names. Swept keys and the names of sources and signals may hold dots themselves."""
     if (swept := key.removeprefix("sweep.parameters.")) != key:
         name, _, kind = swept.rpartition(".")
         return ["sweep", "parameters", *([name, kind] if kind in Range.model_fields else [swept])]
     if (rest := key.removeprefix("data.sources.")) != key and (source := source_named_in(content, key)):
-        return ["data", "sources", source, *rest.removeprefix(source).split(".")[1:]]
+        names = rest.removeprefix(source).split(".")[1:]
+        if names[:1] == ["keep"] and names[2:]:
+            end = len(names) - (names[-1] in Condition.model_fields)
+            names[1:end] = [".".join(names[1:end])]
+        return ["data", "sources", source, *names]
     return key.split(".")
 
 

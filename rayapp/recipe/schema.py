@@ -79,6 +79,8 @@ class Recipe(Section):
             yield "the null tokenizer is null:N, with its end-of-document id N from 1 to 1000000."
         if null and any(source.perturbation for source in self.data.sources.values()):
             yield "a 'perturbation' rewrites sentences of text, which the null tokenizer cannot read."
+        if null and self.data.curated:
+            yield "the rules of curation need text, which the null tokenizer cannot read."
         if self.model.pretrained and isinstance(self.tokenizer, TrainedTokenizer):
             yield (
                 "a newly trained tokenizer means nothing to a pretrained model. "

@@ -4,19 +4,17 @@ import math
 from collections.abc import Callable, Iterator
 from typing import Annotated, Any, Literal
 
-from pydantic import WithJsonSchema, field_validator
+from pydantic import PositiveInt, WithJsonSchema, field_validator
 
+from rayapp.recipe.curation import Filters, FiltersKey, Function, KeepKey, RedactKey, ScoresKey
 from rayapp.recipe.languages import LanguageName
-from rayapp.recipe.section import Paths, Section, Text, matching, unknown_key
+from rayapp.recipe.section import Paths, Section, Text, unknown_key
 
 COLUMNS = (
     *("messages", "system", "tools", "instruction", "input", "output", "history"),
     *("prompt", "completion", "label", "chosen", "rejected", "margin", "answer", "reasoning"),
 )
 Format = Literal["text", "jsonl", "json", "csv", "tsv", "parquet", "arrow", "wet", "conllu", "ids"]
-_TRANSFORM_NAME = matching(
-    r"\w+(\.\w+)*(?<!\.py):\w+", "is MODULE:FUNCTION, as in clean:record for a file clean.py"
-)
 _COLUMNS_SCHEMA = {
     "type": "object",
     "properties": {name: {"type": ["string", "number", "null"]} for name in COLUMNS},
@@ -43,7 +41,7 @@ class Source(Section):
     """`false` reads quotation marks in CSV and TSV as ordinary text, for files that never quote a field."""
     header: list[Text] = []
     """The columns of CSV or TSV files that have no header, as in `[question, answer]`."""
-    transform: Annotated[Text, _TRANSFORM_NAME] | None = None
+    transform: Function | None = None
     """`module:function`, which turns each record into a record, several or none."""
     columns: Annotated[dict[Text, Text | None], WithJsonSchema(_COLUMNS_SCHEMA)] = {}
     """For conversations, our name for a field and the records' own, as in `{instruction: query}`."""
@@ -51,6 +49,16 @@ class Source(Section):
     """The system message of conversations that have none."""
     perturbation: LanguageName | None = None
     """A perturbed language, such as `reverse_full`, that its sentences are rewritten in."""
+    filters: FiltersKey = Filters()
+    """Rules that drop documents, as in `[gopher, c4, fineweb, module:function]`."""
+    keep: KeepKey = {}
+    """Conditions on signals, scores or the records' own fields, as in `{language: [en], words: {min: 50}}`."""
+    scores: ScoresKey = {}
+    """Signals of your own for `keep`, each from a classifier or a function."""
+    redact: RedactKey = []
+    """Replace `email`, `phone` or `ip` addresses with placeholders. `true` is all three."""
+    max_tokens: PositiveInt | None = None
+    """Keep a repeatable sample of whole documents, of up to this many tokens."""
 
     @field_validator("columns")
     @classmethod
@@ -97,6 +105,20 @@ class Source(Section):
             yield "a source without 'path' is for validation only, so it takes no weight."
         if self.perturbation and self.format == "ids":
             yield "a 'perturbation' rewrites sentences of text, and not ids."
+        for name in [name for name in self.scores if name not in self.keep]:
+            yield f"the score {name!r} decides nothing. Name it in 'keep', as in {{{name}: {{min: 3}}}}."
+        if self.has_rules and not self.path:
+            yield "no rule applies to validation files, and this source has no 'path'."
+        if self.has_rules and not self.has_documents:
+            yield "rules need documents of text, and so take no 'perturbation' and no ids."
+
+    @property
+    def has_rules(self) -> bool:
+        return bool(self.filters != Filters() or self.keep or self.redact or self.max_tokens)
+
+    @property
+    def has_documents(self) -> bool:
+        return not (self.perturbation or self.format == "ids")
 
     @property
     def weight_schedule(self) -> dict[int, float]:

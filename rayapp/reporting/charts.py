@@ -11,8 +11,9 @@ from typing import Any, Literal, NamedTuple
 import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
-from matplotlib.ticker import EngFormatter, LogLocator, MaxNLocator
+from matplotlib.ticker import EngFormatter, LogLocator, MaxNLocator, NullLocator
 
+from rayapp.data.shards.curation import Histogram
 from rayapp.reporting.history import Attempt
 from rayapp.reporting.text import printable
 from rayapp.sweeps.folder import Trial
@@ -221,6 +222,30 @@ def scores(trials: Sequence[Trial], key: str, logarithmic: bool, best: Trial | N
             _set_log_ticks(axes.xaxis, (1, 3) if max(values) / min(values) < 1001 else (1,))
 
     return _svg(draw)
+
+
+def histogram(drawn: Histogram) -> str:
+    """Draw a signal's distribution, with its thresholds as lines, or with the values that are dropped in red."""
+
+    def draw(axes: Any) -> None:
+        if drawn.labels:
+            places = range(len(drawn.labels))
+            axes.bar(places, drawn.counts, color=[COLOURS[0 if kept else 1] for kept in drawn.kept])
+            axes.set_xticks(places, [f"{printable(label)!s:.16}" for label in drawn.labels])
+            axes.tick_params("x", labelrotation=20 * (sum(map(len, drawn.labels)) > 50))
+        else:
+            axes.stairs(drawn.counts, drawn.edges, fill=True, color=COLOURS[0])
+            widths = np.diff(drawn.edges)
+            if widths[-1] > 2 * widths[0]:
+                axes.set_xscale("log")
+                _set_log_ticks(axes.xaxis, (1,))
+        for threshold in drawn.thresholds:
+            axes.axvline(threshold, color=COLOURS[1], linestyle=_DASHES)
+        # What a rule drops is often too rare to show on a linear scale.
+        axes.set(yscale="log", ylim=(0.7, 2 * max(1, *drawn.counts)))
+        axes.yaxis.set(major_formatter=_short_count, minor_locator=NullLocator())
+
+    return _svg(draw, height=2.2, margins=_MARGINS | {"bottom": 0.2})
 
 
 def _set_log_ticks(axis: Any, in_each_decade: Sequence[float]) -> None:

@@ -110,7 +110,9 @@ def _shards(history: History) -> dict[str, list[str]]:
 
 
 def _source_tokens(history: History) -> dict[str, int]:
-    return {name: sum(shard.tokens for shard in one.train) for name, one in history.corpus.sources.items()}
+    return {
+        name: sum(shard.used.tokens for shard in one.train) for name, one in history.corpus.sources.items()
+    }
 
 
 def _without_effect(runs: Sequence[History]) -> Iterator[str]:

@@ -8,8 +8,10 @@ from typing import Any, NamedTuple
 import jinja2
 import numpy as np
 
+from rayapp.data.shards.curation import Curation, Histogram
 from rayapp.recipe.sweep import Range
 from rayapp.reporting import charts
+from rayapp.reporting.curation import HEADER, curation_notes, rule_rows
 from rayapp.reporting.differences import compare, recipe_keys
 from rayapp.reporting.history import OBJECTIVE_METRICS, History
 from rayapp.reporting.samples import read_source_samples
@@ -22,6 +24,7 @@ from rayapp.sweeps.ranges import is_number
 _SOURCES_DRAWN = 24
 _RUNS_SIDE_BY_SIDE = 4
 _SKIPS_SHOWN = 100
+_CURATED_DRAWN = 6
 
 RunScores = dict[str, list[Any]]
 """By evaluation, the `Scores` of the model and of its int8 copy."""
@@ -145,7 +148,29 @@ def _curves_and_samples(
         "source_charts": drawn(_source_charts(sources)),
         "replying": [one for one in sampled if one.replies],
         "samples": samples,
+        "curated": list(_curated_sources(sampled)),
     }
+
+
+def _curated_sources(histories: Sequence[History]) -> Iterator[dict[str, Any]]:
+    """Runs that curate a source alike share its entry."""
+    shown: list[Curation] = []
+    for history, name, source in ((one, *pair) for one in histories for pair in one.corpus.sources.items()):
+        if (curation := source.curation) and curation not in shown:
+            shown.append(curation)
+            drawn = curation.histograms if len(shown) <= _CURATED_DRAWN else []
+            yield {
+                "title": f"{name} in {history.label}",
+                "header": HEADER,
+                "rows": rule_rows(curation),
+                "notes": list(curation_notes(curation)),
+                "charts": {_histogram_title(one): charts.histogram(one) for one in drawn},
+            }
+
+
+def _histogram_title(drawn: Histogram) -> str:
+    thresholds = " and ".join(f"{one:,g}" for one in drawn.thresholds)
+    return drawn.signal + f", threshold {thresholds}" * bool(thresholds)
 
 
 def _main_charts(sources: list[str]) -> Iterator[_Chart]:

@@ -13,7 +13,7 @@ from rayapp.runs.checkpoints import Checkpoints
 from rayapp.runs.exports import check_export
 from rayapp.runs.results import RunResult
 
-FORMAT = 3
+FORMAT = 4
 
 
 class Frozen(NamedTuple):

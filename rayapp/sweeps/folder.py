@@ -12,7 +12,7 @@ from rayapp.errors import Damaged
 from rayapp.recipe import Recipe
 from rayapp.runs.folder import RunFolder
 
-FORMAT = 3
+FORMAT = 4
 
 Values = dict[str, Any]
 """The value of each swept key."""

@@ -1,6 +1,7 @@
 """Turn a trial's values into a run: its shortened recipe, its shards, its rungs and how it is scored."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
@@ -41,8 +42,11 @@ class TrialPlan:
 
 
 class TrialPlanner:
-    def __init__(self, space: Space, corpora: dict[str, Corpus]) -> None:
-        self.space, self._corpora = space, corpora
+    def __init__(
+        self, space: Space, corpora: dict[str, Corpus], select: Callable[[Values], Corpus] | None = None
+    ) -> None:
+        """`select` makes the corpus of values that `corpora` lacks, or raises a UserError with the reason for none."""
+        self.space, self._corpora, self._select = space, corpora, select
 
     def plan(self, trial: Trial) -> TrialPlan:
         settings, corpus = self.space.settings, self._corpus(trial.values)
@@ -118,9 +122,12 @@ class TrialPlanner:
         return None
 
     def _corpus(self, values: Values) -> Corpus:
-        if (corpus := self._corpora.get(identity(self.space.tokenization(values)))) is None:
-            raise UserError("These values do not go together.")
-        return corpus
+        values = self.space.tokenization(values)
+        if (key := identity(values)) not in self._corpora:
+            if not self._select:
+                raise UserError("These values do not go together.")
+            self._corpora[key] = self._select(values)
+        return self._corpora[key]
 
     def _scored(self, order: AnyOrder) -> list[str]:
         wanted = self.space.settings.rank_by

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import re
 from collections.abc import Callable
 from dataclasses import replace
 from operator import attrgetter
@@ -9,6 +10,7 @@ from typing import Any
 
 from rayapp.errors import UserError
 from rayapp.recipe import Draft, Recipe
+from rayapp.recipe.curation import DATA_RULES, SOURCE_RULES
 from rayapp.recipe.loading import flat_keys, source_named_in
 from rayapp.recipe.schedule import UNUSED_IN_COOLDOWN
 from rayapp.recipe.section import suggestion
@@ -25,6 +27,7 @@ _EXAMPLE_KEYS = (
     *("data.chat_template", "data.end_of_turn", "data.template_arguments", "data.special_tokens"),
     *("data.sequence_length", "data.split", "data.packing", "train.grpo.max_new_tokens"),
 )
+_THRESHOLD = re.compile(r"data\.sources\..+\.(max_tokens|filters\.\w+\.(min|max)_\w+|keep\..+\.(min|max))")
 _LENGTHS = ("train.steps", "train.epochs", "train.tokens", "train.cooldown")
 _FIXED_ON_RESUMING = ("steps", "first_rung", "reduction", "rank_by", "max_repeats")
 
@@ -62,8 +65,15 @@ class Space:
         return {key: values[key] for key in self._token_keys}
 
     def tokenizations(self) -> list[Values]:
-        lists = [points(self.parameters[key], 2) for key in self._token_keys]
-        return [dict(zip(self._token_keys, one, strict=True)) for one in itertools.product(*lists)]
+        """Those that are prepared before any trial. Other values of a threshold are selected when they are drawn."""
+        lists = {key: points(self.parameters[key], 2) for key in self._token_keys}
+        if math.prod(map(len, lists.values())) > MAX_TOKENIZATIONS:
+            lists |= {key: values[:1] for key, values in lists.items() if _THRESHOLD.fullmatch(key)}
+        return [dict(zip(lists, one, strict=True)) for one in itertools.product(*lists.values())]
+
+    def curated_sources(self) -> set[str]:
+        """Those that any trial has a rule for. All trials hold out the same documents of them."""
+        return {name for recipe in (self.base, *self.recipe_for_each_value()) for name in recipe.data.curated}
 
     def require_valid_models(self, errors_of: Callable[[list[Recipe]], list[str | None]]) -> None:
         """Refuse a value with which no model can be built, whatever the other keys are."""
@@ -127,7 +137,8 @@ class Space:
         if source := source_named_in(self._draft.content, key):
             return not f"{key}.".startswith(f"data.sources.{source}.weight.")
         deciding = ["tokenizer", "model.pretrained", "data.sources", "data.on_bad_record", "train.init_from"]
-        deciding += ["data.order", "data.markers"] + ["data.split"] * (self.base.data.order != "rayapp")
+        deciding += ["data.order", "data.markers", *(f"data.{one}" for one in DATA_RULES)]
+        deciding += ["data.split"] * bool(self.base.data.order != "rayapp" or self.curated_sources())
         deciding += [] if self._draft.content.get("tokenizer") else ["model.architecture.vocab_size"]
         if self.base.train.spec.takes_examples:
             deciding += _EXAMPLE_KEYS
@@ -154,7 +165,7 @@ class Space:
         return whole and f"it is a part of {whole}, which is swept too."
 
     def _require_few_tokenizations(self) -> None:
-        keys = self._token_keys
+        keys = [key for key in self._token_keys if not _THRESHOLD.fullmatch(key)]
         if ranged := [key for key in keys if not self.parameters[key].listed]:
             cause = "the data is tokenized for each value, so list them in grid or choice."
             raise self._error(ranged[0], cause)
@@ -212,7 +223,7 @@ def _loss_settings(recipe: Recipe) -> object:
 def _validation_settings(recipe: Recipe) -> object:
     data = recipe.data
     held_out = {
-        name: source.model_dump(exclude={"weight", "path"} if source.validation else {"weight"})
+        name: source.model_dump(exclude={"weight", *SOURCE_RULES, *["path"] * bool(source.validation)})
         for name, source in data.sources.items()
     }
     return recipe.tokenizer, held_out, data.sequence_length, data.split, recipe.train.eval_rows

@@ -57,7 +57,7 @@ class _Split(NamedTuple):
     def identity(self) -> object:
         """Everything that decides its first samples, however many follow."""
         sizes = None if self.format.cut_once else self.sizes
-        return [shard.id for shard in self.shards], self.split, self.share, sizes, self.format
+        return [shard.used.id for shard in self.shards], self.split, self.share, sizes, self.format
 
     def samples(self, seed: int, tokens_folder: str) -> Samples:
         lengths = sequence_lengths(self.shards, tokens_folder)

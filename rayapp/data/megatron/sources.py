@@ -11,6 +11,7 @@ from rayapp.data.read.files import InputFile, SourceFiles
 from rayapp.data.shards import shard_file
 from rayapp.data.shards.corpus import Shard, SourceShards, Splits
 from rayapp.data.shards.megatron_files import TokenFiles
+from rayapp.data.shards.selection import read_kept
 from rayapp.errors import UserError
 from rayapp.recipe import Recipe, TrainedTokenizer
 
@@ -54,7 +55,7 @@ def found_again(source: SourceShards) -> SourceShards:
 def with_splits(source: SourceShards, split: str, tokens_folder: str) -> SourceShards:
     """Counts the tokens of both splits, so that a run's length is known without the files."""
     if source.validation:
-        totals = (sum(one.tokens for one in shards) for shards in (source.train, source.validation))
+        totals = (sum(one.used.tokens for one in shards) for shards in (source.train, source.validation))
         return replace(source, splits=Splits("1", *totals))
     split = source.held_out.split if source.held_out else split
     split = mock.SPLIT if source.train[0].prefix == mock.PATH else split
@@ -71,7 +72,12 @@ def sequence_lengths(listed: list[Shard], tokens_folder: str) -> np.ndarray:
         if shard.prefix:
             return mock.lengths() if shard.prefix == mock.PATH else shard.token_files.lengths()
         table = shard_file.read_documents(storage.join(tokens_folder, shard_file.shard_name(shard.id)))
-        return np.diff(table["start"].astype(np.int64), append=shard.tokens).astype(np.int32)
+        lengths = np.diff(table["start"].astype(np.int64), append=shard.tokens).astype(np.int32)
+        return (
+            lengths[read_kept(shard.selection, shard.documents, tokens_folder)]
+            if shard.selection
+            else lengths
+        )
 
     return np.concatenate(list(map(of, listed)))
 

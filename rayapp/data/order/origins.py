@@ -9,7 +9,7 @@ from rayapp import storage
 from rayapp.data.order.sources import NumberedRow
 from rayapp.data.order.streaming import AnyRow
 from rayapp.data.shards import shard_file
-from rayapp.data.shards.corpus import Corpus, Slice, read_tokens, readable
+from rayapp.data.shards.corpus import Corpus, Slice, in_shards, read_tokens, readable
 from rayapp.data.shards.example_rows import read_entries
 from rayapp.data.tokenize.encoders import reference
 
@@ -28,7 +28,7 @@ class Origins:
                 shard = self._corpus.sources[row.source].train[entry["shard"]]
                 yield f"{shard.files[entry['file']]}:{shard.lines_before + int(entry['line'])}"
             return
-        for part in row.slices():
+        for part in in_shards(list(row.slices()), self._tokens_folder):
             shard = self._corpus.sources[row.source].train[part.shard]
             if part.files:
                 sequence_at = readable(part.files, self._corpus.tokenizer).sequence_at

@@ -57,6 +57,13 @@ class Preparation:
         self.sample_files = list(dict.fromkeys(task.piece.spans[0].file.uri for task in ends))
         """Some input files, for checking that another node sees them."""
 
+    def leave_out(self, written: Mapping[str, shard_file.Footer]) -> None:
+        """Take the shards that another recipe has written since this was made."""
+        for task in (task for task in self.pending if task.shard_id in written):
+            if task.piece.reading.skip_bad_records or not written[task.shard_id].skipped:
+                self._footers[task.shard_id] = written[task.shard_id]
+        self.pending = [task for task in self.pending if task.shard_id not in self._footers]
+
     def ready(self, map: Map) -> list[ShardTask]:
         """The pending tasks, each with the generator state that it needs from the tasks before it."""
         ready = {task.shard_id: task for task in self.pending}
@@ -86,6 +93,14 @@ class Preparation:
                 file, line, cause = footer.first_skipped
                 first_skipped = f"{names[file]}:{lines_before + line}: {cause}."
             lines_before += footer.lines
+        train = self._tasks[name, "train"]
+        if (
+            part == "validation"
+            and listed
+            and train
+            and train[0].piece.spans == self._tasks[name, part][0].piece.spans
+        ):
+            return listed  # A curated source's own pieces, which have had their notes.
         if first_skipped:
             count = sum(shard.skipped for shard in listed)
             self.skip_notes.append(f"{name}: skipped {count:,} bad records. The first: {first_skipped}")

@@ -1,5 +1,6 @@
 """Check a recipe's sources, decide how each is read, and cut it into pieces."""
 
+from collections.abc import Callable, Container
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 from rayapp import storage
 from rayapp.data.chat.examples import is_plain_text, parse_record
 from rayapp.data.chat.record_shapes import standard_fields
+from rayapp.data.curate.groups import scored_numbers
 from rayapp.data.languages import rules as languages
 from rayapp.data.read.file_types import DELIMITED
 from rayapp.data.read.files import SourceFiles, identity
@@ -14,6 +16,7 @@ from rayapp.data.read.fingerprints import fingerprint_files
 from rayapp.data.read.formats import Fields, Unreadable
 from rayapp.data.read.pieces import Piece, cut_into_pieces
 from rayapp.data.read.reader import ExampleOptions, ReadOptions, Span, SpanReader
+from rayapp.data.read.rewriting import Rewriting
 from rayapp.data.read.sentences import sentences_in
 from rayapp.data.read.transforms import Transform
 from rayapp.data.shards.corpus import SourceShards
@@ -59,6 +62,31 @@ def cut_sources(
             pieces[name, part] = cut_into_pieces(listed, fingerprints, reading, _rules(reading))
         _try_first_record(name, pieces[name, "train"] or pieces[name, "validation"])
     return pieces
+
+
+def curatable(
+    data: Data, names: list[str], files: dict[str, SourceFiles], note: Callable[[str], None]
+) -> list[str]:
+    """Those of the named sources that hold documents, and not tokens or sentences."""
+    others = [name for name in names if files[name].in_place or not data.sources[name].has_documents]
+    for name in others:
+        if data.sources[name].has_rules:
+            raise UserError(f"data.sources.{name} holds tokens, and its rules need text.")
+        note(
+            f"Warning: {name} holds no documents of text, so curation leaves it out, and finds no copies of it."
+        )
+    return [name for name in names if name not in others]
+
+
+def to_tokenize(data: Data, pieces: Pieces, curated: Container[str]) -> Pieces:
+    """A curated source is rewritten for training, and validated on some of its own pieces as they were read."""
+    changed = {}
+    for name in (name for name, part in pieces if part == "train" and name in curated):
+        source, own = data.sources[name], pieces[name, "train"]
+        changed[name, "train"] = [piece.rewritten(Rewriting.of(source)) for piece in own]
+        if data.split_shares[1] and not source.validation:
+            changed[name, "validation"] = [own[number] for number in scored_numbers(len(own))]
+    return pieces | changed
 
 
 def _example_options(
@@ -123,15 +151,19 @@ def refuse_leaks(data: Data, found: dict[str, SourceFiles], frozen: dict[str, So
     validated_by = {identity(file.name): name for name, files in found.items() for file in files.validation}
     for name, shards in frozen.items():
         train[name] = list(dict.fromkeys(file for shard in shards.train for file in shard.files))
-        validated_by |= {identity(file): name for shard in shards.validation for file in shard.files}
+        own_files = [] if shards.splits_documents else shards.validation
+        validated_by |= {identity(file): name for shard in own_files for file in shard.files}
 
     # Each source is split on its own, so only sources that are wholly alike hold out the same rows.
     splits = {
         name: data.split_shares[0] < 1 and not source.validation for name, source in data.sources.items()
     }
+    curated = set(data.curated)  # These hold out documents, and the others rows.
     identities = {name: [identity(file) for file in files] for name, files in train.items()}
     likeness = {
-        name: storage.digest(identities[name], source.documents, bool(source.transform), splits[name])
+        name: storage.digest(
+            identities[name], source.documents, bool(source.transform), splits[name], name in curated
+        )
         for name, source in data.sources.items()
         if name in train
     }

@@ -71,8 +71,12 @@ class ShardTask:
         return self.tokenizer.decimal or self.piece.spans[0].file.format == "ids"
 
     def batches(self) -> RecordChunks:
+        rewriting = self.piece.rewriting
         if self.piece.reading.examples:
-            return RecordChunks(self.piece, lambda _: self.examples.mark, characters)
+            mark = self.examples.mark
+            return RecordChunks(self.piece, lambda _: lambda one: mark(rewriting.redacted(one)), characters)
+        if rewriting:
+            return RecordChunks(self.piece, lambda _: rewriting.text)
         if self.piece.reading.perturbation:
             return perturbing.sentence_batches(self.piece)
         ids = functools.partial(read_ids, self.tokenizer.vocab_size) if self.reads_ids else None

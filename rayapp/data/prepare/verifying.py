@@ -7,6 +7,7 @@ from rayapp.data.megatron.row_file import RowFile
 from rayapp.data.shards import blocks, shard_file
 from rayapp.data.shards.corpus import Rows, Shard
 from rayapp.data.shards.example_rows import file_name
+from rayapp.data.shards.selection import Selection
 
 
 def check_shard(shard: Shard, tokens_folder: str) -> bool:
@@ -28,6 +29,10 @@ def check_rows(rows: Rows, tokens_folder: str) -> bool:
     if storage.file_size(uri) != rows.size:
         raise blocks.damaged(uri, "it has the wrong size")
     return shard_file.has_checksums(name) and bool(_checksum(tokens_folder, name))
+
+
+def check_selection(selection: Selection, tokens_folder: str) -> bool:
+    return bool(_checksum(tokens_folder, selection.file, selection.size))
 
 
 def check_order(name: str, rows: int, tokens_folder: str) -> bool:

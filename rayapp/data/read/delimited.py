@@ -33,9 +33,11 @@ def table_rows(
     quotes: bool,
     header: Sequence[str] = (),
     keep_quoted_empty: bool = False,
+    whole_rows: bool = False,
 ) -> Records:
     """Yield a record for each row. `header` names the columns of a file that has no header line.
 
+    With `whole_rows`, the rows are those that `column` would give, each with all its cells.
     pandas writes a missing cell as "" if it is alone in its row, which is otherwise an empty one.
     """
     csv.field_size_limit(formats.MAX_RECORD_CHARS)
@@ -74,10 +76,11 @@ def table_rows(
                 cause = f"this line names the columns in another order than {HEADER_KEY}"
                 raise BadFile(number, f"{cause}. Correct that, or remove it")
             elif len(row) >= len(names) and not any(cell.strip() for cell in row[len(names) :]):
-                if index is not None:
+                if index is not None and not whole_rows:
                     yield formats.checked(Document(number, row[index]))
                 elif any(cell.strip() for cell in row) or (keep_quoted_empty and row == [""]):
-                    yield formats.checked(formats.field(number, dict(zip(names, row, strict=False)), column))
+                    cells = dict(zip(names, row, strict=False))
+                    yield formats.checked(formats.field(number, cells, None if whole_rows else column))
             elif any(cell.strip() for cell in row):
                 has = f"{HEADER_KEY} names" if header else "the header has"
                 cause = f"this row has {len(row)} fields and {has} {len(names)}"

@@ -1,7 +1,7 @@
 """Cut input into pieces by the data alone, so that every cluster makes the same shards, and read a piece."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import xxhash
@@ -12,6 +12,7 @@ from rayapp.data.read.file_types import DELIMITED
 from rayapp.data.read.files import InputFile
 from rayapp.data.read.formats import MAX_DOCUMENT_CHARS, BadRecord
 from rayapp.data.read.reader import ReadOptions, Span, SpanReader, opened
+from rayapp.data.read.rewriting import Rewriting
 
 PIECE_BYTES = 32 << 20
 # A byte of a conversation is this much more work than a byte of text.
@@ -28,6 +29,14 @@ class Piece:
     fingerprint: str
     contents: tuple[str, ...] = ()
     """The fingerprint of each span's file."""
+    rewriting: Rewriting = Rewriting()
+
+    def rewritten(self, rewriting: Rewriting) -> "Piece":
+        if not rewriting:
+            return self
+        return replace(
+            self, rewriting=rewriting, fingerprint=storage.digest(self.fingerprint, rewriting.identity)
+        )
 
     @property
     def size(self) -> int:
@@ -106,8 +115,10 @@ class RecordChunks:
         piece: Piece,
         interpreter: Callable[[Span], Callable[[Any], Any] | None],
         characters: Callable[[Any], int] = len,
+        chunk_chars: int = 0,
     ) -> None:
         self._piece, self._interpreter, self._characters = piece, interpreter, characters
+        self._chunk_chars = chunk_chars or _BATCH_CHARS
         self.lines = self.skipped = self.filtered = 0
         self.first_skipped: tuple[int, int, str] | None = None
 
@@ -124,7 +135,7 @@ class RecordChunks:
                 values.append(value)
                 files.append(file)
                 lines.append(line)
-                if (chars := chars + self._characters(value)) >= _BATCH_CHARS:
+                if (chars := chars + self._characters(value)) >= self._chunk_chars:
                     yield values, files, lines
                     values, files, lines, chars = [], [], [], 0
             self.lines = reader.lines

@@ -66,6 +66,8 @@ class ReadOptions:
     header: tuple[str, ...] = ()
     """The columns of tables that do not name them."""
     transform: Transform | None = None
+    with_records: bool = False
+    """Whether each text of a column comes as a pair with its whole record."""
 
     @property
     def whole(self) -> bool:
@@ -154,8 +156,15 @@ class SpanReader:
         for record in itertools.filterfalse(_is_blank, self._parse(raw, None if transform else column)):
             if transform and not isinstance(record, BadRecord):
                 yield from self._transformed(record, transform, column)
+            elif self._reading.with_records and not isinstance(record, BadRecord):
+                yield from self._with_record(record.line, record[1])
             else:
                 yield self._interpreted(record) if whole or self._interpret else record
+
+    def _with_record(self, line: int, value: Any) -> Records:
+        found = formats.checked(formats.field(line, value, self._reading.column))
+        if not _is_blank(found):
+            yield found if isinstance(found, BadRecord) else Fields(line, (found[1], value))
 
     def _transformed(self, source: Document | Fields, transform: Transform, column: str | None) -> Records:
         try:
@@ -173,7 +182,7 @@ class SpanReader:
             if isinstance(record, BadRecord):  # The cause may not be in the file.
                 yield record._replace(cause=f"after the transform {transform.name}, {record.cause}")
             elif not _is_blank(record):
-                yield record
+                yield Fields(source.line, (record[1], one)) if self._reading.with_records else record
 
     def _interpreted(self, record: Record) -> Record:
         if isinstance(record, BadRecord):
@@ -190,6 +199,8 @@ class SpanReader:
 
     def _parse(self, raw: IO[bytes], column: str | None) -> Records:
         span, reading, format = self._span, self._reading, self._file.format
+        whole_rows = bool(column and reading.with_records)
+        column = None if whole_rows and format not in file_types.DELIMITED else column
         if format in file_types.COLUMNAR:
             return columnar.rows(raw, format, column, span.start, span.end)
         if span.file.binary:
@@ -204,7 +215,9 @@ class SpanReader:
             return (formats.json_lines if format == "jsonl" else formats.json_values)(text, column)
         if format in file_types.DELIMITED:
             usual = "," if format == "csv" else "\t"
-            return delimited.table_rows(text, column, usual, reading.quotes, reading.header, reading.fields)
+            return delimited.table_rows(
+                text, column, usual, reading.quotes, reading.header, reading.fields, whole_rows
+            )
         if format == "conllu":
             return sentences.conllu_sentences(
                 text, whole=bool(reading.perturbation and not reading.transform)

@@ -32,21 +32,27 @@ class Transform:
     name: str
     digest: str
     """A hash of its code, which is part of a shard's name."""
+    role: str = "transform"
+    """What messages call it. The filters and scores of curation are loaded in the same way."""
 
     @classmethod
-    def named(cls, name: str) -> "Transform":
-        transform = cls(name, _digest(_modules(name)))
+    def named(cls, name: str, role: str = "transform") -> "Transform":
+        transform = cls(name, _digest(_modules(name)), role)
         _function(transform)
         return transform
 
-    def __call__(self, record: Any) -> list[dict[str, Any] | str]:
+    def answer(self, record: Any) -> Any:
         function = _function(self)
         try:
             made = function(record)
             if isinstance(made, Iterator):  # A generator may change one object between its yields.
                 made = list(map(copy.deepcopy, itertools.islice(made, MAX_OUTPUTS + 1)))
         except (Exception, SystemExit) as error:  # The user's code.
-            raise Unreadable(f"the transform {self.name} failed{_described(error, function)}") from None
+            raise Unreadable(f"the {self.role} {self.name} failed{_described(error, function)}") from None
+        return made
+
+    def __call__(self, record: Any) -> list[dict[str, Any] | str]:
+        made = self.answer(record)
         records = [one for one in (made if isinstance(made, list | tuple) else [made]) if one is not None]
         if len(records) > MAX_OUTPUTS:
             raise Unreadable(f"the transform {self.name} made over {MAX_OUTPUTS:,} records of this one")
@@ -66,7 +72,7 @@ def _function(transform: Transform) -> Callable[[Any], Any]:
     modules = _modules(transform.name)
     if modules and _digest(modules) != transform.digest:
         raise UserError(
-            f"The code of the transform {transform.name} changed while it was in use, or is another on this "
+            f"The code of the {transform.role} {transform.name} changed while it was in use, or is another on this "
             "node. Run the command again."
         )
     for name, file in modules.items():
@@ -74,7 +80,7 @@ def _function(transform: Transform) -> Callable[[Any], Any]:
             sys.modules.pop(name, None)
             with suppress(OSError):  # Python trusts this file after an edit of equal length within a second.
                 os.remove(importlib.util.cache_from_source(str(file)))
-    return load_function(transform.name, "transform")
+    return load_function(transform.name, transform.role)
 
 
 def _digest(modules: dict[str, Path]) -> str:

@@ -15,7 +15,9 @@ from rayapp.data.read import mock
 from rayapp.data.read.mock import MockTokens
 from rayapp.data.shards import blocks, shard_file
 from rayapp.data.shards.branch_point import BranchPoint
+from rayapp.data.shards.curation import Curation
 from rayapp.data.shards.megatron_files import TokenFiles
+from rayapp.data.shards.selection import Selection, locate
 from rayapp.data.tokenize.tokenizer import StoredTokenizer
 from rayapp.errors import UserError
 
@@ -38,6 +40,21 @@ class Shard:
     dtype: str = ""
     checksum: str = ""
     """The hash of its content, which a rebuilt shard must have too. Formats 1 and 2 have none."""
+    selection: Selection | None = None
+    """The documents that curation chose. Without one, all are used."""
+
+    @property
+    def used(self) -> "Shard | Selection":
+        """What has the `id`, `tokens` and `documents` that rows are made of."""
+        return self.selection or self
+
+    def to_json(self) -> dict[str, Any]:
+        keys = {key: value for key, value in vars(self).items() if key != "selection"}
+        return keys | {"selection": vars(self.selection)} if self.selection else keys
+
+    @classmethod
+    def from_json(cls, keys: dict[str, Any]) -> "Shard":
+        return cls(**keys | {"selection": Selection(**keys["selection"])} if "selection" in keys else keys)
 
     @property
     def token_files(self) -> TokenFiles:
@@ -88,10 +105,20 @@ class SourceShards:
     """Warnings from a sample of its text."""
     held_out: HeldOut | None = None
     """Those of an earlier run that the model has been through, in place of the recipe's."""
+    curation: Curation | None = None
+
+    @property
+    def splits_documents(self) -> bool:
+        """Whether `validation` is a selection from the source's own files, and not files of its own."""
+        return bool(self.curation and self.curation.held_out_below)
+
+    @property
+    def selections(self) -> list[Selection]:
+        return [shard.selection for shard in (*self.train, *self.validation) if shard.selection]
 
     @property
     def content(self) -> str:
-        return storage.digest([shard.id for shard in self.train])
+        return storage.digest([shard.used.id for shard in self.train])
 
 
 @dataclass(frozen=True)
@@ -103,11 +130,12 @@ class Corpus:
 
     def to_json(self) -> dict[str, Any]:
         sources = {  # Not through asdict, whose deep copies of a million shards take a minute.
-            name: {part: list(map(vars, getattr(source, part))) for part in _PARTS}
+            name: {part: list(map(Shard.to_json, getattr(source, part))) for part in _PARTS}
             | ({"rows": vars(source.rows)} if source.rows else {})
             | ({"splits": vars(source.splits)} if source.splits else {})
             | ({"notes": source.notes} if source.notes else {})
             | ({"held_out": source.held_out._asdict()} if source.held_out else {})
+            | ({"curation": source.curation.to_json()} if source.curation else {})
             for name, source in self.sources.items()
         }
         branch = {"branch": self.branch.to_json()} if self.branch else {}
@@ -117,11 +145,12 @@ class Corpus:
     def from_json(cls, content: dict[str, Any]) -> "Corpus":
         sources = {
             name: SourceShards(
-                **{part: [Shard(**shard) for shard in source[part]] for part in _PARTS},
+                **{part: list(map(Shard.from_json, source[part])) for part in _PARTS},
                 rows=Rows(**source["rows"]) if "rows" in source else None,
                 splits=Splits(**source["splits"]) if "splits" in source else None,
                 notes=tuple(source.get("notes", ())),
                 held_out=HeldOut(**source["held_out"]) if "held_out" in source else None,
+                curation=Curation.from_json(source["curation"]) if "curation" in source else None,
             )
             for name, source in content["sources"].items()
         }
@@ -137,18 +166,23 @@ class Slice(NamedTuple):
     end: int
     files: TokenFiles | None = None
     """Set if the tokens are read in place from Megatron's files."""
+    selection_id: str = ""
+    """Set if `start` and `end` count only the tokens that this selection keeps."""
 
 
 class TokenStream:
     """Shards end to end. Where one stops and the next begins makes no difference to a row.
 
-    Every worker gets a copy, so it holds 25 bytes and no object for each shard of ours.
+    Every worker gets a copy, so it holds 25 bytes and no object for each shard of ours, or 42 with selections.
     """
 
     def __init__(self, parts: list[Shard]) -> None:
         self._ids = bytes.fromhex("".join(shard.id for shard in parts))
+        self._selections = b""
+        if any(shard.selection for shard in parts):  # Then only an empty shard has none, and is never read.
+            self._selections = bytes.fromhex("".join(shard.used.id for shard in parts))
         self._id_bytes = len(self._ids) // max(1, len(parts))
-        self._starts = array("q", itertools.accumulate((shard.tokens for shard in parts), initial=0))
+        self._starts = array("q", itertools.accumulate((shard.used.tokens for shard in parts), initial=0))
         self.tokens = self._starts[-1]
         self._files = {index: shard.token_files for index, shard in enumerate(parts) if shard.prefix}
 
@@ -157,15 +191,27 @@ class TokenStream:
         while start < end:
             index = bisect.bisect_right(self._starts, start) - 1
             stop = min(end, self._starts[index + 1])
-            shard_id = self._ids[self._id_bytes * index : self._id_bytes * (index + 1)].hex()
-            first = self._starts[index]
-            yield Slice(index, shard_id, start - first, stop - first, self._files.get(index))
+            own, first = slice(self._id_bytes * index, self._id_bytes * (index + 1)), self._starts[index]
+            shard_id, selection_id = self._ids[own].hex(), self._selections[own].hex()
+            yield Slice(index, shard_id, start - first, stop - first, self._files.get(index), selection_id)
             start = stop
+
+
+def in_shards(slices: Sequence[Slice], folder: str) -> Iterator[Slice]:
+    """Replace each slice of a selection with the slices of its shard that it stands for."""
+    wanted = [(one.selection_id, one.start, one.end) for one in slices if one.selection_id]
+    found = iter(locate(wanted, folder) if wanted else ())
+    for one in slices:
+        if one.selection_id:
+            yield from (Slice(one.shard, one.shard_id, start, end) for start, end in next(found))
+        else:
+            yield one
 
 
 def read_tokens(slices: Sequence[Slice], tokenizer: StoredTokenizer, folder: str) -> np.ndarray:
     """The slices' tokens, end to end."""
     dtype, by_files = shard_file.token_dtype(tokenizer.vocab_size), defaultdict(list)
+    slices = list(in_shards(slices, folder))
     for one in slices:
         by_files[one.files].append(one)
     contents = {

@@ -15,6 +15,7 @@ from rayapp import storage
 from rayapp.data.shards import blocks, shard_file
 from rayapp.data.shards.corpus import HeldOut, Rows, Shard, SourceShards
 from rayapp.data.shards.example_notes import TOO_LONG, describe_notes, drop_counts, left_out_counts
+from rayapp.data.shards.selection import read_kept
 from rayapp.errors import UserError
 from rayapp.recipe import Recipe
 from rayapp.recipe.data import shares_of
@@ -38,7 +39,7 @@ def with_rows(
     rules = {"length": length, "packed": packed, "split": "1" if source.validation else held_out.split}
     if held_out.length != length and not source.validation:
         rules["split_length"] = held_out.length
-    ids = [[shard.id for shard in listed] for listed in (source.train, source.validation)]
+    ids = [[shard.used.id for shard in listed] for listed in (source.train, source.validation)]
     checked = shard_file.has_checksums((source.train or source.validation)[0].id)
     version = FORMAT if checked else _UNCHECKED_FORMAT
     rows_id = (shard_file.new_id if checked else storage.digest)(version, ids, rules)
@@ -101,11 +102,18 @@ def _in_blocks(content: bytes, name: str) -> bytes:
 def read_tables(
     listed: Sequence[Shard], tokens_folder: str
 ) -> tuple[np.ndarray, np.ndarray, list[dict[str, int]]]:
-    """The table of every example, the place of each one's shard in the list, and the shards' notes."""
+    """The table of every selected example, the place of each one's shard in the list, and the shards' notes."""
     uris = [storage.join(tokens_folder, shard_file.shard_name(shard.id)) for shard in listed]
+
+    def selected(shard: Shard, uri: str, footer: shard_file.Footer) -> np.ndarray:
+        table = shard_file.read_documents(uri, footer)
+        return table[read_kept(shard.selection, shard.documents, tokens_folder)] if shard.selection else table
+
     with ThreadPoolExecutor(32) as pool:
         footers = list(pool.map(shard_file.read_footer, uris))
-        tables = list(pool.map(shard_file.read_documents, uris, footers))
+        tables = list(pool.map(selected, listed, uris, footers))
+    if any(shard.selection for shard in listed):  # A shard may serve both training and validation.
+        footers = list(dict(zip(uris, footers, strict=True)).values())
     shard_of = np.repeat(np.arange(len(tables)), list(map(len, tables)))
     return np.concatenate(tables), shard_of, [footer.notes for footer in footers]
 

@@ -1,0 +1,150 @@
+"""Write a piece's records for other tools, the kept ones apart from the dropped ones."""
+
+import json
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from functools import partial
+from typing import IO, Any
+
+import pydantic_core
+
+from rayapp import storage
+from rayapp.data.curate import tables
+from rayapp.data.curate.documents import Batches
+from rayapp.data.curate.groups import KEPT
+from rayapp.data.curate.signals import require_same_documents
+from rayapp.data.read.fingerprints import unchanged
+from rayapp.data.read.pieces import Piece
+
+Record = dict[str, Any]
+ColumnTypes = dict[str, Any]
+"""The Arrow type of each column. None stands for values of no common type, which are written as JSON."""
+_ROW_GROUP_BYTES = 32 << 20
+_plain = partial(pydantic_core.to_jsonable_python, bytes_mode="base64", serialize_unknown=True)
+
+
+@dataclass(frozen=True)
+class OutputTask:
+    piece: Piece
+    folder: str
+    verdicts: str
+    reasons: list[str]
+    uris: dict[bool, str]
+    """The file for the kept records and the one for the dropped, if there are any."""
+    columns: dict[bool, ColumnTypes] | None = None
+    """For Parquet, those of each file."""
+
+    def records(self) -> Iterator[dict[bool, list[Record]]]:
+        """A batch at a time, by whether they are kept."""
+        reasons, done = tables.read(self.folder, self.verdicts)["reason"].tolist(), 0
+        with unchanged(self.piece):
+            for batch in Batches(self.piece, with_records=True):
+                found: dict[bool, list[Record]] = {True: [], False: []}
+                for index, reason in enumerate(reasons[done : done + len(batch.texts)]):
+                    record = batch.record(index, kept=reason == KEPT)
+                    found[reason == KEPT].append(
+                        _with_reason(record, self.reasons[reason]) if reason else record
+                    )
+                done += len(batch.texts)
+                yield found
+        require_same_documents(self.piece, done == len(reasons))
+
+
+def _with_reason(record: Record, reason: str) -> Record:
+    own = {"original_reason": record["reason"]} if "reason" in record else {}
+    return record | own | {"reason": reason}
+
+
+@storage.retrying
+def write_records(task: OutputTask) -> None:
+    with ExitStack() as stack:
+        writers: dict[bool, Callable[[list[Record]], None]] = {}
+        for kept, uri in task.uris.items():
+            file = stack.enter_context(storage.atomic_writer(uri))
+            if task.columns:
+                writers[kept] = stack.enter_context(closing(_ParquetWriter(file, task.columns[kept]))).write
+            else:
+                writers[kept] = partial(_write_lines, file)
+        for found in task.records():
+            for kept, write in writers.items():
+                write(found[kept])
+
+
+def _write_lines(file: IO[bytes], records: list[Record]) -> None:
+    file.write(b"".join(_as_json(one) + b"\n" for one in records))
+
+
+def _as_json(value: Any) -> bytes:
+    # What replaces a lone surrogate here is JSON's own escape for it.
+    return json.dumps(value, ensure_ascii=False, default=_plain).encode(errors="backslashreplace")
+
+
+@storage.retrying
+def column_types(numbered: tuple[int, OutputTask]) -> tuple[int, dict[bool, ColumnTypes]]:
+    """All kept files of a source must have one schema, and all dropped ones, or no tool reads them together."""
+    number, task = numbered
+    columns: dict[bool, ColumnTypes] = {True: {}, False: {}}
+    for kept, records in (pair for found in task.records() for pair in found.items()):
+        names = dict.fromkeys(name for one in records for name in one)
+        columns[kept] = united(
+            [columns[kept], {name: _type_of([one.get(name) for one in records]) for name in names}]
+        )
+    return number, columns
+
+
+def _type_of(values: list[Any]) -> Any:
+    import pyarrow
+
+    try:
+        return pyarrow.array(values).type
+    except (pyarrow.ArrowException, OverflowError, UnicodeError):
+        return None
+
+
+def united(parts: Iterable[ColumnTypes]) -> ColumnTypes:
+    import pyarrow
+
+    columns: ColumnTypes = {}
+    for name, own in (pair for part in parts for pair in part.items()):
+        if (known := columns.setdefault(name, own)) is None or own is None:
+            columns[name] = None
+        elif known != own:
+            schemas = [pyarrow.schema({name: one}) for one in (known, own)]
+            try:
+                columns[name] = pyarrow.unify_schemas(schemas, promote_options="permissive").field(0).type
+            except pyarrow.ArrowException:
+                columns[name] = None
+    return columns
+
+
+class _ParquetWriter:
+    def __init__(self, file: IO[bytes], columns: ColumnTypes) -> None:
+        import pyarrow.parquet
+
+        # Parquet has no type for an object without fields.
+        self._as_json = {name for name, type in columns.items() if type is None or "struct<>" in str(type)}
+        self._schema = pyarrow.schema(columns | dict.fromkeys(self._as_json, pyarrow.json_()))
+        self._writer = pyarrow.parquet.ParquetWriter(file, self._schema, compression="zstd")
+        self._held: list[Any] = []
+
+    def write(self, records: list[Record]) -> None:
+        import pyarrow
+
+        columns = {name: [one.get(name) for one in records] for name in self._schema.names}
+        for name in self._as_json:
+            columns[name] = [None if one is None else _as_json(one) for one in columns[name]]
+        self._held.append(pyarrow.table(columns, self._schema))
+        if sum(one.nbytes for one in self._held) >= _ROW_GROUP_BYTES:
+            self._flush()
+
+    def close(self) -> None:
+        self._flush()
+        self._writer.close()
+
+    def _flush(self) -> None:
+        import pyarrow
+
+        if any(self._held):
+            self._writer.write_table(pyarrow.concat_tables(self._held))
+        self._held.clear()
