@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from rayapp.models.autocast import in_compute_type
 from rayapp.models.metadata import layer_configs
 
 _BIAS_NAMES = ("e_score_correction_bias", "expert_bias")
@@ -100,9 +101,6 @@ class _CastExperts:
 def _multiply_autocast(experts: Any, hidden_states: Tensor, *arguments: Any, **options: Any) -> Tensor:
     from transformers.integrations.moe import grouped_mm_experts_forward
 
-    device = hidden_states.device.type
-    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else experts.down_proj.dtype
-    output = grouped_mm_experts_forward(
-        _CastExperts(experts, dtype), hidden_states.to(dtype), *arguments, **options
-    )
+    rounded = in_compute_type(hidden_states, without_autocast=experts.down_proj.dtype)
+    output = grouped_mm_experts_forward(_CastExperts(experts, rounded.dtype), rounded, *arguments, **options)
     return output.to(hidden_states.dtype)

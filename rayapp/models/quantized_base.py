@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from rayapp.models import build, experts
+from rayapp.models.autocast import in_compute_type
 from rayapp.models.linear import LinearForward, features
 
 BLOCK = 64
@@ -86,10 +87,8 @@ def dequantized(packed_OY: Tensor, kind: str, inputs: int, dtype: torch.dtype) -
 
 
 def _multiply(kind: str, inputs: Tensor, packed_OY: Tensor, bias: Tensor | None) -> Tensor:
-    device = inputs.device.type
-    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else inputs.dtype
-    outputs = _Product.apply(inputs.to(dtype), packed_OY, kind)
-    return outputs if bias is None else outputs + bias.to(dtype)
+    outputs = _Product.apply(in_compute_type(inputs), packed_OY, kind)
+    return outputs if bias is None else outputs + bias.to(outputs.dtype)
 
 
 class _Product(torch.autograd.Function):

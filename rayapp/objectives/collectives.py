@@ -45,12 +45,6 @@ class ProcessGroup:
         return tensor.narrow(dim, self.rank * length, length)
 
 
-def in_compute_type(tensor: Tensor) -> Tensor:
-    """Rounds as autocast would at the next product. Before a collective, that halves what is sent."""
-    device = tensor.device.type
-    return tensor.to(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else tensor
-
-
 class _AllReduce(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, group: ProcessGroup) -> Tensor:

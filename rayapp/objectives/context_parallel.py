@@ -9,7 +9,8 @@ from typing import Any
 
 from torch import Tensor
 
-from rayapp.objectives.collectives import ProcessGroup, in_compute_type
+from rayapp.models.autocast import in_compute_type
+from rayapp.objectives.collectives import ProcessGroup
 
 
 def to_whole_rows(query: Tensor, key: Tensor, value: Tensor, group: ProcessGroup) -> list[Tensor]:

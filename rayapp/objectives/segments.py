@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
+from rayapp.models.autocast import in_compute_type
 from rayapp.objectives.collectives import ProcessGroup
 
 Attend = Callable[[Tensor, Tensor, Tensor, Tensor | None], tuple[Tensor, Any]]
@@ -86,9 +87,9 @@ def attend_in_one_operator(
     query_BHTD: Tensor, key_BHTD: Tensor, value_BHTD: Tensor, segments: Segments, scale: float | None
 ) -> Tensor:
     """Plain scaled dot-product attention, which a compiler takes as a single node. Returns BTHD."""
-    device, width = query_BHTD.device.type, query_BHTD.shape[-1]
-    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else query_BHTD.dtype
-    query, key, value = query_BHTD.to(dtype), key_BHTD.to(dtype), value_BHTD.to(dtype)
+    query = in_compute_type(query_BHTD)
+    dtype, width = query.dtype, query.shape[-1]
+    key, value = key_BHTD.to(dtype), value_BHTD.to(dtype)
     fits_kernel = dtype == torch.bfloat16 and value.shape[-1] <= width <= _MAX_HEAD_DIM and width % 8 == 0
     if not (segments.varlen and fits_kernel):
         return _looped(query, key, value, segments.cu_seqlens, segments.window, scale)

@@ -11,8 +11,9 @@ from torch import Tensor
 from torch.nn.functional import pad
 from torch.utils.checkpoint import checkpoint
 
+from rayapp.models.autocast import in_compute_type
 from rayapp.models.state_dict import is_sharded
-from rayapp.objectives.collectives import ProcessGroup, in_compute_type
+from rayapp.objectives.collectives import ProcessGroup
 
 
 class ExpertDispatcher:

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from rayapp.errors import UserError
+from rayapp.models.autocast import in_compute_type
 from rayapp.models.linear import LinearForward, features
 from rayapp.models.quantized_base import product_layers
-from rayapp.objectives.collectives import in_compute_type
 
 _ALIGNMENT = 16
 _FIRST_CAPABILITY = (8, 9)
