@@ -8,6 +8,7 @@ from torch import Tensor
 
 from rayapp.models.autocast import in_compute_type
 from rayapp.models.metadata import layer_configs
+from rayapp.models.patching import ModuleView
 
 _BIAS_NAMES = ("e_score_correction_bias", "expert_bias")
 _LOSS_WEIGHT_KEYS = ("router_aux_loss_coef", "aux_loss_coef", "aux_loss_alpha")
@@ -86,21 +87,10 @@ def _stacks(experts: Any) -> dict[str, Tensor]:
     return {name: getattr(experts, name) for name in _STACKS if hasattr(experts, name)}
 
 
-class _CastExperts:
-    """A view of the experts module with its matrices cast to `dtype`."""
-
-    def __init__(self, experts: Any, dtype: torch.dtype) -> None:
-        self._experts = experts
-        for name, stack in _stacks(experts).items():
-            setattr(self, name, stack.to(dtype))
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._experts, name)
-
-
 def _multiply_autocast(experts: Any, hidden_states: Tensor, *arguments: Any, **options: Any) -> Tensor:
     from transformers.integrations.moe import grouped_mm_experts_forward
 
     rounded = in_compute_type(hidden_states, without_autocast=experts.down_proj.dtype)
-    output = grouped_mm_experts_forward(_CastExperts(experts, rounded.dtype), rounded, *arguments, **options)
+    cast = ModuleView(experts, {name: stack.to(rounded.dtype) for name, stack in _stacks(experts).items()})
+    output = grouped_mm_experts_forward(cast, rounded, *arguments, **options)
     return output.to(hidden_states.dtype)

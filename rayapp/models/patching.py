@@ -4,6 +4,19 @@ import os
 import pkgutil
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
+
+
+class ModuleView:
+    """A module with some attributes replaced, for a function of transformers that reads them."""
+
+    def __init__(self, module: Any, replaced: dict[str, Any]) -> None:
+        self._module = module
+        for name, value in replaced.items():
+            setattr(self, name, value)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._module, name)
 
 
 @contextmanager

@@ -18,7 +18,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from rayapp.models.build import blocks
 from rayapp.objectives.collectives import ProcessGroup
-from rayapp.objectives.context_parallel import OwnHeads, to_spans, to_whole_rows
+from rayapp.objectives.context_parallel import own_heads, to_spans, to_whole_rows
 from rayapp.objectives.segments import Segments, attend_in_one_operator, attend_one_by_one
 
 
@@ -110,7 +110,7 @@ def _attend_eagerly(
     stock: Callable[..., Any], module: Any, qkv: Any, segments: Segments, arguments: Any, options: Any
 ) -> Tensor:
     if segments.context.size > 1:
-        module = OwnHeads(module, qkv[0], qkv[1], segments.context)
+        module = own_heads(module, qkv[0], qkv[1], segments.context)
 
     def attend(*tensors: Tensor | None) -> Any:
         return stock(module, *tensors, *arguments, **options)

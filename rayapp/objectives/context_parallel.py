@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from rayapp.models.autocast import in_compute_type
+from rayapp.models.patching import ModuleView
 from rayapp.objectives.collectives import ProcessGroup
 
 
@@ -29,13 +30,9 @@ def to_spans(output_BTHD: Tensor, group: ProcessGroup) -> Tensor:
     return group.all_to_all(sent_CBTHD).permute(1, 2, 0, 3, 4).flatten(2, 3)
 
 
-class OwnHeads:
+def own_heads(module: Any, query_BHTD: Tensor, key_BHTD: Tensor, group: ProcessGroup) -> ModuleView:
     """An attention module as its attention function must see it on a worker with some of the heads."""
-
-    def __init__(self, module: Any, query_BHTD: Tensor, key_BHTD: Tensor, group: ProcessGroup) -> None:
-        self._module, self.num_key_value_groups = module, query_BHTD.shape[1] // key_BHTD.shape[1]
-        if isinstance(sinks_H := getattr(module, "sinks", None), Tensor):
-            self.sinks = group.own_part(sinks_H, 0)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._module, name)
+    own: dict[str, Any] = {"num_key_value_groups": query_BHTD.shape[1] // key_BHTD.shape[1]}
+    if isinstance(sinks_H := getattr(module, "sinks", None), Tensor):
+        own["sinks"] = group.own_part(sinks_H, 0)
+    return ModuleView(module, own)

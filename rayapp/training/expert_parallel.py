@@ -12,6 +12,7 @@ from torch.nn.functional import pad
 from torch.utils.checkpoint import checkpoint
 
 from rayapp.models.autocast import in_compute_type
+from rayapp.models.patching import ModuleView
 from rayapp.models.state_dict import is_sharded
 from rayapp.objectives.collectives import ProcessGroup
 
@@ -64,7 +65,7 @@ class ExpertDispatcher:
         return run(*arguments)
 
     def _own(self, *arguments: Tensor) -> Tensor:
-        return type(self._module).forward(_OwnExperts(self._module, self._adapters, self._group), *arguments)
+        return type(self._module).forward(_own_experts(self._module, self._adapters, self._group), *arguments)
 
 
 def split_sizes(sent_E: Tensor, received_E: Tensor, workers: int, pairs: int) -> list[list[int]]:
@@ -72,19 +73,12 @@ def split_sizes(sent_E: Tensor, received_E: Tensor, workers: int, pairs: int) ->
     return torch.stack([sent_E, received_E]).view(2, workers, -1).sum(2).tolist()
 
 
-class _OwnExperts:
+def _own_experts(module: Any, adapters: list[Any], group: ProcessGroup) -> ModuleView:
     """A view of the module that has only this worker's experts, with their adapters added."""
-
-    def __init__(self, module: Any, adapters: list[Any], group: ProcessGroup) -> None:
-        self._module, self.num_experts = module, module.num_experts // group.size
-        for name, weight in module.named_parameters(recurse=False):
-            setattr(self, name, weight.to_local() if is_sharded(weight) else weight)
-        for adapter in adapters:
-            *factors, scale = adapter.get_delta_factors(*adapter.active_adapters)
-            left, right = (group.own_part(one, 0) for one in factors)
-            setattr(
-                self, name := adapter.parameter_name, getattr(self, name).baddbmm(left, right, alpha=scale)
-            )
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._module, name)
+    weights = module.named_parameters(recurse=False)
+    own = {name: weight.to_local() if is_sharded(weight) else weight for name, weight in weights}
+    for adapter in adapters:
+        *factors, scale = adapter.get_delta_factors(*adapter.active_adapters)
+        left, right = (group.own_part(one, 0) for one in factors)
+        own[adapter.parameter_name] = own[adapter.parameter_name].baddbmm(left, right, alpha=scale)
+    return ModuleView(module, own | {"num_experts": module.num_experts // group.size})
