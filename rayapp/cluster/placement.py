@@ -126,7 +126,7 @@ def worker_request(
     request = functools.partial(WorkerRequest, kind, fewest, group=settings.group_size, together=together)
     if wanted := settings.most_workers:
         return request(wanted, settings.whole_groups(min(wanted, most(kind))) if limits else wanted)
-    useful = settings.whole_groups(rows * together * settings.context_parallel)
+    useful = settings.whole_groups(rows * settings.row_workers)
     if gpus:
         return request(
             useful, settings.whole_groups(min(useful, most(kind) + _GPUS_TO_TRY_FOR * may_yet_grow))

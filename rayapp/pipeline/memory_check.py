@@ -61,7 +61,7 @@ def target_on_this_machine(recipe: Recipe) -> Target:
     """Assumes H100s if the recipe asks for GPUs and there are none here."""
     settings, capacity = recipe.cluster, this_machine(recipe.cluster)
     automatic = settings.workers == "auto"
-    useful = recipe.train.max_batch_size * settings.tensor_parallel * settings.context_parallel
+    useful = recipe.train.max_batch_size * settings.row_workers
     workers = settings.whole_groups(min(capacity.workers, useful)) if automatic else settings.fewest_workers
     if capacity.kind == "CPU" and settings.accelerator == "gpu":
         return Target.of_gpus(workers, card_named("H100") or CARDS[0])

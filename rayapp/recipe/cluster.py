@@ -79,9 +79,14 @@ class Cluster(Section):
         return {key: getattr(self, key) for key in ("tensor_parallel", "context_parallel", "expert_parallel")}
 
     @property
+    def row_workers(self) -> int:
+        """The workers that take the same rows."""
+        return self.tensor_parallel * self.context_parallel
+
+    @property
     def group_size(self) -> int:
         """Workers come and go in such groups. Expert workers need none of their own, as each takes other tokens."""
-        return math.lcm(self.tensor_parallel * self.context_parallel, self.expert_parallel)
+        return math.lcm(self.row_workers, self.expert_parallel)
 
     def undivided(self) -> "Cluster":
         """For evaluations, where each worker has a model of its own."""

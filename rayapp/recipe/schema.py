@@ -94,7 +94,7 @@ class Recipe(Section):
             yield "'evaluate' measures a language model, and a reward model writes no text."
         if self.train.max_new_tokens >= self._sequence_length:
             yield "data.sequence_length must hold a prompt besides train.grpo.max_new_tokens."
-        if self.train.spec.samples and self.cluster.tensor_parallel * self.cluster.context_parallel > 1:
+        if self.train.spec.samples and self.cluster.row_workers > 1:
             yield (
                 f"{self.train.objective} samples its own rows, and takes no cluster.tensor_parallel or "
                 "cluster.context_parallel. Use cluster.parallelism=fsdp."
