@@ -1,6 +1,7 @@
 """The driver's memory check: which workers a recipe would get, and whether the run can fit on them."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from importlib.util import find_spec
 
 from rayapp.cluster import Capacity, this_machine
@@ -10,10 +11,9 @@ from rayapp.errors import UserError
 from rayapp.models.metadata import stored_config
 from rayapp.recipe import Recipe
 from rayapp.training.cards import CARDS, card_named
-from rayapp.training.planning.memory_limits import refuse_if_too_large
+from rayapp.training.planning.memory_limits import refuse_if_too_large, sizes_by_bound
 from rayapp.training.planning.planner import Request, estimate, require_layout
 from rayapp.training.planning.target import Target
-from rayapp.training.planning.upper_bound import ModelShape, bound_fits, micro_batch_sizes
 
 
 class MemoryCheck:
@@ -51,10 +51,9 @@ def require_extras(recipe: Recipe) -> None:
 
 def fits_without_trace(request: Request) -> bool:
     """Goes by the numbers in the model's config, which take neither torch nor transformers to read."""
-    recipe, target = request.recipe, request.target
-    config = recipe.model.architecture or stored_config(str(recipe.model.pretrained))
-    shape = ModelShape.of(config, request.tokenizer.vocab_size if request.tokenizer else 0)
-    return bound_fits(recipe, target, shape, micro_batch_sizes(recipe, target, shape, None)[0])
+    model = request.recipe.model
+    config = model.architecture or stored_config(str(model.pretrained))
+    return sizes_by_bound(replace(request, max_micro_batch=1), config)[1]
 
 
 def target_on_this_machine(recipe: Recipe) -> Target:

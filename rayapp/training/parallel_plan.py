@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 
@@ -80,6 +80,11 @@ class ParallelPlan:
                 return f"cluster.{name}_parallel cannot be {degree}: {reason}. It can be {_divisors(number)}."
         return None
 
+    def checked(self, layout: ParallelLayout) -> Self:
+        if problem := self.problem(layout):
+            raise UserError(problem)
+        return self
+
     def _matches(self, block: torch.nn.Module, plan: Mapping[str, str]) -> dict[str, str]:
         """A plan's keys are like `layers.*.mlp.up_proj`, where a star stands for a number."""
         inside = {key.partition("*.")[2]: style for key, style in plan.items() if "*." in key}
@@ -139,10 +144,7 @@ def plan_for(recipe: Recipe, config: Any, layout: ParallelLayout) -> ParallelPla
     """None if the layout needs no plan. Refuses one that the model cannot take."""
     if not layout.divides_model:
         return None
-    plan = ParallelPlan(build.create(config, recipe.model, "meta"), recipe)
-    if problem := plan.problem(layout):
-        raise UserError(problem)
-    return plan
+    return ParallelPlan(build.create(config, recipe.model, "meta"), recipe).checked(layout)
 
 
 def _is_plain_stack(experts: Any) -> bool:

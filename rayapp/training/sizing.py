@@ -1,6 +1,7 @@
 """Chooses the layout and the micro-batch size for the workers that an attempt has."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import psutil
@@ -12,6 +13,7 @@ from rayapp.training.group import WorkerGroup
 from rayapp.training.job import TrainingJob
 from rayapp.training.layout import ParallelLayout
 from rayapp.training.planning.memory_limits import choose_layout, choose_micro_batch
+from rayapp.training.planning.planner import Request
 from rayapp.training.planning.target import Target
 from rayapp.training.worker import Worker
 
@@ -31,17 +33,14 @@ def fit_to_workers(
     card = hardware.card_of(group.device)
     memory = card.memory_bytes if card else psutil.virtual_memory().total // worker.workers_on_node
     target = Target(group.size, on_node, min(group.all_gather_int(memory)), card)
+    request = Request(recipe, reader.tokenizer, target, job.max_micro_batch)
     if recipe.cluster.parallelism == "auto":
-        own: Any = (
-            None
-            if group.rank
-            else choose_layout(recipe, config.to_dict(), reader, target, job.max_micro_batch)
-        )
+        own: Any = None if group.rank else choose_layout(request, config.to_dict())
         group.barrier("chosen")
         choice, found = group.broadcast(own)
         note(f"Picked {choice}")
         recipe = choice.applied_to(recipe)
-    size = choose_micro_batch(recipe, config.to_dict(), reader, target, job.max_micro_batch, note, found)
+    size = choose_micro_batch(replace(request, recipe=recipe), config.to_dict(), reader.order, note, found)
     group.barrier("sized")
     # All workers run as many micro-batches, whatever their devices.
     return recipe, target.layout(recipe), min(group.all_gather_int(size))

@@ -36,8 +36,6 @@ class MemoryEstimator:
         self._shape = ModelShape.of(config.to_dict(), config.get_text_config().vocab_size)
 
     def estimate(self, recipe: Recipe, target: Target, max_micro_batch: int | None = None) -> Estimate:
-        if (layout := target.layout(recipe)).divides_model and (problem := self.plan(recipe).problem(layout)):
-            raise UserError(problem)
         model, dtype = self.meta_model(recipe), dtype_on(target, recipe)
         checkpoint = _checkpoint_bytes(model, recipe)
         available = target.available_bytes(recipe, checkpoint)
@@ -94,7 +92,8 @@ class MemoryEstimator:
         return self._plans[key]
 
     def traced(self, recipe: Recipe, target: Target) -> AbstractContextManager[TracedStep]:
-        plan = self.plan(recipe) if target.layout(recipe).divides_model else None
+        """Refuses a layout that the model cannot take."""
+        plan = self.plan(recipe).checked(layout) if (layout := target.layout(recipe)).divides_model else None
         return traced(recipe, self._config, target, dtype_on(target, recipe), plan)
 
     def _trace(

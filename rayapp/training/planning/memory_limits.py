@@ -3,7 +3,6 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from rayapp.data.order.batches import BatchReader
 from rayapp.data.order.streaming import AnyOrder
 from rayapp.errors import ModelTooLarge, TooFewWorkers
 from rayapp.recipe import Recipe
@@ -13,48 +12,40 @@ from rayapp.training.planning.target import Target
 from rayapp.training.planning.upper_bound import ModelShape, bound_fits, micro_batch_sizes
 
 
-def choose_layout(
-    recipe: Recipe,
-    config: Mapping[str, Any],
-    reader: BatchReader,
-    target: Target,
-    max_micro_batch: int | None,
-) -> tuple[Choice, Estimate | None]:
+def sizes_by_bound(request: Request, config: Mapping[str, Any]) -> tuple[list[int], bool]:
+    """The micro-batch sizes worth trying, and whether the numbers in the config show that the largest fits."""
+    shape = ModelShape.of(config, request.tokenizer.vocab_size if request.tokenizer else 0)
+    sizes = micro_batch_sizes(request.recipe, request.target, shape, request.max_micro_batch)
+    return sizes, bound_fits(request.recipe, request.target, shape, sizes[-1])
+
+
+def choose_layout(request: Request, config: Mapping[str, Any]) -> tuple[Choice, Estimate | None]:
     """For `cluster.parallelism: auto`. A run that surely fits needs no estimate."""
-    shape = ModelShape.of(config, reader.tokenizer.vocab_size)
-    sizes = micro_batch_sizes(recipe, target, shape, max_micro_batch)
-    if (
-        bound_fits(recipe, target, shape, sizes[-1])
-        and target.layout(recipe).data <= recipe.train.max_batch_size
-    ):
+    recipe, target = request.recipe, request.target
+    _, surely_fits = sizes_by_bound(request, config)
+    if surely_fits and target.layout(recipe).data <= recipe.train.max_batch_size:
         keys: Any = ("parallelism", "ddp"), *recipe.cluster.degrees.items()
-        return Choice(
-            keys, recipe.train.activation_checkpointing, f"on {target} the model fits with room to spare"
-        ), None
-    found = estimate(Request(recipe, reader.tokenizer, target, max_micro_batch))
+        reason = f"on {target} the model fits with room to spare"
+        return Choice(keys, recipe.train.activation_checkpointing, reason), None
+    found = estimate(request)
     assert found.choice
     return found.choice, found
 
 
 def choose_micro_batch(
-    recipe: Recipe,
+    request: Request,
     config: Mapping[str, Any],
-    reader: BatchReader,
-    target: Target,
-    max_micro_batch: int | None,
+    order: AnyOrder,
     note: Callable[[str], None],
-    found: Estimate | None = None,
+    found: Estimate | None,
 ) -> int:
     """Returns the largest micro-batch size that fits. A worker calls it before building its model."""
     if not found:
-        shape = ModelShape.of(config, reader.tokenizer.vocab_size)
-        sizes = micro_batch_sizes(recipe, target, shape, max_micro_batch)
-        if bound_fits(recipe, target, shape, sizes[-1]) or (
-            len(sizes) == 1 and not recipe.cluster.memory_check
-        ):
+        sizes, surely_fits = sizes_by_bound(request, config)
+        if surely_fits or (len(sizes) == 1 and not request.recipe.cluster.memory_check):
             return sizes[-1]
-        found = estimate(Request(recipe, reader.tokenizer, target, max_micro_batch))
-    refuse_if_too_large(recipe, target, found, reader.order)
+        found = estimate(request)
+    refuse_if_too_large(request.recipe, request.target, found, order)
     if not (found.fits or found.trace_error):
         advice = "`rayapp plan` names settings that fit."
         note(f"Warning: this run may run out of memory. {found.shortfall} {advice}")

@@ -2,10 +2,12 @@
 
 import functools
 from dataclasses import dataclass, replace
+from typing import Any
 
 from rayapp.data.tokenize.tokenizer import StoredTokenizer, load_pretrained
 from rayapp.imports import quick_imports
 from rayapp.models.child_process import call_in_child
+from rayapp.models.kernels import without_hub_kernels
 from rayapp.recipe import Recipe, TrainedTokenizer
 from rayapp.recipe.model import NULL_TOKENIZER, OWN_ATTENTIONS
 from rayapp.training.planning.estimate import Estimate
@@ -43,19 +45,15 @@ def require_layout(request: Request) -> None:
 
 def _require_layout(request: Request) -> None:
     with quick_imports():
-        from rayapp.models.config import config_for_tokenizer
-        from rayapp.models.kernels import without_hub_kernels
         from rayapp.training.parallel_plan import plan_for
+
     recipe = request.recipe
-    config = config_for_tokenizer(recipe, request.tokenizer or _tokenizer_of_same_size(recipe))
-    plan_for(recipe, without_hub_kernels(config), request.target.layout(recipe))
+    plan_for(recipe, _config_of(recipe, request.tokenizer), request.target.layout(recipe))
 
 
 def _estimate_in_process(request: Request) -> Estimate:
     with quick_imports():
         from rayapp.models import build
-        from rayapp.models.config import config_for_tokenizer
-        from rayapp.models.kernels import without_hub_kernels
         from rayapp.training.planning.automatic import choose
         from rayapp.training.planning.estimator import MemoryEstimator
         from rayapp.training.planning.suggestions import suggest
@@ -64,8 +62,7 @@ def _estimate_in_process(request: Request) -> Estimate:
     if recipe.model.attention not in (*OWN_ATTENTIONS, "sdpa", "eager"):
         # Other kernels need a GPU, and use about as much memory as torch's own.
         recipe = recipe.model_copy(update={"model": recipe.model.model_copy(update={"attention": "auto"})})
-    config = config_for_tokenizer(recipe, request.tokenizer or _tokenizer_of_same_size(recipe))
-    estimator = MemoryEstimator(without_hub_kernels(config))
+    estimator = MemoryEstimator(_config_of(recipe, request.tokenizer))
     if recipe.cluster.parallelism == "auto":
         found = choose(estimator, recipe, target, request.max_micro_batch)
         recipe = found.choice.applied_to(recipe) if found.choice else recipe
@@ -74,6 +71,12 @@ def _estimate_in_process(request: Request) -> Estimate:
     if request.suggest and not found.fits:
         return replace(found, suggestions=suggest(estimator, recipe, target, found))
     return found
+
+
+def _config_of(recipe: Recipe, tokenizer: StoredTokenizer | None) -> Any:
+    from rayapp.models.config import config_for_tokenizer
+
+    return without_hub_kernels(config_for_tokenizer(recipe, tokenizer or _tokenizer_of_same_size(recipe)))
 
 
 def _tokenizer_of_same_size(recipe: Recipe) -> StoredTokenizer:

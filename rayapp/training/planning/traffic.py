@@ -1,4 +1,4 @@
-"""A formula for the bytes that a worker sends in a step. `benchmarks/layouts.py` sets it beside a count."""
+"""A formula for the bytes that a worker sends in a step. `benchmarks/layouts` sets it beside a count."""
 
 import math
 from collections import Counter
