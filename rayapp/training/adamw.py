@@ -1,7 +1,9 @@
 """AdamW, with its moments in float32 or in 8 bits (Dettmers et al., 2022). K: blocks, V: values in a block."""
 
+from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.optim.adamw import adamw
@@ -23,9 +25,10 @@ class AdamW:
         # Made now, not at the first step, so that a checkpoint can be loaded into it.
         self._state: State = {weight: self._new_state(weight) for weight in weights}
 
-    def state(self) -> State:
+    def state(self, blank: bool = False) -> State:
         return {
-            weight: {"step": state["step"]} | {key: placed_like(weight, state[key]) for key in _MOMENTS}
+            weight: {"step": state["step"]}
+            | {key: placed_like(weight, self._moment(state, key, blank)) for key in _MOMENTS}
             for weight, state in self._state.items()
         }
 
@@ -36,6 +39,9 @@ class AdamW:
             [weight for weight in reached if weight.ndim >= 2], learning_rate, self._train.weight_decay
         )
         self._update([weight for weight in reached if weight.ndim < 2], learning_rate, 0.0)
+
+    def _moment(self, state: dict[str, Tensor], key: str, blank: bool) -> Tensor:
+        return state[key]
 
     def _new_state(self, weight: Tensor) -> dict[str, Tensor]:
         moments = {key: zeros_for(weight, self._offload) for key in _MOMENTS}
@@ -76,26 +82,21 @@ class AdamW8bit(AdamW):
         # With both ends in the code, a block's largest value is exact, and loading gives the same bytes again.
         self._codes["exp_avg"][0] = -1
 
-    def state(self) -> State:
-        return {
-            weight: {"step": state["step"]}
-            | {key: placed_like(weight, self._dequantized(state, key)) for key in _MOMENTS}
-            for weight, state in self._state.items()
-        }
-
-    def loaded(self, state: State) -> None:
-        """Takes what `state` returned, once a checkpoint has filled it."""
+    def loaded(self, moment_of: Callable[[Tensor, str], Tensor]) -> None:
+        """Takes the moments that `state` returned, once a checkpoint has filled them."""
         for weight, own in self._state.items():
             for key, code in self._codes.items():
                 midpoints = (code[1:] + code[:-1]) / 2
-                for values, codes, scales_K in _pieces(local(state[weight][key]), own, key):
+                for values, codes, scales_K in _pieces(local(moment_of(weight, key)), own, key):
                     values_KV = _in_blocks(values.to(code.device))
                     largest_K1 = values_KV.abs().amax(1, keepdim=True)
                     nearest_KV = torch.bucketize((values_KV / largest_K1).nan_to_num_(), midpoints)
                     codes.copy_(nearest_KV.flatten()[: len(codes)])
                     scales_K.copy_(largest_K1[:, 0])
 
-    def _dequantized(self, state: dict[str, Tensor], key: str) -> Tensor:
+    def _moment(self, state: dict[str, Tensor], key: str, blank: bool) -> Tensor:
+        if blank:  # Unlike torch's zeros, NumPy's take no memory until they are written.
+            return torch.from_numpy(np.zeros(state[key].shape, np.float32))
         code, whole = self._codes[key], torch.empty(state[key].shape)
         for values, codes, scales_K in _pieces(whole, state, key):
             values_KV = _in_blocks(code[codes.to(code.device).int()]) * scales_K.to(code.device)[:, None]

@@ -186,7 +186,7 @@ def _restore(
             raise Diverged(f"The checkpoint of step {step:,} gives NaN", "", range(step, step + 1)) from None
         if not checkpoint:
             return setup, Position()
-        state, objective = setup.trainer.state(), setup.trainer.objective
+        state, objective = setup.trainer.state(blank=True), setup.trainer.objective
         for name in objective.saved_weights() if resume_from else ():  # `set_up` has loaded them.
             del state[name]
         optional = objective.extra_state if resume_from else state

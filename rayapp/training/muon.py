@@ -69,7 +69,7 @@ class Muon:
         self._weight_decay, self._dtype, self._group = weight_decay, dtype, group
         self._momenta = {weight: zeros_for(weight, offload) for weight in weights}
 
-    def state(self) -> dict[Tensor, dict[str, Tensor]]:
+    def state(self, blank: bool = False) -> dict[Tensor, dict[str, Tensor]]:
         return {weight: {"momentum": placed_like(weight, own)} for weight, own in self._momenta.items()}
 
     @torch.no_grad()

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from rayapp.models.state_dict import local
 from rayapp.recipe import Train
-from rayapp.training.adamw import AdamW, AdamW8bit, State
+from rayapp.training.adamw import AdamW, AdamW8bit
 from rayapp.training.group import WorkerGroup
 from rayapp.training.muon import Muon
 
@@ -42,23 +42,25 @@ class Optimizer:
         taken = set(others)
         self._updaters.insert(0, AdamW([one for one in self._names if one not in taken], train, offload))
 
-    def state(self) -> dict[str, Tensor]:
-        """The tensors that a checkpoint saves and fills, by weight name. Call `loaded` with them afterwards."""
+    def state(self, blank: bool = False) -> dict[str, Tensor]:
+        """The tensors that a checkpoint saves and fills, by name. Call `loaded` with them afterwards.
+
+        With `blank`, those that would have to be computed are zeros, for their shapes or to be filled.
+        """
         return {
-            f"{self._names[weight]}.{key}": tensor
+            self._name(weight, key): tensor
             for updater in self._updaters
-            for weight, state in updater.state().items()
+            for weight, state in updater.state(blank).items()
             for key, tensor in state.items()
         }
 
     def loaded(self, state: dict[str, Tensor]) -> None:
-        weights, by_weight = {name: weight for weight, name in self._names.items()}, State()
-        for name, tensor in state.items():
-            owner, _, key = name.rpartition(".")
-            by_weight.setdefault(weights[owner], {})[key] = tensor
         for updater in self._updaters:
             if isinstance(updater, AdamW8bit):
-                updater.loaded(by_weight)
+                updater.loaded(lambda weight, key: state[self._name(weight, key)])
+
+    def _name(self, weight: Tensor, key: str) -> str:
+        return f"optimizer.{self._names[weight]}.{key}"
 
     def scale_and_clip(self, scale: float) -> float:
         """Multiplies the gradients by `scale` and clips them. Returns the norm before clipping."""

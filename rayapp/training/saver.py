@@ -26,14 +26,14 @@ class Saver:
 
     def __init__(
         self,
-        state: Callable[[], dict[str, Tensor]],
+        state: Callable[..., dict[str, Tensor]],
         group: WorkerGroup,
         checkpoints: Checkpoints,
         reporter: Reporter,
     ) -> None:
         self._state, self._group, self._checkpoints, self._reporter = state, group, checkpoints, reporter
         group.barrier("loaded")
-        self._layout = Layout.of(state(), group)
+        self._layout = Layout.of(state(blank=True), group)
         # A connection of its own, since waiting on the group's would hold up the main thread's calls.
         self._store = group.store.clone() if group.store and group.size > 1 else None  # type: ignore[attr-defined]
         self._copies: dict[str, Tensor] = {}

@@ -68,14 +68,12 @@ class Trainer:
         self.objective, self._parallel, self._optimizer = objective, parallel, optimizer
         self._micro_batching, self._seed = micro_batching, seed
 
-    def state(self) -> dict[str, torch.Tensor]:
-        """The tensors that a checkpoint saves and fills. Call `loaded` with them afterwards."""
-        optimizer = {f"optimizer.{name}": tensor for name, tensor in self._optimizer.state().items()}
-        return self.objective.saved_weights() | optimizer | self.objective.extra_state
+    def state(self, blank: bool = False) -> dict[str, torch.Tensor]:
+        """The tensors that a checkpoint saves and fills, as in `Optimizer.state`. Call `loaded` afterwards."""
+        return self.objective.saved_weights() | self._optimizer.state(blank) | self.objective.extra_state
 
     def loaded(self, state: dict[str, torch.Tensor]) -> None:
-        own = {name: tensor for name, tensor in state.items() if name.startswith("optimizer.")}
-        self._optimizer.loaded({name.removeprefix("optimizer."): tensor for name, tensor in own.items()})
+        self._optimizer.loaded(state)
 
     def step(
         self,

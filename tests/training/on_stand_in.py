@@ -104,8 +104,8 @@ def use_stand_in():
     hardware.claim = lambda *_, **__: device
     state = Optimizer.state
 
-    def noting_devices(self):
-        found = state(self)
+    def noting_devices(self, blank=False):
+        found = state(self, blank)
         DEVICES.update(one.device.type for one in found.values() if one.ndim)
         return found
 
