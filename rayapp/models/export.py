@@ -78,10 +78,11 @@ def dry_run_export(
             writer.write_side_files(Path(folder), tokenizer, tokens_folder)
             from_pretrained(settings.model_copy(update={"pretrained": folder, "config": {}}))
         writer.require_round_trip()
-        quantized = quantized_weights(model)
-        for name, weight in model.named_parameters() if dtype == "float16" else ():
-            if weight not in quantized:
-                require_float16_range(name, local(weight))
+        if dtype == "float16":
+            quantized = quantized_weights(model)
+            for name, weight in model.named_parameters():
+                if weight not in quantized:
+                    require_float16_range(name, local(weight))
     except (ValueError, TypeError, KeyError, RuntimeError) as error:
         raise UserError(f"model: this {type(model).__name__} could not be exported: {brief(error)}") from None
 
