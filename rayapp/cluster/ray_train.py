@@ -111,6 +111,7 @@ class GroupLauncher:
             placement,
             self._scratch_folder,
         )
+        # In the main thread, Ray Train would answer Ctrl-C by killing the workers before they save.
         group = in_background(trainer.fit)
         self._groups[group] = trainer
         group.add_done_callback(self._groups.pop)

@@ -58,10 +58,6 @@ class _Trainer(GroupTrainer):
         return asyncio.run(run())
 
 
-def start_group(work: Callable[[], None], placement: Placement, scratch_folder: str) -> Future[Any]:
-    return in_background(group_trainer(work, placement, scratch_folder, _Trainer).fit)
-
-
 class GroupFailed(Exception):
     """The machines caused it, so the sweep decides where the trial runs again."""
 
@@ -86,9 +82,11 @@ class PersistentGroup:
         placement, mailbox, name = self._placement, self._mailbox, uuid.uuid4().hex
         # As bytes, so that the mailbox need not import what the function needs.
         ray.get(mailbox.serve.remote(name, cloudpickle.dumps(WithCredentials(function))))
-        self._group = self._group or start_group(
-            lambda: _serve(placement, mailbox), placement, self._scratch_folder
-        )
+        if not self._group:
+            trainer = group_trainer(
+                lambda: _serve(placement, mailbox), placement, self._scratch_folder, _Trainer
+            )
+            self._group = in_background(trainer.fit)
         attempt = Attempt[Result](mailbox, name, placement, self._group)
         while not attempt.ended and len(attempt.returned) < len(placement.nodes):
             events = attempt.poll(stop.is_set())

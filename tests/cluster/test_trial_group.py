@@ -20,7 +20,8 @@ def test_a_trial_has_rank_zeros_result_though_it_comes_last(monkeypatch, of_othe
     monkeypatch.setattr("ray.get", lambda answer: answer)
     monkeypatch.setattr("rayapp.cluster.ray_train.POLL_SECONDS", 0)
     monkeypatch.setattr(trial_group, "start_mailbox", lambda: mailbox)
-    monkeypatch.setattr(trial_group, "start_group", lambda *_: Future())
+    monkeypatch.setattr(trial_group, "group_trainer", Mock())
+    monkeypatch.setattr(trial_group, "in_background", lambda *_: Future())
     group, events = trial_group.PersistentGroup(Placement(("a", "b"), "CPU", 1), "unused"), []
     assert group.run_once(events.append, lambda *_: None, threading.Event(), print) == "of rank 0"
     assert events == ["a note"]
