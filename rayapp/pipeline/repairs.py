@@ -2,13 +2,15 @@
 
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import ParamSpec, TypeVar
 
 from rayapp import storage
 from rayapp.data.shards.blocks import DamagedTokens
 from rayapp.reporting.text import printable
+from rayapp.runs.start import Start
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -38,3 +40,14 @@ def repairing(verb: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
             damaged_files.reset(token)
 
     return run
+
+
+@contextmanager
+def forgetting_repairs_once_saved(start: Start) -> Iterator[None]:
+    """Wraps training. If it has saved, what was rebuilt has served, so damage is new and may be repaired too."""
+    try:
+        yield
+    except DamagedTokens:
+        if (newest := start.run.checkpoints().newest()) and newest.step > start.taken:
+            damaged_files.set(frozenset())
+        raise

@@ -6,7 +6,6 @@ from contextlib import suppress
 
 from rayapp.cluster import connect
 from rayapp.data.order.streaming import order_of
-from rayapp.data.shards.blocks import DamagedTokens
 from rayapp.errors import Damaged, Diverged, Stopped, UserError
 from rayapp.pipeline.advice import closing_notes, refusal, with_remedy
 from rayapp.pipeline.checkpoint_models import holding_parents_checkpoint
@@ -23,7 +22,7 @@ from rayapp.pipeline.inputs import Inputs, require_reward_functions, where
 from rayapp.pipeline.locating import keep_models, with_located_model
 from rayapp.pipeline.memory_check import MemoryCheck
 from rayapp.pipeline.recording import recording_run
-from rayapp.pipeline.repairs import damaged_files, repairing
+from rayapp.pipeline.repairs import forgetting_repairs_once_saved, repairing
 from rayapp.pipeline.signals import stop_on_signals
 from rayapp.pipeline.stages import Stages, require_inputs
 from rayapp.recipe import Recipe
@@ -132,14 +131,10 @@ def _train(recipe: Recipe, start: Start, lease: Lease, progress: Progress, local
                 tracked.add(event)
 
             try:
-                result = fit(job, cluster, on_event, stop)
+                with forgetting_repairs_once_saved(start):
+                    result = fit(job, cluster, on_event, stop)
             except Diverged as error:
                 raise with_remedy(error, run, recipe) from None
-            except DamagedTokens:
-                # What was rebuilt has served since, so this is new damage and may be repaired too.
-                if (newest := run.checkpoints().newest()) and newest.step > start.taken:
-                    damaged_files.set(frozenset())
-                raise
             tracked.close("completed" if result else "paused")
     if result:
         for note in closing_notes(run, Frozen(recipe, corpus), result):
