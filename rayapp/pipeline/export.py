@@ -1,6 +1,5 @@
 """The steps of `export`: choose the weights, write them, load them again to compare, and add a model card."""
 
-import importlib.util
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
@@ -18,6 +17,7 @@ from rayapp.pipeline.locating import recipe_for_export
 from rayapp.pipeline.quantize import inputs_of
 from rayapp.pipeline.stages import scores_of
 from rayapp.recipe import Model
+from rayapp.recipe.extras import require_extra
 from rayapp.recipe.outputs import ExportType
 from rayapp.reporting.card import listed_steps, model_card
 from rayapp.reporting.progress import Progress
@@ -88,8 +88,8 @@ def _check_options(format: str, dtype: str | None) -> None:
         raise UserError(f"The format is huggingface or mlflow, not {format!r}.")
     if dtype not in (None, *get_args(ExportType)):
         raise UserError(f"The dtype is one of {', '.join(get_args(ExportType))}, not {dtype!r}.")
-    if format == "mlflow" and not importlib.util.find_spec("mlflow"):
-        raise UserError("That format needs MLflow: install rayapp with its [mlflow] extra.")
+    if format == "mlflow":
+        require_extra("mlflow", "That format needs MLflow")
 
 
 @contextmanager

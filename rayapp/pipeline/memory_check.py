@@ -2,14 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from importlib.util import find_spec
 
 from rayapp.cluster import Capacity, this_machine
 from rayapp.data.order.streaming import AnyOrder
 from rayapp.data.tokenize.tokenizer import StoredTokenizer
-from rayapp.errors import UserError
 from rayapp.models.metadata import stored_config
 from rayapp.recipe import Recipe
+from rayapp.recipe.extras import require_extras as require_extras  # For plan.py and sweep.py.
 from rayapp.training.cards import CARDS, card_named
 from rayapp.training.planning.memory_limits import refuse_if_too_large, sizes_by_bound
 from rayapp.training.planning.planner import Request, estimate, require_layout
@@ -22,7 +21,6 @@ class MemoryCheck:
     def __init__(
         self, recipe: Recipe, tokenizer: StoredTokenizer, capacity: Capacity, note: Callable[[str], None]
     ) -> None:
-        require_extras(recipe)
         self._recipe, self._found, self._target = recipe, None, _target(capacity, recipe)
         request = Request(recipe, tokenizer, self._target, max_micro_batch=1, suggest=True)
         known = capacity.kind != "CPU" or capacity.memory_bytes
@@ -36,17 +34,6 @@ class MemoryCheck:
         """The check is stricter with an order, which tells how long the examples are."""
         if self._found:
             refuse_if_too_large(self._recipe, self._target, self._found, order)
-
-
-def require_extras(recipe: Recipe) -> None:
-    wanted = {
-        "model.quantization": recipe.model.quantization and "bitsandbytes",
-        "train.optimizer=adamw8bit": recipe.train.optimizer == "adamw8bit" and "bitsandbytes",
-        "train.precision=float8": recipe.train.precision == "float8" and "torchao",
-    }
-    for key, package in wanted.items():
-        if package and not find_spec(package):
-            raise UserError(f"{key} needs {package}: install rayapp with its [{package}] extra.")
 
 
 def fits_without_trace(request: Request) -> bool:

@@ -26,6 +26,7 @@ from rayapp.pipeline.repairs import forgetting_repairs_once_saved, repairing
 from rayapp.pipeline.signals import stop_on_signals
 from rayapp.pipeline.stages import Stages, require_inputs
 from rayapp.recipe import Recipe
+from rayapp.recipe.extras import require_extras
 from rayapp.reporting.progress import Progress
 from rayapp.reporting.tracking import Trackers, require_clients
 from rayapp.runs.changes import change_to_past
@@ -99,6 +100,7 @@ def _finished(recipe: Recipe, start: Start) -> RunResult | None:
 def _train(recipe: Recipe, start: Start, lease: Lease, progress: Progress, local: bool) -> RunResult:
     run = start.run
     require_clients(recipe.tracking)
+    require_extras(recipe)
     require_reward_functions(recipe)
     keep_models([recipe], progress.note)
     require_inputs(recipe)

@@ -1,7 +1,6 @@
 """Send steps to MLflow and Weights & Biases, from the driver. A tracker that fails never stops training."""
 
 import functools
-import importlib.util
 import os
 import re
 import threading
@@ -12,8 +11,9 @@ from concurrent.futures import Future, wait
 from typing import Any, Self
 
 from rayapp import storage
-from rayapp.errors import UserError, brief
+from rayapp.errors import brief
 from rayapp.recipe import Recipe
+from rayapp.recipe.extras import require_extra
 from rayapp.recipe.loading import flat_keys
 from rayapp.recipe.outputs import Tracking
 from rayapp.runs.events import Event, StepDone
@@ -31,8 +31,8 @@ TimedStep = tuple[float, StepDone]
 
 def require_clients(tracking: Tracking) -> None:
     for name, settings in tracking:
-        if settings and not importlib.util.find_spec(name):
-            raise UserError(f"tracking.{name} needs its client: install rayapp with its [{name}] extra.")
+        if settings:
+            require_extra(name, f"tracking.{name} needs its client")
 
 
 class TrackedRun:

@@ -9,7 +9,6 @@ from safetensors.torch import load_file
 
 import rayapp
 from rayapp.models.quantized_base import dequantized, quantize_layer
-from rayapp.pipeline import memory_check
 from rayapp.recipe import Train
 from rayapp.training import float8
 from rayapp.training.group import WorkerGroup
@@ -174,7 +173,7 @@ def test_float8_is_refused_where_it_would_do_nothing(recipe, monkeypatch):
 
 
 def test_a_missing_extra_is_named(recipe, monkeypatch):
-    monkeypatch.setattr(memory_check, "find_spec", lambda _: None)
+    monkeypatch.setattr("importlib.util.find_spec", lambda _: None)
     with refused(r"adamw8bit needs bitsandbytes: install rayapp with its \[bitsandbytes\] extra"):
         rayapp.train(recipe, ["train.optimizer=adamw8bit"], local=True)
 
