@@ -49,9 +49,9 @@ def test_muon_takes_the_hidden_matrices_and_adamw_the_rest():
     ).state()
     assert sum(name.endswith("proj.weight.momentum") for name in state) == 14
     assert sum(name.endswith("momentum") for name in state) == 14
-    assert {"lm_head.weight.exp_avg", "model.embed_tokens.weight.exp_avg", "model.norm.weight.exp_avg"} < set(
-        state
-    )
+    assert {"lm_head.weight.exp_avg", "model.embed_tokens.weight.exp_avg", "model.norm.weight.exp_avg"} < {
+        name.removeprefix("optimizer.") for name in state
+    }
 
 
 @pytest.mark.parametrize(("limit", "expected"), [(1.0, 1.0), (9.0, 2.5), (None, 2.5)])
