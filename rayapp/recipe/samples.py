@@ -33,10 +33,6 @@ class Samples(Section):
     temperature: NonNegativeFloat = 0.0
     """0 is greedy decoding. Above it, a prompt gets the same random numbers at every step."""
 
-    @property
-    def has_messages(self) -> bool:
-        return not all(isinstance(prompt, str) for prompt in self.prompts)
-
 
 def _as_section(value: Any) -> Any:
     if value is None or value == []:
