@@ -1,7 +1,6 @@
 """Loads a recipe's model config and checks it against the tokenizer and the data. Needs no torch."""
 
 import copy
-import difflib
 import inspect
 import re
 from pathlib import Path
@@ -25,7 +24,7 @@ from rayapp.models.kernels import without_hub_kernels
 from rayapp.models.metadata import adapter_shapes, layer_configs
 from rayapp.recipe import Model, Recipe
 from rayapp.recipe.model import OWN_ATTENTIONS
-from rayapp.recipe.section import unknown_key
+from rayapp.recipe.section import suggestion, unknown_key
 
 _CONTEXT_KEYS = ("n_positions", "max_position_embeddings", "max_seq_len", "max_target_positions")
 _ENCODER_HEAD = re.compile("For(MaskedLM|PreTraining|QuestionAnswering|TokenClassification|MultipleChoice)$")
@@ -243,10 +242,9 @@ def _from_architecture(model: Model) -> Any:
     settings = dict(model.architecture or {})
     model_type = settings.pop("model_type")
     if model_type not in CAUSAL_MODELS:
-        nearest = difflib.get_close_matches(model_type.lower(), CAUSAL_MODELS, n=1)
         raise UserError(
             f"model.architecture.model_type: transformers has no causal language model {model_type!r}."
-            + (f" Did you mean {nearest[0]!r}?" if nearest else "")
+            + suggestion(model_type.lower(), CAUSAL_MODELS, cutoff=0.6)
         )
     try:
         default = AutoConfig.for_model(model_type)

@@ -37,7 +37,6 @@ from rayapp.models.build import stop_ids
 from rayapp.models.config import is_reward_model
 from rayapp.models.config_keys import text_keys, with_keys
 from rayapp.models.files import GENERATION_CONFIG, generation_settings, weight_files, write_json
-from rayapp.storage.files import entries
 
 _NAMED_TEMPLATES = "additional_chat_templates"
 # Files are chosen by name, since users also keep scores and data in a model's folder.
@@ -203,13 +202,9 @@ def _list_files(location: str) -> dict[str, str]:
     if is_hub_name(location):
         return _download(location)
     storage.local_copy(location, weights=False)  # Verifies their checksums.
-    inner = (f"{_NAMED_TEMPLATES}/{name}" for name in _files_in(location, _NAMED_TEMPLATES))
-    return {name: storage.join(location, name) for name in filter(_is_copied, (*_files_in(location), *inner))}
-
-
-def _files_in(*parts: str) -> list[str]:
-    listed = entries(storage.join(*parts), detail=True)
-    return [one["name"].rpartition("/")[2] for one in listed if one["type"] != "directory"]
+    templates = storage.file_sizes(storage.join(location, _NAMED_TEMPLATES))
+    names = *storage.file_sizes(location), *(f"{_NAMED_TEMPLATES}/{name}" for name in templates)
+    return {name: storage.join(location, name) for name in filter(_is_copied, names)}
 
 
 def _download(repository: str) -> dict[str, str]:

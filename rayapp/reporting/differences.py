@@ -9,6 +9,7 @@ from typing import Any
 
 from rayapp import storage
 from rayapp.data.order.streaming import order_of, weight_phases
+from rayapp.errors import first_few
 from rayapp.recipe import Recipe
 from rayapp.recipe.loading import flat_keys
 from rayapp.recipe.objectives import BUILT_IN
@@ -149,7 +150,8 @@ def tokenizer_warning(runs: Sequence[History]) -> str | None:
     if len(groups) < 2:
         return None
     described = "; ".join(
-        f"{'another' if index else 'one'} of {group[0].corpus.tokenizer.vocab_size:,} tokens for {_listed(group)}"
+        f"{'another' if index else 'one'} of {group[0].corpus.tokenizer.vocab_size:,} tokens for "
+        + first_few([run.label for run in group], _NAMES_LISTED)
         for index, group in enumerate(groups.values())
     )
     return (
@@ -167,8 +169,3 @@ def _rules(history: History) -> str:
         added = [(token["id"], token["content"]) for token in stored["added_tokens"]]
         return storage.digest(added, *(stored[part] for part in ("normalizer", "pre_tokenizer", "model")))
     return tokenizer.fingerprint
-
-
-def _listed(runs: Sequence[History]) -> str:
-    others = len(runs) - _NAMES_LISTED
-    return ", ".join(run.label for run in runs[:_NAMES_LISTED]) + f" and {others} more" * (others > 0)

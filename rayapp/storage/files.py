@@ -62,11 +62,8 @@ def list_names(folder: str) -> list[str]:
     return sorted(map(_last_part, entries(folder, detail=False)))
 
 
-@retrying
 def file_size(uri: str) -> int:
-    fs, path = filesystem(uri)
-    fs.invalidate_cache(path)
-    return fs.size(path)
+    return file_info(uri)["size"]
 
 
 @retrying
