@@ -17,11 +17,11 @@ from transformers.models.auto.modeling_auto import (
 
 from rayapp import storage
 from rayapp.data.adapter_folders import INDEX, WEIGHTS, adapter_config, base_of
-from rayapp.data.tokenize.tokenizer import StoredTokenizer, explain_load_failure
+from rayapp.data.tokenize.tokenizer import StoredTokenizer
 from rayapp.errors import UserError, brief
 from rayapp.models.config_keys import changed_config, text_keys
 from rayapp.models.kernels import without_hub_kernels
-from rayapp.models.metadata import adapter_shapes, layer_configs
+from rayapp.models.metadata import adapter_shapes, cannot_load, layer_configs
 from rayapp.recipe import Model, Recipe
 from rayapp.recipe.model import OWN_ATTENTIONS
 from rayapp.recipe.section import suggestion, unknown_key
@@ -181,7 +181,7 @@ def from_pretrained(model: Model) -> Any:
         folder = storage.local_copy(model.pretrained, weights=False)
         config = AutoConfig.from_pretrained(folder, trust_remote_code=model.trust_remote_code)
     except Exception as error:  # The hub, the file system and each config class fail in their own ways.
-        raise UserError(f"Cannot load the model {model.pretrained}: {explain_load_failure(error)}") from None
+        raise cannot_load(model.pretrained, error) from None
     if model.config:
         config = _with_own_keys(config, PreTrainedConfig.get_config_dict(folder)[0], model)
     config = _with_attention(config if model.trust_remote_code else without_hub_kernels(config), model)

@@ -15,10 +15,9 @@ from transformers.utils import cached_file
 
 from rayapp import storage
 from rayapp.data.adapter_folders import INDEX, WEIGHTS, base_of, find_file
-from rayapp.data.tokenize.tokenizer import explain_load_failure
 from rayapp.errors import UserError, brief
 from rayapp.models.key_mapping import map_keys
-from rayapp.models.metadata import require_weights, stored_header, stored_headers
+from rayapp.models.metadata import cannot_load, require_weights, stored_header, stored_headers
 
 GENERATION_CONFIG = "generation_config.json"
 _FLOATS = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
@@ -34,7 +33,7 @@ def weight_files(location: str) -> list[Path]:
         names = set(json.loads(Path(cached_file(folder, INDEX)).read_bytes())["weight_map"].values())
         return [Path(cached_file(folder, Path(name).name)) for name in sorted(names)]
     except (OSError, ValueError, KeyError) as error:
-        raise UserError(f"Cannot load the model {location}: {explain_load_failure(error)}") from None
+        raise cannot_load(location, error) from None
 
 
 def stored_keys(location: str) -> list[str]:

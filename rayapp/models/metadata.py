@@ -22,6 +22,10 @@ from rayapp.errors import UserError
 _MAX_HEADER_BYTES = 100 << 20  # The limit of safetensors itself.
 
 
+def cannot_load(name: str, error: Exception) -> UserError:
+    return UserError(f"Cannot load the model {name}: {explain_load_failure(error)}")
+
+
 def require_weights(name: str) -> None:
     name = full_model_location(name)
     if not any(
@@ -79,7 +83,7 @@ def _exists_on_hub(name: str, file: str) -> bool:
     try:
         hub.get_hf_file_metadata(hub.hf_hub_url(name, file))
     except hub.errors.GatedRepoError as error:
-        raise UserError(f"Cannot load the model {name}: {explain_load_failure(error)}") from None
+        raise cannot_load(name, error) from None
     except hub.errors.RemoteEntryNotFoundError:
         return False
     except Exception:  # Offline, every node's cache may still hold it.

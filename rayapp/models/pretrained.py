@@ -14,14 +14,13 @@ from transformers import GenerationConfig, PreTrainedModel
 
 from rayapp import storage
 from rayapp.data.adapter_folders import ADAPTER_CONFIG, base_of
-from rayapp.data.tokenize.tokenizer import explain_load_failure
 from rayapp.errors import Damaged, UserError
 from rayapp.models import key_mapping
 from rayapp.models.build import all_blocks, grow_vocabulary, model_class, resize_vocabulary
 from rayapp.models.config import from_pretrained, is_quantized, is_reward_model
 from rayapp.models.files import generation_settings, stored_types
 from rayapp.models.kernels import hub_kernels_allowed
-from rayapp.models.metadata import adapter_shapes, stored_headers
+from rayapp.models.metadata import adapter_shapes, cannot_load, stored_headers
 from rayapp.models.patching import environment_flag, patched
 from rayapp.models.state_dict import is_sharded
 from rayapp.recipe import Model
@@ -93,7 +92,7 @@ def load_pretrained(
         except Damaged:
             raise
         except Exception as error:
-            raise UserError(f"Cannot load the model {name}: {explain_load_failure(error)}") from None
+            raise cannot_load(name, error) from None
     _check_report(name, model, report, new_head, strict, note)
     return model
 

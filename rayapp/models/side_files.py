@@ -25,18 +25,13 @@ from rayapp.data.adapter_folders import (
     full_model_location,
     is_hub_name,
 )
-from rayapp.data.tokenize.tokenizer import (
-    TEMPLATE_FILE,
-    StoredTokenizer,
-    explain_load_failure,
-    require_intact,
-    store_pretrained,
-)
+from rayapp.data.tokenize.tokenizer import TEMPLATE_FILE, StoredTokenizer, require_intact, store_pretrained
 from rayapp.errors import UserError
 from rayapp.models.build import stop_ids
 from rayapp.models.config import is_reward_model
 from rayapp.models.config_keys import text_keys, with_keys
 from rayapp.models.files import GENERATION_CONFIG, generation_settings, weight_files, write_json
+from rayapp.models.metadata import cannot_load
 
 _NAMED_TEMPLATES = "additional_chat_templates"
 # Files are chosen by name, since users also keep scores and data in a model's folder.
@@ -215,7 +210,7 @@ def _download(repository: str) -> dict[str, str]:
         return {name: hub.hf_hub_download(repository, name) for name in names}
     except Exception as error:  # Offline, the cache has at least what loading the model has brought.
         if not (known := find_file(repository, "config.json") or find_file(repository, ADAPTER_CONFIG)):
-            raise UserError(f"Cannot load the model {repository}: {explain_load_failure(error)}") from None
+            raise cannot_load(repository, error) from None
         return _list_files(str(Path(known).parent))
 
 

@@ -32,8 +32,7 @@ def evaluate(options: Namespace, console: Console) -> None:
     predictions = _predict_dataset(options, folder, console, targets=True)
     metrics = predictions.statistics(folder, not options.skip_collect_overall_stats)
     if unscored := len(predictions.columns) - predictions.scored_rows:
-        cause = "each lacks a target, or has a label that the model does not know"
-        console.warn(f"{unscored:,} rows are not scored: {cause}.")
+        console.warn(f"{unscored:,} rows are not scored: {predicting.UNSCORABLE}.")
     if not options.skip_collect_predictions:
         write_predictions(options, predictions.columns, output)
     write_statistics(options, metrics, output, console)

@@ -21,7 +21,7 @@ from rayapp.tabular.model_folder import ModelFolder
 _ROWS_PER_TASK = 8192
 _PROMPTS_PER_TASK = 64
 _MAX_PROMPTS_PER_BATCH = 16
-_UNSCORABLE = "each lacks a target, or has a label that the model does not know"
+UNSCORABLE = "each lacks a target, or has a label that the model does not know"
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class Predictions:
 
     def statistics(self, folder: ModelFolder, by_class: bool = True) -> Metrics:
         if not self.scored_rows:
-            raise UserError(f"No row can be scored: {_UNSCORABLE}.")
+            raise UserError(f"No row can be scored: {UNSCORABLE}.")
         features, metadata = folder.config().output_features, folder.metadata()
         metrics = compute_metrics(features, self.metric_inputs)
         for feature in features:

@@ -9,13 +9,13 @@ from transformers import AutoConfig, AutoModel
 
 from rayapp import storage
 from rayapp.data.adapter_folders import adapter_config, base_of, full_model_location
-from rayapp.data.tokenize.tokenizer import explain_load_failure
 from rayapp.errors import UserError
 from rayapp.models.build import silence_transformers
 from rayapp.models.config import context_length
 from rayapp.models.inference import load_on_cpu
 from rayapp.models.kernels import hub_kernels_allowed, without_hub_kernels
 from rayapp.models.key_mapping import missing_message, unused_message
+from rayapp.models.metadata import cannot_load
 from rayapp.models.pretrained import load_pretrained, on_stderr
 from rayapp.tabular.data.rows import Ragged
 from rayapp.tabular.data.tokens import pretrained_tokenizer
@@ -79,7 +79,7 @@ def load_bare_model(name: str, with_weights: bool, needs_pooler: bool = False) -
             options |= {"use_safetensors": True, "use_kernels": False, "output_loading_info": True}
             model, report = AutoModel.from_pretrained(folder, config=config, **options)
     except Exception as error:  # The hub, the file system and each model class fail in their own ways.
-        raise UserError(f"Cannot load the model {name}: {explain_load_failure(error)}") from None
+        raise cannot_load(name, error) from None
     # A missing pooler starts from random weights, which only a trainable encoder can learn.
     optional = ("decoder.",) * config.is_encoder_decoder + ("pooler.",) * (not needs_pooler)
     if missing := [key for key in report["missing_keys"] if not key.startswith(optional)]:
