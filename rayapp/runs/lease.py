@@ -89,16 +89,10 @@ class Lease:
             return
         holder = f"process {first.get('pid', '?')} on {first.get('host', '?')}"
         self._note(f"Checking whether the job that holds this run ({holder}) is alive.")
-        pause = RENEWAL_SECONDS / 4
-        for _ in range(round(SILENCE_SECONDS / pause)):  # Time in which the store is down does not count.
-            time.sleep(pause)
-            now = _read(self._run, number)
-            if now is None:
-                return
-            if now != first:
-                raise UserError(
-                    f"{self._run.uri} is being trained by another job ({holder}). Stop it, or choose another name."
-                )
+        if _watch(self._run, number, first, SILENCE_SECONDS) not in (None, first):
+            raise UserError(
+                f"{self._run.uri} is being trained by another job ({holder}). Stop it, or choose another name."
+            )
 
     def _renew(self) -> None:
         while not self._released.wait(RENEWAL_SECONDS):
@@ -147,17 +141,20 @@ class LeaseWatcher:
             else:
                 self._seen[name], watching = (renewed, now), age < _NOT_WORTH_WATCHING_SECONDS
             ended = lease.get("machine") == _machine() and _known_dead(lease)
-            if ended or not (watching and _changes(run, numbers[-1], lease)):
+            seconds = _WATCHED_RENEWALS * RENEWAL_SECONDS if watching and not ended else 0
+            if _watch(run, numbers[-1], lease, seconds) == lease:
                 return Holder(name, str(lease.get("host")), renewed, not ended and now < self._seen[name][1])
         return None
 
 
-def _changes(run: TrainingFolder, number: int, lease: dict[str, Any]) -> bool:
-    for _ in range(round(4 * _WATCHED_RENEWALS)):
-        time.sleep(RENEWAL_SECONDS / 4)
-        if _read(run, number) != lease:
-            return True
-    return False
+def _watch(run: TrainingFolder, number: int, lease: dict[str, Any], seconds: float) -> dict[str, Any] | None:
+    """The file's content as soon as it is no longer `lease`, or else after `seconds`."""
+    pause = RENEWAL_SECONDS / 4
+    for _ in range(round(seconds / pause)):  # Time in which the store is down does not count.
+        time.sleep(pause)
+        if (now := _read(run, number)) != lease:
+            return now
+    return lease
 
 
 def _read(run: TrainingFolder, number: int) -> dict[str, Any] | None:
