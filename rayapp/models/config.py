@@ -1,7 +1,6 @@
 """Loads a recipe's model config and checks it against the tokenizer and the data. Needs no torch."""
 
 import copy
-import difflib
 import inspect
 import re
 from pathlib import Path
@@ -18,14 +17,14 @@ from transformers.models.auto.modeling_auto import (
 
 from rayapp import storage
 from rayapp.data.adapter_folders import INDEX, WEIGHTS, adapter_config, base_of
-from rayapp.data.tokenize.tokenizer import StoredTokenizer, explain_load_failure
+from rayapp.data.tokenize.tokenizer import StoredTokenizer
 from rayapp.errors import UserError, brief
 from rayapp.models.config_keys import changed_config, text_keys
 from rayapp.models.kernels import without_hub_kernels
-from rayapp.models.metadata import adapter_shapes, layer_configs
+from rayapp.models.metadata import adapter_shapes, cannot_load, layer_configs
 from rayapp.recipe import Model, Recipe
 from rayapp.recipe.model import OWN_ATTENTIONS
-from rayapp.recipe.section import unknown_key
+from rayapp.recipe.section import suggestion, unknown_key
 
 _CONTEXT_KEYS = ("n_positions", "max_position_embeddings", "max_seq_len", "max_target_positions")
 _ENCODER_HEAD = re.compile("For(MaskedLM|PreTraining|QuestionAnswering|TokenClassification|MultipleChoice)$")
@@ -182,7 +181,7 @@ def from_pretrained(model: Model) -> Any:
         folder = storage.local_copy(model.pretrained, weights=False)
         config = AutoConfig.from_pretrained(folder, trust_remote_code=model.trust_remote_code)
     except Exception as error:  # The hub, the file system and each config class fail in their own ways.
-        raise UserError(f"Cannot load the model {model.pretrained}: {explain_load_failure(error)}") from None
+        raise cannot_load(model.pretrained, error) from None
     if model.config:
         config = _with_own_keys(config, PreTrainedConfig.get_config_dict(folder)[0], model)
     config = _with_attention(config if model.trust_remote_code else without_hub_kernels(config), model)
@@ -243,10 +242,9 @@ def _from_architecture(model: Model) -> Any:
     settings = dict(model.architecture or {})
     model_type = settings.pop("model_type")
     if model_type not in CAUSAL_MODELS:
-        nearest = difflib.get_close_matches(model_type.lower(), CAUSAL_MODELS, n=1)
         raise UserError(
             f"model.architecture.model_type: transformers has no causal language model {model_type!r}."
-            + (f" Did you mean {nearest[0]!r}?" if nearest else "")
+            + suggestion(model_type.lower(), CAUSAL_MODELS, cutoff=0.6)
         )
     try:
         default = AutoConfig.for_model(model_type)

@@ -1,19 +1,18 @@
 """The driver's memory check: which workers a recipe would get, and whether the run can fit on them."""
 
 from collections.abc import Callable
-from importlib.util import find_spec
+from dataclasses import replace
 
 from rayapp.cluster import Capacity, this_machine
 from rayapp.data.order.streaming import AnyOrder
 from rayapp.data.tokenize.tokenizer import StoredTokenizer
-from rayapp.errors import UserError
 from rayapp.models.metadata import stored_config
 from rayapp.recipe import Recipe
+from rayapp.recipe.extras import require_extras as require_extras  # For plan.py and sweep.py.
 from rayapp.training.cards import CARDS, card_named
-from rayapp.training.planning.memory_limits import refuse_if_too_large
+from rayapp.training.planning.memory_limits import refuse_if_too_large, sizes_by_bound
 from rayapp.training.planning.planner import Request, estimate, require_layout
 from rayapp.training.planning.target import Target
-from rayapp.training.planning.upper_bound import ModelShape, bound_fits, micro_batch_sizes
 
 
 class MemoryCheck:
@@ -22,7 +21,6 @@ class MemoryCheck:
     def __init__(
         self, recipe: Recipe, tokenizer: StoredTokenizer, capacity: Capacity, note: Callable[[str], None]
     ) -> None:
-        require_extras(recipe)
         self._recipe, self._found, self._target = recipe, None, _target(capacity, recipe)
         request = Request(recipe, tokenizer, self._target, max_micro_batch=1, suggest=True)
         known = capacity.kind != "CPU" or capacity.memory_bytes
@@ -38,30 +36,18 @@ class MemoryCheck:
             refuse_if_too_large(self._recipe, self._target, self._found, order)
 
 
-def require_extras(recipe: Recipe) -> None:
-    wanted = {
-        "model.quantization": recipe.model.quantization and "bitsandbytes",
-        "train.optimizer=adamw8bit": recipe.train.optimizer == "adamw8bit" and "bitsandbytes",
-        "train.precision=float8": recipe.train.precision == "float8" and "torchao",
-    }
-    for key, package in wanted.items():
-        if package and not find_spec(package):
-            raise UserError(f"{key} needs {package}: install rayapp with its [{package}] extra.")
-
-
 def fits_without_trace(request: Request) -> bool:
     """Goes by the numbers in the model's config, which take neither torch nor transformers to read."""
-    recipe, target = request.recipe, request.target
-    config = recipe.model.architecture or stored_config(str(recipe.model.pretrained))
-    shape = ModelShape.of(config, request.tokenizer.vocab_size if request.tokenizer else 0)
-    return bound_fits(recipe, target, shape, micro_batch_sizes(recipe, target, shape, None)[0])
+    model = request.recipe.model
+    config = model.architecture or stored_config(str(model.pretrained))
+    return sizes_by_bound(replace(request, max_micro_batch=1), config)[1]
 
 
 def target_on_this_machine(recipe: Recipe) -> Target:
     """Assumes H100s if the recipe asks for GPUs and there are none here."""
     settings, capacity = recipe.cluster, this_machine(recipe.cluster)
     automatic = settings.workers == "auto"
-    useful = recipe.train.max_batch_size * settings.tensor_parallel * settings.context_parallel
+    useful = recipe.train.max_batch_size * settings.row_workers
     workers = settings.whole_groups(min(capacity.workers, useful)) if automatic else settings.fewest_workers
     if capacity.kind == "CPU" and settings.accelerator == "gpu":
         return Target.of_gpus(workers, card_named("H100") or CARDS[0])
