@@ -8,7 +8,6 @@ from rayapp.data.order.streaming import AnyOrder
 from rayapp.data.tokenize.tokenizer import StoredTokenizer
 from rayapp.models.metadata import stored_config
 from rayapp.recipe import Recipe
-from rayapp.recipe.extras import require_extras as require_extras  # For plan.py and sweep.py.
 from rayapp.training.cards import CARDS, card_named
 from rayapp.training.planning.memory_limits import refuse_if_too_large, sizes_by_bound
 from rayapp.training.planning.planner import Request, estimate, require_layout

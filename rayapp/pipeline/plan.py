@@ -13,9 +13,10 @@ from rayapp.errors import UserError
 from rayapp.models.metadata import require_weights
 from rayapp.pipeline.inputs import preview_corpus
 from rayapp.pipeline.locating import with_located_tokenizer
-from rayapp.pipeline.memory_check import fits_without_trace, require_extras, target_on_this_machine
+from rayapp.pipeline.memory_check import fits_without_trace, target_on_this_machine
 from rayapp.pipeline.repairs import repairing
 from rayapp.recipe import Draft, Overrides, Recipe
+from rayapp.recipe.extras import require_extras
 from rayapp.recipe.schedule import BatchSchedule
 from rayapp.reporting.progress import Progress
 from rayapp.runs.start import Start

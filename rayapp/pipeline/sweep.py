@@ -22,12 +22,12 @@ from rayapp.pipeline.inputs import (
 )
 from rayapp.pipeline.locating import keep_models, with_located_model
 from rayapp.pipeline.measuring import measure
-from rayapp.pipeline.memory_check import require_extras
 from rayapp.pipeline.recording import SweepRecording
 from rayapp.pipeline.report import write_report
 from rayapp.pipeline.signals import stop_on_signals
 from rayapp.pipeline.trials import RecipeSearch
 from rayapp.recipe import Recipe
+from rayapp.recipe.extras import require_extras
 from rayapp.recipe.sweep import MAX_TRIALS, Sweep
 from rayapp.reporting.leaderboard import leaderboard
 from rayapp.reporting.progress import Progress

@@ -218,7 +218,7 @@ def deduplicate_keys(value: Any) -> Any:
 
 
 def decontaminate_keys(value: Any) -> Any:
-    return None if value in ([], False) else {"files": value} if isinstance(value, str | list) else value
+    return None if value == [] else {"files": value} if isinstance(value, str | list) else value
 
 
 def _kinds_to_redact(value: Any) -> Any:
@@ -236,7 +236,7 @@ KeepKey = Annotated[
     ),
 ]
 ScoresKey = Annotated[
-    dict[Text, Score], BeforeValidator(lambda scores: scores or {}, dict[Text, Score | Text] | None)
+    dict[Text, Score], BeforeValidator(lambda scores: {} if scores is None else scores, dict[Text, Score | Text] | None)
 ]
 RedactKey = Annotated[
     list[Personal], BeforeValidator(_kinds_to_redact, bool | Personal | list[Personal] | None)

@@ -13,6 +13,7 @@ import rayapp
 from benchmarks.nodes import Nodes
 from benchmarks.paced import Pace
 from rayapp import storage
+from tests import crawls
 from tests.helpers import (
     MIXTRAL,
     assert_same_steps,
@@ -373,3 +374,42 @@ def test_an_embedded_ray_takes_the_least_used_visible_gpus(tmp_path):
     """Its workers are not forked, as Ray reads CUDA_VISIBLE_DEVICES when it is imported."""
     done = python("-c", MOCK_NVML + ON_TWO_GPUS, tmp_path / "logs", CUDA_VISIBLE_DEVICES="0,1,2,3")
     assert [device for device, _ in devices_and_tokens(done)] == ["1", "3"]
+
+
+CURATING = """
+import os, sys, time
+from pathlib import Path
+import rayapp
+from rayapp.data.curate import duplicates, groups
+from rayapp.data.read import pieces
+
+recipe, folder = sys.argv[1], Path(sys.argv[2])
+pieces.PIECE_BYTES, groups._KEYS_IN_A_GROUP = 40_000, 1500
+
+def held(task):
+    (folder / f"comparing-{os.getpid()}").touch()
+    while not (folder / "go").exists():
+        time.sleep(0.05)
+    import rayapp.data.curate.duplicates as own
+    own.compare_partition(task)
+
+duplicates.compare_partition = held
+rayapp.curate(recipe, output=folder / "on-ray")
+"""
+
+
+def test_a_node_killed_during_deduplication_changes_nothing(nodes, tmp_path):
+    texts = [crawls.page(number % 130) + " More." * (number // 130) for number in range(300)]
+    recipe = crawls.recipe_of(tmp_path, texts, {"deduplicate": "near"}, filters=["gopher"])
+    (tmp_path / "crawl.yaml").write_text(json.dumps(recipe))
+    with started(sys.executable, "-c", CURATING, tmp_path / "crawl.yaml", tmp_path, **nodes.variables) as job:
+        wait_for(lambda: len(list(tmp_path.glob("comparing-*"))) == 2)
+        nodes.kill(nodes.workers[0])
+        (tmp_path / "go").touch()
+        assert job.wait(180) == 0, job.output()
+    kept, dropped = crawls.curated(tmp_path, recipe, {"storage": str(tmp_path / "alone")})
+    assert 130 <= len(kept) < 135
+    assert [crawls.written(tmp_path / "on-ray" / one / "web") for one in ("kept", "dropped")] == [
+        kept,
+        dropped,
+    ]

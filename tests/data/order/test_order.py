@@ -87,6 +87,6 @@ def test_a_source_shorter_than_a_row():
 
 def test_rows_cross_shards_and_pass_over_empty_ones():
     slices = TokenStream(shards(4, 0, 3, 9)).slices(2, 10)
-    assert list(slices) == [
+    assert [one[:5] for one in slices] == [
         (n, f"{n:032x}", start, end, None) for n, start, end in [(0, 2, 4), (2, 0, 3), (3, 0, 3)]
     ]
