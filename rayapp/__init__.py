@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from rayapp.api.curate import curate
     from rayapp.api.eval_perplexity import eval_perplexity
     from rayapp.api.eval_squad import eval_squad
+    from rayapp.api.eval_tasks import eval_tasks
     from rayapp.api.evaluator import evaluator
     from rayapp.api.export import export
     from rayapp.api.generate import generate
@@ -45,6 +46,7 @@ __all__ = [
     "curate",
     "eval_perplexity",
     "eval_squad",
+    "eval_tasks",
     "evaluator",
     "export",
     "generate",

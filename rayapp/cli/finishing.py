@@ -117,6 +117,34 @@ def perplexity(
     say(table(*score_rows(rayapp.eval_perplexity(**_given(context)))))
 
 
+@evaluations.command()
+def tasks(
+    context: typer.Context,
+    models: Models,
+    tasks: Annotated[str, typer.Option(metavar="NAMES", help="As in hellaswag,arc_easy. Or task files.")],
+    shots: Annotated[
+        int | None, typer.Option(help="Answered examples before each item. Default: the task's.")
+    ] = None,
+    items: Annotated[int | None, typer.Option("--items", "-n", help="Only each task's first N.")] = None,
+    data: Annotated[
+        str | None, typer.Option(metavar="DIR", help="The tasks' data. Default: the hub's.")
+    ] = None,
+    output: ScoresFolder = None,
+    chat: Annotated[bool, typer.Option("--chat", help="Use the model's chat template.")] = False,
+    allow_code: Annotated[
+        bool, typer.Option("--allow-code", help="Let tasks run what the model writes.")
+    ] = False,
+    sequence_length: Annotated[int | None, typer.Option(help="Default: the model's context.")] = None,
+    precision: Precision = None,
+    workers: Workers = None,
+    accelerator: Accelerator = "auto",
+    local: Local = False,
+    trust_remote_code: Trust = False,
+) -> None:
+    """Standard benchmarks, as lm-evaluation-harness scores them."""
+    say(table(*score_rows(rayapp.eval_tasks(**_given(context)))))
+
+
 @app.command(cls=FilesAfterSource)
 def quantize(
     context: typer.Context,

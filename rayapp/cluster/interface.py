@@ -86,6 +86,9 @@ class Cluster(Fitter, Pool, Protocol):
     ) -> Iterator[Result]:
         """Apply the function to each item on one CPU. Results come as they finish."""
 
+    def run_on_spare(self, function: Callable[[Devices], Result], cancel: threading.Event) -> Result | None:
+        """Run it on a device that training leaves free. None if there is none. It may be called from any thread."""
+
     def capacity(self) -> Capacity:
         """Find the most that a run may get, without starting a node."""
 

@@ -1,5 +1,6 @@
 """The cluster's verbs in this process, with one worker and no Ray."""
 
+import functools
 import gc
 import socket
 import threading
@@ -14,6 +15,7 @@ from rayapp.cluster.local_watch import watched_here
 from rayapp.cluster.placement import require_gpus_on_a_node
 from rayapp.cluster.prefetch import chunks, prefetch
 from rayapp.errors import UserError
+from rayapp.models.child_process import call_in_child
 from rayapp.recipe.cluster import Cluster as Settings
 from rayapp.runs.events import Event, EventHandler
 from rayapp.training.worker import Worker
@@ -39,6 +41,13 @@ class LocalCluster(Cluster):
         names = self.devices()
         require_gpus_on_a_node(gpus, len(names))
         return map(start(Devices(tuple(names[:gpus]), None)), items)
+
+    def run_on_spare(self, function: Callable[[Devices], Result], cancel: threading.Event) -> Result | None:
+        if len(names := self.devices()) < 2:
+            return None
+        return call_in_child(
+            functools.partial(function, Devices((names[1],), 1)), "A spare GPU's work", cancel
+        )
 
     def capacity(self) -> Capacity:
         capacity = this_machine(self._settings)._replace(workers=1, on_node=1)

@@ -99,6 +99,11 @@ class RayCluster(ExitStack, Cluster):
             from rayapp.cluster.ray_data import map_on_actors
         return map_on_actors(start, items, storage_check, placement, workers, most, self._embedded)
 
+    def run_on_spare(self, function: Callable[[Devices], Result], cancel: threading.Event) -> Result | None:
+        from rayapp.cluster.spare import run_on_spare
+
+        return run_on_spare(function, self._request.kind, cancel)
+
     def capacity(self) -> Capacity:
         if self._address == "local" and not ("ray" in sys.modules and sys.modules["ray"].is_initialized()):
             capacity = this_machine(self._settings)

@@ -1,4 +1,4 @@
-"""Loss, perplexity and bits per byte, over sliding windows of text."""
+"""Loss, perplexity and bits per byte, over sliding windows of text or of conversations."""
 
 import functools
 import math
@@ -7,12 +7,16 @@ from typing import Any, Self
 
 import numpy as np
 
+from rayapp.data.chat.turns import Conversation, Side
 from rayapp.data.prepare.source_warnings import warning_of_strays
 from rayapp.data.read.files import find_files
-from rayapp.data.read.reader import ReadOptions
+from rayapp.data.read.formats import Unreadable
+from rayapp.data.shards.sequences import TokenSequence
+from rayapp.data.tokenize.chat_encoding import ChatEncoder
+from rayapp.data.tokenize.chat_setup import load_encoder
 from rayapp.errors import UserError
 from rayapp.evaluation.bootstrap import Ratio
-from rayapp.evaluation.reading import read_records
+from rayapp.evaluation.reading import read_texts
 from rayapp.evaluation.task import ModelInfo, Predictor, Task, TaskResult, Window, pack
 from rayapp.recipe import Recipe
 from rayapp.recipe.evaluation import Perplexity
@@ -40,10 +44,9 @@ class PerplexityTask(Task):
         # A window's first token is not scored, so the one before must hold it.
         self._stride = min(settings.stride or self._length, self._length - 1)
         files = find_files(settings.path)
-        records = read_records(files, ReadOptions(column=settings.column))
-        self._documents: list[tuple[str, str]] = [(file.name, text) for file, _, text in records]
-        self._sizes: list[tuple[int, int]] = []
-        """Each document's tokens and bytes, without the first token, which nothing predicts."""
+        self._documents = list(read_texts(files, settings.column))
+        self._scored: list[tuple[np.ndarray, int]] = []
+        """For each document, which of its tokens after the first are scored, and their bytes."""
         self._strays = warning_of_strays(files, "scored")
 
     @classmethod
@@ -57,16 +60,22 @@ class PerplexityTask(Task):
             note(f"Warning: {self._strays} To leave them out, name the others with a glob.")
             self._strays = None
         windows: list[Window] = []
-        self._sizes, scored = [], set()
-        for number, (file, text) in enumerate(self._documents):
-            ids = np.array(tokenizer.encode(text, split_special_tokens=True), np.int32)
-            first = tokenizer.decode(ids[:1].tolist(), skip_special_tokens=True).replace("\ufffd", "?")
-            self._sizes.append((max(0, len(ids) - 1), len(text.encode()) - len(first.encode())))
+        self._scored, scored = [], set()
+        chats = any(isinstance(one, Conversation) for _, one in self._documents)
+        encoder = functools.cache(lambda: load_encoder(info.tokenizer, info.trust_remote_code, chats))
+        for number, (file, document) in enumerate(self._documents):
+            ids, counted, size = (
+                _text(tokenizer, document)
+                if isinstance(document, str)
+                else _replies(encoder(), file, document)
+            )
+            self._scored.append((counted[1:], size))
             start, done = 0, 1
             while done < len(ids):
-                windows.append(Window(number, start, ids[start : start + self._length], done - start))
+                if counted[done : start + self._length].any():
+                    windows.append(Window(number, start, ids[start : start + self._length], done - start))
+                    scored.add(file)
                 start, done = start + self._stride, start + self._length
-                scored.add(file)
         if unscored := next((file for file, _ in self._documents if file not in scored), None):
             raise UserError(f"No text in {unscored} has a second token, so there is nothing to predict.")
         windows.sort(key=lambda one: -len(one.ids))
@@ -79,12 +88,16 @@ class PerplexityTask(Task):
         return functools.partial(window_losses, model, settings.batch_size)
 
     def score(self, outputs: list[tuple[int, int, np.ndarray]]) -> TaskResult:
-        by_document = [np.zeros(tokens, np.float32) for tokens, _ in self._sizes]
+        by_document = [np.zeros(len(counted), np.float32) for counted, _ in self._scored]
         for document, first, losses in outputs:
             by_document[document][first - 1 : first - 1 + len(losses)] = losses
         blocks: dict[str, list[tuple[float, int, float]]] = {}
-        for (file, text), losses, (_, size) in zip(self._documents, by_document, self._sizes, strict=True):
-            parts = np.array_split(losses, -(-len(text) // _BLOCK_CHARS))
+        for (file, text), losses, (counted, size) in zip(
+            self._documents, by_document, self._scored, strict=True
+        ):
+            parts = np.array_split(
+                losses[counted], -(-len(text) // _BLOCK_CHARS) if isinstance(text, str) else 1
+            )
             blocks.setdefault(file, []).extend(
                 (part.sum(dtype=np.float64), len(part), size / len(parts)) for part in parts
             )
@@ -92,6 +105,27 @@ class PerplexityTask(Task):
         files = {file: _result_of(listed).scores for file, listed in blocks.items()}
         more = {"sequence_length": self._length, "stride": self._stride, "files": files}
         return whole._replace(scores=whole.scores | more)
+
+
+def _text(tokenizer: Any, text: str) -> tuple[np.ndarray, np.ndarray, int]:
+    """Its ids, which of them are scored, and the bytes of those. Nothing predicts the first token."""
+    ids = np.array(tokenizer.encode(text, split_special_tokens=True), np.int32)
+    first = tokenizer.decode(ids[:1].tolist(), skip_special_tokens=True).replace("\ufffd", "?")
+    return ids, np.ones(len(ids), bool), len(text.encode()) - len(first.encode())
+
+
+def _replies(encoder: ChatEncoder, file: str, side: Side) -> tuple[np.ndarray, np.ndarray, int]:
+    """The same for the tokens that SFT would train. The token that ends a reply has no bytes."""
+    try:
+        sequence = TokenSequence.of(*encoder.encode([encoder.mark(side)]))
+    except Unreadable as error:
+        raise UserError(f"{file}: {error}.") from None
+    texts = (
+        encoder.decode_reply([one for one in ids if one not in encoder.tokenizer.stop_ids], chat=True)
+        for ids, trained in sequence.runs()
+        if trained
+    )
+    return sequence.ids.astype(np.int32), sequence.trained, sum(len(text.encode()) for text in texts)
 
 
 def _result_of(blocks: list[tuple[float, int, float]]) -> TaskResult:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from rayapp.data.curate.words import Words
 from rayapp.data.permutation import key_of
 from rayapp.data.read.files import find_files
 from rayapp.data.read.reader import ExampleOptions, ReadOptions
@@ -21,6 +22,7 @@ from rayapp.recipe.evaluation import Squad
 
 _DEFAULT_MAX_LENGTH = 4096
 _DEFAULT_ANSWER_TOKENS = 48
+_SAMPLED_CHARS = 200
 
 
 def read_questions(path: str) -> list[Question]:
@@ -49,6 +51,11 @@ class SquadTask(Task):
     def batches(self, info: ModelInfo, tokenizer: Any, note: Callable[[str], None]) -> list[list[Any]]:
         """Each input is a question's id and request. A batch holds whole passages of similar length."""
         settings = self.settings
+        if unspaced := int(Words([one.context[:_SAMPLED_CHARS] for one in self.questions]).unspaced().sum()):
+            note(
+                f"Warning: {unspaced:,} of {len(self.questions):,} questions are on text without spaces, such as Chinese or "
+                "Thai. F1 counts the words between spaces, so for those it is little more than exact match."
+            )
         length = settings.sequence_length or _DEFAULT_MAX_LENGTH
         length = min(length, info.context_length or length)
         max_tokens = length - max(1, min(settings.max_new_tokens or _DEFAULT_ANSWER_TOKENS, length // 4))

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from rayapp.data.tokenize.tokenizer import load_pretrained
 from rayapp.evaluation.bootstrap import Ratio
 from rayapp.recipe import Recipe
 
@@ -21,6 +22,9 @@ class ModelInfo:
     tokenizer: str
     trust_remote_code: bool
     context_length: int | None
+
+    def load_tokenizer(self) -> Any:
+        return load_pretrained(self.tokenizer, self.trust_remote_code)
 
 
 class Window(NamedTuple):
@@ -37,7 +41,7 @@ class TaskResult(NamedTuple):
     scores: dict[str, Any]
     ratios: dict[str, Ratio]
     """The scores that models are compared by."""
-    predictions: dict[str, str]
+    predictions: dict[str, Any]
 
 
 class Task(ABC):

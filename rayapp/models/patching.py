@@ -33,9 +33,9 @@ def patched(target: str, value: object) -> Iterator[None]:
 
 
 @contextmanager
-def environment_flag(name: str) -> Iterator[None]:
-    """Sets an environment variable to `true`."""
-    original, os.environ[name] = os.environ.get(name), "true"
+def environment_flag(name: str, value: str = "true") -> Iterator[None]:
+    """Sets an environment variable, for the time of the block."""
+    original, os.environ[name] = os.environ.get(name), value
     try:
         yield
     finally:

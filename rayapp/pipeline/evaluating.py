@@ -102,8 +102,8 @@ def read_scores(folder: str) -> list[Scores]:
 
 
 def _run_task(task: Task, info: ModelInfo, pool: Pool, cluster: Cluster, progress: Progress) -> TaskResult:
-    batches = task.batches(info, load_pretrained(info.tokenizer, info.trust_remote_code), progress.note)
-    start = functools.partial(_start_worker, type(task), task.settings, info, cluster.gpu_memory_limit)
+    batches = task.batches(info, info.load_tokenizer(), progress.note)
+    start = functools.partial(start_worker, type(task), task.settings, info, cluster.gpu_memory_limit)
     inputs = [uri for uri in (info.location, info.tokenizer) if storage.exists(uri)]
     progress.note(f"Evaluating {info.name}")
     gpus = 1
@@ -124,7 +124,7 @@ def _run_task(task: Task, info: ModelInfo, pool: Pool, cluster: Cluster, progres
             return task.score(outputs)
 
 
-def _start_worker(
+def start_worker(
     task: type[Task], settings: Evaluation, info: ModelInfo, memory_limit: float | None, devices: Devices
 ) -> Callable[[list[Any]], tuple[float, list[Any]]]:
     """Load the model on a worker. Each batch's outputs come back with the seconds that loading took."""
@@ -143,7 +143,7 @@ def _start_worker(
     model = inference.load_on_cpu(info.location, info.trust_remote_code, dtype)
     model = inference.to_devices(model, devices.names, memory_limit)
     require_causal(model, info.name)
-    predict = task.predictor(settings, info, model, load_pretrained(info.tokenizer, info.trust_remote_code))
+    predict = task.predictor(settings, info, model, info.load_tokenizer())
     seconds = time.monotonic() - began
 
     @torch.inference_mode()

@@ -16,6 +16,7 @@ from rayapp.data.prepare.sources import Pieces
 from rayapp.data.read.pieces import Piece
 from rayapp.data.read.rewriting import Rewriting
 from rayapp.errors import UserError
+from rayapp.pipeline.benchmark_files import benchmark_files
 from rayapp.pipeline.classifiers import find_classifier, start_classifying
 from rayapp.pipeline.stored_tasks import intact_files, with_progress
 from rayapp.recipe import Recipe
@@ -35,7 +36,7 @@ class Measuring:
         self.warnings: list[str] = []
         benchmarks = None
         if data.decontaminate:
-            files = contamination.benchmark_files(data.decontaminate)
+            files = benchmark_files(recipe, self.folder, self.warnings.append)
             self.benchmarks = [file.name for file in files]
             benchmarks = contamination.indexed(
                 files, data.decontaminate.words, self.folder, stored, self.warnings.append

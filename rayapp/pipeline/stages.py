@@ -1,27 +1,41 @@
 """The optional stages after training: quantizing and evaluating the model."""
 
 import functools
+import threading
 from dataclasses import replace
 
 from rayapp import storage
+from rayapp.cluster import connect
+from rayapp.data.order.streaming import order_of
 from rayapp.errors import Damaged
 from rayapp.evaluation.custom import CustomTask
+from rayapp.evaluation.harness.task import HarnessTask
 from rayapp.evaluation.perplexity import PerplexityTask
 from rayapp.evaluation.squad import SquadTask
-from rayapp.evaluation.task import Task
+from rayapp.evaluation.task import ModelInfo, Task
 from rayapp.imports import quick_imports
+from rayapp.pipeline.checkpoint_scorer import CheckpointScorer, prune_scored
 from rayapp.pipeline.evaluating import evaluate, examine, read_scores
 from rayapp.pipeline.locating import with_located_model
 from rayapp.pipeline.quantize import write_int8
 from rayapp.recipe import Model, Recipe
-from rayapp.recipe.evaluation import CustomEvaluation, Perplexity, Squad
+from rayapp.recipe.cluster import Cluster
+from rayapp.recipe.evaluation import CustomEvaluation, Perplexity, Squad, Tasks
 from rayapp.reporting.progress import Progress
+from rayapp.reporting.tracking import Trackers
+from rayapp.runs.events import Event
 from rayapp.runs.exports import check_export
 from rayapp.runs.folder import RunFolder
 from rayapp.runs.results import RunResult, Scores
+from rayapp.runs.step_scores import StepScores
 
 FORMAT = 2
-TASKS: dict[type, type[Task]] = {Squad: SquadTask, Perplexity: PerplexityTask, CustomEvaluation: CustomTask}
+TASKS: dict[type, type[Task]] = {
+    Tasks: HarnessTask,
+    Squad: SquadTask,
+    Perplexity: PerplexityTask,
+    CustomEvaluation: CustomTask,
+}
 
 
 def require_inputs(recipe: Recipe) -> None:
@@ -86,6 +100,10 @@ class Stages:
         current = {name for name, _ in self._wanted.items() & self._done.items()}
         return [name for name in self._wanted if not (name in current and self._is_intact(name))]
 
+    @functools.cached_property
+    def _step_scores(self) -> StepScores:
+        return StepScores(self._run, with_located_model(self._recipe, self._run), self._result.steps)
+
     def complete(self, local: bool, progress: Progress) -> RunResult:
         for name in self.pending:
             # Scores that the recipe no longer asks for would describe a replaced int8 model.
@@ -134,8 +152,33 @@ class Stages:
         settings = recipe.evaluate.by_name()[name]
         task = TASKS[type(settings)].from_recipe(settings, recipe, models)
         storage.remove_folder(folder)
-        evaluate(models, task, cluster, local, progress, folder)
+        if isinstance(task, HarnessTask):
+            self._score_tasks(task, models, cluster, local, progress)
+        else:
+            evaluate(models, task, cluster, local, progress, folder)
         self._checksums[name] = storage.file_checksum(storage.join(folder, "scores.json"))
+
+    def _score_tasks(
+        self, task: HarnessTask, models: list[ModelInfo], cluster: Cluster, local: bool, progress: Progress
+    ) -> None:
+        """First the checkpoints that training has left unscored. All join the run's curves and its trackers."""
+        recipe, run, scores = self._recipe, self._run, self._step_scores
+        with Trackers(progress.note) as trackers:
+            tracked = trackers.open(recipe, run)
+
+            def on_event(event: Event) -> None:
+                progress.show(event)
+                tracked.add(event)
+
+            with connect(run.path("logs"), local, progress.note, cluster, runs=1) as pool:
+                CheckpointScorer(scores, pool, on_event, lambda: None).score_remaining(threading.Event())
+            first, *_ = evaluate(models, task, cluster, local, progress, run.path("scores", "tasks"))
+            if not recipe.best_task:  # Then its step has been scored.
+                scores.write(scored := task.scored(self._result.model_step, first.scores))
+                tracked.add(scored)
+            tracked.close("completed")
+        if recipe.evaluate.every:
+            prune_scored(scores, self._result, order_of(*run.frozen()).schedule.last_constant_step)
 
     def _record(self, done: dict[str, str]) -> None:
         self._done = done

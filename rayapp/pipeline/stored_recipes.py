@@ -12,6 +12,7 @@ from rayapp import storage
 from rayapp.errors import UserError
 from rayapp.pipeline.locating import found_above
 from rayapp.recipe import Draft, Overrides, Recipe, RecipeLike
+from rayapp.recipe.evaluation import is_task_file
 from rayapp.recipe.functions import CODE_NAME
 from rayapp.recipe.loading import flat_keys
 from rayapp.recipe.sweep import Range
@@ -20,6 +21,8 @@ from rayapp.runs.model_names import find_run, split_step
 from rayapp.sweeps.folder import SweepFolder
 
 _NAMES_CODE = ("transform", "function", "functions", "filters", "objective")
+_NAMES_TASKS = ("names", "files", "decontaminate", "rank_by")
+_ALLOWS_CODE = ("trust_remote_code", "allow_code")
 _STORED_CODE = "\0code that only the stored recipe names"
 # Their defaults depend on keys that can be swept.
 _DERIVED = ("tokenizer", "train.optimizer", "train.learning_rate", "train.steps", "train.epochs")
@@ -109,7 +112,8 @@ def _with_code_marked(value: Any, key: str) -> Any:
     if isinstance(value, list):
         return [_with_code_marked(one, key) for one in value]
     names_code = key in _NAMES_CODE and re.fullmatch(CODE_NAME, str(value))
-    return _STORED_CODE if names_code or (key == "trust_remote_code" and value) else value
+    names_task_file = key in _NAMES_TASKS and is_task_file(str(value))  # Such a file may name functions.
+    return _STORED_CODE if names_code or names_task_file or (key in _ALLOWS_CODE and value) else value
 
 
 def _without_defaults(content: dict[str, Any], sweep: SweepFolder) -> dict[str, Any]:
@@ -156,7 +160,7 @@ def _with_found_files(value: Any, run: RunFolder, key: str = "") -> Any:
     if isinstance(value, list):
         return [_with_found_files(one, run, key) for one in value]
     if (
-        key in ("path", "validation", "shots_from", "files", "classifier")
+        key in ("path", "validation", "shots_from", "files", "classifier", "data")
         and isinstance(value, str)
         and (above := found_above(value, run))
         and not storage.find(value)

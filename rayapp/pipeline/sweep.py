@@ -12,6 +12,7 @@ from rayapp.data.curate.outcome import NothingLeft
 from rayapp.data.shards.corpus import Corpus
 from rayapp.data.shards.shard_file import Footer
 from rayapp.errors import Damaged, SweepStopped, UserError
+from rayapp.evaluation.harness.task import HarnessTask
 from rayapp.pipeline.fitting import inputs_of
 from rayapp.pipeline.inputs import (
     Inputs,
@@ -41,7 +42,7 @@ from rayapp.sweeps.folder import UNFINISHED, FrozenSweep, SweepFolder, Values, i
 from rayapp.sweeps.plans import TrialPlanner
 from rayapp.sweeps.recipe_scheduler import RecipeScheduler
 from rayapp.sweeps.samplers import DEFAULT_TRIALS
-from rayapp.sweeps.space import Space
+from rayapp.sweeps.space import Space, ranking_settings
 
 
 @dataclass(frozen=True)
@@ -68,6 +69,9 @@ def run_sweep(space: Space, progress: Progress, local: bool) -> SweepResult:
     require_clients(space.base.tracking)
     require_extras(space.base)
     require_reward_functions(space.base)
+    if space.task:
+        _require_ranking_task(space.base, space.task)
+        progress.note(f"Trials are ranked by their model's {space.task}, so each runs to its end.")
     sweep = SweepFolder(RunFolder.of(space.base))
     with Lease(sweep.folder, progress.note) as lease, SweepRecording(lease, progress) as recording:
         if keys := space.keys_that_change_validation():
@@ -125,6 +129,16 @@ def run_trials(
     if not search.interrupted.is_set():
         progress.status.enter("finishing")
     return planner, search
+
+
+def _require_ranking_task(recipe: Recipe, name: str) -> None:
+    try:
+        task = HarnessTask(ranking_settings(recipe, name))
+    except UserError as error:
+        raise UserError(
+            f"sweep.rank_by: there is no source {name.partition('/')[0]!r}, so it is taken for a task. {error}"
+        ) from None
+    task.require_metric("sweep.rank_by", name)
 
 
 def _model_errors(folder: RunFolder, recipes: list[Recipe]) -> list[str | None]:

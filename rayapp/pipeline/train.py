@@ -9,6 +9,7 @@ from rayapp.data.order.streaming import order_of
 from rayapp.errors import Damaged, Diverged, Stopped, UserError
 from rayapp.pipeline.advice import closing_notes, refusal, with_remedy
 from rayapp.pipeline.checkpoint_models import holding_parents_checkpoint
+from rayapp.pipeline.checkpoint_scorer import fit_and_score
 from rayapp.pipeline.finished import (
     check_exports,
     forget_damaged_summary,
@@ -134,7 +135,10 @@ def _train(recipe: Recipe, start: Start, lease: Lease, progress: Progress, local
 
             try:
                 with forgetting_repairs_once_saved(start):
-                    result = fit(job, cluster, on_event, stop)
+                    if recipe.evaluate.every:
+                        result = fit_and_score(job, cluster, on_event, stop)
+                    else:
+                        result = fit(job, cluster, on_event, stop)
             except Diverged as error:
                 raise with_remedy(error, run, recipe) from None
             tracked.close("completed" if result else "paused")

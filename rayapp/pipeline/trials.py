@@ -6,6 +6,7 @@ from dataclasses import replace
 from rayapp.cluster import Failure, TrialFunction
 from rayapp.errors import UserError
 from rayapp.pipeline.fitting import create_job, fit
+from rayapp.pipeline.task_scoring import ScoringJob, train_and_score
 from rayapp.recipe import Recipe
 from rayapp.reporting.leaderboard import leaderboard
 from rayapp.reporting.progress import Progress
@@ -21,6 +22,7 @@ from rayapp.sweeps.folder import UNFINISHED, SweepFolder, Trial
 from rayapp.sweeps.plans import TrialPlanner
 from rayapp.sweeps.recipe_scheduler import RecipeScheduler
 from rayapp.sweeps.results import describe, write_table
+from rayapp.sweeps.space import ranking_settings
 
 
 class RecipeSearch(RecipeScheduler):
@@ -49,6 +51,15 @@ class RecipeSearch(RecipeScheduler):
         return super().next()
 
     def begin(self, name: str) -> TrialFunction[RunResult]:
+        train, plan = self._training(name), self.plans[name]
+        if not plan.task or self.halted:
+            return train
+        run = self.folder.run_of(self.in_flight[name])
+        evaluate = plan.recipe.evaluate.model_copy(update={"tasks": ranking_settings(plan.recipe, plan.task)})
+        job = ScoringJob(run, plan.recipe.model_copy(update={"evaluate": evaluate}))
+        return functools.partial(train_and_score, train, job, plan.task)
+
+    def _training(self, name: str) -> TrialFunction[RunResult]:
         self._lease.require_held()
         if self.halted:
             return functools.partial(_return, None)
@@ -73,7 +84,8 @@ class RecipeSearch(RecipeScheduler):
         self._lease.require_held()
         super().handle_event(name, event)
         self._tracked[name].add(event)
-        self._statuses[name].add(event)
+        if name in self._statuses:  # A trial that had finished training has none.
+            self._statuses[name].add(event)
         if isinstance(event, str):
             self._progress.note(f"{name}: {event}")
         elif isinstance(event, Started):

@@ -30,6 +30,7 @@ from rayapp.runs.model_names import (
 )
 from rayapp.runs.skips import Skips
 from rayapp.runs.status import RUN_FILE, SWEEP_FILE, read_record
+from rayapp.runs.step_scores import check_scores
 from rayapp.sweeps.folder import SweepFolder
 
 Item = TypeVar("Item")
@@ -163,6 +164,8 @@ class Checker:
             read_starts(run)
         with self._collecting():
             Skips.read(run)
+        with self._collecting():
+            check_scores(run)
         with self._collecting():
             read_record(run.path(RUN_FILE))
         with self._collecting():

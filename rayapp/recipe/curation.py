@@ -200,7 +200,9 @@ class Deduplicate(Section):
 
 class Decontaminate(Section):
     files: Annotated[Paths, Field(min_length=1)]
-    """Files, folders, globs or URIs of the text that is not to be trained on."""
+    """Files, folders, globs or URIs of the text that is not to be trained on, or names of lm-eval's tasks."""
+    data: Text | None = None
+    """A folder with those tasks' data. Default: that of `evaluate.tasks`, or else the hub."""
     words: Annotated[int, Field(ge=3, le=200)] = 13
     """The length of a shared run of words for which a document is dropped."""
 
@@ -236,7 +238,8 @@ KeepKey = Annotated[
     ),
 ]
 ScoresKey = Annotated[
-    dict[Text, Score], BeforeValidator(lambda scores: {} if scores is None else scores, dict[Text, Score | Text] | None)
+    dict[Text, Score],
+    BeforeValidator(lambda scores: {} if scores is None else scores, dict[Text, Score | Text] | None),
 ]
 RedactKey = Annotated[
     list[Personal], BeforeValidator(_kinds_to_redact, bool | Personal | list[Personal] | None)

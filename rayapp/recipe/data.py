@@ -46,7 +46,7 @@ class Data(Section):
     deduplicate: DeduplicateKey = None
     """`exact` or `near`: train on one copy of each document, in all sources together."""
     decontaminate: DecontaminateKey = None
-    """Files of benchmarks. Documents that share a long run of words with one are dropped."""
+    """Files or tasks of benchmarks. Documents that share a long run of words with one are dropped."""
     packing: bool = True
     """For SFT, fill each row with whole examples. `false` gives each example its own row."""
     chat_template: Text | None = None

@@ -9,6 +9,8 @@ from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, Pos
 from rayapp.recipe.functions import CODE_NAME
 from rayapp.recipe.section import NULL_IS_EMPTY, Paths, PlainString, Section, Text, matching
 
+ANSWER_BITS = "answer_bits_per_byte"
+"""What a task's name alone stands for. Unlike accuracy, it tells apart models that are no better than chance."""
 Precision = Literal["auto", "float32", "bfloat16"]
 Length = Annotated[int, Field(ge=2)]
 _QuestionCount = PositiveInt | Literal[0, -1] | None
@@ -17,11 +19,9 @@ FunctionName = Annotated[
 ]
 
 
-def _or_path(accepted: Any) -> BeforeValidator:
+def _or_path(accepted: Any, key: str = "path") -> BeforeValidator:
     """Lets a path stand for a section with only that path. `accepted` is the type that editors are told."""
-    return BeforeValidator(
-        lambda given: {"path": given} if isinstance(given, str | list) else given, accepted
-    )
+    return BeforeValidator(lambda given: {key: given} if isinstance(given, str | list) else given, accepted)
 
 
 def _all_unless_positive(count: Any) -> Any:
@@ -34,7 +34,7 @@ def _folder_name(name: str) -> str:
         raise ValueError(
             f"{name!r:.80} cannot name a folder of scores. Use up to 64 lower-case letters, digits, '_' and '-'."
         )
-    if name in (*Evaluate.model_fields, "quantize"):
+    if name in ("squad", "perplexity", "custom", "quantize"):
         raise ValueError(f"the name {name!r} is rayapp's own. Choose another.")
     return name
 
@@ -102,6 +102,40 @@ class Perplexity(Section):
     """The model's dtype. `auto` is `bfloat16` on a GPU that has it, otherwise `float32`."""
 
 
+def is_task_file(name: str) -> bool:
+    return name.endswith((".yaml", ".yml"))
+
+
+def _task_names(names: Any) -> Any:
+    return [name.strip() for name in names.split(",") if name.strip()] if isinstance(names, str) else names
+
+
+def task_metric(name: str) -> str:
+    """`TASK/METRIC`, for that or for a task's name alone."""
+    return name if "/" in name else f"{name}/{ANSWER_BITS}"
+
+
+class Tasks(Section):
+    """Benchmarks, as lm-evaluation-harness defines and scores them."""
+
+    names: Annotated[list[Text], Field(min_length=1), BeforeValidator(_task_names, Text | list[Text])]
+    """lm-eval's tasks, groups or tags, such as `hellaswag`, or task files of your own."""
+    shots: NonNegativeInt | None = None
+    """The number of answered examples before each item. The default is each task's own."""
+    items: PositiveInt | None = None
+    """Score only the first so many items of each task."""
+    data: Text | None = None
+    """A folder with the tasks' data, in place of the hub."""
+    chat: bool = False
+    """Put the prompts through the model's chat template, with each shot as two turns."""
+    allow_code: bool = False
+    """Allow tasks that run the code which the model writes."""
+    sequence_length: Length | None = None
+    """The most tokens in a request, which loses its beginning to fit. The default is the model's context."""
+    precision: Precision = "auto"
+    """The model's dtype. `auto` is `bfloat16` on a GPU that has it, otherwise `float32`."""
+
+
 class CustomEvaluation(Section):
     """An evaluation of your own."""
 
@@ -119,7 +153,7 @@ class CustomEvaluation(Section):
     """The model's dtype. `auto` is `bfloat16` on a GPU that has it, otherwise `float32`."""
 
 
-Evaluation = Squad | Perplexity | CustomEvaluation
+Evaluation = Squad | Perplexity | Tasks | CustomEvaluation
 
 
 class Evaluate(Section):
@@ -129,12 +163,22 @@ class Evaluate(Section):
     """Exact match and F1 on SQuAD: a path, or a mapping of settings."""
     perplexity: Annotated[Perplexity | None, _or_path(Perplexity | PlainString | list[Text] | None)] = None
     """Perplexity on files of text: a path, a list of paths, or a mapping of settings."""
+    tasks: Annotated[Tasks | None, _or_path(Tasks | PlainString | list[Text] | None, "names")] = None
+    """Benchmarks: their names, or a mapping of settings."""
+    every: PositiveInt | None = None
+    """Also score `tasks` on a checkpoint after every so many steps, beside the run."""
     custom: dict[Annotated[str, AfterValidator(_folder_name)], CustomEvaluation | None] | None = None
     """Evaluations of your own, by name. The scores of each go to `scores/NAME/`."""
 
+    def _conflicts(self) -> Iterator[str]:
+        if self.every and not self.tasks:
+            yield "'every' scores 'tasks' during training, and none is named."
+        if self.tasks and (self.custom or {}).get("tasks"):
+            yield "the scores of 'tasks' and of 'custom.tasks' would share a folder. Rename yours."
+
     def by_name(self) -> dict[str, Evaluation]:
         """Every evaluation that is asked for, built in or custom."""
-        named = dict(self) | (self.custom or {})
+        named = dict(self) | {name: one for name, one in (self.custom or {}).items() if one}
         return {name: settings for name, settings in named.items() if isinstance(settings, Evaluation)}
 
 

@@ -9,7 +9,7 @@ from rayapp.recipe.schema import Recipe
 def require_extra(package: str, need: str) -> None:
     """The extra has the package's name. `need` begins the error message."""
     if not importlib.util.find_spec(package):
-        raise UserError(f"{need}: install rayapp with its [{package}] extra.")
+        raise UserError(f"{need}: install rayapp with its [{package.replace('_', '-')}] extra.")
 
 
 def require_extras(recipe: Recipe) -> None:

@@ -9,7 +9,7 @@ from pydantic import AfterValidator, NonNegativeInt
 from rayapp.recipe import objectives
 from rayapp.recipe.cluster import Cluster
 from rayapp.recipe.data import Data
-from rayapp.recipe.evaluation import Evaluate, Quantize
+from rayapp.recipe.evaluation import Evaluate, Quantize, task_metric
 from rayapp.recipe.model import (
     DEFAULT_VOCAB_SIZE,
     MIN_VOCAB_SIZE,
@@ -22,7 +22,7 @@ from rayapp.recipe.model import (
 from rayapp.recipe.outputs import Export, Tracking
 from rayapp.recipe.section import Section, Text, switchable
 from rayapp.recipe.sweep import Sweep
-from rayapp.recipe.train import Train
+from rayapp.recipe.train import HIGHER_IS_BETTER, Train
 
 DEFAULT_STEPS = 1000
 
@@ -94,6 +94,8 @@ class Recipe(Section):
             yield "data.chat_template is for conversations. Set train.objective, for example to sft."
         if self.train.spec.reward_head and self.evaluate != Evaluate():
             yield "'evaluate' measures a language model, and a reward model writes no text."
+        if self.best_task and self.train.early_stop:
+            yield "train.early_stop goes by validation, and train.keep_best names a task, whose scores come later."
         if self.train.max_new_tokens >= self._sequence_length:
             yield "data.sequence_length must hold a prompt besides train.grpo.max_new_tokens."
         if self.train.spec.samples and self.cluster.row_workers > 1:
@@ -110,6 +112,15 @@ class Recipe(Section):
     def _sequence_length(self) -> int:
         given = not self.train.spec.takes_examples or "sequence_length" in self.data.model_fields_set
         return self.data.sequence_length if given else objectives.EXAMPLE_LENGTH
+
+    @property
+    def best_task(self) -> str | None:
+        """The `TASK/METRIC` that `train.keep_best` names, unless it names a source or a metric of validation."""
+        name = self.train.keep_best
+        if not (self.evaluate.every and isinstance(name, str)) or name in self.data.sources:
+            return None
+        of_validation = name.removeprefix("validation_").partition("/")[0] in ("loss", *HIGHER_IS_BETTER)
+        return None if of_validation else task_metric(name)
 
     @property
     def tokens_per_row(self) -> int:

@@ -74,7 +74,7 @@ class Sweep(Section):
     reduction: Annotated[int, Field(ge=2)] = 3
     """One in this many trials passes a rung."""
     rank_by: Text | None = None
-    """The source whose held-out loss is the score. Default: the plain mean over sources."""
+    """The source whose held-out loss is the score, or a task. Default: the plain mean over sources."""
     max_repeats: PositiveFloat | None = None
     """Rules out values with which the full run would see a source more often than this."""
 

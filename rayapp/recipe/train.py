@@ -25,6 +25,9 @@ RunAtStep = Annotated[
     str, matching(r".+@(\d+|best)", "give a run and one of its checkpoints, as in 'stories@800'")
 ]
 
+HIGHER_IS_BETTER = ("accuracy", "margin", "reward", "chosen_reward", "finished")
+"""The metrics of validation that `keep_best` may name, besides the losses."""
+
 
 class Train(Section):
     objective: objectives.ObjectiveName = "pretrain"
@@ -86,7 +89,7 @@ class Train(Section):
     samples: SamplesOrPrompts = None
     """Prompts that the model replies to as it trains: a list, or a section with `prompts`."""
     keep_best: bool | Text = False
-    """Keep and export the checkpoint with the best validation loss, or the best value of a named metric or source."""
+    """Keep and export the checkpoint with the best validation loss, or the best value of a named metric, source or task."""
     early_stop: PositiveInt | None = None
     """End the run after this many validations without a gain in what `keep_best` names, or else in the loss."""
     skip_steps: StepRanges = []

@@ -12,10 +12,12 @@ from rayapp.reporting.scores import score_rows
 from rayapp.reporting.text import printable
 from rayapp.runs.folder import RunFolder
 from rayapp.runs.metrics import read_metrics
+from rayapp.runs.results import Scores
+from rayapp.runs.step_scores import latest_scores
 
 # These say nothing about the model, and may be private.
 _HIDDEN_SECTIONS = {"storage", "cluster", "tracking", "sweep", "evaluate", "quantize"}
-_TITLES = {"perplexity": "Perplexity", "squad": "SQuAD"}
+_TITLES = {"perplexity": "Perplexity", "squad": "SQuAD", "tasks": "Benchmarks"}
 
 
 def model_card(run: RunFolder, steps: list[int], scores: dict[str, list[Any]]) -> str:
@@ -46,6 +48,9 @@ def model_card(run: RunFolder, steps: list[int], scores: dict[str, list[Any]]) -
         "## Scores",
         _held_out(run, steps[0]) if len(steps) == 1 else "The average has not been scored.",
     ]
+    if "tasks" not in scores:
+        for scored in (one for one in latest_scores(run) if [one.step] == steps and one.scores):
+            scores = scores | {"tasks": [Scores(f"step {scored.step:,}", scored.scores, {}, {})]}
     for name, results in scores.items():
         parts += [f"### {_TITLES.get(name) or _escaped(name)}", _table(*score_rows(results))]
     return "\n\n".join([*parts, "## Recipe", _recipe(recipe)]) + "\n"

@@ -16,7 +16,10 @@ from rayapp.runs.best import best_step
 from rayapp.runs.events import mean_loss, validation_record
 from rayapp.runs.folder import RunFolder
 from rayapp.runs.metrics import read_metrics, read_starts
+from rayapp.runs.step_scores import latest_scores
 
+TASKS = "tasks/"
+"""What the names of the tasks' metrics begin with."""
 OBJECTIVE_METRICS = [kind + name for name in ("accuracy", "margin", "reward") for kind in ("", "validation_")]
 _METRICS = {
     *("loss", "learning_rate", "grad_norm", "tokens_per_second", "expert_imbalance"),
@@ -57,6 +60,10 @@ class History:
             for name, value in _values(initial):  # After the steps that a branch has from its parent.
                 index = 2 * bisect.bisect_right(series[name][::2], self.branch_step)
                 series[name][index:index] = array("d", (self.branch_step, value))
+
+        for scored in latest_scores(run):
+            for name, value in scored.scores.items():
+                series[f"{TASKS}{name}"].extend((scored.step, value))
 
         self.steps = int(steps[-1]) if steps else 0
         self.metrics = {name: _curve(name, values, points) for name, values in series.items()}

@@ -13,18 +13,20 @@ from rayapp.recipe.sweep import Range
 from rayapp.reporting import charts
 from rayapp.reporting.curation import HEADER, curation_notes, rule_rows
 from rayapp.reporting.differences import compare, recipe_keys
-from rayapp.reporting.history import OBJECTIVE_METRICS, History
+from rayapp.reporting.history import OBJECTIVE_METRICS, TASKS, History
 from rayapp.reporting.samples import read_source_samples
 from rayapp.reporting.scores import score_rows
 from rayapp.reporting.text import printable
 from rayapp.sweeps import results
 from rayapp.sweeps.folder import UNFINISHED, SweepFolder, Trial
 from rayapp.sweeps.ranges import is_number
+from rayapp.sweeps.space import ranking_task
 
 _SOURCES_DRAWN = 24
 _RUNS_SIDE_BY_SIDE = 4
 _SKIPS_SHOWN = 100
 _CURATED_DRAWN = 6
+_TASK_METRICS_DRAWN = 18
 
 RunScores = dict[str, list[Any]]
 """By evaluation, the `Scores` of the model and of its int8 copy."""
@@ -71,6 +73,7 @@ def _sweep_section(sweep: SweepFolder, histories: list[History], number: int) ->
     return _curves_and_samples(histories, histories[:1], number, one_clock=True) | {
         "title": f"Sweep {sweep.folder.name}",
         "settings": recipe.sweep,
+        "task": ranking_task(recipe),
         "compares": not recipe.train.spec.predicts_tokens,
         "trials": trials,
         "best": best,
@@ -131,7 +134,9 @@ def _curves_and_samples(
         }
 
     sources = list(dict.fromkeys(name for one in histories for name in one.recipe.data.sources))
-    curves = drawn(_main_charts(sources))
+    tasks = list(dict.fromkeys(name for one in histories for name in one.metrics if name.startswith(TASKS)))
+    task_charts = (_Chart(name.removeprefix(TASKS), name, "plain") for name in tasks[:_TASK_METRICS_DRAWN])
+    curves = drawn(itertools.chain(_main_charts(sources), task_charts))
     if curves:
         attempts = [(one.attempts, charts.Style(index)) for index, one in enumerate(histories)]
         curves["Workers over time"] = {"time": charts.workers(attempts, one_clock)}

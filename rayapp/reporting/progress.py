@@ -10,8 +10,8 @@ from rich.progress import BarColumn, TextColumn
 from rich.progress import Progress as Bar
 from rich.text import Text
 
-from rayapp.reporting.text import duration, headline, printable
-from rayapp.runs.events import Event, Saved, Started, StepDone
+from rayapp.reporting.text import duration, headline, printable, task_headline
+from rayapp.runs.events import Event, Saved, Scored, Started, StepDone
 from rayapp.runs.status_tracker import StatusTracker
 
 _SECONDS_BETWEEN_LINES = 30
@@ -116,6 +116,8 @@ class Progress:
             self.begin("step", event.steps, event.taken)
         elif isinstance(event, StepDone):
             self._show_step(event)
+        elif isinstance(event, Scored):
+            self.note(f"step {event.step:,}  {task_headline(event.scores)}")
         elif isinstance(event, Saved) and self.status.record.phase == "stopping":
             # At once, since the job may be killed while its workers end.
             self.note(f"Saved the checkpoint of step {event.step:,}.")

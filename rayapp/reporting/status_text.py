@@ -3,7 +3,7 @@
 import textwrap
 import time
 
-from rayapp.reporting.text import duration, table
+from rayapp.reporting.text import duration, table, task_headline
 from rayapp.runs.status import LastFault, Status
 
 # A shorter time without a step is not worth a word.
@@ -14,6 +14,7 @@ def describe(found: Status | list[Status]) -> str:
     if isinstance(found, list):
         return _table("run", found) if found else "There are no runs yet."
     fields = _figures(found) | {
+        "tasks": _scores(found),
         "job on": found.host or "",
         "message": _message(found),
         "last fault": _fault(found.last_fault) if found.last_fault else "",
@@ -63,8 +64,14 @@ def _remarks(status: Status) -> list[str]:
     fault = f"Last fault {_fault(status.last_fault)}" if status.last_fault else ""
     warnings = [f"Warning: {text}" for one in (status, *status.trials) for text in one.warnings]
     return [
-        textwrap.shorten(text, 400, placeholder=" …") for text in (_message(status), fault, *warnings) if text
+        textwrap.shorten(text, 400, placeholder=" …")
+        for text in (_message(status), _scores(status), fault, *warnings)
+        if text
     ]
+
+
+def _scores(status: Status) -> str:
+    return f"step {status.scores_step:,}: {task_headline(status.scores)}" if status.scores else ""
 
 
 def _message(status: Status) -> str:

@@ -2,6 +2,7 @@
 
 import re
 
+_TASK_SCORES_SHOWN = 9
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
@@ -20,6 +21,12 @@ def headline(metrics: dict[str, float]) -> str:
     """Format the metrics that show whether an objective is learning, each with spaces before it."""
     forms = {"accuracy": ".1%", "margin": ".3f", "reward": ".3f"}
     return "".join(f"  {name} {metrics[name]:{form}}" for name, form in forms.items() if name in metrics)
+
+
+def task_headline(scores: dict[str, float]) -> str:
+    """The first few scores. Groups come before their tasks."""
+    shown = [f"{name} {value:.4f}" for name, value in list(scores.items())[:_TASK_SCORES_SHOWN]]
+    return "  ".join(shown) + f"  and {len(scores) - len(shown):,} more" * (len(scores) > len(shown))
 
 
 def highlighted(text: str, colour: bool) -> str:

@@ -16,7 +16,7 @@ from rayapp.recipe import Recipe
 from rayapp.recipe.extras import require_extra
 from rayapp.recipe.loading import flat_keys
 from rayapp.recipe.outputs import Tracking
-from rayapp.runs.events import Event, StepDone
+from rayapp.runs.events import Event, Scored, StepDone
 from rayapp.runs.folder import RunFolder
 from rayapp.runs.scalars import scalars
 from rayapp.sweeps.folder import UNSCORED
@@ -26,7 +26,7 @@ from rayapp.threads import in_background
 _SECONDS_BETWEEN_UPLOADS = 1
 _SECONDS_TO_CLOSE = 60
 
-TimedStep = tuple[float, StepDone]
+TimedStep = tuple[float, StepDone | Scored]
 
 
 def require_clients(tracking: Tracking) -> None:
@@ -45,7 +45,7 @@ class TrackedRun:
         self._status = ""
 
     def add(self, event: Event) -> None:
-        if isinstance(event, StepDone):
+        if isinstance(event, StepDone | Scored):
             for steps in list(self.queues.values()):
                 steps.append((time.time(), event))
 

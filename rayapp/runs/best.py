@@ -5,11 +5,16 @@ from collections.abc import Container, Iterable
 from typing import Any
 
 from rayapp.errors import UserError
-from rayapp.recipe import Train
+from rayapp.recipe import Recipe, Train
+from rayapp.recipe.train import HIGHER_IS_BETTER
 from rayapp.runs.folder import RunFolder
 from rayapp.runs.metrics import read_metrics
+from rayapp.runs.step_scores import StepScores
 
-_HIGHER_IS_BETTER = ("accuracy", "margin", "reward", "chosen_reward", "finished")
+
+def validated_by(recipe: Recipe) -> Train:
+    """The settings that validation goes by. A task's scores are no part of it."""
+    return recipe.train.model_copy(update={"keep_best": False}) if recipe.best_task else recipe.train
 
 
 class Validations:
@@ -20,7 +25,7 @@ class Validations:
     ) -> None:
         """`saved` has the steps among the `records` that still have a checkpoint."""
         self.metric = train.keep_best if isinstance(train.keep_best, str) else "loss"
-        self._patience = train.early_stop
+        self.keeps_best, self._patience = bool(train.keep_best), train.early_stop
         self._sources: set[str] = set()
         self._costs: list[tuple[float, int, bool]] = []
         for record in records:
@@ -40,12 +45,13 @@ class Validations:
         costs = dict(record.get("validation_loss_by_source", {}))
         for key, value in record.items():
             name = key.removeprefix("validation_")
-            if name != key and (name == "loss" or name.partition("/")[0] in _HIGHER_IS_BETTER):
+            if name != key and (name == "loss" or name.partition("/")[0] in HIGHER_IS_BETTER):
                 costs[name] = costs[key] = value if name == "loss" else -value
         if self.metric not in costs:
             known = ", ".join(name for name in costs if not name.startswith("validation_"))
             raise UserError(
-                f"train.keep_best: this run's validation has no {self.metric!r}. It has: {known}."
+                f"train.keep_best: this run's validation has no {self.metric!r}. It has: {known}. "
+                "For a task, set evaluate.tasks and evaluate.every."
             )
         return costs[self.metric]
 
@@ -67,6 +73,8 @@ def best_step(run: RunFolder) -> int | None:
     if (result := run.result()) and result.best_step:
         return result.best_step
     frozen = run.frozen()
+    if frozen.recipe.best_task:
+        return StepScores(run, frozen.recipe, 0).best(run.checkpoints().steps())
     own = (record for record in read_metrics(run) if record["step"] > frozen.branch_step)
     saved = run.checkpoints().steps() if frozen.recipe.train.keep_best else None
     return Validations(frozen.recipe.train, own, saved).best_step()

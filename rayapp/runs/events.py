@@ -67,6 +67,20 @@ class Saved:
 
 
 @dataclass(frozen=True)
+class Scored:
+    """A checkpoint's scores on `evaluate.tasks`. They come some time after its step."""
+
+    step: int
+    scores: dict[str, float]
+    """By `TASK/METRIC`."""
+    lower_is_better: list[str]
+
+    def cost(self, name: str) -> float:
+        """A score with its sign such that lower is better."""
+        return self.scores[name] if name in self.lower_is_better else -self.scores[name]
+
+
+@dataclass(frozen=True)
 class EpochDone:
     """A finished epoch of a table model, with its metrics."""
 
@@ -89,7 +103,7 @@ class Fault(str):
     """A message about something that went wrong, and that the run goes on from."""
 
 
-Event = Started | StepDone | Saved | EpochDone | str
+Event = Started | StepDone | Saved | Scored | EpochDone | str
 """A string is a message for the user."""
 EventHandler = Callable[[Event], None]
 

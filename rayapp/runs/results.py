@@ -10,7 +10,16 @@ class Scores:
     scores: dict[str, Any]
     differences: dict[str, dict[str, float | None]]
     """For each score, its `difference` from the first model's, and the `low` and `high` of a 95% interval."""
-    predictions: dict[str, str]
+    predictions: dict[str, Any]
+
+
+def flat_scores(scores: dict[str, Any]) -> dict[str, Any]:
+    """A task's metrics get names such as `hellaswag/acc`."""
+    flat = {}
+    for key, value in scores.items():
+        of_task = isinstance(value, dict) and key != "files"
+        flat |= {f"{key}/{metric}": one for metric, one in value.items()} if of_task else {key: value}
+    return flat
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,11 @@
 """A step's metrics under the names that TensorBoard, MLflow and Weights & Biases show."""
 
-from rayapp.runs.events import StepDone, is_reportable
+from rayapp.runs.events import Scored, StepDone, is_reportable
 
 
-def scalars(done: StepDone) -> dict[str, float]:
+def scalars(done: StepDone | Scored) -> dict[str, float]:
+    if isinstance(done, Scored):
+        return {f"tasks/{name}": value for name, value in done.scores.items()}
     metrics = {
         "train/loss": done.loss,
         "train/learning_rate": done.learning_rate,

@@ -76,6 +76,8 @@ class Status:
     updated: float | None = None
     warnings: list[str] = field(default_factory=list)
     trials: list["Status"] = field(default_factory=list)
+    scores: dict[str, float] = field(default_factory=dict)
+    scores_step: int | None = None
 
 
 def write_record(uri: str, record: StatusRecord) -> None:

@@ -23,6 +23,7 @@ from rayapp.runs.status import (
     after_silence,
     read_record,
 )
+from rayapp.runs.step_scores import latest_scores
 
 _TAIL_BYTES = 64 << 10
 
@@ -94,6 +95,9 @@ def run_status(
             record, step=result.steps, steps=steps, validation_loss=_finite(result.validation_loss)
         )
     status = status_of(run, record, holder, warnings)
+    with collecting(warnings):
+        for scored in (one for one in latest_scores(run, most=1) if one.scores):
+            status = replace(status, scores=scored.scores, scores_step=scored.step)
     return replace(
         status, step=max(record.step, saved), last_checkpoint=checkpoint.step if checkpoint else None
     )

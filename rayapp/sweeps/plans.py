@@ -27,6 +27,8 @@ class TrialPlan:
     scale: dict[str, float]
     """For each scored source, the factor that makes its loss comparable between tokenizers."""
     metric_weights: dict[str, float]
+    task: str | None = None
+    """The `TASK/METRIC` of its finished model that is its score. Validation then gives none."""
 
     def score(self, losses: dict[str, float], metrics: dict[str, float]) -> float:
         if self.metric_weights:
@@ -55,6 +57,8 @@ class TrialPlanner:
         order = order_of(recipe, corpus)
         warmup = 0 if recipe.train.cooldown else warmup_steps(recipe.train, order.steps)
         rungs = rung_steps(settings, Frozen(recipe, corpus).branch_step, warmup, order.steps)
+        if self.space.task:
+            return TrialPlan(recipe, corpus, order.steps, {}, {}, {}, self.space.task)
         scale = {
             name: self._token_ratio(name, corpus) if recipe.train.spec.predicts_tokens else 1.0
             for name in self._scored(order)
@@ -114,7 +118,7 @@ class TrialPlanner:
                 f"The learning rate is already decaying at step {first:,}, so a shorter branch would have other "
                 "rates. Remove sweep.steps, or branch before the decay of constant_then_decay."
             )
-        if not self._scored(order):
+        if not (self.space.task or self._scored(order)):
             return f"{settings.rank_by or 'The data'} is too small to hold a row out. Lower data.sequence_length."
         name, repeats = _most_repeated(order)
         if settings.max_repeats and repeats > settings.max_repeats:

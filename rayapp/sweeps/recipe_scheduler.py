@@ -8,6 +8,7 @@ from rayapp.errors import Damaged, Diverged, UserError, brief
 from rayapp.runs.checkpoints import DamagedCheckpoint
 from rayapp.runs.events import Event, Saved, Started, StepDone
 from rayapp.runs.results import RunResult
+from rayapp.runs.step_scores import latest_scores
 from rayapp.sweeps import asha
 from rayapp.sweeps.folder import RETRYABLE, UNFINISHED, SweepFolder, Trial
 from rayapp.sweeps.plans import TrialPlan, TrialPlanner
@@ -50,7 +51,7 @@ class RecipeScheduler(Scheduler):
                 event.step,
                 trial.first_loss or (0 if event.skipped else event.loss),
             )
-            if event.validation_loss_by_source and trial.status == "running":
+            if event.validation_loss_by_source and trial.status == "running" and not plan.task:
                 score = plan.score(event.validation_loss_by_source, event.validation_metrics)
                 self._on_validation(trial, plan, event.step, score)
 
@@ -63,7 +64,7 @@ class RecipeScheduler(Scheduler):
             raise failure.error
         if result and trial.status != "diverged":
             trial.steps = trial.scored_at = result.steps
-            trial.score = plan.score(result.validation_loss_by_source, result.validation_metrics)
+            trial.score = self._final_score(trial, plan, result)
             self._set(trial, "completed")
         elif trial.status in UNFINISHED:
             self._retry_or_fail(trial, failure)
@@ -77,6 +78,11 @@ class RecipeScheduler(Scheduler):
         """Remove them unless the trial may be resumed, since those of a dozen trials would fill a disk."""
         if trial.status not in (*UNFINISHED, *RETRYABLE) and self._base.train.keep_checkpoints != "all":
             self.folder.run_of(trial).checkpoints().remove_all()
+
+    def _final_score(self, trial: Trial, plan: TrialPlan, result: RunResult) -> float:
+        if plan.task:
+            return latest_scores(self.folder.run_of(trial), most=1)[0].cost(plan.task)
+        return plan.score(result.validation_loss_by_source, result.validation_metrics)
 
     def _on_validation(self, trial: Trial, plan: TrialPlan, step: int, score: float) -> None:
         trial.score, trial.scored_at, rung = score, step, plan.rungs.get(step)

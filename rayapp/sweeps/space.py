@@ -5,12 +5,14 @@ import math
 import re
 from collections.abc import Callable
 from dataclasses import replace
+from importlib.util import find_spec
 from operator import attrgetter
 from typing import Any
 
 from rayapp.errors import UserError
 from rayapp.recipe import Draft, Recipe
 from rayapp.recipe.curation import DATA_RULES, SOURCE_RULES
+from rayapp.recipe.evaluation import Tasks, task_metric
 from rayapp.recipe.loading import flat_keys, source_named_in
 from rayapp.recipe.schedule import UNUSED_IN_COOLDOWN
 from rayapp.recipe.section import suggestion
@@ -48,8 +50,15 @@ class Space:
         self._valid = {key: self._valid_recipes(key) for key in self.parameters}
         self._token_keys = [key for key in self.parameters if self._decides_tokens(key)]
         self._require_few_tokenizations()
-        self._require_a_score()
-        self.metric_weights = self._metric_weights()
+        self.task = ranking_task(self.base)
+        """The `TASK/METRIC` that ranks trials, if one does."""
+        if self.base.best_task:
+            raise UserError(
+                f"{self._origin}: trials are not scored as they train, so train.keep_best takes no task in a sweep."
+            )
+        if not self.task:
+            self._require_a_score()
+        self.metric_weights = {} if self.task else self._metric_weights()
         """The validation metrics that rank trials if a swept key changes the loss, and otherwise empty."""
 
     def recipe(self, values: Values) -> Recipe:
@@ -93,6 +102,7 @@ class Space:
             ("the swept keys", sorted(old.parameters), swept),
             *((f"sweep.{key}", getattr(old, key), getattr(new, key)) for key in _FIXED_ON_RESUMING),
             ("train.eval_rows", earlier.train.eval_rows, self.base.train.eval_rows),
+            *[("evaluate.tasks", earlier.evaluate.tasks, self.base.evaluate.tasks)] * bool(self.task),
             *changes(earlier, self.base),
         ]
         for key, before, after in found:
@@ -103,7 +113,7 @@ class Space:
                 )
 
     def keys_that_change_validation(self) -> list[str]:
-        return self._keys_affecting(_validation_settings)
+        return [] if self.task else self._keys_affecting(_validation_settings)
 
     def _valid_recipes(self, key: str) -> list[tuple[Any, list[Recipe]]]:
         """Try each listed value or end of a key in the recipe as written, and with the others at either end."""
@@ -200,6 +210,24 @@ class Space:
 
     def _error(self, key: str, cause: str) -> UserError:
         return UserError(f"{self._origin}: sweep.parameters.{key}: {cause}")
+
+
+def ranking_task(recipe: Recipe) -> str | None:
+    """What `sweep.rank_by` names, unless it is a source or a misspelling of one."""
+    name = recipe.sweep and recipe.sweep.rank_by
+    if not name or name in recipe.data.sources:
+        return None
+    misspelt = (
+        not recipe.evaluate.tasks
+        and "/" not in name
+        and (suggestion(name, recipe.data.sources, 0.7) or not find_spec("lm_eval"))
+    )
+    return None if misspelt else task_metric(name)
+
+
+def ranking_settings(recipe: Recipe, name: str) -> Tasks:
+    """Those of `evaluate.tasks` if there are any, or else that task alone with the defaults."""
+    return recipe.evaluate.tasks or Tasks(names=[name.partition("/")[0]])
 
 
 def _with_defaults(sweep: Sweep, rate: float) -> Sweep:

@@ -17,6 +17,7 @@ from rayapp.objectives.model_checks import NanOutputs
 from rayapp.runs.checkpoints import Checkpoint
 from rayapp.runs.events import Started, mean_loss, validation_record
 from rayapp.runs.results import RunResult
+from rayapp.runs.step_scores import AwaitingScores
 from rayapp.training import checkpoints, hardware, loop
 from rayapp.training.checkpoints import Position
 from rayapp.training.group import WorkerGroup, joined
@@ -109,7 +110,7 @@ def _train(
                 )
         if position.step < steps and not monitor.validations.exhausted:
             return None
-        best = monitor.validations.best_step() if recipe.train.keep_best else None
+        best = _best_step(job, monitor, group)
         if best and best != position.step:
             _load_weights(job, trainer, best)
             scores = None
@@ -132,12 +133,23 @@ def _train(
     return result
 
 
+def _best_step(job: TrainingJob, monitor: Monitor, group: WorkerGroup) -> int | None:
+    if not (job.step_scores and job.recipe.best_task):
+        return monitor.validations.best_step() if monitor.validations.keeps_best else None
+    scores, saved = job.step_scores, job.run.checkpoints().steps() if group.rank == 0 else []
+    waiting, best = group.broadcast((scores.waiting(saved), scores.best(saved)) if saved else ([], None))
+    if waiting:
+        raise AwaitingScores
+    if not best:
+        raise UserError(f"train.keep_best: no checkpoint has a score for {job.recipe.best_task}.")
+    return best
+
+
 def _validate_at_start(
     job: TrainingJob, trainer: Trainer, validation: dict[str, WorkerBatch], monitor: Monitor
 ) -> dict[str, dict[str, float]] | None:
     """It also finds a wrong `train.keep_best` now, and not at the first validation."""
-    train = job.recipe.train
-    if not validation and (train.keep_best or train.early_stop):
+    if not validation and (monitor.validations.keeps_best or job.recipe.train.early_stop):
         raise UserError(
             "train.keep_best and train.early_stop go by validation, and nothing is held out. "
             "Give a source 'validation' files, or set data.split."

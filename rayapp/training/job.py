@@ -8,6 +8,7 @@ from rayapp.recipe import Recipe
 from rayapp.runs.checkpoints import Checkpoint
 from rayapp.runs.folder import RunFolder
 from rayapp.runs.lease import Claim
+from rayapp.runs.step_scores import StepScores
 
 
 @dataclass(frozen=True)
@@ -24,5 +25,7 @@ class TrainingJob:
     """Steps to validate at, besides those that the recipe names."""
     abandoned: Callable[[], bool] | None = None
     """Called at a stop. True if the run will never be resumed, and so needs no checkpoint."""
+    step_scores: StepScores | None = None
+    """Set if the driver scores checkpoints as they are saved."""
     max_micro_batch: int | None = None
     """A limit on the micro-batch size, set after running out of memory."""

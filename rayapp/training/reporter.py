@@ -7,6 +7,7 @@ from typing import Self
 from rayapp.runs.events import Saved, Started, StepDone
 from rayapp.runs.metrics import MetricsLog, record_samples, record_start
 from rayapp.runs.replies import remove_replies
+from rayapp.runs.step_scores import AwaitingScores, remove_scores
 from rayapp.runs.tensorboard import TensorBoard
 from rayapp.training.job import TrainingJob
 from rayapp.training.worker import Worker
@@ -48,7 +49,11 @@ class RunReporter(Reporter):
         run.checkpoints().remove_unfinished()
         self._metrics = MetricsLog(run, started.taken)
         remove_replies(run, started.taken)
-        record_start(run, started.taken, worker.workers, started.parameters)
+        remove_scores(run, started.taken)
+        if not (
+            job.recipe.best_task and started.taken == started.steps
+        ):  # Coming back to export is no restart.
+            record_start(run, started.taken, worker.workers, started.parameters)
         self._board = TensorBoard(run.path("tensorboard"), started.taken)
         worker.post(started)
 
@@ -57,7 +62,7 @@ class RunReporter(Reporter):
 
     def __exit__(self, kind: type | None, *exception: object) -> None:
         # After an error nothing is uploaded: the next attempt would be kept waiting, or overwritten.
-        if kind is None:
+        if kind in (None, AwaitingScores):
             self._metrics.close()
             self._board.flush()
         with suppress(OSError):

@@ -12,12 +12,11 @@ from rayapp.data.curate.documents import Batch
 from rayapp.data.curate.measure import Columns, Measure
 from rayapp.data.curate.words import Words
 from rayapp.data.read.columnar import texts_in
-from rayapp.data.read.files import InputFile, find_files
+from rayapp.data.read.files import InputFile
 from rayapp.data.read.fingerprints import fingerprint_file
 from rayapp.data.read.pieces import Piece, RecordChunks
 from rayapp.data.read.reader import ReadOptions, Span
 from rayapp.errors import UserError
-from rayapp.recipe.curation import Decontaminate
 
 MAX_CHARS = 256 << 20
 _SHORTEST_FIELD_WORDS = 8
@@ -73,13 +72,6 @@ class _Index:
 @functools.lru_cache(maxsize=1)
 def _index(folder: str, name: str) -> _Index:
     return _Index(tables.read(folder, name))
-
-
-def benchmark_files(settings: Decontaminate) -> list[InputFile]:
-    try:
-        return find_files(settings.files)
-    except UserError as error:
-        raise UserError(f"data.decontaminate: {error}") from None
 
 
 def indexed(
