@@ -1,5 +1,6 @@
 import compileall
 import gc
+import os
 import shutil
 from pathlib import Path
 
@@ -7,9 +8,12 @@ import pytest
 
 import rayapp
 from tests.helpers import ROOT, make_project
+from tests.processes import fork_server
 
 
 def pytest_configure(config):
+    # Ray's workers get more threads than there are free cores. Spinning, they would take ten times as long.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     if not hasattr(config, "workerinput"):
         compileall.compile_dir(
             ROOT / "rayapp", quiet=1
@@ -29,8 +33,29 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: (not item.get_closest_marker("ray"), item.path.parent.name != "training"))
 
 
-def pytest_collection_finish():
-    gc.freeze()  # Or each full collection would scan all of torch and transformers.
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()  # Or each full collection would scan all of torch and transformers.
+        gc.enable()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _no_waiting_for_the_disk():
+    """Only a loss of power would show the difference. Commands that a test starts still wait."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(os, "fsync", lambda descriptor: None)
+        yield
+
+
+@pytest.fixture(scope="session")
+def forking():
+    """The variables with which a command is forked from a server that has imported Ray, torch and rayapp."""
+    with fork_server() as variables:
+        yield variables
 
 
 @pytest.fixture

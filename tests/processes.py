@@ -1,6 +1,7 @@
 """Servers and commands that a test starts, and that end with it."""
 
 import contextlib
+import json
 import os
 import socket
 import subprocess
@@ -10,10 +11,12 @@ import uuid
 
 import psutil
 
-from tests.helpers import ROOT, environment, wait_for
+from tests.helpers import ROOT, environment, python, wait_for
 
 # For a command whose stderr is checked: Ray logs to the terminal if it was imported before the command began.
 UNFORKED = {"RAYAPP_TEST_FORK_SERVER": ""}
+# For a command that sitecustomize.py does not list. Its children are not affected.
+FORKED = {"RAYAPP_TEST_FORK": "1"}
 
 
 def free_port():
@@ -61,11 +64,12 @@ def wait_until_printed(process, text, times):
 @contextlib.contextmanager
 def fork_server(*prefix):
     """Gives the variables with which Ray's processes and rayapp's commands are forked, with their imports already done."""
-    scripts = ROOT / "tests/cluster/forking"
+    scripts = ROOT / "tests/forking"
     with tempfile.TemporaryDirectory(dir="/tmp") as folder:  # Socket paths must be short.
         variables = {
             "PYTHONPATH": f"{ROOT}{os.pathsep}{scripts}",
             "RAYAPP_TEST_FORK_SERVER": f"{folder}/socket",
+            "OMP_NUM_THREADS": "1",  # A pool of threads would not survive the fork.
             # By default an agent ends unless the raylet is its parent.
             "RAY_enable_pipe_based_agent_to_parent_health_check": "1",
             "RAY_enable_metrics_collection": "0",
@@ -76,6 +80,15 @@ def fork_server(*prefix):
         ) as server:
             server.wait_for("ready")
             yield variables
+
+
+def train_on_workers(recipe, scenarios, **variables):
+    """Trains each scenario in turn, on a real process group. Returns what was printed."""
+    done = python(
+        ROOT / "tests/training/gloo_workers.py", recipe, json.dumps(scenarios), **variables | FORKED
+    )
+    assert done.returncode == 0, done.stderr[-4000:]
+    return done.stdout
 
 
 @contextlib.contextmanager

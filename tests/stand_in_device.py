@@ -55,9 +55,18 @@ def _run(func, args, kwargs):
     if func.overloadpacket is aten.histc:  # Only a GPU's takes whole numbers.
         args = (args[0].float(), *args[1:])
     CALLS[func.overloadpacket.__name__] += 1
-    tensors = [one for one in tree_leaves((args, kwargs)) if isinstance(one, torch.Tensor)]
-    strays = [one for one in tensors if not isinstance(one, OnDevice) and one.ndim]
-    given = {id(one.held): one for one in tensors if isinstance(one, OnDevice)}
+    strays, given = [], {}
+
+    def unwrap(tensor):
+        if isinstance(tensor, OnDevice):
+            given[id(tensor.held)] = tensor
+            return tensor.held
+        if tensor.ndim:
+            strays.append(tensor)
+        return tensor
+
+    plain_args = _map(unwrap, args)
+    plain_kwargs = {name: _map(unwrap, one) for name, one in kwargs.items()}
     may_mix = func.overloadpacket is aten.copy_ or (
         func.overloadpacket in _MAY_MIX and isinstance(args[0], OnDevice)
     )
@@ -65,13 +74,17 @@ def _run(func, args, kwargs):
         raise RuntimeError(f"{func} got a tensor of {list(strays[0].shape)} that was left on the CPU")
     device = kwargs.get("device")
     stays = device is None or device.type == NAME
-    plain_args, plain_kwargs = tree_map_only(OnDevice, lambda one: one.held, (args, kwargs))
     output = func(*plain_args, **plain_kwargs | ({"device": torch.device("cpu")} if device and stays else {}))
     if not stays or (func.overloadpacket is aten.copy_ and not isinstance(args[0], OnDevice)):
         return output
-    return tree_map_only(
-        torch.Tensor, lambda one: given[id(one)] if id(one) in given else OnDevice(one), output
-    )
+    return _map(lambda one: given[id(one)] if id(one) in given else OnDevice(one), output)
+
+
+def _map(function, value):
+    """Over the tensors of an operator's argument or result. torch's `tree_map` takes longer than the operator."""
+    if isinstance(value, (list, tuple)):
+        return type(value)([_map(function, one) for one in value])
+    return function(value) if isinstance(value, torch.Tensor) else value
 
 
 class _Module(_DummyBackendModule):

@@ -35,7 +35,7 @@ from tests.helpers import (
 )
 from tests.languages.corpora import study_recipe
 from tests.megatrons import random_documents, write_corpus
-from tests.processes import UNFORKED, ray_head, started
+from tests.processes import FORKED, UNFORKED, ray_head, started
 from tests.squads import paragraphs, write_squad
 
 pytestmark = pytest.mark.ray
@@ -281,7 +281,7 @@ def test_a_submitted_study_gives_the_curves_of_one_process(head, tmp_path):
 def test_sigkill_while_ray_tokenizes_then_one_worker(head, reference, recipe, tmp_path):
     tokens, overrides = (
         tmp_path / "runs/tokens",
-        [*FIFTY_STEPS, f"tokenizer={reference}", "cluster.workers=1"],
+        [*FIFTY_STEPS, f"tokenizer={reference}", "cluster.workers=1", "train.eval_rows=1"],
     )
     for number in range(60):  # Unused, but each is a task.
         (tmp_path / f"{number}.jsonl").write_text(jsonl(sentences(500, seed=10 + number)), "utf-8")
@@ -320,7 +320,7 @@ ray.init(log_to_driver=False)
 ray.get(ray.util.placement_group([{"CPU": 3}]).ready())
 print([step for steps in stream_windows(list, range(5, 150), 2) for step in steps])
 """
-    done = python("-c", program, **head)
+    done = python("-c", program, **head | FORKED)
     assert str(list(range(5, 150))) in done.stdout, done.stderr
 
 
@@ -370,5 +370,5 @@ try:
 except UserError:
     print("waiting:", before > 0, waiting())
 """
-    done = python("-c", program, **head)
+    done = python("-c", program, **head | FORKED)
     assert "waiting: True 0" in done.stdout, done.stdout + done.stderr

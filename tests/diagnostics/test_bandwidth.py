@@ -3,6 +3,7 @@
 import json
 
 from tests.helpers import python
+from tests.processes import FORKED
 
 PROGRAM = """
 import json, multiprocessing, torch
@@ -28,8 +29,8 @@ print(json.dumps([rates for _, rates in sorted(answers.get(timeout=120) for _ in
 """
 
 
-def test_every_node_has_a_link_and_only_one_with_two_workers_a_rate_within():
-    done = python("-c", PROGRAM, OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo")
+def test_every_node_has_a_link_and_only_one_with_two_workers_a_rate_within(forking):
+    done = python("-c", PROGRAM, GLOO_SOCKET_IFNAME="lo", **forking | FORKED)
     assert done.returncode == 0, done.stderr
     overall, within, links = zip(*json.loads(done.stdout), strict=True)
     assert min(overall + links) > 0

@@ -2,9 +2,9 @@
 
 import faulthandler
 import functools
-import importlib
 import json
 import multiprocessing
+import os
 import sys
 import threading
 import time
@@ -13,20 +13,11 @@ from datetime import timedelta
 
 import rayapp
 from rayapp.cluster.local import LocalCluster, LocalWorker
-from rayapp.imports import quick_imports
 from rayapp.pipeline import train as verb
 from rayapp.recipe.cluster import Cluster
 from rayapp.training import attempt, compiling, group
 from rayapp.training.optimizer import Optimizer
 
-# Imported before forking, so only once.
-PRELOADED = [
-    *("peft", "torch.distributed.fsdp", "rayapp.training.resharding", "huggingface_hub.hf_file_system"),
-    *(
-        f"transformers.models.{name}.modeling_{name}"
-        for name in ("llama", "gpt2", "mixtral", "qwen3", "qwen3_moe")
-    ),
-]
 FORK = multiprocessing.get_context("fork")
 
 
@@ -104,12 +95,9 @@ def whole(tensor):
 
 
 if __name__ == "__main__":
-    with quick_imports():
-        for name in PRELOADED:
-            importlib.import_module(name)
-        from transformers.conversion_mapping import get_checkpoint_conversion_mapping
-
-        get_checkpoint_conversion_mapping("llama")  # The first call builds the table of all families.
+    if sys.platform == "linux":
+        # Or gloo's thread would interrupt the one that holds a connection's lock, and spin until that runs again.
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     for scenario in json.loads(sys.argv[2]):
         cluster = ForkedCluster(scenario["workers"], scenario)
         verb.connect = lambda *_, cluster=cluster, **__: nullcontext(cluster)

@@ -29,7 +29,7 @@ def cases(folder, model):
     text = make_project(folder)
 
     def train(recipe, overrides):
-        run = rayapp.train(recipe, {"train.steps": 3} | overrides, local=True)
+        run = rayapp.train(recipe, {"train.steps": 3, "train.eval_rows": 4} | overrides, local=True)
         return [loss for (loss,) in metrics(run.folder, "loss")] + [run.validation_loss]
 
     def pretrain(name, **overrides):

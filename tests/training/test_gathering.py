@@ -44,7 +44,7 @@ def test_no_rounded_copy_of_the_whole_model_is_kept(recipe, monkeypatch):
     step, update, blocks, types = Trainer.step, Optimizer.step, [], set()
     monkeypatch.setattr(Trainer, "step", measured)
     monkeypatch.setattr(Optimizer, "step", updating)
-    train = {"steps": 1, "batch_size": 1, "precision": "bfloat16", "optimizer": "adamw"}
+    train = {"steps": 1, "batch_size": 1, "precision": "bfloat16", "optimizer": "adamw", "eval_rows": 1}
     overrides = {"model.architecture": WIDE, "data.sequence_length": 8, "train": train}
     sharded, whole = (
         metrics(

@@ -1,15 +1,13 @@
 """The promise under tensor, context and expert parallelism, on real process groups."""
 
-import json
-from pathlib import Path
-
 import pytest
 import torch
 from safetensors.torch import load_file
 
 import rayapp
 from tests.chats import chat_recipe, make_model, pairs, write_records
-from tests.helpers import GLM_MOE, GPT_OSS, LLAMA, assert_same_steps, curve, make_project, metrics, python
+from tests.helpers import GLM_MOE, GPT_OSS, LLAMA, assert_same_steps, curve, make_project, metrics
+from tests.processes import train_on_workers
 
 HEADS = LLAMA | {"num_attention_heads": 4, "num_key_value_heads": 2}
 BIASED = HEADS | {"attention_bias": True, "mlp_bias": True}
@@ -62,14 +60,6 @@ TUNING = {
 MOVES = [layout(4, "fsdp", tensor=2), layout(2, "ddp", context=2, expert=2), layout(3, "fsdp")]
 
 
-def run(recipe, scenarios):
-    done = python(
-        Path(__file__).with_name("gloo_workers.py"), recipe, json.dumps(scenarios), OMP_NUM_THREADS="1"
-    )
-    assert done.returncode == 0, done.stderr[-4000:]
-    return done.stdout
-
-
 def both(folder, name, settings, workers, keys):
     return [
         {
@@ -83,7 +73,7 @@ def both(folder, name, settings, workers, keys):
 
 
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory):
+def folder(forking, tmp_path_factory):
     folder = tmp_path_factory.mktemp("layouts")
     recipe, scenarios = make_project(folder), []
     short = {
@@ -91,6 +81,7 @@ def folder(tmp_path_factory):
         "train.micro_batch_size": 3,
         "train.learning_rate": 1e-3,
         "train.checkpoint_every": None,
+        "train.eval_rows": 7,  # Two workers get different numbers of micro-batches.
     }
     for name, (model, settings, how) in PRETRAINING.items():
         scenarios += both(folder, name, short | {"model.architecture": model} | settings, *how)
@@ -110,7 +101,7 @@ def folder(tmp_path_factory):
         {"workers": 2, "overrides": dropout | {"name": name}, **stop}
         for name, stop in (("unbroken", {}), ("broken", {"stop_at": 2}), ("broken", {}))
     ]
-    (folder / "log").write_text(run(recipe, scenarios))
+    (folder / "log").write_text(train_on_workers(recipe, scenarios, **forking))
 
     scenarios = []
     for name, (model, settings, how) in TUNING.items():
@@ -120,7 +111,8 @@ def folder(tmp_path_factory):
         }
         sizes = {"train.steps": 3, "data.split": "80,20", "train.batch_size": 3, "train.micro_batch_size": 1}
         scenarios += both(folder, name, own | sizes | settings, *how)
-    run(write_records(folder / "chat.yaml", [chat_recipe(folder, "unused", pairs(12))]), scenarios)
+    recipe = write_records(folder / "chat.yaml", [chat_recipe(folder, "unused", pairs(12))])
+    train_on_workers(recipe, scenarios, **forking)
     return folder
 
 

@@ -1,21 +1,19 @@
 """The promise for every objective of post-training, with and without LoRA, on real process groups."""
 
-import json
-from pathlib import Path
-
 import pytest
 import torch
 from safetensors.torch import load_file
 
 from tests.chats import chat_recipe, make_model, pairs, write_records
-from tests.helpers import GPT2, assert_same_steps, metrics, python
+from tests.helpers import GPT2, assert_same_steps, metrics
+from tests.processes import train_on_workers
 
 OBJECTIVES = ["sft", "dpo", "kto", "reward", "grpo"]
 FSDP, LORA = {"cluster.parallelism": "fsdp"}, {"model.lora": {"rank": 2}}
 
 
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory, chat_model):
+def folder(forking, tmp_path_factory, chat_model):
     folder = tmp_path_factory.mktemp("post")
     grpo = chat_recipe(folder, chat_model, pairs(12), "grpo")["train"]["grpo"] | {
         "beta": 0.1,
@@ -44,10 +42,7 @@ def folder(tmp_path_factory, chat_model):
     }
     add("halved-one", 1, "reward", LORA | halved)
     add("halved-fsdp", 2, "reward", LORA | halved | FSDP)
-    done = python(
-        Path(__file__).with_name("gloo_workers.py"), recipe, json.dumps(scenarios), OMP_NUM_THREADS="1"
-    )
-    assert done.returncode == 0, done.stderr[-4000:]
+    train_on_workers(recipe, scenarios, **forking)
     return folder
 
 

@@ -1,7 +1,6 @@
 """Towers, adapted experts and adapters as bases, with each weight really divided among workers."""
 
 import json
-from pathlib import Path
 
 import pytest
 import torch
@@ -10,8 +9,9 @@ from safetensors.torch import load_file
 
 from tests.chats import chat_recipe, make_model, pairs
 from tests.families import make_family
-from tests.helpers import LLAMA, assert_same_steps, python
+from tests.helpers import LLAMA, assert_same_steps
 from tests.objectives.test_positions import SPARSE
+from tests.processes import train_on_workers
 
 FSDP = {"cluster.parallelism": "fsdp"}
 CASES = {
@@ -29,7 +29,7 @@ SPARSE_EXPERTS |= {"first_k_dense_replace": 1, "moe_intermediate_size": 16, "num
 
 
 @pytest.fixture(scope="module")
-def runs(tmp_path_factory):
+def runs(forking, tmp_path_factory):
     folder = tmp_path_factory.mktemp("published")
     recipe = chat_recipe(folder, make_family(folder / "base", "qwen3_vl_moe"), pairs(16))
     make_model(folder / "sparse", LLAMA | SPARSE | SPARSE_EXPERTS | {"model_type": "deepseek_v32"})
@@ -43,12 +43,8 @@ def runs(tmp_path_factory):
             {"workers": 2, "overrides": overrides | LATER[case] | {"name": f"{case}-n"}},
         )
     ]
-    script, listed = (
-        Path(__file__).with_name("gloo_workers.py"),
-        json.dumps(scenarios).replace("{folder}", str(folder)),
-    )
-    done = python(script, folder / "recipe.yaml", listed, XDG_CACHE_HOME=str(folder / "cache"))
-    assert done.returncode == 0, done.stderr
+    scenarios = json.loads(json.dumps(scenarios).replace("{folder}", str(folder)))
+    train_on_workers(folder / "recipe.yaml", scenarios, XDG_CACHE_HOME=str(folder / "cache"), **forking)
     return folder / "runs"
 
 

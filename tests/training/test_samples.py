@@ -7,7 +7,8 @@ from torch._dynamo.backends.debugging import aot_eager
 import rayapp
 from rayapp.training import compiling
 from tests.chats import chat_recipe, pairs, refused, user
-from tests.helpers import GPT2, curve, metrics, python
+from tests.helpers import GPT2, curve, metrics
+from tests.processes import train_on_workers
 
 PROMPTS = ["the cat", "12 naïve 東京 sees a", ""]
 SAMPLED = {"prompts": PROMPTS[:2], "every": 1, "max_new_tokens": 5, "temperature": 0.3}
@@ -58,7 +59,7 @@ def test_replies_change_no_compiled_loss_and_the_z_loss_is_compiled(recipe, monk
     assert sampled == plain == [pytest.approx(one, rel=1e-4) for one in eager]
 
 
-def test_any_layout_gives_the_same_replies_z_loss_and_loss_by_source(recipe):
+def test_any_layout_gives_the_same_replies_z_loss_and_loss_by_source(forking, recipe):
     fsdp = {"cluster.parallelism": "fsdp", "train.micro_batch_size": 1}
     common = {"train.steps": 3, "train.batch_size": 5, "train.z_loss": 0.01, "train.samples": SAMPLED}
     # Of three workers, one has no prompt.
@@ -72,10 +73,7 @@ def test_any_layout_gives_the_same_replies_z_loss_and_loss_by_source(recipe):
         {"workers": workers, "overrides": common | {"name": name} | more}
         for name, (workers, more) in layouts.items()
     ]
-    done = python(
-        Path(__file__).with_name("gloo_workers.py"), recipe, json.dumps(scenarios), OMP_NUM_THREADS="1"
-    )
-    assert done.returncode == 0, done.stderr[-4000:]
+    train_on_workers(recipe, scenarios, **forking)
     one, ddp, sharded, plain = (recipe.parent / "runs" / name for name in layouts)
     assert list(replies(one)) == [0, 1, 2, 3]
     assert replies(one) == replies(ddp) == replies(sharded)

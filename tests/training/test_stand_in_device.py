@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from tests.helpers import python
+from tests.processes import FORKED
 
 PRETRAINING = ["pretrain", "documents", "mask", "loss", "bias", "resume", "offload-muon", "offload-adamw8bit"]
 POST_TRAINING = ["sft", "dpo", "kto", "reward", "lora", "qlora", "grpo"]
@@ -13,8 +14,9 @@ CASES = [*PRETRAINING, *POST_TRAINING, "perplexity", "squad", "generate", "int8"
 
 
 @pytest.fixture(scope="module")
-def results(tmp_path_factory):
-    done = python(Path(__file__).with_name("on_stand_in.py"), tmp_path_factory.mktemp("stand_in"))
+def results(forking, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("stand_in")
+    done = python(Path(__file__).with_name("on_stand_in.py"), folder, **forking | FORKED)
     assert done.returncode == 0, done.stderr[-4000:]
     return json.loads(done.stdout)
 

@@ -1,16 +1,16 @@
 """A branch with a batch schedule skips the same spikes and keeps the same best step on any workers."""
 
-import json
 from pathlib import Path
 
 import torch
 from safetensors.torch import load_file
 
 import rayapp
-from tests.helpers import assert_same_steps, jsonl, metrics, python
+from tests.helpers import assert_same_steps, jsonl, metrics
+from tests.processes import train_on_workers
 
 
-def test_a_steered_branch_is_the_same_on_any_workers(recipe, tmp_path):
+def test_a_steered_branch_is_the_same_on_any_workers(forking, recipe, tmp_path):
     rayapp.train(recipe, local=True)
     (tmp_path / "noise.jsonl").write_text(jsonl(["QWXYZ#@%&" * 30] * 20))
     steered = {
@@ -34,10 +34,7 @@ def test_a_steered_branch_is_the_same_on_any_workers(recipe, tmp_path):
         {"workers": 2, "overrides": steered | {"name": "moved"}, "stop_at": 25},
         {"workers": 3, "overrides": steered | {"name": "moved", "cluster.parallelism": "fsdp"}},
     ]
-    done = python(
-        Path(__file__).with_name("gloo_workers.py"), recipe, json.dumps(scenarios), OMP_NUM_THREADS="1"
-    )
-    assert done.returncode == 0, done.stderr
+    train_on_workers(recipe, scenarios, **forking)
     moved = tmp_path / "runs/moved"
     assert_same_steps(moved, one.folder)
     weights = (load_file(Path(run, "model/model.safetensors")) for run in (moved, one.folder))

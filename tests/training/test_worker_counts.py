@@ -19,8 +19,8 @@ from tests.helpers import (
     curve,
     make_project,
     metrics,
-    python,
 )
+from tests.processes import train_on_workers
 
 FSDP = {"cluster.parallelism": "fsdp"}
 # Fewer experts than workers, so that one holds none.
@@ -51,13 +51,14 @@ REVERSED = {
 
 
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory):
+def folder(forking, tmp_path_factory):
     folder = tmp_path_factory.mktemp("counts")
     recipe = make_project(folder)
     rayapp.prepare(recipe, local=True)
 
     def scenario(name, workers, overrides, **more):
-        return {"workers": workers, "overrides": {"name": name, **overrides}, **more}
+        # Seven held-out rows divide unevenly among any of these workers.
+        return {"workers": workers, "overrides": {"name": name, "train.eval_rows": 7, **overrides}, **more}
 
     long = {"train.steps": 50, "train.checkpoint_every": None, "train.learning_rate": 1e-3}
     uneven = long | {"train.micro_batch_size": 2, "data.isolate_documents": True}
@@ -120,10 +121,7 @@ def folder(tmp_path_factory):
         scenario("resumed", 3, dropout, stop_at=5),
         scenario("resumed", 3, dropout),
     ]
-    done = python(
-        Path(__file__).with_name("gloo_workers.py"), recipe, json.dumps(scenarios), OMP_NUM_THREADS="1"
-    )
-    assert done.returncode == 0, done.stderr
+    train_on_workers(recipe, scenarios, **forking)
     return folder
 
 

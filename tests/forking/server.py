@@ -1,12 +1,14 @@
-"""`python server.py SOCKET` imports Ray, torch and rayapp once, and then forks the Ray tests' processes.
+"""`python server.py SOCKET` imports Ray, torch and rayapp once, and then forks the tests' processes.
 
 Started afresh, a worker or a driver spends up to 10 seconds on imports, and the tests start hundreds. With
 sitecustomize.py on its path, such a process only asks for a fork and waits. When either ends, so does the other.
 """
 
 import atexit
+import contextlib
 import ctypes
 import fcntl
+import functools
 import importlib
 import json
 import os
@@ -17,14 +19,19 @@ import socket
 import struct
 import sys
 import traceback
+import types
 
 from rayapp.imports import quick_imports
 
 LIBRARIES = [
     "awkward",
+    "bitsandbytes",
     "gigatoken",
+    "huggingface_hub.hf_file_system",
     "peft",
+    "pyarrow.json",
     "pydantic.v1",
+    "ray._private.arrow_serialization",
     "ray.autoscaler.sdk",
     "ray.dag.compiled_dag_node",
     "ray.dashboard.agent",
@@ -32,22 +39,46 @@ LIBRARIES = [
     "ray.dashboard.modules.job.job_agent",
     "ray.dashboard.modules.reporter.reporter_agent",
     "ray.data._internal.execution.streaming_executor",
+    "ray.data._internal.issue_detection.issue_detector_manager",
+    "ray.data._internal.logical.optimizers",
     "ray.data._internal.planner.planner",
     "ray.scripts.scripts",
+    "rayapp.models.lora",
     "s3fs",
+    "torch._dynamo.backends.debugging",
+    "torch._inductor.compile_fx",
     "torch.distributed.fsdp",
-    "transformers.models.llama.modeling_llama",
+    "torch.profiler._cupti_monitor",
 ]
-PACKAGES = ["api", "cli", "cluster", "diagnostics", "evaluation", "pipeline", "tabular", "training"]
+FAMILIES = ["glm4_moe", "gpt2", "llama", "mixtral", "qwen3", "qwen3_moe"]
+PACKAGES = [
+    "api",
+    "cli",
+    "cluster",
+    "diagnostics",
+    "evaluation",
+    "objectives",
+    "pipeline",
+    "tabular",
+    "training",
+]
 
 
 def preload():
-    for name in LIBRARIES:
+    for name in [*LIBRARIES, *(f"transformers.models.{one}.modeling_{one}" for one in FAMILIES)]:
         importlib.import_module(name)
     for name in PACKAGES:
         package = importlib.import_module(f"rayapp.{name}")
         for module in pkgutil.walk_packages(package.__path__, f"rayapp.{name}."):
-            importlib.import_module(module.name)
+            if not module.name.endswith("_process"):  # It is a program.
+                importlib.import_module(module.name)
+
+    from transformers.conversion_mapping import get_checkpoint_conversion_mapping
+
+    from rayapp.training.planning import planner
+
+    get_checkpoint_conversion_mapping("llama")  # The first call builds the table of all families.
+    planner.call_in_child = functools.partial(planner.call_in_child, RAYAPP_TEST_FORK="1")
 
 
 def serve(path):
@@ -95,12 +126,28 @@ def take_the_place_of(connection):
     return command
 
 
+def report_exit_to(connection):
+    """The process that asked ends with the status that this one gives to `os._exit`."""
+
+    def reporting(status):
+        if os.getpid() == pid:
+            with contextlib.suppress(OSError):
+                connection.sendall(str(status).encode())
+        real(status)
+
+    pid, real, os._exit = os.getpid(), os._exit, reporting
+
+
 def run(command):
     """As `python` would. Returns the exit status."""
     try:
         if command[0] == "-m":
             sys.argv[:], sys.path[:0] = command[1:], [os.getcwd()]
             runpy.run_module(command[1], run_name="__main__", alter_sys=True)
+        elif command[0] == "-c":
+            sys.argv[:], sys.path[:0] = ["-c", *command[2:]], [""]
+            main = sys.modules["__main__"] = types.ModuleType("__main__")
+            exec(compile(command[1], "<string>", "exec"), vars(main))
         else:
             sys.argv[:], sys.path[:0] = command, [os.path.dirname(os.path.abspath(command[0]))]
             runpy.run_path(command[0], run_name="__main__")
@@ -119,8 +166,8 @@ if __name__ == "__main__":
     with quick_imports():
         preload()
     connection = serve(sys.argv[1])
+    report_exit_to(connection)
     status = run(take_the_place_of(connection))
     atexit._run_exitfuncs()
     sys.stdout.flush()
-    connection.sendall(str(status).encode())
     os._exit(status)  # Unloading all the modules would take a second.

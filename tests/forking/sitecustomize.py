@@ -1,4 +1,4 @@
-"""Hands this process over to the fork server, if it is one of those below. Python runs this file at its start."""
+"""Hands this process over to the fork server, if it asks or is listed below. Python runs this file at its start."""
 
 import os
 import re
@@ -11,9 +11,10 @@ FORKED = [
     r"-m (rayapp|benchmarks\.paced)",
 ]
 address = os.environ.get("RAYAPP_TEST_FORK_SERVER")
-command = sys.orig_argv[2:] if sys.orig_argv[1:2] == ["-u"] else sys.orig_argv[1:]
+asked = os.environ.pop("RAYAPP_TEST_FORK", None)
+command = sys.orig_argv[2:] if sys.orig_argv[1:2] in (["-u"], ["-P"]) else sys.orig_argv[1:]
 
-if address and re.match(f"({'|'.join(FORKED)}) ", " ".join(command)):
+if address and (asked or re.match(f"({'|'.join(FORKED)}) ", " ".join(command))):
     import json
     import socket
 
