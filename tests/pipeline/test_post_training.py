@@ -78,7 +78,7 @@ def test_the_export_carries_the_template_and_stops(tuned):
     assert tokenizer.decode(output) == f"yes{END}"
 
 
-def test_generate_chats(tuned):
+def test_generate_chats(forking, tuned):
     assert rayapp.generate(tuned, "a dog", temperature=0) == "yes"
     assert (
         rayapp.generate(tuned, [user("a"), assistant("yes"), user("b")], temperature=0, system="s") == "yes"
@@ -88,7 +88,8 @@ def test_generate_chats(tuned):
     with refused("has no chat template"):
         rayapp.generate(Path(tuned).parent.parent / "base", [user("a")])
     command = [sys.executable, "-m", "rayapp", "generate", tuned, "--temperature", "0"]
-    done = subprocess.run(command, input="cat\n\ndog\n", capture_output=True, text=True, env=environment())
+    variables = environment(**forking)
+    done = subprocess.run(command, input="cat\n\ndog\n", capture_output=True, text=True, env=variables)
     assert done.stdout == "yes\nyes\n", done.stderr
 
 
