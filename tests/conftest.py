@@ -45,7 +45,7 @@ def pytest_collection():
 
 @pytest.fixture(scope="session", autouse=True)
 def _no_waiting_for_the_disk():
-    """Only a loss of power would show the difference. Commands that a test starts still wait."""
+    """Only a loss of power would show the difference. Commands that start afresh still wait."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(os, "fsync", lambda descriptor: None)
         yield

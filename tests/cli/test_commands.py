@@ -121,7 +121,8 @@ def test_a_wheel_trains_the_demo_outside_the_checkout(tmp_path):
 
     sources = {file.relative_to(ROOT) for file in (ROOT / "rayapp").rglob("*.py")}
     assert {file.relative_to(target) for file in (target / "rayapp").rglob("*.py")} == sources
-    assert "held-out loss\ndocs" in installed("train", ROOT / "configs/demo.yaml", "train.steps=2", "--local")
+    short = "train.steps=2", "train.eval_rows=2"
+    assert "held-out loss\ndocs" in installed("train", ROOT / "configs/demo.yaml", *short, "--local")
     assert installed("generate", "runs/demo", "--prompt", "def ", "--max-new-tokens", "5").startswith("def ")
 
 

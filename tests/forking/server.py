@@ -78,6 +78,7 @@ def preload():
     from rayapp.training.planning import planner
 
     get_checkpoint_conversion_mapping("llama")  # The first call builds the table of all families.
+    os.fsync = lambda descriptor: None  # As in conftest.py.
     planner.call_in_child = functools.partial(planner.call_in_child, RAYAPP_TEST_FORK="1")
 
 

@@ -30,7 +30,9 @@ CHOSEN = [
 def test_it_checks_races_and_profiles_without_ray(tmp_path):
     (tmp_path / "ray.py").write_text("raise ImportError('Ray is not installed')")
     options = "--toy", "--eager", "--text=demo:docs", "--repeats=2", f"--out={tmp_path}", "--only", *CHOSEN
-    done = python("-m", "benchmarks.gpu", *options, cwd=ROOT, PYTHONPATH=str(tmp_path))
+    # Or oneDNN would build its bfloat16 kernel for each shape again and again.
+    caches = dict.fromkeys(["ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"], "4096")
+    done = python("-m", "benchmarks.gpu", *options, cwd=ROOT, PYTHONPATH=str(tmp_path), **caches)
     assert done.returncode == 0, done.stdout + done.stderr + (tmp_path / "log.txt").read_text()[-4000:]
     checks = json.loads((tmp_path / "results.json").read_text())["checks"]
     assert {name: one["status"] for name, one in checks.items()} == dict.fromkeys(CHOSEN, "passed")
