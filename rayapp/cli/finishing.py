@@ -150,6 +150,14 @@ def quantize(
     context: typer.Context,
     model: Model,
     output: NewFolder,
+    bits: Annotated[int, typer.Option(help="8 or 4.")] = 8,
+    group_size: Annotated[
+        int | None, typer.Option(help="Weights that share a scale, or 0 for a whole channel. Default: 32.")
+    ] = None,
+    calibration: Annotated[
+        list[str] | None, typer.Option(metavar="FILE", help="Text on which GPTQ chooses the rounding.")
+    ] = None,
+    calibration_tokens: Annotated[int | None, typer.Option(help="Default: 32,768.")] = None,
     skip: Annotated[
         list[str] | None,
         typer.Option(help="Layers to leave in float, such as down_proj. Repeat, or use commas."),
@@ -162,7 +170,7 @@ def quantize(
     local: Local = False,
     trust_remote_code: Trust = False,
 ) -> None:
-    """Copy a model with its weights in int8."""
+    """Copy a model with its weights in 8 or 4 bits."""
     layers = [name.strip() for names in skip or () for name in names.split(",")]
     made = rayapp.quantize(**_given(context, "skip"), skip=layers)
     sizes = {
@@ -190,9 +198,9 @@ def export(
     average: Annotated[
         list[str] | None, typer.Option(metavar="STEPS", help="Average these checkpoints, as in 40,50,60.")
     ] = None,
-    format: Annotated[str, typer.Option(help="huggingface or mlflow.")] = "huggingface",
+    format: Annotated[str, typer.Option(help="huggingface, gguf or mlflow.")] = "huggingface",
     dtype: Annotated[
-        str | None, typer.Option(help="float32, bfloat16, float16, or auto for the base's.")
+        str | None, typer.Option(help="float32, bfloat16, float16, auto for the base's, or q8_0 for gguf.")
     ] = None,
     overwrite: Overwrite = False,
     trust_remote_code: Trust = False,

@@ -9,7 +9,7 @@ import torch
 from rayapp import storage
 from rayapp.data.adapter_folders import base_of
 from rayapp.errors import TooFewGpus
-from rayapp.models import build, files, int8
+from rayapp.models import build, files, int8, int8_layers
 from rayapp.models.config import from_pretrained, is_quantized
 from rayapp.models.pretrained import Note, load_pretrained, on_stderr
 from rayapp.recipe import Model
@@ -27,10 +27,9 @@ def load_on_cpu(
     if is_quantized(config) and hasattr(config, int8.FORMAT_KEY) and not base_of(location):
         storage.require_format(getattr(config, int8.FORMAT_KEY), int8.FORMAT, location)
         # If it stayed in the config, transformers would dequantize the weights.
-        ignored = vars(config).pop("quantization_config")["ignore"]
-        prepare = functools.partial(int8.insert_int8_layers, ignored=ignored)
+        settings = vars(config).pop("quantization_config")
         tensors = dict(files.read_tensors(files.weight_files(location)))
-        int8.dequantize_experts(tensors, llama4="llama4" in config.model_type)
+        prepare = functools.partial(int8_layers.insert_int8_layers, settings=settings, tensors=tensors)
     return load_pretrained(
         location, trust_remote_code, config=config, dtype=dtype, prepare=prepare, tensors=tensors, note=note
     )
@@ -40,7 +39,7 @@ def to_devices(model: Any, devices: Sequence[str], memory_limit: float | None) -
     """Moves the model to its devices. Several GPUs each get some of its layers."""
     if devices[0] == "cpu":
         if model.dtype == torch.float32:
-            int8.pack_for_cpu(model)
+            int8_layers.pack_for_cpu(model)
         return model
     numbers = [torch.device(name).index for name in devices]
     share = _WEIGHTS_SHARE * (memory_limit or 1)

@@ -1,12 +1,11 @@
-"""W8A16: int8 weights with a scale for each output channel, in compressed-tensors' format.
+"""Weights of 8 or 4 bits in files, as compressed-tensors' `pack-quantized`. O: outputs, I: inputs, B: bytes.
 
-Experts are int8 only in the files, in the layouts that transformers reads. In memory they are floats.
+Experts are integers only in the files, in the layouts that transformers reads. In memory they are floats.
 """
 
-import functools
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,117 +13,63 @@ import torch
 from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
-FORMAT, FORMAT_KEY = 2, "rayapp_int8_format"
-"""Format 2 adds the layouts of experts. A model that needs none is written as format 1."""
+from rayapp.models.key_mapping import map_keys
+from rayapp.models.rounding import Scheme, scaled
+
+FORMAT, FORMAT_KEY = 3, "rayapp_int8_format"
+"""Formats 1 and 2 hold plain int8 with a scale for each channel, and 2 packs only its experts."""
 LINEAR = (torch.nn.Linear, Conv1D)
-_OFFSET = 128
-# An embedding bag reads the weights once per row. For more rows, converting them to float is faster.
-_MAX_BAG_ROWS = 8
 _LLAMA4_EXPERT = re.compile(r"(.*\.feed_forward\.experts)\.(\d+)\.down_proj\.weight")
 
 
-def quantize_weight(weight: Tensor, inputs_axis: int) -> tuple[Tensor, Tensor]:
-    """Returns integers and scales whose product is the weight, to within half a scale."""
-    scale = weight.abs().amax(inputs_axis, keepdim=True).float() / 127
-    scale[scale == 0] = 1
-    return (weight / scale).round_().clamp_(-127, 127).to(torch.int8), scale
-
-
-def inputs_axis(layer: torch.nn.Module) -> int:
-    return 0 if isinstance(layer, Conv1D) else 1
+def weight_shape(layer: Any) -> tuple[int, int]:
+    """A linear layer's numbers of outputs and inputs."""
+    rows, columns = layer.weight.shape
+    return (columns, rows) if isinstance(layer, Conv1D) else (rows, columns)
 
 
 def config_entries(
-    model: Any, quantized: set[str], packed: bool, float_experts: list[str] | None
+    model: Any, scheme: Scheme, quantized: set[str], in_float: Iterable[str]
 ) -> dict[str, Any]:
-    """The keys to add to config.json. `float_experts` lists a Llama 4's unquantized expert layers."""
+    """The keys to add to config.json. `in_float` has the stored names of the unquantized matrices.
+
+    vLLM goes by those, and has linear layers where transformers has none, such as routers.
+    """
     layers = {name: one for name, one in model.named_modules() if isinstance(one, LINEAR)}
     kinds = {"Conv1D" if isinstance(layers[name], Conv1D) else "Linear" for name in quantized}
-    weights = {"num_bits": 8, "type": "int", "symmetric": True, "strategy": "channel", "dynamic": False}
-    scheme = {"targets": sorted(kinds) or ["Linear"], "weights": weights, "format": "int-quantized"}
-    groups = {"group_0": scheme}
-    if packed:
-        groups["group_1"] = scheme | {"targets": [r"re:.*experts\.\d+\..*"], "format": "pack-quantized"}
+    weights = {"num_bits": scheme.bits, "type": "int", "symmetric": True, "dynamic": False}
+    weights |= {"strategy": "group" if scheme.group_size else "channel", "group_size": scheme.group_size}
+    group = {"targets": sorted(kinds) or ["Linear"], "weights": weights, "format": "pack-quantized"}
     settings = {
         "quant_method": "compressed-tensors",
-        "format": "mixed-precision" if packed else "int-quantized",
+        "format": "pack-quantized",
         "quantization_status": "compressed",
-        "config_groups": groups,
-        "ignore": [name for name in layers if name not in quantized] + (float_experts or []),
+        "config_groups": {"group_0": group},
+        "ignore": sorted({*layers, *in_float} - quantized),
     }
-    return {"quantization_config": settings, FORMAT_KEY: FORMAT if packed or float_experts is not None else 1}
+    return {"quantization_config": settings, FORMAT_KEY: FORMAT}
 
 
-def insert_int8_layers(model: Any, ignored: list[str]) -> None:
-    """Replaces the linear layers of a model whose weights are not loaded yet."""
-    for name, layer in list(model.named_modules()):
-        if isinstance(layer, LINEAR) and name not in ignored:
-            model.set_submodule(name, Int8Layer(layer))
+def scheme_in(quantization_config: dict[str, Any]) -> Scheme:
+    weights = quantization_config["config_groups"]["group_0"]["weights"]
+    return Scheme(weights["num_bits"], weights.get("group_size"))
 
 
-class Int8Layer(torch.nn.Module):
-    weight: Tensor
-    weight_scale: Tensor
-
-    def __init__(self, layer: Any) -> None:
-        super().__init__()
-        self.bias, self.transposed = layer.bias, inputs_axis(layer) == 0
-        channels = layer.weight[:1] if self.transposed else layer.weight[:, :1]
-        self.register_buffer("weight", torch.empty_like(layer.weight, dtype=torch.int8))
-        self.register_buffer("weight_scale", torch.empty_like(channels, dtype=torch.float32))
-
-    def forward(self, inputs: Tensor) -> Tensor:
-        """Int8 values are exact in any float type, and scaling the outputs is cheaper than scaling them."""
-        weight = self.weight.to(inputs.dtype)
-        outputs = (inputs @ (weight if self.transposed else weight.T)).mul_(self.weight_scale.view(-1))
-        return outputs if self.bias is None else outputs.add_(self.bias)
+def to_bytes(integers_OI: Tensor, scheme: Scheme) -> Tensor:
+    """Adds the offset, puts the first of two 4-bit values in the low half, and pads rows to whole int32s."""
+    unsigned = integers_OI.view(torch.uint8) + scheme.offset  # It wraps around.
+    unsigned = torch.nn.functional.pad(unsigned, (0, -unsigned.shape[1] % (32 // scheme.bits)))
+    return (unsigned if scheme.bits == 8 else unsigned[:, ::2] | unsigned[:, 1::2] << 4).contiguous()
 
 
-def pack_for_cpu(model: Any) -> None:
-    for name in [name for name, layer in model.named_modules() if isinstance(layer, Int8Layer)]:
-        model.set_submodule(name, PackedLayer(model.get_submodule(name)))
+def from_bytes(bytes_OB: Tensor, scheme: Scheme, inputs: int) -> Tensor:
+    unsigned = bytes_OB if scheme.bits == 8 else torch.stack([bytes_OB & 15, bytes_OB >> 4], 2).flatten(1)
+    return (unsigned[:, :inputs] - scheme.offset).view(torch.int8)
 
 
-class PackedLayer(torch.nn.Module):
-    """For float32 on a CPU, where torch's only quick product of floats and bytes is its quantized embedding bag.
-
-    `weight` has a row for each input: its weights plus 128, then the bag's scale and offset as float32.
-    """
-
-    weight: Tensor
-    weight_scale: Tensor
-
-    def __init__(self, layer: Any) -> None:
-        super().__init__()
-        unsigned = (layer.weight if layer.transposed else layer.weight.T).view(torch.uint8) ^ _OFFSET
-        ending = torch.tensor([1.0, -_OFFSET]).view(torch.uint8).expand(len(unsigned), -1)
-        self.bias = layer.bias
-        self.register_buffer("weight", torch.cat([unsigned, ending], 1).contiguous())
-        self.register_buffer("weight_scale", layer.weight_scale.flatten())
-
-    def forward(self, inputs: Tensor) -> Tensor:
-        rows = inputs.reshape(-1, len(self.weight))
-        if 0 < len(rows) <= _MAX_BAG_ROWS:
-            outputs = torch.ops.quantized.embedding_bag_byte_rowwise_offsets(
-                self.weight, *_bags(*rows.shape), per_sample_weights=rows.contiguous().view(-1)
-            )
-        else:
-            floats = self.weight[:, : len(self.weight_scale)].float()
-            outputs = (rows @ floats).sub_(rows.sum(1, keepdim=True), alpha=_OFFSET)
-        outputs = outputs.mul_(self.weight_scale).view(*inputs.shape[:-1], len(self.weight_scale))
-        return outputs if self.bias is None else outputs.add_(self.bias)
-
-
-@functools.lru_cache(maxsize=256)
-def _bags(rows: int, inputs: int) -> tuple[Tensor, Tensor]:
-    return torch.arange(inputs).repeat(rows), torch.arange(rows) * inputs
-
-
-def pack_int32(key: str, weight: Tensor, scale: Tensor) -> dict[str, Tensor]:
-    """Packs four weights into each int32, the only form in which transformers stacks quantized experts."""
-    unsigned = torch.nn.functional.pad(weight.view(torch.uint8) ^ _OFFSET, (0, -weight.shape[1] % 4))
-    shape = torch.tensor(weight.shape)
-    return {f"{key}_packed": unsigned.view(torch.int32), f"{key}_scale": scale, f"{key}_shape": shape}
+def stored_tensors(key: str, integers_OI: Tensor, scale: Tensor, scheme: Scheme) -> dict[str, Tensor]:
+    packed, shape = to_bytes(integers_OI, scheme).view(torch.int32), torch.tensor(integers_OI.shape)
+    return {f"{key}_packed": packed, f"{key}_scale": scale.contiguous(), f"{key}_shape": shape}
 
 
 def is_llama4_stack(model: Any, name: str) -> bool:
@@ -140,33 +85,55 @@ def llama4_layers(key: str, stack: Tensor) -> Iterator[tuple[str, Tensor]]:
             yield f"{owner}.{number}.{part}.weight", weight.contiguous()
 
 
-def dequantize_experts(tensors: dict[str, Any], llama4: bool) -> None:
-    """Replaces the experts' int8 tensors with lazy float ones, under the original model's keys."""
-    for key in [key.removesuffix("_packed") for key in tensors if key.endswith(".weight_packed")]:
-        tensors[key] = _Packed(*(tensors.pop(f"{key}_{part}") for part in ("packed", "scale", "shape")))
-    counts = Counter(found[1] for found in map(_LLAMA4_EXPERT.fullmatch, tensors) if found) if llama4 else {}
+def prepare_tensors(tensors: dict[str, Any], model: Any, scheme: Scheme) -> None:
+    """Changes stored tensors of any format into bytes for linear layers, and into lazy floats for experts."""
+    keys = [key.removesuffix("_scale") for key in tensors if key.endswith(".weight_scale")]
+    linear = {f"{name}.weight" for name, one in model.named_modules() if isinstance(one, LINEAR)}
+    for key, target in map_keys(model, keys).items():
+        if f"{key}_packed" not in tensors and key in tensors:
+            _pack_plain(tensors, key, scheme)
+        if not {f"{key}_packed", f"{key}_shape"} <= tensors.keys():
+            continue  # Loading reports it as missing.
+        packed, shape = tensors.pop(f"{key}_packed").view(torch.uint8), tensors.pop(f"{key}_shape")
+        if linear.intersection(target.names):
+            tensors[key] = packed
+        else:
+            tensors[key] = _Expert(packed, tensors.pop(f"{key}_scale"), scheme, int(shape[1]))
+    if "llama4" in model.config.model_type:
+        _stack_llama4_experts(tensors)
+
+
+def _pack_plain(tensors: dict[str, Any], key: str, scheme: Scheme) -> None:
+    integers, scale = tensors.pop(key), tensors[f"{key}_scale"]
+    if len(scale) != len(integers):  # A Conv1D's weight has a row for each input.
+        integers, scale = integers.T, scale.T
+    tensors.update(stored_tensors(key, integers, scale, scheme))
+
+
+def _stack_llama4_experts(tensors: dict[str, Any]) -> None:
+    counts = Counter(found[1] for found in map(_LLAMA4_EXPERT.fullmatch, tensors) if found)
     for owner, count in counts.items():
         for name, parts in (("gate_up_proj", ("gate_proj", "up_proj")), ("down_proj", ("down_proj",))):
             keys = [[f"{owner}.{number}.{part}.weight" for part in parts] for number in range(count)]
-            layers = [[(tensors.pop(key), tensors.pop(f"{key}_scale", 1)) for key in some] for some in keys]
-            tensors[f"{owner}.{name}"] = _Llama4Stack(layers)
+            tensors[f"{owner}.{name}"] = _Llama4Stack([[tensors.pop(key) for key in some] for some in keys])
 
 
 # transformers reads a tensor by slicing it, so these two become float32 only when they are read.
 @dataclass(frozen=True)
-class _Packed:
+class _Expert:
     packed: Tensor
     scale: Tensor
-    size: Tensor
+    scheme: Scheme
+    inputs: int
 
     def __getitem__(self, _: Any) -> Tensor:
-        return (self.packed.view(torch.uint8) ^ _OFFSET).view(torch.int8)[:, : int(self.size[1])] * self.scale
+        return scaled(from_bytes(self.packed, self.scheme, self.inputs), self.scale.float())
 
 
 @dataclass(frozen=True)
 class _Llama4Stack:
-    experts: list[list[tuple[Tensor, Any]]]
-    """The weight and scale of each layer of each expert."""
+    experts: list[list[Any]]
+    """The weights of each expert's layers."""
 
     def __getitem__(self, _: Any) -> Tensor:
-        return torch.stack([torch.cat([weight * scale for weight, scale in one]).T for one in self.experts])
+        return torch.stack([torch.cat([weight[:] for weight in one]).T for one in self.experts])

@@ -1,4 +1,4 @@
-"""Converts a model's files to int8, one tensor at a time."""
+"""Converts a model's files to 8 or 4 bits, one tensor at a time."""
 
 import json
 import re
@@ -7,20 +7,30 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
+from transformers.pytorch_utils import Conv1D
 
 from rayapp.errors import UserError
 from rayapp.models import int8, key_mapping
 from rayapp.models.build import expert_stacks, is_plain_linear, linear_layers
+from rayapp.models.calibration import Calibration
 from rayapp.models.files import read_tensors, weight_files, write_json, write_tensors
 from rayapp.models.metadata import stored_headers
-from rayapp.models.pretrained import Note, stored_weights
+from rayapp.models.pretrained import Note, load_pretrained, stored_weights
+from rayapp.models.rounding import Scheme, quantize_weight
 from rayapp.models.state_dict import named_weights
 from rayapp.recipe import Model
+from rayapp.recipe.evaluation import Quantize
 from rayapp.recipe.section import suggestion
 
 FILE_BYTES = 1 << 30
+_DEFAULT_GROUP_SIZE = 32
+# The groups that vLLM's Marlin kernels take, and the layers that it joins into one.
+_VLLM_GROUP_SIZES = (None, 32, 64, 128)
+_VLLM_JOINED = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
+_VLLM_EXPERT_NAMES = {"w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}
 # The routers of experts, and layers whose weight is read without calling them.
 _NEVER_QUANTIZED = ("gate", "router", "shared_expert_gate", "dt_proj", "weights_proj")
 # Weights that the model rescales in place, or whose type it gives to its activations.
@@ -28,7 +38,7 @@ _USED_DIRECTLY = {"rwkv": ("attention.output", "feed_forward.value"), "ergo": ("
 
 
 def layers_to_quantize(meta_model: Any, skip: Sequence[str]) -> dict[str, int]:
-    """Maps each weight to quantize to its input axis. `skip` holds parts of names, such as mlp or layers.0."""
+    """Maps each weight to quantize to its number of inputs. `skip` holds parts of names, such as mlp or layers.0."""
     stacks = expert_stacks(meta_model)
     linear = [name for name, one in meta_model.named_modules() if isinstance(one, int8.LINEAR)] + stacks
     fused = {
@@ -40,17 +50,34 @@ def layers_to_quantize(meta_model: Any, skip: Sequence[str]) -> dict[str, int]:
             raise UserError(
                 f"There is no layer {part!r} to skip, only {', '.join(known)}.{suggestion(part, known)}"
             )
-    axes = dict.fromkeys(stacks, 1) | {
-        f"{name}.weight": int8.inputs_axis(one)
+    inputs = {
+        name: meta_model.get_parameter(name).shape[1 if int8.is_llama4_stack(meta_model, name) else 2]
+        for name in stacks
+    } | {
+        f"{name}.weight": int8.weight_shape(one)[1]
         for name, one in linear_layers(meta_model).items()
         if is_plain_linear(one)
     }
     in_float = [*skip, *_NEVER_QUANTIZED, *_USED_DIRECTLY.get(meta_model.config.model_type, ())]
     in_float += ["experts.gate_up_proj"] * bool(fused & set(skip))
     in_float += [*(meta_model._keep_in_fp32_modules or ()), *(meta_model._keep_in_fp32_modules_strict or ())]
-    if not (chosen := {name: axis for name, axis in axes.items() if not _has(name, in_float)}):
+    if not (chosen := {name: count for name, count in inputs.items() if not _has(name, in_float)}):
         raise UserError(f"This {type(meta_model).__name__} has no linear layer left to quantize.")
     return chosen
+
+
+def choose_scheme(settings: Quantize, inputs: dict[str, int], note: Note) -> Scheme:
+    """One scheme serves all layers, since transformers reads all experts by one. Its groups must be whole."""
+    size = _DEFAULT_GROUP_SIZE if settings.group_size is None else settings.group_size
+    if size <= 0:
+        return Scheme(settings.bits, None)
+    if not (odd := [name for name, count in inputs.items() if count % size]):
+        return Scheme(settings.bits, size)
+    cause = f"{min(odd).removesuffix('.weight')} has {inputs[min(odd)]:,} inputs, which make no whole groups of {size:,}"
+    if settings.group_size:
+        raise UserError(f"{cause}. Choose a group size that divides them, or 0 for a scale for each channel.")
+    note(f"{cause}, so each output channel gets one scale. That is less exact.")
+    return Scheme(settings.bits, None)
 
 
 def _has(name: str, parts: Sequence[str]) -> bool:
@@ -60,8 +87,10 @@ def _has(name: str, parts: Sequence[str]) -> bool:
 class Int8Converter:
     """Quantizes a stored model. Each weight keeps its stored name, by which other loaders know it."""
 
-    def __init__(self, source: Model, meta_model: Any, skip: Sequence[str], note: Note) -> None:
-        self._source, self._model, self._axes = source, meta_model, layers_to_quantize(meta_model, skip)
+    def __init__(self, source: Model, meta_model: Any, settings: Quantize, note: Note) -> None:
+        self._source, self._model, self._note = source, meta_model, note
+        self._inputs = layers_to_quantize(meta_model, settings.skip)
+        self._calibration: Calibration | None = None
         self.files = weight_files(location := str(source.pretrained))
         header = stored_headers(self.files)
         self._targets, self._stacks = key_mapping.map_keys(meta_model, header), set(expert_stacks(meta_model))
@@ -78,12 +107,27 @@ class Int8Converter:
         self._done = {self._targets[key].names[0] for key in self.chosen}
         if not self.chosen:
             raise UserError(f"This {type(meta_model).__name__} has no linear layer left to quantize.")
-        if any(axis == 0 for axis in self._axes.values()):
-            note("Only rayapp can run this int8 model: compressed-tensors has no Conv1D layers.")
-        if left := sum(meta_model.get_parameter(name).numel() for name in self._axes.keys() - self._done):
+        self._scheme = choose_scheme(settings, {name: self._inputs[name] for name in self._done}, note)
+        self._layers = {name.removesuffix(".weight") for name in self._done - self._stacks}
+        self._warn_of_other_loaders()
+        if left := sum(meta_model.get_parameter(name).numel() for name in self._inputs.keys() - self._done):
             note(
                 f"{left:,} weights stay in float, as the files hold several layers or experts in one tensor."
             )
+
+    def calibrate(self, rows: Sequence[np.ndarray]) -> None:
+        """Has the linear layers rounded by GPTQ, on these rows of tokens. It loads the whole model."""
+        location, trust = str(self._source.pretrained), self._source.trust_remote_code
+        stored = (self._targets[key].names[0] for key, _ in read_tensors(self.files, self.chosen))
+        layers = [name.removesuffix(".weight") for name in stored if name not in self._stacks]
+        self._calibration = Calibration(load_pretrained(location, trust, note=lambda _: None), rows, layers)
+        if (tokens := sum(map(len, rows))) < (widest := max(self._inputs[name] for name in self._done)):
+            self._note(
+                f"Warning: {tokens:,} tokens are too few to calibrate layers of {widest:,} inputs. "
+                "The model may be worse than without them."
+            )
+        if self._done & self._stacks:
+            self._note("The experts are rounded without calibration.")
 
     def write(self, folder: Path, advance: Callable[[int], None]) -> list[tuple[int, int]]:
         """Writes into a folder that has the model's config. `advance` gets the number of tensors done.
@@ -97,7 +141,7 @@ class Int8Converter:
             for key, one in self._targets.items()
             if one.converted and one.names and key.endswith(".weight") and key not in self.chosen
         }
-        float_experts: list[str] = []
+        in_float: list[str] = []
 
         def converted() -> Iterator[tuple[str, Tensor]]:
             done = 0
@@ -107,23 +151,36 @@ class Int8Converter:
                     stored = self._quantized(key, part, weight) if key in self.chosen else {part: weight}
                     if key in self.chosen:
                         sizes.append((weight.numel(), sum(one.nbytes for one in stored.values())))
-                    elif split:
-                        float_experts.append(part.removesuffix(".weight"))
+                    elif weight.ndim > 1:
+                        in_float.extend(_layer_names(part, weight))
                     yield from stored.items()
                 if key in self.chosen:
                     advance(done := done + 1)
             yield from self._as_loaded({name for names in rearranged.values() for name in names})
 
         write_tensors(converted(), folder, FILE_BYTES)
-        layers = {name.removesuffix(".weight") for name in self._done - self._stacks}
-        packed = bool(self._done & self._stacks - self._llama4)
-        entries = int8.config_entries(self._model, layers, packed, float_experts if self._llama4 else None)
+        in_float += [key.removesuffix(".weight") for key in rearranged]
+        entries = int8.config_entries(self._model, self._scheme, self._layers, in_float)
         write_json(folder / "config.json", json.loads((folder / "config.json").read_bytes()) | entries)
         return sizes
 
+    def _warn_of_other_loaders(self) -> None:
+        if any(isinstance(self._model.get_submodule(name), Conv1D) for name in self._layers):
+            self._note("Only rayapp can run this quantized model: compressed-tensors has no Conv1D layers.")
+        if self._scheme.group_size not in _VLLM_GROUP_SIZES:
+            self._note("Warning: vLLM's usual kernels take only groups of 32, 64 or 128.")
+        for parts in _VLLM_JOINED:
+            owners = {key.removesuffix(f"{parts[0]}.weight") for key in self._targets}
+            joined = ({f"{owner}{part}.weight" for part in parts} & self._targets.keys() for owner in owners)
+            if any(keys & self.chosen and keys - self.chosen for keys in joined):
+                self._note(f"Warning: vLLM loads {', '.join(parts)} only if all or none of them are skipped.")
+        quantized_owners = {name.rpartition(".")[0] for name in self._stacks & self._done}
+        if any(name.rpartition(".")[0] in quantized_owners for name in self._stacks - self._done):
+            self._note("Warning: vLLM loads experts only if all or none of their layers are skipped.")
+
     def _can_quantize(self, key: str, shape: list[int]) -> bool:
         names, converted, one_expert = self._targets[key]
-        if len(names) != 1 or names[0] not in self._axes:
+        if len(names) != 1 or names[0] not in self._inputs:
             return False
         if len(shape) != 2:
             return names[0] in self._llama4
@@ -133,15 +190,30 @@ class Int8Converter:
         (name,) = self._targets[key].names
         if not tensor.isfinite().all():
             raise UserError(f"{key} is damaged: it has values that are no numbers.")
-        weight, scale = int8.quantize_weight(tensor, self._axes[name])
-        if name in self._stacks and name not in self._llama4:
-            return int8.pack_int32(part, weight, scale)
-        return {f"{part}_scale": scale, part: weight}
+        layer = name.removesuffix(".weight")
+        if layer in self._layers and isinstance(self._model.get_submodule(layer), Conv1D):
+            tensor = tensor.T
+        hessian = self._calibration.hessian(layer) if self._calibration else None
+        integers, scale = quantize_weight(tensor, self._scheme, hessian)
+        # transformers multiplies out an expert in the type of its scales.
+        return int8.stored_tensors(
+            part, integers, scale.float() if name in self._stacks else scale, self._scheme
+        )
 
     def _as_loaded(self, names: set[str]) -> Iterator[tuple[str, Tensor]]:
         location, trust = str(self._source.pretrained), self._source.trust_remote_code
         loaded = stored_weights(location, trust, self._model.config, new_head=False) if names else {}
         return ((name, loaded[name].clone(memory_format=torch.contiguous_format)) for name in sorted(names))
+
+
+def _layer_names(key: str, weight: Tensor) -> list[str]:
+    """The layers that vLLM makes of a stored weight. It looks up all experts by the names of the first."""
+    owner, _, name = key.rpartition(".")
+    if name == "weight":
+        expert, _, layer = owner.rpartition(".")
+        return [owner, f"{expert}.{_VLLM_EXPERT_NAMES[layer]}"] if layer in _VLLM_EXPERT_NAMES else [owner]
+    parts = ("gate_proj", "up_proj") if name == "gate_up_proj" else (name,)
+    return [f"{owner}.0.{part}" for part in parts] if weight.ndim == 3 and owner.endswith("experts") else []
 
 
 def _require_complete(

@@ -1,12 +1,14 @@
-"""Checks that a model can be quantized, and writes its int8 copy."""
+"""Checks that a model can be quantized, and writes its copy in 8 or 4 bits."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from rayapp import storage
 from rayapp.data.adapter_folders import bases_of
 from rayapp.errors import UserError
+from rayapp.evaluation.calibration_rows import calibration_rows
 from rayapp.evaluation.perplexity import PerplexityTask
+from rayapp.evaluation.task import ModelInfo
 from rayapp.imports import quick_imports
 from rayapp.pipeline.evaluating import evaluate, examine
 from rayapp.pipeline.locating import resolve_model
@@ -35,17 +37,17 @@ class Quantized:
 def quantize_model(
     name: str,
     output: str,
-    skip: Sequence[str],
+    options: dict[str, Any],
     texts: list[str],
     overwrite: bool,
     local: bool,
     trust_remote_code: bool,
     progress: Progress,
 ) -> Quantized:
-    settings, folder = load_section(Quantize, {"skip": skip}), storage.lasting(output)
+    settings, folder = load_section(Quantize, options), storage.lasting(output)
     location = resolve_model(name, trust_remote_code, progress.note)
     source = Model(pretrained=location, trust_remote_code=trust_remote_code)
-    storage.require_free(folder, overwrite, [*inputs_of(name, location), *texts])
+    storage.require_free(folder, overwrite, [*inputs_of(name, location), *texts, *settings.calibration])
     if not texts:
         return write_int8(source, settings, folder, overwrite, progress)
     original = examine(name, trust_remote_code)
@@ -75,7 +77,14 @@ def write_int8(
     meta_model = build.create(model_config, source, "meta")
     plain = export.merged_folder(location, source.trust_remote_code, progress.note)
     merged = source.model_copy(update={"pretrained": plain})
-    conversion = quantizing.Int8Converter(merged, meta_model, settings.skip, progress.note)
+    conversion = quantizing.Int8Converter(merged, meta_model, settings, progress.note)
+    if settings.calibration:
+        context = config.context_length(model_config)[1]
+        rows = calibration_rows(
+            settings, ModelInfo(location, plain, plain, source.trust_remote_code, context)
+        )
+        progress.note(f"Calibrating on {sum(map(len, rows)):,} tokens")
+        conversion.calibrate(rows)
     with storage.model_folder(folder, overwrite) as staged:
         side_files.copy_side_files(plain, staged)
         progress.begin("layer", len(conversion.chosen))

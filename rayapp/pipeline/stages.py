@@ -8,6 +8,7 @@ from rayapp import storage
 from rayapp.cluster import connect
 from rayapp.data.order.streaming import order_of
 from rayapp.errors import Damaged
+from rayapp.evaluation.calibration_rows import calibration_text
 from rayapp.evaluation.custom import CustomTask
 from rayapp.evaluation.harness.task import HarnessTask
 from rayapp.evaluation.perplexity import PerplexityTask
@@ -42,13 +43,16 @@ def require_inputs(recipe: Recipe) -> None:
     """Check the stages before training, so that a mistake does not wait for its end."""
     for settings in recipe.evaluate.by_name().values():
         TASKS[type(settings)].from_recipe(settings, recipe, [])
-    if recipe.quantize and recipe.quantize.skip:
+    if recipe.quantize and recipe.quantize.calibration:
+        calibration_text(recipe.quantize, [])
+    if recipe.quantize and (recipe.quantize.skip or recipe.quantize.group_size):
         with quick_imports():
             from rayapp.models import build, config, kernels, quantizing
         located = with_located_model(recipe)
         plain = kernels.without_hub_kernels(config.load_config(located))  # The driver may have no GPU.
         outline = build.create(plain, located.model, "meta")
-        quantizing.layers_to_quantize(outline, recipe.quantize.skip)
+        inputs = quantizing.layers_to_quantize(outline, recipe.quantize.skip)
+        quantizing.choose_scheme(recipe.quantize, inputs, lambda _: None)
 
 
 def scores_of(run: RunFolder) -> dict[str, list[Scores]]:
@@ -86,7 +90,8 @@ class Stages:
 
     def __init__(self, recipe: Recipe, run: RunFolder, result: RunResult) -> None:
         self._recipe, self._run, self._result = recipe, run, result
-        quantize = recipe.quantize and recipe.quantize.model_dump()
+        # Without the other defaults, so that a copy from before those keys still counts as done.
+        quantize = recipe.quantize and {"skip": []} | recipe.quantize.model_dump(exclude_defaults=True)
         self._wanted = {"quantize": storage.digest(quantize)} if quantize else {}
         for name, settings in recipe.evaluate.by_name().items():
             self._wanted[name] = storage.digest(quantize, TASKS[type(settings)].fingerprint(settings))

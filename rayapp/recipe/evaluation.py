@@ -183,7 +183,16 @@ class Evaluate(Section):
 
 
 class Quantize(Section):
-    """An int8 copy of the trained model."""
+    """A copy of the trained model with weights of 8 or 4 bits."""
 
     skip: Paths = []
     """The layers to leave in float, such as `down_proj`."""
+    bits: Literal[8, 4] = 8
+    """The bits of each weight."""
+    group_size: Annotated[int, Field(ge=-1)] | None = None
+    """The number of weights that share a scale. 0 and -1 give each output channel one. The default is 32, if
+    that divides every layer's inputs."""
+    calibration: Paths = []
+    """Files of text or conversations on which GPTQ chooses the rounding."""
+    calibration_tokens: Length = 32_768
+    """The most tokens to take from them."""
