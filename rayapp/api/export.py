@@ -24,7 +24,8 @@ def export(
 
     Without a `step`, it takes a finished run's model, or else its newest checkpoint. `average` lists the
     steps of checkpoints to average. Without a `dtype`, a model stays as it is stored, and a checkpoint follows
-    its recipe.
+    its recipe. The `format` is huggingface, mlflow, or gguf, which also takes the dtype q8_0 and an output
+    that is a .gguf file.
     """
     target = storage.lasting(os.fspath(output))
     with command() as progress:

@@ -41,10 +41,8 @@ _TOKENIZER = (
     *("vocab*.json", "vocab.txt", "merges.txt", "dict.txt", "bpe.codes", "emoji.json"),
     *("*.model", "*.spm", "*.tiktoken"),
 )
-_COPIED = (
-    *("config.json", "*_config.json", "*.py", "SYSTEM_PROMPT*", *_TEMPLATES, *_TOKENIZER),
-    *("*LICEN[SC]E*", "Licen[sc]e*", "licen[sc]e*", "NOTICE*", "Notice*", "COPYING*", "*USE_POLICY*"),
-)
+LICENCES = ("*LICEN[SC]E*", "Licen[sc]e*", "licen[sc]e*", "NOTICE*", "Notice*", "COPYING*", "*USE_POLICY*")
+_COPIED = ("config.json", "*_config.json", "*.py", "SYSTEM_PROMPT*", *_TEMPLATES, *_TOKENIZER, *LICENCES)
 _NOT_COPIED = (ADAPTER_CONFIG, "train*_config.json")
 _LOADING_OPTIONS = re.compile("transformers_weights|_?(attn|experts)_implementation")
 _TOKENIZER_CONFIG = "tokenizer_config.json"

@@ -1,5 +1,6 @@
 """The steps of `export`: choose the weights, write them, load them again to compare, and add a model card."""
 
+import shutil
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
@@ -9,6 +10,7 @@ from typing import Any, get_args
 
 from rayapp import storage
 from rayapp.data.adapter_folders import base_of
+from rayapp.data.tokenize.tokenizer import is_intact
 from rayapp.errors import UserError
 from rayapp.imports import quick_imports
 from rayapp.models.metadata import stored_config
@@ -34,6 +36,8 @@ from rayapp.runs.model_names import (
     was_pretrained,
 )
 
+GGUF_FILE = "model.gguf"
+
 
 @again_if_pruned
 def export_model(
@@ -52,44 +56,78 @@ def export_model(
     if (choices := sum(one is not None for one in (named, step, average))) > 1:
         raise UserError("Choose the weights in one way: RUN@STEP, --step or --average.")
     run = require_run(name) if choices else find_run(name)
-    steps, chosen = _choose(run, named.step if named else step, average, dtype) if run else ([], [])
+    floats = "float32" if dtype == "q8_0" else dtype
+    steps, chosen = _choose(run, named.step if named else step, average, floats) if run else ([], [])
     location = run.path("model") if run else locate_model(name)
-    storage.require_free(target, overwrite, inputs_of(name, location))
+    source = Model(pretrained=location, trust_remote_code=trust_remote_code)
+    one_file = format == "gguf" and target.lower().endswith(".gguf")
+    if not one_file:
+        storage.require_free(target, overwrite, inputs_of(name, location))
     with (
         held(run, chosen) if run else nullcontext(chosen) as checkpoints,
-        storage.model_folder(target, overwrite) as staged,
+        _gguf_file(target, overwrite) if one_file else storage.model_folder(target, overwrite) as staged,
         _packaged(staged, format, name) as folder,
     ):
         with quick_imports():
-            from rayapp.models.inference import load_on_cpu
-            from rayapp.models.logits import logits_agree, sample_logits
-        if run and checkpoints:
+            from rayapp.models import config, inference, side_files
+        recipe = recipe_for_export(run, trust_remote_code) if run and checkpoints else None
+        if format == "gguf":
+            from rayapp.models.gguf_architecture import require_supported
+
+            require_supported(config.config_of(recipe.model if recipe else source), name)
+        if run and recipe:
             what = "checkpoint" if len(steps) == 1 else "average"
             progress.note(f"Exporting the {what} of {listed_steps(steps)}")
-            recipe = recipe_for_export(run, trust_remote_code)
-            dtype = dtype or recipe.export.dtype
-            expected = write_checkpoints(run, recipe, checkpoints, dtype, folder)
+            floats, location = floats or recipe.export.dtype, str(folder)
+            expected = write_checkpoints(run, recipe, checkpoints, floats, folder)
+            model, gap = _load_again(folder, expected, floats, trust_remote_code)
+        elif format == "gguf":
+            side_files.copy_side_files(location, folder)
+            model = inference.load_on_cpu(location, trust_remote_code, note=progress.note)
+            dtype = _resolve_dtype(run, dtype)
         else:
-            source = Model(pretrained=location, trust_remote_code=trust_remote_code)
             expected = _write_model(source, _resolve_dtype(run, dtype), folder, progress)
-        found = sample_logits(load_on_cpu(str(folder), trust_remote_code, note=lambda _: None))
-        gap = float((expected - found).abs().max())
-        if not logits_agree(expected, found, half_precision=dtype not in (None, "float32")):
-            raise UserError(
-                f"Loaded again, the export gives logits that are off by {gap:.3g}, so it was not kept."
-            )
-        progress.note(f"Loaded again, it gives the same logits, to within {gap:.1g}.")
+            model, gap = _load_again(folder, expected, dtype, trust_remote_code)
+        if format == "gguf":
+            _write_gguf(model, name, run, location, dtype, folder, staged, progress)
+        else:
+            progress.note(f"Loaded again, it gives the same logits, to within {gap:.1g}.")
         if run:
-            (folder / "README.md").write_text(_card(run, steps), "utf-8")
+            ((staged if format == "gguf" else folder) / "README.md").write_text(
+                _card(run, steps, format), "utf-8"
+            )
 
 
 def _check_options(format: str, dtype: str | None) -> None:
-    if format not in ("huggingface", "mlflow"):
-        raise UserError(f"The format is huggingface or mlflow, not {format!r}.")
-    if dtype not in (None, *get_args(ExportType)):
-        raise UserError(f"The dtype is one of {', '.join(get_args(ExportType))}, not {dtype!r}.")
+    if format not in ("huggingface", "gguf", "mlflow"):
+        raise UserError(f"The format is huggingface, gguf or mlflow, not {format!r}.")
+    if dtype == "q8_0" and format != "gguf":
+        raise UserError("q8_0 is a type of --format gguf. For other loaders, see `rayapp quantize`.")
+    if dtype not in (None, *(known := (*get_args(ExportType), *["q8_0"] * (format == "gguf")))):
+        raise UserError(f"The dtype is one of {', '.join(known)}, not {dtype!r}.")
     if format == "mlflow":
         require_extra("mlflow", "That format needs MLflow")
+    if format == "gguf":
+        require_extra("gguf", "That format needs the gguf package")
+
+
+@contextmanager
+def _gguf_file(target: str, overwrite: bool) -> Iterator[Path]:
+    """Yields a folder to fill, of which only the GGUF file is kept."""
+    fs, path = storage.filesystem(target)
+    if fs.isdir(path):
+        raise UserError(f"{target} is a folder, and an output that ends in .gguf is a file. Choose another.")
+    if storage.exists(target) and not overwrite:
+        raise UserError(f"{target} exists. Choose another file, or give --overwrite.")
+    if beside := Path(path).parent if storage.is_local(target) else None:
+        beside.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".rayapp-", suffix=".partial", dir=beside) as scratch:
+        (staged := Path(scratch, "export")).mkdir()
+        yield staged
+        if beside:
+            (staged / GGUF_FILE).replace(path)
+        else:
+            storage.concatenate([str(staged / GGUF_FILE)], target)
 
 
 @contextmanager
@@ -98,12 +136,64 @@ def _packaged(staged: Path, format: str, name: str) -> Iterator[Path]:
     if format == "huggingface":
         yield staged
         return
-    from rayapp.models.mlflow_export import save_for_mlflow
-
     with tempfile.TemporaryDirectory(prefix=".rayapp-", dir=staged.parent) as scratch:
         (folder := Path(scratch, "model")).mkdir()
         yield folder
-        save_for_mlflow(folder, staged, chats=not was_pretrained(name))
+        if format == "mlflow":
+            from rayapp.models.mlflow_export import save_for_mlflow
+
+            save_for_mlflow(folder, staged, chats=not was_pretrained(name))
+
+
+def _load_again(folder: Path, expected: Any, dtype: str | None, trust_remote_code: bool) -> tuple[Any, float]:
+    """The written model, and how far its logits are from the expected ones."""
+    from rayapp.models.inference import load_on_cpu
+    from rayapp.models.logits import logits_agree, sample_logits
+
+    model = load_on_cpu(str(folder), trust_remote_code, note=lambda _: None)
+    found = sample_logits(model)
+    gap = float((expected - found).abs().max())
+    if not logits_agree(expected, found, half_precision=dtype not in (None, "float32")):
+        raise UserError(
+            f"Loaded again, the export gives logits that are off by {gap:.3g}, so it was not kept."
+        )
+    return model, gap
+
+
+def _write_gguf(
+    model: Any,
+    name: str,
+    run: RunFolder | None,
+    location: str,
+    dtype: str | None,
+    folder: Path,
+    staged: Path,
+    progress: Progress,
+) -> None:
+    """`location` has the model's weights, and `folder` its other files."""
+    from rayapp.models.gguf_export import stored_dtype, write_gguf
+    from rayapp.models.side_files import LICENCES
+
+    write_gguf(
+        model,
+        folder,
+        staged / GGUF_FILE,
+        name=run.name if run else Path(name).name or "model",
+        dtype=dtype if dtype and dtype != "auto" else stored_dtype(model, location),
+        chats=not was_pretrained(name),
+        trained_with=_tokenizer_of(run) if run else None,
+        note=progress.note,
+    )
+    for file in {file for pattern in LICENCES for file in folder.glob(pattern)}:
+        shutil.copyfile(file, staged / file.name)
+
+
+def _tokenizer_of(run: RunFolder) -> dict[str, Any] | None:
+    """The tokenizer.json that the run was trained with, unless its tokens have been cleared away."""
+    tokenizer = run.frozen().corpus.tokenizer
+    if not (tokenizer.standalone and is_intact(tokenizer.folder, run.tokens_folder)):
+        return None
+    return storage.read_json(storage.join(run.tokens_folder, tokenizer.folder, "tokenizer.json"))
 
 
 def _choose(
@@ -133,10 +223,11 @@ def _to_average(run: RunFolder, steps: Sequence[int]) -> list[Checkpoint]:
     return sorted(saved[step] for step in steps)
 
 
-def _card(run: RunFolder, steps: list[int]) -> str:
+def _card(run: RunFolder, steps: list[int], format: str) -> str:
     """The run's scores describe only its `model/`."""
     result = run.result()
-    return model_card(run, steps, scores_of(run) if result and steps == [result.model_step] else {})
+    card = model_card(run, steps, scores_of(run) if result and steps == [result.model_step] else {})
+    return card.replace("library_name: transformers", "library_name: gguf", 1) if format == "gguf" else card
 
 
 def _resolve_dtype(run: RunFolder | None, dtype: str | None) -> str | None:
