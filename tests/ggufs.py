@@ -76,7 +76,7 @@ def _sentencepiece(texts):
     rust.add_special_tokens(tokens[:4])
     rust.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
     steps = decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)
-    rust.decoder = decoders.Sequence(steps)
+    rust.decoder = decoders.Sequence(list(steps))
     rust.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 3)])
     return rust
 
