@@ -78,6 +78,10 @@ def _add_byte_level(
         if step["type"] != "NFC":
             raise _unknown(f"it has the normalizer {step['type']}")
         note("llama.cpp does not compose accents (NFC) as this tokenizer does, so give it composed text.")
+    if name == "tekken":
+        note(
+            "Warning: some versions of llama.cpp split words with combining marks, as in Hindi or Thai, differently."
+        )
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre(name)
     writer.add_token_merges([" ".join(pair) for pair in merges])

@@ -30,7 +30,6 @@ _DEFAULT_GROUP_SIZE = 32
 # The groups that vLLM's Marlin kernels take, and the layers that it joins into one.
 _VLLM_GROUP_SIZES = (None, 32, 64, 128)
 _VLLM_JOINED = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
-_VLLM_EXPERT_NAMES = {"w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}
 # The routers of experts, and layers whose weight is read without calling them.
 _NEVER_QUANTIZED = ("gate", "router", "shared_expert_gate", "dt_proj", "weights_proj")
 # Weights that the model rescales in place, or whose type it gives to its activations.
@@ -151,15 +150,16 @@ class Int8Converter:
                     stored = self._quantized(key, part, weight) if key in self.chosen else {part: weight}
                     if key in self.chosen:
                         sizes.append((weight.numel(), sum(one.nbytes for one in stored.values())))
-                    elif weight.ndim > 1:
+                    else:
                         in_float.extend(_layer_names(part, weight))
                     yield from stored.items()
                 if key in self.chosen:
                     advance(done := done + 1)
-            yield from self._as_loaded({name for names in rearranged.values() for name in names})
+            for name, weight in self._as_loaded({name for names in rearranged.values() for name in names}):
+                in_float.extend(_layer_names(name, weight))
+                yield name, weight
 
         write_tensors(converted(), folder, FILE_BYTES)
-        in_float += [key.removesuffix(".weight") for key in rearranged]
         entries = int8.config_entries(self._model, self._scheme, self._layers, in_float)
         write_json(folder / "config.json", json.loads((folder / "config.json").read_bytes()) | entries)
         return sizes
@@ -174,9 +174,8 @@ class Int8Converter:
             joined = ({f"{owner}{part}.weight" for part in parts} & self._targets.keys() for owner in owners)
             if any(keys & self.chosen and keys - self.chosen for keys in joined):
                 self._note(f"Warning: vLLM loads {', '.join(parts)} only if all or none of them are skipped.")
-        quantized_owners = {name.rpartition(".")[0] for name in self._stacks & self._done}
-        if any(name.rpartition(".")[0] in quantized_owners for name in self._stacks - self._done):
-            self._note("Warning: vLLM loads experts only if all or none of their layers are skipped.")
+        if self._stacks - self._inputs.keys():
+            self._note("Warning: vLLM may not load skipped experts, which are laid out for transformers.")
 
     def _can_quantize(self, key: str, shape: list[int]) -> bool:
         names, converted, one_expert = self._targets[key]
@@ -210,8 +209,7 @@ def _layer_names(key: str, weight: Tensor) -> list[str]:
     """The layers that vLLM makes of a stored weight. It looks up all experts by the names of the first."""
     owner, _, name = key.rpartition(".")
     if name == "weight":
-        expert, _, layer = owner.rpartition(".")
-        return [owner, f"{expert}.{_VLLM_EXPERT_NAMES[layer]}"] if layer in _VLLM_EXPERT_NAMES else [owner]
+        return [owner] if weight.ndim > 1 else []
     parts = ("gate_proj", "up_proj") if name == "gate_up_proj" else (name,)
     return [f"{owner}.0.{part}" for part in parts] if weight.ndim == 3 and owner.endswith("experts") else []
 

@@ -15,7 +15,8 @@ from transformers import AutoTokenizer
 import rayapp
 from rayapp.models import inference
 from rayapp.models.build import expert_stacks
-from rayapp.models.int8 import Int8Layer
+from rayapp.models.int8_layers import Int8Layer
+from rayapp.models.rounding import scaled
 from tests.chats import assistant, chat_recipe, user, write_records
 from tests.families import FAMILIES, class_of, make_family
 from tests.helpers import ROOT, WORDS, metrics
@@ -117,8 +118,8 @@ def test_a_family_gives_what_transformers_gives(tmp_path, monkeypatch, name):
     layers = {key: one for key, one in quantized.named_modules() if isinstance(one, Int8Layer)}
     assert layers and not any(map(is_tower, layers))
     for key, layer in layers.items():
-        weight, rounded = merged.get_submodule(key).weight.data, layer.weight * layer.weight_scale
-        assert ((weight - rounded).abs() <= 0.51 * layer.weight_scale).all()
+        weight, rounded = merged.get_submodule(key).weight.data, scaled(layer.integers(), layer.weight_scale)
+        assert ((weight - rounded).abs() <= 0.51 * layer.weight_scale.amax(1, keepdim=True)).all()
         weight.copy_(rounded)
     for key in expert_stacks(merged):
         stack, rounded = merged.get_parameter(key).data, quantized.get_parameter(key)

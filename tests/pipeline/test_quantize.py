@@ -4,19 +4,22 @@ from pathlib import Path
 import pytest
 import safetensors.torch
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers.pytorch_utils import Conv1D
 from typer.testing import CliRunner
 
 import rayapp
 from rayapp.cli.commands import app
-from rayapp.models import quantizing
+from rayapp.models import calibration, quantizing
 from rayapp.models.inference import load_on_cpu, to_devices
-from rayapp.models.int8 import Int8Layer, inputs_axis, quantize_weight
+from rayapp.models.int8_layers import Int8Layer
+from rayapp.models.rounding import Scheme, quantize_weight, scaled
 from tests.chats import chat_recipe, make_model, pairs, refused
 from tests.families import class_of, make_family
 from tests.helpers import GPT2, LLAMA, MIXTRAL, sentences
 
 IDS = torch.arange(5, 25)[None]
+CHANNELS = Scheme(8, None)
 SMALL = {"hidden_size": 32, "num_hidden_layers": 2}
 ARCHITECTURES = {
     "llama": (LLAMA, 14),
@@ -33,35 +36,65 @@ def test_the_rounding():
     weight = torch.tensor(
         [[0.5, -1.27, 0.004, 0.906], [0.02, -0.011, 0, 0.005], [0] * 4, [127, 0.5, 1.5, -2.5]]
     )
-    integers, scales = quantize_weight(weight, inputs_axis=1)
+    integers, scales = quantize_weight(weight, CHANNELS)
     assert integers.tolist() == [[50, -127, 0, 91], [127, -70, 0, 32], [0] * 4, [127, 0, 2, -2]]
     assert scales[:, 0].tolist() == pytest.approx([0.01, 0.00015748, 1, 1], rel=1e-5)
-    assert quantize_weight(weight.T, inputs_axis=0)[0].T.equal(integers)
     half_precision = torch.randn(9, 99, generator=torch.Generator().manual_seed(0)).bfloat16()
-    assert quantize_weight(half_precision, 1)[0].equal(quantize_weight(half_precision.float(), 1)[0])
+    assert quantize_weight(half_precision, CHANNELS)[0].equal(
+        quantize_weight(half_precision.float(), CHANNELS)[0]
+    )
+    integers, scales = quantize_weight(torch.tensor([[-4.0, 1.2, 0.875, -0.3, 0, 0]]), Scheme(4, 2))
+    assert integers.tolist() == [[-8, 2, 7, -2, 0, 0]] and scales.tolist() == [[0.5, 0.125, 1]]
 
 
-@pytest.mark.parametrize("name", ARCHITECTURES)
-def test_it_computes_what_the_rounded_weights_would(tmp_path, name):
-    architecture, layers = ARCHITECTURES[name]
+def test_gptq_is_the_papers_column_by_column_update():
+    torch.manual_seed(0)
+    inputs = torch.randn(400, 160) @ torch.randn(160, 160) * torch.rand(160)
+    inputs[:, 7] = 0  # An input that the text never uses leaves the Hessian singular.
+    weight, hessian, scheme = torch.randn(6, 160), inputs.T @ inputs, Scheme(4, 32)
+    integers, scales = quantize_weight(weight, scheme, hessian)
+    left, expected = weight.double(), torch.zeros(6, 160)
+    inverse = (hessian.double() + 0.01 * hessian.diag().mean() * torch.eye(160)).inverse()
+    for column in hessian.diag().argsort(descending=True):
+        scale = scales[:, column // 32].double()
+        expected[:, column] = (left[:, column] / scale).round().clamp(-8, 7)
+        share = inverse[column] / inverse[column, column]
+        left -= (left[:, column] - expected[:, column] * scale).outer(share)
+        inverse -= inverse[:, column].outer(share)
+    assert integers.equal(expected.to(torch.int8))
+    assert quantize_weight(weight, scheme, 0 * hessian)[0].equal(quantize_weight(weight, scheme)[0])
+
+
+@pytest.mark.parametrize(
+    "name, options",
+    [(name, {}) for name in ARCHITECTURES]
+    + [("gpt2", {"bits": 4}), ("gpt2", {"group_size": 0}), ("odd", {"bits": 4}), ("odd", {})],
+    ids=str,
+)
+def test_it_computes_what_the_rounded_weights_would(tmp_path, name, options):
+    architecture, layers = ARCHITECTURES.get(name, (LLAMA | {"intermediate_size": 37}, 14))
     source = make_model(tmp_path / "float", architecture)
     expected = AutoModelForCausalLM.from_pretrained(source).requires_grad_(False)
     for key, bias in expected.named_parameters():
         if key.endswith("bias"):
             bias.normal_(0, 0.1)
     expected.save_pretrained(source)
-    made = rayapp.quantize(source, tmp_path / "int8")
+    made = rayapp.quantize(source, tmp_path / "int8", **options)
     model = load_on_cpu(made.folder, False)
     quantized = {key: one for key, one in model.named_modules() if isinstance(one, Int8Layer)}
     assert made.layers == len(quantized) == layers
     for key, layer in quantized.items():
         original = expected.get_submodule(key)
-        assert layer.weight.dtype == torch.int8
-        assert (layer.weight.abs().amax(inputs_axis(original)) == 127).all()
-        rounded = layer.weight * layer.weight_scale
-        assert ((rounded - original.weight).abs() <= layer.weight_scale * 0.5001).all()
-        original.weight.copy_(rounded)
-    assert made.layers_size == sum(one.weight.nbytes + one.weight_scale.nbytes for one in quantized.values())
+        weight = original.weight.T if isinstance(original, Conv1D) else original.weight
+        integers, bits = layer.integers(), options.get("bits", 8)
+        size = layer.inputs if name == "odd" or "group_size" in options else 32
+        assert layer.weight.nbytes == len(weight) * -(-layer.inputs * bits // 32) * 4
+        assert (integers.float().abs().view(-1, size).amax(1) >= 2 ** (bits - 1) - 1).all()
+        rounded = scaled(integers, layer.weight_scale)
+        assert ((rounded - weight).abs() <= layer.weight_scale.repeat_interleave(size, 1) * 0.5001).all()
+        weight.copy_(rounded)
+    stored = safetensors.torch.load_file(f"{made.folder}/model.safetensors")
+    assert made.layers_size == sum(one.nbytes for key, one in stored.items() if ".weight_" in key)
     with torch.no_grad():
         torch.testing.assert_close(model(IDS).logits, expected(IDS).logits, atol=1e-4, rtol=1e-4)
         before = model.get_memory_footprint()
@@ -73,12 +106,15 @@ def test_it_computes_what_the_rounded_weights_would(tmp_path, name):
     assert rayapp.generate(made.folder, "the", max_new_tokens=8, chat=False)
 
 
-def test_transformers_loads_a_llama_of_several_files(chat_model, tmp_path, monkeypatch):
+@pytest.mark.parametrize("options", [{}, {"bits": 4}, {"group_size": 0}], ids=str)
+def test_transformers_loads_a_llama_of_several_files(chat_model, tmp_path, monkeypatch, options):
     source = make_model(tmp_path / "float")
     Path(source, "model.safetensors").unlink()
     AutoModelForCausalLM.from_pretrained(chat_model).save_pretrained(source, max_shard_size="30KB")
     monkeypatch.setattr(quantizing, "FILE_BYTES", 50_000)
-    made = rayapp.quantize(source, tmp_path / "int8", skip=["down_proj", "layers.0.self_attn", "lm_head"])
+    made = rayapp.quantize(
+        source, tmp_path / "int8", skip=["down_proj", "layers.0.self_attn", "lm_head"], **options
+    )
     assert made.layers == 8 and len(list(Path(made.folder).glob("*.safetensors"))) > 1
     with torch.no_grad():
         theirs = AutoModelForCausalLM.from_pretrained(made.folder)(IDS).logits
@@ -104,6 +140,72 @@ def test_transformers_loads_a_llama4_with_some_experts_in_float(tmp_path):
     theirs = class_of("llama4").from_pretrained(made.folder, dtype=torch.float32)
     with torch.no_grad():
         torch.testing.assert_close(theirs(IDS).logits, load_on_cpu(made.folder, False)(IDS).logits)
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+def test_the_files_hold_what_vllm_asks_for(tmp_path, bits):
+    from compressed_tensors.compressors.pack_quantized.helpers import unpack_from_int32
+    from compressed_tensors.quantization import QuantizationConfig
+
+    source = make_model(tmp_path / "float", MIXTRAL)
+    original = safetensors.torch.load_file(f"{source}/model.safetensors")
+    # Layers for predicting several tokens, which only other loaders use.
+    extra = {"mtp.fc.weight": torch.ones(4, 4), "mtp.mlp.experts.gate_up_proj": torch.ones(2, 4, 4)}
+    safetensors.torch.save_file(original | extra, f"{source}/model.safetensors")
+    folder = Path(rayapp.quantize(source, tmp_path / "small", bits=bits, skip=["layers.1.self_attn"]).folder)
+    config = QuantizationConfig(**json.loads((folder / "config.json").read_text())["quantization_config"])
+    (group,), stored = (
+        config.config_groups.values(),
+        safetensors.torch.load_file(folder / "model.safetensors"),
+    )
+    assert (config.format, group.format, group.targets) == ("pack-quantized", "pack-quantized", ["Linear"])
+    assert (group.weights.num_bits, group.weights.group_size, group.input_activations) == (bits, 32, None)
+    # vLLM takes any layer that is not ignored for a packed one. A router of zeros would raise no error.
+    routers = {f"model.layers.{number}.block_sparse_moe.gate" for number in (0, 1)}
+    skipped = {"model.layers.1.self_attn.q_proj", "mtp.fc", "mtp.mlp.experts.0.up_proj"}
+    assert routers | skipped <= set(config.ignore)
+    for key, weight in ((key, one) for key, one in original.items() if one.ndim == 2):
+        assert (key.removesuffix(".weight") in config.ignore) == (key in stored)
+        if key not in stored:
+            packed, scale, shape = (stored[f"{key}_{part}"] for part in ("packed", "scale", "shape"))
+            assert packed.shape == (len(weight), weight.shape[1] * bits // 32) and shape.dtype == torch.int64
+            assert scale.half().float().equal(scale.float()) and scale.bfloat16().float().equal(scale.float())
+            steps = weight / scale.float().repeat_interleave(32, 1)
+            assert (unpack_from_int32(packed, bits, shape) - steps).abs().max() <= 0.5001
+    with torch.no_grad():
+        theirs = AutoModelForCausalLM.from_pretrained(folder)(IDS).logits
+        torch.testing.assert_close(theirs, load_on_cpu(str(folder), False)(IDS).logits)
+
+
+def test_it_warns_of_what_vllm_would_not_load(chat_model, tmp_path, capsys):
+    rayapp.quantize(chat_model, tmp_path / "whole", skip=["layers.0", "down_proj"])
+    assert "vLLM" not in "".join(capsys.readouterr())
+    rayapp.quantize(chat_model, tmp_path / "part", skip=["k_proj"], group_size=16)
+    printed = "".join(capsys.readouterr())
+    assert "q_proj, k_proj, v_proj only if all or none" in printed and "groups of 32, 64 or 128" in printed
+
+
+@pytest.mark.parametrize("architecture", [LLAMA, GPT2], ids=["llama", "gpt2"])
+def test_calibration_brings_other_text_closer_however_many_passes_it_takes(
+    tmp_path, monkeypatch, architecture
+):
+    source, text = make_model(tmp_path / "float", architecture), tmp_path / "a.txt"
+    text.write_text("\n".join(sentences(100)))
+    plain = rayapp.quantize(source, tmp_path / "plain", bits=4).folder
+    options = {"bits": 4, "calibration": text, "calibration_tokens": 1500}
+    calibrated = rayapp.quantize(source, tmp_path / "gptq", **options).folder
+    ids = AutoTokenizer.from_pretrained(source)(
+        " ".join(sentences(30, seed=1)), return_tensors="pt"
+    ).input_ids
+    with torch.no_grad():
+        exact, *found = (
+            load_on_cpu(one, False)(ids[:, :256].view(4, 64)).logits for one in (source, plain, calibrated)
+        )
+    assert (found[1] - exact).square().mean() < 0.8 * (found[0] - exact).square().mean()
+    monkeypatch.setattr(calibration, "HESSIAN_BYTES", 20_000)
+    flags = ["--bits=4", f"--calibration={text}", "--calibration-tokens=1500", f"--output={tmp_path}/again"]
+    assert CliRunner().invoke(app, ["quantize", source, *flags], catch_exceptions=False).exit_code == 0
+    assert len({Path(one, "model.safetensors").read_bytes() for one in (calibrated, tmp_path / "again")}) == 1
 
 
 def test_the_command_reports_sizes_and_perplexity(chat_model, tmp_path):
@@ -141,6 +243,9 @@ def test_mistakes_leave_everything_as_it_was(chat_model, tmp_path):
         (chat_model, tmp_path / "new", {"skip": ["down_prj"]}, "Did you mean 'down_proj'"),
         (chat_model, tmp_path / "new", {"skip": ["mlp", "self_attn"]}, "no linear layer left"),
         (chat_model, tmp_path / "new", {"text": "none.txt"}, "matches no file"),
+        (chat_model, tmp_path / "new", {"calibration": "none.txt"}, "matches no file"),
+        (chat_model, tmp_path / "new", {"bits": 3}, "bits"),
+        (chat_model, tmp_path / "new", {"group_size": 48}, "no whole groups of 48"),
         (output, tmp_path / "new", {}, "quantized already"),
     ):
         with refused(message):
@@ -150,7 +255,7 @@ def test_mistakes_leave_everything_as_it_was(chat_model, tmp_path):
     with refused("cannot be trained"):
         rayapp.train(chat_recipe(tmp_path, str(output), pairs(4)), local=True)
     config = json.loads((output / "config.json").read_text())
-    (output / "config.json").write_text(json.dumps(config | {"rayapp_int8_format": 3}))
+    (output / "config.json").write_text(json.dumps(config | {"rayapp_int8_format": 4}))
     with refused("Upgrade rayapp"):
         rayapp.generate(output, "a")
 
