@@ -3,6 +3,7 @@
 Experts are integers only in the files, in the layouts that transformers reads. In memory they are floats.
 """
 
+import copy
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -28,8 +29,22 @@ def weight_shape(layer: Any) -> tuple[int, int]:
     return (columns, rows) if isinstance(layer, Conv1D) else (rows, columns)
 
 
+def needs_dequantizing(meta_model: Any, quantized: set[str]) -> bool:
+    """Whether transformers must unpack the layers as it loads them, because it reads their `weight`, as in Mamba."""
+    probe = copy.deepcopy(meta_model)
+    for name, module in probe.named_modules():
+        module._is_hf_initialized = False
+        if name in quantized and not isinstance(module, Conv1D):
+            del module.weight
+    try:
+        probe.initialize_weights()
+    except AttributeError:
+        return True
+    return False
+
+
 def config_entries(
-    model: Any, scheme: Scheme, quantized: set[str], in_float: Iterable[str]
+    model: Any, scheme: Scheme, quantized: set[str], in_float: Iterable[str], dequantize: bool
 ) -> dict[str, Any]:
     """The keys to add to config.json. `in_float` has the stored names of the unquantized matrices.
 
@@ -47,6 +62,7 @@ def config_entries(
         "config_groups": {"group_0": group},
         "ignore": sorted({*layers, *in_float} - quantized),
     }
+    settings |= {"dequantize": True} if dequantize else {}
     return {"quantization_config": settings, FORMAT_KEY: FORMAT}
 
 
@@ -67,9 +83,16 @@ def from_bytes(bytes_OB: Tensor, scheme: Scheme, inputs: int) -> Tensor:
     return (unsigned[:, :inputs] - scheme.offset).view(torch.int8)
 
 
-def stored_tensors(key: str, integers_OI: Tensor, scale: Tensor, scheme: Scheme) -> dict[str, Tensor]:
+def stored_tensors(
+    key: str, integers_OI: Tensor, scale: Tensor, scheme: Scheme, conv1d: bool = False
+) -> dict[str, Tensor]:
+    """A Conv1D keeps its key, so that transformers refuses its shape. Without that key, it would draw random weights."""
     packed, shape = to_bytes(integers_OI, scheme).view(torch.int32), torch.tensor(integers_OI.shape)
-    return {f"{key}_packed": packed, f"{key}_scale": scale.contiguous(), f"{key}_shape": shape}
+    return {
+        key if conv1d else f"{key}_packed": packed,
+        f"{key}_scale": scale.contiguous(),
+        f"{key}_shape": shape,
+    }
 
 
 def is_llama4_stack(model: Any, name: str) -> bool:
@@ -90,7 +113,9 @@ def prepare_tensors(tensors: dict[str, Any], model: Any, scheme: Scheme) -> None
     keys = [key.removesuffix("_scale") for key in tensors if key.endswith(".weight_scale")]
     linear = {f"{name}.weight" for name, one in model.named_modules() if isinstance(one, LINEAR)}
     for key, target in map_keys(model, keys).items():
-        if f"{key}_packed" not in tensors and key in tensors:
+        if key in tensors and f"{key}_shape" in tensors:
+            tensors[f"{key}_packed"] = tensors.pop(key)
+        elif key in tensors:
             _pack_plain(tensors, key, scheme)
         if not {f"{key}_packed", f"{key}_shape"} <= tensors.keys():
             continue  # Loading reports it as missing.

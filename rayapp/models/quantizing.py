@@ -108,6 +108,7 @@ class Int8Converter:
             raise UserError(f"This {type(meta_model).__name__} has no linear layer left to quantize.")
         self._scheme = choose_scheme(settings, {name: self._inputs[name] for name in self._done}, note)
         self._layers = {name.removesuffix(".weight") for name in self._done - self._stacks}
+        self._dequantize = int8.needs_dequantizing(meta_model, self._layers)
         self._warn_of_other_loaders()
         if left := sum(meta_model.get_parameter(name).numel() for name in self._inputs.keys() - self._done):
             note(
@@ -160,7 +161,7 @@ class Int8Converter:
                 yield name, weight
 
         write_tensors(converted(), folder, FILE_BYTES)
-        entries = int8.config_entries(self._model, self._scheme, self._layers, in_float)
+        entries = int8.config_entries(self._model, self._scheme, self._layers, in_float, self._dequantize)
         write_json(folder / "config.json", json.loads((folder / "config.json").read_bytes()) | entries)
         return sizes
 
@@ -190,14 +191,14 @@ class Int8Converter:
         if not tensor.isfinite().all():
             raise UserError(f"{key} is damaged: it has values that are no numbers.")
         layer = name.removesuffix(".weight")
-        if layer in self._layers and isinstance(self._model.get_submodule(layer), Conv1D):
-            tensor = tensor.T
+        conv1d = layer in self._layers and isinstance(self._model.get_submodule(layer), Conv1D)
         hessian = self._calibration.hessian(layer) if self._calibration else None
-        integers, scale = quantize_weight(tensor, self._scheme, hessian)
-        # transformers multiplies out an expert in the type of its scales.
-        return int8.stored_tensors(
-            part, integers, scale.float() if name in self._stacks else scale, self._scheme
-        )
+        integers, scale = quantize_weight(tensor.T if conv1d else tensor, self._scheme, hessian)
+        if (
+            name in self._stacks or self._dequantize
+        ):  # transformers multiplies these out in their scales' type.
+            scale = scale.float()
+        return int8.stored_tensors(part, integers, scale, self._scheme, conv1d)
 
     def _as_loaded(self, names: set[str]) -> Iterator[tuple[str, Tensor]]:
         location, trust = str(self._source.pretrained), self._source.trust_remote_code

@@ -94,9 +94,17 @@ def test_it_computes_what_the_rounded_weights_would(tmp_path, name, options):
         assert ((rounded - weight).abs() <= layer.weight_scale.repeat_interleave(size, 1) * 0.5001).all()
         weight.copy_(rounded)
     stored = safetensors.torch.load_file(f"{made.folder}/model.safetensors")
-    assert made.layers_size == sum(one.nbytes for key, one in stored.items() if ".weight_" in key)
+    assert made.layers_size == sum(
+        one.nbytes for key, one in stored.items() if ".weight_" in key or one.dtype == torch.int32
+    )
     with torch.no_grad():
         torch.testing.assert_close(model(IDS).logits, expected(IDS).logits, atol=1e-4, rtol=1e-4)
+        if name == "gpt2":  # It must not go on with random weights.
+            with pytest.raises(RuntimeError, match="mismatched"):
+                AutoModelForCausalLM.from_pretrained(made.folder)
+        else:
+            theirs = AutoModelForCausalLM.from_pretrained(made.folder)
+            torch.testing.assert_close(theirs(IDS).logits, expected(IDS).logits, atol=1e-4, rtol=1e-4)
         before = model.get_memory_footprint()
         to_devices(model, ["cpu"], None)
         for ids in (IDS, IDS[:, :1], IDS[:, :3], IDS.repeat(9, 1)):  # Few rows take another kernel than many.
