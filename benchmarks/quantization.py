@@ -39,7 +39,7 @@ def main() -> None:
     parser.add_argument("output", type=Path, help="a folder for the copies and their scores")
     parser.add_argument("--ways", nargs="+", choices=WAYS, default=list(WAYS))
     parser.add_argument("--parts", type=int, default=4, help=f"of {_LINES_PER_PART} lines each")
-    parser.add_argument("--calibration-tokens", type=int, default=8192)
+    parser.add_argument("--calibration-tokens", type=int, default=4096)
     options = parser.parse_args()
     calibration = {"calibration": options.calibration, "calibration_tokens": options.calibration_tokens}
     lines = options.text.read_text("utf-8").splitlines(keepends=True)[: options.parts * _LINES_PER_PART]
