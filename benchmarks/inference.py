@@ -81,7 +81,9 @@ def int8(options: argparse.Namespace) -> None:
     """Time 32 new tokens in each row, after a one-token prompt."""
     with tempfile.TemporaryDirectory() as folder:
         locations = {"float32": examine(options.model, False).location}
-        locations["int8"] = rayapp.quantize(options.model, f"{folder}/int8").folder
+        locations["int8"] = rayapp.quantize(
+            options.model, f"{folder}/int8", group_size=options.group_size
+        ).folder
         models = {
             name: to_devices(load_on_cpu(location, False), ["cpu"], None)
             for name, location in locations.items()
@@ -106,6 +108,7 @@ def main() -> None:
     parser.add_argument("file", nargs="?", help="a SQuAD file")
     parser.add_argument("--questions", type=int, default=64)
     parser.add_argument("--batch-size", type=int, default=32)
+    parser.add_argument("--group-size", type=int, help="of the int8 copy")
     parser.add_argument("--repeats", type=int, default=3)
     options = parser.parse_args()
     claim("cpu", None, None, sharded=False)  # Both sides get the allocator of rayapp's workers.

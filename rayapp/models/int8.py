@@ -55,7 +55,7 @@ def config_entries(
     weights = {"num_bits": scheme.bits, "type": "int", "symmetric": True, "dynamic": False}
     weights |= {"strategy": "group" if scheme.group_size else "channel", "group_size": scheme.group_size}
     group = {"targets": sorted(kinds) or ["Linear"], "weights": weights, "format": "pack-quantized"}
-    settings = {
+    settings: dict[str, Any] = {
         "quant_method": "compressed-tensors",
         "format": "pack-quantized",
         "quantization_status": "compressed",

@@ -82,6 +82,11 @@ class PackedLayer(torch.nn.Module):
             factors = rows_RI.contiguous().view(-1)
             sums = bag(self.weight, *_bags(*rows_RI.shape, groups), per_sample_weights=factors)
             outputs_RO = sums.view(len(rows_RI), groups, -1)[:, :, :width].mul_(self.weight_scale).sum(1)
+        elif groups == 1 and self.scheme.bits == 8:  # Shifting and scaling the outputs saves two passes.
+            sums = rows_RI @ self.weight[:, :width].float()
+            outputs_RO = sums.sub_(rows_RI.sum(1, keepdim=True), alpha=self.scheme.offset).mul_(
+                self.weight_scale
+            )
         else:
             floats_IO = int8.from_bytes(self.weight, self.scheme, width).float()
             floats_IO.view(groups, -1, width).mul_(self.weight_scale[:, None])

@@ -91,7 +91,9 @@ class Stages:
     def __init__(self, recipe: Recipe, run: RunFolder, result: RunResult) -> None:
         self._recipe, self._run, self._result = recipe, run, result
         # Without the other defaults, so that a copy from before those keys still counts as done.
-        quantize = recipe.quantize and {"skip": []} | recipe.quantize.model_dump(exclude_defaults=True)
+        quantize = recipe.quantize and {"skip": recipe.quantize.skip} | recipe.quantize.model_dump(
+            exclude_defaults=True
+        )
         self._wanted = {"quantize": storage.digest(quantize)} if quantize else {}
         for name, settings in recipe.evaluate.by_name().items():
             self._wanted[name] = storage.digest(quantize, TASKS[type(settings)].fingerprint(settings))
