@@ -23,6 +23,10 @@ FILES = {
 SPLITS = {"training_split": "train", "validation_split": "validation", "test_split": "test"}
 
 
+def stock_file(task: str) -> Path:
+    return STOCK / FILES.get(task, f"mmlu/default/{task}.yaml")
+
+
 def evaluate(
     model: str, data: str, shots: dict[str, int], model_options: dict[str, Any], **options: Any
 ) -> dict[str, Any]:
@@ -31,7 +35,7 @@ def evaluate(
         for name, count in shots.items():
             files = {one.stem: str(one) for one in Path(data, name.replace("mmlu_", "mmlu/")).glob("*.jsonl")}
             config = {
-                "include": str(STOCK / FILES.get(name, f"mmlu/default/{name}.yaml")),
+                "include": str(stock_file(name)),
                 "dataset_path": "json",
                 "dataset_name": None,
                 "tag": None,

@@ -31,7 +31,13 @@ def branch_notes(recipe: Recipe, corpus: Corpus, parent: Frozen) -> Iterator[str
             and earlier.epochs
             and (earlier.content, earlier.order) != (position.content, position.order)
         ):
-            changed = "its kept documents have" if corpus.sources[name].curation else "its files have"
+            changed = (
+                "its kept documents have"
+                if any(
+                    one and one.curation for one in (corpus.sources[name], parent.corpus.sources.get(name))
+                )
+                else "its files have"
+            )
             cause = changed if earlier.content != position.content else "its rows or their order have"
             yield f"{name} begins a new epoch, as {cause} changed. It may repeat text that {before.name} has seen."
     if schedule.steps <= branch.step:

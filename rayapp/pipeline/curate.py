@@ -4,6 +4,7 @@ import fnmatch
 import os
 import urllib.parse
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from rayapp import storage
@@ -15,7 +16,7 @@ from rayapp.data.prepare.source_warnings import file_warnings
 from rayapp.data.prepare.sources import curatable, cut_sources
 from rayapp.data.read.files import find_sources, identity
 from rayapp.data.shards.curation import Curation
-from rayapp.errors import UserError
+from rayapp.errors import Damaged, UserError
 from rayapp.pipeline.inputs import Inputs, connect_for_data
 from rayapp.pipeline.measuring import Measuring, measure
 from rayapp.pipeline.repairs import repairing
@@ -110,17 +111,27 @@ def curate(
 
 
 def _require_own_folder(output: str, recipe: Recipe) -> None:
-    for name, source in recipe.data.sources.items():
-        for pattern in (*source.path, *source.validation):
-            if _overlaps(identity(storage.absolute(pattern)), identity(output)):
-                raise UserError(f"{output} overlaps the input of data.sources.{name}. Choose another folder.")
+    data = recipe.data
+    inputs = {f"data.sources.{name}": [*one.path, *one.validation] for name, one in data.sources.items()}
+    inputs["data.decontaminate"] = data.decontaminate.files if data.decontaminate else []
+    for key, patterns in inputs.items():
+        if any(_overlaps(identity(storage.absolute(pattern)), identity(output)) for pattern in patterns):
+            raise UserError(f"{output} overlaps the input of {key}. Choose another folder.")
     if storage.is_local(output) and os.path.isfile(output):
         raise UserError(f"{output} is a file, and the output is a folder.")
-    names = storage.list_names(output)
-    if _MARKER not in names and (taken := set(names) & set(_FOLDERS.values())):
+    if not _contents_of(output) and (
+        taken := {_MARKER, *_FOLDERS.values()}.intersection(storage.list_names(output))
+    ):
         raise UserError(
             f"{storage.join(output, min(taken))} exists, and rayapp did not write it. Choose another folder."
         )
+
+
+def _contents_of(output: str) -> str | None:
+    """What the folder's marker says, if it is rayapp's own and intact."""
+    with suppress(FileNotFoundError, Damaged):
+        return storage.read_checked_json(storage.join(output, _MARKER), FORMAT).get("contents")
+    return None
 
 
 def _overlaps(pattern: str, output: str) -> bool:
@@ -154,7 +165,7 @@ def _claim(output: str, tasks: list[list[OutputTask]], overwrite: bool) -> dict[
     ]
     uri, marker = storage.join(output, _MARKER), {"format": FORMAT, "contents": storage.digest(files)}
     if storage.exists(uri) and not overwrite:
-        if storage.read_checked_json(uri, FORMAT, "Give --overwrite.").get("contents") != marker["contents"]:
+        if _contents_of(output) != marker["contents"]:
             raise UserError(
                 f"{output} was written from other input or by other rules. Choose another folder, or give --overwrite."
             )

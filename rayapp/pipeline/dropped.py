@@ -8,7 +8,7 @@ import numpy as np
 
 from rayapp.data.curate import tables
 from rayapp.data.curate.documents import Batches
-from rayapp.data.curate.fields import FilterFunction
+from rayapp.data.curate.fields import BETWEEN_ITEMS, Field, FilterFunction
 from rayapp.data.curate.groups import KEPT, Member
 from rayapp.data.curate.outcome import Outcome
 from rayapp.data.curate.rules import DECONTAMINATE, EMPTY
@@ -110,6 +110,9 @@ class _Examples:
             return f"it shares words with {self._measuring.benchmarks[value]}"
         if rule.name == EMPTY or isinstance(rule.measure, FilterFunction):
             return "it has no text to train on" if rule.name == EMPTY else "the function returned False"
+        if isinstance(rule.measure, Field):  # As the record has it.
+            text = signals.of(rule.measure)["text"][index].replace(BETWEEN_ITEMS, ", ")
+            return f"{rule.signal} is {text:.100}" if text else f"it has no {rule.signal}"
         if rule.lacking(np.array([value]))[0]:
             return f"it has no {rule.signal}"
         return f"{rule.signal} is {value:.100}" if rule.on_text else f"{rule.signal} is {value:,.6g}"

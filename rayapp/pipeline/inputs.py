@@ -211,7 +211,10 @@ class Inputs:
         if self._recipe.data.order != "rayapp":
             source = with_splits(source, self._recipe.data.split, self._run.tokens_folder)
         for remark in describe_rows(source.rows) if source.rows else ():
-            self._progress.note(f"{name}: {remark}")
+            among = " These include held-out ones, which no rule drops." * (
+                source.splits_documents and remark.startswith("examples:")
+            )
+            self._progress.note(f"{name}: {remark}{among}")
         source = replace(source, notes=self._notes.get(name, source.notes))
         for note in (
             *source.notes,

@@ -49,9 +49,13 @@ class Selecting:
         self._documents = 0
         for name, pieces in measuring.pieces.items():
             counts, own_files = self._count(pieces), self._data.sources[name].validation
-            if not any(one.documents for one in counts):
-                raise UserError(f"data.sources.{name}.path is empty: its files hold no text.")
             self.skipped[name] = sum(one.skipped for one in counts)
+            if not any(one.documents for one in counts):
+                skipped = (
+                    f" All {self.skipped[name]:,} records are bad: set data.on_bad_record=error to see why."
+                    * bool(self.skipped[name])
+                )
+                raise UserError(f"data.sources.{name}.path is empty: its files hold no text.{skipped}")
             split = DocumentSplit() if own_files else DocumentSplit.of(self._data.split_shares, counts)
             self._add_groups(name, pieces, counts, measuring.rules[name], split)
         self._add_groups("", measuring.validation, self._count(measuring.validation), [], DocumentSplit())

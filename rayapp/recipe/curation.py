@@ -1,9 +1,20 @@
 """The keys that decide which documents are trained on. See docs/curation.md."""
 
+import re
 from collections.abc import Iterator
+from datetime import datetime
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, StrictBool, model_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    NonNegativeInt,
+    PositiveInt,
+    StrictBool,
+    StrictInt,
+    field_validator,
+    model_validator,
+)
 
 from rayapp.recipe.section import Paths, Section, Text, matching, suggestion, switchable
 
@@ -13,7 +24,7 @@ Count = NonNegativeInt | None
 Function = Annotated[
     Text, matching(r"\w+(\.\w+)*(?<!\.py):\w+", "is MODULE:FUNCTION, as in clean:record for a file clean.py")
 ]
-Scalar = StrictBool | float | str
+Scalar = StrictBool | StrictInt | float | str
 Personal = Literal["email", "phone", "ip"]
 
 PUBLISHED_FILTERS = ("gopher", "c4", "fineweb")
@@ -133,7 +144,7 @@ def filters_by_name(filters: Any) -> Any:
 
 class Condition(Section):
     min: float | str | None = None
-    """The lowest value that is kept. Text, such as a date, is compared as text."""
+    """The lowest value that is kept. It is a number, or a date such as `2020-01-31`."""
     max: float | str | None = None
     """The highest value that is kept."""
     one_of: list[Scalar] = []
@@ -141,12 +152,25 @@ class Condition(Section):
     none_of: list[Scalar] = []
     """The values that are dropped."""
 
+    @field_validator("min", "max")
+    @classmethod
+    def _number_or_date(cls, bound: float | str | None) -> float | str | None:
+        if isinstance(bound, str):
+            if re.fullmatch(r"-?\d+(\.\d+)?", bound):
+                return float(bound)
+            try:
+                datetime.fromisoformat(bound)
+            except ValueError:
+                raise ValueError(f"is a number, or a date such as 2020-01-31, not {bound!r:.60}.") from None
+        return bound
+
     def _conflicts(self) -> Iterator[str]:
-        bounds: list[Any] = [self.min, self.max]
-        if None not in bounds:
-            if type(self.min) is not type(self.max):
-                yield "'min' and 'max' are both numbers, or both text."
-            elif bounds != sorted(bounds):
+        low: Any = self.min
+        high: Any = self.max
+        if low is not None and high is not None:
+            if type(low) is not type(high):
+                yield "'min' and 'max' are both numbers, or both dates."
+            elif (low[: len(high)] if isinstance(low, str) else low) > high:  # A date includes its times.
                 yield "'min' is above 'max', so nothing would be kept."
 
 
@@ -156,10 +180,10 @@ def conditions_by_name(keep: Any, prefix: str = "") -> Any:
         return keep
     conditions: dict[str, Any] = {}
     for name, one in keep.items():
-        if one == []:
+        if one in ([], {"one_of": []}):
             raise ValueError(f"{prefix}{name} lists no value, so nothing would be kept.")
         nested = isinstance(one, dict) and one and one.keys().isdisjoint(Condition.model_fields)
-        if nested and all(isinstance(inner, dict | list) for inner in one.values()):
+        if nested and (name == "metadata" or all(isinstance(inner, dict | list) for inner in one.values())):
             conditions |= conditions_by_name(one, f"{prefix}{name}.")
         elif isinstance(one, dict):
             conditions[f"{prefix}{name}"] = one

@@ -98,3 +98,25 @@ def test_a_stray_among_the_texts_is_named(chat_model, text, tmp_path, capsys):
     (tmp_path / "MD5SUMS").write_text("0123abcd  a.txt\n")
     measure(chat_model, str(tmp_path))
     assert f"do not look like data, but are scored: {tmp_path}/MD5SUMS." in capsys.readouterr().out
+
+
+def test_conversations_are_scored_on_their_replies(chat_model, tmp_path):
+    turns = [("user", "the cat " * 9), ("assistant", "naïve dog"), ("user", "why"), ("assistant", "red")]
+    messages = [{"role": role, "content": content} for role, content in turns]
+    (tmp_path / "chats.jsonl").write_text(json.dumps({"messages": messages}))
+    model, tokenizer = (
+        AutoModelForCausalLM.from_pretrained(chat_model),
+        AutoTokenizer.from_pretrained(chat_model),
+    )
+    total = count = 0
+    for end in 1, 3:
+        prompt = tokenizer.apply_chat_template(messages[:end], add_generation_prompt=True, tokenize=False)
+        ids = torch.tensor([tokenizer.encode(f"{prompt}{turns[end][1]}<|im_end|>")])
+        labels = ids.masked_fill(torch.arange(ids.shape[1]) < len(tokenizer.encode(prompt)), -100)
+        total += model(ids, labels=labels).loss.item() * int((labels >= 0).sum())
+        count += int((labels >= 0).sum())
+    (result,) = rayapp.eval_perplexity(chat_model, tmp_path / "chats.jsonl", local=True)
+    assert (result.scores["tokens"], result.scores["bytes"]) == (count, len("naïve dogred".encode()))
+    assert result.scores["loss"] == pytest.approx(total / count, abs=1e-5)
+    (windowed,) = rayapp.eval_perplexity(chat_model, tmp_path / "chats.jsonl", sequence_length=8, local=True)
+    assert windowed.scores["tokens"] == count

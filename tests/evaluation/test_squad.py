@@ -279,3 +279,13 @@ def test_what_cannot_generate_is_named(tmp_path, squad, kind):
     model_class(model_class.config_class(**sizes, vocab_size=400, d_ff=8)).save_pretrained(folder)
     with refused("lacks lm_head.weight" if kind == "LlamaModel" else kind):
         replies(folder, squad)
+
+
+@pytest.mark.parametrize(
+    ("context", "warns"), [("这座小城坐落在河边。", True), ("The town lies on a river.", False)]
+)
+def test_text_without_spaces_is_warned_of(chat_model, tmp_path, capsys, context, warns):
+    record = {"id": "1", "context": context, "question": "Where?", "answers": {"text": [context[:2]]}}
+    (tmp_path / "one.jsonl").write_text(json.dumps(record))
+    rayapp.eval_squad(chat_model, tmp_path / "one.jsonl", max_new_tokens=1, local=True)
+    assert ("1 of 1 questions are on text without spaces" in capsys.readouterr().out) == warns

@@ -19,6 +19,7 @@ from tests.chats import chat_recipe, make_model, pairs
 from tests.helpers import GLM_MOE, MIXTRAL, make_project, metrics
 from tests.squads import write_squad
 from tests.tables import EVERY_TYPE, numbers_in, stored, trained
+from tests.tasks import write_tasks
 
 PRODUCTS = ("mm", "addmm", "linear", "matmul")
 DEVICES = set()
@@ -52,6 +53,10 @@ def cases(folder, model):
         (result,) = rayapp.eval_squad(model, write_squad(folder / "squad.json"), local=True, **sampled)
         return list(result.predictions.values())
 
+    def tasks():
+        options = {"data": write_tasks(folder / "tasks"), "items": 2, "precision": "float32"}
+        return rayapp.eval_tasks(model, "arc_easy", local=True, **options)[0].predictions["arc_easy/1"]
+
     int8 = functools.cache(lambda: rayapp.quantize(model, folder / "int8", local=True).folder)
     judged = {"train.grpo.beta": 0.1, "train.grpo.rewards.judge": {"model": f"{folder}/runs/reward"}}
     return {
@@ -77,6 +82,7 @@ def cases(folder, model):
         "grpo": tune("grpo", "grpo", judged),
         "perplexity": lambda: [rayapp.eval_perplexity(model, folder / "b.txt", local=True)[0].scores["loss"]],
         "squad": squad,
+        "tasks": tasks,
         "generate": lambda: [rayapp.generate(model, "the cat", max_new_tokens=4, temperature=0)],
         "int8": lambda: [rayapp.generate(int8(), "the cat", max_new_tokens=4, temperature=0, chat=False)],
         "table": table,

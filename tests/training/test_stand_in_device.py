@@ -10,7 +10,7 @@ from tests.processes import FORKED
 
 PRETRAINING = ["pretrain", "documents", "mask", "loss", "bias", "resume", "offload-muon", "offload-adamw8bit"]
 POST_TRAINING = ["sft", "dpo", "kto", "reward", "lora", "qlora", "grpo"]
-CASES = [*PRETRAINING, *POST_TRAINING, "perplexity", "squad", "generate", "int8", "table"]
+CASES = [*PRETRAINING, *POST_TRAINING, "perplexity", "squad", "tasks", "generate", "int8", "table"]
 
 
 @pytest.fixture(scope="module")

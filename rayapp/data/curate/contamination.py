@@ -12,10 +12,13 @@ from rayapp.data.curate.documents import Batch
 from rayapp.data.curate.measure import Columns, Measure
 from rayapp.data.curate.words import Words
 from rayapp.data.read.columnar import texts_in
+from rayapp.data.read.delimited import HEADER_ADVICE
+from rayapp.data.read.field_paths import json_or_itself
+from rayapp.data.read.file_types import DELIMITED
 from rayapp.data.read.files import InputFile
 from rayapp.data.read.fingerprints import fingerprint_file
 from rayapp.data.read.pieces import Piece, RecordChunks
-from rayapp.data.read.reader import ReadOptions, Span
+from rayapp.data.read.reader import ReadOptions, Span, SpanReader
 from rayapp.errors import UserError
 
 MAX_CHARS = 256 << 20
@@ -93,9 +96,7 @@ def indexed(
 def _write_index(files: list[InputFile], length: int, folder: str, name: str) -> None:
     shortest, parts, size = min(length, _SHORTEST_FIELD_WORDS), [], 0
     for number, file in enumerate(files):
-        piece = Piece((Span(file, file.size),), ReadOptions(fields=True, may_skip=False), "")
-        for records, _, _ in RecordChunks(piece, lambda _: _fields, lambda texts: sum(map(len, texts))):
-            texts = [text for record in records for text in record]
+        for texts in _texts_of(file):
             if max(size := size + sum(map(len, texts)), file.size) > MAX_CHARS:
                 raise UserError(
                     f"data.decontaminate: with {file.name}, its files hold over {MAX_CHARS >> 20} MB of text."
@@ -116,5 +117,21 @@ def _write_index(files: list[InputFile], length: int, folder: str, name: str) ->
     tables.write(folder, name, [columns], {"runs": np.bincount(origins, minlength=len(files)).tolist()})
 
 
-def _fields(record: object) -> list[str]:
-    return list(texts_in(record))
+def _texts_of(file: InputFile) -> Iterator[list[str]]:
+    def fields(record: object) -> list[str]:
+        texts = list(texts_in(record))
+        if file.format == "text":  # It may have one question on each line.
+            return [*texts, *(line for text in texts for line in text.splitlines())]
+        inner = (json_or_itself(text) for text in texts if text.lstrip().startswith(("{", "[")))
+        return [*texts, *(text for value in inner if not isinstance(value, str) for text in texts_in(value))]
+
+    piece = Piece((Span(file, file.size),), ReadOptions(fields=True, may_skip=False), "")
+    try:
+        if file.format in DELIMITED:  # A table may have no header, and then its first row is taken for one.
+            first = next(iter(SpanReader(piece.spans[0], piece.reading)), None)
+            yield list(first[1]) if first else []
+        for records, _, _ in RecordChunks(piece, lambda _: fields, lambda texts: sum(map(len, texts))):
+            yield [text for record in records for text in record]
+    except UserError as error:
+        advice = "The first line must name each column once"
+        raise UserError(f"data.decontaminate: {str(error).replace(HEADER_ADVICE, advice)}") from None

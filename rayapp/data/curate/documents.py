@@ -9,7 +9,7 @@ from typing import Any
 from rayapp.data.chat.examples import Example, parse_record
 from rayapp.data.chat.turns import Conversation, Side
 from rayapp.data.curate.words import Words
-from rayapp.data.read.field_paths import first_steps, json_or_itself
+from rayapp.data.read.field_paths import first_steps, json_or_itself, value_at
 from rayapp.data.read.pieces import Piece, RecordChunks
 from rayapp.data.read.reader import ExampleOptions
 
@@ -31,7 +31,7 @@ class Document:
     """As it was read, if records were asked for."""
     examples: int = 1
     label: str = ""
-    """Examples with different labels are no copies of each other."""
+    """Examples with different labels, and prompts with different answers, are no copies of each other."""
     instructions: str = ""
     """A conversation's system turns."""
 
@@ -121,6 +121,9 @@ def _as_document(record: Any, options: ExampleOptions) -> Document:
         earlier = set(turns)
         turns += (one for one in own if one not in earlier)
     label = str([one.metadata["label"] for one in examples]) if options.records == "labelled" else ""
+    if options.records == "prompts":
+        answers = dict.fromkeys(["answer", *(field for field, _ in options.answers)])
+        label = str([value_at(one.metadata["record"], field) for one in examples for field in answers])
     content = json.dumps([sides, label], sort_keys=True, default=str)
     prompt = _prompt(sides[0]) if sides and options.records != "conversations" else ""
     text, instructions = (

@@ -1,10 +1,12 @@
 """Signals that the user supplies: a record's own field, a function's answer, or a classifier's score."""
 
+import copy
 import math
 import numbers
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
+from datetime import UTC, datetime, timedelta
 from typing import Any
 
 import numpy as np
@@ -17,7 +19,9 @@ from rayapp.data.read.transforms import Transform
 from rayapp.errors import UserError
 
 OWN_FIELDS = "metadata."
+BETWEEN_ITEMS = "\x1f"
 _LONGEST_VALUE = 1000
+_SECONDS_IN_A_YEAR = 31_556_952
 
 
 @dataclass(frozen=True)
@@ -45,18 +49,29 @@ def field_of(record: Any, path: str) -> Any:
 def as_number(value: Any) -> float:
     """NaN if it is none. A table's cells are text."""
     with suppress(TypeError, ValueError, OverflowError):
-        return float(value)
+        number = float(value)
+        # A 0.7 that was stored in 32 bits is read as 0.699999988079071.
+        widened = abs(number) < 1e6 and len(repr(number)) > 15 and float(np.float32(number)) == number
+        return float(str(np.float32(number))) if widened else number
     return math.nan
 
 
 def as_text(value: Any) -> str:
     """One spelling of each value, so that 3.0 equals 3, and a table's `True` a recipe's `true`. Empty for a null."""
+    if isinstance(value, list):
+        return BETWEEN_ITEMS.join(map(as_text, value))
     if value is None or value != value:
         return ""
-    text = str(int(value) if isinstance(value, float) and value.is_integer() else value)[
-        :_LONGEST_VALUE
-    ].strip()
-    return text.lower() if text.lower() in ("true", "false") else text
+    text = str(int(value) if isinstance(value, float) and value.is_integer() else value).strip()
+    return text.lower() if text.lower() in ("true", "false") else text[:_LONGEST_VALUE]
+
+
+def as_year(text: str, end_of_day: bool = False) -> float:
+    """A date or a time as a year with a fraction, in UTC unless it names a zone. Raises ValueError."""
+    moment = datetime.fromisoformat(text)
+    if end_of_day and len(text) <= len("2020-01-31"):
+        moment += timedelta(days=1, milliseconds=-1)
+    return 1970 + moment.replace(tzinfo=moment.tzinfo or UTC).timestamp() / _SECONDS_IN_A_YEAR
 
 
 @dataclass(frozen=True)
@@ -82,7 +97,7 @@ class ScoreFunction(Measure):
 def _answers(function: Transform, batch: Batch, kind: Any, wanted: str) -> Iterator[Any]:
     for index in range(len(batch.texts)):
         try:
-            answer = function.answer(dict(batch.record(index)))
+            answer = function.answer(copy.deepcopy(batch.record(index)))
         except Unreadable as error:
             raise UserError(f"{batch.place(index)}: {error}.") from None
         if not isinstance(answer, kind):

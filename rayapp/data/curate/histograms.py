@@ -53,7 +53,7 @@ def _histogram(rules: list[Rule], values: np.ndarray) -> Histogram:
         labels, counts = zip(*Counter(values.tolist()).most_common(_LABELS), strict=True)
         kept = rules[0].accepts(np.array(labels, values.dtype)).tolist()
         return Histogram(signal, [], list(counts), [], [f"{one!s:.40}" or "(none)" for one in labels], kept)
-    bounds = (end for rule in rules for end in (rule.condition.min, rule.condition.max))
+    bounds = (end for rule in rules for end in rule.bounds)
     thresholds, whole = sorted({float(one) for one in bounds if one is not None}), values.dtype.kind == "u"
     values = values[np.isfinite(values)].astype(float)
     ends = [*thresholds, *(np.quantile(values, [0.002, 0.998]) if len(values) else [0])]

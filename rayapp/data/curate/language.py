@@ -34,11 +34,12 @@ class OtherLanguage(Measure):
         counts = stop_word_counts(batch.words)
         english = np.count_nonzero(counts, axis=0) >= _SURELY_ENGLISH_STOP_WORDS
         english &= counts.sum(axis=0) >= _SURELY_ENGLISH_SHARE * batch.words.counts
-        other = batch.words.unspaced()
-        for index in np.flatnonzero(~english & ~other & (batch.words.counts >= _FEWEST_WORDS)).tolist():
+        unspaced, languages = batch.words.unspaced(), [""] * len(batch.texts)
+        for index in np.flatnonzero(unspaced | (~english & (batch.words.counts >= _FEWEST_WORDS))).tolist():
             language, score = _identify(batch.texts[index])
-            other[index] = language != "en" and score >= _CONFIDENT
-        return {"other_language": other}
+            if language != "en" and (score >= _CONFIDENT or unspaced[index]):
+                languages[index] = language
+        return {"other_language": np.array(list(map(bool, languages))) | unspaced, "language": languages}
 
 
 def known_languages() -> list[str]:

@@ -24,7 +24,9 @@ class MinHash(Measure):
         counts = np.maximum(1, words.counts - self.ngram + 1)
         starts = np.cumsum(counts) - counts
         firsts = np.arange(counts.sum()) + np.repeat(words.bounds[:-1] - starts, counts)
-        runs = words.hashes(firsts, np.minimum(firsts + self.ngram, np.repeat(words.bounds[1:], counts)))
+        runs = words.hashes_with_spaces(
+            firsts, np.minimum(firsts + self.ngram, np.repeat(words.bounds[1:], counts))
+        )
         runs = (runs >> 32).astype(np.uint32) | 1  # Odd, so that no factor below keeps it small.
 
         factors = scrambled(np.arange(self.bands * self.rows), _KEY).astype(np.uint32) | 1
@@ -32,9 +34,9 @@ class MinHash(Measure):
         for factor, row in zip(factors, least, strict=True):
             np.minimum.reduceat(np.multiply(runs, factor, out=permuted), starts, out=row)
 
-        # Texts without any word, such as those of emoji, are alike only if they are equal.
+        # Texts that are shorter than a run, such as sums or emoji, are alike only if they are equal.
         salts = (
-            one.label + ("" if count else one.content)
+            one.label + ("" if count >= self.ngram else one.content.strip())
             for one, count in zip(documents, words.counts, strict=True)
         )
         keys = np.array([xxhash.xxh3_64_intdigest(one.encode(errors="replace")) for one in salts], np.uint64)

@@ -20,7 +20,7 @@ from rayapp.recipe import Data
 from rayapp.recipe.section import suggestion
 
 _NEARLY_ALL = 0.9
-_FEWEST_TO_WARN, _NOTABLE_SHARE = 10, 0.2
+_FEWEST_TO_WARN, _NOTABLE_SHARE = 10, 0.15
 
 
 class NothingLeft(UserError):
@@ -131,7 +131,14 @@ class Outcome:
             if lacking:
                 kept = rule.accepts(np.array([""], object) if rule.on_text else np.array([np.nan]))[0]
                 what, fate = "value" if rule.on_text else "number", "it keeps" if kept else "it drops"
-                yield f"{rule.name} has no {what} in {lacking:,} of {documents:,} documents, and {fate} those."
+                yield f"{rule.name} has no {what} in {lacking:,} of {documents:,} documents, and {fate} those.{self._first_without_number(rule)}"
+
+    def _first_without_number(self, rule: Rule) -> str:
+        for member, result in zip(self.members, self.results, strict=True):
+            if example := result["no_number"].get(rule.name):
+                text, file, line = example
+                return f" {member.piece.spans[file].place(line)} has {text!r}."
+        return ""
 
     def _other_languages(self) -> Iterator[str]:
         if spared := self._total("spared"):
@@ -139,20 +146,21 @@ class Outcome:
                 f"{spared:,} documents in other languages are kept, although they fail rules that were made for "
                 "English. To drop other languages, set keep: {language: [en]}."
             )
-        if not (other := self._total("other_language")):
-            return
-        english = np.subtract(self._total("documents"), other)
+        counts: dict[str, Any] = {}
+        for language, own in (
+            pair for result in self.results for pair in result.get("languages", {}).items()
+        ):
+            counts[language] = np.add(counts.get(language, 0), own)
+        english = counts.pop("", np.zeros(len(self.reasons)))
         for number, rule in enumerate(self.rules, 1):
-            share, usual = other[number] / max(1, sum(other)), english[number] / max(1, sum(english))
-            if (
-                rule.published
-                and other[number] >= _FEWEST_TO_WARN
-                and share >= max(_NOTABLE_SHARE, 2 * usual)
-            ):
-                yield (
-                    f"{rule.name} was made for English, and drops {other[number]:,} of the {sum(other):,} documents "
-                    "in other languages. To turn it off, set it to null."
-                )
+            notable = max(_NOTABLE_SHARE, 2 * english[number] / max(1, english.sum()))
+            hit = [
+                f"{own[number]:,} of {own.sum():,} in {language}"
+                for language, own in sorted(counts.items(), key=lambda pair: -pair[1][number] / pair[1].sum())
+                if own[number] >= max(_FEWEST_TO_WARN, notable * own.sum())
+            ]
+            if rule.published and hit:
+                yield f"{rule.name} was made for English, and drops {first_few(hit)}. To turn it off, set it to null."
 
 
 def _left(by_reason: list[int], number: int) -> int:

@@ -1,5 +1,6 @@
 """Write a piece's records for other tools, the kept ones apart from the dropped ones."""
 
+import base64
 import json
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing
@@ -14,14 +15,16 @@ from rayapp.data.curate import tables
 from rayapp.data.curate.documents import Batches
 from rayapp.data.curate.groups import KEPT
 from rayapp.data.curate.signals import require_same_documents
+from rayapp.data.read.columnar import parquet_file
 from rayapp.data.read.fingerprints import unchanged
 from rayapp.data.read.pieces import Piece
+from rayapp.data.read.reader import opened
+from rayapp.errors import UserError, brief
 
 Record = dict[str, Any]
 ColumnTypes = dict[str, Any]
 """The Arrow type of each column. None stands for values of no common type, which are written as JSON."""
 _ROW_GROUP_BYTES = 32 << 20
-_plain = partial(pydantic_core.to_jsonable_python, bytes_mode="base64", serialize_unknown=True)
 
 
 @dataclass(frozen=True)
@@ -76,8 +79,17 @@ def _write_lines(file: IO[bytes], records: list[Record]) -> None:
 
 
 def _as_json(value: Any) -> bytes:
-    # What replaces a lone surrogate here is JSON's own escape for it.
-    return json.dumps(value, ensure_ascii=False, default=_plain).encode(errors="backslashreplace")
+    try:
+        text = json.dumps(value, ensure_ascii=False, allow_nan=False, default=_plain)
+    except ValueError:  # JSON has no NaN.
+        return _as_json(json.loads(json.dumps(value, default=_plain), parse_constant=lambda _: None))
+    return text.encode(errors="backslashreplace")  # For a lone surrogate, that is JSON's own escape.
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, bytes):
+        return base64.b64encode(value).decode()
+    return pydantic_core.to_jsonable_python(value, serialize_unknown=True)
 
 
 @storage.retrying
@@ -85,17 +97,43 @@ def column_types(numbered: tuple[int, OutputTask]) -> tuple[int, dict[bool, Colu
     """All kept files of a source must have one schema, and all dropped ones, or no tool reads them together."""
     number, task = numbered
     columns: dict[bool, ColumnTypes] = {True: {}, False: {}}
+    stored = _stored_types(task.piece)
     for kept, records in (pair for found in task.records() for pair in found.items()):
         names = dict.fromkeys(name for one in records for name in one)
-        columns[kept] = united(
-            [columns[kept], {name: _type_of([one.get(name) for one in records]) for name in names}]
-        )
+        own = {
+            name: stored[name]
+            if stored.get(name) is not None
+            else _type_of([one.get(name) for one in records])
+            for name in names
+        }
+        columns[kept] = united([columns[kept], own])
     return number, columns
+
+
+def _stored_types(piece: Piece) -> ColumnTypes:
+    """Parquet's own types, which Python's values do not show: widths, maps and nanoseconds."""
+    if piece.reading.transform or any(span.file.format != "parquet" for span in piece.spans):
+        return {}
+    parts = []
+    for span in piece.spans:
+        with opened(span.file) as raw:
+            fields = parquet_file(raw).schema_arrow
+        # The reader has decoded JSON, and `reason` may be ours.
+        parts.append(
+            {
+                one.name: one.type
+                for one in fields
+                if "arrow.json" not in str(one.type) and one.name != "reason"
+            }
+        )
+    return united(parts)
 
 
 def _type_of(values: list[Any]) -> Any:
     import pyarrow
 
+    if {bool, float} <= set(map(type, values)):  # Arrow would make 1.0 of true.
+        return None
     try:
         return pyarrow.array(values).type
     except (pyarrow.ArrowException, OverflowError, UnicodeError):
@@ -134,7 +172,14 @@ class _ParquetWriter:
         columns = {name: [one.get(name) for one in records] for name in self._schema.names}
         for name in self._as_json:
             columns[name] = [None if one is None else _as_json(one) for one in columns[name]]
-        self._held.append(pyarrow.table(columns, self._schema))
+        try:
+            self._held.append(pyarrow.table(columns, self._schema))
+        except (
+            pyarrow.ArrowException
+        ) as error:  # Such as fractions in one part and huge whole numbers in another.
+            raise UserError(
+                f"A field's values fit no one type of Parquet: {brief(error)}. Write JSON Lines."
+            ) from None
         if sum(one.nbytes for one in self._held) >= _ROW_GROUP_BYTES:
             self._flush()
 

@@ -8,7 +8,15 @@ from typing import Any
 import numpy as np
 
 from rayapp.data.curate.contamination import CLEAN, Contamination
-from rayapp.data.curate.fields import Field, FilterFunction, ScoreFunction, as_number, as_text
+from rayapp.data.curate.fields import (
+    BETWEEN_ITEMS,
+    Field,
+    FilterFunction,
+    ScoreFunction,
+    as_number,
+    as_text,
+    as_year,
+)
 from rayapp.data.curate.language import Language, OtherLanguage, known_languages
 from rayapp.data.curate.measure import Identity, Measure, WordCounts
 from rayapp.data.curate.quality import C4Quality, FineWebQuality, GopherQuality
@@ -63,17 +71,33 @@ class Rule:
         return self.name != self.signal and self.name.partition(".")[0] in PUBLISHED_FILTERS
 
     @property
+    def bounds(self) -> tuple[float | None, float | None]:
+        low, high = self.condition.min, self.condition.max
+        return as_year(low) if isinstance(low, str) else low, as_year(high, end_of_day=True) if isinstance(
+            high, str
+        ) else high
+
+    @property
     def on_text(self) -> bool:
         """Whether the signal is compared as text."""
-        condition = self.condition
-        as_numbers = isinstance(condition.min, float) or isinstance(condition.max, float)
-        return self.signal == "language" or (isinstance(self.measure, Field) and not as_numbers)
+        return self.signal == "language" or (isinstance(self.measure, Field) and self.bounds == (None, None))
 
     def values(self, signals: Signals) -> np.ndarray:
         columns = signals.of(self.measure)
-        if isinstance(self.measure, Field):
-            return columns["text" if self.on_text else "value"]
-        return columns["value" if "value" in columns else self.signal]
+        if not isinstance(self.measure, Field):
+            return columns["value" if "value" in columns else self.signal]
+        if isinstance(self.condition.min or self.condition.max, str):
+            return np.array([self._year(text, signals, index) for index, text in enumerate(columns["text"])])
+        return columns["text" if self.on_text else "value"]
+
+    def _year(self, text: str, signals: Signals, index: int) -> float:
+        try:
+            return as_year(text) if text else np.nan
+        except (ValueError, OverflowError):  # Day and month may be in either order.
+            raise UserError(
+                f"{signals.place(index)}: {self.signal} is {text!r:.60}, and is compared with a date. "
+                "Write dates as 2020-01-31, if need be with the source's 'transform'."
+            ) from None
 
     def lacking(self, values: np.ndarray) -> np.ndarray:
         return values == "" if self.on_text else np.isnan(values)
@@ -81,10 +105,11 @@ class Rule:
     def accepts(self, values: np.ndarray) -> np.ndarray:
         """A document that lacks the signal fails every condition except `none_of`."""
         condition, accepted = self.condition, np.ones(len(values), bool)
-        if condition.min is not None:
-            accepted &= values >= condition.min
-        if condition.max is not None:
-            accepted &= (values <= condition.max) & ~self.lacking(values)
+        low, high = self.bounds
+        if low is not None:
+            accepted &= values >= low
+        if high is not None:
+            accepted &= values <= high
         if condition.one_of:
             accepted &= self._among(values, condition.one_of)
         return accepted & ~self._among(values, condition.none_of) if condition.none_of else accepted
@@ -102,8 +127,8 @@ class Rule:
             )
         texts = set(map(as_text, listed))
         texts |= {_ALSO_SPELT[as_text(one)] for one in listed if isinstance(one, bool)}
-        texts |= {f"{as_text(one)}.0" for one in listed if isinstance(one, float)}  # As pandas writes it.
-        return np.fromiter(map(texts.__contains__, values), bool, len(values))
+        texts |= {f"{as_text(one)}.0" for one in listed if type(one) in (int, float)}  # As pandas writes it.
+        return np.array([not texts.isdisjoint(one.split(BETWEEN_ITEMS)) for one in values], bool)
 
 
 def rules_of(

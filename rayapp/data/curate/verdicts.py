@@ -10,6 +10,7 @@ from rayapp import storage
 from rayapp.data.curate import tables
 from rayapp.data.curate.contamination import Contamination
 from rayapp.data.curate.duplicates import CANDIDATE, COPY, HELD_OUT, VALIDATION_FILE, Shuffle
+from rayapp.data.curate.fields import Field
 from rayapp.data.curate.groups import KEPT, Group, Member
 from rayapp.data.curate.language import OtherLanguage
 from rayapp.data.curate.rules import Rule
@@ -182,19 +183,27 @@ class VerdictTask:
 
 def _observations(group: Group, signals: Signals, reasons: np.ndarray) -> dict[str, Any]:
     """Counts that the user may need to be told of. Those in lists are by rule."""
-    found: dict[str, Any] = {"lacking": [], "spared": 0, "contaminated": {}}
+    found: dict[str, Any] = {"lacking": [], "spared": 0, "contaminated": {}, "no_number": {}}
     spared = np.zeros(len(signals), bool)
     for number, rule in enumerate(group.rules, 1):
         values = rule.values(signals)
         found["lacking"].append(int(np.count_nonzero(rule.lacking(values))))
+        if isinstance(rule.measure, Field):
+            texts = signals.of(rule.measure)["text"]
+            for index in np.flatnonzero(rule.lacking(values) & (texts != ""))[:1].tolist():
+                found["no_number"][rule.name] = [
+                    texts[index][:60],
+                    *(int(signals.identity[key][index]) for key in ("file", "line")),
+                ]
         spared |= rule.fails(signals)[1]
         if isinstance(rule.measure, Contamination):
             files, counts = np.unique(values[reasons == number], return_counts=True)
             found["contaminated"] = dict(zip(map(str, files), counts.tolist(), strict=True))
     found["spared"] = int(np.count_nonzero(spared & (reasons == KEPT)))
     if any(rule.published for rule in group.rules):
-        other = signals.of(OtherLanguage())["other_language"]
-        found["other_language"] = np.bincount(
-            reasons[other], minlength=len(reason_names(group.rules))
-        ).tolist()
+        languages, size = signals.of(OtherLanguage())["language"], len(reason_names(group.rules))
+        found["languages"] = {
+            one: np.bincount(reasons[languages == one], minlength=size).tolist()
+            for one in sorted(set(languages))
+        }
     return found

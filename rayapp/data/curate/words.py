@@ -63,6 +63,14 @@ class Words:
         """A hash of the letters of each run of words."""
         return mix((self._sums[ends] - self._sums[firsts]) * self._inverses[firsts])
 
+    def hashes_with_spaces(self, firsts: np.ndarray, ends: np.ndarray) -> np.ndarray:
+        """As `hashes`, but `11 2` is not `1 12`."""
+        count = len(self.text_of)
+        powers, inverses = _powers(max(_USUAL_LETTERS, 1 << int(self.letters_before[-1]).bit_length()))
+        sums = np.zeros(count + 1, np.uint64)
+        np.cumsum(self.runs(1)[1] * powers[:count], out=sums[1:])
+        return mix((sums[ends] - sums[firsts]) * inverses[firsts])
+
     def runs(self, length: int, among: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:
         """The first word and the hash of each run of words that lies within one text."""
         firsts = np.arange(len(self.text_of)) if among is None else among
@@ -109,9 +117,14 @@ def _classes() -> np.ndarray:
         for match in re.finditer(f"[{pattern}]+", characters):
             own = classes[match.start() : match.end()]
             own[own == _LETTER] = kind
+    # Tibetan and Ethiopic have marks of their own for a space.
     # Accents that did not combine, and characters that show nothing.
     invisible = "\u00ad\u0300-\u036f\u200b-\u200f\u202a-\u202e\u2060\ufe00-\ufe0f\ufeff"
-    for pattern, kind in (r"\s", _SPACE), (re.escape(_PROSE_MARKS), _PUNCTUATION), (invisible, _IGNORED):
+    for pattern, kind in (
+        (r"\s\u0f0b\u1361", _SPACE),
+        (re.escape(_PROSE_MARKS), _PUNCTUATION),
+        (invisible, _IGNORED),
+    ):
         classes[[match.start() for match in re.finditer(f"[{pattern}]", characters)]] = kind
     return classes
 

@@ -13,7 +13,7 @@ RULES = 1
 IDEOGRAPHS = "\u3040-\u30ff\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff\U00020000-\U000323af"
 UNSPACED_ALPHABETS = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff"
 """Thai, Lao, Burmese and Khmer."""
-SENTENCE_ENDS = ".!?。．！？।॥؟۔።։။។"
+SENTENCE_ENDS = ".!?。．！？।॥؟۔።։။។།"
 # Thai and Lao end their sentences without a mark.
 LINE_END = re.compile(f"[{SENTENCE_ENDS}\"'”’“»«」』\u0e00-\u0eff]")
 """Matches the last character of a line that ends as a sentence does."""
@@ -34,19 +34,22 @@ _IPV4 = re.compile(
     rf"(?=\d){_START}(?<!\d\.)(?<![Vv]ersion )(?:\d{{1,3}}\.){{3}}\d{{1,3}}(?!\.?\d|[A-Za-z_])", re.ASCII
 )
 _IPV6 = re.compile(
-    rf"(?<!:){_START}(?:[0-9A-Fa-f]{{0,4}}:){{2,7}}(?:(?:\d{{1,3}}\.){{3}}\d{{1,3}}|[0-9A-Fa-f]{{0,4}})(?!\w|:\w)",
+    rf"(?<![0-9A-Fa-f:]:){_START}(?:[0-9A-Fa-f]{{0,4}}:){{2,7}}(?:(?:\d{{1,3}}\.){{3}}\d{{1,3}}|[0-9A-Fa-f]{{0,4}})(?!\w|:\w)",
     re.ASCII,
 )
 _MAY_HOLD_IPV6 = re.compile(r":(?::|(?:[0-9A-Fa-f]{1,4}:){6})")
+_GAP = r"[ \u00a0\u202f\u2010-\u2013-]"
 _PHONE = re.compile(
-    rf"""(?=[+(\d]){_START}(?<!\d[.,-])(?:
-        \+[1-9]\d{{0,2}}[ .-]?(?:\(\d{{1,4}}\)[ .-]?)?\d{{1,12}}(?:[ .-]\d{{2,8}}){{0,5}}
-        | (?:1[ .-]?)?\(\d{{3}}\)[ ]?\d{{3}}[ .-]\d{{4}}
-        | (?:1[ .-])?\d{{3}}(?:-\d{{3}}-|\.\d{{3}}\.|[ ]\d{{3}}[ -])\d{{4}}
-        | \(?0[1-9]\d{{0,3}}\)?(?:[ -]\d{{2,8}}){{1,4}}
-    )(?![.,:-]?\d|[A-Za-z_])""",
+    rf"""(?=[+(\d]){_START}(?<!\d[.-])(?:
+        \+[1-9]\d{{0,2}}(?:{_GAP}|\.)?(?:\(\d{{1,4}}\)(?:{_GAP}|\.)?)?\d{{1,12}}(?:(?:{_GAP}|\.)\d{{2,8}}){{0,5}}
+        | (?:1(?:{_GAP}|\.)?)?\(\d{{3}}\){_GAP}?\d{{3}}(?:{_GAP}|\.)\d{{4}}
+        | (?:1(?:{_GAP}|\.))?\d{{3}}(?:{_GAP}\d{{3}}{_GAP}|\.\d{{3}}\.)\d{{4}}
+        | 0[1-9](?:\.\d\d){{4}}
+        | (?!\d\d[ -]\d\d[ -](?:19|20)\d\d\b)\(?0[1-9]\d{{0,3}}\)?(?:{_GAP}\d{{2,8}}){{1,4}}
+    )(?![.:-]?\d|(?!x\d|ext)[A-Za-z_])""",
     re.ASCII | re.VERBOSE,
 )
+_LAST_GROUP = re.compile(r"\D\d+\Z")
 _SIGNED_DECIMAL = re.compile(r"\+\d+\.\d+")
 _PHONE_DIGITS = range(10, 16)
 
@@ -126,10 +129,12 @@ def _without_ips(text: str) -> str:
 
 def _without_phones(text: str) -> str:
     def replacement(match: re.Match[str]) -> str:
-        is_phone = sum(map(str.isdigit, match[0])) in _PHONE_DIGITS and not _SIGNED_DECIMAL.fullmatch(
-            match[0]
-        )
-        return "<PHONE>" if is_phone else match[0]
+        number = match[0]
+        # What follows a number, such as a postal code, may look like more of it.
+        while sum(map(str.isdigit, number)) >= _PHONE_DIGITS.stop and _LAST_GROUP.search(number):
+            number = _LAST_GROUP.sub("", number)
+        is_phone = sum(map(str.isdigit, number)) in _PHONE_DIGITS and not _SIGNED_DECIMAL.fullmatch(number)
+        return "<PHONE>" + match[0][len(number) :] if is_phone else match[0]
 
     return _PHONE.sub(replacement, text)
 

@@ -113,10 +113,15 @@ def test_conversations(tmp_path, chat_model):
     assert len(trained) == 3 and "Mail <EMAIL>" in str(trained) and "Thanks" not in str(trained)
 
 
-@pytest.mark.parametrize(("objective", "sequences"), [("dpo", 6), ("kto", 6), ("grpo", 2)])
+@pytest.mark.parametrize(("objective", "sequences"), [("dpo", 6), ("kto", 6), ("grpo", 3)])
 def test_pairs_and_prompts(tmp_path, chat_model, objective, sequences):
     pair = {"prompt": "Say one.", "chosen": "one", "rejected": "two", "answer": "1"}
-    records = [pair, pair | {"id": 2}, pair | {"rejected": "three"}, pair | {"prompt": "Say it."}]
+    records = [
+        pair,
+        pair | {"id": 2},
+        pair | {"rejected": "three", "answer": "2"},
+        pair | {"prompt": "Say it."},
+    ]
     recipe = post_training(tmp_path, chat_model, records, objective, {"deduplicate": "exact"})
     assert len(examples_in(recipe)[0]) == sequences
 

@@ -44,14 +44,43 @@ def test_parquet_files_have_one_schema_whatever_their_records(tmp_path, monkeypa
 
 def test_parquet_and_plain_text_as_json_lines(tmp_path):
     table = pyarrow.table(
-        {"text": ["a", None, "b"], "day": [datetime.date(2020, 1, 2)] * 3, "raw": [b"\xff"] * 3}
+        {
+            "text": ["a", None, "b"],
+            "day": [datetime.date(2020, 1, 2)] * 3,
+            "raw": [b"\xff"] * 3,
+            "x": [float("nan")] * 3,
+        }
     )
     pyarrow.parquet.write_table(table, tmp_path / "in.parquet")
     (tmp_path / "in.txt").write_text("c\n\na\n")
     recipe = recipe_of(tmp_path, [], {"deduplicate": "exact"}, path=str(tmp_path / "in.*"), documents="line")
     kept, dropped = curated(tmp_path, recipe)
-    assert kept == [{"text": text, "day": "2020-01-02", "raw": "_w=="} for text in "ab"] + [{"text": "c"}]
+    assert kept == [{"text": text, "day": "2020-01-02", "raw": "/w==", "x": None} for text in "ab"] + [
+        {"text": "c"}
+    ]
     assert dropped == [{"text": "a", "reason": "deduplicate"}]
+
+
+def test_parquet_keeps_its_types(tmp_path):
+    types = {
+        "id": "uint64",
+        "pairs": pyarrow.map_(pyarrow.string(), pyarrow.int8()),
+        "time": pyarrow.timestamp("ns"),
+    }
+    values = {"id": [2**63 + 1, 1], "pairs": [[("a", 1)], []], "time": [1_600_000_000_123_456_789, 1]}
+    table = pyarrow.table(
+        {"text": ["a", "b"]} | {name: pyarrow.array(values[name], types[name]) for name in types}
+    )
+    pyarrow.parquet.write_table(table, tmp_path / "in.parquet")
+    rayapp.curate(
+        recipe_of(tmp_path, [], path=str(tmp_path / "in.parquet")),
+        output=tmp_path / "out",
+        format="parquet",
+        local=True,
+    )
+    assert pyarrow.parquet.read_table(tmp_path / "out/kept/web") == pyarrow.parquet.read_table(
+        tmp_path / "in.parquet"
+    )
 
 
 def test_a_killed_job_writes_only_what_is_missing(tmp_path, monkeypatch):
@@ -81,6 +110,7 @@ def test_nothing_is_mixed_in_or_replaced_unasked(tmp_path):
     with pytest.raises(rayapp.UserError, match="by other rules"):
         rayapp.curate(recipe, ["data.deduplicate=near"], output=tmp_path / "out", local=True)
     (tmp_path / "mine/kept").mkdir(parents=True)
+    (tmp_path / "mine/curation.json").write_text("{}")
     with pytest.raises(rayapp.UserError, match="rayapp did not write it"):
         rayapp.curate(recipe, output=tmp_path / "mine", overwrite=True, local=True)
     for path in (tmp_path, tmp_path / "out/kept", tmp_path / "out/kept/*/*.jsonl"):

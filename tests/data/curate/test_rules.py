@@ -1,6 +1,7 @@
 import csv
 import json
 import re
+from datetime import datetime
 
 import pyarrow
 import pyarrow.parquet
@@ -81,8 +82,8 @@ def test_rules_for_english_keep_other_languages_and_say_so(tmp_path, capsys):
         "language",
     ]
     short = [f"{GERMAN[:200]} {number}" for number in range(12)]
-    reasons(tmp_path, short + pages(12), filters=["gopher"])
-    assert "gopher.min_words was made for English, and drops 12 of the 12" in capsys.readouterr().out
+    reasons(tmp_path, short + pages(12) + [CHINESE] * 100, filters=["gopher"])
+    assert "gopher.min_words was made for English, and drops 12 of 12 in de" in capsys.readouterr().out
 
 
 RECORDS = [
@@ -135,9 +136,14 @@ def test_conditions_on_fields_in_any_format(tmp_path, suffix):
         ({"keep": {"word": {"min": 3}}}, "Did you mean 'words'?"),
         ({"keep": {"kind": {"min": 3}}}, "it is a number in no record. The first has 'news'"),
         ({"keep": {"words": {"mn": 3}}}, "unknown key 'mn'. Did you mean 'min'?"),
-        ({"keep": {"words": {"min": "many"}}}, "words is a number"),
+        ({"keep": {"words": {"min": "many"}}}, "is a number, or a date"),
         ({"keep": {"words": {"min": 3, "max": 2}}}, "nothing would be kept"),
         ({"keep": {"language": ["english"]}}, "'english' is none of the model's languages"),
+        (
+            {"keep": {"kind": {"min": "2020-01-01"}}},
+            "web.jsonl:1: kind is 'news', and is compared with a date",
+        ),
+        ({"keep": {"words": {"one_of": []}}}, "lists no value"),
         ({"filters": ["gofer"]}, "Did you mean 'gopher'?"),
         ({"filters": [{"gopher": {"min_word": 1}}]}, "Did you mean 'min_words'?"),
         ({"scores": {"quality": "some/model"}}, "decides nothing"),
@@ -148,6 +154,49 @@ def test_conditions_on_fields_in_any_format(tmp_path, suffix):
 def test_mistakes_are_named(tmp_path, source, message):
     with pytest.raises(rayapp.UserError, match=re.escape(message)):
         curated(tmp_path, recipe_of(tmp_path, RECORDS, **source))
+
+
+def test_lists_times_large_numbers_and_narrow_ones(tmp_path, capsys):
+    columns = {
+        "text": ["a", "b"],
+        "tags": [["x", "nsfw"], []],
+        "id": [2**60 + 1, 2**60],
+        "price": ["1,5", "2"],
+    }
+    columns |= {
+        "score": pyarrow.array([0.7, 0.6], "float32"),
+        "day": [datetime(2020, 9, 13, 12), datetime(2020, 9, 14)],
+    }
+    pyarrow.parquet.write_table(pyarrow.table(columns), tmp_path / "in.parquet")
+    recipe = recipe_of(tmp_path, [], path=str(tmp_path / "in.parquet"))
+    for keep, expected in [
+        ({"tags": {"none_of": ["nsfw"]}}, "b"),
+        ({"metadata": {"tags": "x"}}, "a"),
+        ({"id": {"none_of": [2**60 + 1]}}, "b"),
+        ({"score": {"min": "0.7"}}, "a"),
+        ({"day": {"min": "2020-09-13T00:00:00", "max": "2020-09-13"}}, "a"),
+        ({"price": {"min": 1}}, "b"),
+    ]:
+        assert [one["text"] for one in curated(tmp_path, recipe, {"data.sources.web.keep": keep})[0]] == [
+            expected
+        ], keep
+    assert "in.parquet:1 has '1,5'" in capsys.readouterr().out
+
+
+def test_benchmarks_without_a_header_in_lines_or_with_json_inside(tmp_path):
+    short, french = (
+        "Which of these nine short words is the last?",
+        "Où était né le général qui a traversé la mer en été?",
+    )
+    (tmp_path / "rows.csv").write_text(f'"{QUESTION}",a,b\nOther?,c,d\n')
+    (tmp_path / "lines.txt").write_text(f"Another one?\n{short}\n")
+    files = [
+        str(tmp_path / "rows.csv"),
+        str(tmp_path / "lines.txt"),
+        write(tmp_path / "in.jsonl", [{"meta": json.dumps({"q": french})}]),
+    ]
+    texts = [f"{page(0)} {one} {page(1)}" for one in (QUESTION, short, french, "")]
+    assert reasons(tmp_path, texts, {"decontaminate": files}) == ["decontaminate"] * 3 + [None]
 
 
 def test_overrides_reach_into_the_short_forms(tmp_path):

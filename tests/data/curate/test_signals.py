@@ -86,8 +86,13 @@ def test_minhash_finds_copies_at_the_rate_of_theory(changed):
 
 
 def test_short_and_wordless_texts_are_alike_only_if_equal():
-    keys = MinHash(5, 14, 8)(batch(["yes", "no", "😀", "😢", "1 2", "3 4", "Yes!", "😀"]))["band_0"].tolist()
+    keys = MinHash(5, 14, 8)(batch(["yes", "no", "😀", "😢", "1 2", "3 4", "yes ", "😀"]))["band_0"].tolist()
     assert len(set(keys[:6])) == 6 and keys[6:] == [keys[0], keys[2]]
+
+
+def test_spaces_tell_runs_apart():
+    first, second = MinHash(5, 14, 8)(batch(["What is 11 + 2 ? 13", "What is 1 + 12 ? 13"]))["band_0"]
+    assert first != second
 
 
 def test_languages():
@@ -121,6 +126,12 @@ REDACTING = Rewriting(redact=("email", "ip", "phone"))
             "+44 20 7946 0958; +1 (415) 555-2671; +4915112345678; 020 7946 0958",
             "<PHONE>; <PHONE>; <PHONE>; <PHONE>",
         ),
+        ("Fax +49 30 1234567 10115 Berlin, 06.12.34.56.78", "Fax <PHONE> 10115 Berlin, <PHONE>"),
+        (
+            "415-555-2671,415\u2013555\u20132672x12 or 020\u00a07946\u00a00958",
+            "<PHONE>,<PHONE>x12 or <PHONE>",
+        ),
+        ("IP:2001:db8::1", "IP:<IP>"),
         ("电话+86 138 0013 8000。", "电话<PHONE>。"),
         ("From 192.168.0.1:8080 and 8.8.8.8.", "From <IP>:8080 and <IP>."),
         (
@@ -136,7 +147,7 @@ def test_redaction(text, expected):
 @pytest.mark.parametrize(
     "text",
     [
-        "On 2024-01-15 at 12:30:45, or 01-02-2024 10:15, in 1990-1995",
+        "On 2024-01-15 at 12:30:45, or 01-02-2024 10:15, in 1990-1995. On 01-02-2024 10 people came",
         "1,234,567,890 or 3.14159265358 or +0.123456789012 or +12.3456789012 or 4155552671",
         "version 1.2.3.4, v1.2.3.4, 1.2.3.4.5, 999.1.1.1 and ISBN 978-0-306-40615-7",
         "a[1::2], std::add, @user, icon@2x.png, react@18.2.0 and x @ y.T",
