@@ -57,7 +57,7 @@ class CheckpointScorer:
             on_event,
             require_lease,
         )
-        self._job = ScoringJob(scores.run, scores.recipe)
+        self._job = ScoringJob.of(scores.run, scores.recipe)
         self._saved = scores.run.checkpoints()
         self._wake, self._ending, self._cancel = threading.Event(), threading.Event(), threading.Event()
         self._parameters, self._warned = 0, False

@@ -81,7 +81,11 @@ def evaluate(
     scores: list[Scores] = []
     for info, result in zip(models, results, strict=True):
         baselines = results[0].ratios if scores else {}
-        differences = {name: paired_difference(one, result.ratios[name]) for name, one in baselines.items()}
+        differences = {
+            name: paired_difference(one, result.ratios[name])
+            for name, one in baselines.items()
+            if name in result.ratios
+        }
         scores.append(Scores(info.name, result.scores, differences, result.predictions))
     if folder:
         _write_scores(scores, folder)

@@ -1,11 +1,14 @@
 """Score a run's checkpoint or its model on its tasks, wholly on one worker."""
 
+import contextlib
 import functools
+import os
 import threading
 from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
+from rayapp import storage
 from rayapp.cluster import Devices, Fitter, TrialFunction, Worker
 from rayapp.errors import UserError
 from rayapp.evaluation.harness.task import HarnessTask
@@ -25,6 +28,18 @@ class ScoringJob(NamedTuple):
     run: RunFolder
     recipe: Recipe
     """With its base located."""
+    working_folder: str
+    """The driver's. Task files, and the files that they name, may be relative to it."""
+
+    @classmethod
+    def of(cls, run: RunFolder, recipe: Recipe) -> Self:
+        """On the driver."""
+        if (tasks := recipe.evaluate.tasks) and tasks.data:
+            tasks = tasks.model_copy(update={"data": storage.find(tasks.data) or tasks.data})
+            recipe = recipe.model_copy(
+                update={"evaluate": recipe.evaluate.model_copy(update={"tasks": tasks})}
+            )
+        return cls(run, recipe, os.getcwd())
 
     def checkpoint(self, checkpoint: Checkpoint, devices: Devices) -> Scored:
         with scratch_scope() as scratch:
@@ -46,7 +61,9 @@ class ScoringJob(NamedTuple):
     def _model(self, folder: str, step: int, devices: Devices) -> Scored:
         settings = self.recipe.evaluate.tasks
         assert settings
-        task, info = HarnessTask(settings), examine(folder, self.recipe.model.trust_remote_code)
+        with contextlib.chdir(self.working_folder if os.path.isdir(self.working_folder) else "."):
+            task = HarnessTask(settings)
+        info = examine(folder, self.recipe.model.trust_remote_code)
         batches = task.batches(info, info.load_tokenizer(), lambda _: None)
         work = start_worker(HarnessTask, settings, info, self.recipe.cluster.gpu_memory_limit, devices)
         return task.scored(step, task.score([one for batch in batches for one in work(batch)[1]]).scores)

@@ -56,7 +56,7 @@ class RecipeSearch(RecipeScheduler):
             return train
         run = self.folder.run_of(self.in_flight[name])
         evaluate = plan.recipe.evaluate.model_copy(update={"tasks": ranking_settings(plan.recipe, plan.task)})
-        job = ScoringJob(run, plan.recipe.model_copy(update={"evaluate": evaluate}))
+        job = ScoringJob.of(run, plan.recipe.model_copy(update={"evaluate": evaluate}))
         return functools.partial(train_and_score, train, job, plan.task)
 
     def _training(self, name: str) -> TrialFunction[RunResult]:

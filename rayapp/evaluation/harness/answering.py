@@ -1,11 +1,12 @@
 """Answer a batch of a task's requests, on a worker."""
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from rayapp.data.permutation import key_of
 from rayapp.errors import UserError
-from rayapp.evaluation.harness.requests import Answer, Continuation, Likelihood
+from rayapp.evaluation.harness.requests import SAMPLING_OPTIONS, Answer, Continuation, Likelihood
 from rayapp.evaluation.likelihoods import Likelihoods, Scored
 from rayapp.generation.generator import Generator
 from rayapp.generation.request import Request, Sampling
@@ -13,9 +14,12 @@ from rayapp.models.build import require_embedded, stop_ids
 
 
 class Answering:
-    def __init__(self, model: Any, tokenizer: Any, length: int) -> None:
-        """`length` is the most tokens that the model is given at once."""
+    def __init__(
+        self, model: Any, tokenizer: Any, length: int, turn_ends: Callable[[], Sequence[int]]
+    ) -> None:
+        """`length` is the most tokens that the model is given at once. `turn_ends` finds the tokens that end a reply."""
         self._model, self._tokenizer, self._length = model, tokenizer, length
+        self._turn_ends = functools.cache(turn_ends)
         self._likelihoods, self._generator = Likelihoods(model), Generator(model)
 
     def __call__(self, batch: list[Any]) -> list[Answer]:
@@ -51,16 +55,12 @@ class Answering:
             raise UserError(
                 f"A task generates {new_tokens:,} tokens, and the model's context is {self._length:,}."
             )
-        stops, until = stop_ids(self._model, [tokenizer.eos_token_id]), list(filter(None, options["until"]))
+        until = list(filter(None, options["until"]))
         sampling = Sampling(
-            stops,
+            stop_ids(self._model, [tokenizer.eos_token_id, *self._turn_ends()]),
             max(tokenizer.get_vocab().values()) + 1,
             float(options.get("temperature", 1)) if options["do_sample"] else 0.0,
-            **{
-                key: options[key]
-                for key in ("top_k", "top_p", "repetition_penalty", "num_beams")
-                if options.get(key)
-            },
+            **{key: options[key] for key in SAMPLING_OPTIONS if options.get(key)},
         )
 
         def text_of(ids: list[int]) -> str:

@@ -17,12 +17,14 @@ from lm_eval.tasks._index import Entry, Kind, TaskIndex
 from lm_eval.tasks._yaml_loader import load_yaml
 
 from rayapp.errors import UserError, brief, first_few
+from rayapp.evaluation.harness.checks import check_group
 from rayapp.evaluation.harness.local_data import find_splits, with_local_data
 from rayapp.models.patching import environment_flag, patched
 from rayapp.recipe.evaluation import Tasks, is_task_file
 from rayapp.recipe.section import suggestion
 
 _STOCK = Path(lm_eval.tasks.__file__).parent
+_LABELS = ("task", "task_alias", "tag", "metadata")
 Note = Callable[[str], None]
 
 
@@ -70,6 +72,8 @@ def load(settings: Tasks, note: Note) -> dict[str, Any]:
             tasks |= {
                 task.task_name: task for task in (one.get_all_tasks() if isinstance(one, Group) else [one])
             }
+    for group in groups.values():
+        check_group(group, note)
     for name, task in tasks.items():
         if getattr(task, "MULTIMODAL", False):
             raise UserError(f"The task {name} needs images or audio, and rayapp evaluates on text.")
@@ -80,6 +84,10 @@ def load(settings: Tasks, note: Note) -> dict[str, Any]:
             "num_fewshot", own_shots or 0 if settings.shots is None or own_shots == 0 else settings.shots
         )
     return {"tasks": tasks, "groups": groups}
+
+
+def _is_stock(entry: Entry) -> bool:
+    return bool(entry.yaml_path and entry.yaml_path.is_relative_to(_STOCK))
 
 
 def _has_tasks(built: Any) -> bool:
@@ -106,6 +114,23 @@ class _Factory(TaskFactory):
         super().__init__()
         self._settings, self._note = settings, note
         self.without_data: list[str] = []
+        self._definitions: dict[str, Any] = {}
+
+    def _require_one_definition(self, name: str, definition: Any) -> None:
+        if self._definitions.setdefault(name, definition) != definition:
+            raise UserError(
+                f"Two different tasks are named {name}. Give one a name of its own, or score them one at a time."
+            )
+
+    def _build_group(self, group_name: str, raw_cfg: dict[str, Any], *arguments: Any, **options: Any) -> Any:
+        self._require_one_definition(group_name, list(_member_names(raw_cfg)))
+        return super()._build_group(group_name, raw_cfg, *arguments, **options)
+
+    def _load_full_config(self, entry: Entry, overrides: dict[str, Any] | None = None) -> dict[str, Any]:
+        config = super()._load_full_config(entry, overrides)
+        if entry.kind is Kind.TASK and callable(config.get("process_docs")):
+            config["process_docs"] = _once_for_each_split(config["process_docs"])
+        return config
 
     def _build_task(self, entry: Entry, overrides: dict[str, Any] | None) -> Any:
         """None for a task that the folder of data lacks."""
@@ -113,6 +138,7 @@ class _Factory(TaskFactory):
         config = (load_yaml(entry.yaml_path, resolve_func=False) if entry.yaml_path else entry.cfg or {}) | (
             overrides or {}
         )
+        self._require_one_definition(entry.name, {key: config[key] for key in config if key not in _LABELS})
         settings = self._settings
         if config.get("unsafe_code") and not settings.allow_code:
             raise UserError(
@@ -125,7 +151,7 @@ class _Factory(TaskFactory):
                 overrides = (overrides or {}) | with_local_data(
                     entry, config, splits, bool(shots), self._note
                 )
-            elif entry.yaml_path and entry.yaml_path.is_relative_to(_STOCK):
+            elif _is_stock(entry):
                 self.without_data.append(entry.name)
                 return None
         return super()._build_task(entry, overrides)
@@ -134,23 +160,45 @@ class _Factory(TaskFactory):
         return list(filter(_has_tasks, super()._build_group_members(*arguments, **options)))
 
 
+def _once_for_each_split(process: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """lm-eval calls it for the prompts and again for the scores, and some tasks shuffle their choices in it."""
+    done: dict[int, tuple[Any, Any]] = {}
+
+    def once(split: Any) -> Any:
+        if id(split) not in done:
+            done[id(split)] = split, process(split)
+        return done[id(split)][1]
+
+    return once
+
+
 def _entries(names: list[str]) -> tuple[list[Entry], dict[str, Entry]]:
     """Indexing all of lm-eval's 14,000 files takes 20 s, so the folders with a similar name are tried first."""
     index: dict[str, Entry] = {}
     folders = [one for one in _STOCK.iterdir() if one.is_dir()]
     indexed: set[Path] = set()
 
-    def find(name: str) -> Entry | None:
+    def add(some: list[Path]) -> None:
+        for folder in sorted(set(some) - indexed):
+            for name, entry in TaskIndex.build([folder]).items():
+                if index.setdefault(name, entry).kind is entry.kind is Kind.TAG:
+                    index[name].tags |= entry.tags
+        indexed.update(some)
+
+    def find(name: str, in_stock_group: bool = False) -> Entry | None:
         similar = [one for one in folders if f"{name}_".startswith(f"{one.name}_")]
         for some in *([one] for one in sorted(similar, key=lambda one: -len(one.name))), folders:
             if name not in index:
-                index.update(TaskIndex.build(sorted(set(some) - indexed)) | index)
-                indexed.update(some)
-        return index.get(name)
+                add(some)
+        entry = index.get(name)
+        # A tag may have tasks in any folder. Those that lm-eval's groups are made of, as MMLU's, have not.
+        if entry and entry.kind is Kind.TAG and not in_stock_group and _is_stock(index[min(entry.tags)]):
+            add(folders)
+        return entry
 
     def with_members(entry: Entry) -> Entry:
         for name in _member_names(entry.cfg or {}) if entry.kind is Kind.GROUP else ():
-            if member := find(name):
+            if member := find(name, _is_stock(entry)):
                 with_members(member)
         return entry
 

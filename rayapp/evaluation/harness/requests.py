@@ -11,6 +11,8 @@ from rayapp.evaluation.prefix_tree import shared_lengths
 
 _NEW_TOKENS_IN_A_BATCH = 16_384
 _PROMPTS_IN_A_BATCH = 32
+SAMPLING_OPTIONS = ("top_k", "top_p", "repetition_penalty", "num_beams")
+GENERATION_OPTIONS = ("until", "max_gen_toks", "do_sample", "temperature", *SAMPLING_OPTIONS)
 
 
 class Likelihood(NamedTuple):

@@ -7,8 +7,10 @@ from types import SimpleNamespace
 from typing import Any, Self
 
 from rayapp.errors import UserError, brief, first_few
+from rayapp.evaluation.harness.checks import check_answers, checking_shots
 from rayapp.evaluation.harness.metrics import right_answer, summarise
 from rayapp.evaluation.harness.requests import (
+    GENERATION_OPTIONS,
     Answer,
     Continuation,
     Likelihood,
@@ -49,6 +51,7 @@ class HarnessTask(Task):
         self._right: dict[str, list[tuple[int, int]]] = {}
         """For each task, the number of the request for each right answer, and that answer's bytes."""
         self._note: Callable[[str], None] = print
+        self._noted = 0
 
     @classmethod
     def from_recipe(cls, settings: Tasks, recipe: Recipe, models: Sequence[ModelInfo]) -> Self:
@@ -80,7 +83,17 @@ class HarnessTask(Task):
 
     def _metrics(self, name: str) -> dict[str, bool]:
         """Whether higher values of each are better."""
-        task = self._tasks[name] if name in self._tasks else self._loaded["groups"][name].get_all_tasks()[0]
+        if name not in self._tasks:
+            group = self._loaded["groups"][name]
+            aggregated = {one.metric: one.filter_list for one in group.aggregate_metric_list or ()}
+            return {
+                key: higher
+                for task in group.get_all_tasks()
+                for key, higher in self._metrics(task.task_name).items()
+                for metric, filter_name, *_ in [f"{key},none".split(",")]
+                if metric in aggregated and filter_name in (aggregated[metric] or [filter_name])
+            }
+        task = self._tasks[name]
         filters = [one.name for one in getattr(task, "_filters", ())] or ["none"]
         return {
             f"{key},{one}".removesuffix(",none"): higher
@@ -97,16 +110,23 @@ class HarnessTask(Task):
             raise UserError(
                 f"A sequence length of {self.settings.sequence_length:,} exceeds the context of {info.name}."
             )
-        self._note, notes, self._notes = note, self._notes, []
-        for text in notes:
-            note(text)
+        self._note = note
         encoder, requests, self._numbers = RequestEncoder(tokenizer), list[Any](), {}
         with running(self.settings):
             for name, task in self._tasks.items():
-                self._build(name, task, encoder)
-                self._right[name] = []
-                for _, item in itertools.groupby(task.instances, lambda one: one.doc_id):
-                    requests += self._requests(name, list(item), encoder, itertools.count(len(requests)))
+                with checking_shots(name, task, self._notes.append):
+                    self._build(name, task, encoder)
+                items = [list(item) for _, item in itertools.groupby(task.instances, lambda one: one.doc_id)]
+                self._right[name], without_answer = [], []
+                for number, item in enumerate(items):
+                    answered = len(self._right[name])
+                    requests += self._requests(name, item, encoder, itertools.count(len(requests)))
+                    without_answer += [number] * (len(self._right[name]) == answered)
+                check_answers(name, task, items, without_answer, self._notes.append)
+        notes = list(dict.fromkeys(self._notes))  # Each model would repeat them.
+        for text in notes[self._noted :]:
+            note(text)
+        self._noted = len(notes)
         likelihoods = [one for one in requests if isinstance(one, Likelihood)]
         continuations = [one for one in requests if isinstance(one, Continuation)]
         return [*continuation_batches(continuations), *likelihood_batches(likelihoods)]
@@ -141,15 +161,22 @@ class HarnessTask(Task):
             arguments, kind = instance.args, instance.request_type
             own = self._numbers[id(instance)] = list(itertools.islice(numbers, instance.repeats or 1))
             if kind == "generate_until":
-                requests += (
-                    encoder.continuation(n, arguments[0], dict(normalize_gen_kwargs(arguments[1])))
-                    for n in own
-                )
+                options = dict(normalize_gen_kwargs(arguments[1]))
+                if unknown := [key for key in options if key not in GENERATION_OPTIONS]:
+                    raise UserError(
+                        f"The task {name} sets {', '.join(unknown)} in its generation_kwargs. "
+                        f"rayapp takes only {', '.join(GENERATION_OPTIONS)}."
+                    )
+                requests += (encoder.continuation(n, arguments[0], options) for n in own)
             else:
                 requests += (
                     (encoder.likelihood if kind == "loglikelihood" else encoder.rolling)(n, *arguments)
                     for n in own
                 )
+                if kind == "loglikelihood" and not requests[-1].scored:
+                    raise UserError(
+                        f"Item {instance.doc_id} of {name} has an empty answer, which any model would find certain."
+                    )
         if (right := right_answer(task, item)) is not None:
             self._right[name].append((self._numbers[id(item[right])][0], len(item[right].args[-1].encode())))
         elif task.OUTPUT_TYPE == "generate_until" and isinstance(
@@ -162,9 +189,15 @@ class HarnessTask(Task):
 
     @staticmethod
     def predictor(settings: Tasks, info: ModelInfo, model: Any, tokenizer: Any) -> Predictor:
+        from rayapp.data.tokenize.chat_setup import load_encoder
         from rayapp.evaluation.harness.answering import Answering
 
-        return Answering(model, tokenizer, settings.sequence_length or info.context_length or _DEFAULT_LENGTH)
+        length = settings.sequence_length or info.context_length or _DEFAULT_LENGTH
+
+        def turn_ends() -> Sequence[int]:
+            return load_encoder(info.tokenizer, info.trust_remote_code).tokenizer.stop_ids
+
+        return Answering(model, tokenizer, length, turn_ends if settings.chat else tuple)
 
     def score(self, outputs: list[Answer]) -> TaskResult:
         from lm_eval.evaluator import evaluate
@@ -172,6 +205,15 @@ class HarnessTask(Task):
         from rayapp.evaluation.harness.catalog import running
 
         values = {one.number: one.value for one in outputs}
+
+        def log_prob(number: int) -> float:
+            return values[number][0] if isinstance(values[number], tuple) else values[number]
+
+        if broken := sum(isinstance(one, float) and math.isnan(one) for one in map(log_prob, values)):
+            raise UserError(
+                f"The model gives NaN for {broken:,} of {len(outputs):,} requests, so it has no scores. "
+                "Its weights may be damaged."
+            )
         if truncated := sum(one.truncated for one in outputs):
             self._note(
                 f"{truncated:,} of {len(outputs):,} requests lose their beginning, to fit the model's context."
@@ -199,10 +241,6 @@ class HarnessTask(Task):
                 raise UserError(
                     f"lm-eval cannot score the answers: {type(error).__name__}: {brief(error)}"
                 ) from None
-
-        def log_prob(number: int) -> float:
-            return values[number][0] if isinstance(values[number], tuple) else values[number]
-
         answers = {
             name: [(log_prob(number), size) for number, size in own] for name, own in self._right.items()
         }
