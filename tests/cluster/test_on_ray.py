@@ -15,6 +15,8 @@ import yaml
 import rayapp
 from rayapp import languages
 from rayapp.cli.commands import app
+from rayapp.runs.folder import RunFolder
+from rayapp.runs.step_scores import latest_scores
 from tests import tables
 from tests.chats import chat_recipe, pairs, write_records
 from tests.helpers import (
@@ -37,6 +39,7 @@ from tests.languages.corpora import study_recipe
 from tests.megatrons import random_documents, write_corpus
 from tests.processes import FORKED, UNFORKED, ray_head, started
 from tests.squads import paragraphs, write_squad
+from tests.tasks import write_tasks
 
 pytestmark = pytest.mark.ray
 FIFTY_STEPS = ["train.steps=50", "train.checkpoint_every=25", "train.learning_rate=1e-3"]
@@ -183,6 +186,17 @@ def test_two_workers_measure_the_perplexity_of_one(head, chat_model, tmp_path):
     assert json.loads((tmp_path / "scores.json").read_text())["loss"] == pytest.approx(
         alone.scores["loss"], abs=1e-6
     )
+
+
+def test_a_spare_core_scores_a_checkpoint_on_data_in_the_working_folder(head, recipe, tmp_path):
+    data = write_tasks(tmp_path / "tasks")
+    scoring = ["evaluate.tasks={names: mmlu_anatomy, data: tasks}", "evaluate.every=8"]
+    done = cli("train", recipe, "cluster.workers=2", *scoring, cwd=tmp_path, **head)
+    assert done.returncode == 0, done.stderr
+    run = str(tmp_path / "runs/tiny")
+    alone = rayapp.eval_tasks([f"{run}@8", run], "mmlu_anatomy", data=data, local=True)
+    found = [one.scores["mmlu_anatomy/answer_bits_per_byte"] for one in latest_scores(RunFolder.at(run))]
+    assert found == pytest.approx([one.scores["mmlu_anatomy"]["answer_bits_per_byte"] for one in alone])
 
 
 def test_workers_import_a_reward_from_the_working_folder(head, chat_model, tmp_path):
