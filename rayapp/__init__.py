@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from rayapp.api.prepare import prepare
     from rayapp.api.quantize import quantize
     from rayapp.api.report import report
+    from rayapp.api.scaling import scaling
     from rayapp.api.schema import schema
     from rayapp.api.status import status
     from rayapp.api.sweep import sweep
@@ -57,6 +58,7 @@ __all__ = [
     "prepare",
     "quantize",
     "report",
+    "scaling",
     "schema",
     "status",
     "sweep",

@@ -1,5 +1,6 @@
 """Runs and sweeps saved by earlier releases resume and see the batches that they would have seen."""
 
+import operator
 import re
 import shutil
 from pathlib import Path
@@ -24,6 +25,12 @@ def assert_resumes(recipe, expected, capsys):
     assert metrics(result.folder, "step", "batch_hash") == metrics(expected, "step", "batch_hash")
     losses = [[line["loss"] for line in metrics(folder)] for folder in (result.folder, expected)]
     assert losses[0] == pytest.approx(losses[1], abs=1e-4)
+
+
+def rows_and_expected(sweep, stored_sweep):
+    """Both tables of trials, in the columns that the stored one has."""
+    expected = trial_rows(stored_sweep)
+    return [{key: row[key] for key in expected[0]} for row in trial_rows(sweep)], expected
 
 
 @samples("format-*")
@@ -79,7 +86,7 @@ def test_a_stored_sweep_resumes(sample, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(shutil.copytree(sample, tmp_path / "copy"))
     result = rayapp.sweep("tiny.yaml", local=True)
     assert "from step" in capsys.readouterr().out
-    rows, expected = trial_rows(result.folder), trial_rows("expected")
+    rows, expected = rows_and_expected(result.folder, "expected")
     scores = [[float(row.pop("score")) for row in table] for table in (rows, expected)]
     assert rows == expected
     assert scores[0] == pytest.approx(scores[1], abs=1e-4)
@@ -120,7 +127,7 @@ def test_what_was_finished_with_checksums_is_intact_and_not_made_again(sample, t
         assert vars(rayapp.verify(folder)) == {"problems": [], "warnings": []}
     assert len(rayapp.train("runs/finished/recipe.yaml", local=True).scores["perplexity"]) == 2
     rayapp.sweep("sweep.yaml", local=True)
-    assert trial_rows("runs/sweep") == trial_rows(sample / "runs/sweep")
+    assert operator.eq(*rows_and_expected("runs/sweep", sample / "runs/sweep"))
     assert not re.search("Training|Evaluating|Quantized|Tokenizing", capsys.readouterr().out)
     ludwig("evaluate", "-m", "table_run/model", "--dataset", "data.csv", "-s", "test", "-od", "again")
     found, expected = (numbers_in(stored(Path(one), "test_statistics")) for one in ("again", "table_run"))
@@ -134,7 +141,7 @@ def test_stored_branches_resume_and_a_sweep_of_them_is_intact(sample, tmp_path, 
         assert vars(rayapp.verify(f"runs/{name}")) == {"problems": [], "warnings": []}
     assert [rayapp.status(f"runs/{name}").state for name in ("parent", "sweep")] == ["finished"] * 2
     rayapp.sweep("sweep.yaml", local=True)
-    assert trial_rows("runs/sweep") == trial_rows(sample / "runs/sweep")
+    assert operator.eq(*rows_and_expected("runs/sweep", sample / "runs/sweep"))
     for name in ("branch", "indexed"):
         assert_resumes(f"runs/{name}", f"expected/{name}", capsys)
     assert [line["step"] for line in metrics("runs/branch") if line.get("skipped")] == [6, 34]

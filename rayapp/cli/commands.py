@@ -99,6 +99,14 @@ def sweep(recipe: Recipe, overrides: Overrides = None, local: Local = False) -> 
 
 
 @app.command()
+def scaling(recipe: Recipe, overrides: Overrides = None, local: Local = False) -> None:
+    """Train a ladder of sizes and lengths, fit scaling laws, and write the recipe for a budget."""
+    result = rayapp.scaling(recipe, overrides or (), local=local)
+    say(f"The fits are drawn in {result.folder}/scaling.svg. To train the recipe for the budget:")
+    say(f"  rayapp train {shlex.quote(result.best_recipe)}")
+
+
+@app.command()
 def report(
     runs: Annotated[
         list[str], typer.Argument(metavar="RUN...", help="Folders of runs or sweeps, or a storage.")

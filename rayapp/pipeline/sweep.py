@@ -2,10 +2,12 @@
 
 import functools
 from collections import Counter
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from rayapp import storage
 from rayapp.cluster import Cluster, connect
 from rayapp.cluster.local import LocalCluster
 from rayapp.data.curate.outcome import NothingLeft
@@ -69,7 +71,10 @@ def run_sweep(space: Space, progress: Progress, local: bool) -> SweepResult:
     require_extras(space.base)
     require_reward_functions(space.base)
     sweep = SweepFolder(RunFolder.of(space.base))
+    if storage.exists(sweep.ladder_file) and sweep.trials():
+        raise UserError(f"{sweep.folder.uri} is a ladder. Resume it with `rayapp scaling`, or add name=NAME.")
     with Lease(sweep.folder, progress.note) as lease, SweepRecording(lease, progress) as recording:
+        storage.remove(sweep.ladder_file)  # Of a ladder that was refused before its first trial.
         if keys := space.keys_that_change_validation():
             progress.note(f"Held-out rows differ with {', '.join(keys)}, which adds noise to the scores.")
         _, scheduler = run_trials(space, sweep, lease, recording, progress, local)
@@ -78,7 +83,13 @@ def run_sweep(space: Space, progress: Progress, local: bool) -> SweepResult:
 
 
 def run_trials(
-    space: Space, sweep: SweepFolder, lease: Lease, recording: SweepRecording, progress: Progress, local: bool
+    space: Space,
+    sweep: SweepFolder,
+    lease: Lease,
+    recording: SweepRecording,
+    progress: Progress,
+    local: bool,
+    new_search: Callable[..., RecipeSearch] = RecipeSearch,
 ) -> tuple[TrialPlanner, RecipeScheduler]:
     """Tokenize what is missing, and run the trials that have not ended."""
     base, folder, most_at_once = space.base, sweep.folder, _most_at_once(space.settings)
@@ -115,7 +126,7 @@ def run_trials(
 
         planner = TrialPlanner(space, corpora, select if space.curated_sources() else None)
         with Trackers(progress.note) as trackers:
-            search = RecipeSearch(sweep, planner, frozen.recipe, lease, progress, trackers, recording.writer)
+            search = new_search(sweep, planner, frozen.recipe, lease, progress, trackers, recording.writer)
             lease.require_held()
             sweep.freeze(FrozenSweep(base.continuing(frozen.recipe), corpora))
             if search.has_more:

@@ -6,11 +6,12 @@ from dataclasses import replace
 from rayapp.cluster import Failure, TrialFunction
 from rayapp.errors import UserError
 from rayapp.pipeline.fitting import create_job, fit
+from rayapp.pipeline.flops import counting_flops
 from rayapp.recipe import Recipe
 from rayapp.reporting.leaderboard import leaderboard
 from rayapp.reporting.progress import Progress
 from rayapp.reporting.tracking import TrackedRun, Trackers
-from rayapp.runs.events import Event, Fault, Saved, Started
+from rayapp.runs.events import Event, Fault, FlopsCounted, Saved, Started
 from rayapp.runs.lease import Lease
 from rayapp.runs.results import RunResult
 from rayapp.runs.start import Start
@@ -56,7 +57,7 @@ class RecipeSearch(RecipeScheduler):
         self.mark_running(name)
         self._tracked[name] = self._trackers.open(plan.recipe, run)
         if result := run.result():  # The sweep was killed before it could record this.
-            return functools.partial(_return, result)
+            return counting_flops(functools.partial(_return, result), plan)
         try:
             recipe = plan.recipe.continuing(self._first_recipe)
             start = Start.of(recipe, run)
@@ -67,11 +68,14 @@ class RecipeSearch(RecipeScheduler):
             return functools.partial(_raise, error)
         keeps_all = plan.recipe.train.keep_checkpoints == "all"
         abandoned = None if keeps_all else functools.partial(self.folder.has_ended, name)
-        return functools.partial(fit, replace(job, also_validate=tuple(plan.rungs), abandoned=abandoned))
+        job = replace(job, also_validate=tuple(plan.rungs), abandoned=abandoned)
+        return counting_flops(functools.partial(fit, job), plan)
 
     def handle_event(self, name: str, event: Event) -> None:
         self._lease.require_held()
         super().handle_event(name, event)
+        if isinstance(event, FlopsCounted):
+            return
         self._tracked[name].add(event)
         self._statuses[name].add(event)
         if isinstance(event, str):

@@ -33,7 +33,8 @@ from rayapp.runs.status import RUN_FILE, SWEEP_FILE, read_record
 from rayapp.sweeps.folder import SweepFolder
 
 Item = TypeVar("Item")
-_LOSSES, _STUDY_FORMAT = "sentence-losses", 2
+_LOSSES, _SWEEP_EXTRAS = ("study.json", "ladder.json", "scaling.json")
+_STUDY_FORMAT = "sentence-losses", 2
 _RUN_FILES = {"run.json", "recipe.yaml", "summary.json", "checkpoints"}
 
 
@@ -132,7 +133,7 @@ class Checker:
                 self._corpus(corpus, sweep_folder.folder.tokens_folder)
         with self._collecting():
             read_record(sweep_folder.folder.path(SWEEP_FILE))
-        study_files = list(filter(storage.exists, [sweep_folder.folder.path("study.json")]))
+        study_files = list(filter(storage.exists, map(sweep_folder.folder.path, _SWEEP_EXTRAS)))
         for name in sweep_folder.trial_names():
             with self._collecting():
                 sweep_folder.read(name)

@@ -236,7 +236,8 @@ KeepKey = Annotated[
     ),
 ]
 ScoresKey = Annotated[
-    dict[Text, Score], BeforeValidator(lambda scores: {} if scores is None else scores, dict[Text, Score | Text] | None)
+    dict[Text, Score],
+    BeforeValidator(lambda scores: {} if scores is None else scores, dict[Text, Score | Text] | None),
 ]
 RedactKey = Annotated[
     list[Personal], BeforeValidator(_kinds_to_redact, bool | Personal | list[Personal] | None)

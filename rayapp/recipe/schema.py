@@ -20,6 +20,7 @@ from rayapp.recipe.model import (
     TrainedTokenizer,
 )
 from rayapp.recipe.outputs import Export, Tracking
+from rayapp.recipe.scaling import Scaling
 from rayapp.recipe.section import Section, Text, switchable
 from rayapp.recipe.sweep import Sweep
 from rayapp.recipe.train import Train
@@ -63,6 +64,8 @@ class Recipe(Section):
     """The experiment trackers to log to."""
     sweep: Sweep | None = None
     """What `rayapp sweep` searches. Other commands ignore it."""
+    scaling: Scaling | None = None
+    """The ladder and the budget of `rayapp scaling`. Other commands ignore it."""
 
     def _conflicts(self) -> Iterator[str]:
         if self.train.epochs is not None and self.data.weighted:

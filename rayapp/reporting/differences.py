@@ -24,7 +24,7 @@ _EXPERT_KEYS = ("train.expert_", "model.lora.experts")
 
 def recipe_keys(recipe: Recipe) -> dict[str, Any]:
     """Without `tracking`, whose URI may hold a password, and the settings of objectives that are not in use."""
-    keys = flat_keys(recipe.model_dump(exclude={"name", "sweep", "tracking"}))
+    keys = flat_keys(recipe.model_dump(exclude={"name", "sweep", "scaling", "tracking"}))
     unused = tuple(f"train.{name}." for name in BUILT_IN if name != recipe.train.objective)
     return {key: one for key, one in keys.items() if one not in (None, [], {}) and not key.startswith(unused)}
 

@@ -16,6 +16,7 @@ _FREE_TO_CHANGE = (
     "storage",
     "cluster",
     "sweep",
+    "scaling",
     "tracking",
     "evaluate",
     "quantize",

@@ -67,6 +67,13 @@ class Saved:
 
 
 @dataclass(frozen=True)
+class FlopsCounted:
+    """What a token costs a trial's model, forward and backward."""
+
+    per_token: float
+
+
+@dataclass(frozen=True)
 class EpochDone:
     """A finished epoch of a table model, with its metrics."""
 
@@ -89,7 +96,7 @@ class Fault(str):
     """A message about something that went wrong, and that the run goes on from."""
 
 
-Event = Started | StepDone | Saved | EpochDone | str
+Event = Started | StepDone | Saved | FlopsCounted | EpochDone | str
 """A string is a message for the user."""
 EventHandler = Callable[[Event], None]
 

@@ -12,7 +12,7 @@ from rayapp.errors import Damaged
 from rayapp.recipe import Recipe
 from rayapp.runs.folder import RunFolder
 
-FORMAT = 4
+FORMAT = 5
 
 Values = dict[str, Any]
 """The value of each swept key."""
@@ -40,10 +40,17 @@ class Trial:
     reason: str = ""
     sweep_seconds: float = 0.0
     """How long the sweep had been running when this was written."""
+    parameters: int | None = None
+    tokens: int | None = None
+    flops_per_token: float | None = None
 
     @property
     def name(self) -> str:
         return f"trial-{self.number:03d}"
+
+    @property
+    def flops(self) -> int | None:
+        return round(self.flops_per_token * self.tokens) if self.flops_per_token and self.tokens else None
 
 
 def identity(values: Any) -> str:
@@ -64,6 +71,11 @@ class SweepFolder:
 
     def exists(self) -> bool:
         return storage.exists(self.folder.path("sweep.json"))
+
+    @property
+    def ladder_file(self) -> str:
+        """It exists if the sweep is that of `rayapp scaling`."""
+        return self.folder.path("ladder.json")
 
     def freeze(self, frozen: FrozenSweep) -> None:
         corpora = {key: corpus.to_json() for key, corpus in frozen.corpora.items()}

@@ -6,7 +6,7 @@ from rayapp import storage
 from rayapp.cluster import Failure
 from rayapp.errors import Damaged, Diverged, UserError, brief
 from rayapp.runs.checkpoints import DamagedCheckpoint
-from rayapp.runs.events import Event, Saved, Started, StepDone
+from rayapp.runs.events import Event, FlopsCounted, Saved, Started, StepDone
 from rayapp.runs.results import RunResult
 from rayapp.sweeps import asha
 from rayapp.sweeps.folder import RETRYABLE, UNFINISHED, SweepFolder, Trial
@@ -41,7 +41,9 @@ class RecipeScheduler(Scheduler):
     def handle_event(self, name: str, event: Event) -> None:
         trial, plan = self.in_flight[name], self.plans[name]
         if isinstance(event, Started):
-            trial.steps = event.taken
+            trial.steps, trial.parameters = event.taken, event.parameters[0]
+        elif isinstance(event, FlopsCounted):
+            trial.flops_per_token = event.per_token
         elif isinstance(event, Saved):
             self._failures[name] = 0
             self._save(trial)
@@ -50,6 +52,7 @@ class RecipeScheduler(Scheduler):
                 event.step,
                 trial.first_loss or (0 if event.skipped else event.loss),
             )
+            trial.tokens = event.tokens
             if event.validation_loss_by_source and trial.status == "running":
                 score = plan.score(event.validation_loss_by_source, event.validation_metrics)
                 self._on_validation(trial, plan, event.step, score)
@@ -63,6 +66,7 @@ class RecipeScheduler(Scheduler):
             raise failure.error
         if result and trial.status != "diverged":
             trial.steps = trial.scored_at = result.steps
+            trial.tokens = result.tokens
             trial.score = plan.score(result.validation_loss_by_source, result.validation_metrics)
             self._set(trial, "completed")
         elif trial.status in UNFINISHED:

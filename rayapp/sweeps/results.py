@@ -47,9 +47,10 @@ def describe(values: Values) -> str:
 def write_table(sweep: SweepFolder, keys: Sequence[str], trials: Sequence[Trial]) -> None:
     text = io.StringIO()
     writer = csv.writer(text)
-    writer.writerow(["trial", "status", "steps", "score", *keys, "reason"])
+    writer.writerow(["trial", "status", "steps", "score", *keys, "parameters", "tokens", "flops", "reason"])
     for trial in trials:
-        cells = [*(trial.values[key] for key in keys), trial.reason]
+        counts = (count or "" for count in (trial.parameters, trial.tokens, trial.flops))
+        cells = [*(trial.values[key] for key in keys), *counts, trial.reason]
         writer.writerow([trial.name, trial.status, trial.steps, trial.score, *map(spreadsheet_cell, cells)])
     storage.write_bytes(sweep.folder.path("trials.csv"), text.getvalue().encode(errors="backslashreplace"))
 

@@ -22,7 +22,7 @@ from rayapp.sweeps.ranges import distinct, points
 MAX_TOKENIZATIONS = 32
 _DEFAULT_POINTS = 9
 _DEFAULT_RATE_FACTOR = 10
-_UNSWEPT = ("name", "storage", "cluster", "tracking", "sweep", "evaluate", "quantize")
+_UNSWEPT = ("name", "storage", "cluster", "tracking", "sweep", "scaling", "evaluate", "quantize")
 _EXAMPLE_KEYS = (
     *("data.chat_template", "data.end_of_turn", "data.template_arguments", "data.special_tokens"),
     *("data.sequence_length", "data.split", "data.packing", "train.grpo.max_new_tokens"),
