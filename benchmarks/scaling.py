@@ -17,6 +17,22 @@ from rayapp.ladders.laws import LossLaw
 # Besiroglu et al. (2024), "Chinchilla Scaling: A replication attempt": their refit of Hoffmann et al. (2022).
 PUBLISHED = {"E": 1.8172, "A": 482.01, "B": 2085.43, "alpha": 0.3478, "beta": 0.3658}
 NOISE = 0.005
+_STEP = 8 * 64
+LADDERS = {
+    # Its shorter rungs end on the plateau that comes before attention is learnt.
+    "short": {
+        "widths": [16, 24, 32, 48],
+        "tokens": [steps * _STEP for steps in (80, 160, 320, 640)],
+        "learning_rates": [0.005, 0.01, 0.02],
+        "extra_rates": 1,
+    },
+    "long": {
+        "widths": [32, 48, 64, 80],
+        "tokens": [steps * _STEP for steps in (400, 600, 900, 1350)],
+        "learning_rates": [0.003, 0.006, 0.012],
+        "extra_rates": 0,
+    },
+}
 
 
 def published_loss(parameters, tokens):
@@ -45,16 +61,16 @@ def on_the_law(repeats):
         print(f"{name}: published {true}, median {median:.4g}, in the interval in {held} of {repeats}")
 
 
-def on_text(folder, files):
+def on_text(folder, files, ladder_name):
     architecture = {"hidden_size": 48, "intermediate_size": 144, "num_hidden_layers": 2}
     recipe = {
-        "name": "ladder",
+        "name": ladder_name,
         "storage": str(folder),
         "tokenizer": {"train": {"vocab_size": 512}},
         "model": {"architecture": {"model_type": "llama", "num_attention_heads": 3, **architecture}},
         "data": {"sequence_length": 64, "split": "97,3,0", "sources": {"text": list(map(str, files))}},
-        "train": {"steps": 640, "batch_size": 8, "learning_rate": 0.01, "eval_every": None, "eval_rows": 256},
-        "scaling": {"widths": [16, 24, 32, 48], "scale_depth": False, "extra_rates": 1},
+        "train": {"batch_size": 8, "eval_every": None, "eval_rows": 256},
+        "scaling": LADDERS[ladder_name] | {"scale_depth": False},
     }
     began = time.process_time()
     ladder = rayapp.scaling(recipe, local=True)
@@ -72,8 +88,9 @@ if __name__ == "__main__":
     text = checks.add_parser("text")
     text.add_argument("folder", type=Path)
     text.add_argument("files", type=Path, nargs="+")
+    text.add_argument("--ladder", choices=LADDERS, default="long")
     arguments = parser.parse_args()
     if arguments.check == "law":
         on_the_law(arguments.repeats)
     else:
-        on_text(arguments.folder, arguments.files)
+        on_text(arguments.folder, arguments.files, arguments.ladder)

@@ -36,7 +36,10 @@ class LossLaw:
     """E + A / N^alpha + B / D^beta, fitted by a Huber loss on its logarithm as in Hoffmann et al. (2022)."""
 
     fits: np.ndarray
-    """Rows of log E, log A, log B, alpha and beta: the fit to all points, and then one for each resample."""
+    """Rows of E, log A, log B, alpha and beta: the fit to all points, and then one for each resample.
+
+    As a logarithm, an E near 0 would have no gradient, and would stay there in every resample.
+    """
     residuals: np.ndarray
     """The logarithm of each measured loss over the fitted one."""
 
@@ -49,9 +52,10 @@ class LossLaw:
         # Around their centre, a factor and its exponent are nearly independent, which helps the solver.
         centre = points[:2].mean(axis=1)
         points[:2] -= centre[:, None]
+        lowest = np.exp(points[2].min())
         starts = (
-            np.array([*points[2].min() + np.log([floor, (1 - floor) / 2, (1 - floor) / 2]), alpha, beta])
-            for floor, alpha, beta in itertools.product((0.3, 0.8), (0.2, 0.7), (0.2, 0.7))
+            np.array([floor, *[np.log((lowest - floor) / 2)] * 2, alpha, beta])
+            for floor, alpha, beta in itertools.product((0.3 * lowest, 0.8 * lowest), (0.2, 0.7), (0.2, 0.7))
         )
         best = min((_solve(points, start) for start in starts), key=lambda one: one.cost)
         rows, rng, count = [best.x], np.random.default_rng(0), points.shape[1]
@@ -65,14 +69,14 @@ class LossLaw:
 
     @property
     def coefficients(self) -> dict[str, Estimate]:
-        columns = np.hstack([np.exp(self.fits[:, :3]), self.fits[:, 3:]]).T
+        columns = np.hstack([self.fits[:, :1], np.exp(self.fits[:, 1:3]), self.fits[:, 3:]]).T
         names = "E", "A", "B", "alpha", "beta"
         return {name: Estimate.of(one[0], one) for name, one in zip(names, columns, strict=True)}
 
     def losses(self, parameters: ArrayLike, tokens: ArrayLike) -> np.ndarray:
         """A row for each fit, and a column for each pair of arguments."""
         e, a, b, alpha, beta = self.fits.T[:, :, None]
-        return np.exp(e) + np.exp(a - alpha * np.log(parameters)) + np.exp(b - beta * np.log(tokens))
+        return e + np.exp(a - alpha * np.log(parameters)) + np.exp(b - beta * np.log(tokens))
 
     def predict(self, parameters: float, tokens: float) -> Estimate:
         """The interval is for one new run, so it includes the scatter of runs around the law."""
@@ -89,18 +93,19 @@ def _solve(points: np.ndarray, start: np.ndarray) -> optimize.OptimizeResult:
     log_n, log_d, log_loss = points
 
     def terms(x: np.ndarray) -> np.ndarray:
-        return np.exp([np.full_like(log_n, x[0]), x[1] - x[3] * log_n, x[2] - x[4] * log_d])
+        return np.exp([x[1] - x[3] * log_n, x[2] - x[4] * log_d])
 
     def jacobian(x: np.ndarray) -> np.ndarray:
-        shares = (each := terms(x)) / each.sum(axis=0)
-        return np.array([*shares, -shares[1] * log_n, -shares[2] * log_d]).T
+        of_size, of_tokens = terms(x)
+        columns = [np.ones_like(log_n), of_size, of_tokens, -of_size * log_n, -of_tokens * log_d]
+        return (np.array(columns) / (x[0] + of_size + of_tokens)).T
 
     low, high = EXPONENT_RANGE
     return optimize.least_squares(
-        lambda x: np.log(terms(x).sum(axis=0)) - log_loss,
+        lambda x: np.log(x[0] + terms(x).sum(axis=0)) - log_loss,
         start,
         jacobian,
-        bounds=([-10, -20, -20, low, low], [10, 10, 10, high, high]),
+        bounds=([0, -20, -20, low, low], [np.inf, 10, 10, high, high]),
         loss="huber",
         f_scale=_HUBER_DELTA,
         ftol=1e-6,

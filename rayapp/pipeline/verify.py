@@ -33,8 +33,8 @@ from rayapp.runs.status import RUN_FILE, SWEEP_FILE, read_record
 from rayapp.sweeps.folder import SweepFolder
 
 Item = TypeVar("Item")
-_LOSSES, _SWEEP_EXTRAS = ("study.json", "ladder.json", "scaling.json")
-_STUDY_FORMAT = "sentence-losses", 2
+_SWEEP_EXTRAS = ("study.json", "ladder.json", "scaling.json")
+_LOSSES, _STUDY_FORMAT = "sentence-losses", 2
 _RUN_FILES = {"run.json", "recipe.yaml", "summary.json", "checkpoints"}
 
 

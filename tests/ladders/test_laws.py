@@ -41,10 +41,12 @@ def test_a_loss_law_needs_three_sizes_and_three_lengths():
 
 def test_the_law_of_rates_is_recovered_unless_its_points_have_one_size():
     rates = 2 * N**-0.3 * D**-0.1
-    law = RateLaw.fit(N, D, rates * np.random.default_rng(0).lognormal(0, 0.05, len(N)))
+    noises = np.random.default_rng(0).lognormal(0, 0.05, (200, len(N)))
+    laws = [RateLaw.fit(N, D, rates * noise) for noise in noises]
     for name, true in {"c": 2, "a": -0.3, "b": -0.1}.items():
-        assert law.coefficients[name].low < true < law.coefficients[name].high
-    assert law.predict(4e9, 8e10).value == pytest.approx(2 * 4e9**-0.3 * 8e10**-0.1, rel=0.1)
+        intervals = [law.coefficients[name] for law in laws]
+        assert 0.9 < np.mean([one.low < true < one.high for one in intervals]) < 0.99
+    assert RateLaw.fit(N, D, rates).predict(4e9, 8e10).value == pytest.approx(2 * 4e9**-0.3 * 8e10**-0.1)
     assert RateLaw.fit(np.full(len(D), 1e8), D, rates) is None
 
 
