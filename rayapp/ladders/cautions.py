@@ -10,13 +10,12 @@ from rayapp.ladders.laws import EXPONENT_RANGE, LossLaw, RateLaw, supports_loss_
 from rayapp.ladders.rungs import Rung
 from rayapp.sweeps.folder import RETRYABLE, Trial
 from rayapp.sweeps.plans import TrialPlanner
+from rayapp.sweeps.results import HARMLESS_REPEATS
 
 _TOLERATED_ERROR = 0.03
 _FAR_IN_FLOPS = 20
 _FAR_IN_ONE_AXIS = 8
 _UNCERTAIN_FACTOR = 4
-# Up to about this many, a repeated token is worth nearly as much as a new one.
-_HARMLESS_REPEATS = 4
 
 
 def backtest(rungs: Sequence[Rung]) -> float | None:
@@ -85,7 +84,7 @@ def repeat_warnings(ladder: Ladder, planner: TrialPlanner, run: Allocation) -> I
     """The law takes every token as new."""
     name, repeats = planner.most_repeated({STEPS: ladder.lengths[-1]})
     if repeats > 1:
-        harm = "so the fit is unreliable" if repeats > _HARMLESS_REPEATS else "which may bend the fit"
+        harm = "so the fit is unreliable" if repeats > HARMLESS_REPEATS else "which may bend the fit"
         yield f"The longest rung sees {name} {repeats:,.2f} times. The law takes every token as new, {harm}."
     name, repeats = planner.most_repeated({STEPS: run.steps})
     if repeats > 1:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import jinja2
 import numpy as np
 
+from rayapp import storage
 from rayapp.data.shards.curation import Curation, Histogram
 from rayapp.recipe.sweep import Range
 from rayapp.reporting import charts
@@ -67,6 +68,7 @@ def _sweep_section(sweep: SweepFolder, histories: list[History], number: int) ->
     recipe, trials = sweep.frozen().recipe, results.ranked(sweep.trials())
     assert recipe.sweep
     parameters, best = recipe.sweep.parameters, results.best_of(trials)
+    is_ladder = storage.exists(sweep.ladder_file)  # Its best trial is always its largest.
     tried = [one for one in trials if one.status != "skipped" and (one.score or one.status not in UNFINISHED)]
     return _curves_and_samples(histories, histories[:1], number, one_clock=True) | {
         "title": f"Sweep {sweep.folder.name}",
@@ -76,7 +78,7 @@ def _sweep_section(sweep: SweepFolder, histories: list[History], number: int) ->
         "best": best,
         "best_values": best and results.describe(best.values),
         "steps": sum(trial.steps for trial in trials),
-        "warnings": list(results.search_warnings(parameters, trials)),
+        "warnings": [] if is_ladder else list(results.search_warnings(parameters, trials)),
         "score_charts": {
             f"Score against {key}": charts.scores(tried, key, _is_logarithmic(span, key, tried), best)
             for key, span in parameters.items()

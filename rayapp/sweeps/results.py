@@ -17,7 +17,7 @@ from rayapp.sweeps.ranges import contains, is_number, share_at
 
 _EDGE_SHARE = 0.05
 # Up to about this many, a repeated token is worth nearly as much as a new one.
-_HARMLESS_REPEATS = 4
+HARMLESS_REPEATS = 4
 
 
 def ranked(trials: Sequence[Trial]) -> list[Trial]:
@@ -109,7 +109,7 @@ def _edge_warning(span: Range, value: Any, tried: list[Any]) -> str | None:
 def blend_warnings(planner: TrialPlanner, best: Trial) -> Iterator[str]:
     blended = any(key.startswith("data.sources.") and ".weight" in key for key in best.values)
     name, repeats = planner.most_repeated(best.values)
-    if blended and not planner.space.settings.max_repeats and repeats > _HARMLESS_REPEATS:
+    if blended and not planner.space.settings.max_repeats and repeats > HARMLESS_REPEATS:
         yield (
             f"At full length the best blend sees {name} {repeats:,.1f} times, and may memorise it. "
             "sweep.max_repeats rules such blends out."

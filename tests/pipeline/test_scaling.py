@@ -39,7 +39,7 @@ def test_a_stored_ladder_resumes(resumed):
     assert kept == ["step-00000016"] * 3
 
 
-def test_a_rung_equals_a_run_of_its_length_and_is_counted_as_plan_counts(resumed, copy):
+def test_a_rung_equals_a_run_of_its_length_and_its_size_is_counted(resumed, copy):
     plain = {"name": "plain", "train.schedule": "constant_then_decay", "train.warmup_steps": 1}
     run, row = rayapp.train("tiny.yaml", plain, local=True), trial_rows(resumed.folder)[2]
     assert_same_steps(f"{resumed.folder}/trials/{row['trial']}", run.folder)

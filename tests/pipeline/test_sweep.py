@@ -53,6 +53,9 @@ def test_the_table_records_how_each_trial_ended(swept):
         1e-3: ("stopped", 4),
         1e30: ("diverged", 1),
     }
+    whole, stopped = (rows[rate] for rate in (1e-2, 1e-3))
+    assert whole["parameters"] == stopped["parameters"] != ""
+    assert [int(whole[key]) / int(stopped[key]) for key in ("tokens", "flops")] == [5, 5]
     assert (rows[1e30]["score"], "step 2" in rows[1e30]["reason"]) == ("", True)
     best = min(
         (row for row in rows.values() if row["status"] == "completed"), key=lambda row: float(row["score"])
