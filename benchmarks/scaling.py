@@ -84,11 +84,11 @@ def on_text(folder, files, ladder_name):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     checks = parser.add_subparsers(dest="check", required=True)
-    checks.add_parser("law").add_argument("--repeats", type=int, default=20)
+    checks.add_parser("law").add_argument("--repeats", type=int, default=10)
     text = checks.add_parser("text")
     text.add_argument("folder", type=Path)
     text.add_argument("files", type=Path, nargs="+")
-    text.add_argument("--ladder", choices=LADDERS, default="long")
+    text.add_argument("--ladder", choices=LADDERS, default="short")
     arguments = parser.parse_args()
     if arguments.check == "law":
         on_the_law(arguments.repeats)

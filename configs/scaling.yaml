@@ -1,4 +1,5 @@
 # Four sizes of a small Llama at four lengths, and the recipe for four times the largest run. Nothing is downloaded.
+# Runs this short seldom follow a power law, so expect warnings about the fit.
 #   rayapp scaling configs/scaling.yaml && rayapp train runs/scaling/best.yaml
 name: scaling
 tokenizer: {train: {vocab_size: 512}}
