@@ -17,7 +17,7 @@ from rayapp.sweeps.ranges import contains, is_number, share_at
 
 _EDGE_SHARE = 0.05
 # Up to about this many, a repeated token is worth nearly as much as a new one.
-_HARMLESS_REPEATS = 4
+HARMLESS_REPEATS = 4
 
 
 def ranked(trials: Sequence[Trial]) -> list[Trial]:
@@ -47,9 +47,10 @@ def describe(values: Values) -> str:
 def write_table(sweep: SweepFolder, keys: Sequence[str], trials: Sequence[Trial]) -> None:
     text = io.StringIO()
     writer = csv.writer(text)
-    writer.writerow(["trial", "status", "steps", "score", *keys, "reason"])
+    writer.writerow(["trial", "status", "steps", "score", *keys, "parameters", "tokens", "flops", "reason"])
     for trial in trials:
-        cells = [*(trial.values[key] for key in keys), trial.reason]
+        counts = (count or "" for count in (trial.parameters, trial.tokens, trial.flops))
+        cells = [*(trial.values[key] for key in keys), *counts, trial.reason]
         writer.writerow([trial.name, trial.status, trial.steps, trial.score, *map(spreadsheet_cell, cells)])
     storage.write_bytes(sweep.folder.path("trials.csv"), text.getvalue().encode(errors="backslashreplace"))
 
@@ -108,7 +109,7 @@ def _edge_warning(span: Range, value: Any, tried: list[Any]) -> str | None:
 def blend_warnings(planner: TrialPlanner, best: Trial) -> Iterator[str]:
     blended = any(key.startswith("data.sources.") and ".weight" in key for key in best.values)
     name, repeats = planner.most_repeated(best.values)
-    if blended and not planner.space.settings.max_repeats and repeats > _HARMLESS_REPEATS:
+    if blended and not planner.space.settings.max_repeats and repeats > HARMLESS_REPEATS:
         yield (
             f"At full length the best blend sees {name} {repeats:,.1f} times, and may memorise it. "
             "sweep.max_repeats rules such blends out."
