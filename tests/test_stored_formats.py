@@ -9,6 +9,8 @@ import pytest
 
 import rayapp
 from rayapp.pipeline.evaluating import read_scores
+from rayapp.runs.folder import RunFolder
+from rayapp.runs.step_scores import latest_scores
 from tests.helpers import metrics, trial_rows
 from tests.tables import ludwig, numbers_in, stored
 
@@ -152,3 +154,31 @@ def test_stored_branches_resume_and_a_sweep_of_them_is_intact(sample, tmp_path, 
 def test_a_stored_run_with_divided_or_quantized_state_resumes(sample, name, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(shutil.copytree(sample, tmp_path / "copy"))
     assert_resumes(f"runs/{name}", f"expected/{name}", capsys)
+
+
+@samples("curation-*")
+@pytest.mark.parametrize("rebuilt", [False, True])
+def test_a_stored_curated_run_resumes(sample, rebuilt, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(shutil.copytree(sample, tmp_path / "copy"))
+    made = set(Path("runs/tokens").glob("*.selection"))
+    if rebuilt:
+        shutil.rmtree("runs/tokens/curation")
+        for file in made:
+            file.unlink()
+    assert_resumes("runs/documents", "expected/documents", capsys)
+    assert made >= set(Path("runs/tokens").glob("*.selection"))
+
+
+@samples("curation-*")
+def test_stored_signals_and_scores_are_used_and_not_made_again(sample, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(shutil.copytree(sample, tmp_path / "copy"))
+    for name in ("scored", "sweep"):
+        assert vars(rayapp.verify(f"runs/{name}")) == {"problems": [], "warnings": []}
+    rayapp.sweep("sweep.yaml", local=True)
+    assert trial_rows("runs/sweep") == trial_rows(sample / "runs/sweep")
+    assert rayapp.curate("runs/documents", output="curated", local=True)["web"].kept == 23
+    assert not re.search("Training|Measuring|Tokenizing", capsys.readouterr().out)
+    assert_resumes("runs/scored", "expected/scored", capsys)
+    found, expected = (latest_scores(RunFolder.at(f"{one}/scored")) for one in ("runs", "expected"))
+    assert [one.step for one in found] == [4, 8]
+    assert [one.scores for one in found] == [pytest.approx(one.scores, abs=1e-4) for one in expected]
