@@ -111,6 +111,28 @@ def load_reward_config(name: str, trust_remote_code: bool) -> Any:
     return config
 
 
+def teacher_of(recipe: Recipe) -> Model:
+    """The teacher runs with the student's attention and trust, and none of its other settings."""
+    trust, attention = recipe.model.trust_remote_code, recipe.model.attention
+    return Model(pretrained=recipe.train.teacher, trust_remote_code=trust, attention=attention)
+
+
+def load_teacher_config(recipe: Recipe) -> Any:
+    name, length = str(recipe.train.teacher), recipe.data.sequence_length
+    try:
+        config = from_pretrained(teacher_of(recipe))
+        require_generative(config, name)
+    except UserError as error:
+        raise UserError(f"train.distill.teacher: {error}") from None
+    if is_quantized(config):
+        raise UserError(f"train.distill.teacher: {name} is quantized. Name its float original.")
+    if (context := context_length(config)[1]) and length > context:
+        raise UserError(
+            f"data.sequence_length is {length:,}, but the teacher's context is {context:,} tokens. Lower it."
+        )
+    return config
+
+
 def context_length(config: Any) -> tuple[str, int | None]:
     """The key that limits a row's length, and the limit if there is one, with any scaling of RoPE."""
     text = config.get_text_config()

@@ -76,7 +76,13 @@ def _try_check(recipe: Recipe, tokens_folder: str, scope: str) -> Outcome:
 
 
 def _check(recipe: Recipe, tokens_folder: str, needs_weights: bool) -> StoredTokenizer | None:
-    from rayapp.models.config import load_config, load_reward_config, needed_embeddings, require_vocab_fits
+    from rayapp.models.config import (
+        load_config,
+        load_reward_config,
+        load_teacher_config,
+        needed_embeddings,
+        require_vocab_fits,
+    )
 
     config = load_config(recipe)
     if recipe.model.config:
@@ -85,6 +91,10 @@ def _check(recipe: Recipe, tokens_folder: str, needs_weights: bool) -> StoredTok
         require_same_weights(recipe.model.model_copy(update={"config": {}}), recipe.model)
     if needs_weights and (origin := recipe.model.pretrained or recipe.model.initial_weights):
         require_weights(origin)
+    if recipe.train.teacher:
+        load_teacher_config(recipe)
+        if needs_weights:
+            require_weights(recipe.train.teacher)
     for name in recipe.train.reward_models:
         load_reward_config(name, recipe.model.trust_remote_code)
         if needs_weights:

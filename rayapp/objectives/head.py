@@ -15,6 +15,11 @@ _CPU_CHUNK_POSITIONS = 256
 _GPU_CHUNK_LOGITS = 1 << 30
 
 ChunkLoss = Callable[..., tuple[Tensor, Tensor | None]]
+ChunkScore = Callable[[Tensor, slice, bool], tuple[Tensor, Tensor | None]]
+"""Takes a chunk's logits, its positions, and whether to overwrite the logits with the gradient of their loss.
+
+Returns each position's loss, and optionally a second value for each.
+"""
 
 
 def chunk_positions(device_type: str, vocab_size: int) -> int:
@@ -125,26 +130,33 @@ class FusedHead:
         self, hidden_NH: Tensor, targets_N: Tensor, dtype: torch.dtype, z_weight: float = 0.0
     ) -> CrossEntropy:
         """Matrix products run in `dtype`, the softmax and sums in float32."""
-        chunks = _Chunks(self.chunk_loss, self.chunk_positions, self.transform, dtype, targets_N, z_weight)
+        score = self._cross_entropy(targets_N, self.transform, z_weight)
+        return CrossEntropy(*self.summed(hidden_NH, score, self.chunk_positions, dtype))
+
+    def summed(
+        self, hidden_NH: Tensor, score: ChunkScore, size: int, dtype: torch.dtype
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The summed loss of chunks of `size` positions, and without a gradient all that `score` returned."""
         inputs = hidden_NH, self.layer.weight, self.layer.bias
-        return CrossEntropy(*_Loss.apply(*inputs, chunks, torch.is_grad_enabled()))
+        return _Loss.apply(*inputs, _Chunks(score, size, dtype), torch.is_grad_enabled())
 
     def log_probs(
         self, hidden_NH: Tensor, targets_N: Tensor, dtype: torch.dtype, temperature: float
     ) -> Tensor:
-        transform = self.transform.divided_by(temperature)
-        chunks = _Chunks(self.chunk_loss, self.chunk_positions, transform, dtype, targets_N)
+        score = self._cross_entropy(targets_N, self.transform.divided_by(temperature), 0.0)
+        chunks = _Chunks(score, self.chunk_positions, dtype)
         return _LogProbs.apply(hidden_NH, self.layer.weight, self.layer.bias, chunks)
+
+    def _cross_entropy(self, targets_N: Tensor, transform: LogitTransform, z_weight: float) -> ChunkScore:
+        loss = self.chunk_loss
+        return lambda logits_CV, chunk, wanted: loss(logits_CV, targets_N[chunk], transform, wanted, z_weight)
 
 
 @dataclass(frozen=True)
 class _Chunks:
-    chunk_loss: ChunkLoss
+    score: ChunkScore
     size: int
-    transform: LogitTransform
     dtype: torch.dtype
-    targets_N: Tensor
-    z_weight: float = 0.0
 
     def losses(
         self,
@@ -152,7 +164,7 @@ class _Chunks:
         gradients: Sequence[Tensor | None] = (None,) * 3,
         weights_N: Tensor | None = None,
     ) -> Iterator[tuple[Tensor, Tensor | None]]:
-        """Yields each chunk's losses and z-losses, and adds the gradients of their weighted sum to `gradients`.
+        """Yields each chunk's scores, and adds the gradients of the losses' weighted sum to `gradients`.
 
         `inputs` and `gradients` each hold the hidden states, the layer's weight and its bias.
         """
@@ -166,7 +178,7 @@ class _Chunks:
             logits_CV = torch.mm(hidden_CH, weight_VH.T, out=buffer_CV[: len(hidden_CH)])
             if bias_V is not None:
                 logits_CV += bias_V
-            yield self.chunk_loss(logits_CV, self.targets_N[chunk], self.transform, wanted, self.z_weight)
+            yield self.score(logits_CV, chunk, wanted)
             d_logits_CV = logits_CV if weights_N is None else logits_CV.mul_(weights_N[chunk, None])
             if d_hidden_NH is not None:
                 d_hidden_NH[chunk] = d_logits_CV @ weight_VH
@@ -197,16 +209,16 @@ class _Loss(torch.autograd.Function):
         inputs = hidden_NH, weight_VH, bias_V
         ctx.gradients = _zeros_for(inputs, [training and needed for needed in ctx.needs_input_grad])
         total = hidden_NH.new_zeros((), dtype=torch.float32)
-        losses, z_losses = [total.new_zeros(0)], [total.new_zeros(0)]
-        for losses_C, z_losses_C in chunks.losses(inputs, ctx.gradients):
+        losses, others = [total.new_zeros(0)], [total.new_zeros(0)]
+        for losses_C, others_C in chunks.losses(inputs, ctx.gradients):
             total += losses_C.sum()
             losses.append(losses_C)
-            if z_losses_C is not None:
-                z_losses.append(z_losses_C)
-        losses_N, z_losses_N = torch.cat(losses), torch.cat(z_losses)
-        ctx.mark_non_differentiable(losses_N, z_losses_N)
+            if others_C is not None:
+                others.append(others_C)
+        losses_N, others_N = torch.cat(losses), torch.cat(others)
+        ctx.mark_non_differentiable(losses_N, others_N)
         ctx.set_materialize_grads(False)
-        return total, losses_N, z_losses_N
+        return total, losses_N, others_N
 
     @staticmethod
     def backward(ctx: Any, d_total: Tensor, *_: None) -> tuple[Tensor | None, ...]:

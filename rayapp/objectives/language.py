@@ -47,6 +47,10 @@ class LanguageObjective(Objective):
         """Takes the reference model's `Scorer`, if the objective's spec asks for one."""
         self.reference = reference
 
+    def use_teacher(self, teacher: Any) -> None:
+        """Takes the `Teacher`, if the objective's spec asks for one."""
+        raise NotImplementedError
+
     def use_z_loss(self, weight: float) -> None:
         """For an objective that predicts tokens. It changes the gradients, and not the loss that is returned."""
         self._z_weight, self.metrics = weight, MetricAccumulator([*self.METRICS, "z_loss"])

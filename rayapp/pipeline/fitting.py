@@ -95,6 +95,7 @@ def inputs_of(recipe: Recipe, branch_point: Checkpoint | None) -> list[str]:
             recipe.model.pretrained,
             recipe.model.initial_weights,
             parent,
+            recipe.train.teacher,
             *recipe.train.reward_models,
         )
         if uri and storage.exists(uri)

@@ -36,6 +36,7 @@ from rayapp.pipeline.locating import with_located_model, with_located_tokenizer
 from rayapp.pipeline.measuring import Measuring, measure
 from rayapp.pipeline.selecting import Selecting
 from rayapp.pipeline.stored_tasks import intact_files, with_progress
+from rayapp.pipeline.teachers import require_teachers_vocabulary
 from rayapp.recipe import Recipe, TrainedTokenizer
 from rayapp.recipe.functions import load_function
 from rayapp.reporting.curation import curation_notes
@@ -128,6 +129,8 @@ class Inputs:
             samples = [some for (_, part), some in pieces.items() if part == "train" and some]
             tokenizer = store_trained(samples, recipe.tokenizer.train.vocab_size, run.tokens_folder)
         tokenizer = _completed_tokenizer(tokenizer, bool(inherited), recipe, run, frozen, progress)
+        if not inherited:
+            require_teachers_vocabulary(recipe, tokenizer, run.tokens_folder, progress.note)
         if prompts := recipe.train.samples:
             sample_prompts(prompts, chat_encoder(tokenizer, run.tokens_folder), recipe.data.sequence_length)
         self._run, self.tokenizer, self._stored = run, tokenizer, stored

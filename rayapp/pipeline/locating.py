@@ -77,6 +77,8 @@ def with_located_model(recipe: Recipe, run: RunFolder | None = None) -> Recipe:
         content["model"]["pretrained"] = _locate(recipe.model.pretrained, recipe)
     if recipe.model.initial_weights:
         content["model"]["initial_weights"] = _locate(recipe.model.initial_weights, recipe)
+    if recipe.train.teacher:
+        content["train"]["distill"]["teacher"] = _locate(recipe.train.teacher, recipe)
     for name, reward in recipe.train.grpo.rewards.items():
         if reward.model:
             content["train"]["grpo"]["rewards"][name]["model"] = _locate(reward.model, recipe)

@@ -231,13 +231,19 @@ def _gpu_hours(
 ) -> float | None:
     """Returns None if the objective spends its time sampling, or the data sheet's rate does not apply."""
     peak, spec = target.card and target.card.peak_flops, recipe.train.spec
-    if not (peak and tokens) or spec.samples or found.precision == "float32":
+    if (
+        not (peak and tokens)
+        or spec.samples
+        or recipe.train.distill.on_policy
+        or found.precision == "float32"
+    ):
         return None
     # The cost in forward passes. A backward pass costs two, or one without the weights' gradients.
     forwards = (2 if recipe.model.lora else 3) + recipe.train.has_reference + 2 * spec.compares_rows
     # A step lasts as long as its busiest worker.
     occupied = target.rows(recipe) * target.layout(recipe).data / recipe.train.max_batch_size
-    return occupied * tokens * found.flops_per_token * forwards / 3 / (share * peak) / 3600
+    flops = (found.flops_per_token * forwards + found.teacher_flops_per_token) / 3
+    return occupied * tokens * flops / (share * peak) / 3600
 
 
 def _warnings(

@@ -42,7 +42,7 @@ def read_draft(recipe: RecipeLike, overrides: Overrides, command: str = "") -> D
     content = json.loads(json.dumps(stored.model_dump())) | {"name": run.name, "storage": run.storage_root}
     if is_sweep:
         content = _without_defaults(content, sweep)
-    elif stored.tokenizer == stored.model.pretrained:  # So that it follows another model.
+    elif stored.tokenizer == (stored.model.pretrained or stored.train.teacher):  # So that it follows another.
         content["tokenizer"] = None
     if overrides or not run.result():  # A finished run's evaluations are not to count as changed.
         content["evaluate"] = _with_found_files(content["evaluate"], run)

@@ -70,6 +70,8 @@ HINTS = [
     ("train.dpo.beta", "beta rl_beta dpo_beta pref_beta", "or the beta of the objective in use: under train.simpo, train.kto, train.objective_settings and so on"),
     ("train.dpo.label_smoothing", "label_smoothing dpo_label_smoothing", ""),
     ("train.dpo.loss", "loss_type", "or train.grpo.loss; simpo, orpo and a loss of your own are each a train.objective"),
+    ("train.distill.teacher", "teacher teacher_model teacher_model_name_or_path", "with train.objective=distill"),
+    ("train.distill.on_policy", "lmbda", ""),
     ("train.simpo.gamma", "simpo_gamma", ""),
     ("train.simpo.gamma", "gamma_beta_ratio", "which is that ratio times beta"),
     ("train.orpo.beta", "orpo_alpha", ""),

@@ -48,6 +48,25 @@ class Kto(Section):
     """The weight of the loss of replies that are labelled bad."""
 
 
+class Distill(Section):
+    teacher: Text | None = None
+    """The model to learn from: a hub name, a folder, a finished run, `RUN@STEP` or an adapter."""
+    beta: Annotated[float, Field(ge=0, le=1)] = 0.0
+    """0 is the KL divergence KL(teacher, student), 1 its reverse, and between them a Jensen-Shannon divergence."""
+    temperature: Annotated[float, Field(ge=0.01, le=100)] = 1.0
+    """Divides both models' logits in the divergence, and the student's in sampling."""
+    cross_entropy_weight: NonNegativeFloat = 0.0
+    """The weight of the data's own cross-entropy beside the divergence."""
+    on_policy: Annotated[float, Field(ge=0, le=1)] = 0.0
+    """The share of examples in which the student samples the last reply itself."""
+    max_new_tokens: PositiveInt = 256
+    """The most tokens of such a reply. It also ends at `data.sequence_length`."""
+
+    def _conflicts(self) -> Iterator[str]:
+        if self.cross_entropy_weight and self.on_policy == 1:
+            yield "'cross_entropy_weight' is for the data's own replies, and with 'on_policy' at 1 none is trained."
+
+
 class RewardModel(Section):
     centering: NonNegativeFloat = 0.0
     """The weight of a term that keeps scores around zero."""

@@ -31,11 +31,13 @@ class ObjectiveSpec:
     reference: bool | Callable[[dict[str, Any]], bool] = False
     """Whether it compares with the model that the run began from. That may depend on the settings."""
     predicts_tokens: bool = False
-    """Whether its loss is a cross-entropy, in nats per token."""
+    """Whether its held-out loss is a cross-entropy, in nats per token."""
     reward_head: bool = False
     """Whether the model gives a score in place of logits."""
     compares_rows: bool = False
     """Whether each step also runs both models on every prompt with another row's reply."""
+    has_teacher: bool = False
+    """Whether it learns another model's predictions, by the keys of `train.distill`."""
     source: str = ""
     """A hash of the file of a user's objective."""
 
@@ -63,6 +65,14 @@ BUILT_IN = {
     ),
     "sft": ObjectiveSpec(
         "conversations", "rayapp.objectives.sft:Sft", learning_rate=2e-5, predicts_tokens=True
+    ),
+    "distill": ObjectiveSpec(
+        "conversations",
+        "rayapp.objectives.distill:Distill",
+        keys.Distill,
+        2e-5,
+        predicts_tokens=True,
+        has_teacher=True,
     ),
     "dpo": ObjectiveSpec("pairs", "rayapp.objectives.dpo:dpo", keys.Dpo, reference=True),
     "simpo": ObjectiveSpec("pairs", "rayapp.objectives.simpo:simpo", keys.Simpo),

@@ -44,7 +44,7 @@ class Recipe(Section):
     seed: NonNegativeInt = 0
     """Decides the initial weights, the order of rows and dropout."""
     tokenizer: Text | TrainedTokenizer | None = None
-    """A hub name, a folder, a run, `null:N`, or `{train: ...}`. Default: the model's own, or a trained one."""
+    """A hub name, a folder, a run, `null:N`, or `{train: ...}`. Default: the model's, its teacher's, or a trained one."""
     model: Model
     """The model to train: `pretrained` or `architecture`."""
     data: Data
@@ -102,6 +102,11 @@ class Recipe(Section):
             yield (
                 f"{self.train.objective} samples its own rows, and takes no cluster.tensor_parallel or "
                 "cluster.context_parallel. Use cluster.parallelism=fsdp."
+            )
+        if self.train.teacher and (divided := [key for key, n in self.cluster.degrees.items() if n > 1]):
+            yield (
+                f"{self.train.objective} takes no cluster.{divided[0]}, which cannot divide the teacher. "
+                "Use cluster.parallelism=fsdp, which shards both models."
             )
         if self.cluster.context_parallel > 1 and self.model.attention not in OWN_ATTENTIONS:
             yield f"cluster.context_parallel needs model.attention=auto, and not {self.model.attention}."
@@ -161,7 +166,7 @@ class Recipe(Section):
         embeddings = (self.model.architecture or {}).get("vocab_size", DEFAULT_VOCAB_SIZE)
         size = embeddings if embeddings in range(MIN_VOCAB_SIZE, DEFAULT_VOCAB_SIZE) else DEFAULT_VOCAB_SIZE
         trained = TrainedTokenizer(train=TokenizerTraining(vocab_size=size))
-        tokenizer = self.tokenizer or self.model.pretrained or trained
+        tokenizer = self.tokenizer or self.model.pretrained or self.train.teacher or trained
         return self.model_copy(
             update={"tokenizer": tokenizer, "data": data, "train": self.train.model_copy(update=train)}
         )

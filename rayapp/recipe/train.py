@@ -25,7 +25,7 @@ RunAtStep = Annotated[
     str, matching(r".+@(\d+|best)", "give a run and one of its checkpoints, as in 'stories@800'")
 ]
 
-HIGHER_IS_BETTER = ("accuracy", "margin", "reward", "chosen_reward", "finished")
+HIGHER_IS_BETTER = ("accuracy", "pair_accuracy", "margin", "reward", "chosen_reward", "finished")
 """The metrics of validation that `keep_best` may name, besides the losses."""
 
 
@@ -100,6 +100,8 @@ class Train(Section):
     """`RUN@STEP` or `RUN@best`: branch from a checkpoint of another run."""
     cooldown: PositiveInt | None = None
     """In a branch, decay the learning rate from its value at that step over this many steps, and end."""
+    distill: keys.Distill = keys.Distill()
+    """The settings of the objective `distill`."""
     dpo: keys.Dpo = keys.Dpo()
     """The settings of the objective `dpo`."""
     simpo: keys.Simpo = keys.Simpo()
@@ -134,7 +136,9 @@ class Train(Section):
                 yield f"{key!r} has settings, but 'objective' is {self.objective}.{own}"
             if key == "objective_settings" and self.objective in objectives.BUILT_IN:
                 yield f"{key!r} are for an objective of your own, and not for {self.objective}."
-        if self.z_loss and not self.spec.predicts_tokens:
+        if self.spec.has_teacher and not self.teacher:
+            yield f"{self.objective} needs a model to learn from. Set train.distill.teacher."
+        if self.z_loss and (self.teacher or not self.spec.predicts_tokens):
             yield f"'z_loss' is for pretrain and sft, and 'objective' is {self.objective}. Set train.z_loss=0."
         if self.samples and self.spec.reward_head:
             yield "'samples' are a model's replies, and a reward model writes no text. Set train.samples=null."
@@ -180,6 +184,10 @@ class Train(Section):
     @property
     def reward_models(self) -> list[str]:
         return [reward.model for reward in self.grpo.rewards.values() if reward.model]
+
+    @property
+    def teacher(self) -> str | None:
+        return self.distill.teacher
 
     @property
     def has_reference(self) -> bool:

@@ -33,6 +33,7 @@ def model_card(run: RunFolder, steps: list[int], scores: dict[str, list[Any]]) -
     if base and re.fullmatch(r"\w[\w.-]*/[\w.-]+", base) and not _is_a_folder(base, run):
         metadata["base_model"] = base
     origin = f"from {_escaped(base)}" if base else "from scratch"
+    origin += f" and taught by {_escaped(recipe.train.teacher)}" if recipe.train.teacher else ""
     rows, repeats = order.rows_by_source(), order.repeats()
     sources = [
         [name, f"{one.train_tokens:,}", f"{rows[name] / order.total_rows:.1%}", f"{repeats[name]:,.2f}"]

@@ -68,7 +68,7 @@ def _meanings(history: History, written: dict[str, Any]) -> dict[str, Any]:
     meant["data.split"] = data.split_shares
     meant["train.warmup_steps"] = warmup_steps(train, steps)
     meant["cluster.workers"] = recipe.cluster.fewest_workers, recipe.cluster.most_workers
-    for key in written.keys() & {"model.pretrained", "model.initial_weights"}:
+    for key in written.keys() & {"model.pretrained", "model.initial_weights", "train.distill.teacher"}:
         meant[key] = _place(written[key]).removesuffix("/model")
     if train.init_from:
         meant["train.init_from"] = parent_of(train.init_from, run.storage_root).uri, history.branch_step

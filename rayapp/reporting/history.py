@@ -20,7 +20,11 @@ from rayapp.runs.step_scores import latest_scores
 
 TASKS = "tasks/"
 """What the names of the tasks' metrics begin with."""
-OBJECTIVE_METRICS = [kind + name for name in ("accuracy", "margin", "reward") for kind in ("", "validation_")]
+OBJECTIVE_METRICS = [
+    kind + name
+    for name in ("accuracy", "pair_accuracy", "margin", "reward", "divergence")
+    for kind in ("", "validation_")
+]
 _METRICS = {
     *("loss", "learning_rate", "grad_norm", "tokens_per_second", "expert_imbalance"),
     *OBJECTIVE_METRICS,

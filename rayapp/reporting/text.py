@@ -19,7 +19,7 @@ def duration(seconds: float) -> str:
 
 def headline(metrics: dict[str, float]) -> str:
     """Format the metrics that show whether an objective is learning, each with spaces before it."""
-    forms = {"accuracy": ".1%", "margin": ".3f", "reward": ".3f"}
+    forms = {"accuracy": ".1%", "pair_accuracy": ".1%", "margin": ".3f", "reward": ".3f", "divergence": ".4f"}
     return "".join(f"  {name} {metrics[name]:{form}}" for name, form in forms.items() if name in metrics)
 
 

@@ -44,6 +44,7 @@ _MODEL = (
     "tokenizer",
     "train.objective",
     "train.objective_traits",
+    "train.distill.teacher",
     "data.chat_template",
     "data.end_of_turn",
     "data.template_arguments",

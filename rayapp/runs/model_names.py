@@ -107,7 +107,8 @@ def _saved_steps(run: RunFolder) -> str:
 
 def models_named_in(recipe: Recipe) -> list[str]:
     """The names of the models whose weights a recipe needs."""
-    names = recipe.model.pretrained, recipe.model.initial_weights, *recipe.train.reward_models
+    model, train = recipe.model, recipe.train
+    names = model.pretrained, model.initial_weights, train.teacher, *train.reward_models
     return list(dict.fromkeys(filter(None, names)))
 
 
@@ -133,9 +134,14 @@ def folders_needed_by(name: str) -> list[str]:
 
 
 def was_pretrained(name: str) -> bool:
-    """Whether a model comes from a pretraining run. It may have a chat template, but has seen no conversation."""
+    """Whether a model was pretrained, or distilled on text. It may have a chat template, but has seen no chat."""
     run = find_run(re.sub("/(model|quantized)$", "", storage.find(name) or name))
-    return run is not None and not run.frozen().recipe.train.spec.takes_examples
+    if run is None:
+        return False
+    recipe, corpus = run.frozen()
+    if recipe.train.teacher:  # Only examples have stored rows.
+        return not any(source.rows for source in corpus.sources.values())
+    return not recipe.train.spec.takes_examples
 
 
 def locate_model(name: str) -> str:

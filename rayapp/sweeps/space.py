@@ -147,7 +147,12 @@ class Space:
         if source := source_named_in(self._draft.content, key):
             return not f"{key}.".startswith(f"data.sources.{source}.weight.")
         deciding = ["tokenizer", "model.pretrained", "data.sources", "data.on_bad_record", "train.init_from"]
-        deciding += ["data.order", "data.markers", *(f"data.{one}" for one in DATA_RULES)]
+        deciding += [
+            "data.order",
+            "data.markers",
+            "train.distill.teacher",
+            *(f"data.{one}" for one in DATA_RULES),
+        ]
         deciding += ["data.split"] * bool(self.base.data.order != "rayapp" or self.curated_sources())
         deciding += [] if self._draft.content.get("tokenizer") else ["model.architecture.vocab_size"]
         if self.base.train.spec.takes_examples:

@@ -1,4 +1,4 @@
-"""Builds a recipe's objective, with its model and any reference model on this worker's device."""
+"""Builds a recipe's objective, with its model and any reference model or teacher on this worker's device."""
 
 import functools
 from collections.abc import Callable
@@ -10,6 +10,7 @@ from rayapp.data.order.batches import BatchReader
 from rayapp.data.tokenize.encoders import reference
 from rayapp.errors import UserError
 from rayapp.models import build, experts, initialization
+from rayapp.models.config import load_teacher_config, teacher_of
 from rayapp.models.export import dry_run_export
 from rayapp.models.metadata import stored_config
 from rayapp.models.positions import sparse_attention_top_k
@@ -23,13 +24,14 @@ from rayapp.objectives.loss_functions import create_objective
 from rayapp.objectives.reference import Scorer
 from rayapp.objectives.sequences import SequenceObjective
 from rayapp.objectives.source_losses import SourceLosses
+from rayapp.objectives.teacher import Teacher
 from rayapp.recipe import Recipe
 from rayapp.recipe.model import OWN_ATTENTIONS, TORCH_ATTENTIONS
 from rayapp.training import checkpoints
 from rayapp.training.float8 import require_float8, use_float8
 from rayapp.training.group import WorkerGroup
 from rayapp.training.parallel import Replicated
-from rayapp.training.restoring import FROZEN_SUM, frozen_sum
+from rayapp.training.restoring import FROZEN_SUM, TEACHER_SUM, frozen_sum
 
 # Flash attention has no kernel for float32.
 _FLOAT32_ATTENTIONS = (*OWN_ATTENTIONS, *TORCH_ATTENTIONS)
@@ -69,12 +71,14 @@ def make_objective(
         return model
 
     objective, frozen = assemble(recipe, make_model, dtype)
+    teacher = _load_teacher(recipe, dtype, parallel, note) if recipe.train.teacher else None
+    everyone = [one for one in (objective, frozen, teacher) if one]
     group.barrier("made")
     parallel.take(objective)
-    if frozen:
-        parallel.take_frozen(frozen)
+    for one in everyone[1:]:
+        parallel.take_frozen(one)
     if reader:
-        _check_before_training(reader, [one.model for one in (objective, frozen) if one], recipe, note)
+        _check_before_training(reader, [one.model for one in everyone], recipe, note)
     if resume_from:  # Before the checks, all of which blank weights would pass.
         checkpoints.load(resume_from, objective.saved_weights())
         group.barrier("restored")
@@ -82,9 +86,15 @@ def make_objective(
     for one in filter(None, (objective, frozen)):
         one.split = group.split
         one.check_model(recipe.data.resets, attention in OWN_ATTENTIONS, needs_autocast)
+    if teacher:
+        _check_teacher(teacher, recipe, needs_autocast)
+        objective.use_teacher(teacher)
+        objective.extra_state[TEACHER_SUM] = _frozen_sum(teacher, group)
     if objective.segmented and wants_varlen(recipe, dtype) and segments.has_varlen_kernel(group.device):
-        objective.varlen = (frozen or objective).varlen = segments.varlen_kernel_agrees(group.device)
-        if not objective.varlen:
+        agrees = segments.varlen_kernel_agrees(group.device)
+        for one in everyone:
+            one.varlen = agrees and one.segmented
+        if not agrees:
             note("Warning: torch's variable-length attention fails here, so segments are taken one by one.")
     add_balancer(objective, recipe)
     if recipe.train.precision == "float8":  # After the checks, whose tolerances it would exceed.
@@ -112,7 +122,7 @@ def assemble(
         from rayapp.models.lora import add_lora
 
         add_lora(model, lora, recipe.seed)
-    if not recipe.train.spec.predicts_tokens:
+    if recipe.train.teacher or not recipe.train.spec.predicts_tokens:
         build.remove_dropout(model)
     objective, frozen = create_objective(model, dtype, recipe), None
     if recipe.train.z_loss:
@@ -124,6 +134,29 @@ def assemble(
         if dtype != torch.float32:
             experts.autocast_experts(one.model)
     return objective.train(), frozen
+
+
+def assemble_teacher(recipe: Recipe, model: Any, dtype: torch.dtype) -> Teacher:
+    """Like `assemble`, it works on fake tensors."""
+    teacher = Teacher(model.requires_grad_(False), dtype)
+    teacher.unbatched &= recipe.data.sequence_length > sparse_attention_top_k(model.config)
+    if dtype != torch.float32:
+        experts.autocast_experts(model)
+    return teacher.eval()
+
+
+def _load_teacher(recipe: Recipe, dtype: torch.dtype, parallel: Replicated, note: Note) -> Teacher:
+    """Its weights are held in the compute type, as a LoRA run's frozen ones are."""
+    config, settings = load_teacher_config(recipe), teacher_of(recipe)
+    model = initialization.initialize_model(config, settings, recipe.seed, parallel.take_block, dtype, note)
+    return assemble_teacher(recipe, model, dtype)
+
+
+def _check_teacher(teacher: Teacher, recipe: Recipe, needs_autocast: bool) -> None:
+    try:
+        teacher.check_model(recipe.data.resets, recipe.model.attention in OWN_ATTENTIONS, needs_autocast)
+    except UserError as error:  # Also so that its NaNs are not taken for those of the student's checkpoint.
+        raise UserError(f"train.distill.teacher: {str(error).removeprefix('model: ')}") from None
 
 
 def quantize_base(model: Any, kind: str, parallel: Replicated, dtype: torch.dtype) -> torch.Tensor:
@@ -143,7 +176,7 @@ def quantize_base(model: Any, kind: str, parallel: Replicated, dtype: torch.dtyp
 
 
 def _check_before_training(reader: BatchReader, models: list[Any], recipe: Recipe, note: Note) -> None:
-    """`models` holds the trained model, and then any reference copy."""
+    """`models` holds the trained model, and then any reference copy or teacher."""
     model, tokenizer, tokens_folder = models[0], reader.tokenizer, reader.tokens_folder
     dry_run_export(model, recipe.model, tokenizer, tokens_folder, recipe.export.dtype)
     stored = stored_config(recipe.model.pretrained) if recipe.model.pretrained else {}
@@ -151,8 +184,8 @@ def _check_before_training(reader: BatchReader, models: list[Any], recipe: Recip
         note(
             "The model will be saved in float32, at twice its base's size. export.dtype=auto keeps the base's type."
         )
-    if tokenizer.vocab_size > model.config.get_text_config().vocab_size:
-        for one in models:
+    for one in models:
+        if tokenizer.vocab_size > one.config.get_text_config().vocab_size:
             build.refuse_tokens_beyond(one, reference(tokenizer, tokens_folder).decode)
     if recipe.model.lora:
         from rayapp.models.lora import stacks_without_adapter

@@ -17,7 +17,11 @@ from rayapp.recipe import Recipe
 from rayapp.runs.checkpoints import Checkpoint
 from rayapp.training import checkpoints
 
-FROZEN_SUM = "frozen_sum"
+FROZEN_SUM, TEACHER_SUM = "frozen_sum", "teacher_sum"
+_FROZEN_MODELS = {
+    FROZEN_SUM: ("starting model", "model.pretrained"),
+    TEACHER_SUM: ("teacher", "train.distill.teacher"),
+}
 
 
 def frozen_sum(frozen: Iterable[Tensor]) -> Tensor:
@@ -30,13 +34,15 @@ def frozen_sum(frozen: Iterable[Tensor]) -> Tensor:
 def load_over_base(
     checkpoint: Checkpoint, state: dict[str, Tensor], optional: Container[str] = (), remedy: str = ""
 ) -> checkpoints.Position:
-    found = float(state.get(FROZEN_SUM, 0))
+    found = {name: float(state[name]) for name in _FROZEN_MODELS if name in state}
     position = checkpoints.load(checkpoint.uri, state, optional)
-    if not math.isclose(found, float(state.get(FROZEN_SUM, 0)), rel_tol=1e-10, abs_tol=1e-6):
-        raise UserError(
-            f"The starting model no longer has the weights that step {checkpoint.step:,} was trained from. "
-            f"Restore model.pretrained{remedy}."
-        )
+    for name, now in found.items():
+        if not math.isclose(now, float(state[name]), rel_tol=1e-10, abs_tol=1e-6):
+            model, key = _FROZEN_MODELS[name]
+            raise UserError(
+                f"The {model} no longer has the weights that step {checkpoint.step:,} was trained from. "
+                f"Restore {key}{remedy}."
+            )
     return position
 
 

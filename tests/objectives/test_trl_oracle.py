@@ -9,13 +9,14 @@ import torch
 from safetensors.torch import load_file
 
 import rayapp
+from rayapp.objectives.distill import Distill
 from rayapp.objectives.dpo import dpo
 from rayapp.objectives.grpo import Grpo
 from rayapp.objectives.orpo import orpo
 from rayapp.recipe.objective_settings import Dpo, Orpo
 from rayapp.training.optimizer import Optimizer
 from tests.chats import END, SIMPLE, START, chat_recipe, make_model, pairs, rows_of
-from tests.helpers import ROOT, metrics
+from tests.helpers import LLAMA, ROOT, metrics
 
 # After the first step the policy differs from the reference, and KTO's baseline from zero.
 STEPS, RATE = 3, 3e-3
@@ -92,7 +93,7 @@ def assert_trl_agrees(kind, steps, folder, model, rows, size, config=None, **opt
         save_strategy="no",
         report_to="none",
         disable_tqdm=True,
-        **({} if kind == "GRPO" else {"max_length": None}) | (config or {}),
+        **({} if kind in ("GRPO", "Distillation") else {"max_length": None}) | (config or {}),
     )
     trainer = getattr(home, f"{kind}Trainer")(
         model,
@@ -196,6 +197,52 @@ def test_kto(tmp_path, model, ours, labels):
     steps = ours(chat_recipe(tmp_path, model, records, "kto"), {"train.batch_size": 2, "train.kto": weights})
     assert_trl_agrees("KTO", steps, tmp_path, model, rows, 2, weights)
     assert not all(labels) or steps[-1][2]["kl"] > 0.1
+
+
+def test_kto_on_eight_rows_in_the_same_order(tmp_path, model, ours, monkeypatch):
+    """The baseline depends on which rows are neighbours, so TRL gets each step's rows in our order."""
+    from datasets import Dataset
+
+    records = [
+        {"prompt": pair["prompt"], "completion": pair["chosen"], "label": number % 4 > 0}
+        for number, pair in enumerate(pairs(8 * STEPS))
+    ]
+    recipe, eight = chat_recipe(tmp_path, model, records, "kto"), {"train.batch_size": 8}
+    peeked = (rayapp.peek(recipe, eight, step=step + 1, local=True).rows for step in range(STEPS))
+    order = [int(row.origins[0].rpartition(":")[2]) - 1 for rows in peeked for row in rows]
+    texts = list(map(as_strings, pairs(8 * STEPS)))
+    rows = [
+        {"prompt": texts[n]["prompt"], "completion": texts[n]["chosen"], "label": n % 4 > 0} for n in order
+    ]
+    monkeypatch.setattr(Dataset, "shuffle", lambda self, *_, **__: self)
+    steps = ours(recipe, eight)
+    logs = assert_trl_agrees("KTO", steps, tmp_path, model, rows, 8)
+    assert steps[-1][2]["kl"] == pytest.approx(logs[-1]["kl"], abs=1e-4) and logs[-1]["kl"] > 0.1
+
+
+@pytest.mark.parametrize(("beta", "temperature"), [(0, 1), (0.5, 2), (1, 0.7)])
+def test_distill(tmp_path, model, ours, monkeypatch, beta, temperature):
+    import trl
+
+    def fixed(prompt):
+        rng = np.random.default_rng(list(prompt))
+        return [*rng.integers(3, 300, rng.integers(0, 8)).tolist(), 2][:6]
+
+    def generate(self, prompt_ids, *_, **__):
+        return list(map(fixed, prompt_ids))
+
+    monkeypatch.setattr(
+        Distill, "sample", lambda _, asked, __: [np.array(fixed(one.prompt)) for one in asked]
+    )
+    monkeypatch.setattr(trl.DistillationTrainer, "_generate_single_turn", generate)
+    teacher = make_model(tmp_path / "teacher", LLAMA | {"hidden_size": 48}, SIMPLE, seed=1, eos=END)
+    settings = {"beta": beta, "temperature": temperature}
+    recipe = chat_recipe(tmp_path, model, pairs(4), "distill")
+    own = {"teacher": teacher, "on_policy": 1, **settings}
+    steps = ours(recipe, {"data.packing": False, "train.distill": own})
+    rows = [{"prompt": as_strings(pair)["prompt"]} for pair in pairs(4)]
+    config = settings | {"max_completion_length": 6}
+    assert_trl_agrees("Distillation", steps, tmp_path, model, rows, 4, config, teacher_model=teacher)
 
 
 def test_reward(tmp_path, model, ours):

@@ -104,6 +104,7 @@ def test_preferences_are_learnt_from_a_run(tmp_path, tuned, objective):
     assert run.validation_metrics["margin"] == last["validation_margin"] > 0.05
     assert run.validation_metrics["accuracy"] > (0.85 if objective == "dpo" else 0.6)
     assert (Path(run.folder) / "model/chat_template.jinja").exists()
+    assert objective == "dpo" or run.validation_metrics["pair_accuracy"] > 0.85
 
 
 def test_a_reward_model_scores_alike_in_transformers(tmp_path, judge):

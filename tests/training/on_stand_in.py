@@ -54,6 +54,12 @@ def cases(folder, model):
 
     int8 = functools.cache(lambda: rayapp.quantize(model, folder / "int8", local=True).folder)
     judged = {"train.grpo.beta": 0.1, "train.grpo.rewards.judge": {"model": f"{folder}/runs/reward"}}
+    taught = {
+        "teacher": f"{folder}/runs/sft",
+        "cross_entropy_weight": 1,
+        "on_policy": 0.5,
+        "max_new_tokens": 3,
+    }
     return {
         "pretrain": pretrain("plain", **{"train.z_loss": 0.01, "train.samples": ["a", "the cat"]}),
         "documents": pretrain(
@@ -75,6 +81,7 @@ def cases(folder, model):
         **{objective: tune(objective, objective) for objective in ("sft", "dpo", "kto", "reward")},
         "lora": tune("lora", "dpo", {"model.lora": True}),
         "grpo": tune("grpo", "grpo", judged),
+        "distill": tune("distill", "distill", {"train.distill": taught}),
         "perplexity": lambda: [rayapp.eval_perplexity(model, folder / "b.txt", local=True)[0].scores["loss"]],
         "squad": squad,
         "generate": lambda: [rayapp.generate(model, "the cat", max_new_tokens=4, temperature=0)],

@@ -5,10 +5,10 @@ import torch
 from safetensors.torch import load_file
 
 from tests.chats import chat_recipe, make_model, pairs, write_records
-from tests.helpers import GPT2, assert_same_steps, metrics
+from tests.helpers import GPT2, LLAMA, assert_same_steps, metrics
 from tests.processes import train_on_workers
 
-OBJECTIVES = ["sft", "dpo", "kto", "reward", "grpo"]
+OBJECTIVES = ["sft", "dpo", "kto", "reward", "grpo", "distill"]
 FSDP, LORA = {"cluster.parallelism": "fsdp"}, {"model.lora": {"rank": 2}}
 
 
@@ -20,6 +20,14 @@ def folder(forking, tmp_path_factory, chat_model):
         "max_new_tokens": 40,
     }
     recipe = write_records(folder / "recipe.yaml", [chat_recipe(folder, chat_model, pairs(12))])
+    teacher = make_model(folder / "teacher", LLAMA | {"hidden_size": 48, "tie_word_embeddings": True}, seed=1)
+    distill = {
+        "teacher": teacher,
+        "beta": 0.5,
+        "cross_entropy_weight": 0.3,
+        "on_policy": 0.3,
+        "max_new_tokens": 5,
+    }
     scenarios = []
 
     def add(name, workers, objective, overrides, **more):
@@ -27,6 +35,7 @@ def folder(forking, tmp_path_factory, chat_model):
         rows = {"train.batch_size": 2 if "model.lora" in overrides else 5, "train.micro_batch_size": 1}
         common = {"name": name, "train.objective": objective, "train.steps": 6, "data.split": "80,20", **rows}
         own = {"train.grpo": grpo, "train.steps": 2} if objective == "grpo" else {}
+        own |= {"train.distill": distill, "train.steps": 2} if objective == "distill" else {}
         scenarios.append({"workers": workers, "overrides": common | own | overrides, **more})
 
     for objective in OBJECTIVES:
@@ -42,6 +51,9 @@ def folder(forking, tmp_path_factory, chat_model):
     }
     add("halved-one", 1, "reward", LORA | halved)
     add("halved-fsdp", 2, "reward", LORA | halved | FSDP)
+    add("distill-moved", 2, "distill", FSDP, stop_at=1)
+    add("distill-moved", 1, "distill", {})
+    add("distill-halved", 2, "distill", FSDP | {"train.precision": "bfloat16"})
     train_on_workers(recipe, scenarios, **forking)
     return folder
 
@@ -58,7 +70,14 @@ def test_one_worker_equals_three(folder, objective, way, layout):
     torch.testing.assert_close(*gradients, atol=1e-5, rtol=0)
     assert max(gradient.abs().max() for gradient in gradients[0].values()) > 1e-4
     last = [metrics(run)[-1] for run in (three, one)]
-    for key in last[1].keys() & {"validation_loss", "margin", "kl", "reward", "validation_margin"}:
+    for key in last[1].keys() & {
+        "validation_loss",
+        "margin",
+        "kl",
+        "reward",
+        "validation_margin",
+        "validation_pair_accuracy",
+    }:
         assert last[0][key] == pytest.approx(last[1][key], abs=1e-4), key
     for part in ["model/model", "adapter/adapter_model"][: 1 + (way == "lora")]:
         weights = (load_file(run / f"{part}.safetensors") for run in (three, one))
@@ -68,6 +87,14 @@ def test_one_worker_equals_three(folder, objective, way, layout):
 def test_a_run_moves_between_layouts(folder):
     assert_same_steps(folder / "runs/moved", folder / "runs/dpo-lora-one")
     assert [workers for (workers,) in metrics(folder / "runs/moved", "workers")] == [3, 3, 3, 2, 2, 2]
+
+
+def test_a_teacher_moves_between_layouts_and_may_be_halved(folder):
+    moved, halved, one = (folder / f"runs/distill-{name}" for name in ("moved", "halved", "whole-one"))
+    assert_same_steps(moved, one)
+    assert metrics(moved, "workers") == [(2,), (1,)]
+    losses = [metrics(run)[-1]["validation_divergence"] for run in (halved, one)]
+    assert losses[0] == pytest.approx(losses[1], abs=5e-3)
 
 
 def test_frozen_weights_may_be_halved_under_fsdp(folder):

@@ -9,7 +9,7 @@ from tests.helpers import python
 from tests.processes import FORKED
 
 PRETRAINING = ["pretrain", "documents", "mask", "loss", "bias", "resume", "offload-muon", "offload-adamw8bit"]
-POST_TRAINING = ["sft", "dpo", "kto", "reward", "lora", "qlora", "grpo"]
+POST_TRAINING = ["sft", "dpo", "kto", "reward", "lora", "qlora", "grpo", "distill"]
 CASES = [*PRETRAINING, *POST_TRAINING, "perplexity", "squad", "generate", "int8", "table"]
 
 

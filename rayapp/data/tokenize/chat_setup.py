@@ -45,7 +45,7 @@ def with_chat(
     Generation can stop only at a token. So unless `unedited`, an end of turn that is none becomes the EOS.
     """
     folder = storage.join(tokens_folder, tokenizer.folder)
-    if not (template := template or _in_folder(folder)):
+    if not (template := template or template_in_folder(folder)):
         return tokenizer
     settings = storage.read_json(storage.join(folder, "tokenizer_config.json"))
     named = {key: one for key, one in settings.items() if key.endswith("_token") and isinstance(one, str)}
@@ -94,7 +94,7 @@ def read_template(name: str) -> str:
     else:
         location = tokenizer_location(name)
         fs, path = storage.filesystem(location)
-        template = _in_folder(location) if fs.isdir(path) else _on_hub(location)
+        template = template_in_folder(location) if fs.isdir(path) else _on_hub(location)
     if not template or not is_template_text(template):
         raise UserError(f"data.chat_template: {name} holds no chat template.")
     return template
@@ -128,7 +128,7 @@ def _turn_ends(tokenizer: StoredTokenizer, tokens_folder: str) -> TurnEnds:
     return replies.turn_ends
 
 
-def _in_folder(folder: str) -> str | None:
+def template_in_folder(folder: str) -> str | None:
     files = (storage.join(folder, name) for name in _TEMPLATE_FILES)
     return next(filter(None, map(_in_file, filter(storage.exists, files))), None)
 

@@ -56,6 +56,7 @@ class Reference:
         folder = storage.join(tokens_folder, tokenizer.folder)
         self._encode: Callable[[list[str]], list[list[int]]]
         self.decode: Callable[[list[int]], str]
+        self.vocabulary: Callable[[], dict[str, int]]
         if tokenizer.standalone:
             from tokenizers import Tokenizer
 
@@ -70,7 +71,7 @@ class Reference:
             self._encode = lambda texts: [one.ids for one in batch(texts)]
             self.decode = lambda ids: rust.decode(ids, skip_special_tokens=False)
             self._plain = functools.cache(lambda: _plain_rust(rust.to_str()))
-            added = rust.get_added_tokens_decoder()
+            self.vocabulary, added = rust.get_vocab, rust.get_added_tokens_decoder()
         else:
             python = load_pretrained(folder, tokenizer.trust_remote_code)
             options = {"add_special_tokens": False, "split_special_tokens": True, "verbose": False}
@@ -80,7 +81,7 @@ class Reference:
                 self._encode = functools.partial(_around_tokens, self._encode, kept)
             self.decode = python.decode
             self._plain = functools.cache(lambda: python.encode)
-            added = python.added_tokens_decoder
+            self.vocabulary, added = python.get_vocab, python.added_tokens_decoder
         self.added: dict[int, Any] = added
         special = {number: token.content for number, token in added.items() if token.special}
         self.reserved = {n: one for n, one in special.items() if one not in tokenizer.special_tokens}

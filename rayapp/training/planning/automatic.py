@@ -77,6 +77,7 @@ def _candidates(estimator: MemoryEstimator, recipe: Recipe, target: Target) -> I
         else 1,
         "expert_parallel": workers,
     }
+    most = dict.fromkeys(most, 1) if recipe.train.teacher else most
     options = [
         [given[key]]
         if given[key] > 1 and workers > 1

@@ -6,6 +6,7 @@ from rayapp.recipe import Recipe
 from rayapp.training.cards import GIB
 
 MODEL_STATE_PARTS = ("weights", "gradients", "optimizer state")
+TEACHER = "teacher"
 
 BytesByPart = dict[str, int]
 
@@ -50,6 +51,8 @@ class Estimate:
     """Why the step could not be traced. The activations are then an upper bound."""
     suggestions: list[list[str]] = field(default_factory=list)
     choice: Choice | None = None
+    teacher_flops_per_token: float = 0.0
+    """What training the teacher would take, of which its forward pass is a third."""
 
     @property
     def peak_bytes(self) -> int:
@@ -61,7 +64,7 @@ class Estimate:
 
     @property
     def model_state_bytes(self) -> int:
-        return sum(self.parts.get(part, 0) for part in MODEL_STATE_PARTS)
+        return sum(self.parts.get(part, 0) for part in (*MODEL_STATE_PARTS, TEACHER))
 
     @property
     def shortfall(self) -> str:

@@ -11,13 +11,14 @@ import torch
 
 from rayapp.errors import UserError, brief
 from rayapp.models import build
-from rayapp.models.config import load_reward_config
+from rayapp.models.config import load_reward_config, load_teacher_config, teacher_of
 from rayapp.models.counting import attention_widths, count_parameters, flops_per_token
+from rayapp.models.kernels import without_hub_kernels
 from rayapp.objectives.grpo import CACHED_PER_TRAINED_TOKEN
 from rayapp.recipe import Recipe
 from rayapp.training.hardware import compute_dtype
 from rayapp.training.parallel_plan import ParallelPlan
-from rayapp.training.planning.estimate import MODEL_STATE_PARTS, BytesByPart, Estimate
+from rayapp.training.planning.estimate import MODEL_STATE_PARTS, TEACHER, BytesByPart, Estimate
 from rayapp.training.planning.target import Target
 from rayapp.training.planning.trace import TracedStep, traced
 from rayapp.training.planning.tracker import TooManyOperations
@@ -32,6 +33,7 @@ class MemoryEstimator:
         self._config, self._meta_models, self._loops_over_tokens = config, dict[bool, Any](), False
         self._flops = functools.cache(flops_per_token)
         self._weights: dict[Any, list[Weight]] = {}
+        self._teachers: dict[str, Any] = {}
         self._plans: dict[Any, ParallelPlan] = {}
         self._shape = ModelShape.of(config.to_dict(), config.get_text_config().vocab_size)
 
@@ -50,6 +52,7 @@ class MemoryEstimator:
             trace_error = f"{type(error).__name__}: {brief(error):.100}"
             bound = functools.partial(self._upper_bound, recipe, target)
             rows, parts = _largest_fitting(sizes, available, bound)
+        teacher = self._meta_teacher(recipe)
         return Estimate(
             *count_parameters(model),
             checkpoint_bytes=checkpoint,
@@ -59,10 +62,11 @@ class MemoryEstimator:
             parts=parts,
             available_bytes=available,
             trace_error=trace_error,
+            teacher_flops_per_token=self._flops(teacher, recipe.data.sequence_length) if teacher else 0.0,
         )
 
     def model_state(self, recipe: Recipe, target: Target) -> BytesByPart:
-        """One worker's weights, gradients and optimizer state, computed without a trace."""
+        """One worker's weights, gradients, optimizer state and any teacher, computed without a trace."""
         layout, optimizer = target.layout(recipe), recipe.train.optimizer
         reference = 4 * (recipe.train.has_reference and not recipe.model.lora)
         kept = not (recipe.cluster.offload and target.card)
@@ -71,7 +75,11 @@ class MemoryEstimator:
             moments = {"muon": 8 - 4 * one.matrix, "adamw": 8, "adamw8bit": 8 - 6 * one.eight_bit}[optimizer]
             each = one.bytes_each + reference, 4 * one.trained, moments * one.trained * kept
             sizes += np.array(each) * one.size / layout.holders(one.kind)
-        return dict(zip(MODEL_STATE_PARTS, map(int, sizes), strict=True))
+        parts = dict(zip(MODEL_STATE_PARTS, map(int, sizes), strict=True))
+        if teacher := self._meta_teacher(recipe):
+            whole = count_parameters(teacher)[0] * dtype_on(target, recipe).itemsize
+            parts[TEACHER] = whole // layout.holders("whole")
+        return parts
 
     def weights(self, recipe: Recipe, target: Target) -> list[Weight]:
         layout, dtype = target.layout(recipe), dtype_on(target, recipe)
@@ -94,7 +102,10 @@ class MemoryEstimator:
     def traced(self, recipe: Recipe, target: Target) -> AbstractContextManager[TracedStep]:
         """Refuses a layout that the model cannot take."""
         plan = self.plan(recipe).checked(layout) if (layout := target.layout(recipe)).divides_model else None
-        return traced(recipe, self._config, target, dtype_on(target, recipe), plan)
+        teacher = self._meta_teacher(recipe)
+        return traced(
+            recipe, self._config, target, dtype_on(target, recipe), plan, teacher and teacher.config
+        )
 
     def _trace(
         self, recipe: Recipe, target: Target, sizes: list[int], available: int
@@ -128,6 +139,13 @@ class MemoryEstimator:
             self._meta_models[adapted] = model
         return self._meta_models[adapted]
 
+    def _meta_teacher(self, recipe: Recipe) -> Any:
+        """None if the recipe has no teacher."""
+        if (name := recipe.train.teacher) and name not in self._teachers:
+            config = without_hub_kernels(load_teacher_config(recipe))
+            self._teachers[name] = build.create(config, teacher_of(recipe), "meta")
+        return self._teachers[name] if name else None
+
     def _upper_bound(self, recipe: Recipe, target: Target, rows: int) -> BytesByPart:
         shape = self._shape
         if shape and recipe.train.activation_checkpointing is True:
@@ -137,13 +155,15 @@ class MemoryEstimator:
 
     def _with_sampling(self, parts: BytesByPart, recipe: Recipe, target: Target, rows: int) -> BytesByPart:
         """Adds the sampling of completions. Its shapes depend on the tokens, so it is not traced."""
-        if not recipe.train.spec.samples:
+        if not (recipe.train.spec.samples or recipe.train.distill.on_policy):
             return parts
         text, dtype = self._config.get_text_config(), dtype_on(target, recipe)
         length, width = recipe.data.sequence_length, round(attention_widths(self._config)[1])
         at_once = max(recipe.train.grpo.group_size, CACHED_PER_TRAINED_TOKEN * rows)
         completions = min(target.rows(recipe), at_once)
         sampling = {part: parts.get(part, 0) for part in ("weights", "optimizer state")}
+        if recipe.train.teacher:  # A packed row holds several prompts.
+            completions, sampling[TEACHER] = CACHED_PER_TRAINED_TOKEN * rows, parts[TEACHER]
         # Under autocast, float32 weights give float32 keys and values, and are kept rounded as well.
         widened = dtype == torch.float32 or not (recipe.model.lora or target.shards(recipe) > 1)
         cached_values = 2 * text.num_hidden_layers * width * completions * length

@@ -21,21 +21,22 @@ from rayapp.data.order.batches import Batch
 from rayapp.data.order.example_batches import ExampleBatch, ExampleRow
 from rayapp.data.shards.sequences import TokenSequence
 from rayapp.models import build
+from rayapp.models.config import teacher_of
 from rayapp.models.patching import patched
 from rayapp.models.state_dict import local
 from rayapp.objectives import attention, head, model_checks
 from rayapp.objectives.language import LanguageObjective
 from rayapp.objectives.sequences import SequenceObjective
-from rayapp.recipe import Recipe
+from rayapp.recipe import Model, Recipe
 from rayapp.recipe.model import OWN_ATTENTIONS
 from rayapp.training.compiling import BlockRunner
 from rayapp.training.divided import parallel_for
 from rayapp.training.group import WorkerGroup
-from rayapp.training.objective import add_balancer, assemble, quantize_base, wants_varlen
+from rayapp.training.objective import add_balancer, assemble, assemble_teacher, quantize_base, wants_varlen
 from rayapp.training.optimizer import Optimizer
 from rayapp.training.parallel import Replicated
 from rayapp.training.parallel_plan import ParallelPlan
-from rayapp.training.planning.estimate import BytesByPart
+from rayapp.training.planning.estimate import TEACHER, BytesByPart
 from rayapp.training.planning.stub_blocks import BlockStubs
 from rayapp.training.planning.target import Target
 from rayapp.training.planning.tracker import MemoryTracker
@@ -47,7 +48,12 @@ _SHORT_ROW = 64
 
 @contextmanager
 def traced(
-    recipe: Recipe, config: Any, target: Target, dtype: torch.dtype, plan: ParallelPlan | None = None
+    recipe: Recipe,
+    config: Any,
+    target: Target,
+    dtype: torch.dtype,
+    plan: ParallelPlan | None = None,
+    teacher_config: Any = None,
 ) -> Iterator["TracedStep"]:
     """This patches torch and may make a process group, so nothing else may use torch meanwhile."""
     with ExitStack() as stack:
@@ -71,7 +77,7 @@ def traced(
         stack.enter_context(patched("torch.utils.swap_tensors", _take_data))
         fake_mode = stack.enter_context(FakeTensorMode(allow_non_fake_inputs=True))
         tracker = stack.enter_context(MemoryTracker(fake_mode))
-        yield TracedStep(recipe, config, target, dtype, group, parallel, tracker)
+        yield TracedStep(recipe, config, target, dtype, group, parallel, tracker, teacher_config)
 
 
 class TracedStep:
@@ -84,6 +90,7 @@ class TracedStep:
         group: WorkerGroup,
         parallel: Replicated,
         tracker: MemoryTracker,
+        teacher_config: Any,
     ) -> None:
         self._recipe, self._config, self._target, self._tracker = recipe, config, target, tracker
         self._parallel = parallel
@@ -98,6 +105,8 @@ class TracedStep:
         self._stubs[0].add_hooks()
         self._objective.split = group.split
         self._assume_probes(self._objective, dtype)
+        if teacher_config:
+            self._add_teacher(teacher_config, dtype)
         add_balancer(self._objective, recipe)
         BlockRunner(recipe.train.activation_checkpointing, print).take(self._objective.model)
 
@@ -169,9 +178,21 @@ class TracedStep:
         sequence = TokenSequence(np.zeros(length, np.int64), trained_T)
         return ExampleBatch(0, [ExampleRow([sequence] * sides, metadata)] * rows)
 
+    def _add_teacher(self, config: Any, dtype: torch.dtype) -> None:
+        self._tracker.part = TEACHER
+        model = self._fake_model(config, teacher_of(self._recipe), dtype)
+        teacher = self._parallel.take_frozen(assemble_teacher(self._recipe, model, dtype))
+        self._stubs[-1].add_weights(adapters=False)
+        self._stubs[-1].add_hooks()
+        self._assume_probes(teacher, dtype)
+        self._objective.use_teacher(teacher)
+
     def _make_model(self, is_reference: bool, dtype: torch.dtype) -> Any:
+        return self._fake_model(self._config, self._recipe.model, dtype)
+
+    def _fake_model(self, config: Any, settings: Model, dtype: torch.dtype) -> Any:
         with _disable_current_modes():
-            model = build.create(self._config, self._recipe.model, "meta")
+            model = build.create(config, settings, "meta")
         build.freeze_towers(model)
         self._stubs.append(BlockStubs(model, self._tracker))
         fakes: dict[Tensor, Tensor] = {}
@@ -183,8 +204,8 @@ class TracedStep:
                 setattr(module, name, fakes[weight])
             for name, buffer in module.named_buffers(recurse=False):
                 setattr(module, name, torch.empty(buffer.shape, dtype=buffer.dtype))
-        if self._recipe.model.quantization:
-            quantize_base(model, self._recipe.model.quantization, self._parallel, dtype)
+        if settings.quantization:
+            quantize_base(model, settings.quantization, self._parallel, dtype)
         else:
             for block in build.all_blocks(model):
                 self._parallel.take_block(block)

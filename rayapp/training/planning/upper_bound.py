@@ -1,10 +1,12 @@
 """An upper bound on a model's memory, from the numbers in its config. A run under it needs no trace."""
 
+import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from rayapp.models.metadata import stored_config
 from rayapp.recipe import Recipe
 from rayapp.training.planning.target import Target
 
@@ -94,4 +96,7 @@ def micro_batch_sizes(
 
 
 def bound_fits(recipe: Recipe, target: Target, shape: ModelShape | None, rows: int) -> bool:
-    return shape is not None and shape.max_bytes(recipe, rows) <= target.available_bytes(recipe, 0)
+    """A teacher counts as if it were trained too."""
+    shapes = [shape, *([ModelShape.of(stored_config(name), 0)] if (name := recipe.train.teacher) else [])]
+    needed = sum(one.max_bytes(recipe, rows) if one else math.inf for one in shapes)
+    return needed <= target.available_bytes(recipe, 0)
