@@ -40,6 +40,12 @@ def test_a_stored_run_on_conversations_resumes(sample, objective, tmp_path, monk
     assert_resumes(f"runs/{objective}/recipe.yaml", f"expected/{objective}", capsys)
 
 
+@samples("distill-*")
+def test_a_stored_student_resumes_with_the_same_samples(sample, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(shutil.copytree(sample, tmp_path / "copy"))
+    assert_resumes("runs/student/recipe.yaml", "expected", capsys)
+
+
 @pytest.mark.parametrize(
     "run",
     [

@@ -15,7 +15,7 @@ from rayapp.objectives.distill import Distill
 from rayapp.runs.model_names import was_pretrained
 from rayapp.training.planning import planner
 from tests.chats import END, SIMPLE, START, assistant, chat_recipe, make_model, pairs, refused, user
-from tests.helpers import GPT2, LLAMA, ROOT, curve, make_project, metrics
+from tests.helpers import GPT2, LLAMA, ROOT, assert_same_steps, curve, make_project, metrics
 
 WIDE = LLAMA | {"hidden_size": 48, "initializer_range": 0.2}
 
@@ -110,6 +110,42 @@ def test_a_sample_ends_at_any_stop_token_which_is_trained(tmp_path, teacher):
     (line,) = metrics(run.folder)
     assert (line["completion_tokens"], line["finished"]) == (1, 1)
     assert line["loss"] > 0 and "cross_entropy" not in line
+
+
+def test_samples_are_no_labels_and_the_pad_token_may_end_them(chats, teacher, monkeypatch):
+    asked = []
+    monkeypatch.setattr(
+        Distill, "sample", lambda _, some, __: asked.extend(some) or [np.array([7, 0])] * len(some)
+    )
+    overrides = {"train.steps": 1, "train.batch_size": 8, "data.packing": False}
+    run = train(chats, taught_by(teacher, on_policy=0.5, cross_entropy_weight=1) | overrides)
+    rows, (line,) = rayapp.peek(chats, overrides | {"name": "other"}, local=True).rows, metrics(run.folder)
+    prompts = [one.prompt.tolist() for one in asked]
+    labels = sum(
+        sum(row.trained) for row in rows if list(row.input_ids[: np.argmax(row.trained)]) not in prompts
+    )
+    assert 0 < len(asked) < 8
+    share = labels / (labels + 2 * len(asked))
+    assert line["loss"] == pytest.approx(line["divergence"] + share * line["cross_entropy"], abs=1e-5)
+
+
+def test_the_micro_batch_size_changes_no_loss(chats, teacher):
+    overrides = taught_by(teacher, on_policy=0.5, max_new_tokens=9, beta=0.5) | {"train.steps": 2}
+    runs = (train(chats, overrides | {"name": f"by-{n}", "train.micro_batch_size": n}).folder for n in (1, 4))
+    assert_same_steps(*runs)
+
+
+@pytest.mark.parametrize("padded", ["model.pretrained", "train.distill.teacher"])
+def test_one_models_embeddings_may_be_padded(tmp_path, chats, chat_model, padded):
+    folder, model = (
+        shutil.copytree(chat_model, tmp_path / "padded"),
+        AutoModelForCausalLM.from_pretrained(chat_model),
+    )
+    model.resize_token_embeddings(model.config.vocab_size + 5, mean_resizing=False)
+    model.save_pretrained(folder)
+    overrides = taught_by(chat_model, on_policy=0.5, beta=1) | {"train.steps": 1, padded: str(folder)}
+    (line,) = metrics(train(chats, overrides).folder)
+    assert line["loss"] == pytest.approx(0, abs=1e-6 if "teacher" in padded else 0.05)
 
 
 def test_text_is_continued_from_its_middle(tmp_path, unbroken):
