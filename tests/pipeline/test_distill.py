@@ -15,7 +15,7 @@ from rayapp.objectives.distill import Distill
 from rayapp.runs.model_names import was_pretrained
 from rayapp.training.planning import planner
 from tests.chats import END, SIMPLE, START, assistant, chat_recipe, make_model, pairs, refused, user
-from tests.helpers import GPT2, LLAMA, ROOT, assert_same_steps, curve, make_project, metrics
+from tests.helpers import GPT2, LLAMA, MIXTRAL, ROOT, assert_same_steps, curve, make_project, metrics
 
 WIDE = LLAMA | {"hidden_size": 48, "initializer_range": 0.2}
 
@@ -69,8 +69,9 @@ def test_a_model_has_nothing_to_learn_from_itself_whatever_its_dropout(tmp_path)
         {"model_type": "bloom", "hidden_size": 16, "n_layer": 1, "n_head": 2},
         LLAMA
         | {"model_type": "gemma2", "num_key_value_heads": 1, "head_dim": 8, "final_logit_softcapping": 0.5},
+        MIXTRAL,
     ],
-    ids=["unpacked", "capped"],
+    ids=["unpacked", "capped", "experts"],
 )
 def test_the_teacher_may_be_of_another_family(tmp_path, chats, chat_model, architecture):
     other, overrides = make_model(tmp_path / "other", architecture), {"train.steps": 1}
@@ -84,6 +85,12 @@ def test_the_teacher_may_be_of_another_family(tmp_path, chats, chat_model, archi
             )
             terms += (theirs.exp() * (theirs - own)).sum(1)[trained[1:].tolist()].tolist()
     assert metrics(run.folder)[0]["loss"] == pytest.approx(np.mean(terms), abs=1e-5)
+
+
+def test_a_students_experts_are_balanced_while_it_samples(chats, teacher):
+    scratch = {"model": {"architecture": MIXTRAL}, "train.steps": 1}
+    (line,) = metrics(train(chats, taught_by(teacher, on_policy=0.5, max_new_tokens=3) | scratch).folder)
+    assert line["expert_imbalance"] > 0 and line["loss"] == pytest.approx(line["divergence"])
 
 
 def test_only_the_last_reply_is_sampled_and_only_it_is_trained(tmp_path, chat_model, teacher, monkeypatch):
