@@ -68,7 +68,7 @@ class Kto(SequenceObjective):
 
     def _compare_pairs(self, rows: list[ExampleRow], log_probs_R: np.ndarray, workers: Collectives) -> None:
         """DPO's accuracy, on the prompts that have both a desirable reply and an undesirable one."""
-        desirable, undesirable = [], []
+        desirable, undesirable = list[tuple[int, float]](), list[tuple[int, float]]()
         for row, log_prob in zip(rows, log_probs_R, strict=True):
             (one,), log_ratio = row.sequences, log_prob - row.metadata["reference"][0]
             prompt = xxhash.xxh3_64_intdigest(one.ids[: one.prompt_length].tobytes())
