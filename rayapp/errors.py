@@ -69,6 +69,10 @@ class Diverged(UserError):
         return f"{self.finding}: training diverged. {self.remedy}".rstrip()
 
 
+class RewardFailed(UserError):
+    """Every worker raises it at the same point, with the weights intact, so they can be saved first."""
+
+
 class ModelTooLarge(UserError):
     """The model is estimated not to fit in a worker's memory."""
 

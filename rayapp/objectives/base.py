@@ -63,6 +63,8 @@ class Objective(torch.nn.Module):
         """Extra state that checkpoints save, and restore if they have it."""
         self.samples: list[dict[str, Any]] = []
         """The last step's generated samples, for the log."""
+        self.note: Callable[[str], None] = lambda message: None
+        """Tells the user something, once for all workers."""
 
     def plan(self, batch: Any, step: int | None, micro_batching: MicroBatching) -> StepPlan:
         """Splits a batch into micro-batches, after any sampling or scoring. Validation has no `step`."""

@@ -19,7 +19,8 @@ from rayapp.generation.generator import Generator
 from rayapp.generation.request import Request, Sampling
 from rayapp.models.build import stop_ids
 from rayapp.objectives.base import MetricAccumulator, MicroBatching, StepPlan
-from rayapp.objectives.reward_functions import Completion, reward_function_of
+from rayapp.objectives.group_scores import GroupScorer, advantages_of
+from rayapp.objectives.reward_functions import Completion, Rewards
 from rayapp.objectives.sequences import SequenceObjective
 from rayapp.recipe import Recipe, objective_settings
 from rayapp.recipe.data import Resets
@@ -33,7 +34,7 @@ class Grpo(SequenceObjective):
 
     def __init__(self, model: Any, dtype: torch.dtype, settings: objective_settings.Grpo) -> None:
         super().__init__(model, dtype, settings)
-        own = ["reward", "reward_std", "completion_tokens", "finished", "kl"]
+        own = [*GroupScorer.METRICS, "completion_tokens", "finished", "kl"]
         self.metrics = MetricAccumulator([*own, *(f"reward/{name}" for name in settings.rewards)])
 
     def prepare(self, recipe: Recipe, reader: BatchReader) -> None:
@@ -41,40 +42,37 @@ class Grpo(SequenceObjective):
         self._encoder = chat_encoder(tokenizer, reader.tokens_folder)
         stops = stop_ids(self.model, tokenizer.stop_ids)
         self._sampling = Sampling(stops, tokenizer.vocab_size, self._settings.temperature)
-        self._reward_functions = {
-            name: reward_function_of(one, self.model.device, self._dtype, recipe.model.trust_remote_code)
-            for name, one in self._settings.rewards.items()
-        }
+        rewards = Rewards(
+            self._settings.rewards, self.model.device, self._dtype, recipe.model.trust_remote_code
+        )
+        self._scorer = GroupScorer(rewards, self.metrics, self.note)
 
     def plan(self, batch: ExampleBatch, step: int | None, micro_batching: MicroBatching) -> StepPlan:
         """Validation draws one completion for each prompt, and its loss is minus the reward."""
         size = self._settings.group_size if step else 1
         prompts, groups = batch.sequences, self.sample(batch, step, size, micro_batching)
         completions = [
-            Completion(self._text(ids, row), row.metadata)
+            Completion(self._text(ids, row), row.metadata, ids.tolist())
             for row, group in zip(batch.rows, groups, strict=True)
             for ids in group
         ]
-        rewards_PG = self._rewards(completions).reshape(-1, size)
+        rewards_PG = self._scorer.score(completions, size, step, micro_batching.workers)
         lengths = [len(ids) for group in groups for ids in group]
         finished = [ids[-1] in self._sampling.stop_ids for group in groups for ids in group]
-        self.metrics.add(reward=rewards_PG, completion_tokens=lengths, finished=finished)
+        self.metrics.add(completion_tokens=lengths, finished=finished)
         if not step:
-            return StepPlan([], len(batch), 0, loss=-float(rewards_PG.sum()))
+            return StepPlan([], int(np.isfinite(rewards_PG).sum()), 0, loss=-float(np.nansum(rewards_PG)))
         self.samples, every = [], self._settings.log_every
         if every and (step == 1 or step % every == 0):  # The step's first group, whichever worker has it.
             decode = self._encoder.reference.decode
             own = [
-                {"prompt": decode(prompts[0].ids.tolist()), "completion": one.text, "reward": reward}
+                {"prompt": decode(prompts[0].ids.tolist()), "completion": one.text}
+                | ({} if np.isnan(reward) else {"reward": reward})
                 for one, reward in zip(completions[:size], rewards_PG[:1].ravel().tolist(), strict=True)
             ]
             self.samples = next(filter(None, micro_batching.workers.gather(own)), [])
 
-        std_P = rewards_PG.std(1, ddof=1)
-        self.metrics.add(reward_std=std_P)
-        # Subtracting the first reward makes the advantages of equal rewards exactly zero.
-        relative_PG = rewards_PG - rewards_PG[:, :1]
-        advantages_PG = (relative_PG - relative_PG.mean(1, keepdims=True)) / (std_P[:, None] + 1e-4)
+        advantages_PG, _ = advantages_of(rewards_PG)
         rows = [
             ExampleRow([TokenSequence.continuing(prompt.ids, ids)], {"advantage": advantage})
             for prompt, group, advantages in zip(prompts, groups, advantages_PG, strict=True)
@@ -135,14 +133,6 @@ class Grpo(SequenceObjective):
         super()._check_model(resets, segments)
         self._generator = Generator(self.model)
         self._padded_columns = self._generator.padded_columns  # Probed now, by all workers together.
-
-    def _rewards(self, completions: list[Completion]) -> np.ndarray:
-        total = np.zeros(len(completions))
-        for name, reward_function in self._reward_functions.items():
-            scores = np.array(reward_function(completions) if completions else [])
-            self.metrics.add(**{f"reward/{name}": scores})
-            total += self._settings.rewards[name].weight * scores
-        return total
 
     def _text(self, ids: np.ndarray, row: ExampleRow) -> str:
         reply = ids[: len(ids) - (ids[-1] in self._sampling.stop_ids)].tolist()

@@ -12,6 +12,9 @@ from rayapp.recipe.section import Section, Text, matching
 RewardName = Annotated[
     Text, matching(CODE_NAME, "name a module and a function in it, as in 'rewards:brevity'")
 ]
+Concurrency = Annotated[int, Field(ge=1, le=1024)]
+CALL_KEYS = ("concurrency", "timeout", "on_error", "groups_per_call")
+"""The keys of a reward that say how its function is called, and not what it measures."""
 
 
 class Dpo(Section):
@@ -61,11 +64,19 @@ class Reward(Section):
     pattern: Text | None = None
     """1 if this regular expression occurs in the completion."""
     function: RewardName | None = None
-    """`module:name`. The reward is the number that `name(completion, record)` returns."""
+    """`module:name`, of `name(completion, record)`, or of `name(completions, **columns)` as in TRL. It may be `async`."""
     model: Text | None = None
     """A reward model, whose score is the reward."""
     weight: float = 1.0
     """Its factor in the sum of the rewards."""
+    concurrency: Concurrency | None = None
+    """The calls of `function` that a worker has under way at once: by default 1, or 16 if it is `async`."""
+    timeout: PositiveFloat | None = None
+    """The seconds after which a call of `function` counts as failed."""
+    on_error: Literal["stop", "skip"] = "stop"
+    """After a failed call of `function`, `stop` saves and ends the run, and `skip` leaves the completion out."""
+    groups_per_call: PositiveInt | None = 1
+    """The prompts whose completions a function of lists gets in one call. `null` is all that a worker has."""
 
     @field_validator("pattern")
     @classmethod
@@ -77,7 +88,9 @@ class Reward(Section):
         return pattern
 
     def _conflicts(self) -> Iterator[str]:
-        return self._exactly_one_of("numeric_answer", "exact_match", "pattern", "function", "model")
+        yield from self._exactly_one_of("numeric_answer", "exact_match", "pattern", "function", "model")
+        for key in () if self.function else self._changed(CALL_KEYS):
+            yield f"{key!r} applies only to a 'function'."
 
 
 class Grpo(Section):

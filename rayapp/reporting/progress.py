@@ -133,7 +133,7 @@ class Progress:
             losses = "  ".join(f"{name} {loss:.3f}" for name, loss in event.validation_loss_by_source.items())
             metrics = headline(event.validation_metrics)
             self.note(f"step {event.step:,}/{self._total:,}  validation loss: {losses}{metrics}")
-        if event.samples:
-            best = max(event.samples, key=lambda sample: sample["reward"])
+        if scored := [sample for sample in event.samples if "reward" in sample]:
+            best = max(scored, key=lambda sample: sample["reward"])
             sample = f"reward {best['reward']:.3g}: {best['completion']!r:.200}"
             self.note(f"step {event.step:,}  best of a group, {sample}")

@@ -8,6 +8,7 @@ from rayapp.data.order.blend import whole_number_phases
 from rayapp.data.order.streaming import AnyOrder, Order, order_of, weight_phases
 from rayapp.recipe import Recipe
 from rayapp.recipe.model import decides_weights
+from rayapp.recipe.objective_settings import CALL_KEYS
 from rayapp.recipe.train_values import as_ranges
 from rayapp.runs.folder import Frozen
 
@@ -36,6 +37,8 @@ _FREE_TO_CHANGE = (
     "train.eval_rows",
     "train.samples",
     "train.grpo.log_every",
+    "train.grpo.tools.concurrency",
+    "train.grpo.tools.timeout",
     "train.objective_traits.learning_rate",
     "train.objective_traits.source",
 )
@@ -69,7 +72,14 @@ Change = tuple[str, Any, Any]
 def changes(old: Recipe, new: Recipe) -> list[Change]:
     """The key, old value and new value of each change that affects training."""
     differences = _differences("", old.model_dump(), new.continuing(old).model_dump())
-    return [change for change in differences if not _under(change, _FREE_TO_CHANGE)]
+    return [change for change in differences if not (_under(change, _FREE_TO_CHANGE) or _is_of_calls(change))]
+
+
+def _is_of_calls(change: Change) -> bool:
+    """After a reward has failed, the run must be able to go on with a longer `timeout`, say."""
+    return _under(change, ("train.grpo.rewards",)) and any(
+        key in CALL_KEYS for key in change[0].split(".")[4:]
+    )
 
 
 def change_to_past(frozen: Frozen, new: Recipe, taken: int) -> Change | None:

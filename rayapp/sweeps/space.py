@@ -14,6 +14,7 @@ from rayapp.recipe import Draft, Recipe
 from rayapp.recipe.curation import DATA_RULES, SOURCE_RULES
 from rayapp.recipe.evaluation import Tasks, task_metric
 from rayapp.recipe.loading import flat_keys, source_named_in
+from rayapp.recipe.objective_settings import CALL_KEYS
 from rayapp.recipe.schedule import UNUSED_IN_COOLDOWN
 from rayapp.recipe.section import suggestion
 from rayapp.recipe.sweep import Range, Sweep
@@ -240,7 +241,10 @@ def _with_defaults(sweep: Sweep, rate: float) -> Sweep:
 
 
 def _reward_definitions(recipe: Recipe) -> object:
-    return {name: one.model_dump(exclude={"weight"}) for name, one in recipe.train.grpo.rewards.items()}
+    return {
+        name: one.model_dump(exclude={"weight", *CALL_KEYS})
+        for name, one in recipe.train.grpo.rewards.items()
+    }
 
 
 def _loss_settings(recipe: Recipe) -> object:

@@ -218,5 +218,4 @@ def _export(job: TrainingJob, model: Any, group: WorkerGroup, result: RunResult)
     else:
         deque(weights, maxlen=0)  # Takes part in each all-gather.
     # NCCL takes a worker that waits long to leave its group for one that hangs.
-    group.barrier("exported", _LONGEST_EXPORT)
-    group.sum([0])  # Rank 0 holds the store, and must not leave before the others have passed the barrier.
+    group.leave_together("exported", _LONGEST_EXPORT)

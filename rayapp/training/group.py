@@ -94,6 +94,11 @@ class WorkerGroup:
                 self.store.set(f"passed/{point}", "1")
             self.store.wait([f"passed/{point}"], timeout)
 
+    def leave_together(self, point: str, timeout: timedelta = SLOWEST_WORKER) -> None:
+        """A last barrier. Rank 0 holds the store, and must not leave before the others have passed it."""
+        self.barrier(point, timeout)
+        self.sum([0])
+
     def laid_out(self, layout: ParallelLayout) -> "WorkerGroup":
         """Add the layout's process groups and device meshes."""
         group = functools.cache(self._group)  # On a GPU, each has buffers of its own.

@@ -4,8 +4,10 @@ import math
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import replace
+from typing import NoReturn
 
 from rayapp.data.order.batches import WorkerBatch
+from rayapp.errors import RewardFailed
 from rayapp.runs.activity import Phase, begin_phase
 from rayapp.runs.events import StepDone
 from rayapp.training.checkpoints import Position
@@ -33,13 +35,24 @@ def train(
     """
     (settings, steps, _), skipper, validations = monitor.schedule, monitor.skipper, monitor.validations
     scores = None
-    saved_at = time.monotonic()
+    saved_at, saved_step = time.monotonic(), position.step
 
     def flags() -> list[bool]:
         """Clocks and signals differ between workers, so these go into the step's all-reduce."""
         minutes = (time.monotonic() - saved_at) / 60
         stop = reporter.stop_requested()
         return [stop, stop and reporter.abandoned(), minutes >= (settings.checkpoint_minutes or math.inf)]
+
+    def save_and_raise(error: RewardFailed) -> NoReturn:
+        begin_phase(Phase.CHECKPOINT, position.step)
+        if position.step > saved_step:
+            saver.save(position, wait=True)
+        saver.finish()
+        trainer.group.leave_together("failed")  # The first worker to raise has the others ended.
+        saved = f"\nStep {position.step:,} is saved, and the same command resumes from it." * bool(
+            position.step
+        )
+        raise RewardFailed(f"{error}{saved}") from None
 
     for step in range(position.step + 1, steps + 1):
         begin_phase(Phase.STEP, step)
@@ -50,14 +63,20 @@ def train(
         rate = monitor.schedule.learning_rate(step)
         validate = step == steps or step in also_validate or _due(step, settings.eval_every)
         with skipper.blaming_last_update(step):
-            totals = trainer.step(step, batch, rate, flags, settings.batch_size_at(step), skipper.accepts)
+            try:
+                totals = trainer.step(step, batch, rate, flags, settings.batch_size_at(step), skipper.accepts)
+            except RewardFailed as error:
+                save_and_raise(error)
             stop, abandoned, overdue = totals.flags
             speed = totals.tokens / (time.monotonic() - began)
             skipper.check_model(step, batch, trainer, last=step == steps)
+            scores, failure = None, None
             if validate:
                 begin_phase(Phase.VALIDATION, step)
-            scores = trainer.evaluate(validation) if validate else None
-            if validate:
+                try:
+                    scores = trainer.evaluate(validation)
+                except RewardFailed as error:  # The step has been taken, and is reported before it is saved.
+                    failure = error
                 trainer.require_finite_weights(step)
         position = replace(position, step=step, tokens=position.tokens + totals.tokens)
 
@@ -87,6 +106,8 @@ def train(
         ended = step == steps or (validate and validations.exhausted) or reporter.converged()
         if sample:  # Before the checkpoint, so that no saved step lacks its replies.
             sample(step, validate, ended)
+        if failure:
+            save_and_raise(failure)
         if abandoned and not ended:
             begin_phase(Phase.CHECKPOINT, step)
             saver.finish()
@@ -96,7 +117,7 @@ def train(
         if last or overdue or _due(step, settings.checkpoint_every) or monitor.must_save(step, validate):
             begin_phase(Phase.CHECKPOINT, step)
             saver.save(position, wait=last)
-            saved_at = time.monotonic()
+            saved_at, saved_step = time.monotonic(), step
         if last:
             break
     begin_phase(Phase.FINISHING, position.step)

@@ -91,6 +91,7 @@ def make_objective(
         for one in filter(None, (objective, frozen)):
             use_float8(one.model, group.device, group.layout.tensor)
     if reader:
+        objective.note = note
         objective.prepare(recipe, reader)
         objective.source_losses = SourceLosses(recipe.data.sources)
     if reader and recipe.train.has_reference:

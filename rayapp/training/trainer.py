@@ -139,7 +139,9 @@ class Trainer:
             with _uncompiled():
                 own = sum(self.objective(micro_batch).double() for micro_batch in plan.parts)
             loss_sum, terms = self.group.data.sum([plan.loss + float(own), plan.terms])
-            losses[name] = require_finite(loss_sum / max(terms, 1), f"The validation loss of {name}")
+            if terms or plan.parts:  # Otherwise every reward was skipped, and 0 would pass for a score.
+                losses[name] = require_finite(loss_sum / max(terms, 1), f"The validation loss of {name}")
+        losses = losses if len(losses) == len(batches) else {}  # A mean of fewer sources would not compare.
         self.objective.train()
         metric_sums = metrics.drain()
         return Validation(losses, metrics.means(metric_sums and self.group.data.sum(metric_sums)))
