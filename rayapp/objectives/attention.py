@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -19,6 +19,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from rayapp.models.build import blocks
 from rayapp.objectives.collectives import ProcessGroup
 from rayapp.objectives.context_parallel import own_heads, to_spans, to_whole_rows
+from rayapp.objectives.packing import SharedTokens
 from rayapp.objectives.segments import Segments, attend_in_one_operator, attend_one_by_one
 
 
@@ -27,6 +28,7 @@ class Packing:
     lengths: Sequence[int]
     varlen: bool
     context: ProcessGroup
+    shared: SharedTokens | None
     used: bool = False
     """Whether the model has asked for segments in place of a mask."""
 
@@ -36,10 +38,13 @@ _packing: ContextVar[Packing | None] = ContextVar("packing", default=None)
 
 @contextmanager
 def packed(
-    lengths: Sequence[int] | None, varlen: bool = False, context: ProcessGroup = ProcessGroup()
+    lengths: Sequence[int] | None,
+    varlen: bool = False,
+    context: ProcessGroup = ProcessGroup(),
+    shared: SharedTokens | None = None,
 ) -> Iterator[Packing | None]:
     """Forward passes within this context attend by segments of these lengths, counted through all rows."""
-    token = _packing.set(None if lengths is None else Packing(lengths, varlen, context))
+    token = _packing.set(None if lengths is None else Packing(lengths, varlen, context, shared))
     try:
         yield _packing.get()
     finally:
@@ -78,7 +83,8 @@ def _mask(stock: Callable[..., Any], **given: Any) -> Any:
     if window and window == getattr(given.get("config"), "attention_chunk_size", None):
         lengths = [min(window, length - start) for length in lengths for start in range(0, length, window)]
         window = None
-    return Segments.of(lengths, window, packing.varlen, given["device"], packing.context)
+    segments = Segments.of(lengths, window, packing.varlen, given["device"], packing.context)
+    return replace(segments, shared=packing.shared)
 
 
 def _attend(
@@ -98,10 +104,14 @@ def _attend(
     divided = segments.context.size > 1
     if divided:
         query, key, value = to_whole_rows(query, key, value, segments.context)
+    if segments.shared is not None:
+        query, key, value = (one.index_select(2, segments.shared.place_N) for one in (query, key, value))
     if plain and (segments.varlen or torch.compiler.is_compiling()):
         output = attend_in_one_operator(query, key, value, segments, options.get("scaling"))
     else:
         output = _attend_eagerly(stock, module, (query, key, value), segments, arguments, options)
+    if segments.shared is not None:
+        output = output.index_select(1, segments.shared.kept_K)
     return to_spans(output, segments.context) if divided else output, None
 
 

@@ -46,6 +46,8 @@ class StepPlan(NamedTuple):
     tokens: int
     loss: float = 0.0
     """Summed loss that needs no forward pass."""
+    later_updates: Sequence["StepPlan"] = ()
+    """Further updates of the same step, each made after the one before."""
 
 
 class Objective(torch.nn.Module):

@@ -1,9 +1,11 @@
-"""Group relative policy optimization (Shao et al., 2024), with one update on each step's samples.
+"""Group relative policy optimization (Shao et al., 2024). A step is one rollout, and all the updates on it.
 
-P: prompts, G: completions of each, N: their tokens.
+So no checkpoint falls between two updates, and none needs to hold samples. P: prompts, G: completions of each,
+N: their trained tokens.
 """
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -13,20 +15,22 @@ from torch import Tensor
 from rayapp.data.order.batches import BatchReader
 from rayapp.data.order.example_batches import ExampleBatch, ExampleRow
 from rayapp.data.permutation import key_of
-from rayapp.data.shards.sequences import TokenSequence
 from rayapp.data.tokenize.chat_encoding import chat_encoder
 from rayapp.generation.generator import Generator
 from rayapp.generation.request import Request, Sampling
 from rayapp.models.build import stop_ids
 from rayapp.objectives.base import MetricAccumulator, MicroBatching, StepPlan
 from rayapp.objectives.group_scores import GroupScorer, advantages_of
+from rayapp.objectives.reference import Scorer
 from rayapp.objectives.reward_functions import Completion, Rewards
 from rayapp.objectives.sequences import SequenceObjective
+from rayapp.objectives.tool_turns import Episode, ToolRunner
 from rayapp.recipe import Recipe, objective_settings
 from rayapp.recipe.data import Resets
 
 # The KV cache holds this many tokens for each token of a micro-batch.
 CACHED_PER_TRAINED_TOKEN = 16
+_METRICS = ("completion_tokens", "finished", "kl", "clipped", "tool_calls", "tool_failures")
 
 
 class Grpo(SequenceObjective):
@@ -34,106 +38,175 @@ class Grpo(SequenceObjective):
 
     def __init__(self, model: Any, dtype: torch.dtype, settings: objective_settings.Grpo) -> None:
         super().__init__(model, dtype, settings)
-        own = [*GroupScorer.METRICS, "completion_tokens", "finished", "kl"]
-        self.metrics = MetricAccumulator([*own, *(f"reward/{name}" for name in settings.rewards)])
+        each_reward = (f"reward/{name}" for name in settings.rewards)
+        self.metrics = MetricAccumulator([*GroupScorer.METRICS, *_METRICS, *each_reward])
+        self._old_log_probs: dict[int, Tensor] | None = None
+        """Under the policy that sampled them, by the completion's number. None while there is only one update."""
 
     def prepare(self, recipe: Recipe, reader: BatchReader) -> None:
-        self._seed, tokenizer = recipe.seed, reader.tokenizer
+        self._seed, tokenizer, settings = recipe.seed, reader.tokenizer, self._settings
         self._encoder = chat_encoder(tokenizer, reader.tokens_folder)
         stops = stop_ids(self.model, tokenizer.stop_ids)
-        self._sampling = Sampling(stops, tokenizer.vocab_size, self._settings.temperature)
-        rewards = Rewards(
-            self._settings.rewards, self.model.device, self._dtype, recipe.model.trust_remote_code
-        )
+        self._sampling = Sampling(stops, tokenizer.vocab_size, settings.temperature)
+        rewards = Rewards(settings.rewards, self.model.device, self._dtype, recipe.model.trust_remote_code)
         self._scorer = GroupScorer(rewards, self.metrics, self.note)
+        if settings.tools.functions:
+            self._tools = ToolRunner(settings.tools, self._encoder, stops, settings.max_new_tokens)
 
     def plan(self, batch: ExampleBatch, step: int | None, micro_batching: MicroBatching) -> StepPlan:
         """Validation draws one completion for each prompt, and its loss is minus the reward."""
-        size = self._settings.group_size if step else 1
-        prompts, groups = batch.sequences, self.sample(batch, step, size, micro_batching)
+        settings, size = self._settings, self._settings.group_size if step else 1
+        episodes = self._roll_out(batch, step, size, micro_batching)
+        rows = (row for row in batch.rows for _ in range(size))
         completions = [
-            Completion(self._text(ids, row), row.metadata, ids.tolist())
-            for row, group in zip(batch.rows, groups, strict=True)
-            for ids in group
+            Completion(self._text(one.reply, row), row.metadata, one.completion.tolist(), one.earlier)
+            for row, one in zip(rows, episodes, strict=True)
         ]
         rewards_PG = self._scorer.score(completions, size, step, micro_batching.workers)
-        lengths = [len(ids) for group in groups for ids in group]
-        finished = [ids[-1] in self._sampling.stop_ids for group in groups for ids in group]
-        self.metrics.add(completion_tokens=lengths, finished=finished)
+        lengths_PG = np.array([one.sequence.trained.sum() for one in episodes], int).reshape(-1, size)
+        finished_PG = np.isin([one.reply[-1] for one in episodes], self._sampling.stop_ids).reshape(-1, size)
+        self.metrics.add(completion_tokens=lengths_PG, finished=finished_PG)
         if not step:
             return StepPlan([], int(np.isfinite(rewards_PG).sum()), 0, loss=-float(np.nansum(rewards_PG)))
-        self.samples, every = [], self._settings.log_every
-        if every and (step == 1 or step % every == 0):  # The step's first group, whichever worker has it.
-            decode = self._encoder.reference.decode
-            own = [
-                {"prompt": decode(prompts[0].ids.tolist()), "completion": one.text}
-                | ({} if np.isnan(reward) else {"reward": reward})
-                for one, reward in zip(completions[:size], rewards_PG[:1].ravel().tolist(), strict=True)
-            ]
+        self.samples = []
+        if settings.log_every and (step == 1 or step % settings.log_every == 0):
+            own = list(map(self._logged, episodes[:size], completions, rewards_PG[:1].ravel().tolist()))
+            # The step's first group, whichever worker has it.
             self.samples = next(filter(None, micro_batching.workers.gather(own)), [])
 
-        advantages_PG, _ = advantages_of(rewards_PG)
-        rows = [
-            ExampleRow([TokenSequence.continuing(prompt.ids, ids)], {"advantage": advantage})
-            for prompt, group, advantages in zip(prompts, groups, advantages_PG, strict=True)
-            for ids, advantage in zip(group, advantages, strict=True)
-            if advantage or self.reference  # Any other has no gradient.
-        ]
-        if self.reference:
-            rows = self.reference.attach_token_log_probs(rows, micro_batching, self._settings.temperature)
+        advantages_PG, std_P = advantages_of(rewards_PG)
+        counted_P = (std_P > 0) | (not settings.drop_groups_without_spread)
+        trained_PG = counted_P[:, None] & (finished_PG | (not settings.mask_truncated))
         terms = {
-            "dapo": sum(lengths),
-            "grpo": len(lengths),
-            "dr_grpo": len(lengths) * self._settings.max_new_tokens,
-        }[self._settings.loss]
-        return StepPlan(self.parts(batch.first_row, rows, micro_batching), terms, batch.tokens + sum(lengths))
+            "dapo": lengths_PG[trained_PG].sum(),
+            "grpo": counted_P.sum() * size,
+            "dr_grpo": counted_P.sum() * size * settings.max_new_tokens,
+        }[settings.loss]
+        with_gradient = trained_PG & ((advantages_PG != 0) | bool(self.reference))
+        first = batch.first_row * size
+        trained = [
+            ExampleRow([episodes[n].sequence], {"advantage": advantages_PG.flat[n]}, number=first + n)
+            for n in np.flatnonzero(with_gradient).tolist()
+        ]
+        update, *later = self._updates(batch.first_row, trained, int(terms), micro_batching)
+        return update._replace(tokens=batch.tokens + int(lengths_PG.sum()), later_updates=later)
 
     def forward(self, part: ExampleBatch) -> Tensor:
         settings, sequences = self._settings, part.sequences
+        counts = [int(one.trained.sum()) for one in sequences]
         log_probs_N = self.token_log_probs(sequences, settings.temperature)
-        # The ratio carries the gradient. Its value is 1, since this policy drew the samples, so no clipping.
-        ratio_N = (log_probs_N - log_probs_N.detach()).exp()
-        loss_N = -ratio_N * self.for_each_token(sequences, [row.metadata["advantage"] for row in part.rows])
+        # In the first update the ratio is 1, and only carries the gradient.
+        log_ratio_N = log_probs_N - self._old(part.rows, log_probs_N.detach(), counts)
+        ratio_N = log_ratio_N.exp()
+        if settings.ratio == "sequence":  # The geometric mean, as in GSPO (Zheng et al., 2025).
+            ratio_N = (self.sum_by_sequence(sequences, log_ratio_N) / self.tensor(counts)).exp()
+            ratio_N = ratio_N[self.owners(sequences)]
+        advantages_N = self.for_each_token(sequences, [row.metadata["advantage"] for row in part.rows])
+        loss_N = -ratio_N * advantages_N
+        if self._old_log_probs is not None:
+            limited_N = -ratio_N.clamp(1 - settings.epsilon, 1 + settings.upper_epsilon) * advantages_N
+            self.metrics.add(clipped=limited_N > loss_N)
+            loss_N = torch.maximum(loss_N, limited_N)
         if self.reference and part.rows:
             gap_N = torch.cat([row.metadata["reference"] for row in part.rows]) - log_probs_N
-            kl_N = gap_N.expm1() - gap_N
+            kl_N = (gap_N.expm1() - gap_N) * log_ratio_N.exp()
             self.metrics.add(kl=kl_N)
-            loss_N = loss_N + settings.beta * ratio_N * kl_N
+            loss_N = loss_N + settings.beta * kl_N
         if settings.loss == "grpo":
-            loss_N = loss_N / self.for_each_token(sequences, [one.trained.sum() for one in sequences])
+            loss_N = loss_N / self.for_each_token(sequences, counts)
         return loss_N.sum()
 
     def sample(
         self, batch: ExampleBatch, step: int | None, size: int, micro_batching: MicroBatching
     ) -> list[list[np.ndarray]]:
-        """Samples `size` completions of each prompt. The random numbers depend only on seed, step and row."""
-        workers, new_tokens = micro_batching.workers, self._settings.max_new_tokens
-        prompts = [one.ids for one in batch.sequences]
+        """Samples `size` replies to each prompt. The random numbers depend only on seed, step and row."""
         requests = [
-            Request(prompt, new_tokens, key_of(self._seed, step, "samples", row), size)
-            for row, prompt in enumerate(prompts, batch.first_row)
+            Request(prompt.ids, self._settings.max_new_tokens, key_of(self._seed, step, "samples", row), size)
+            for row, prompt in enumerate(batch.sequences, batch.first_row)
         ]
-        longest = max(map(len, prompts), default=1)
-        cached = CACHED_PER_TRAINED_TOKEN * micro_batching.tokens // (size * (longest + new_tokens))
-        at_once = max(1, min(cached, 4 * micro_batching.tokens // longest))
-        at_once = at_once if longest + new_tokens <= self._padded_columns else 1
-        chunks = -(-len(prompts) // at_once)
-        order = sorted(range(len(prompts)), key=lambda index: len(prompts[index]))
+        return self._generate(requests, size, micro_batching)
+
+    def _roll_out(
+        self, batch: ExampleBatch, step: int | None, size: int, micro_batching: MicroBatching
+    ) -> list[Episode]:
+        settings, groups = self._settings, self.sample(batch, step, size, micro_batching)
+        episodes = [
+            Episode.of(prompt.ids, reply)
+            for prompt, group in zip(batch.sequences, groups, strict=True)
+            for reply in group
+        ]
+        if not settings.tools.functions:
+            return episodes
+        going = dict(enumerate(episodes, batch.first_row * size))
+        for turn in range(settings.tools.max_turns):
+            going = self._tools.answer(going)
+            if not micro_batching.workers.sum([len(going)])[0]:
+                break
+            requests = [
+                Request(
+                    one.sequence.ids,
+                    settings.max_new_tokens - len(one.completion),
+                    key_of(self._seed, step, "after tools", number, turn),
+                )
+                for number, one in going.items()
+            ]
+            for one, (reply,) in zip(
+                going.values(), self._generate(requests, 1, micro_batching), strict=True
+            ):
+                one.add(reply, trained=True)
+        failed = [number < one.failed_calls for one in episodes for number in range(one.calls)]
+        self.metrics.add(tool_calls=[one.calls for one in episodes], tool_failures=failed)
+        return episodes
+
+    def _generate(
+        self, requests: list[Request], size: int, micro_batching: MicroBatching
+    ) -> list[list[np.ndarray]]:
+        """The `size` completions of each request. Workers that shard the model must all call it."""
+        workers, tokens = micro_batching.workers, micro_batching.tokens
+        longest = max((len(one.prompt) for one in requests), default=1)
+        width = longest + max((one.max_new_tokens for one in requests), default=0)
+        at_once = max(1, min(CACHED_PER_TRAINED_TOKEN * tokens // (size * width), 4 * tokens // longest))
+        order = sorted(range(len(requests)), key=lambda index: len(requests[index].prompt))
         any_worker = (lambda going: workers.sum([going])[0] > 0) if workers.shards_weights else bool
-        generate = functools.partial(self._generator.generate, sampling=self._sampling, any_worker=any_worker)
-        groups: dict[int, list[np.ndarray]] = {}
-        for number in range(max(workers.all_gather_int(chunks)) if workers.shards_weights else chunks):
-            some = order[number * at_once : (number + 1) * at_once]
-            with self.autocast(cache=True):
-                completions = self.infer(functools.partial(generate, [requests[index] for index in some]))
-            groups |= {index: completions[n * size : (n + 1) * size] for n, index in enumerate(some)}
-        return [groups[index] for index in range(len(prompts))]
+        generate = functools.partial(self._generator.generate, batch_size=at_once, any_worker=any_worker)
+        with self.autocast(cache=True):
+            completions = self.infer(lambda: generate([requests[index] for index in order], self._sampling))
+        return [completions[place * size : (place + 1) * size] for place in np.argsort(order).tolist()]
+
+    def _updates(
+        self, first_row: int, rows: list[ExampleRow], terms: int, micro_batching: MicroBatching
+    ) -> list[StepPlan]:
+        """Completions are dealt to the mini-batches by their number in the whole step, whatever the workers."""
+        settings, count = self._settings, self._settings.mini_batches
+        if self.reference:
+            rows = self.reference.attach_token_log_probs(rows, micro_batching, settings.temperature)
+        self._old_log_probs = {} if settings.updates > 1 else None
+        if count > 1:  # The first mini-batch's come from its own update.
+            later = [row for row in rows if row.number % count]
+            scored = Scorer(self).attach_token_log_probs(later, micro_batching, settings.temperature)
+            self._old_log_probs = {row.number: row.metadata["reference"] for row in scored}
+        dealt = ([row for row in rows if row.number % count == number] for number in range(count))
+        plans = [StepPlan(self.parts(first_row, some, micro_batching), terms / count, 0) for some in dealt]
+        return plans * settings.iterations
+
+    def _old(self, rows: Sequence[ExampleRow], now_N: Tensor, counts: list[int]) -> Tensor:
+        if (known := self._old_log_probs) is None or not rows:
+            return now_N
+        each = zip(rows, now_N.split(counts), strict=True)
+        return torch.cat([known.setdefault(row.number, now) for row, now in each])
 
     def _check_model(self, resets: Resets, segments: bool) -> None:
         super()._check_model(resets, segments)
+        self._try_sharing_prefixes()
         self._generator = Generator(self.model)
-        self._padded_columns = self._generator.padded_columns  # Probed now, by all workers together.
+        _ = self._generator.padded_columns  # Probed now, by all workers together.
 
     def _text(self, ids: np.ndarray, row: ExampleRow) -> str:
         reply = ids[: len(ids) - (ids[-1] in self._sampling.stop_ids)].tolist()
         return self._encoder.decode_reply(reply, not isinstance(row.metadata["prompt"], str))
+
+    def _logged(self, episode: Episode, completion: Completion, reward: float) -> dict[str, Any]:
+        decode, ids = self._encoder.reference.decode, episode.sequence.ids.tolist()
+        before_reply = decode(ids[episode.prompt_length : -len(episode.reply)])
+        texts = {"prompt": decode(ids[: episode.prompt_length]), "completion": before_reply + completion.text}
+        return texts if np.isnan(reward) else texts | {"reward": reward}

@@ -16,7 +16,7 @@ from rayapp.objectives import attention, model_checks
 from rayapp.objectives.balancing import Balancer
 from rayapp.objectives.base import Collectives, MetricAccumulator, Objective, StepPlan
 from rayapp.objectives.head import FusedHead, unfused_loss
-from rayapp.objectives.packing import Inputs
+from rayapp.objectives.packing import Inputs, SharedTokens
 from rayapp.objectives.row_split import RowSplit
 from rayapp.recipe import Recipe
 from rayapp.recipe.data import Resets
@@ -150,8 +150,10 @@ class LanguageObjective(Objective):
         if self.training:
             self.source_losses.add(losses_N, sources, counts)
 
-    def _log_probs(self, inputs: Inputs, trained: np.ndarray, temperature: float) -> Tensor:
-        _, values_M_, targets_M, join = self._before_targets(inputs, trained)
+    def _log_probs(
+        self, inputs: Inputs, trained: np.ndarray, temperature: float, targets: np.ndarray | None = None
+    ) -> Tensor:
+        _, values_M_, targets_M, join = self._before_targets(inputs, trained, targets)
         if self.head is None:
             return join(
                 -torch.nn.functional.cross_entropy(values_M_ / temperature, targets_M, reduction="none")
@@ -202,9 +204,10 @@ class LanguageObjective(Objective):
             real_N = inputs.real_BT.ravel()[: 1 if self.unbatched else None] & (self.split.tensor.rank == 0)
             # A single flag broadcasts, so it also fits when activation checkpointing reruns another length.
             options |= self.balancer.begin_micro_batch(self._on_device(real_N))
+        shared = inputs.shared and SharedTokens(*map(self._on_device, inputs.shared))
         with (
             self.autocast(),
-            attention.packed(inputs.segments, self.varlen, self.split.context),
+            attention.packed(inputs.segments, self.varlen, self.split.context, shared),
             self._rotary.of(inputs.lengths_BT),
         ):
             # With a cache, transformers ignores where positions restart.

@@ -109,6 +109,11 @@ def spans_agree(model: Any, split: RowSplit) -> bool:
     return _close(whole, split.context.all_gather(found, 1), _MOVED_TOLERANCE)
 
 
+def agree_when_moved(first: Tensor, second: Tensor) -> bool:
+    """Whether the results for the same tokens, in other places of a micro-batch, differ only by rounding."""
+    return _close(first, second, _MOVED_TOLERANCE)
+
+
 def supports_resets(model: Any, resets: Resets) -> bool:
     if resets.positions == resets.attention:
         return not resets.attention or isolates_documents(model)

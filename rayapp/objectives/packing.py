@@ -14,6 +14,13 @@ from rayapp.data.shards.example_rows import pack
 from rayapp.recipe.data import Resets
 
 
+class SharedTokens(NamedTuple):
+    """Relates a row of K distinct tokens to the N tokens of the whole sequences. Both are arrays, or tensors."""
+
+    kept_K: Any
+    place_N: Any
+
+
 class Inputs(NamedTuple):
     ids_BT: np.ndarray
     real_BT: np.ndarray
@@ -24,6 +31,8 @@ class Inputs(NamedTuple):
     """Further arguments of the model."""
     segments: Sequence[int] | None = None
     """The lengths of the spans that attend only within themselves, counted through all rows."""
+    shared: SharedTokens | None = None
+    """Set if the arrays hold a common prefix only once. The segments are still those of whole sequences."""
 
 
 def assign_rows(lengths_S: np.ndarray, capacity: int) -> np.ndarray:

@@ -18,6 +18,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from rayapp.models.autocast import in_compute_type
 from rayapp.objectives.collectives import ProcessGroup
+from rayapp.objectives.packing import SharedTokens
 
 Attend = Callable[[Tensor, Tensor, Tensor, Tensor | None], tuple[Tensor, Any]]
 """An attention function of transformers, given queries, keys, values and a mask."""
@@ -44,6 +45,7 @@ class Segments:
     """An empty tensor whose first dimension is the longest segment's length."""
     context: ProcessGroup
     """The workers among whom the rows are divided."""
+    shared: SharedTokens | None = None
 
     @classmethod
     def of(

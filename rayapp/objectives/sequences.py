@@ -15,11 +15,13 @@ from rayapp.objectives import model_checks
 from rayapp.objectives.base import MicroBatching
 from rayapp.objectives.language import LanguageObjective
 from rayapp.objectives.packing import Inputs, assign_rows, pack_inputs
+from rayapp.objectives.shared_prefixes import with_shared_prefixes
 from rayapp.recipe.data import Resets
 
 _SEGMENTED_WIDTH = 4096
 _MAX_OVERRUN = 1.125
 _PLACEHOLDER = TokenSequence(np.zeros(2, np.int64), np.zeros(2, bool))
+_ALIKE = [TokenSequence.continuing(np.arange(1, 4), np.array(ids)) for ids in ([4, 5, 6], [7, 8], [4, 9, 1])]
 
 
 class Layout(NamedTuple):
@@ -42,20 +44,26 @@ class SequenceObjective(LanguageObjective):
         super().__init__(model, dtype, settings)
         self.packs = False
         """Whether the model keeps the sequences of one row apart. If not, each gets a row."""
+        self.shares_prefixes = False
+        """Whether `token_log_probs` computes what sequences begin with alike only once."""
         self.unbatched = sparse_attention_top_k(model.config) < sys.maxsize
         self._forwards_per_row = 1
 
     def token_log_probs(self, sequences: Sequence[TokenSequence], temperature: float = 1.0) -> Tensor:
         """The log-probabilities of the trained tokens, sequence after sequence."""
-        return self._run_packed(
-            sequences, lambda one: self._log_probs(one.inputs, one.trained_N, temperature)
-        )
+        return self._run_packed(sequences, lambda one: self._layout_log_probs(one, temperature))
 
     def log_probs(self, sequences: Sequence[TokenSequence]) -> Tensor:
         """Each sequence's summed log-probability. It is float64, since losses take differences of these sums."""
-        each_N = self.token_log_probs(sequences).double()
-        owners_N = self.for_each_token(sequences, range(len(sequences))).long()
-        return each_N.new_zeros(len(sequences)).index_add(0, owners_N, each_N)
+        return self.sum_by_sequence(sequences, self.token_log_probs(sequences))
+
+    def sum_by_sequence(self, sequences: Sequence[TokenSequence], values_N: Tensor) -> Tensor:
+        values_N = values_N.double()
+        return values_N.new_zeros(len(sequences)).index_add(0, self.owners(sequences), values_N)
+
+    def owners(self, sequences: Sequence[TokenSequence]) -> Tensor:
+        """The number of each trained token's sequence."""
+        return self.for_each_token(sequences, range(len(sequences))).long()
 
     def for_each_token(self, sequences: Sequence[TokenSequence], values: Sequence[float]) -> Tensor:
         """Repeats each sequence's value for each of its trained tokens."""
@@ -101,6 +109,27 @@ class SequenceObjective(LanguageObjective):
     def _add_token_losses(self, part: ExampleBatch, losses_N: Tensor) -> None:
         counts = (sum(int(one.trained.sum()) for one in row.sequences) for row in part.rows)
         self._add_by_source(losses_N, [row.source for row in part.rows], counts)
+
+    def _layout_log_probs(self, layout: Layout, temperature: float) -> Tensor:
+        inputs, starts_S, trained_N, lengths_S = layout
+        # Experts' loads count tokens, and scaled rotary frequencies depend on the whole sequence's length.
+        may_share = not self.balancer and 0 < lengths_S.max(initial=0) <= self._rotary.short_length
+        if self.shares_prefixes and may_share:
+            distinct = with_shared_prefixes(inputs, starts_S, lengths_S)
+            if distinct.shared and distinct.ids_BT.size <= self.max_packed_length:
+                after_N = distinct.shared.place_N[trained_N - 1] + 1
+                return self._log_probs(distinct, after_N, temperature, inputs.ids_BT.ravel()[trained_N])
+        return self._log_probs(inputs, trained_N, temperature)
+
+    def _try_sharing_prefixes(self) -> None:
+        """A layer that mixes neighbouring tokens, or gives attention more than a mask, cannot share them."""
+        if not self.segmented:
+            return
+        whole_N, self.shares_prefixes = self.token_log_probs(_ALIKE), True
+        try:
+            self.shares_prefixes = model_checks.agree_when_moved(whole_N, self.token_log_probs(_ALIKE))
+        except (AttributeError, TypeError, ValueError, RuntimeError, IndexError):
+            self.shares_prefixes = False
 
     def _run_packed(self, sequences: Sequence[TokenSequence], run: Callable[[Layout], Tensor]) -> Tensor:
         if not self.unbatched:

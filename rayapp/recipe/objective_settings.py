@@ -12,6 +12,7 @@ from rayapp.recipe.section import Section, Text, matching
 RewardName = Annotated[
     Text, matching(CODE_NAME, "name a module and a function in it, as in 'rewards:brevity'")
 ]
+ToolName = Annotated[Text, matching(CODE_NAME, "name a module and a function in it, as in 'tools:search'")]
 Concurrency = Annotated[int, Field(ge=1, le=1024)]
 CALL_KEYS = ("concurrency", "timeout", "on_error", "groups_per_call")
 """The keys of a reward that say how its function is called, and not what it measures."""
@@ -93,6 +94,24 @@ class Reward(Section):
             yield f"{key!r} applies only to a 'function'."
 
 
+class Tools(Section):
+    functions: list[ToolName] = []
+    """Each as `module:name`, with type hints and a docstring. They may be `async`."""
+    max_turns: PositiveInt = 4
+    """The most replies of a completion whose calls are run."""
+    concurrency: Concurrency | None = None
+    """The calls that a worker has under way at once: by default 1, or 16 if all functions are `async`."""
+    timeout: PositiveFloat | None = None
+    """The seconds after which a call's result is an error."""
+
+    def _conflicts(self) -> Iterator[str]:
+        names = [name.partition(":")[2] for name in self.functions]
+        if len(set(names)) < len(names):
+            yield "two of the 'functions' have the same name, by which the model calls them."
+        for key in () if names else self._changed(Tools.model_fields):
+            yield f"{key!r} needs 'functions'."
+
+
 class Grpo(Section):
     rewards: Annotated[dict[Text, Reward], Field(min_length=1)] = {"correct": Reward(numeric_answer="answer")}
     """Each reward by its name. A completion gets their weighted sum."""
@@ -106,5 +125,34 @@ class Grpo(Section):
     """The weight of the divergence from the reference model. At 0 there is no reference."""
     loss: Literal["dapo", "grpo", "dr_grpo"] = "dapo"
     """`dapo` averages over the step's tokens, `grpo` within completions first, `dr_grpo` over `max_new_tokens`."""
+    iterations: PositiveInt = 1
+    """The passes over each step's completions."""
+    mini_batches: PositiveInt = 1
+    """The updates that make up each pass, up to `group_size`."""
+    epsilon: Annotated[float, Field(gt=0, lt=1)] = 0.2
+    """With several updates, the ratio to the policy that sampled is clipped at 1 minus and plus this."""
+    epsilon_high: PositiveFloat | None = None
+    """In place of `epsilon` for the upper limit."""
+    ratio: Literal["token", "sequence"] = "token"
+    """Whether each token has its own ratio, or the geometric mean over its completion."""
+    drop_groups_without_spread: bool = False
+    """Leave groups whose rewards are all equal out of the loss and its denominator."""
+    mask_truncated: bool = False
+    """Train on no completion that `max_new_tokens` cut off. Its reward still counts in its group."""
+    tools: Tools = Tools()
+    """Functions that the model may call. What they return is not trained."""
     log_every: PositiveInt | None = 10
     """Steps between logged samples. `null` logs none."""
+
+    @property
+    def updates(self) -> int:
+        """In each step."""
+        return self.iterations * self.mini_batches
+
+    @property
+    def upper_epsilon(self) -> float:
+        return self.epsilon_high or self.epsilon
+
+    def _conflicts(self) -> Iterator[str]:
+        if self.mini_batches > self.group_size:
+            yield "each group is dealt out to the 'mini_batches', so they can be no more than 'group_size'."

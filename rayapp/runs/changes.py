@@ -52,6 +52,7 @@ _MODEL = (
     "data.template_arguments",
     "data.special_tokens",
     "data.markers",
+    "train.grpo.tools.functions",
 )
 _CONFIG = ("model.architecture", "model.config")
 _SCHEDULE = (

@@ -29,6 +29,7 @@ _UNSWEPT = ("name", "storage", "cluster", "tracking", "sweep", "evaluate", "quan
 _EXAMPLE_KEYS = (
     *("data.chat_template", "data.end_of_turn", "data.template_arguments", "data.special_tokens"),
     *("data.sequence_length", "data.split", "data.packing", "train.grpo.max_new_tokens"),
+    "train.grpo.tools.functions",
 )
 _THRESHOLD = re.compile(r"data\.sources\..+\.(max_tokens|filters\.\w+\.(min|max)_\w+|keep\..+\.(min|max))")
 _LENGTHS = ("train.steps", "train.epochs", "train.tokens", "train.cooldown")

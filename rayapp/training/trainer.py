@@ -4,7 +4,8 @@ import math
 import sys
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from statistics import fmean
 from typing import Any, NamedTuple
 
 import torch
@@ -84,14 +85,37 @@ class Trainer:
         batch_size: int | None = None,
         accepts: Callable[[int, float, float], bool] = accept_if_finite,
     ) -> StepTotals:
-        """Take one optimizer step, if `accepts` its number, loss and gradient norm.
+        """Make a step's updates, if `accepts` its number and the loss and gradient norm of the first.
 
         `flags` is called as late as possible, and goes into the step's all-reduce.
         """
         micro_batching = self._micro_batching._replace(
             batch_size=batch_size or self._micro_batching.batch_size
         )
-        plan, metrics = self.objective.plan(batch, step, micro_batching), self.objective.metrics
+        plan = self.objective.plan(batch, step, micro_batching)
+        first = self._update(step, batch, plan, learning_rate, flags, accepts)
+        if first.skipped or not plan.later_updates:
+            return first
+        each = [first]
+        each += [
+            self._update(step, batch, one, learning_rate, flags, accept_if_finite)
+            for one in plan.later_updates
+        ]
+        names = dict.fromkeys(name for one in each for name in one.metrics)
+        means = {name: fmean(one.metrics[name] for one in each if name in one.metrics) for name in names}
+        # The gradient norm stays the first's, as a resumed run looks for spikes by the logged ones.
+        return replace(first, loss=fmean(one.loss for one in each), metrics=means, flags=each[-1].flags)
+
+    def _update(
+        self,
+        step: int,
+        batch: WorkerBatch,
+        plan: StepPlan,
+        learning_rate: float,
+        flags: Callable[[], list[bool]],
+        accepts: Callable[[int, float, float], bool],
+    ) -> StepTotals:
+        metrics = self.objective.metrics
         self.objective.before_forward(plan, self.group.data)
         own_loss, metric_sums = self._accumulate_gradients(step, plan), metrics.drain()
         source_sums = self.objective.source_losses.drain()

@@ -43,7 +43,7 @@ def no_telemetry(monkeypatch):
 
 @pytest.fixture
 def ours(monkeypatch):
-    """Trains, and gives each step's weights, gradients and metrics."""
+    """Trains, and gives each update's weights and gradients, and its step's metrics."""
 
     def train(recipe, overrides):
         taken, step = [], Optimizer.step
@@ -60,7 +60,8 @@ def ours(monkeypatch):
 
         monkeypatch.setattr(Optimizer, "step", record)
         run = rayapp.train(recipe, AS_TRL | overrides, local=True)
-        return [(*tensors, line) for tensors, line in zip(taken, metrics(run.folder), strict=True)]
+        lines = [line for line in metrics(run.folder) for _ in range(len(taken) // STEPS)]
+        return [(*tensors, line) for tensors, line in zip(taken, lines, strict=True)]
 
     return train
 
@@ -83,7 +84,7 @@ def assert_trl_agrees(kind, steps, folder, model, rows, size, config=None, **opt
     home = importlib.import_module("trl.experimental.cpo") if kind == "CPO" else trl
     arguments = getattr(home, f"{kind}Config")(
         str(folder / "trl"),
-        max_steps=STEPS,
+        max_steps=len(steps),
         per_device_train_batch_size=size,
         max_grad_norm=0,
         bf16=False,
@@ -103,11 +104,12 @@ def assert_trl_agrees(kind, steps, folder, model, rows, size, config=None, **opt
         **options,
     )
     trainer.train()
-    logs = trainer.state.log_history[:STEPS]
-    for (_, expected, line), theirs, log in zip(steps, gradients, logs, strict=True):
+    logs, updates = trainer.state.log_history[: len(steps)], len(steps) // STEPS
+    losses = np.reshape([log["loss"] for log in logs], (STEPS, updates)).mean(1).repeat(updates)
+    for (_, expected, line), theirs, loss in zip(steps, gradients, losses, strict=True):
         torch.testing.assert_close(expected, theirs, atol=1e-5, rtol=0)
-        assert line["loss"] == pytest.approx(log["loss"], abs=1e-5)
-    assert max(gradient.abs().max() for gradient in gradients[-1].values()) > 1e-3
+        assert line["loss"] == pytest.approx(loss, abs=1e-5)
+    assert max(gradient.abs().max() for each in gradients[-updates:] for gradient in each.values()) > 1e-3
     return logs
 
 
@@ -211,10 +213,27 @@ def test_reward(tmp_path, model, ours):
     assert load_file(tmp_path / "runs/run/model/model.safetensors")["score.weight"].shape == (1, 32)
 
 
+CLIPPED = {"iterations": 2, "epsilon": 0.1, "epsilon_high": 0.15}
+TRL_NAMES = {
+    "loss": "loss_type",
+    "iterations": "num_iterations",
+    "mini_batches": "steps_per_generation",
+    "ratio": "importance_sampling_level",
+    "mask_truncated": "mask_truncated_completions",
+}
+
+
 @pytest.mark.parametrize(
-    ("loss", "beta", "temperature"), [("dapo", 0, 1), ("grpo", 0.5, 0.7), ("dr_grpo", 0.5, 1)]
+    "settings",
+    [
+        {},
+        {"loss": "grpo", "beta": 0.5, "temperature": 0.7},
+        {"loss": "dr_grpo", "beta": 0.5, "mask_truncated": True},
+        CLIPPED | {"mini_batches": 2, "mask_truncated": True},
+        CLIPPED | {"loss": "grpo", "ratio": "sequence", "beta": 0.5, "mask_truncated": True},
+    ],
 )
-def test_grpo(tmp_path, model, ours, monkeypatch, loss, beta, temperature):
+def test_grpo(tmp_path, model, ours, monkeypatch, settings):
     import trl
 
     def fixed(prompt, sample):
@@ -238,8 +257,8 @@ def test_grpo(tmp_path, model, ours, monkeypatch, loss, beta, temperature):
         "length": {"function": "oracle_rewards:length", "weight": 0.25},
         "letter": {"pattern": "[a-z]"},
     }
-    settings = {"loss": loss, "beta": beta, "temperature": temperature, "rewards": rewards}
-    overrides = {f"train.grpo.{key}": value for key, value in settings.items()} | {"train.batch_size": 3}
+    overrides = {f"train.grpo.{key}": value for key, value in (settings | {"rewards": rewards}).items()}
+    overrides["train.batch_size"] = 3
     steps = ours(chat_recipe(tmp_path, model, pairs(3), "grpo"), overrides)
 
     def length(completions, **_):
@@ -248,8 +267,19 @@ def test_grpo(tmp_path, model, ours, monkeypatch, loss, beta, temperature):
     def letter(completions, **_):
         return [float(any("a" <= character <= "z" for character in text)) for text in completions]
 
-    config = {"loss_type": loss, "beta": beta, "temperature": temperature, "reward_weights": [0.25, 1]}
-    config |= {"num_generations": 4, "max_completion_length": 6}
-    rows = [{"prompt": as_strings(pair)["prompt"]} for pair in pairs(3)]
-    logs = assert_trl_agrees("GRPO", steps, tmp_path, model, rows, 12, config, reward_funcs=[length, letter])
+    def dealt(batch):
+        """In place of TRL's shuffle before it cuts a rollout into mini-batches."""
+        order = np.argsort(np.arange(12) % mini_batches, kind="stable").tolist()
+        return {key: one[order] if getattr(one, "ndim", 0) else one for key, one in batch.items()}
+
+    monkeypatch.setattr("trl.trainer.grpo_trainer.shuffle_sequence_dict", dealt)
+    config = {TRL_NAMES.get(key, key): value for key, value in settings.items()}
+    config |= {"num_generations": 4, "max_completion_length": 6, "reward_weights": [0.25, 1]}
+    rows, mini_batches = (
+        [{"prompt": as_strings(pair)["prompt"]} for pair in pairs(3)],
+        settings.get("mini_batches", 1),
+    )
+    size, functions = 12 // mini_batches, [length, letter]
+    logs = assert_trl_agrees("GRPO", steps, tmp_path, model, rows, size, config, reward_funcs=functions)
     assert steps[0][2]["reward"] == pytest.approx(logs[0]["reward"], abs=1e-5)
+    assert "iterations" not in settings or 0 < steps[0][2]["clipped"] < 0.5

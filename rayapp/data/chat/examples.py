@@ -154,7 +154,11 @@ def _as_prompt(record: RecordFields) -> Outcomes:
         while turns and turns[-1]["role"] == "assistant":
             reply = turns.pop()["content"]
             answer = reply if answer is None else answer
-        side = Conversation(turns, len(turns), side.tools)
+        side = Conversation(turns, len(turns), side.tools or messages.read_tools(record.options.tools))
+    elif record.options.tools:
+        raise Unreadable(
+            "train.grpo.tools need a chat, and 'prompt' is plain text. Make it a list of messages"
+        )
     if not (_asks(side.turns) if isinstance(side, Conversation) else side.prompt.strip()):
         return [Dropped.NO_QUESTION]
     whole = record.original | ({} if answer is None else {"answer": answer})

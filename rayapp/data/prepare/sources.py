@@ -1,5 +1,6 @@
 """Check a recipe's sources, decide how each is read, and cut it into pieces."""
 
+import json
 from collections.abc import Callable, Container
 from contextlib import suppress
 from dataclasses import replace
@@ -8,6 +9,7 @@ from typing import Any
 from rayapp import storage
 from rayapp.data.chat.examples import is_plain_text, parse_record
 from rayapp.data.chat.record_shapes import standard_fields
+from rayapp.data.chat.tool_schemas import tool_schemas
 from rayapp.data.curate.groups import scored_numbers
 from rayapp.data.languages import rules as languages
 from rayapp.data.read.file_types import DELIMITED
@@ -102,6 +104,8 @@ def _example_options(
     answers = tuple(sorted((field, numeric) for field, numeric in compared if field))
     columns = tuple(sorted(source.columns.items()))
     options = ExampleOptions(spec.records, columns, source.system, answers, objective=train.objective)
+    if spec.samples and (functions := train.grpo.tools.functions):
+        return replace(options, tools=json.dumps(tool_schemas(functions)))
     if not spec.takes_conversations:
         return options
     listed = (file for file in files.train or files.validation if file.format != "text" or reading.transform)

@@ -39,6 +39,8 @@ class ExampleOptions:
     """Fields to keep beside the tokens."""
     question_tokens: int | None = None
     """The most tokens for a SQuAD question and its answer. Its passage is shortened to fit."""
+    tools: str | None = None
+    """As JSON, the tools of prompts that list none themselves."""
     objective: str = "sft"
     """The objective's name, for messages only."""
 
@@ -46,7 +48,7 @@ class ExampleOptions:
     def identity(self) -> tuple[Any, ...]:
         """Part of a shard's name."""
         rules = _STORED_NAMES[self.records], self.columns, self.system, self.answers, self.carried
-        return (*rules, self.question_tokens) if self.question_tokens else rules
+        return (*rules, *filter(None, (self.question_tokens, self.tools)))
 
 
 @dataclass(frozen=True)
