@@ -12,7 +12,6 @@ from rayapp.objectives.base import Collectives, MetricAccumulator
 from rayapp.objectives.reward_functions import Completion, Rewards
 
 MAX_UNSCORED_STEPS = 5
-_WARN_AT = (1, 10, 100, 1000, 10_000)
 
 
 def advantages_of(rewards_PG: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -27,13 +26,28 @@ def advantages_of(rewards_PG: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return centred_PG / (std_P1 + 1e-4), std_P1[:, 0]
 
 
+class _Streak:
+    """Steps in a row in which something is amiss. It is worth a warning once, and again at 10 steps, 100 and so on."""
+
+    def __init__(self) -> None:
+        self._steps, self._warn_at = 0, 1
+
+    def to_warn_of(self, step: int, amiss: bool) -> str:
+        """Names the steps if it is time for a warning."""
+        self._steps = self._steps + 1 if amiss else 0
+        if self._steps < self._warn_at:
+            return ""
+        self._warn_at *= 10
+        return f"step {step:,}" if self._steps == 1 else f"steps {step - self._steps + 1:,} to {step:,}"
+
+
 class GroupScorer:
     METRICS = ("reward", "reward_std", "no_spread", "unscored")
 
     def __init__(self, rewards: Rewards, metrics: MetricAccumulator, note: Callable[[str], None]) -> None:
         self._rewards, self._metrics, self._note = rewards, metrics, note
-        self._with_failures = self._unscored_in_a_row = self._no_spread_in_a_row = 0
-        self._warn_after = 1
+        self._with_failures = self._unscored_in_a_row = 0
+        self._no_spread, self._cut_off = _Streak(), _Streak()
 
     def score(
         self, completions: list[Completion], size: int, step: int | None, workers: Collectives
@@ -63,9 +77,16 @@ class GroupScorer:
         self._metrics.add(reward=scores.total[is_scored], unscored=~is_scored, **each)
         return rewards_PG
 
+    def report_cut_off(self, step: int, any_finished: bool) -> None:
+        if when := self._cut_off.to_warn_of(step, not any_finished):
+            self._note(
+                f"Warning: in {when}, every completion was cut off, so nothing is learnt under mask_truncated. "
+                "Raise train.grpo.max_new_tokens."
+            )
+
     def _report_failures(self, reasons: list[str], when: str) -> None:
         self._with_failures += bool(reasons)
-        if reasons and self._with_failures in _WARN_AT:
+        if reasons and self._with_failures in (1, 10, 100, 1000):
             self._note(
                 f"Warning: {when} leaves out {len(reasons):,} of its completions, and the metric 'unscored' "
                 f"follows that share. {reasons[0]}"
@@ -76,11 +97,7 @@ class GroupScorer:
         if self._unscored_in_a_row == MAX_UNSCORED_STEPS:
             cause = failure or "Every reward returned None."
             raise RewardFailed(f"No completion of {MAX_UNSCORED_STEPS} steps in a row got a reward. {cause}")
-        self._no_spread_in_a_row = 0 if spread else self._no_spread_in_a_row + 1
-        if scored and self._no_spread_in_a_row >= self._warn_after:
-            steps = self._no_spread_in_a_row
-            when = f"step {step:,}" if steps == 1 else f"steps {step - steps + 1:,} to {step:,}"
-            self._warn_after *= 10
+        if when := self._no_spread.to_warn_of(step, scored and not spread):
             self._note(
                 f"Warning: in {when}, no group's rewards have any spread, so nothing is learnt from them. The task "
                 "may be too hard or too easy, or max_new_tokens too low. See the run's samples/ and the metric 'no_spread'."

@@ -22,7 +22,7 @@ from rayapp.models.build import stop_ids
 from rayapp.objectives.base import MetricAccumulator, MicroBatching, StepPlan
 from rayapp.objectives.group_scores import GroupScorer, advantages_of
 from rayapp.objectives.reference import Scorer
-from rayapp.objectives.reward_functions import Completion, Rewards
+from rayapp.objectives.reward_functions import Completion, Rewards, TrainerState
 from rayapp.objectives.sequences import SequenceObjective
 from rayapp.objectives.tool_turns import Episode, ToolRunner
 from rayapp.recipe import Recipe, objective_settings
@@ -45,6 +45,7 @@ class Grpo(SequenceObjective):
 
     def prepare(self, recipe: Recipe, reader: BatchReader) -> None:
         self._seed, tokenizer, settings = recipe.seed, reader.tokenizer, self._settings
+        self._steps = reader.order.steps
         self._encoder = chat_encoder(tokenizer, reader.tokens_folder)
         stops = stop_ids(self.model, tokenizer.stop_ids)
         self._sampling = Sampling(stops, tokenizer.vocab_size, settings.temperature)
@@ -58,8 +59,9 @@ class Grpo(SequenceObjective):
         settings, size = self._settings, self._settings.group_size if step else 1
         episodes = self._roll_out(batch, step, size, micro_batching)
         rows = (row for row in batch.rows for _ in range(size))
+        state = TrainerState(step - 1 if step else self._steps, self._steps)
         completions = [
-            Completion(self._text(one.reply, row), row.metadata, one.completion.tolist(), one.earlier)
+            Completion(self._text(one.reply, row), row.metadata, one.completion.tolist(), one.earlier, state)
             for row, one in zip(rows, episodes, strict=True)
         ]
         rewards_PG = self._scorer.score(completions, size, step, micro_batching.workers)
@@ -77,6 +79,8 @@ class Grpo(SequenceObjective):
         advantages_PG, std_P = advantages_of(rewards_PG)
         counted_P = (std_P > 0) | (not settings.drop_groups_without_spread)
         trained_PG = counted_P[:, None] & (finished_PG | (not settings.mask_truncated))
+        if settings.mask_truncated:
+            self._scorer.report_cut_off(step, bool(micro_batching.workers.sum([finished_PG.sum()])[0]))
         terms = {
             "dapo": lengths_PG[trained_PG].sum(),
             "grpo": counted_P.sum() * size,

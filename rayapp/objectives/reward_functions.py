@@ -31,6 +31,14 @@ _BATCH_SIZE = 16
 _VAR_KEYWORD = inspect.Parameter.VAR_KEYWORD
 
 
+class TrainerState(NamedTuple):
+    """Two fields of transformers' class, by which a reward may follow a schedule."""
+
+    global_step: int = 0
+    """The steps taken. A validation gets `max_steps`, so that all validations measure the same."""
+    max_steps: int = 0
+
+
 class Completion(NamedTuple):
     text: str
     """With tools, the last reply."""
@@ -39,6 +47,7 @@ class Completion(NamedTuple):
     ids: Sequence[int] = ()
     earlier: Sequence[Turn] = ()
     """The calls of tools and their results, between the prompt and `text`."""
+    trainer_state: TrainerState = TrainerState()
 
     @property
     def turns(self) -> list[Turn]:
@@ -167,6 +176,7 @@ class _UsersReward:
                 one.text if isinstance(one.metadata["prompt"], str) else one.turns for one in batch
             ],
             "completion_ids": [list(one.ids) for one in batch],
+            "trainer_state": batch[0].trainer_state,
         }
         if not any(one.kind == one.VAR_KEYWORD for one in parameters):
             given = {one.name: given[one.name] for one in named if one.name in given}

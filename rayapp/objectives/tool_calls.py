@@ -53,7 +53,7 @@ class CallFormat:
     def parse(self, reply: str) -> Turn | None:
         """The reply as a turn with `tool_calls`, or None if it holds no well-formed call."""
         content, *pieces = reply.split(self._tag) if self._tag else ["", reply.removeprefix(_PYTHON_TAG)]
-        calls = [call for piece in pieces for call in _calls_at_start(piece)]
+        calls = [call for piece in pieces for call in _calls_at_start(piece, tagged=bool(self._tag))]
         return turn("assistant", content.strip()) | {"tool_calls": calls} if calls else None
 
     def result_ids(self, reply: Turn, results: Sequence[str]) -> np.ndarray:
@@ -74,15 +74,19 @@ class CallFormat:
         return whole[len(ending) :]
 
 
-def _calls_at_start(text: str) -> list[dict[str, Any]]:
+def _calls_at_start(text: str, tagged: bool) -> list[dict[str, Any]]:
+    """Models leave out empty arguments, or write them as a string. Without a tag, a name alone is just JSON."""
+    calls = []
     with suppress(ValueError, RecursionError):
         value, _ = json.JSONDecoder().raw_decode(text.lstrip())
-        json.dumps(value, ensure_ascii=False).encode()  # An escape may spell half a character.
-        return [
-            _call(one["name"], arguments)
-            for one in (value if isinstance(value, list) else [value])
-            if isinstance(one, dict)
-            and isinstance(one.get("name"), str)
-            and isinstance(arguments := one.get("arguments", one.get("parameters")), dict)
-        ]
-    return []
+        for one in value if isinstance(value, list) else [value]:
+            if isinstance(one, dict) and isinstance(one.get("name"), str):
+                given = one.get("arguments", one.get("parameters"))
+                arguments = (
+                    json.loads(given) if isinstance(given, str) else {} if given is None and tagged else given
+                )
+                json.dumps(
+                    [one["name"], arguments], ensure_ascii=False
+                ).encode()  # It may spell half a character.
+                calls += [_call(one["name"], arguments)] if isinstance(arguments, dict) else []
+    return calls

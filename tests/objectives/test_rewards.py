@@ -54,11 +54,21 @@ def test_a_function_of_lists_gets_what_trl_gives(score):
 
     assert score(reward).total.tolist() == [1, 2, 3, 4]
     replies = [[assistant("ccc")], [assistant("dddd")]]
-    assert calls[1:] == [([[user("q2")]] * 2, replies, [[2], [3]], {"answer": [2, 2]})]
+    assert calls[1:] == [
+        ([[user("q2")]] * 2, replies, [[2], [3]], {"answer": [2, 2], "trainer_state": (0, 0)})
+    ]
     score(reward, groups_per_call=None)
-    assert calls[2][3] == {"answer": [1, 1, 2, 2]}
+    assert calls[2][3]["answer"] == [1, 1, 2, 2]
     raw = [Completion("x", {"record": {"answer": 5, "other": 1}, "prompt": "p"})]
     assert score(lambda completions, answer: [answer[0] + (completions == ["x"])], raw).total == [6]
+
+
+def test_trls_own_rewards_run_as_they_are(score):
+    from trl.rewards import get_soft_overlong_punishment, think_format_reward
+
+    completions = [Completion("<think>a</think>b", ASKED[0], [1] * 3), Completion("b", ASKED[0], [1] * 9)]
+    assert score(think_format_reward, completions).total.tolist() == [1, 0]
+    assert score(get_soft_overlong_punishment(10, 2), completions).total.tolist() == [0, -0.5]
 
 
 def test_none_does_not_apply_and_a_failure_leaves_the_completion_out(score):

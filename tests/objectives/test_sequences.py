@@ -107,6 +107,24 @@ def test_packed_equals_unpacked(name, width, monkeypatch):
         torch.testing.assert_close(scored, expected, atol=1e-5, rtol=1e-5)
 
 
+@pytest.mark.parametrize("name", [name for name, (*_, segmented) in ARCHITECTURES.items() if segmented])
+def test_shared_prefixes_are_computed_once_with_the_same_gradients(name, monkeypatch):
+    monkeypatch.setattr(layout, "_SEGMENTED_WIDTH", 24)  # Several rows, with padding.
+    objective, widths = Sft(model := make(name)), []
+    objective.check_model()
+    objective.infer(objective._try_sharing_prefixes)
+    replies = [3, 4, 5], [3, 4, 5], [3, 4], [3, 9, 9, 9], [8]
+    sequences = [
+        TokenSequence.continuing(np.arange(1, end), np.array(one)) for end in (9, 4) for one in replies
+    ]
+    weights = torch.linspace(-1, 2, len(sequences)) / 20
+    expected = with_gradients(model, torch.stack([alone(model, one) for one in sequences]) @ weights)
+    model.get_input_embeddings().register_forward_pre_hook(lambda _, ids: widths.append(ids[0].numel()))
+    shared = with_gradients(model, objective.log_probs(sequences).float() @ weights)
+    torch.testing.assert_close(shared, expected, atol=1e-5, rtol=1e-5)
+    assert widths == [8 + 7 + 7]
+
+
 def test_bfloat16_does_not_hide_a_small_leak():
     config = AutoConfig.for_model(**ARCHITECTURES["convolving"][0], vocab_size=50)
     torch.manual_seed(0)

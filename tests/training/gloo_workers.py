@@ -8,11 +8,12 @@ import os
 import sys
 import threading
 import time
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack, nullcontext, suppress
 from datetime import timedelta
 
 import rayapp
 from rayapp.cluster.local import LocalCluster, LocalWorker
+from rayapp.errors import RewardFailed
 from rayapp.pipeline import train as verb
 from rayapp.recipe.cluster import Cluster
 from rayapp.training import attempt, compiling, group
@@ -61,7 +62,21 @@ class ForkedCluster(LocalCluster):
         compiling.BACKEND = "eager"  # The graph is captured, and no code is generated.
         if "collective_seconds" in self.scenario:
             export_slowly(self.scenario["collective_seconds"])
-        function(worker)
+        if "always_calls" in self.scenario:  # A random model writes no call.
+            always_call(self.scenario["always_calls"])
+        with suppress(RewardFailed) if "fails" in self.scenario else nullcontext():
+            function(worker)
+
+
+def always_call(name):
+    from rayapp.objectives.tool_turns import ToolRunner
+
+    reply = {
+        "role": "assistant",
+        "content": "",
+        "tool_calls": [{"function": {"name": name, "arguments": {}}}],
+    }
+    ToolRunner._with_calls = lambda self, episode: reply if episode.reply[-1] in self._stop_ids else None
 
 
 def export_slowly(collective_seconds):
@@ -104,4 +119,4 @@ if __name__ == "__main__":
         try:
             rayapp.train(sys.argv[1], scenario["overrides"])
         except rayapp.Stopped:
-            assert "stop_at" in scenario
+            assert "stop_at" in scenario or "fails" in scenario

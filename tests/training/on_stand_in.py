@@ -54,6 +54,7 @@ def cases(folder, model):
 
     int8 = functools.cache(lambda: rayapp.quantize(model, folder / "int8", local=True).folder)
     judged = {"train.grpo.beta": 0.1, "train.grpo.rewards.judge": {"model": f"{folder}/runs/reward"}}
+    judged |= {"train.grpo.mini_batches": 2, "train.grpo.ratio": "sequence"}
     return {
         "pretrain": pretrain("plain", **{"train.z_loss": 0.01, "train.samples": ["a", "the cat"]}),
         "documents": pretrain(

@@ -4,6 +4,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from rayapp.runs.folder import RunFolder
 from tests.chats import chat_recipe, make_model, pairs, write_records
 from tests.helpers import GPT2, assert_same_steps, metrics
 from tests.processes import train_on_workers
@@ -34,6 +35,28 @@ def folder(forking, tmp_path_factory, chat_model):
             for layout, workers, more in (("one", 1, {}), ("ddp", 3, {}), ("fsdp", 3, FSDP)):
                 name = f"{objective}-{way}-{layout}"
                 add(name, workers, objective, overrides | more, gradients=f"{folder}/{name}")
+    practised = {
+        "iterations": 2,
+        "mini_batches": 2,
+        "mask_truncated": True,
+        "drop_groups_without_spread": True,
+    }
+    practised |= {
+        "group_size": 8,
+        "max_new_tokens": 60,
+        "tools": {"functions": ["tests.tools:fetch"], "max_turns": 1},
+    }
+    tools = {
+        "train.grpo": grpo | practised,
+        "train.steps": 1,
+        "train.batch_size": 3,
+        "data.sequence_length": 300,
+        "data.split": "1",
+    }
+    add("tools-one", 1, "grpo", tools, always_calls="fetch")
+    add("tools-fsdp", 2, "grpo", tools | FSDP, always_calls="fetch")
+    failing = {"max_new_tokens": 2, "rewards": {"own": {"function": "tests.tools:fails_on_last_worker"}}}
+    add("failed", 2, "grpo", FSDP | {"train.grpo": failing}, fails=True)
     add("moved", 3, "dpo", LORA | FSDP, stop_at=3)
     add("moved", 2, "dpo", LORA)
     halved = {
@@ -63,6 +86,18 @@ def test_one_worker_equals_three(folder, objective, way, layout):
     for part in ["model/model", "adapter/adapter_model"][: 1 + (way == "lora")]:
         weights = (load_file(run / f"{part}.safetensors") for run in (three, one))
         torch.testing.assert_close(*weights, atol=1e-3, rtol=0)
+
+
+def test_tools_and_several_updates_do_not_depend_on_the_workers(folder):
+    (one,), (two,) = (metrics(folder / f"runs/tools-{name}") for name in ("one", "fsdp"))
+    assert one["tool_calls"] > 0 and one["clipped"] > 0
+    for key in ("loss", "grad_norm", "kl", "clipped", "tool_calls", "completion_tokens"):
+        assert two[key] == pytest.approx(one[key], abs=1e-4), key
+
+
+def test_all_workers_save_when_the_reward_of_one_fails(folder):
+    run = RunFolder.at(str(folder / "runs/failed"))
+    assert run.checkpoints().steps() == [1] and not run.result()
 
 
 def test_a_run_moves_between_layouts(folder):
