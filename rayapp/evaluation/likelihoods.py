@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache
 
-from rayapp.evaluation.prefix_tree import PrefixTree
 from rayapp.generation.decoding import forward, padded_right
+from rayapp.generation.prefix_tree import PrefixTree
 from rayapp.models.config import context_length
 from rayapp.models.positions import ScaledRotary, max_shared_row_length, sparse_attention_top_k
 from rayapp.runs.activity import mark_progress

@@ -69,16 +69,13 @@ class SquadTask(Task):
             return encoder.prompt_ids(text) if as_text else tokenizer.encode(text, split_special_tokens=False)
 
         passages: dict[str, list[tuple[str, Request]]] = {}
-        numbers = {text: number for number, text in enumerate(one.context for one in self.questions)}
         shortened = 0
         for one in self.questions:
             if len(ids := encode(one)) > max_tokens:
                 ids, shortened = _shortened(one, encode, max_tokens), shortened + 1
             max_new_tokens = min(settings.max_new_tokens or length, length - len(ids))
             seed = key_of(settings.seed, "squad", one.id)
-            request = Request(
-                np.array(ids, np.int32), max_new_tokens, seed, prefix_group=numbers[one.context]
-            )
+            request = Request(np.array(ids, np.int32), max_new_tokens, seed)
             passages.setdefault(one.context, []).append((one.id, request))
         if shortened:
             note(f"{shortened:,} questions lose the end of their passage, to fit in {length:,} tokens.")

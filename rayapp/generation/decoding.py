@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,7 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 from transformers import DynamicCache
+from transformers.cache_utils import DummyLayer, DynamicLayer, DynamicSlidingWindowLayer
 
+from rayapp.generation.kv_cache import SlotLayer
 from rayapp.models.experts import without_own_balancing
 from rayapp.models.positions import ScaledRotary
 
@@ -50,6 +51,11 @@ class Decoder:
         self.ids_RT[self.mask_RT] = np.concatenate(prompts)
         self._run(0 if cache is None else cache.get_seq_length())
 
+    @property
+    def caches_only_keys_and_values(self) -> bool:
+        plain = DynamicLayer, DynamicSlidingWindowLayer, DummyLayer  # The last reads an earlier layer's.
+        return type(self._cache) is DynamicCache and all(type(one) in plain for one in self._cache.layers)
+
     def keep(self, rows: np.ndarray) -> None:
         """Go on with these rows only. One may be listed several times."""
         if np.array_equal(rows, np.arange(len(self.ids_RT))):
@@ -58,7 +64,7 @@ class Decoder:
         self.ids_RT, self.mask_RT = self.ids_RT[rows], self.mask_RT[rows]
         self.logits_RV = self.logits_RV[index]
         # A family's own cache may inherit the method, and hold a state that it does not reorder.
-        if type(self._cache) is DynamicCache:
+        if len(rows) and type(self._cache) is DynamicCache:
             self._cache.reorder_cache(index)
         else:
             self._cache = None
@@ -88,16 +94,54 @@ class Decoder:
             self._cache = None
 
 
+class ContinuousDecoder(Decoder):
+    """A decoder that begins empty, and that rows join while others are under way."""
+
+    def __init__(self, model: Any, slots: int) -> None:
+        """`slots` is the most rows that it will hold."""
+        self._model, self._cache, self._rotary = model, DynamicCache(), ScaledRotary(model)
+        self._slots = slots
+        self.ids_RT, self.mask_RT = np.zeros((0, 0), np.int64), np.zeros((0, 0), bool)
+
+    def join(self, other: Decoder, rows: np.ndarray) -> None:
+        """Append these rows of a decoder from `PrefixCache`. One may be listed several times."""
+        index, layers = torch.from_numpy(rows).to(self._model.device), other._cache.layers
+        self._cache.layers = self._cache.layers or [SlotLayer(layer, self._slots) for layer in layers]
+        for own, layer in zip(self._cache.layers, layers, strict=True):
+            own.join(layer, index)
+        logits_RV = other.logits_RV[index]
+        self.logits_RV = torch.cat([self.logits_RV, logits_RV]) if len(self.ids_RT) else logits_RV
+        self.ids_RT = _stacked(self.ids_RT, other.ids_RT[rows])
+        self.mask_RT = _stacked(self.mask_RT, other.mask_RT[rows])
+
+    def keep(self, rows: np.ndarray) -> None:
+        """A row either stays in its place or takes that of one that leaves. `advance` must come next."""
+        if len(rows) == len(self.ids_RT):
+            return
+        moves = [(source, target) for target, source in enumerate(rows.tolist()) if source != target]
+        width = int(self.mask_RT[rows].sum(1).max(initial=0))
+        first = self.ids_RT.shape[1] - width
+        self.ids_RT, self.mask_RT = self.ids_RT[rows, first:], self.mask_RT[rows, first:]
+        for layer in self._cache.layers:
+            layer.shrink(moves, len(rows), width)
+
+
+def _stacked(*blocks_RT: np.ndarray) -> np.ndarray:
+    width = max(one.shape[1] for one in blocks_RT)
+    return np.concatenate([np.pad(one, ((0, 0), (width - one.shape[1], 0))) for one in blocks_RT])
+
+
 class PrefixCache:
     """The KV cache of each group of prompts' common prefix."""
 
-    def __init__(self, model: Any, groups: Sequence[Sequence[np.ndarray]]) -> None:
-        self._model, self._prompts = model, list(itertools.chain.from_iterable(groups))
-        self._group_R = np.repeat(np.arange(len(groups)), list(map(len, groups)))
-        prefixes = list(map(_common_prefix, groups))
-        self._shared_R = np.array(list(map(len, prefixes)))[self._group_R]
+    def __init__(self, model: Any, groups: Sequence[tuple[int, Sequence[np.ndarray]]]) -> None:
+        """Each group has its prefix's length, and its prompts."""
+        self._model, self._prompts = model, [prompt for _, prompts in groups for prompt in prompts]
+        sizes, shared = [len(prompts) for _, prompts in groups], np.array([length for length, _ in groups])
+        self._shared_R = shared.repeat(sizes)
+        self._group_R = (np.cumsum(shared > 0) - 1).repeat(sizes)  # One without a prefix copies only padding.
         self._cache = DynamicCache()  # Without a config, no layer forgets what has left its window.
-        if self._shared_R.any():
+        if prefixes := [prompts[0][:length] for length, prompts in groups if length]:
             forward(model, padded_right(prefixes), cache=self._cache, use_cache=True, logits_to_keep=1)
 
     def decoder(self, rows: slice) -> Decoder:
@@ -107,17 +151,10 @@ class PrefixCache:
         lengths_R = np.array(list(map(len, prompts)))
         width = lengths_R.max() - (lengths_R - self._shared_R[rows]).max()
         if not width:
-            return Decoder(self._model, prompts)
+            return Decoder(self._model, prompts, DynamicCache())
         columns_RT = np.maximum(0, np.arange(width) - (lengths_R.max() - lengths_R)[:, None])
         index = torch.from_numpy(self._group_R[rows, None]), slice(None), torch.from_numpy(columns_RT)
         cache = DynamicCache()
         for number, layer in enumerate(self._cache.layers):
             cache.update(layer.keys[index].transpose(1, 2), layer.values[index].transpose(1, 2), number)
         return Decoder(self._model, prompts, cache)
-
-
-def _common_prefix(prompts: Sequence[np.ndarray]) -> np.ndarray:
-    """The shared start of the prompts, short of any prompt's last token, whose logits are needed."""
-    most = min(map(len, prompts)) - 1
-    same = np.all([prompt[:most] == prompts[0][:most] for prompt in prompts], axis=0)
-    return prompts[0][: np.append(same, False).argmin()]

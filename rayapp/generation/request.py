@@ -13,8 +13,6 @@ class Request(NamedTuple):
     seed: int
     """Completions depend on their own prompt and seed, never on the rest of the batch."""
     num_completions: int = 1
-    prefix_group: int | None = None
-    """Neighbouring requests of one group have their common prefix computed once."""
 
     def draws(self) -> np.ndarray:
         """A number in [0, 1) for each token of each completion."""

@@ -53,7 +53,7 @@ def loaded(folder, **settings):
     model, tokenizer = load_on_cpu(folder, False), load_pretrained(folder, False)
     (batch,) = task.batches(info, tokenizer, print)
     predict = task.predictor(task.settings, info, model, tokenizer)
-    predict([(name, request._replace(max_new_tokens=1)) for name, request in batch[:1]])
+    predict([(name, request._replace(max_new_tokens=1)) for name, request in batch[:2]])
     return model, predict, task, batch
 
 
@@ -62,7 +62,7 @@ def test_replies_are_those_of_generate_at_any_batch_size(tmp_path, squad, name):
     model = make_model(tmp_path / "model", ARCHITECTURES[name] | {"initializer_range": 0.4})
     expected = plain_replies(model, paragraphs(), 6)
     assert len(set(expected.values())) > 1
-    assert Generator(load_on_cpu(model, False)).shares_prefixes == (name != "mamba")
+    assert bool(Generator(load_on_cpu(model, False)).continuous_columns) == (name != "mamba")
     for batch_size in (32, 3, 1)[: 1 if name == "mamba" else None]:
         assert replies(model, squad, batch_size=batch_size) == expected
 
@@ -87,7 +87,7 @@ def test_a_reply_ends_at_its_first_line(chat_model, squad, script, expected, cal
     model, predict, task, batch = loaded(chat_model, path=squad, questions=1)
     tokenizer = load_pretrained(chat_model, False)
     pieces = ["x", "<|endoftext|>", "y"] if "<" in script else script
-    left = [0, *(tokenizer.encode(piece)[0] for piece in pieces)]  # The first is for the prefix.
+    left = [tokenizer.encode(piece)[0] for piece in pieces]
     model.lm_head.register_forward_hook(
         lambda _, __, logits: (0 * logits).index_fill(2, torch.tensor(left.pop(0)), 1)
     )

@@ -11,10 +11,8 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import rayapp
-from rayapp.generation.decoding import Decoder
 from rayapp.generation.generator import Generator
 from rayapp.generation.request import Request, Sampling
-from rayapp.generation.sampling import decode
 from rayapp.models.inference import load_on_cpu
 from rayapp.models.mlflow_model import MlflowModel
 from tests.chats import chat_recipe, pairs
@@ -77,8 +75,9 @@ def test_stored_stop_tokens_count(chat_model, tmp_path):
     assert MlflowModel(str(folder), [], None).predict(pd.DataFrame({"text": ["the"]}), options) == [""]
 
 
+@pytest.mark.parametrize("usual_nucleus", [4, 100])
 @torch.no_grad()
-def test_tokens_are_drawn_from_transformers_distribution(chat_model):
+def test_tokens_are_drawn_from_transformers_distribution(chat_model, monkeypatch, usual_nucleus):
     model, settings = AutoModelForCausalLM.from_pretrained(chat_model), {"top_k": 40, "top_p": 0.8}
     size = len(AutoTokenizer.from_pretrained(chat_model))
     (scores,) = model.generate(
@@ -92,10 +91,10 @@ def test_tokens_are_drawn_from_transformers_distribution(chat_model):
         return_dict_in_generate=True,
         **settings,
     ).scores
-    evenly = (np.arange(2000)[:, None] + 0.5) / 2000
-    decoder = Decoder(model, PROMPTS[:1])
-    decoder.keep(np.zeros(2000, np.int64))
-    group = decode(decoder, list(evenly), Sampling((), 200, 0.7, repetition_penalty=0.3, **settings))
+    monkeypatch.setattr(Request, "draws", lambda _: (np.arange(2000)[:, None] + 0.5) / 2000)
+    monkeypatch.setattr("rayapp.generation.sampling._USUAL_NUCLEUS", usual_nucleus)
+    sampling = Sampling((), 200, 0.7, repetition_penalty=0.3, **settings)
+    group = Generator(model).generate([Request(PROMPTS[0], 1, 0, 2000)], sampling)
     shares = np.bincount(np.concatenate(group), minlength=size) / 2000
     np.testing.assert_allclose(shares, scores[0].softmax(0), atol=1e-3)
 
@@ -117,7 +116,7 @@ def test_a_worker_with_a_shard_runs_every_forward_pass_that_another_does(chat_mo
 
     def any_worker(own):
         events.append("ask")
-        return own or events.count("forward") < 11
+        return own or events.count("forward") < 15
 
     assert len(generator.generate(requests, Sampling(()), any_worker=any_worker)) == len(requests)
-    assert events == ["ask", "forward"] * 11 + ["ask"]
+    assert events == ["ask", "forward"] * 15 + ["ask"]

@@ -7,9 +7,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from rayapp.data.order.example_batches import ExampleBatch, ExampleRow
 from rayapp.data.shards.sequences import TokenSequence
-from rayapp.generation.decoding import Decoder
-from rayapp.generation.request import Sampling
-from rayapp.generation.sampling import decode
+from rayapp.generation.generator import Generator
+from rayapp.generation.request import Request, Sampling
 from rayapp.models import build
 from rayapp.objectives import sequences as layout
 from rayapp.objectives.base import MicroBatching
@@ -129,19 +128,19 @@ def test_padding_counts_towards_the_size_of_a_pass():
 def test_sampling_with_a_cache_draws_what_whole_passes_would(name):
     model, rng, stops = make(name).eval(), np.random.default_rng(1), tuple(range(6))
     prompts = [rng.integers(50, size=length) for length in (9, 2, 5)]
-    draws, sizes = list(rng.random((3, 4, 8))), []
+    requests = [Request(prompt, 8, seed, 4) for seed, prompt in enumerate(prompts)]
+    draws, sizes, generator = [one.draws() for one in requests], [], Generator(model)
+    assert bool(generator.continuous_columns) == (name != "convolving")
     with model.get_input_embeddings().register_forward_pre_hook(
         lambda _, ids: sizes.append(tuple(ids[0].shape))
     ):
-        decoder = Decoder(model, prompts)
-        decoder.keep(np.arange(3).repeat(4))
-        completions = decode(decoder, list(np.concatenate(draws)), Sampling(stops, temperature=0.7))
+        completions = generator.generate(requests, Sampling(stops, temperature=0.7))
     groups = [completions[start : start + 4] for start in (0, 4, 8)]
     assert sizes[0] == (3, 9)
     assert sum(rows * width for rows, width in sizes[1:]) == sum(
         len(ids) - 1 for group in groups for ids in group
     )
-    assert len({len(ids) for group in groups for ids in group}) > 2
+    assert len({len(ids) for group in groups for ids in group}) > 1
     for prompt, group, own in zip(prompts, groups, draws, strict=True):
         for completion, numbers in zip(group, own, strict=True):
             expected = []

@@ -74,9 +74,7 @@ class Answering:
             text = tokenizer.decode(ids[-2 - max((len(one.encode()) for one in until), default=0) :])
             return any(one in text for one in until)
 
-        requests = [
-            Request(one.ids[-room:], new_tokens, key_of("task", one.number), prefix_group=0) for one in batch
-        ]
+        requests = [Request(one.ids[-room:], new_tokens, key_of("task", one.number)) for one in batch]
         completions = self._generator.generate(requests, sampling, is_done=is_done)
         return [
             Answer(one.number, text_of(ids.tolist()), len(one.ids) > room)

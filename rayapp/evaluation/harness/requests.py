@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rayapp.errors import UserError, brief
-from rayapp.evaluation.prefix_tree import shared_lengths
+from rayapp.generation.prefix_tree import shared_lengths
 
 _NEW_TOKENS_IN_A_BATCH = 16_384
 _PROMPTS_IN_A_BATCH = 32
