@@ -47,11 +47,25 @@ def gsm8k(record: Record) -> Record:
     return {"prompt": said("user", record["question"])}
 
 
+def instruction(record: Record) -> Record:
+    return {"prompt": politeness(record)["prompt"]}
+
+
 STORED = {"activation_checkpointing": False}
 PACKED = {"packing": True, "per_device_train_batch_size": 2}
 ROW_BY_ROW = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 2}
-GROUPS = {"gradient_accumulation_steps": 2, "max_completion_length": 64, "logging_steps": 1}
-SAMPLING = "{max_new_tokens: 64, rewards: {variety: {function: 'benchmarks.rewards:variety'}}}"
+
+
+def groups(max_new_tokens: int) -> dict[str, Match]:
+    rewards = {"variety": {"function": "benchmarks.rewards:variety"}}
+    ours = [
+        "train.batch_size=2",
+        f"train.grpo={json.dumps({'max_new_tokens': max_new_tokens, 'rewards': rewards})}",
+    ]
+    peer = {"gradient_accumulation_steps": 2, "max_completion_length": max_new_tokens, "logging_steps": 1}
+    return {"2 groups a step": Match(ours, {"defaults": peer, "no checkpointing": peer | STORED})}
+
+
 TASKS = {
     "sft": Task(
         64,
@@ -69,16 +83,9 @@ TASKS = {
         },
     ),
     "dpo": Task(64, politeness, {"8 pairs a step": Match([], {"defaults": {}, "no checkpointing": STORED})}),
-    "grpo": Task(
-        8,
-        gsm8k,
-        {
-            "2 groups a step": Match(
-                ["train.batch_size=2", f"train.grpo={SAMPLING}"],
-                {"defaults": GROUPS, "no checkpointing": GROUPS | STORED},
-            )
-        },
-    ),
+    "grpo": Task(8, gsm8k, groups(64)),
+    # Most replies to these short instructions end by themselves.
+    "grpo-mixed": Task(8, instruction, groups(96)),
 }
 
 
@@ -99,6 +106,7 @@ def run_ours(recipe: Path, overrides: list[str], worker: WorkerPeak) -> Record:
         "steps": len(steps),
         "peak_bytes": worker.bytes,
         "completion_tokens": statistics.fmean(step.get("completion_tokens", 0) for step in steps),
+        "finished": statistics.fmean(step.get("finished", 0) for step in steps),
     }
 
 
@@ -106,21 +114,25 @@ def summarize(name: str, results: list[Record]) -> tuple[float, float]:
     print(f"{name}, {results[0]['steps']} steps")
     if results[0]["completion_tokens"]:
         report("  tokens in a completion", [one["completion_tokens"] for one in results], 1)
+        report("  share that ended by themselves", [one["finished"] for one in results], 2)
     seconds = report("  seconds", [one["seconds"] for one in results], 1)
     return seconds, report("  peak MB", [one["peak_bytes"] / 1e6 for one in results], 0)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("objective", choices=TASKS)
-    parser.add_argument("file", type=Path, help="Dolly for sft, the politeness pairs for dpo, GSM8K for grpo")
+    parser.add_argument("task", choices=TASKS)
+    parser.add_argument(
+        "file", type=Path, help="Dolly for sft, the politeness pairs for dpo and grpo-mixed, GSM8K for grpo"
+    )
     parser.add_argument("--precision", choices=["float32", "bfloat16"], default="float32")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--records", type=int, help="instead of the task's own number")
+    parser.add_argument("--peer", help="only this setting of TRL, such as 'no checkpointing'")
     parser.add_argument("overrides", nargs="*", help="for rayapp")
     options = parser.parse_intermixed_args()
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
-    task, worker = TASKS[options.objective], WorkerPeak(daemon=True)
+    task, objective, worker = TASKS[options.task], options.task.partition("-")[0], WorkerPeak(daemon=True)
     worker.start()
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "records.jsonl")
@@ -130,15 +142,17 @@ def main() -> None:
             Path(folder),
             model={"pretrained": MODEL},
             data={"split": "1", "sources": {"records": str(file)}},
-            train={"objective": options.objective, "precision": options.precision},
+            train={"objective": objective, "precision": options.precision},
         )
         for title, match in task.matches.items():
             ours, peers = [], defaultdict(list)
             for _ in range(options.repeats):
                 ours.append(run_ours(recipe, [*match.ours, *options.overrides], worker))
                 for name, settings in match.peers.items():
+                    if options.peer not in (None, name):
+                        continue
                     given = json.dumps(settings | {"bf16": options.precision == "bfloat16"})
-                    peer = run("benchmarks.peers.trl_trainer", options.objective.upper(), MODEL, file, given)
+                    peer = run("benchmarks.peers.trl_trainer", objective.upper(), MODEL, file, given)
                     peers[name].append(peer.answer)
             seconds, memory = summarize(f"rayapp, {title}", ours)
             for name, results in peers.items():

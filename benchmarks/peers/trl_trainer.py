@@ -49,10 +49,12 @@ with tempfile.TemporaryDirectory() as output:
     )
     trainer.train()
 lengths = [line[key] for line in trainer.state.log_history if (key := "completions/mean_length") in line]
+cut_off = [line[key] for line in trainer.state.log_history if (key := "completions/clipped_ratio") in line]
 answer = {
     "seconds": times[-1] - times[0],
     "steps": len(times) - 1,
     "peak_bytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024,
     "completion_tokens": statistics.fmean(lengths or [0]),
+    "finished": 1 - statistics.fmean(cut_off or [0]),
 }
 print(json.dumps(answer))

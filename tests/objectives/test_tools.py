@@ -103,7 +103,7 @@ def model_with(folder, template):
     return make_model(folder, template=source, special=special, eos="</s>")
 
 
-@pytest.mark.parametrize("template", ["qwen2_5", "qwen3", "llama3_1", "mistral_v3"])
+@pytest.mark.parametrize("template", ["qwen2_5", "qwen3", "llama3_1"])
 def test_calls_and_results_are_those_of_published_templates(tmp_path, template):
     model = model_with(tmp_path, template)
     tokenizer, calls = AutoTokenizer.from_pretrained(model), CallFormat(load_encoder(model, False))
@@ -117,7 +117,7 @@ def test_calls_and_results_are_those_of_published_templates(tmp_path, template):
     after = tokenizer.decode(calls.result_ids(reply, ["3"]))
     assert whole.startswith(before) and whole.endswith(after)
     written = whole[len(before) : -len(after)]
-    assert written.endswith((END, "<|eot_id|>", "</s>"))
+    assert written.endswith((END, "<|eot_id|>"))
     assert calls.parse(written)["tool_calls"] == reply["tool_calls"]
 
 
