@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from rayapp.api.evaluator import evaluator
     from rayapp.api.export import export
     from rayapp.api.generate import generate
+    from rayapp.api.generate_files import generate_files
     from rayapp.api.init import init
     from rayapp.api.objective import objective
     from rayapp.api.peek import peek
@@ -50,6 +51,7 @@ __all__ = [
     "evaluator",
     "export",
     "generate",
+    "generate_files",
     "init",
     "objective",
     "peek",

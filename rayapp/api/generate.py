@@ -18,6 +18,7 @@ def generate(
     trust_remote_code: bool = False,
     chat: bool | None = None,
     system: str | None = None,
+    stop: str | Sequence[str] = (),
 ) -> str:
     """Return the text that follows the prompt. `model` is a run, `RUN@STEP`, a model's folder or a hub name.
 
@@ -25,5 +26,5 @@ def generate(
     False or it is a run of pretraining. A temperature of 0 always takes the likeliest token.
     """
     chat = True if chat is None and not isinstance(prompt, str) else chat
-    writer = Writer(model, max_new_tokens, temperature, top_p, seed, trust_remote_code, chat, system)
+    writer = Writer(model, max_new_tokens, temperature, top_p, seed, trust_remote_code, chat, system, stop)
     return writer.write(prompt)

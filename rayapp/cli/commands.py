@@ -3,22 +3,17 @@
 import json
 import pkgutil
 import shlex
-import sys
-from contextlib import suppress
 from importlib.metadata import version
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 import rayapp
 from rayapp import storage
-from rayapp.cli import finishing, languages, peeking, planning, watching
-from rayapp.cli.options import Local, Model, Overrides, Recipe, Trust, say
+from rayapp.cli import finishing, generating, languages, peeking, planning, watching
+from rayapp.cli.options import Local, Overrides, Recipe, say
 from rayapp.reporting.scores import score_rows
 from rayapp.reporting.text import headline, table
-
-if TYPE_CHECKING:
-    from rayapp.pipeline.generate import Writer
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -29,6 +24,7 @@ app = typer.Typer(
 )
 app.add_typer(planning.app)
 app.add_typer(watching.app)
+app.add_typer(generating.app)
 app.add_typer(finishing.app)
 app.add_typer(languages.app, name="languages")
 
@@ -161,38 +157,6 @@ def curate(
 
 
 app.command(cls=peeking.OptionalRule)(peeking.peek)
-
-
-@app.command()
-def generate(
-    model: Model,
-    prompt: Annotated[str, typer.Option("--prompt", "-p", help="The text to continue or reply to.")] = "",
-    max_new_tokens: int = 100,
-    temperature: Annotated[float, typer.Option(help="0 always takes the likeliest token.")] = 0.8,
-    top_p: float = 0.95,
-    seed: int = 0,
-    trust_remote_code: Trust = False,
-    chat: Annotated[bool | None, typer.Option(help="Default: chat if the model has a chat template.")] = None,
-    system: Annotated[str | None, typer.Option(help="The system message of a chat.")] = None,
-) -> None:
-    """Continue a text with a trained model, or chat with it. Without a prompt, a chat reads standard input."""
-    from rayapp.pipeline.generate import Writer
-
-    writer = Writer(model, max_new_tokens, temperature, top_p, seed, trust_remote_code, chat, system)
-    if writer.chats and not prompt:
-        _converse(writer)
-    else:
-        say(("" if writer.chats else prompt) + writer.write(prompt))
-
-
-def _converse(writer: "Writer") -> None:
-    turns = []
-    with suppress(EOFError):
-        while True:
-            if line := input("> " if sys.stdin.isatty() else "").strip():
-                turns.append({"role": "user", "content": line})
-                turns.append({"role": "assistant", "content": writer.write(turns)})
-                say(turns[-1]["content"])
 
 
 def _run_other_tool(context: typer.Context) -> None:

@@ -1,5 +1,6 @@
 """Continue texts, or reply to conversations, with the tokens that training would give them."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,11 +14,12 @@ from rayapp.errors import UserError
 from rayapp.generation.generator import Generator
 from rayapp.generation.prompts import Prompt, encode_prompt
 from rayapp.generation.request import Request, Sampling
+from rayapp.generation.stop_strings import StopStrings
 from rayapp.models import build
 from rayapp.models.config import context_length
 
 # For a model without a limit of its own.
-_MAX_CONTEXT = 1 << 22
+MAX_CONTEXT = 1 << 22
 
 
 class TextGenerator:
@@ -28,7 +30,7 @@ class TextGenerator:
         self._in_training = in_training
         self._model, self._encoder, self._system = model, encoder, system
         self.generator = Generator(model)
-        self._context = context_length(model.config)[1] or _MAX_CONTEXT
+        self._context = context_length(model.config)[1] or MAX_CONTEXT
         self.stop_ids = build.stop_ids(model, encoder.tokenizer.stop_ids)
 
     def encode(self, prompt: Prompt, reply: str | None = None) -> TokenSequence:
@@ -66,9 +68,9 @@ class TextGenerator:
             for one, seed in zip(map(self.encode, prompts), seeds, strict=True)
         ]
 
-        def has_stop(ids: list[int]) -> bool:
-            text = encoder.decode_reply(ids, chat=bool(encoder.tokenizer.chat))
-            return any(one in text for one in stop)
+        strings = StopStrings(
+            stop, functools.partial(encoder.decode_reply, chat=bool(encoder.tokenizer.chat))
+        )
 
         def text_of(prompt: Prompt, request: Request, completion: np.ndarray) -> str:
             new = [token for token in completion.tolist() if token not in self.stop_ids]
@@ -76,11 +78,9 @@ class TextGenerator:
                 text = encoder.decode_continuation(request.prompt.tolist(), new)
             else:
                 text = encoder.decode_reply(new, chat=True)
-            return min((text.partition(one)[0] for one in stop), key=len, default=text)
+            return strings.cut(text)
 
         sampling = Sampling(self.stop_ids, encoder.tokenizer.vocab_size, float(temperature), top_p=top_p)
         with torch.inference_mode(not self._in_training):
-            completions = self.generator.generate(
-                requests, sampling, batch_size, has_stop if stop else None, any_worker
-            )
+            completions = self.generator.generate(requests, sampling, batch_size, strings.reached, any_worker)
         return list(map(text_of, prompts, requests, completions))

@@ -4,7 +4,7 @@ import functools
 import os
 import re
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -13,14 +13,13 @@ from rayapp.cluster import Devices, Pool, connect
 from rayapp.data.tokenize.tokenizer import load_pretrained
 from rayapp.errors import TooFewGpus, UserError, causes
 from rayapp.evaluation.bootstrap import paired_difference
-from rayapp.evaluation.task import ModelInfo, Task, TaskResult
+from rayapp.evaluation.task import ModelInfo, Predictor, Task, TaskResult
 from rayapp.imports import quick_imports
 from rayapp.models.metadata import require_weights
 from rayapp.pipeline.locating import resolve_model, resolve_tokenizer
 from rayapp.pipeline.scratch import current_scratch
 from rayapp.recipe import Model
 from rayapp.recipe.cluster import Cluster
-from rayapp.recipe.evaluation import Evaluation
 from rayapp.reporting.progress import Progress
 from rayapp.runs.results import Scores
 
@@ -103,29 +102,52 @@ def read_scores(folder: str) -> list[Scores]:
 
 def _run_task(task: Task, info: ModelInfo, pool: Pool, cluster: Cluster, progress: Progress) -> TaskResult:
     batches = task.batches(info, info.load_tokenizer(), progress.note)
-    start = functools.partial(start_worker, type(task), task.settings, info, cluster.gpu_memory_limit)
+    start = functools.partial(
+        start_worker, type(task).predictor, task.settings, info, cluster.gpu_memory_limit
+    )
     inputs = [uri for uri in (info.location, info.tokenizer) if storage.exists(uri)]
     progress.note(f"Evaluating {info.name}")
-    gpus = 1
-    while True:
-        outputs: list[Any] = []
-        progress.begin(task.unit, sum(map(len, batches)))
+    outputs: list[Any] = []
+    progress.begin(task.unit, sum(map(len, batches)))
+    for seconds, some in on_enough_gpus(pool, start, batches, inputs, progress):
+        if not outputs:
+            progress.note(f"Loading the model took {seconds:.1f} s")
+        outputs += some
+        progress.advance(len(outputs))
+    progress.end()
+    return task.score(outputs)
+
+
+def on_enough_gpus(
+    pool: Pool,
+    start: Callable[[Devices], Any],
+    batches: Sequence[Any],
+    inputs: Sequence[str],
+    progress: Progress,
+) -> Iterator[Any]:
+    """Each batch's result once, as they finish. If a worker finds the model too large, all start again with more GPUs."""
+    pending, gpus = dict(enumerate(batches)), 1
+
+    def numbered(devices: Devices) -> Callable[[tuple[int, Any]], tuple[int, Any]]:
+        work = start(devices)
+        return lambda item: (item[0], work(item[1]))
+
+    while pending:
         try:
-            for seconds, some in pool.map_on_devices(start, batches, inputs, gpus):
-                if not outputs:
-                    progress.note(f"Loading the model took {seconds:.1f} s")
-                outputs += some
-                progress.advance(len(outputs))
+            for number, result in pool.map_on_devices(numbered, list(pending.items()), inputs, gpus):
+                del pending[number]
+                yield result
         except TooFewGpus as error:
             gpus = error.needed
             progress.note(f"The model is too large for fewer than {gpus} GPUs.")
-        else:
-            progress.end()
-            return task.score(outputs)
 
 
 def start_worker(
-    task: type[Task], settings: Evaluation, info: ModelInfo, memory_limit: float | None, devices: Devices
+    predictor: Callable[..., Predictor],
+    settings: Any,
+    info: ModelInfo,
+    memory_limit: float | None,
+    devices: Devices,
 ) -> Callable[[list[Any]], tuple[float, list[Any]]]:
     """Load the model on a worker. Each batch's outputs come back with the seconds that loading took."""
     with quick_imports():
@@ -143,7 +165,7 @@ def start_worker(
     model = inference.load_on_cpu(info.location, info.trust_remote_code, dtype)
     model = inference.to_devices(model, devices.names, memory_limit)
     require_causal(model, info.name)
-    predict = task.predictor(settings, info, model, info.load_tokenizer())
+    predict = predictor(settings, info, model, info.load_tokenizer())
     seconds = time.monotonic() - began
 
     @torch.inference_mode()

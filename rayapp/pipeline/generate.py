@@ -28,16 +28,18 @@ class Writer:
     def __init__(
         self,
         model: str | os.PathLike[str],
-        max_new_tokens: int,
-        temperature: float,
-        top_p: float,
-        seed: int,
-        trust_remote_code: bool,
-        chat: bool | None,
-        system: str | None,
+        max_new_tokens: int = 100,
+        temperature: float = 0.8,
+        top_p: float = 0.95,
+        seed: int = 0,
+        trust_remote_code: bool = False,
+        chat: bool | None = None,
+        system: str | None = None,
+        stop: str | Sequence[str] = (),
     ) -> None:
         require_valid_options(max_new_tokens, temperature, top_p)
-        self._options = [key_of(seed, "generate")], max_new_tokens, temperature, top_p
+        stops = list(filter(None, [stop] if isinstance(stop, str) else stop))
+        self._options = [key_of(seed, "generate")], max_new_tokens, temperature, top_p, stops
         location = resolve_model(name := os.fspath(model), trust_remote_code, _on_stderr)
         with quick_imports():
             from rayapp.generation.text import TextGenerator

@@ -48,7 +48,9 @@ class ScoringJob(NamedTuple):
         assert settings
         task, info = HarnessTask(settings), examine(folder, self.recipe.model.trust_remote_code)
         batches = task.batches(info, info.load_tokenizer(), lambda _: None)
-        work = start_worker(HarnessTask, settings, info, self.recipe.cluster.gpu_memory_limit, devices)
+        work = start_worker(
+            HarnessTask.predictor, settings, info, self.recipe.cluster.gpu_memory_limit, devices
+        )
         return task.scored(step, task.score([one for batch in batches for one in work(batch)[1]]).scores)
 
 

@@ -185,6 +185,31 @@ def test_two_workers_measure_the_perplexity_of_one(head, chat_model, tmp_path):
     )
 
 
+def test_generate_resumes_after_sigkill_and_two_workers_write_what_one_process_does(
+    head, chat_model, tmp_path
+):
+    (tmp_path / "judge.py").write_text(
+        "import os, time\n\n\ndef score(completion, record):\n"
+        f"    while record['answer'] == '7' and not os.path.exists('{tmp_path}/go'):\n"
+        "        time.sleep(0.05)\n    return len(completion)\n"
+    )
+    common = ["generate", chat_model, "-i", write_records(tmp_path / "in.jsonl", pairs(8)), "-n=2"]
+    common += ["--max-new-tokens=5", "--reward=judge:score"]
+    on_ray, folder = [*common, "--batch-size=2", "--workers=2", "-o", "ray"], tmp_path / "ray"
+    with started(sys.executable, "-m", "rayapp", *on_ray, cwd=tmp_path, **head) as process:
+        wait_for(lambda: any(folder.glob("*.jsonl")) or process.poll() is not None)
+        process.kill()
+    (tmp_path / "go").touch()
+    finished = {file: file.stat().st_mtime_ns for file in folder.glob("*.jsonl")}
+    assert 0 < len(finished) < 8, process.output()
+    for arguments in on_ray, [*common, "--local", "-o", "local"]:
+        done = cli(*arguments, cwd=tmp_path, **head)
+        assert done.returncode == 0, done.stderr
+    assert finished == {file: file.stat().st_mtime_ns for file in finished}
+    found = b"".join(file.read_bytes() for file in sorted(folder.glob("*.jsonl")))
+    assert found.count(b"\n") == 8 and found == (tmp_path / "local/part-0000000000.jsonl").read_bytes()
+
+
 def test_workers_import_a_reward_from_the_working_folder(head, chat_model, tmp_path):
     (tmp_path / "own.py").write_text("def brevity(completion, record):\n    return -len(completion) / 10\n")
     recipe = chat_recipe(tmp_path, chat_model, pairs(8), "grpo")

@@ -54,14 +54,20 @@ class Parsed(NamedTuple):
 
 def parse_record(record: Any, options: ExampleOptions) -> list[Parsed]:
     """One example, except that a pair makes two labelled ones, and Self-Instruct one for each instance."""
+    instances = split_instances(as_record(record, options), options)
+    parsed = [one for instance in instances for one in _parse(standard_fields(instance, options))]
+    return parsed or [Parsed(Dropped.NO_REPLY, [])]
+
+
+def as_record(record: Any, options: ExampleOptions) -> dict[str, Any]:
+    """Give a bare text or conversation its field."""
     if isinstance(record, str):
         record = {"text" if options.records == "conversations" else "prompt": record}
     elif _is_conversation(record):
         record = {"messages": record}
     if not isinstance(record, dict):
         raise Unreadable(f"a record should be an object, not {record!r:.60}")
-    parsed = [one for it in split_instances(record, options) for one in _parse(standard_fields(it, options))]
-    return parsed or [Parsed(Dropped.NO_REPLY, [])]
+    return record
 
 
 def is_plain_text(record: Any, options: ExampleOptions) -> bool:
@@ -240,7 +246,9 @@ def _pair(record: RecordFields) -> list[Side]:
 
 def _are_raw(record: RecordFields, *keys: str) -> bool:
     """Whether the fields are text for no template. Beside a system message, a string can only be a turn."""
-    return record.are_text(*keys) and not (record.get("system") or record.options.system)
+    return record.are_text(*keys) and not (
+        record.get("system") or record.options.system or record.options.chat
+    )
 
 
 def _context(record: RecordFields) -> list[Turn] | None:

@@ -52,6 +52,22 @@ def standard_fields(record: dict[str, Any], options: ExampleOptions) -> RecordFi
 
 
 @shape
+def generated(record: RecordFields) -> None:
+    """What `generate` writes still has its input's fields, such as a label or reasoning, which are not about its reply."""
+    if not record.has("prompt", "completion", "completions", "finish_reasons"):
+        return
+    if record.options.records == "prompts":  # Rewards compare with the input's answer.
+        unwanted = {"completion", "chosen", "rejected", "completions", "finish_reasons"}
+    else:
+        wanted = {"prompt", "tools", "completion", "chosen", "rejected", *record.options.carried}
+        unwanted = record.keys() - wanted
+    for key in unwanted & record.keys() - record.names.keys():
+        del record[key]
+    record.alias("original_completion", "completion")
+    record.read.update(record)
+
+
+@shape
 def squad(record: RecordFields) -> None:
     if is_question(record) and record.lacks(*_REPLY_KEYS):
         record.question = question = read_question(record)

@@ -1,13 +1,10 @@
 """Write a piece's records for other tools, the kept ones apart from the dropped ones."""
 
-import json
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from functools import partial
 from typing import IO, Any
-
-import pydantic_core
 
 from rayapp import storage
 from rayapp.data.curate import tables
@@ -16,12 +13,12 @@ from rayapp.data.curate.groups import KEPT
 from rayapp.data.curate.signals import require_same_documents
 from rayapp.data.read.fingerprints import unchanged
 from rayapp.data.read.pieces import Piece
+from rayapp.data.read.writing import as_json
 
 Record = dict[str, Any]
 ColumnTypes = dict[str, Any]
 """The Arrow type of each column. None stands for values of no common type, which are written as JSON."""
 _ROW_GROUP_BYTES = 32 << 20
-_plain = partial(pydantic_core.to_jsonable_python, bytes_mode="base64", serialize_unknown=True)
 
 
 @dataclass(frozen=True)
@@ -72,12 +69,7 @@ def write_records(task: OutputTask) -> None:
 
 
 def _write_lines(file: IO[bytes], records: list[Record]) -> None:
-    file.write(b"".join(_as_json(one) + b"\n" for one in records))
-
-
-def _as_json(value: Any) -> bytes:
-    # What replaces a lone surrogate here is JSON's own escape for it.
-    return json.dumps(value, ensure_ascii=False, default=_plain).encode(errors="backslashreplace")
+    file.write(b"".join(as_json(one) + b"\n" for one in records))
 
 
 @storage.retrying
@@ -133,7 +125,7 @@ class _ParquetWriter:
 
         columns = {name: [one.get(name) for one in records] for name in self._schema.names}
         for name in self._as_json:
-            columns[name] = [None if one is None else _as_json(one) for one in columns[name]]
+            columns[name] = [None if one is None else as_json(one) for one in columns[name]]
         self._held.append(pyarrow.table(columns, self._schema))
         if sum(one.nbytes for one in self._held) >= _ROW_GROUP_BYTES:
             self._flush()

@@ -81,11 +81,11 @@ def find_sources(data: Data, names: list[str], storage_root: str) -> dict[str, S
     return sources
 
 
-def find_files(patterns: Sequence[str]) -> list[InputFile]:
-    """The files that paths name outside any recipe, where there are no demo corpora."""
+def find_files(patterns: Sequence[str], source: Source | None = None) -> list[InputFile]:
+    """The files that paths name outside any recipe, where there are no demo corpora. `source` has `format` and `exclude`."""
     found: dict[str, InputFile] = {}
     for one in patterns:
-        matches = [] if one.startswith(demo.PREFIX) else _match(one, Source(path=[one]), "", ())[0]
+        matches = [] if one.startswith(demo.PREFIX) else _match(one, source or Source(path=[one]), "", ())[0]
         found |= _by_identity(matches, one)
     return list(found.values())
 

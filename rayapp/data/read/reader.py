@@ -41,6 +41,8 @@ class ExampleOptions:
     """The most tokens for a SQuAD question and its answer. Its passage is shortened to fit."""
     tools: str | None = None
     """As JSON, the tools of prompts that list none themselves."""
+    chat: bool = False
+    """Whether a prompt that is text is the user's turn. Only `generate` sets it, which makes no shards."""
     objective: str = "sft"
     """The objective's name, for messages only."""
 

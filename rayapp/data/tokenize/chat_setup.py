@@ -70,11 +70,20 @@ def with_chat(
     return replace(tokenizer, chat=replace(chat, stop_ids=tuple(dict.fromkeys([*stops, tokenizer.end_id]))))
 
 
-def load_encoder(location: str, trust_remote_code: bool, chat: bool = True) -> ChatEncoder:
-    """An encoder with the tokenizer of a model's folder or hub name and, for a chat, with its template."""
+def load_encoder(
+    location: str,
+    trust_remote_code: bool,
+    chat: bool = True,
+    template: str | None = None,
+    arguments: dict[str, Any] | None = None,
+) -> ChatEncoder:
+    """An encoder with the tokenizer of a model's folder or hub name and, for a chat, with its template or this one."""
     with tempfile.TemporaryDirectory(prefix="rayapp-") as folder:
         stored = store_pretrained(location, trust_remote_code, folder)
-        stored = with_chat(stored, folder, lambda _: None, unedited=True) if chat else stored
+        if chat:
+            stored = with_chat(
+                stored, folder, lambda _: None, template, None, arguments, unedited=not template
+            )
         return chat_encoder(stored, folder)
 
 
