@@ -39,7 +39,7 @@ class Completer:
         self._generator, self._context = Generator(model), info.context_length or MAX_CONTEXT
         stops = build.stop_ids(model, encoder.tokenizer.stop_ids)
         self._sampling = Sampling(
-            stops, encoder.tokenizer.vocab_size, settings.temperature, top_p=settings.top_p
+            stops, encoder.tokenizer.vocab_size, settings.temperature, top_p=settings.top_p, refuse_nan=True
         )
         self._decode = functools.partial(encoder.decode_reply, chat=bool(settings.chat))
         self._stop = StopStrings(settings.stop, self._decode)

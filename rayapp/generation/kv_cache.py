@@ -48,7 +48,11 @@ class SlotLayer(DynamicLayer):
         if after > len(self._buffers[0]) or width > self._end:
             self._reallocate(self._slots, width, 0)
         for buffer_RHTD, states in zip(self._buffers, (other.keys, other.values), strict=True):
-            buffer_RHTD[before:after, :, self._end - own_width : self._end] = states[rows_R.to(self.device)]
+            shown_RHTD = buffer_RHTD[:after, :, self._end - width : self._end]
+            shown_RHTD[before:, :, width - own_width :] = states[rows_R.to(self.device)]
+            # The new padding holds what earlier rows left, and a mask does not hide a NaN.
+            shown_RHTD[before:, :, : width - own_width].zero_()
+            shown_RHTD[:before, :, : width - self.keys.shape[2]].zero_()
         self._show(after, width)
 
     def shrink(self, moves: list[tuple[int, int]], rows: int, width: int) -> None:
@@ -61,8 +65,7 @@ class SlotLayer(DynamicLayer):
 
     def _reallocate(self, slots: int, width: int, new: int) -> None:
         for number, old in enumerate((self.keys, self.values)):
-            # Zeros, because a mask does not hide a NaN.
-            buffer_RHTD = old.new_zeros(slots, old.shape[1], width + new + _SPARE_COLUMNS, old.shape[3])
+            buffer_RHTD = old.new_empty(slots, old.shape[1], width + new + _SPARE_COLUMNS, old.shape[3])
             buffer_RHTD[: len(old), :, width - old.shape[2] : width] = old
             self._buffers[number] = buffer_RHTD
         self._end = width

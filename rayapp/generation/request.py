@@ -31,6 +31,8 @@ class Sampling(NamedTuple):
     top_p: float = 1.0
     repetition_penalty: float = 1.0
     num_beams: int = 1
+    refuse_nan: bool = False
+    """Training leaves it off, because all workers must go on together, and the loss shows a divergence."""
 
 
 def require_valid_options(max_new_tokens: int, temperature: float, top_p: float) -> None:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
+from rayapp.errors import UserError
 from rayapp.generation.decoding import Decoder
 from rayapp.generation.request import Sampling
 from rayapp.generation.scheduling import Scheduler
@@ -71,6 +72,8 @@ def _next_tokens(decoder: Decoder, draws_R: np.ndarray, sampling: Sampling) -> n
     if sampling.repetition_penalty != 1:
         logits_RV = _penalize_repetition(logits_RV, decoder, sampling.repetition_penalty)
     logits_RV = logits_RV[:, : sampling.vocab_size]
+    if sampling.refuse_nan and not logits_RV.amax(1).isfinite().all():
+        raise UserError("The model gives logits that are no numbers. Its weights are damaged, or overflow.")
     if not sampling.temperature:
         return logits_RV.argmax(1).cpu().numpy()
     logits_RV = logits_RV / max(sampling.temperature, _MIN_TEMPERATURE)

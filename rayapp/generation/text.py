@@ -80,7 +80,13 @@ class TextGenerator:
                 text = encoder.decode_reply(new, chat=True)
             return strings.cut(text)
 
-        sampling = Sampling(self.stop_ids, encoder.tokenizer.vocab_size, float(temperature), top_p=top_p)
+        sampling = Sampling(
+            self.stop_ids,
+            encoder.tokenizer.vocab_size,
+            float(temperature),
+            top_p=top_p,
+            refuse_nan=not self._in_training,
+        )
         with torch.inference_mode(not self._in_training):
             completions = self.generator.generate(requests, sampling, batch_size, strings.reached, any_worker)
         return list(map(text_of, prompts, requests, completions))

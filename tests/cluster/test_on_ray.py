@@ -186,8 +186,9 @@ def test_two_workers_measure_the_perplexity_of_one(head, chat_model, tmp_path):
 
 
 def test_generate_resumes_after_sigkill_and_two_workers_write_what_one_process_does(
-    head, chat_model, tmp_path
+    head, chat_model, tmp_path, monkeypatch
 ):
+    monkeypatch.chdir(tmp_path)
     (tmp_path / "judge.py").write_text(
         "import os, time\n\n\ndef score(completion, record):\n"
         f"    while record['answer'] == '7' and not os.path.exists('{tmp_path}/go'):\n"
@@ -196,7 +197,7 @@ def test_generate_resumes_after_sigkill_and_two_workers_write_what_one_process_d
     common = ["generate", chat_model, "-i", write_records(tmp_path / "in.jsonl", pairs(8)), "-n=2"]
     common += ["--max-new-tokens=5", "--reward=judge:score"]
     on_ray, folder = [*common, "--batch-size=2", "--workers=2", "-o", "ray"], tmp_path / "ray"
-    with started(sys.executable, "-m", "rayapp", *on_ray, cwd=tmp_path, **head) as process:
+    with started(sys.executable, "-m", "rayapp", *on_ray, **head) as process:
         wait_for(lambda: any(folder.glob("*.jsonl")) or process.poll() is not None)
         process.kill()
     (tmp_path / "go").touch()

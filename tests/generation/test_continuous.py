@@ -91,3 +91,16 @@ def test_passages_are_shared_and_not_only_the_system_message():
 
     prompts = [prompt(2, 1), *(prompt(passage, question) for passage in (3, 4) for question in (5, 6, 7))]
     assert sorted(prefix_groups(prompts)) == [(0, [0]), (120, [3, 2, 1]), (120, [6, 5, 4])]
+
+
+def test_a_row_with_nan_spoils_no_row_that_takes_its_slot():
+    generator, sampling = Generator(model := make("qwen3")), Sampling((), temperature=1)
+    model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.clone())
+    model.get_input_embeddings().weight.data[447] = torch.nan
+    prompts = [np.arange(100, 112), np.array([50, *[447] * 10]), np.array([60, 61]), np.array([70])]
+    requests = [Request(one, 2 if seed == 1 else 8, seed) for seed, one in enumerate(prompts)]
+    first, _, *rest = generator.generate(requests, sampling._replace(vocab_size=447), batch_size=2)
+    alone = [
+        generator.generate([one], sampling._replace(vocab_size=447))[0] for one in requests[:1] + requests[2:]
+    ]
+    assert [one.tolist() for one in (first, *rest)] == [one.tolist() for one in alone]

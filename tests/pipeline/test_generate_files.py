@@ -7,8 +7,9 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import pyarrow.json
 import pytest
-from transformers import AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import rayapp
 from rayapp.cli.commands import app
@@ -187,6 +188,35 @@ def test_tools_are_run_and_their_turns_are_trained_on_as_calls(generate, tmp_pat
     assert "Adds." in row and row.endswith("</tool_call>>]|<tool|5>|<assistant|[It is 5>]")
     (listed,) = generate([{"prompt": "2+3?", "tools": record["tools"]}], "listed", model=model)
     assert listed["completions"] == [call] and listed["completion"] == record["completion"][:1]
+
+
+def test_a_stop_string_in_the_last_token_is_no_truncation(generate, chat_model, replying):
+    replying(chat_model, lambda _: ["a。", "the old", "b<|im_start|>", "c"])
+    (record,) = generate(QUESTIONS[:1], n=4, stop=["。", "ld", "<|im_start|>"])
+    assert record["completions"] == ["a", "the o", "b", "c"]
+    assert record["finish_reasons"] == ["stop", "stop", "stop", "length"]
+
+
+def test_a_column_has_one_type_if_it_had_one_in_the_input(generate, chat_model, tmp_path, replying):
+    replying(chat_model, lambda _: [f"x{END}"])
+    generate([{"prompt": "a", "system": "s"}, {"prompt": "b"}])
+    assert pyarrow.json.read_json(tmp_path / "out/part-0000000000.jsonl")["prompt"].to_pylist() == ["a", "b"]
+    assert trained(tmp_path, chat_model) == [
+        "<system|s>|<user|a>|<assistant|[x>]",
+        "<user|b>|<assistant|[x>]",
+    ]
+
+
+def test_a_model_that_overflows_on_the_way_writes_nothing(generate, tmp_path):
+    folder = make_model(tmp_path / "model", GPT2 | {"n_positions": 100})
+    model = AutoModelForCausalLM.from_pretrained(folder)
+    model.transformer.wpe.weight.data[70] = np.inf
+    model.save_pretrained(folder)
+    with refused("no numbers"):
+        generate([{"prompt": "." * 68}], model=folder, chat=False)
+    with refused("no numbers"):
+        rayapp.generate(folder, "." * 68, temperature=0, chat=False)
+    assert not written(tmp_path / "out")
 
 
 def selection(rewards, truncated=(), texts="abc", **settings):

@@ -37,23 +37,31 @@ def output_record(
     """None if no completion, or no pair, qualifies."""
     if not (selected := _selected(candidates, settings)):
         return None
-    # A text stays one beside a completion of turns, where it is read as the user's turn.
-    is_the_same = isinstance(record.get("prompt"), str) and prompt == [turn("user", record["prompt"])]
-    own: dict[str, Any] = {"prompt": record["prompt"] if is_the_same else prompt}
+    own = _prompt_fields(record, prompt)
     own |= {"tools": tools} if tools else {}
     own |= selected | {
         "completions": [one.text for one in candidates],
         "finish_reasons": ["length" if one.truncated else "stop" for one in candidates],
     }
     own |= {"rewards": [one.reward for one in candidates]} if settings.rewards else {}
-    kept = {}
+    kept, reserved = {}, _OWN_KEYS | ({"system"} if isinstance(own["prompt"], str) else set())
     for key, value in record.items():
         name = key
-        if folded(key) in _OWN_KEYS and own.get(key) != value:
+        if folded(key) in reserved and own.get(key) != value:
             while name in record or name in kept:
                 name = f"original_{name}"
         kept[name] = value
     return kept | own
+
+
+def _prompt_fields(record: dict[str, Any], prompt: str | list[Turn]) -> dict[str, Any]:
+    """A prompt that was text stays text. Beside a completion of turns, it is read as the user's turn."""
+    if isinstance(text := record.get("prompt"), str):
+        if prompt == [turn("user", text)]:
+            return {"prompt": text}
+        if isinstance(prompt, list) and prompt == [turn("system", prompt[0]["content"]), turn("user", text)]:
+            return {"prompt": text, "system": prompt[0]["content"]}
+    return {"prompt": prompt}
 
 
 def _selected(candidates: Sequence[Candidate], settings: Generation) -> dict[str, Any]:

@@ -60,7 +60,7 @@ def generated(record: RecordFields) -> None:
         unwanted = {"completion", "chosen", "rejected", "completions", "finish_reasons"}
     else:
         wanted = {"prompt", "tools", "completion", "chosen", "rejected", *record.options.carried}
-        unwanted = record.keys() - wanted
+        unwanted = record.keys() - wanted - ({"system"} if record.are_text("prompt") else set())
     for key in unwanted & record.keys() - record.names.keys():
         del record[key]
     record.alias("original_completion", "completion")
