@@ -3,6 +3,7 @@
 import functools
 import inspect
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from transformers import DynamicCache
 from transformers.cache_utils import DummyLayer, DynamicLayer, DynamicSlidingWindowLayer
 
 from rayapp.generation.kv_cache import SlotLayer
+from rayapp.generation.unpadding import skipping_padding
 from rayapp.models.experts import without_own_balancing
 from rayapp.models.positions import ScaledRotary
 
@@ -74,7 +76,9 @@ class Decoder:
         self.mask_RT = np.column_stack([self.mask_RT, np.ones(len(tokens_R), bool)])
         if self._rotary.switches_at(self.mask_RT.sum(1)):  # The cached keys have the short factors.
             self._cache = None
-        self._run(0 if self._cache is None else self.ids_RT.shape[1] - 1)
+        is_padded = self._model.device.type == "cpu" and not self.mask_RT.all()
+        with skipping_padding() if is_padded else nullcontext():
+            self._run(0 if self._cache is None else self.ids_RT.shape[1] - 1)
 
     def _run(self, cached: int) -> None:
         mask_RT, ids = torch.from_numpy(self.mask_RT).to(self._model.device).long(), self.ids_RT[:, cached:]

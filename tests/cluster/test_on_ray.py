@@ -194,21 +194,27 @@ def test_generate_resumes_after_sigkill_and_two_workers_write_what_one_process_d
         f"    while record['answer'] == '7' and not os.path.exists('{tmp_path}/go'):\n"
         "        time.sleep(0.05)\n    return len(completion)\n"
     )
-    common = ["generate", chat_model, "-i", write_records(tmp_path / "in.jsonl", pairs(8)), "-n=2"]
+    records = [
+        one | {"meta": "-" * 650_000} for one in pairs(8)
+    ]  # Two pieces, which are read on the cluster.
+    common = ["generate", chat_model, "-i", write_records(tmp_path / "in.jsonl", records), "-n2"]
     common += ["--max-new-tokens=5", "--reward=judge:score"]
     on_ray, folder = [*common, "--batch-size=2", "--workers=2", "-o", "ray"], tmp_path / "ray"
     with started(sys.executable, "-m", "rayapp", *on_ray, **head) as process:
         wait_for(lambda: any(folder.glob("*.jsonl")) or process.poll() is not None)
+        assert process.poll() is None, process.output()
         process.kill()
     (tmp_path / "go").touch()
     finished = {file: file.stat().st_mtime_ns for file in folder.glob("*.jsonl")}
-    assert 0 < len(finished) < 8, process.output()
+    assert 0 < len(finished) < 8
     for arguments in on_ray, [*common, "--local", "-o", "local"]:
         done = cli(*arguments, cwd=tmp_path, **head)
         assert done.returncode == 0, done.stderr
     assert finished == {file: file.stat().st_mtime_ns for file in finished}
-    found = b"".join(file.read_bytes() for file in sorted(folder.glob("*.jsonl")))
-    assert found.count(b"\n") == 8 and found == (tmp_path / "local/part-0000000000.jsonl").read_bytes()
+    found, alone = (
+        b"".join(map(Path.read_bytes, sorted(tmp_path.glob(f"{one}/*.jsonl")))) for one in ("ray", "local")
+    )
+    assert found.count(b"\n") == 8 and found.splitlines() == alone.splitlines()
 
 
 def test_workers_import_a_reward_from_the_working_folder(head, chat_model, tmp_path):

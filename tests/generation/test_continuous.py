@@ -5,6 +5,7 @@ import pytest
 import torch
 from transformers import AutoConfig
 
+from rayapp.generation import unpadding
 from rayapp.generation.generator import Generator
 from rayapp.generation.request import Request, Sampling
 from rayapp.generation.scheduling import prefix_groups
@@ -48,6 +49,7 @@ def assert_drawn_from_whole_passes(model, requests, completions, sampling):
 @pytest.mark.parametrize("name", FAMILIES)
 def test_every_family_draws_what_whole_passes_would(name, monkeypatch):
     monkeypatch.setattr("rayapp.generation.kv_cache._SPARE_COLUMNS", 3)
+    monkeypatch.setattr("rayapp.generation.unpadding._CALL_BYTES", 0)
     generator, sampling = Generator(model := make(name)), Sampling(tuple(range(50)), temperature=1)
     assert bool(generator.continuous_columns) == (name not in STATIC)
     requests = [Request(prompt, 7 - seed % 3, seed, 1 + seed % 2) for seed, prompt in enumerate(PROMPTS)]
@@ -83,6 +85,25 @@ def test_a_prefix_is_computed_once_wherever_its_prompts_stand():
     shapes = shapes_seen(model)
     generator.generate([Request(prompt, 1, 0, 8) for prompt in prompts], Sampling(()), batch_size=2)
     assert sum(rows * width for rows, width in shapes) == 2 * 100 + 10 * 2
+
+
+def test_a_long_row_does_not_make_the_short_ones_read_its_width(monkeypatch):
+    read, attend = [], unpadding.scaled_dot_product_attention
+
+    def noting(query, key, *rest, **options):
+        read.append((len(key), key.shape[2]))
+        return attend(query, key, *rest, **options)
+
+    monkeypatch.setattr(unpadding, "scaled_dot_product_attention", noting)
+    monkeypatch.setattr(unpadding, "_CALL_BYTES", 20_000 / torch.get_num_threads())
+    query, (key, value) = torch.randn(9, 2, 3, 8), torch.randn(2, 9, 2, 300, 8)
+    mask = (torch.arange(300) >= torch.tensor([290, 280, 285, 0, 2, 270, 260, 290, 299])[:, None])[
+        :, None, None
+    ]
+    with unpadding.skipping_padding():
+        found = torch.nn.functional.scaled_dot_product_attention(query, key, value, attn_mask=mask)
+    torch.testing.assert_close(found, attend(query, key, value, mask))
+    assert read == [(3, 20), (2, 300), (4, 40)]
 
 
 def test_passages_are_shared_and_not_only_the_system_message():
