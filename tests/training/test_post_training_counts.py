@@ -37,6 +37,7 @@ def folder(forking, tmp_path_factory, chat_model):
                 add(name, workers, objective, overrides | more, gradients=f"{folder}/{name}")
     practised = {
         "iterations": 2,
+        "epsilon": 0.02,
         "mini_batches": 2,
         "mask_truncated": True,
         "drop_groups_without_spread": True,
