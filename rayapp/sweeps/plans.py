@@ -32,7 +32,8 @@ class TrialPlan:
 
     def score(self, losses: dict[str, float], metrics: dict[str, float]) -> float:
         if self.metric_weights:
-            return -sum(metrics[name] * weight for name, weight in self.metric_weights.items())
+            # A reward that applies to no held-out completion has no metric.
+            return -sum(metrics.get(name, 0) * weight for name, weight in self.metric_weights.items())
         return fmean(losses[name] * factor for name, factor in self.scale.items())
 
     def has_diverged(self, score: float, first_loss: float) -> bool:

@@ -62,7 +62,9 @@ class RecipeScheduler(Scheduler):
         fatal = OSError, Damaged, DamagedCheckpoint
         if failure and isinstance(failure.error, fatal) and not failure.retryable:
             raise failure.error
-        if result and trial.status != "diverged":
+        if result and not (plan.task or result.validation_loss_by_source):
+            self._set(trial, "failed", "No completion of its last validation got a reward.")
+        elif result and trial.status != "diverged":
             trial.steps = trial.scored_at = result.steps
             trial.score = self._final_score(trial, plan, result)
             self._set(trial, "completed")

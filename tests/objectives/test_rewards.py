@@ -223,3 +223,16 @@ def test_groups_without_spread_are_warned_of(tmp_path, chat_model, capsys):
     said = capsys.readouterr().out
     assert said.count("nothing is learnt") == 2 and "in steps 1 to 10" in said
     assert set(metrics(run.folder, "no_spread")) == {(1,)}
+
+
+def test_a_trial_whose_validation_got_no_reward_has_no_score(tmp_path, chat_model, named):
+    recipe = chat_recipe(tmp_path, chat_model, pairs(16), "grpo")
+    recipe["train"]["grpo"]["rewards"] = {
+        "own": {"function": named(failing_at([], range(99))), "on_error": "skip"}
+    }
+    with refused("No completion of its last validation got a reward"):
+        rayapp.sweep(
+            recipe,
+            ["data.split=1,1", "train.steps=1", "sweep.parameters.train.learning_rate={grid: [0.1]}"],
+            local=True,
+        )
