@@ -74,6 +74,17 @@ def test_a_stored_int8_model_has_its_stored_scores(sample):
     assert found.scores["loss"] == pytest.approx(saved.scores["loss"], abs=1e-5)
 
 
+@samples("generated-*")
+def test_a_stored_folder_of_completions_resumes(sample, tmp_path, capsys):
+    folder = shutil.copytree(sample / "output", tmp_path / "output")
+    (folder / "part-0000000002.jsonl").unlink()
+    model, prompts = sample.with_name("int8-1") / "model", sample / "prompts.jsonl"
+    assert rayapp.generate_files(model, prompts, folder, n=2, max_new_tokens=4, local=True).records == 3
+    assert "2 of 3 prompts are done already" in capsys.readouterr().out
+    for file in (sample / "output").iterdir():
+        assert (folder / file.name).read_bytes() == file.read_bytes()
+
+
 @samples("sweep-*")
 def test_a_stored_sweep_resumes(sample, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(shutil.copytree(sample, tmp_path / "copy"))

@@ -65,6 +65,8 @@ class ContinuousBatches:
         self._groups = deque(prefix_groups([one.prompt for one in requests]))
         self._ready: deque[tuple[int, int]] = deque()
         """The requests whose prefixes are cached, each with the number of its other tokens."""
+        self._taken = 0
+        """How many of the requests with those prefixes have started."""
 
     def admit(self, running: int) -> list[int]:
         free, admitted = self._slots - running, list[int]()

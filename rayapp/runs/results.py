@@ -15,7 +15,7 @@ class Scores:
 
 def flat_scores(scores: dict[str, Any]) -> dict[str, Any]:
     """A task's metrics get names such as `hellaswag/acc`."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in scores.items():
         of_task = isinstance(value, dict) and key != "files"
         flat |= {f"{key}/{metric}": one for metric, one in value.items()} if of_task else {key: value}

@@ -9,7 +9,8 @@ import numpy as np
 import pandas as pd
 import pyarrow.json
 import pytest
-from transformers import AutoModelForCausalLM, AutoTokenizer
+import torch
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
 import rayapp
 from rayapp.cli.commands import app
@@ -217,6 +218,16 @@ def test_a_model_that_overflows_on_the_way_writes_nothing(generate, tmp_path):
     with refused("no numbers"):
         rayapp.generate(folder, "." * 68, temperature=0, chat=False)
     assert not written(tmp_path / "out")
+
+
+def test_a_reward_model_scores_each_completion_with_its_prompt(generate, chat_model, tmp_path):
+    judge = AutoModelForSequenceClassification.from_pretrained(chat_model, num_labels=1).eval()
+    judge.save_pretrained(folder := shutil.copytree(chat_model, tmp_path / "judge"))
+    (record,) = generate(QUESTIONS[:1], n=2, max_new_tokens=1, rewards={"judge": {"model": folder}})
+    chats = [[*record["prompt"], assistant(text)] for text in record["completions"]]
+    ids = AutoTokenizer.from_pretrained(folder).apply_chat_template(chats, return_dict=False)
+    expected = [judge(torch.tensor([one])).logits.item() for one in ids]
+    assert record["rewards"] == pytest.approx(expected, abs=1e-4)
 
 
 def selection(rewards, truncated=(), texts="abc", **settings):
