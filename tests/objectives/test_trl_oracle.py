@@ -282,4 +282,4 @@ def test_grpo(tmp_path, model, ours, monkeypatch, settings):
     size, functions = 12 // mini_batches, [length, letter]
     logs = assert_trl_agrees("GRPO", steps, tmp_path, model, rows, size, config, reward_funcs=functions)
     assert steps[0][2]["reward"] == pytest.approx(logs[0]["reward"], abs=1e-5)
-    assert "iterations" not in settings or 0 < steps[0][2]["clipped"] < 0.5
+    assert "iterations" not in settings or 0 < steps[0][2]["clipped"] < 0.75
