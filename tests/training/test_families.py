@@ -54,6 +54,16 @@ def test_a_setting_leaves_the_losses_as_they_are(tmp_path, monkeypatch, case):
     assert found == pytest.approx(expected, abs=5e-3 if "train.precision" in both else 1e-4)
 
 
+def test_shared_prefixes_can_be_compiled_and_recomputed(tmp_path, chat_model, monkeypatch):
+    monkeypatch.setattr(compiling, "BACKEND", "eager")
+    setup._reset_compiler_if_changed.cache_clear()
+    recipe = chat_recipe(tmp_path, chat_model, pairs(8), "grpo")
+    compiled = {"name": "compiled", "train.compile": True, "train.activation_checkpointing": True}
+    runs = (rayapp.train(recipe, more, local=True) for more in ({}, compiled))
+    expected, found = ([norm for (norm,) in metrics(run.folder, "grad_norm")] for run in runs)
+    assert found == pytest.approx(expected, abs=1e-4)
+
+
 def test_layers_with_heads_of_their_own_width_are_planned(tmp_path):
     architecture = GEMMA | {"model_type": "gemma4_text", "global_head_dim": 32}
     assert attention_widths(AutoConfig.for_model(**architecture)) == (2 * (16 + 32) / 2, (16 + 32) / 2)
