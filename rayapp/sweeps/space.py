@@ -14,6 +14,7 @@ from rayapp.recipe import Draft, Recipe
 from rayapp.recipe.curation import DATA_RULES, SOURCE_RULES
 from rayapp.recipe.evaluation import Tasks, task_metric
 from rayapp.recipe.loading import flat_keys, source_named_in
+from rayapp.recipe.objective_settings import CALL_KEYS
 from rayapp.recipe.schedule import UNUSED_IN_COOLDOWN
 from rayapp.recipe.section import suggestion
 from rayapp.recipe.sweep import Range, Sweep
@@ -28,6 +29,7 @@ _UNSWEPT = ("name", "storage", "cluster", "tracking", "sweep", "scaling", "evalu
 _EXAMPLE_KEYS = (
     *("data.chat_template", "data.end_of_turn", "data.template_arguments", "data.special_tokens"),
     *("data.sequence_length", "data.split", "data.packing", "train.grpo.max_new_tokens"),
+    "train.grpo.tools.functions",
 )
 _THRESHOLD = re.compile(r"data\.sources\..+\.(max_tokens|filters\.\w+\.(min|max)_\w+|keep\..+\.(min|max))")
 _LENGTHS = ("train.steps", "train.epochs", "train.tokens", "train.cooldown")
@@ -245,7 +247,10 @@ def _with_defaults(sweep: Sweep, rate: float) -> Sweep:
 
 
 def _reward_definitions(recipe: Recipe) -> object:
-    return {name: one.model_dump(exclude={"weight"}) for name, one in recipe.train.grpo.rewards.items()}
+    return {
+        name: one.model_dump(exclude={"weight", *CALL_KEYS})
+        for name, one in recipe.train.grpo.rewards.items()
+    }
 
 
 def _loss_settings(recipe: Recipe) -> object:

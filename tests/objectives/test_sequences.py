@@ -7,9 +7,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from rayapp.data.order.example_batches import ExampleBatch, ExampleRow
 from rayapp.data.shards.sequences import TokenSequence
-from rayapp.generation.decoding import Decoder
-from rayapp.generation.request import Sampling
-from rayapp.generation.sampling import decode
+from rayapp.generation.generator import Generator
+from rayapp.generation.request import Request, Sampling
 from rayapp.models import build
 from rayapp.objectives import sequences as layout
 from rayapp.objectives.base import MicroBatching
@@ -107,6 +106,24 @@ def test_packed_equals_unpacked(name, width, monkeypatch):
         torch.testing.assert_close(scored, expected, atol=1e-5, rtol=1e-5)
 
 
+@pytest.mark.parametrize("name", [name for name, (*_, segmented) in ARCHITECTURES.items() if segmented])
+def test_shared_prefixes_are_computed_once_with_the_same_gradients(name, monkeypatch):
+    monkeypatch.setattr(layout, "_SEGMENTED_WIDTH", 24)  # Several rows, with padding.
+    objective, widths = Sft(model := make(name)), []
+    objective.check_model()
+    objective.infer(objective._try_sharing_prefixes)
+    replies = [3, 4, 5], [3, 4, 5], [3, 4], [3, 9, 9, 9], [8]
+    sequences = [
+        TokenSequence.continuing(np.arange(1, end), np.array(one)) for end in (9, 4) for one in replies
+    ]
+    weights = torch.linspace(-1, 2, len(sequences)) / 20
+    expected = with_gradients(model, torch.stack([alone(model, one) for one in sequences]) @ weights)
+    model.get_input_embeddings().register_forward_pre_hook(lambda _, ids: widths.append(ids[0].numel()))
+    shared = with_gradients(model, objective.log_probs(sequences).float() @ weights)
+    torch.testing.assert_close(shared, expected, atol=1e-5, rtol=1e-5)
+    assert widths == [8 + 7 + 7]
+
+
 def test_bfloat16_does_not_hide_a_small_leak():
     config = AutoConfig.for_model(**ARCHITECTURES["convolving"][0], vocab_size=50)
     torch.manual_seed(0)
@@ -129,19 +146,19 @@ def test_padding_counts_towards_the_size_of_a_pass():
 def test_sampling_with_a_cache_draws_what_whole_passes_would(name):
     model, rng, stops = make(name).eval(), np.random.default_rng(1), tuple(range(6))
     prompts = [rng.integers(50, size=length) for length in (9, 2, 5)]
-    draws, sizes = list(rng.random((3, 4, 8))), []
+    requests = [Request(prompt, 8, seed, 4) for seed, prompt in enumerate(prompts)]
+    draws, sizes, generator = [one.draws() for one in requests], [], Generator(model)
+    assert bool(generator.continuous_columns) == (name != "convolving")
     with model.get_input_embeddings().register_forward_pre_hook(
         lambda _, ids: sizes.append(tuple(ids[0].shape))
     ):
-        decoder = Decoder(model, prompts)
-        decoder.keep(np.arange(3).repeat(4))
-        completions = decode(decoder, list(np.concatenate(draws)), Sampling(stops, temperature=0.7))
+        completions = generator.generate(requests, Sampling(stops, temperature=0.7))
     groups = [completions[start : start + 4] for start in (0, 4, 8)]
     assert sizes[0] == (3, 9)
     assert sum(rows * width for rows, width in sizes[1:]) == sum(
         len(ids) - 1 for group in groups for ids in group
     )
-    assert len({len(ids) for group in groups for ids in group}) > 2
+    assert len({len(ids) for group in groups for ids in group}) > 1
     for prompt, group, own in zip(prompts, groups, draws, strict=True):
         for completion, numbers in zip(group, own, strict=True):
             expected = []

@@ -59,6 +59,7 @@ def cases(folder, model):
 
     int8 = functools.cache(lambda: rayapp.quantize(model, folder / "int8", local=True).folder)
     judged = {"train.grpo.beta": 0.1, "train.grpo.rewards.judge": {"model": f"{folder}/runs/reward"}}
+    judged |= {"train.grpo.mini_batches": 2, "train.grpo.ratio": "sequence"}
     taught = {
         "teacher": f"{folder}/runs/sft",
         "cross_entropy_weight": 1,

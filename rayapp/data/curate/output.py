@@ -1,14 +1,10 @@
 """Write a piece's records for other tools, the kept ones apart from the dropped ones."""
 
-import base64
-import json
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from functools import partial
 from typing import IO, Any
-
-import pydantic_core
 
 from rayapp import storage
 from rayapp.data.curate import tables
@@ -19,6 +15,7 @@ from rayapp.data.read.columnar import parquet_file
 from rayapp.data.read.fingerprints import unchanged
 from rayapp.data.read.pieces import Piece
 from rayapp.data.read.reader import opened
+from rayapp.data.read.writing import as_json
 from rayapp.errors import UserError, brief
 
 Record = dict[str, Any]
@@ -75,21 +72,7 @@ def write_records(task: OutputTask) -> None:
 
 
 def _write_lines(file: IO[bytes], records: list[Record]) -> None:
-    file.write(b"".join(_as_json(one) + b"\n" for one in records))
-
-
-def _as_json(value: Any) -> bytes:
-    try:
-        text = json.dumps(value, ensure_ascii=False, allow_nan=False, default=_plain)
-    except ValueError:  # JSON has no NaN.
-        return _as_json(json.loads(json.dumps(value, default=_plain), parse_constant=lambda _: None))
-    return text.encode(errors="backslashreplace")  # For a lone surrogate, that is JSON's own escape.
-
-
-def _plain(value: Any) -> Any:
-    if isinstance(value, bytes):
-        return base64.b64encode(value).decode()
-    return pydantic_core.to_jsonable_python(value, serialize_unknown=True)
+    file.write(b"".join(as_json(one) + b"\n" for one in records))
 
 
 @storage.retrying
@@ -171,12 +154,10 @@ class _ParquetWriter:
 
         columns = {name: [one.get(name) for one in records] for name in self._schema.names}
         for name in self._as_json:
-            columns[name] = [None if one is None else _as_json(one) for one in columns[name]]
+            columns[name] = [None if one is None else as_json(one) for one in columns[name]]
         try:
             self._held.append(pyarrow.table(columns, self._schema))
-        except (
-            pyarrow.ArrowException
-        ) as error:  # Such as fractions in one part and huge whole numbers in another.
+        except pyarrow.ArrowException as error:  # Such as fractions here, and huge whole numbers elsewhere.
             raise UserError(
                 f"A field's values fit no one type of Parquet: {brief(error)}. Write JSON Lines."
             ) from None
