@@ -10,9 +10,10 @@ from rayapp.objectives.head import FusedHead, LogitTransform
 from rayapp.recipe.objective_settings import Distill
 
 POSITIONS, VOCABULARY, CHUNK = 50, 40, 8
+PLAIN = LogitTransform()
 
 
-def models(own=LogitTransform(), theirs=LogitTransform(), teacher_vocabulary=VOCABULARY, spread=2.0):
+def models(own=PLAIN, theirs=PLAIN, teacher_vocabulary=VOCABULARY, spread=2.0):
     torch.manual_seed(0)
     head, layer = FusedHead(torch.nn.Linear(6, VOCABULARY), own), torch.nn.Linear(9, teacher_vocabulary)
     head.chunk_positions = CHUNK
@@ -32,7 +33,7 @@ def logits_of(teacher):
 @pytest.mark.parametrize(
     ("temperature", "weight", "own", "theirs"),
     [
-        (1, 0, LogitTransform(), LogitTransform()),
+        (1, 0, PLAIN, PLAIN),
         (1, 0.5, LogitTransform(0.5), LogitTransform(1, 2)),
         (2.5, 0.5, LogitTransform(1.5, 3), LogitTransform(2)),
     ],

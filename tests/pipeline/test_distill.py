@@ -234,7 +234,17 @@ def test_plan_counts_the_teacher(tmp_path, chats, teacher, monkeypatch):
     assert ddp.memory_by_part["teacher"] == pytest.approx(2 * weights, rel=0.01)
     assert fsdp.memory_by_part["teacher"] == pytest.approx(2 * weights / 4, rel=0.01)
     assert ddp.warnings == fsdp.warnings == [] and "communication" in fsdp.memory_by_part
+    sampling = {"cluster.parallelism": "auto", "train.distill.on_policy": 1}
+    chosen = rayapp.plan(chats, overrides | sampling, gpus="2xH100", data=False)
+    assert chosen.fits and chosen.memory_by_part["teacher"] and chosen.gpu_hours is None
     assert ddp.gpu_hours == pytest.approx(2 * weights * ddp.tokens / (0.4 * 989e12) / 3600, rel=0.05)
+
+
+def test_a_sweep_over_the_loss_ranks_by_the_cross_entropy(chats, teacher):
+    still = {"data.split": "1,1", "train.steps": 1, "train.learning_rate": 1e-30}
+    swept = {"sweep.parameters": {"train.distill.temperature": {"grid": [1, 4]}}}
+    first, second = rayapp.sweep(chats, taught_by(teacher) | still | swept, local=True).trials
+    assert first.score == pytest.approx(second.score) and first.score > 5
 
 
 def test_the_shipped_recipe_trains(tmp_path, unbroken):
