@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from rayapp.api.evaluator import evaluator
     from rayapp.api.export import export
     from rayapp.api.generate import generate
+    from rayapp.api.generate_files import generate_files
     from rayapp.api.init import init
     from rayapp.api.objective import objective
     from rayapp.api.peek import peek
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
     from rayapp.api.prepare import prepare
     from rayapp.api.quantize import quantize
     from rayapp.api.report import report
+    from rayapp.api.scaling import scaling
     from rayapp.api.schema import schema
     from rayapp.api.status import status
     from rayapp.api.sweep import sweep
@@ -50,6 +52,7 @@ __all__ = [
     "evaluator",
     "export",
     "generate",
+    "generate_files",
     "init",
     "objective",
     "peek",
@@ -59,6 +62,7 @@ __all__ = [
     "prepare",
     "quantize",
     "report",
+    "scaling",
     "schema",
     "status",
     "sweep",

@@ -13,8 +13,6 @@ class Request(NamedTuple):
     seed: int
     """Completions depend on their own prompt and seed, never on the rest of the batch."""
     num_completions: int = 1
-    prefix_group: int | None = None
-    """Neighbouring requests of one group have their common prefix computed once."""
 
     def draws(self) -> np.ndarray:
         """A number in [0, 1) for each token of each completion."""
@@ -33,6 +31,8 @@ class Sampling(NamedTuple):
     top_p: float = 1.0
     repetition_penalty: float = 1.0
     num_beams: int = 1
+    refuse_nan: bool = False
+    """Training leaves it off, because all workers must go on together, and the loss shows a divergence."""
 
 
 def require_valid_options(max_new_tokens: int, temperature: float, top_p: float) -> None:

@@ -24,7 +24,7 @@ _EXPERT_KEYS = ("train.expert_", "model.lora.experts")
 
 def recipe_keys(recipe: Recipe) -> dict[str, Any]:
     """Without `tracking`, whose URI may hold a password, and the settings of objectives that are not in use."""
-    keys = flat_keys(recipe.model_dump(exclude={"name", "sweep", "tracking"}))
+    keys = flat_keys(recipe.model_dump(exclude={"name", "sweep", "scaling", "tracking"}))
     unused = tuple(f"train.{name}." for name in BUILT_IN if name != recipe.train.objective)
     return {key: one for key, one in keys.items() if one not in (None, [], {}) and not key.startswith(unused)}
 
@@ -68,7 +68,7 @@ def _meanings(history: History, written: dict[str, Any]) -> dict[str, Any]:
     meant["data.split"] = data.split_shares
     meant["train.warmup_steps"] = warmup_steps(train, steps)
     meant["cluster.workers"] = recipe.cluster.fewest_workers, recipe.cluster.most_workers
-    for key in written.keys() & {"model.pretrained", "model.initial_weights"}:
+    for key in written.keys() & {"model.pretrained", "model.initial_weights", "train.distill.teacher"}:
         meant[key] = _place(written[key]).removesuffix("/model")
     if train.init_from:
         meant["train.init_from"] = parent_of(train.init_from, run.storage_root).uri, history.branch_step

@@ -14,6 +14,7 @@ from rayapp.recipe import Draft, Recipe
 from rayapp.recipe.curation import DATA_RULES, SOURCE_RULES
 from rayapp.recipe.evaluation import Tasks, task_metric
 from rayapp.recipe.loading import flat_keys, source_named_in
+from rayapp.recipe.objective_settings import CALL_KEYS
 from rayapp.recipe.schedule import UNUSED_IN_COOLDOWN
 from rayapp.recipe.section import suggestion
 from rayapp.recipe.sweep import Range, Sweep
@@ -24,10 +25,11 @@ from rayapp.sweeps.ranges import distinct, points
 MAX_TOKENIZATIONS = 32
 _DEFAULT_POINTS = 9
 _DEFAULT_RATE_FACTOR = 10
-_UNSWEPT = ("name", "storage", "cluster", "tracking", "sweep", "evaluate", "quantize")
+_UNSWEPT = ("name", "storage", "cluster", "tracking", "sweep", "scaling", "evaluate", "quantize")
 _EXAMPLE_KEYS = (
     *("data.chat_template", "data.end_of_turn", "data.template_arguments", "data.special_tokens"),
     *("data.sequence_length", "data.split", "data.packing", "train.grpo.max_new_tokens"),
+    "train.grpo.tools.functions",
 )
 _THRESHOLD = re.compile(r"data\.sources\..+\.(max_tokens|filters\.\w+\.(min|max)_\w+|keep\..+\.(min|max))")
 _LENGTHS = ("train.steps", "train.epochs", "train.tokens", "train.cooldown")
@@ -147,7 +149,12 @@ class Space:
         if source := source_named_in(self._draft.content, key):
             return not f"{key}.".startswith(f"data.sources.{source}.weight.")
         deciding = ["tokenizer", "model.pretrained", "data.sources", "data.on_bad_record", "train.init_from"]
-        deciding += ["data.order", "data.markers", *(f"data.{one}" for one in DATA_RULES)]
+        deciding += [
+            "data.order",
+            "data.markers",
+            "train.distill.teacher",
+            *(f"data.{one}" for one in DATA_RULES),
+        ]
         deciding += ["data.split"] * bool(self.base.data.order != "rayapp" or self.curated_sources())
         deciding += [] if self._draft.content.get("tokenizer") else ["model.architecture.vocab_size"]
         if self.base.train.spec.takes_examples:
@@ -240,7 +247,10 @@ def _with_defaults(sweep: Sweep, rate: float) -> Sweep:
 
 
 def _reward_definitions(recipe: Recipe) -> object:
-    return {name: one.model_dump(exclude={"weight"}) for name, one in recipe.train.grpo.rewards.items()}
+    return {
+        name: one.model_dump(exclude={"weight", *CALL_KEYS})
+        for name, one in recipe.train.grpo.rewards.items()
+    }
 
 
 def _loss_settings(recipe: Recipe) -> object:

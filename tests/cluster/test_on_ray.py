@@ -15,6 +15,8 @@ import yaml
 import rayapp
 from rayapp import languages
 from rayapp.cli.commands import app
+from rayapp.runs.folder import RunFolder
+from rayapp.runs.step_scores import latest_scores
 from tests import tables
 from tests.chats import chat_recipe, pairs, write_records
 from tests.helpers import (
@@ -37,6 +39,7 @@ from tests.languages.corpora import study_recipe
 from tests.megatrons import random_documents, write_corpus
 from tests.processes import FORKED, UNFORKED, ray_head, started
 from tests.squads import paragraphs, write_squad
+from tests.tasks import write_tasks
 
 pytestmark = pytest.mark.ray
 FIFTY_STEPS = ["train.steps=50", "train.checkpoint_every=25", "train.learning_rate=1e-3"]
@@ -183,6 +186,49 @@ def test_two_workers_measure_the_perplexity_of_one(head, chat_model, tmp_path):
     assert json.loads((tmp_path / "scores.json").read_text())["loss"] == pytest.approx(
         alone.scores["loss"], abs=1e-6
     )
+
+
+def test_a_spare_core_scores_a_checkpoint_on_data_in_the_working_folder(head, recipe, tmp_path):
+    data = write_tasks(tmp_path / "tasks")
+    scoring = ["evaluate.tasks={names: mmlu_anatomy, data: tasks}", "evaluate.every=8"]
+    done = cli("train", recipe, "cluster.workers=2", *scoring, cwd=tmp_path, **head)
+    assert done.returncode == 0, done.stderr
+    run = str(tmp_path / "runs/tiny")
+    alone = rayapp.eval_tasks([f"{run}@8", run], "mmlu_anatomy", data=data, local=True)
+    found = [one.scores["mmlu_anatomy/answer_bits_per_byte"] for one in latest_scores(RunFolder.at(run))]
+    assert found == pytest.approx([one.scores["mmlu_anatomy"]["answer_bits_per_byte"] for one in alone])
+
+
+def test_generate_resumes_after_sigkill_and_two_workers_write_what_one_process_does(
+    head, chat_model, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "judge.py").write_text(
+        "import os, time\n\n\ndef score(completion, record):\n"
+        f"    while record['answer'] == '7' and not os.path.exists('{tmp_path}/go'):\n"
+        "        time.sleep(0.05)\n    return len(completion)\n"
+    )
+    records = [
+        one | {"meta": "-" * 650_000} for one in pairs(8)
+    ]  # Two pieces, which are read on the cluster.
+    common = ["generate", chat_model, "-i", write_records(tmp_path / "in.jsonl", records), "-n2"]
+    common += ["--max-new-tokens=5", "--reward=judge:score"]
+    on_ray, folder = [*common, "--batch-size=2", "--workers=2", "-o", "ray"], tmp_path / "ray"
+    with started(sys.executable, "-m", "rayapp", *on_ray, **head) as process:
+        wait_for(lambda: any(folder.glob("*.jsonl")) or process.poll() is not None)
+        assert process.poll() is None, process.output()
+        process.kill()
+    (tmp_path / "go").touch()
+    finished = {file: file.stat().st_mtime_ns for file in folder.glob("*.jsonl")}
+    assert 0 < len(finished) < 8
+    for arguments in on_ray, [*common, "--local", "-o", "local"]:
+        done = cli(*arguments, cwd=tmp_path, **head)
+        assert done.returncode == 0, done.stderr
+    assert finished == {file: file.stat().st_mtime_ns for file in finished}
+    found, alone = (
+        b"".join(map(Path.read_bytes, sorted(tmp_path.glob(f"{one}/*.jsonl")))) for one in ("ray", "local")
+    )
+    assert found.count(b"\n") == 8 and found.splitlines() == alone.splitlines()
 
 
 def test_workers_import_a_reward_from_the_working_folder(head, chat_model, tmp_path):

@@ -9,13 +9,14 @@ import torch
 from safetensors.torch import load_file
 
 import rayapp
+from rayapp.objectives.distill import Distill
 from rayapp.objectives.dpo import dpo
 from rayapp.objectives.grpo import Grpo
 from rayapp.objectives.orpo import orpo
 from rayapp.recipe.objective_settings import Dpo, Orpo
 from rayapp.training.optimizer import Optimizer
 from tests.chats import END, SIMPLE, START, chat_recipe, make_model, pairs, rows_of
-from tests.helpers import ROOT, metrics
+from tests.helpers import LLAMA, ROOT, metrics
 
 # After the first step the policy differs from the reference, and KTO's baseline from zero.
 STEPS, RATE = 3, 3e-3
@@ -43,7 +44,7 @@ def no_telemetry(monkeypatch):
 
 @pytest.fixture
 def ours(monkeypatch):
-    """Trains, and gives each step's weights, gradients and metrics."""
+    """Trains, and gives each update's weights and gradients, and its step's metrics."""
 
     def train(recipe, overrides):
         taken, step = [], Optimizer.step
@@ -60,7 +61,8 @@ def ours(monkeypatch):
 
         monkeypatch.setattr(Optimizer, "step", record)
         run = rayapp.train(recipe, AS_TRL | overrides, local=True)
-        return [(*tensors, line) for tensors, line in zip(taken, metrics(run.folder), strict=True)]
+        lines = [line for line in metrics(run.folder) for _ in range(len(taken) // STEPS)]
+        return [(*tensors, line) for tensors, line in zip(taken, lines, strict=True)]
 
     return train
 
@@ -83,7 +85,7 @@ def assert_trl_agrees(kind, steps, folder, model, rows, size, config=None, **opt
     home = importlib.import_module("trl.experimental.cpo") if kind == "CPO" else trl
     arguments = getattr(home, f"{kind}Config")(
         str(folder / "trl"),
-        max_steps=STEPS,
+        max_steps=len(steps),
         per_device_train_batch_size=size,
         max_grad_norm=0,
         bf16=False,
@@ -92,7 +94,7 @@ def assert_trl_agrees(kind, steps, folder, model, rows, size, config=None, **opt
         save_strategy="no",
         report_to="none",
         disable_tqdm=True,
-        **({} if kind == "GRPO" else {"max_length": None}) | (config or {}),
+        **({} if kind in ("GRPO", "Distillation") else {"max_length": None}) | (config or {}),
     )
     trainer = getattr(home, f"{kind}Trainer")(
         model,
@@ -103,11 +105,12 @@ def assert_trl_agrees(kind, steps, folder, model, rows, size, config=None, **opt
         **options,
     )
     trainer.train()
-    logs = trainer.state.log_history[:STEPS]
-    for (_, expected, line), theirs, log in zip(steps, gradients, logs, strict=True):
+    logs, updates = trainer.state.log_history[: len(steps)], len(steps) // STEPS
+    losses = np.reshape([log["loss"] for log in logs], (STEPS, updates)).mean(1).repeat(updates)
+    for (_, expected, line), theirs, loss in zip(steps, gradients, losses, strict=True):
         torch.testing.assert_close(expected, theirs, atol=1e-5, rtol=0)
-        assert line["loss"] == pytest.approx(log["loss"], abs=1e-5)
-    assert max(gradient.abs().max() for gradient in gradients[-1].values()) > 1e-3
+        assert line["loss"] == pytest.approx(loss, abs=1e-5)
+    assert max(gradient.abs().max() for each in gradients[-updates:] for gradient in each.values()) > 1e-3
     return logs
 
 
@@ -198,6 +201,52 @@ def test_kto(tmp_path, model, ours, labels):
     assert not all(labels) or steps[-1][2]["kl"] > 0.1
 
 
+def test_kto_on_eight_rows_in_the_same_order(tmp_path, model, ours, monkeypatch):
+    """The baseline depends on which rows are neighbours, so TRL gets each step's rows in our order."""
+    from datasets import Dataset
+
+    records = [
+        {"prompt": pair["prompt"], "completion": pair["chosen"], "label": number % 4 > 0}
+        for number, pair in enumerate(pairs(8 * STEPS))
+    ]
+    recipe, eight = chat_recipe(tmp_path, model, records, "kto"), {"train.batch_size": 8}
+    peeked = (rayapp.peek(recipe, eight, step=step + 1, local=True).rows for step in range(STEPS))
+    order = [int(row.origins[0].rpartition(":")[2]) - 1 for rows in peeked for row in rows]
+    texts = list(map(as_strings, pairs(8 * STEPS)))
+    rows = [
+        {"prompt": texts[n]["prompt"], "completion": texts[n]["chosen"], "label": n % 4 > 0} for n in order
+    ]
+    monkeypatch.setattr(Dataset, "shuffle", lambda self, *_, **__: self)
+    steps = ours(recipe, eight)
+    logs = assert_trl_agrees("KTO", steps, tmp_path, model, rows, 8)
+    assert steps[-1][2]["kl"] == pytest.approx(logs[-1]["kl"], abs=1e-4) and logs[-1]["kl"] > 0.1
+
+
+@pytest.mark.parametrize(("beta", "temperature"), [(0, 1), (0.5, 2), (1, 0.7)])
+def test_distill(tmp_path, model, ours, monkeypatch, beta, temperature):
+    import trl
+
+    def fixed(prompt):
+        rng = np.random.default_rng(list(prompt))
+        return [*rng.integers(3, 300, rng.integers(0, 8)).tolist(), 2][:6]
+
+    def generate(self, prompt_ids, *_, **__):
+        return list(map(fixed, prompt_ids))
+
+    monkeypatch.setattr(
+        Distill, "sample", lambda _, asked, __: [np.array(fixed(one.prompt)) for one in asked]
+    )
+    monkeypatch.setattr(trl.DistillationTrainer, "_generate_single_turn", generate)
+    teacher = make_model(tmp_path / "teacher", LLAMA | {"hidden_size": 48}, SIMPLE, seed=1, eos=END)
+    settings = {"beta": beta, "temperature": temperature}
+    recipe = chat_recipe(tmp_path, model, pairs(4), "distill")
+    own = {"teacher": teacher, "on_policy": 1, **settings}
+    steps = ours(recipe, {"data.packing": False, "train.distill": own})
+    rows = [{"prompt": as_strings(pair)["prompt"]} for pair in pairs(4)]
+    config = settings | {"max_completion_length": 6}
+    assert_trl_agrees("Distillation", steps, tmp_path, model, rows, 4, config, teacher_model=teacher)
+
+
 def test_reward(tmp_path, model, ours):
     records = [pair | {"margin": number / 4} for number, pair in enumerate(pairs(6))]
     recipe = chat_recipe(tmp_path, model, records, "reward")
@@ -211,10 +260,27 @@ def test_reward(tmp_path, model, ours):
     assert load_file(tmp_path / "runs/run/model/model.safetensors")["score.weight"].shape == (1, 32)
 
 
+CLIPPED = {"iterations": 2, "epsilon": 0.1, "epsilon_high": 0.15}
+TRL_NAMES = {
+    "loss": "loss_type",
+    "iterations": "num_iterations",
+    "mini_batches": "steps_per_generation",
+    "ratio": "importance_sampling_level",
+    "mask_truncated": "mask_truncated_completions",
+}
+
+
 @pytest.mark.parametrize(
-    ("loss", "beta", "temperature"), [("dapo", 0, 1), ("grpo", 0.5, 0.7), ("dr_grpo", 0.5, 1)]
+    "settings",
+    [
+        {},
+        {"loss": "grpo", "beta": 0.5, "temperature": 0.7},
+        {"loss": "dr_grpo", "beta": 0.5, "mask_truncated": True},
+        CLIPPED | {"mini_batches": 2, "mask_truncated": True},
+        CLIPPED | {"loss": "grpo", "ratio": "sequence", "beta": 0.5, "mask_truncated": True},
+    ],
 )
-def test_grpo(tmp_path, model, ours, monkeypatch, loss, beta, temperature):
+def test_grpo(tmp_path, model, ours, monkeypatch, settings):
     import trl
 
     def fixed(prompt, sample):
@@ -238,8 +304,8 @@ def test_grpo(tmp_path, model, ours, monkeypatch, loss, beta, temperature):
         "length": {"function": "oracle_rewards:length", "weight": 0.25},
         "letter": {"pattern": "[a-z]"},
     }
-    settings = {"loss": loss, "beta": beta, "temperature": temperature, "rewards": rewards}
-    overrides = {f"train.grpo.{key}": value for key, value in settings.items()} | {"train.batch_size": 3}
+    overrides = {f"train.grpo.{key}": value for key, value in (settings | {"rewards": rewards}).items()}
+    overrides["train.batch_size"] = 3
     steps = ours(chat_recipe(tmp_path, model, pairs(3), "grpo"), overrides)
 
     def length(completions, **_):
@@ -248,8 +314,19 @@ def test_grpo(tmp_path, model, ours, monkeypatch, loss, beta, temperature):
     def letter(completions, **_):
         return [float(any("a" <= character <= "z" for character in text)) for text in completions]
 
-    config = {"loss_type": loss, "beta": beta, "temperature": temperature, "reward_weights": [0.25, 1]}
-    config |= {"num_generations": 4, "max_completion_length": 6}
-    rows = [{"prompt": as_strings(pair)["prompt"]} for pair in pairs(3)]
-    logs = assert_trl_agrees("GRPO", steps, tmp_path, model, rows, 12, config, reward_funcs=[length, letter])
+    def dealt(batch):
+        """In place of TRL's shuffle before it cuts a rollout into mini-batches."""
+        order = np.argsort(np.arange(12) % mini_batches, kind="stable").tolist()
+        return {key: one[order] if getattr(one, "ndim", 0) else one for key, one in batch.items()}
+
+    monkeypatch.setattr("trl.trainer.grpo_trainer.shuffle_sequence_dict", dealt)
+    config = {TRL_NAMES.get(key, key): value for key, value in settings.items()}
+    config |= {"num_generations": 4, "max_completion_length": 6, "reward_weights": [0.25, 1]}
+    rows, mini_batches = (
+        [{"prompt": as_strings(pair)["prompt"]} for pair in pairs(3)],
+        settings.get("mini_batches", 1),
+    )
+    size, functions = 12 // mini_batches, [length, letter]
+    logs = assert_trl_agrees("GRPO", steps, tmp_path, model, rows, size, config, reward_funcs=functions)
     assert steps[0][2]["reward"] == pytest.approx(logs[0]["reward"], abs=1e-5)
+    assert "iterations" not in settings or 0 < steps[0][2]["clipped"] < 0.75
