@@ -48,13 +48,12 @@ def write_gguf(
     name: str,
     dtype: str,
     chats: bool,
-    trained_with: dict[str, Any] | None,
     note: Note,
 ) -> None:
-    """`folder` has the model's tokenizer, and `trained_with` is the tokenizer.json of its run, if it has one."""
+    """`folder` has the model's tokenizer."""
     require_supported(model.config, name)
     tokenizer = load_pretrained(str(folder), trust_remote_code=False)
-    definition = _definition(tokenizer, folder, trained_with)
+    definition = _definition(tokenizer)
     with closing(
         gguf.GGUFWriter(file, gguf.MODEL_ARCH_NAMES[ARCHITECTURES[model.config.model_type]])
     ) as writer:
@@ -68,20 +67,12 @@ def write_gguf(
         _write_tensors(writer, model, _TYPES[dtype][0], note)
 
 
-def _definition(tokenizer: Any, folder: Path, trained_with: dict[str, Any] | None) -> dict[str, Any]:
-    """transformers splits text by Qwen's rules for any Qwen 2, also one whose tokenizer rayapp has trained."""
+def _definition(tokenizer: Any) -> dict[str, Any]:
     if not (tokenizer.is_fast and tokenizer.encode("a", add_special_tokens=False)):
         raise UserError(
             f"GGUF holds the tokenizer too, and this model has no tokenizer.json. {USE_CONVERTER}"
         )
-    definition = json.loads(tokenizer.backend_tokenizer.to_str())
-    settings, file = folder / "tokenizer_config.json", folder / "tokenizer.json"
-    kind = settings.exists() and json.loads(settings.read_bytes()).get("tokenizer_class")
-    if not trained_with and kind == "PreTrainedTokenizerFast" and file.exists():
-        trained_with = json.loads(file.read_bytes())
-    return definition | {
-        key: (trained_with or definition).get(key) for key in ("normalizer", "pre_tokenizer")
-    }
+    return json.loads(tokenizer.backend_tokenizer.to_str())
 
 
 def _write_tensors(writer: gguf.GGUFWriter, model: Any, wanted: Type, note: Note) -> None:

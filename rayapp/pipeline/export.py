@@ -10,7 +10,6 @@ from typing import Any, get_args
 
 from rayapp import storage
 from rayapp.data.adapter_folders import base_of
-from rayapp.data.tokenize.tokenizer import is_intact
 from rayapp.errors import UserError
 from rayapp.imports import quick_imports
 from rayapp.models.metadata import stored_config
@@ -181,19 +180,10 @@ def _write_gguf(
         name=run.name if run else Path(name).name or "model",
         dtype=dtype if dtype and dtype != "auto" else stored_dtype(model, location),
         chats=not was_pretrained(name),
-        trained_with=_tokenizer_of(run) if run else None,
         note=progress.note,
     )
     for file in {file for pattern in LICENCES for file in folder.glob(pattern)}:
         shutil.copyfile(file, staged / file.name)
-
-
-def _tokenizer_of(run: RunFolder) -> dict[str, Any] | None:
-    """The tokenizer.json that the run was trained with, unless its tokens have been cleared away."""
-    tokenizer = run.frozen().corpus.tokenizer
-    if not (tokenizer.standalone and is_intact(tokenizer.folder, run.tokens_folder)):
-        return None
-    return storage.read_json(storage.join(run.tokens_folder, tokenizer.folder, "tokenizer.json"))
 
 
 def _choose(

@@ -9,6 +9,7 @@ import torch
 import yaml
 
 import rayapp
+from rayapp.data.tokenize.tokenizer import load_pretrained
 from rayapp.models import side_files
 from rayapp.reporting.card import _without_secrets
 from rayapp.storage import MANIFEST
@@ -164,3 +165,13 @@ def test_a_longer_run_is_scored_again(recipe, tmp_path):
     settings = flat | {"evaluate.perplexity": str(tmp_path / "test.txt")}
     short, long = (rayapp.train(recipe, settings | {"train.steps": steps}, local=True) for steps in (2, 12))
     assert long.scores["perplexity"][0].scores["loss"] < short.scores["perplexity"][0].scores["loss"]
+
+
+@pytest.mark.parametrize("trained", [True, False])
+def test_a_qwen_splits_text_as_it_did_in_training(recipe, chat_model, trained):
+    changes = {"model.architecture.model_type": "qwen2", "model.architecture.num_key_value_heads": 1}
+    changes |= {"train.steps": 1, "train.eval_rows": 2} | ({} if trained else {"tokenizer": str(chat_model)})
+    model = f"{rayapp.train(recipe, changes, local=True).folder}/model"
+    loaded = json.loads(load_pretrained(model, False).backend_tokenizer.to_str())
+    saved = json.loads(Path(model, "tokenizer.json").read_text())
+    assert [loaded[key] for key in ("normalizer", "pre_tokenizer")] == [None, saved["pre_tokenizer"]]

@@ -81,17 +81,26 @@ class StoredTokenizer:
 
 
 def load_pretrained(name: str, trust_remote_code: bool) -> Any:
-    from transformers import AutoTokenizer
+    from transformers import AutoTokenizer, PreTrainedConfig
 
     location = tokenizer_location(name)
     try:
         folder = storage.local_copy(location, weights=False)
-        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+        # Without a model type, transformers keeps the class. With `qwen2`, it would split any text as Qwen does.
+        untyped = {"config": PreTrainedConfig()} if _has_reliable_class(location) else {}
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code, **untyped)
         if not tokenizer.chat_template and (uri := find_file(location, PROCESSOR_TEMPLATE_FILE)):
             tokenizer.chat_template = storage.read_json(uri).get("chat_template")
         return tokenizer
     except Exception as error:  # Each tokenizer class fails in its own way.
         raise UserError(f"Cannot load the tokenizer {name}: {explain_load_failure(error)}") from None
+
+
+def _has_reliable_class(location: str) -> bool:
+    """Many published tokenizers name a wrong class. Trained ones name the plain one, and transformers 5 the one it used."""
+    uri = find_file(location, "tokenizer_config.json")
+    settings = storage.read_json(uri) if uri else {}
+    return "backend" in settings or settings.get("tokenizer_class") == "PreTrainedTokenizerFast"
 
 
 def explain_load_failure(error: Exception) -> str:
