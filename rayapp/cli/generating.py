@@ -88,13 +88,8 @@ def generate(
     flags |= {"stop": [one.replace(r"\n", "\n") for one in stop]} if stop else {}
     if not input:
         for key in (one for one in _ONLY_FOR_FILES if given.get(one, False) is not False):
-            flag = (
-                repr(given[key][0])
-                if key == "overrides"
-                else "-n"
-                if key == "n"
-                else f"--{key}".replace("_", "-")
-            )
+            option = "-n" if key == "n" else f"--{key}".replace("_", "-")
+            flag = repr(given[key][0]) if key == "overrides" else option
             raise UserError(f"{flag} needs --input FILE and --output DIR. A single prompt follows --prompt.")
         return _one_prompt(model, prompt, trust_remote_code, flags)
     if prompt or not output:

@@ -31,6 +31,7 @@ from rayapp.pipeline.signals import stop_on_signals
 from rayapp.pipeline.trials import RecipeSearch
 from rayapp.recipe import Recipe
 from rayapp.recipe.extras import require_extras
+from rayapp.recipe.section import suggestion
 from rayapp.recipe.sweep import MAX_TRIALS, Sweep
 from rayapp.reporting.leaderboard import leaderboard
 from rayapp.reporting.progress import Progress
@@ -146,9 +147,9 @@ def _require_ranking_task(recipe: Recipe, name: str) -> None:
     try:
         task = HarnessTask(ranking_settings(recipe, name))
     except UserError as error:
-        raise UserError(
-            f"sweep.rank_by: there is no source {name.partition('/')[0]!r}, so it is taken for a task. {error}"
-        ) from None
+        given = name.partition("/")[0]
+        hint = suggestion(given, recipe.data.sources)
+        raise UserError(f"sweep.rank_by: there is no source {given!r}.{hint} As a task: {error}") from None
     task.require_metric("sweep.rank_by", name)
 
 

@@ -17,7 +17,7 @@ SOURCE_KEYS = ("path", "exclude", "format", "documents", "quotes", "header", "tr
 class Generation(Section):
     source: Source
     """The prompts. Users give its `SOURCE_KEYS` beside the keys below."""
-    on_bad_record: Literal["stop", "skip"] = "stop"
+    on_bad_record: Literal["error", "skip"] = "error"
     chat: bool | None = None
     chat_template: Text | None = None
     template_arguments: dict[Text, Any] = {}
