@@ -25,13 +25,16 @@ def main() -> None:
 
     base = rayapp.train(options.pretrain_recipe, options.overrides)
     tuned = rayapp.train(options.sft_recipe, [*options.overrides, f"model.pretrained={base.folder!r}"])
-    rayapp.eval_tasks(
+    results = rayapp.eval_tasks(
         [base.folder, tuned.folder],
         options.tasks,
         data=options.data,
         items=options.items,
         output=f"{options.output}/scores",
     )
+    for result in results:
+        for task, scores in result.scores.items():
+            print(f"{result.model} on {task}: {scores}")
     file = rayapp.export(
         tuned.folder, f"{options.output}/model.gguf", format="gguf", dtype=options.dtype, overwrite=True
     )
