@@ -303,3 +303,17 @@ def test_flags_keys_and_a_config_combine(generate, chat_model, tmp_path):
 def test_mistakes_in_the_command(arguments, message):
     with refused(message):
         run("model", *arguments.split())
+
+
+def test_added_tokens_keep_their_accents(generate, tmp_path, replying):
+    tokenizer = AutoTokenizer.from_pretrained(model := make_model(tmp_path / "model"))
+    tokenizer.add_tokens(["größe", "đem", "é"])  # The last is also the vocabulary's name for a byte of 高.
+    tokenizer.save_pretrained(model)
+    network = AutoModelForCausalLM.from_pretrained(model)
+    network.resize_token_embeddings(len(tokenizer), mean_resizing=False)
+    network.save_pretrained(model)
+    replying(model, lambda _: [f"the größe đemđem 高{END}"])
+    records = [{"question": "größe", "answer": "the größe đemđem 高"}]
+    (one,) = generate(records, model=model, rewards={"same": {"exact_match": "answer"}})
+    assert (one["completions"], one["rewards"]) == ([one["answer"]], [1])
+    assert generate(records, "cut", model=model, stop="đem")[0]["completions"] == ["the größe "]

@@ -69,7 +69,7 @@ class Reference:
             rust.encode_special_tokens = True
             batch = functools.partial(rust.encode_batch_fast, add_special_tokens=False)
             self._encode = lambda texts: [one.ids for one in batch(texts)]
-            self.decode = lambda ids: rust.decode(ids, skip_special_tokens=False)
+            self.decode = _keeping_accents(lambda ids: rust.decode(ids, skip_special_tokens=False), rust)
             self._plain = functools.cache(lambda: _plain_rust(rust.to_str()))
             self.vocabulary, added = rust.get_vocab, rust.get_added_tokens_decoder()
         else:
@@ -79,7 +79,8 @@ class Reference:
             if tokenizer.special_tokens:
                 kept = {one: python.convert_tokens_to_ids(one) for one in tokenizer.special_tokens}
                 self._encode = functools.partial(_around_tokens, self._encode, kept)
-            self.decode = python.decode
+            backend = getattr(python, "backend_tokenizer", None)
+            self.decode = _keeping_accents(python.decode, backend) if backend else python.decode
             self._plain = functools.cache(lambda: python.encode)
             self.vocabulary, added = python.get_vocab, python.added_tokens_decoder
         self.added: dict[int, Any] = added
@@ -122,6 +123,29 @@ def read_definition(tokenizer: StoredTokenizer, tokens_folder: str) -> dict[str,
     for token in definition["added_tokens"]:
         token["special"] &= token["content"] not in tokenizer.special_tokens
     return definition
+
+
+def _keeping_accents(decode: Callable[[list[int]], str], rust: Any) -> Callable[[list[int]], str]:
+    """A byte-level decoder takes the letters of an added token, such as ö, for the names of bytes."""
+    from tokenizers.decoders import ByteLevel
+
+    added = rust.get_added_tokens_decoder() if isinstance(rust.decoder, ByteLevel) else {}
+    garbled = {
+        number: token.content
+        for number, token in added.items()
+        # A token of the vocabulary proper does stand for bytes.
+        if not token.content.isascii()
+        and rust.model.token_to_id(token.content) is None
+        and decode([number]) != token.content
+    }
+
+    def in_runs(ids: list[int]) -> str:
+        runs = itertools.groupby(ids, garbled.__contains__)
+        return "".join(
+            "".join(garbled[one] for one in run) if spelled else decode(list(run)) for spelled, run in runs
+        )
+
+    return in_runs if garbled else decode
 
 
 def _around_tokens(
