@@ -88,14 +88,7 @@ class Completer:
         going = dict(enumerate(episodes, first * n))
         for number in range(settings.tools.max_turns if settings.tools.functions else 0):
             going = self._tools.answer(going)
-            requests = [
-                Request(
-                    one.sequence.ids,
-                    settings.max_new_tokens - len(one.completion),
-                    key_of(settings.seed, "after tools", place, number),
-                )
-                for place, one in going.items()
-            ]
+            requests = self._tools.requests(going, number, settings.seed)
             for one, reply in zip(going.values(), self._generate(requests, settings.batch_size), strict=True):
                 one.add(reply, trained=True)
         return episodes

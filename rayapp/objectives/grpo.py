@@ -146,14 +146,7 @@ class Grpo(SequenceObjective):
             going = self._tools.answer(going)
             if not micro_batching.workers.sum([len(going)])[0]:
                 break
-            requests = [
-                Request(
-                    one.sequence.ids,
-                    settings.max_new_tokens - len(one.completion),
-                    key_of(self._seed, step, "after tools", number, turn),
-                )
-                for number, one in going.items()
-            ]
+            requests = self._tools.requests(going, turn, self._seed, step)
             for one, (reply,) in zip(
                 going.values(), self._generate(requests, 1, micro_batching), strict=True
             ):

@@ -6,6 +6,7 @@ copied back into whole sequences. N: the tokens of all rows, K: the distinct one
 
 import numpy as np
 
+from rayapp.generation.prefix_tree import shared_lengths
 from rayapp.objectives.packing import Inputs, SharedTokens
 
 
@@ -13,15 +14,13 @@ def with_shared_prefixes(inputs: Inputs, starts_S: np.ndarray, lengths_S: np.nda
     """One row of the distinct tokens, without padding. `inputs` must be attended to by segments."""
     ids_N, source_N = inputs.ids_BT.ravel(), np.full(inputs.ids_BT.size, -1)
     sequences = [ids_N[start : start + length] for start, length in zip(starts_S, lengths_S, strict=True)]
-    previous, previous_start = sequences[0][:0], 0
     # In sorted order, no earlier sequence shares more with one than its neighbour does.
-    for number in sorted(range(len(sequences)), key=lambda number: sequences[number].tolist()):
-        ids, start = sequences[number], starts_S[number]
-        shortest = min(len(ids), len(previous))
-        common = np.append(ids[:shortest] == previous[:shortest], False).argmin()
-        source_N[start : start + len(ids)] = np.arange(start, start + len(ids))
-        source_N[start : start + common] = source_N[previous_start : previous_start + common]
-        previous, previous_start = ids, start
+    order = sorted(range(len(sequences)), key=lambda number: sequences[number].tolist())
+    shared_S, previous = shared_lengths([sequences[number] for number in order]), 0
+    for start, length, shared in zip(starts_S[order], lengths_S[order], shared_S, strict=True):
+        source_N[start : start + length] = np.arange(start, start + length)
+        source_N[start : start + shared] = source_N[previous : previous + shared]
+        previous = start
     source_N[source_N < 0] = source_N[starts_S[0]]  # Padding is a segment whose output nothing reads.
     kept_K, place_N = np.unique(source_N, return_inverse=True)
 

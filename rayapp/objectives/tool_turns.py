@@ -9,9 +9,11 @@ from typing import Any
 import numpy as np
 
 from rayapp.data.chat.turns import Turn, turn
+from rayapp.data.permutation import key_of
 from rayapp.data.read.formats import Unreadable
 from rayapp.data.shards.sequences import TokenSequence
 from rayapp.data.tokenize.chat_encoding import ChatEncoder
+from rayapp.generation.request import Request
 from rayapp.objectives.tool_calls import CallFormat
 from rayapp.objectives.user_calls import Outcome, TimedOut, call_all, default_concurrency
 from rayapp.recipe.functions import load_function
@@ -64,6 +66,17 @@ class ToolRunner:
             for number, reply in replies.items()
             if self._add_results(episodes[number], reply, [next(outcomes) for _ in reply["tool_calls"]])
         }
+
+    def requests(self, episodes: dict[int, Episode], turn_number: int, *seed: int | None) -> list[Request]:
+        """For the next reply of each. Its random numbers depend only on `seed`, its number and the turn."""
+        return [
+            Request(
+                one.sequence.ids,
+                self._max_new_tokens - len(one.completion),
+                key_of(*seed, "after tools", number, turn_number),
+            )
+            for number, one in episodes.items()
+        ]
 
     def _with_calls(self, episode: Episode) -> Turn | None:
         """A reply that was cut off calls nothing, and nor does one that leaves no room for a result."""
